@@ -1,0 +1,74 @@
+"""Draws the report that run.py makes. `python bench/chart.py run.json chart.png` draws it again."""
+
+from __future__ import annotations
+
+import argparse
+import json
+from pathlib import Path
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from summary import Report, conditions, workload_title
+
+OURS, OURS_LIGHT, PEERS, TEXT = "#1a5fb4", "#86b3e6", "#b3b8bf", "#3d444d"
+
+
+def draw(report: Report, path: Path, columns: list[str] | None = None) -> None:
+    """A panel for each workload and column. A workload's panels share a scale."""
+    columns = columns or report["settings"]["columns"]
+    workloads = list(report["workloads"])
+    # One column's workloads go side by side; otherwise each workload has a row.
+    rows, across = (1, len(workloads)) if len(columns) == 1 else (len(workloads), len(columns))
+    height = 0.8 + rows * (0.5 + 0.27 * len(report["contenders"]))
+    figure = Figure(figsize=(max(8, 2.6 + 3 * across), height), dpi=150, layout="constrained")
+    panels = iter(figure.subplots(rows, across, sharey=True, squeeze=False).flat)
+    for workload in workloads:
+        results = [
+            result
+            for result in report["results"]
+            if result["workload"] == workload and result["column"] in columns
+        ]
+        fastest = max((r["median"].get("images_per_s", 0) for r in results), default=0)
+        for column in columns:
+            axes = next(panels)
+            speeds = {
+                result["contender"]: result["median"].get("images_per_s")
+                for result in results
+                if result["column"] == column
+            }
+            _bars(axes, report["contenders"], speeds)
+            axes.set_xlim(0, 1.2 * fastest or 1)
+            title = f"{workload_title(report, workload)}\n{column.replace('-', ', ')}"
+            axes.set_title(title, loc="left", fontsize=10, fontweight="bold", color=TEXT)
+
+    title = f"Images a second with {report['settings']['threads']} threads or workers"
+    figure.suptitle(title, x=0.01, ha="left", fontsize=13, fontweight="bold")
+    figure.supxlabel(conditions(report), x=0.01, ha="left", fontsize=8, color=TEXT)
+    figure.savefig(path)
+
+
+def _bars(axes: Axes, labels: dict[str, str], speeds: dict[str, float | None]) -> None:
+    for row, (name, label) in enumerate(labels.items()):
+        if name not in speeds:
+            continue
+        speed = speeds[name]
+        colour = OURS if name == "loader" else OURS_LIGHT if label.startswith("pyshard") else PEERS
+        bar = axes.barh(row, speed or 0, height=0.72, color=colour)
+        text = "failed" if speed is None else f"{speed:,.0f}"
+        axes.bar_label(bar, [text], padding=3, fontsize=9, color=TEXT)
+    axes.set_yticks(range(len(labels)), list(labels.values()))
+    axes.set_ylim(len(labels) - 0.4, -0.6)
+    axes.set_xticks([])
+    axes.tick_params(length=0, labelsize=9.5, labelcolor=TEXT)
+    axes.spines[["top", "right", "bottom"]].set_visible(False)
+    axes.spines["left"].set_color(PEERS)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("report", type=Path)
+    parser.add_argument("png", type=Path)
+    parser.add_argument("--columns", nargs="+", help="draw only these, such as train-float32")
+    args = parser.parse_args()
+    draw(json.loads(args.report.read_text()), args.png, args.columns)

@@ -1,0 +1,104 @@
+"""pyshard's three faces, with their default settings."""
+
+from __future__ import annotations
+
+import tempfile
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+import pyshard
+from isolation import MeasurementError
+from pyshard import transforms as T
+from task import BATCH_SIZE, CROP, EVAL_RESIZE, MEAN, STD, Batches, Column, Task
+
+# The peers' streams have no epochs, so pyshard's is one epoch that no measurement finishes.
+ENDLESS = BATCH_SIZE * 2**24
+
+
+def versions() -> dict[str, Any]:
+    build = pyshard.build_info()
+    if "jpeg" not in build["codecs"]:
+        raise MeasurementError(
+            "this pyshard was built without its native JPEG codec. Install libjpeg-turbo's "
+            "development files (on Debian, libjpeg-dev), then install pyshard again."
+        )
+    return {
+        "pyshard": build["version"],
+        "codecs": build["codecs"],
+        "simd": build["simd"],
+        "torch": str(torch.__version__),
+    }
+
+
+def open_dataset(task: Task, *, num_threads: int, keys: bool = False) -> pyshard.ShardDataset:
+    """Indexes the shards anew, as the peers have no stored index either."""
+    workload = task.workload
+    image = pyshard.Image(workload.image_field, transform=_steps(task.column), native=True)
+    fields = (image, *workload.fields[1:], *([pyshard.Key()] if keys else []))
+    return pyshard.ShardDataset(
+        list(workload.shards), fields, cache_dir=tempfile.mkdtemp(), num_threads=num_threads
+    )
+
+
+def open_loader(dataset: pyshard.ShardDataset, task: Task, **options: Any) -> pyshard.Loader:
+    return pyshard.Loader(
+        dataset,
+        BATCH_SIZE,
+        shuffle=task.column.train,
+        num_threads=task.threads,
+        pin_memory=False,  # no peer pins
+        **options,
+    )
+
+
+def loader(task: Task) -> Batches:
+    dataset = open_dataset(task, num_threads=task.threads)
+    yield from open_loader(dataset, task, samples_per_epoch=ENDLESS)
+
+
+def iterable(task: Task) -> Batches:
+    return _iterable(task, workers=0, threads=task.threads)
+
+
+def iterable_workers(task: Task) -> Batches:
+    return _iterable(task, workers=task.threads, threads=1)
+
+
+def map_style(task: Task) -> Batches:
+    return _map_style(task, workers=0, threads=task.threads)
+
+
+def map_style_workers(task: Task) -> Batches:
+    return _map_style(task, workers=task.threads, threads=1)
+
+
+def _iterable(task: Task, *, workers: int, threads: int) -> Batches:
+    stream = pyshard.IterableShardDataset(
+        open_dataset(task, num_threads=threads),
+        BATCH_SIZE,
+        shuffle=task.column.train,
+        samples_per_epoch=ENDLESS,
+        num_threads=threads,
+    )
+    yield from DataLoader(stream, BATCH_SIZE, num_workers=workers, collate_fn=pyshard.collate)
+
+
+def _map_style(task: Task, *, workers: int, threads: int) -> Batches:
+    dataset = open_dataset(task, num_threads=threads)
+    sampler = pyshard.ShardSampler(dataset, shuffle=task.column.train, samples_per_epoch=ENDLESS)
+    yield from DataLoader(
+        dataset, BATCH_SIZE, sampler=sampler, num_workers=workers, collate_fn=pyshard.collate
+    )
+
+
+def _steps(column: Column) -> list[Any]:
+    steps: list[Any]
+    if column.train:
+        steps = [T.RandomResizedCrop(CROP), T.RandomHorizontalFlip()]
+    else:
+        steps = [T.Resize(EVAL_RESIZE), T.CenterCrop(CROP)]
+    if column.dtype == "float32":
+        steps += [T.ToTensor(), T.Normalize(MEAN, STD)]
+    return steps
