@@ -1,0 +1,69 @@
+cmake_minimum_required(VERSION 3.20)
+project(pyshard LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+# Libraries outside the system's folders, as in a conda prefix, are found again at run time.
+set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)
+
+option(PYSHARD_WERROR "Make warnings errors" OFF)
+option(PYSHARD_TESTS "Build the C++ tests and fuzzers in place of the Python module" OFF)
+
+# Contracting a * b + c would make pixels depend on the CPU.
+add_compile_options(-Wall -Wextra -ffp-contract=off $<$<BOOL:${PYSHARD_WERROR}>:-Werror>)
+
+file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS csrc/*.cpp)
+list(FILTER core_sources EXCLUDE REGEX "/csrc/(bindings/.*|image/codecs/(jpeg|png|webp)\\.cpp)$")
+add_library(pyshard_core STATIC ${core_sources})
+target_include_directories(pyshard_core PUBLIC csrc)
+find_package(Threads REQUIRED)
+target_link_libraries(pyshard_core PUBLIC Threads::Threads)
+
+# Adds a codec if its library is there and has `symbol`. Otherwise Pillow decodes that format.
+include(CheckCXXSymbolExists)
+function(add_codec name header library symbol)
+  string(TOUPPER ${name} upper)
+  option(PYSHARD_${upper} "Decode ${name} natively if its library is found" ON)
+  if(NOT PYSHARD_${upper})
+    return()
+  endif()
+  find_path(${upper}_INCLUDE_DIR ${header} HINTS ENV CONDA_PREFIX PATH_SUFFIXES include)
+  find_library(${upper}_LIBRARY ${library} HINTS ENV CONDA_PREFIX PATH_SUFFIXES lib)
+  if(${upper}_INCLUDE_DIR AND ${upper}_LIBRARY)
+    set(CMAKE_REQUIRED_INCLUDES ${${upper}_INCLUDE_DIR})
+    set(CMAKE_REQUIRED_LIBRARIES ${${upper}_LIBRARY})
+    check_cxx_symbol_exists(${symbol} "stdio.h;${header}" ${upper}_USABLE)
+  endif()
+  if(NOT ${upper}_USABLE)
+    message(WARNING "No lib${library} with ${symbol}: Pillow will decode ${upper} images.")
+    return()
+  endif()
+  target_sources(pyshard_core PRIVATE csrc/image/codecs/${name}.cpp)
+  target_compile_definitions(pyshard_core PUBLIC PYSHARD_${upper})
+  target_include_directories(pyshard_core SYSTEM PUBLIC ${${upper}_INCLUDE_DIR})
+  target_link_libraries(pyshard_core PUBLIC ${${upper}_LIBRARY})
+endfunction()
+
+add_codec(jpeg jpeglib.h jpeg jpeg_crop_scanline)
+add_codec(png png.h png png_set_keep_unknown_chunks)
+add_codec(webp webp/decode.h webp WebPDecode)
+
+if(PYSHARD_TESTS)
+  add_subdirectory(tests/native)
+  return()
+endif()
+
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(pybind11 CONFIG REQUIRED)
+file(GLOB binding_sources CONFIGURE_DEPENDS csrc/bindings/*.cpp)
+pybind11_add_module(_core NO_EXTRAS ${binding_sources})
+target_link_libraries(_core PRIVATE pyshard_core)
+target_compile_definitions(_core PRIVATE
+  PYSHARD_VERSION="${SKBUILD_PROJECT_VERSION}"
+  PYSHARD_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")
+install(TARGETS _core DESTINATION pyshard)

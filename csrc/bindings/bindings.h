@@ -1,0 +1,43 @@
+// What the parts of pyshard._core share. pyshard/_core.pyi describes the module.
+#pragma once
+
+#include <pybind11/numpy.h>
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "image/pipeline.h"
+
+namespace pyshard::bindings {
+
+namespace py = pybind11;
+
+template <typename T>
+using Array = py::array_t<T, py::array::c_style>;
+
+template <typename T>
+Array<T> to_array(const std::vector<T>& values) {
+  return Array<T>(static_cast<py::ssize_t>(values.size()), values.data());
+}
+
+// Names in tars need not be UTF-8. As in tarfile, other bytes become lone surrogates.
+py::str to_text(std::string_view bytes);
+py::str to_path(std::string_view bytes);
+
+// The memory of a C-contiguous array of bytes. The caller keeps the array alive.
+std::span<uint8_t> writable_bytes(const py::handle& array);
+
+// (stored height, stored width, top, left, height, width, flipped)
+py::tuple to_tuple(const image::Geometry& geometry);
+// The values as a flat array of bytes with their height and width, or None if they are in a slot.
+py::object take_values(image::Transformed& image, const image::Pipeline& pipeline);
+
+void bind_engine(py::module_& module);
+void bind_image(py::module_& module);
+void bind_index(py::module_& module);
+void bind_order(py::module_& module);
+
+}  // namespace pyshard::bindings

@@ -1,0 +1,195 @@
+#include <chrono>
+
+#include "base/fork.h"
+#include "bindings/bindings.h"
+#include "bindings/gil.h"
+#include "engine/batch_job.h"
+#include "engine/buffer_pool.h"
+#include "engine/scan_job.h"
+#include "engine/thread_pool.h"
+
+namespace pyshard::bindings {
+namespace {
+
+using namespace engine;
+using namespace std::chrono_literals;
+
+// Keeps an object of the parent process from ever being destroyed. See Note [Fork].
+template <typename T>
+void abandon(T object) {
+  [[maybe_unused]] const T* leaked = new T(std::move(object));
+}  // NOLINT(clang-analyzer-cplusplus.NewDeleteLeaks)
+
+// Python's hold on a job, and on the memory that the job writes. See Note [Buffer lifetime].
+class JobHandle {
+ public:
+  explicit JobHandle(std::shared_ptr<Job> job, py::object memory = py::none())
+      : job_(std::move(job)), memory_(std::move(memory)) {}
+  JobHandle(const JobHandle&) = delete;
+  JobHandle& operator=(const JobHandle&) = delete;
+
+  virtual ~JobHandle() {
+    if (origin_.inherited()) {
+      abandon(std::move(job_));
+      return;
+    }
+    job_->cancel();
+    if (job_->wait(0ms)) return;
+    const WithoutGil released;
+    while (!job_->wait(1s)) continue;
+  }
+
+  const std::shared_ptr<Job>& job() const {
+    if (origin_.inherited()) throw std::runtime_error("this job belongs to the parent process");
+    return job_;
+  }
+
+  template <typename T>
+  T& as() const {
+    return static_cast<T&>(*job());
+  }
+
+ private:
+  Origin origin_;
+  std::shared_ptr<Job> job_;
+  py::object memory_;
+};
+
+struct ScanHandle final : JobHandle {
+  using JobHandle::JobHandle;
+};
+
+struct BatchHandle final : JobHandle {
+  using JobHandle::JobHandle;
+};
+
+class PoolHandle {
+ public:
+  explicit PoolHandle(int threads) : threads_(threads) {}
+  ~PoolHandle() { close(); }
+  PoolHandle(const PoolHandle&) = delete;
+  PoolHandle& operator=(const PoolHandle&) = delete;
+
+  // The threads start with the first job in each process. The GIL guards this.
+  void submit(const JobHandle& job) {
+    if (origin_.inherited()) close();
+    if (!pool_) pool_ = std::make_unique<ThreadPool>(threads_);
+    pool_->submit(job.job());
+  }
+
+  void close() {
+    auto pool = std::move(pool_);
+    const bool inherited = std::exchange(origin_, {}).inherited();
+    if (!pool) return;
+    if (inherited) return abandon(std::move(pool));
+    without_gil([&] { pool.reset(); });
+  }
+
+ private:
+  int threads_;
+  Origin origin_;
+  std::unique_ptr<ThreadPool> pool_;
+};
+
+using ColumnTuple = std::pair<index::Sources, std::shared_ptr<image::Pipeline>>;
+
+std::shared_ptr<Plan> make_plan(std::shared_ptr<index::Index> index,
+                                const std::vector<ColumnTuple>& columns) {
+  auto plan = std::make_shared<Plan>();
+  plan->index = std::move(index);
+  for (const auto& [sources, pipeline] : columns) plan->columns.push_back({sources, pipeline});
+  return plan;
+}
+
+std::unique_ptr<BatchHandle> make_batch(std::shared_ptr<Plan> plan, const Array<int64_t>& samples,
+                                        const Array<uint64_t>& seeds, const Array<int64_t>& rows,
+                                        const py::tuple& slots) {
+  std::vector<Request> requests;
+  requests.reserve(samples.size());
+  for (py::ssize_t i = 0; i < samples.size(); ++i) {
+    requests.push_back({samples.at(i), seeds.at(i), static_cast<size_t>(rows.at(i))});
+  }
+  std::vector<std::span<uint8_t>> spans;
+  for (const py::handle slot : slots) {
+    spans.push_back(slot.is_none() ? std::span<uint8_t>() : writable_bytes(slot));
+  }
+  return std::make_unique<BatchHandle>(
+      std::make_shared<BatchJob>(std::move(plan), std::move(requests), std::move(spans)), slots);
+}
+
+// Lists, by request, what `convert` makes of each cell of a column.
+template <typename Convert>
+auto over_cells(Convert convert) {
+  return [convert](const BatchHandle& handle, size_t column) {
+    auto& job = handle.as<BatchJob>();
+    py::list values;
+    for (Cell& cell : job.cells(column)) values.append(convert(cell, job.plan().columns[column]));
+    return values;
+  };
+}
+
+// Bytes for a member, a str for an error, None where it is missing; for a decoded image, its
+// values, or True if they are in the slot.
+py::object take_outcome(Cell& cell, const Column& column) {
+  if (cell.error) return to_text(*cell.error);
+  if (const auto bytes = std::exchange(cell.bytes, std::nullopt)) return py::bytes(*bytes);
+  if (!cell.image) return py::none();
+  py::object values = take_values(*cell.image, *column.pipeline);
+  return values.is_none() ? py::bool_(true) : values;
+}
+
+void bind_jobs(py::module_& module) {
+  py::class_<JobHandle>(module, "Job")
+      .def("work",
+           [](const JobHandle& self) {
+             Job& job = *self.job();
+             without_gil([&] { job.work(); });
+           })
+      .def("cancel", [](const JobHandle& self) { self.job()->cancel(); })
+      .def("wait", [](const JobHandle& self, int timeout_ms) {
+        Job& job = *self.job();
+        const std::chrono::milliseconds timeout(timeout_ms);
+        if (!job.wait(0ms) && !without_gil([&] { return job.wait(timeout); })) return false;
+        job.check();
+        return true;
+      });
+
+  py::class_<ScanHandle, JobHandle>(module, "ScanJob")
+      .def(py::init([](std::vector<std::string> paths) {
+        return std::make_unique<ScanHandle>(std::make_shared<ScanJob>(std::move(paths)));
+      }))
+      .def("bytes_done", [](const ScanHandle& self) { return self.as<ScanJob>().bytes_done(); })
+      .def("segment", [](const ScanHandle& self) {
+        const auto& job = self.as<ScanJob>();
+        return py::bytes(without_gil([&] { return job.segment(); }));
+      });
+
+  py::class_<Plan, std::shared_ptr<Plan>>(module, "Plan").def(py::init(&make_plan));
+  py::class_<BatchHandle, JobHandle>(module, "BatchJob")
+      .def(py::init(&make_batch))
+      .def("take_outcomes", over_cells(take_outcome))
+      .def("sources", over_cells([](const Cell& cell, const Column&) { return cell.source; }))
+      .def("geometry", over_cells([](const Cell& cell, const Column&) -> py::object {
+             return cell.image ? py::object(to_tuple(cell.image->geometry)) : py::none();
+           }));
+}
+
+}  // namespace
+
+void bind_engine(py::module_& module) {
+  bind_jobs(module);
+  py::class_<PoolHandle>(module, "ThreadPool")
+      .def(py::init<int>())
+      .def("submit", &PoolHandle::submit)
+      .def("close", &PoolHandle::close);
+
+  py::class_<BufferPool::Lease>(module, "Lease", py::buffer_protocol())
+      .def_buffer([](const BufferPool::Lease& lease) {
+        return py::buffer_info(lease.bytes().data(), py::ssize_t_cast(lease.bytes().size()));
+      });
+  py::class_<BufferPool, std::shared_ptr<BufferPool>>(module, "BufferPool")
+      .def(py::init<size_t>())
+      .def("take", &BufferPool::take);
+}
+
+}  // namespace pyshard::bindings

@@ -1,0 +1,109 @@
+#include "index/index.h"
+
+#include "base/hash.h"
+#include "bindings/bindings.h"
+#include "bindings/gil.h"
+#include "index/query.h"
+
+namespace pyshard::bindings {
+namespace {
+
+using index::Index;
+using index::Segment;
+
+// Segment, entry, name and path.
+using ShardTuple = std::tuple<std::shared_ptr<Segment>, size_t, std::string, std::string>;
+
+std::shared_ptr<Index> make_index(const std::vector<ShardTuple>& shards) {
+  std::vector<index::ShardRef> refs;
+  refs.reserve(shards.size());
+  for (const auto& [segment, entry, name, path] : shards)
+    refs.push_back({segment, entry, name, path});
+  return std::make_shared<Index>(std::move(refs));
+}
+
+py::list describe(const Segment& segment) {
+  py::list shards;
+  for (const auto& [summary, table] : segment.entries()) {
+    const io::Stamp& stamp = summary.stamp;
+    shards.append(py::make_tuple(to_path(summary.path), stamp.size, stamp.modified, stamp.changed));
+  }
+  return shards;
+}
+
+// With `names`, the segment is one to publish: it has those in place of paths, and no times.
+py::bytes encode(const Index& index, const std::optional<std::vector<std::string>>& names) {
+  return without_gil([&] {
+    std::vector<index::EntryView> entries;
+    for (size_t shard = 0; shard < index.shard_count(); ++shard) {
+      entries.push_back({index.summary(shard), index.table(shard)});
+      if (!names) continue;
+      index::Summary& summary = entries.back().summary;
+      summary.path = names->at(shard);
+      summary.stamp = {.size = summary.stamp.size};
+    }
+    return index::encode_segment(entries);
+  });
+}
+
+py::list complaints(const Index& index) {
+  py::list found;
+  for (size_t shard = 0; shard < index.shard_count(); ++shard) {
+    const index::Summary& summary = index.summary(shard);
+    if (summary.damage.empty() && summary.warning.empty()) continue;
+    found.append(py::make_tuple(shard, to_text(summary.damage), to_text(summary.warning)));
+  }
+  return found;
+}
+
+py::list keys(const Index& index, const Array<int64_t>& samples) {
+  const std::span numbers(samples.data(), samples.size());
+  std::vector<std::string_view> views(numbers.size());
+  without_gil([&] {
+    for (size_t i = 0; i < numbers.size(); ++i) views[i] = index.locate(numbers[i]).record.key;
+  });
+  py::list found;
+  for (const std::string_view key : views) found.append(to_text(key));
+  return found;
+}
+
+py::dict field_counts(const Index& index) {
+  py::dict counts;
+  for (const auto& [name, count] : index::field_counts(index)) counts[to_text(name)] = count;
+  return counts;
+}
+
+Array<uint64_t> hash_keys(const Index& index, const Array<int64_t>& samples) {
+  const std::span numbers(samples.data(), samples.size());
+  return to_array(without_gil([&] { return index::hash_keys(index, numbers); }));
+}
+
+}  // namespace
+
+void bind_index(py::module_& module) {
+  module.attr("INDEX_VERSION") = index::kFormatVersion;
+  module.def("hash_bytes", [](const py::bytes& bytes) { return hash_bytes(bytes); });
+
+  py::class_<Segment, std::shared_ptr<Segment>>(module, "Segment")
+      .def_static("open",
+                  [](const std::string& path, bool disposable) {
+                    return without_gil([&] { return std::make_shared<Segment>(path, disposable); });
+                  })
+      .def_static("of", [](const std::string& bytes) { return std::make_shared<Segment>(bytes); })
+      .def("shards", describe);
+
+  py::class_<Index, std::shared_ptr<Index>>(module, "Index")
+      .def(py::init(&make_index))
+      .def("starts", [](const Index& index) { return to_array(index.starts()); })
+      .def("encode", encode)
+      .def("complaints", complaints)
+      .def("fingerprint", index::fingerprint)
+      .def("field_counts", field_counts)
+      .def("keys", keys)
+      .def("hash_keys", hash_keys)
+      .def("samples_lacking", [](const Index& index, const std::vector<index::Sources>& required) {
+        return to_array(without_gil([&] { return index::samples_lacking(index, required); }));
+      });
+}
+
+}  // namespace pyshard::bindings

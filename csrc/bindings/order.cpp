@@ -1,0 +1,66 @@
+#include "bindings/bindings.h"
+#include "order/permutation.h"
+#include "order/share.h"
+
+namespace pyshard::bindings {
+namespace {
+
+using order::Pick;
+using order::Share;
+
+template <typename T>
+Array<T> gather(const std::vector<Pick>& picks, T Pick::* member) {
+  Array<T> values(static_cast<py::ssize_t>(picks.size()));
+  T* out = values.mutable_data();
+  for (const Pick& pick : picks) *out++ = pick.*member;
+  return values;
+}
+
+py::tuple picks(const Share& share, int64_t first, int64_t count) {
+  const std::vector<Pick> all = share.picks(first, count);
+  return py::make_tuple(gather(all, &Pick::sample), gather(all, &Pick::position),
+                        gather(all, &Pick::draw_seed), gather(all, &Pick::valid));
+}
+
+Array<int64_t> permute(uint64_t size, uint64_t seed, const Array<int64_t>& positions) {
+  const order::Permutation permutation(size, seed);
+  Array<int64_t> samples(positions.size());
+  int64_t* out = samples.mutable_data();
+  for (const int64_t position : std::span(positions.data(), positions.size())) {
+    if (static_cast<uint64_t>(position) >= size) throw py::index_error("no such position");
+    *out++ = static_cast<int64_t>(permutation(position));
+  }
+  return samples;
+}
+
+// Atomic, also between processes that share the array's memory.
+bool compare_exchange(Array<int64_t>& words, py::ssize_t i, int64_t expected, int64_t desired) {
+  return __atomic_compare_exchange_n(&words.mutable_at(i), &expected, desired, false,
+                                     __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST);
+}
+
+}  // namespace
+
+void bind_order(py::module_& module) {
+  using py::arg;
+  module.def("draw_seed", order::draw_seed);
+  module.def("permute", permute);
+  module.def("compare_exchange", compare_exchange, arg().noconvert(), arg(), arg(), arg());
+
+  py::class_<Share>(module, "Share")
+      .def(py::init([](int64_t dataset_size, int64_t epoch_size, bool shuffle, uint64_t seed,
+                       bool drop_last, int64_t batch_size, int64_t rank, int64_t world_size,
+                       uint64_t epoch, int64_t consumed) {
+             return Share(
+                 {dataset_size, epoch_size, shuffle, seed, drop_last, batch_size, rank, world_size},
+                 epoch, consumed);
+           }),
+           arg("dataset_size"), arg("epoch_size"), arg("shuffle"), arg("seed"), arg("drop_last"),
+           arg("batch_size"), arg("rank"), arg("world_size"), arg("epoch"), arg("consumed"))
+      .def_property_readonly("samples", &Share::samples)
+      .def_property_readonly("steps", &Share::steps)
+      .def("consumed_after", &Share::consumed_after)
+      .def("picks", picks);
+}
+
+}  // namespace pyshard::bindings

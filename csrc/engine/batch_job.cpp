@@ -1,0 +1,100 @@
+#include "engine/batch_job.h"
+
+#include <stdexcept>
+#include <utility>
+
+#include "base/error.h"
+#include "base/limits.h"
+#include "engine/member_reader.h"
+
+namespace pyshard::engine {
+
+BatchJob::BatchJob(std::shared_ptr<const Plan> plan, std::vector<Request> requests,
+                   std::vector<std::span<uint8_t>> slots)
+    : Job(requests.size()),
+      plan_(std::move(plan)),
+      requests_(std::move(requests)),
+      slots_(std::move(slots)),
+      slot_bytes_(slots_.size()),
+      cells_(slots_.size()) {
+  if (slots_.size() != plan_->columns.size()) throw std::invalid_argument("one slot per column");
+  for (size_t column = 0; column < slots_.size(); ++column) {
+    cells_[column].resize(requests_.size());
+    if (slots_[column].empty()) continue;
+    const auto& pipeline = plan_->columns[column].pipeline;
+    const auto size = pipeline ? pipeline->shape().size : std::nullopt;
+    if (!size) throw std::invalid_argument("only images of one size have slots");
+    slot_bytes_[column] = pipeline->bytes_for(*size);
+    for (const Request& request : requests_) {
+      if (request.row >= slots_[column].size() / slot_bytes_[column]) {
+        throw std::invalid_argument("the batch is too small");
+      }
+    }
+  }
+}
+
+std::span<Cell> BatchJob::cells(size_t column) {
+  check();
+  return cells_.at(column);
+}
+
+void BatchJob::run(size_t task) {
+  const auto sample = plan_->index->locate(requests_[task].sample);
+  const auto fail = [&](const char* cause, int code) {
+    throw IoError(plan_->index->shard(sample.shard).name, cause, code,
+                  std::string(sample.record.key));
+  };
+  try {
+    read_sample(task, sample);
+  } catch (const IoError& error) {
+    fail(error.what(), error.code);
+  } catch (const DataError& error) {  // The index's: a sample's own are kept in its cells.
+    fail(error.what(), 0);
+  }
+}
+
+void BatchJob::read_sample(size_t task, const index::Index::Located& sample) {
+  const index::Index& index = *plan_->index;
+  const auto members = sample.record.extents(index.summary(sample.shard).stamp.size);
+  std::vector<size_t> columns;
+  std::vector<tar::Extent> extents;
+  for (size_t column = 0; column < cells_.size(); ++column) {
+    const auto match = index::match(*sample.record.layout, plan_->columns[column].sources);
+    if (!match) continue;
+    Cell& cell = cells_[column][task];
+    cell.source = match->source;
+    const tar::Extent& extent = members[match->member];
+    if (extent.size > limits::kMemberBytes) {
+      cell.error = "it has " + std::to_string(extent.size) +
+                   " bytes, over the member size limit of " + std::to_string(limits::kMemberBytes);
+      continue;
+    }
+    columns.push_back(column);
+    extents.push_back(extent);
+  }
+
+  thread_local Buffer buffer;
+  const auto bytes = read_members(index, sample.shard, extents, buffer);
+  for (size_t i = 0; i < columns.size(); ++i) fill(task, columns[i], bytes[i]);
+  buffer.trim();
+}
+
+void BatchJob::fill(size_t task, size_t column, std::string_view member) {
+  Cell& cell = cells_[column][task];
+  const auto& pipeline = plan_->columns[column].pipeline;
+  try {
+    const auto decoder = pipeline ? image::open_image(member, pipeline->options()) : nullptr;
+    if (!decoder) {
+      cell.bytes = member;
+      return;
+    }
+    const Request& request = requests_[task];
+    uint8_t* slot =
+        slots_[column].empty() ? nullptr : &slots_[column][request.row * slot_bytes_[column]];
+    cell.image = pipeline->run(*decoder, request.seed, slot);
+  } catch (const DataError& error) {
+    cell.error = error.what();
+  }
+}
+
+}  // namespace pyshard::engine

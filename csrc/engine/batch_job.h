@@ -1,0 +1,68 @@
+// "Decode these samples into this batch."
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "engine/job.h"
+#include "image/pipeline.h"
+#include "index/index.h"
+
+namespace pyshard::engine {
+
+struct Column {
+  index::Sources sources;
+  std::shared_ptr<const image::Pipeline> pipeline;  // Null for members that are only read.
+};
+
+// What to take from each sample of an index. Immutable.
+struct Plan {
+  std::shared_ptr<const index::Index> index;
+  std::vector<Column> columns;
+};
+
+struct Request {
+  int64_t sample;
+  uint64_t seed;
+  size_t row;  // In the batch's slots.
+};
+
+// One column of one sample. With none of its three outcomes, the member is missing.
+struct Cell {
+  size_t source = 0;
+  std::optional<std::string> bytes;  // Also of an image that is left to Pillow.
+  std::optional<image::Transformed> image;
+  std::optional<std::string> error;
+};
+
+// A bad sample is an `error` in its cell; a shard that cannot be read fails the job.
+//
+// Note [Buffer lifetime]
+// The job borrows its slots. Their owner must keep them until the job has been waited for, also
+// after cancelling it. The job itself may live longer, in a pool's queue, but writes no more.
+class BatchJob final : public Job {
+ public:
+  // For each column, `slots` is empty or has room for one image in every requested row.
+  BatchJob(std::shared_ptr<const Plan> plan, std::vector<Request> requests,
+           std::vector<std::span<uint8_t>> slots);
+
+  const Plan& plan() const { return *plan_; }
+  // After `wait`: one for each request.
+  std::span<Cell> cells(size_t column);
+
+ private:
+  void run(size_t task) override;
+  void read_sample(size_t task, const index::Index::Located& sample);
+  void fill(size_t task, size_t column, std::string_view member);
+
+  std::shared_ptr<const Plan> plan_;
+  std::vector<Request> requests_;
+  std::vector<std::span<uint8_t>> slots_;
+  std::vector<size_t> slot_bytes_;
+  std::vector<std::vector<Cell>> cells_;  // By column, then by request.
+};
+
+}  // namespace pyshard::engine

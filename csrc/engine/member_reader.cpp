@@ -1,0 +1,96 @@
+#include "engine/member_reader.h"
+
+#include <algorithm>
+#include <cerrno>
+#include <chrono>
+#include <numeric>
+#include <thread>
+
+#include "base/error.h"
+#include "tar/header.h"
+
+namespace pyshard::engine {
+namespace {
+
+using tar::kBlockBytes;
+
+constexpr uint64_t kLargestGap = 16384;
+constexpr int kRetries = 4;
+
+struct Read {
+  uint64_t begin;
+  uint64_t end;
+  size_t place;  // In the buffer.
+};
+
+// Failures that a network file system, or a process short of descriptors, can recover from.
+bool is_transient(int code) {
+  return code == EIO || code == ESTALE || code == EAGAIN || code == ETIMEDOUT || code == EMFILE ||
+         code == ENFILE;
+}
+
+[[noreturn]] void throw_changed(const std::string& path) {
+  throw IoError(path,
+                "the shard has changed since it was indexed; open the dataset again or, if its "
+                "index was published, run `pyshard index` again");
+}
+
+void perform(const index::Index& index, size_t shard, std::span<const Read> reads, char* buffer) {
+  const std::string& path = index.shard(shard).path;
+  const auto file = index.files().get(shard, path);
+  for (const auto& [begin, end, place] : reads) file->read(begin, {buffer + place, end - begin});
+  const io::Stamp& indexed = index.summary(shard).stamp;
+  const io::Stamp now = file->stamp();
+  if (now.size != indexed.size || (indexed.modified != 0 && now.modified != indexed.modified)) {
+    throw_changed(path);
+  }
+}
+
+}  // namespace
+
+std::vector<std::string_view> read_members(const index::Index& index, size_t shard,
+                                           std::span<const tar::Extent> extents, Buffer& buffer) {
+  if (extents.empty()) return {};
+  std::vector<size_t> by_offset(extents.size());
+  std::iota(by_offset.begin(), by_offset.end(), 0);
+  std::ranges::sort(by_offset, {}, [&](size_t i) { return extents[i].offset; });
+
+  // Each member is read with the header before it, which shows that it is still in its place.
+  std::vector<Read> reads;
+  std::vector<size_t> places(extents.size());
+  size_t total = 0;
+  for (const size_t i : by_offset) {
+    const uint64_t begin = extents[i].offset - kBlockBytes;
+    if (reads.empty() || begin > reads.back().end + kLargestGap) {
+      reads.push_back({begin, begin, total});
+    }
+    Read& read = reads.back();
+    read.end = std::max(read.end, extents[i].offset + extents[i].size);
+    places[i] = read.place + (begin - read.begin);
+    total = read.place + (read.end - read.begin);
+  }
+
+  char* data = buffer.reserve_chars(total);
+  for (int attempt = 0;; ++attempt) {
+    try {
+      perform(index, shard, reads, data);
+      break;
+    } catch (const IoError& error) {
+      if (attempt == kRetries || !is_transient(error.code)) throw;
+      index.files().close();
+      std::this_thread::sleep_for(std::chrono::milliseconds(50 << attempt));
+    }
+  }
+
+  std::vector<std::string_view> members;
+  members.reserve(extents.size());
+  for (size_t i = 0; i < extents.size(); ++i) {
+    if (tar::header_tag({data + places[i], kBlockBytes}) != extents[i].tag) {
+      throw_changed(index.shard(shard).path);
+    }
+    members.emplace_back(data + places[i] + kBlockBytes, extents[i].size);
+  }
+  return members;
+}
+
+}  // namespace pyshard::engine

@@ -1,0 +1,51 @@
+// Each codec is optional: the build defines PYSHARD_JPEG, PYSHARD_PNG and PYSHARD_WEBP for those
+// that it has. An opener returns null for a variant of its format that it leaves to Pillow.
+//
+// Note [Error jumps]
+// libjpeg and libpng report an error by calling a function that must not return, and an exception
+// must not pass through their C frames. So that function records the message and longjmps to
+// ErrorJump::guard, which throws. The jump skips destructors: code under a guard must not create
+// objects that have one.
+#pragma once
+
+#include <array>
+#include <csetjmp>
+#include <cstdio>
+#include <string>
+
+#include "base/error.h"
+#include "image/codecs/decoder.h"
+
+namespace pyshard::image {
+
+std::unique_ptr<Decoder> open_jpeg(std::string_view bytes, const DecodeOptions& options);
+std::unique_ptr<Decoder> open_png(std::string_view bytes, const DecodeOptions& options);
+std::unique_ptr<Decoder> open_webp(std::string_view bytes, const DecodeOptions& options);
+
+std::string jpeg_version();
+std::string png_version();
+std::string webp_version();
+
+class ErrorJump {
+ public:
+  explicit ErrorJump(const char* format) : format_(format) {}
+
+  template <typename Calls>
+  void guard(Calls calls) {
+    if (setjmp(target_) != 0)
+      throw DataError(std::string("bad ") + format_ + ": " + message_.data());
+    calls();
+  }
+
+  [[noreturn]] void fail(const char* message) {
+    std::snprintf(message_.data(), message_.size(), "%s", message);
+    std::longjmp(target_, 1);
+  }
+
+ private:
+  const char* format_;
+  std::jmp_buf target_{};
+  std::array<char, 256> message_{};
+};
+
+}  // namespace pyshard::image

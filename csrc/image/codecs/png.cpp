@@ -1,0 +1,109 @@
+// PNG through libpng. As in Pillow, gamma and profiles are ignored. See Note [Error jumps].
+#include <png.h>
+
+#include <cstring>
+
+#include "image/codecs/codecs.h"
+
+namespace pyshard::image {
+namespace {
+
+class PngDecoder final : public Decoder {
+ public:
+  PngDecoder(std::string_view bytes, const DecodeOptions& options)
+      : rest_(bytes), options_(options) {}
+  ~PngDecoder() override { png_destroy_read_struct(&png_, &info_, nullptr); }
+  PngDecoder(const PngDecoder&) = delete;
+  PngDecoder& operator=(const PngDecoder&) = delete;
+
+  void read_header() {
+    jump_.guard([&] {
+      png_ = png_create_read_struct(PNG_LIBPNG_VER_STRING, this, on_error, on_warning);
+      info_ = png_create_info_struct(png_);
+      if (info_ == nullptr) jump_.fail("libpng could not start");
+      png_set_read_fn(png_, this, on_read);
+      png_set_user_limits(png_, PNG_UINT_31_MAX, PNG_UINT_31_MAX);
+      // Skips every chunk that does not bear on the pixels, so none of them is inflated.
+      png_set_keep_unknown_chunks(png_, PNG_HANDLE_CHUNK_NEVER, nullptr, -1);
+      png_read_info(png_, info_);
+    });
+    check_size(size().height, size().width, options_);
+  }
+
+  Size size() const override {
+    return {static_cast<int>(png_get_image_height(png_, info_)),
+            static_cast<int>(png_get_image_width(png_, info_))};
+  }
+
+  Pixels decode(Rect region, int /*reduction*/, Buffer& buffer) override {
+    const int type = png_get_color_type(png_, info_);
+    const auto& background = options_.background;
+    const bool blend = background && ((type & PNG_COLOR_MASK_ALPHA) != 0 ||
+                                      png_get_valid(png_, info_, PNG_INFO_tRNS) != 0);
+    int passes = 0;
+    jump_.guard([&] {
+      png_set_expand(png_);
+      png_set_strip_16(png_);
+      if (!blend) png_set_strip_alpha(png_);
+      if (blend || options_.channels == 3) png_set_gray_to_rgb(png_);
+      passes = png_set_interlace_handling(png_);
+      png_read_update_info(png_, info_);
+    });
+    // Rows outside the region are decoded too, into a spare row, to notice a file that is cut.
+    const Pixels rows =
+        Pixels::allocate(buffer, {region.height + 1, size().width}, png_get_channels(png_, info_));
+    jump_.guard([&] {
+      for (int pass = 0; pass < passes; ++pass) {
+        for (int y = 0, height = size().height; y < height; ++y) {
+          const bool wanted = y >= region.top && y < region.bottom();
+          png_read_row(png_, rows.row(wanted ? y - region.top : region.height), nullptr);
+        }
+      }
+    });
+    const Pixels pixels = rows.crop({0, region.left, region.height, region.width});
+    return blend ? blend_onto(pixels, *background) : pixels;
+  }
+
+ private:
+  [[noreturn]] static void on_error(png_structp png, const char* message) {
+    static_cast<PngDecoder*>(png_get_error_ptr(png))->jump_.fail(message);
+  }
+
+  static void on_warning(png_structp /*png*/, const char* /*message*/) {}
+
+  static void on_read(png_structp png, png_bytep out, size_t size) {
+    auto& decoder = *static_cast<PngDecoder*>(png_get_io_ptr(png));
+    if (size > decoder.rest_.size()) decoder.jump_.fail("its data ends before the image does");
+    std::memcpy(out, decoder.rest_.data(), size);
+    decoder.rest_.remove_prefix(size);
+  }
+
+  std::string_view rest_;
+  const DecodeOptions& options_;
+  ErrorJump jump_{"PNG"};
+  png_structp png_ = nullptr;
+  png_infop info_ = nullptr;
+};
+
+// EXIF has its own chunk, and also travels in text chunks, as XMP does.
+bool may_have_orientation(std::string_view png) {
+  for (uint64_t at = 8; at + 8 <= png.size();
+       at += uint64_t{12} + png_get_uint_32(unsigned_data(png) + at)) {
+    const std::string_view type = png.substr(at + 4, 4);
+    if (type == "eXIf" || type == "tEXt" || type == "zTXt" || type == "iTXt") return true;
+  }
+  return false;
+}
+
+}  // namespace
+
+std::unique_ptr<Decoder> open_png(std::string_view bytes, const DecodeOptions& options) {
+  if (options.exif_orientation && may_have_orientation(bytes)) return nullptr;
+  auto decoder = std::make_unique<PngDecoder>(bytes, options);
+  decoder->read_header();
+  return decoder;
+}
+
+std::string png_version() { return std::string("libpng ") + png_get_libpng_ver(nullptr); }
+
+}  // namespace pyshard::image

@@ -1,0 +1,68 @@
+// Still WebP through libwebp.
+#include <webp/decode.h>
+
+#include "image/codecs/codecs.h"
+
+namespace pyshard::image {
+namespace {
+
+void check(VP8StatusCode status) {
+  if (status == VP8_STATUS_OK) return;
+  if (status == VP8_STATUS_OUT_OF_MEMORY) throw std::bad_alloc();
+  throw DataError(status == VP8_STATUS_NOT_ENOUGH_DATA
+                      ? "bad WebP: its data ends before the image does"
+                      : "bad WebP: its data is corrupt");
+}
+
+class WebpDecoder final : public Decoder {
+ public:
+  WebpDecoder(std::string_view bytes, const WebPDecoderConfig& config, const DecodeOptions& options)
+      : bytes_(bytes), config_(config), options_(options) {}
+
+  Size size() const override { return {config_.input.height, config_.input.width}; }
+
+  // libwebp's own cropping changes the chroma at the crop's edges, so all of it is decoded.
+  Pixels decode(Rect region, int /*reduction*/, Buffer& buffer) override {
+    const auto& background = options_.background;
+    const bool blend = background && config_.input.has_alpha != 0;
+    const Pixels all = Pixels::allocate(buffer, size(), blend ? 4 : 3);
+    config_.output.colorspace = blend ? MODE_RGBA : MODE_RGB;
+    config_.output.is_external_memory = 1;
+    config_.output.u.RGBA = {all.data, static_cast<int>(all.stride),
+                             all.row_bytes() * all.size.height};
+    check(WebPDecode(unsigned_data(bytes_), bytes_.size(), &config_));
+    return blend ? blend_onto(all.crop(region), *background) : all.crop(region);
+  }
+
+ private:
+  std::string_view bytes_;
+  WebPDecoderConfig config_;
+  const DecodeOptions& options_;
+};
+
+// The flags of the extended format announce EXIF and XMP.
+bool may_have_orientation(std::string_view webp) {
+  return webp.size() > 20 && webp.substr(12, 4) == "VP8X" && (webp[20] & 0x0c) != 0;
+}
+
+}  // namespace
+
+std::unique_ptr<Decoder> open_webp(std::string_view bytes, const DecodeOptions& options) {
+  WebPDecoderConfig config;
+  if (WebPInitDecoderConfig(&config) == 0) return nullptr;
+  check(WebPGetFeatures(unsigned_data(bytes), bytes.size(), &config.input));
+  check_size(config.input.height, config.input.width, options);
+  if (config.input.has_animation != 0 ||
+      (options.exif_orientation && may_have_orientation(bytes))) {
+    return nullptr;
+  }
+  return std::make_unique<WebpDecoder>(bytes, config, options);
+}
+
+std::string webp_version() {
+  const int version = WebPGetDecoderVersion();
+  return "libwebp " + std::to_string(version >> 16) + "." + std::to_string(version >> 8 & 0xff) +
+         "." + std::to_string(version & 0xff);
+}
+
+}  // namespace pyshard::image

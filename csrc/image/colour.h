@@ -1,0 +1,20 @@
+// Conversions between channel layouts, with Pillow's arithmetic. Those that return pixels work in
+// place, and the result keeps the input's stride.
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "image/pixels.h"
+
+namespace pyshard::image {
+
+using Colour = std::array<uint8_t, 3>;
+
+Pixels rgb_to_grey(const Pixels& rgb);
+// From the inverted inks that JPEG files store.
+Pixels cmyk_to_rgb(const Pixels& cmyk);
+Pixels blend_onto(const Pixels& rgba, Colour background);
+void grey_to_rgb(const Pixels& grey, const Pixels& rgb);
+
+}  // namespace pyshard::image

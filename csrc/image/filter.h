@@ -1,0 +1,47 @@
+// The weights of a resize along one axis, equal to Pillow's to the last bit.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+namespace pyshard::image {
+
+enum class Interpolation : uint8_t { kNearest, kBilinear, kBicubic, kLanczos };
+
+// Stretches the input between `from` and `to` over `out_size` pixels, of which `count` are wanted,
+// starting at `first`. Nothing outside [0, in_size) is read.
+struct Axis {
+  int in_size;
+  float from;
+  float to;
+  int out_size;
+  int first;
+  int count;
+
+  static Axis identity(int size) { return {size, 0, static_cast<float>(size), size, 0, size}; }
+};
+
+// A weight has 22 fractional bits. It is kept as high * 2^11 + low, for 16-bit multipliers.
+inline constexpr int kWeightBits = 22;
+inline constexpr int kLowBits = 11;
+
+struct Filter {
+  struct Taps {
+    int first;  // Counted from `in_first`.
+    int count;
+    size_t weights;  // Where they start in `high` and `low`. An odd count is followed by a 0.
+  };
+
+  void compute(const Axis& axis, Interpolation interpolation);
+  int32_t weight(size_t i) const { return high[i] * (1 << kLowBits) + low[i]; }
+
+  std::vector<Taps> outputs;
+  std::vector<int16_t> high;
+  std::vector<int16_t> low;
+  // The inputs that are read.
+  int in_first = 0;
+  int in_count = 0;
+};
+
+}  // namespace pyshard::image

@@ -1,0 +1,66 @@
+// The inner loops, once for each CPU family. All give the same bytes as the scalar reference.
+//
+// There is only a vertical convolution, because it needs no shuffles whatever the scale. For the
+// horizontal pass, a strip of kStrip rows is transposed so that its columns become rows.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "image/filter.h"
+
+namespace pyshard::image {
+
+inline constexpr int kStrip = 32;
+inline constexpr int kTile = 16;
+
+enum class Dtype : uint8_t { kUint8, kFloat32, kFloat16, kBfloat16 };
+
+constexpr size_t bytes_of(Dtype dtype) {
+  if (dtype == Dtype::kUint8) return 1;
+  return dtype == Dtype::kFloat32 ? 4 : 2;
+}
+
+// Value i becomes value * scale[i % kPeriod] + bias[i % kPeriod], rounded after each operation.
+struct Affine {
+  static constexpr size_t kPeriod = 24;
+  std::array<float, kPeriod> scale;
+  std::array<float, kPeriod> bias;
+};
+
+struct Kernels {
+  const char* name;
+
+  // Writes one row of `out` for each of `outputs`, as the weighted sum of rows of `in`. It reads
+  // and writes `bytes` rounded up to kStrip.
+  void (*convolve)(const uint8_t* in, ptrdiff_t in_stride, const Filter& filter,
+                   std::span<const Filter::Taps> outputs, size_t bytes, uint8_t* out,
+                   ptrdiff_t out_stride);
+  // out[x * kStrip + y] = rows[y][x], for `bytes` rounded up to kTile.
+  void (*to_columns)(const std::array<const uint8_t*, kStrip>& rows, size_t bytes, uint8_t* out);
+  // out[y * out_stride + x] = in[x * in_stride + y], for kStrip rows and for `columns` rounded up
+  // to kTile.
+  void (*to_rows)(const uint8_t* in, ptrdiff_t in_stride, size_t columns, uint8_t* out,
+                  ptrdiff_t out_stride);
+  // Writes exactly `count` values of a floating-point type.
+  void (*to_float)(const uint8_t* in, size_t count, const Affine& affine, Dtype dtype, void* out);
+};
+
+// Those that this CPU can run, the fastest first and the scalar reference last.
+std::vector<const Kernels*> available_kernels();
+// The fastest, unless PYSHARD_SIMD names another. Throws std::invalid_argument on a wrong name.
+const Kernels& kernels();
+
+const Kernels& scalar_kernels();
+// Null on other CPUs.
+const Kernels* avx2_kernels();
+const Kernels* neon_kernels();
+
+// The scalar to_float for values [first, count), with which the others finish a row.
+void finish_to_float(const uint8_t* in, size_t first, size_t count, const Affine& affine,
+                     Dtype dtype, void* out);
+
+}  // namespace pyshard::image

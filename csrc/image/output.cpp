@@ -1,0 +1,39 @@
+#include "image/output.h"
+
+#include <cstring>
+
+namespace pyshard::image {
+
+Output::Output(const Format& format, Size size, int channels, void* destination)
+    : dtype_(format.dtype),
+      height_(size.height),
+      planes_(format.channels_last ? 1 : channels),
+      values_per_row_(size_t{1} * size.width * channels / planes_),
+      affine_(),
+      destination_(static_cast<uint8_t*>(destination)) {
+  for (int plane = 0; plane < planes_; ++plane) {
+    for (size_t i = 0; i < Affine::kPeriod; ++i) {
+      const size_t channel = planar() ? plane : i % channels;
+      affine_[plane].scale[i] = format.scale[channel];
+      affine_[plane].bias[i] = format.bias[channel];
+    }
+  }
+}
+
+void Output::write(const uint8_t* rows, ptrdiff_t stride, int first_row, int row_count) const {
+  const auto to_float = kernels().to_float;
+  const size_t out_stride = values_per_row_ * bytes_of(dtype_);
+  for (int plane = 0; plane < planes_; ++plane) {
+    const uint8_t* in = rows + plane * plane_pitch();
+    uint8_t* out = destination_ + (size_t{1} * plane * height_ + first_row) * out_stride;
+    for (int y = 0; y < row_count; ++y, in += stride, out += out_stride) {
+      if (dtype_ == Dtype::kUint8) {
+        std::memcpy(out, in, values_per_row_);
+      } else {
+        to_float(in, values_per_row_, affine_[plane], dtype_, out);
+      }
+    }
+  }
+}
+
+}  // namespace pyshard::image

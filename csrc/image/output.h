@@ -1,0 +1,42 @@
+// The last pass: rows of 8-bit pixels become the values of a tensor, in its own memory.
+#pragma once
+
+#include <array>
+#include <cstddef>
+
+#include "image/kernels/kernels.h"
+#include "image/pixels.h"
+
+namespace pyshard::image {
+
+struct Format {
+  Dtype dtype = Dtype::kUint8;
+  bool channels_last = false;
+  // For floating-point types: value = level * scale + bias, by channel.
+  std::array<float, 3> scale{1, 1, 1};
+  std::array<float, 3> bias{0, 0, 0};
+};
+
+// Takes rows that are interleaved if the format is channels-last, and otherwise hold one channel
+// after another, `plane_pitch()` bytes apart.
+class Output {
+ public:
+  Output(const Format& format, Size size, int channels, void* destination);
+
+  bool planar() const { return planes_ > 1; }
+  size_t plane_pitch() const { return round_up(values_per_row_, kTile); }
+  // The bytes of a row that are in use.
+  size_t row_bytes() const { return plane_pitch() * planes_; }
+
+  void write(const uint8_t* rows, ptrdiff_t stride, int first_row, int row_count) const;
+
+ private:
+  Dtype dtype_;
+  int height_;
+  int planes_;
+  size_t values_per_row_;
+  std::array<Affine, 3> affine_;  // By plane.
+  uint8_t* destination_;
+};
+
+}  // namespace pyshard::image

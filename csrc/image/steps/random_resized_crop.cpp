@@ -1,0 +1,66 @@
+#include <algorithm>
+#include <cmath>
+
+#include "image/steps/steps.h"
+
+namespace pyshard::image::steps {
+namespace {
+
+class RandomResizedCrop final : public Step {
+ public:
+  RandomResizedCrop(Size size, Range scale, Range ratio, Interpolation interpolation,
+                    PassOrder pass_order)
+      : size_(size),
+        scale_(scale),
+        ratio_(ratio),
+        interpolation_(interpolation),
+        pass_order_(pass_order) {}
+
+  Shape shape_after(Shape before) const override { return {size_, before.channels}; }
+  bool draws() const override { return true; }
+
+  void apply(Canvas& canvas, Random& random) const override {
+    canvas.geometry().crop = draw_resized_crop(canvas.size(), scale_, ratio_, random);
+    canvas.crop(canvas.geometry().crop);
+    canvas.resize(size_, interpolation_, pass_order_);
+  }
+
+ private:
+  Size size_;
+  Range scale_;
+  Range ratio_;
+  Interpolation interpolation_;
+  PassOrder pass_order_;
+};
+
+}  // namespace
+
+Rect draw_resized_crop(Size size, Range scale, Range ratio, Random& random) {
+  constexpr int kAttempts = 10;
+  for (int attempt = 0; attempt < kAttempts; ++attempt) {
+    const double area = static_cast<double>(size.area()) * random.uniform(scale[0], scale[1]);
+    const double aspect = std::exp(random.uniform(std::log(ratio[0]), std::log(ratio[1])));
+    const double height = std::nearbyint(std::sqrt(area / aspect));
+    const double width = std::nearbyint(std::sqrt(area * aspect));
+    if (height >= 1 && height <= size.height && width >= 1 && width <= size.width) {
+      Rect rect{0, 0, static_cast<int>(height), static_cast<int>(width)};
+      rect.top = random.below(size.height - rect.height + 1);
+      rect.left = random.below(size.width - rect.width + 1);
+      return rect;
+    }
+  }
+  // The largest centred crop whose aspect is in range.
+  const auto fit = [](double wanted, int most) {
+    return static_cast<int>(std::clamp<double>(std::nearbyint(wanted), 1, most));
+  };
+  const int height = fit(size.width / ratio[0], size.height);
+  const int width = fit(size.height * ratio[1], size.width);
+  return {(size.height - height) / 2, (size.width - width) / 2, height, width};
+}
+
+StepPtr random_resized_crop(Size size, Range scale, Range ratio, Interpolation interpolation,
+                            PassOrder pass_order) {
+  return std::make_shared<RandomResizedCrop>(size, scale, ratio, interpolation, pass_order);
+}
+
+}  // namespace pyshard::image::steps

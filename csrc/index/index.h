@@ -1,0 +1,78 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "index/segment.h"
+#include "io/open_files.h"
+
+namespace pyshard::index {
+
+// One shard of a dataset: where its entry is, and where its bytes are.
+struct ShardRef {
+  std::shared_ptr<const Segment> segment;
+  size_t entry;
+  std::string name;  // For messages.
+  std::string path;  // The tar to read; not `name` if that had to be unpacked.
+};
+
+// The fields that can supply a value, the most wanted first.
+using Sources = std::vector<std::string>;
+
+struct Match {
+  size_t source;  // Among the sources.
+  size_t member;  // Among the layout's fields.
+};
+
+std::optional<Match> match(const Layout& layout, const Sources& sources);
+
+// The samples of a list of shards, numbered from 0. Any thread may call it. It takes no lock of
+// its own, so it also works after fork.
+class Index {
+ public:
+  struct Located {
+    size_t shard;
+    Record record;
+  };
+
+  explicit Index(std::vector<ShardRef> shards);
+  ~Index();
+  Index(const Index&) = delete;
+  Index& operator=(const Index&) = delete;
+
+  int64_t size() const { return starts_.back(); }
+  size_t shard_count() const { return shards_.size(); }
+  // The number of each shard's first sample, and then size().
+  const std::vector<int64_t>& starts() const { return starts_; }
+  const ShardRef& shard(size_t number) const { return shards_.at(number); }
+  const Summary& summary(size_t shard) const { return entry(shard).summary; }
+  const io::OpenFiles& files() const { return files_; }
+
+  // These throw IoError if the table is damaged and the shard cannot be scanned again.
+  std::string_view table(size_t shard) const;
+  Record record(size_t shard, uint64_t sample_in_shard) const;
+  Located locate(int64_t sample) const;
+
+ private:
+  struct TableState {
+    std::atomic<bool> checked = false;
+    std::atomic<const std::string*> rebuilt = nullptr;  // Owned.
+  };
+
+  const EntryView& entry(size_t number) const {
+    return shard(number).segment->entries().at(shard(number).entry);
+  }
+  std::string rebuild_table(size_t shard) const;
+
+  std::vector<ShardRef> shards_;
+  std::vector<int64_t> starts_;
+  mutable std::vector<TableState> tables_;
+  io::OpenFiles files_;
+};
+
+}  // namespace pyshard::index

@@ -1,0 +1,51 @@
+// Which samples a rank takes, and in what order: a pure function of the settings.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+namespace pyshard::order {
+
+struct Settings {
+  int64_t dataset_size;
+  int64_t epoch_size;  // Over all ranks. Epoch e is a stretch of an endless chain of permutations.
+  bool shuffle;
+  uint64_t seed;
+  bool drop_last;
+  int64_t batch_size;  // On each rank.
+  int64_t rank;
+  int64_t world_size;
+};
+
+struct Pick {
+  int64_t sample;
+  int64_t position;
+  uint64_t draw_seed;
+  bool valid;  // False for padding.
+};
+
+// The seed of all of a sample's augmentation.
+uint64_t draw_seed(uint64_t seed, uint64_t epoch, uint64_t position);
+
+// One rank's part of what remains of an epoch after `consumed` positions.
+class Share {
+ public:
+  Share(const Settings& settings, uint64_t epoch, int64_t consumed);
+
+  // Both are equal on all ranks.
+  int64_t samples() const { return samples_; }
+  int64_t steps() const { return (samples_ + settings_.batch_size - 1) / settings_.batch_size; }
+
+  // Up to `count` of this rank's samples, from its `first`.
+  std::vector<Pick> picks(int64_t first, int64_t count) const;
+  // The positions that all ranks have consumed once each has taken `taken` samples.
+  int64_t consumed_after(int64_t taken) const;
+
+ private:
+  Settings settings_;
+  uint64_t epoch_;
+  int64_t consumed_;
+  int64_t samples_;
+};
+
+}  // namespace pyshard::order

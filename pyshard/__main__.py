@@ -1,0 +1,3 @@
+from pyshard._cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,177 @@
+"""Decodes these samples into this batch. The datasets and the loader only choose the samples."""
+
+import logging
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from pyshard import _core
+from pyshard._collate import collate_into, stack
+from pyshard._errors import ShardError
+from pyshard._fields import ABSENT
+from pyshard._image import Image
+from pyshard._memory import Memory, bytes_of
+from pyshard._picks import Picks
+from pyshard._reading import IN_SLOT, Column, Reading
+
+if TYPE_CHECKING:
+    from pyshard._contents import Contents
+
+FAILURES_IN_A_ROW_LIMIT = 100
+
+logger = logging.getLogger("pyshard")
+
+
+class Batch:
+    """Native threads start on it at once. `samples` or `collated` waits, and does the rest.
+
+    Without a pool, the native work is done by the thread that makes the batch.
+    """
+
+    def __init__(
+        self,
+        contents: "Contents",
+        picks: Picks,
+        memory: Memory,
+        pool: _core.ThreadPool | None = None,
+        threads: int = 1,
+    ) -> None:
+        self.picks = picks
+        self.replaced: list[ShardError] = []
+        self._contents = contents
+        self._memory = memory
+        self._threads = threads
+        self._transformed: dict[int, Any] = {}
+        size = len(picks.indices)
+        self._columns = [Column([None] * size) for _ in contents.schema.fields]
+        for number, slot in enumerate(contents.slot_shapes):
+            if slot is not None:
+                column = self._columns[number]
+                shape = (size, *slot.shape)
+                column.slots = memory.empty(number, shape, slot.dtype, slot.channels_last)
+                column.slot_bytes = bytes_of(column.slots, slot.channels_last)
+        self._readings = [
+            Reading(part, samples, rows, picks, self._columns)
+            for part, samples, rows in contents.locate(picks.indices)
+        ]
+        for reading in self._readings:
+            if pool is None:
+                reading.job.work()
+            else:
+                pool.submit(reading.job)
+
+    def cancel(self) -> None:
+        for reading in self._readings:
+            reading.cancel()
+
+    def samples(self) -> list[Any]:
+        """The tensors of images that are all alike are views of one buffer."""
+        self._finish()
+        return self._samples()
+
+    def collated(self) -> Any:
+        self._finish()
+        if self._transformed:
+            return collate_into(self._memory, self._samples())
+        schema = self._contents.schema
+        batch: list[Any] = []
+        for (name, field), column in zip(schema.fields.items(), self._columns, strict=True):
+            if all(value is IN_SLOT for value in column.values):
+                batch.append(column.slots)
+            elif field._batches_as_list and all(value is not ABSENT for value in column.values):
+                batch.append(column.values)
+            else:
+                channels_last = isinstance(field, Image) and field._channels_last
+                batch.append(stack(self._memory, repr(name), _values(column), channels_last))
+        return schema.pack(batch)
+
+    def failures(self) -> dict[int, ShardError]:
+        """Finish the samples, and tell by row which are bad."""
+        failures = {}
+        for reading in self._readings:
+            reading.finish(self._threads)
+        samples = None
+        for reading in self._readings:
+            if reading.part.transform is not None:
+                samples = samples or self._samples()
+                self._transform(reading, samples)
+            failures.update(reading.failures)
+        return dict(sorted(failures.items()))
+
+    def _transform(self, reading: Reading, samples: list[Any]) -> None:
+        assert reading.part.transform is not None
+        for i, row in enumerate(reading.rows):
+            reading.check_cancelled()
+            if row not in reading.failures:
+                try:
+                    self._transformed[row] = reading.part.transform(samples[row])
+                except Exception as error:
+                    reading.fail(i, "the dataset's transform", error)
+
+    def _samples(self) -> list[Any]:
+        pack = self._contents.schema.pack
+        samples = list(map(pack, zip(*map(_values, self._columns), strict=True)))
+        for row, sample in self._transformed.items():
+            samples[row] = sample
+        return samples
+
+    def _finish(self) -> None:
+        for row, failure in self.failures().items():
+            reading = next(reading for reading in self._readings if row in reading.failures)
+            if not reading.part.replaces_bad:
+                raise failure
+            self._replace(row, failure, reading)
+            self.replaced.append(failure)
+
+    def _replace(self, row: int, failure: ShardError, reading: Reading) -> None:
+        """Fill `row` with the next decodable sample of the view."""
+        size = self._contents.view.size
+        tries = min(FAILURES_IN_A_ROW_LIMIT, size)
+        for step in range(1, tries):
+            reading.check_cancelled()
+            index = (self.picks.indices[row : row + 1] + step) % size
+            picks = Picks(index, self.picks.seeds[row : row + 1], np.zeros(1, np.bool_))
+            other = Batch(self._contents, picks, Memory())
+            if other.failures():
+                continue
+            for mine, theirs in zip(self._columns, other._columns, strict=True):
+                mine.values[row] = theirs.values[0]
+                if mine.slot_bytes is not None and theirs.slot_bytes is not None:
+                    mine.slot_bytes[row] = theirs.slot_bytes[0]
+            if other._transformed:
+                self._transformed[row] = other._transformed[0]
+            return
+        raise ShardError(
+            f"{failure.cause}. It cannot be replaced, because {tries} samples in a row are bad",
+            failure.shard,
+            failure.key,
+        ) from failure.__cause__
+
+
+def _values(column: Column) -> list[Any]:
+    if column.slots is None:
+        return column.values
+    rows = zip(column.values, torch.unbind(column.slots), strict=True)
+    return [slot if value is IN_SLOT else value for value, slot in rows]
+
+
+class ReplacementLog:
+    """Logs the first replacements, and then ever fewer."""
+
+    _ALL_UP_TO = 20
+
+    def __init__(self) -> None:
+        self.count = 0
+
+    def add(self, failures: list[ShardError]) -> None:
+        for failure in failures:
+            self.count += 1
+            if self.count <= self._ALL_UP_TO:
+                logger.warning("replaced a bad sample: %s", failure)
+            elif self.count.bit_count() == 1:
+                logger.warning(
+                    "replaced %d bad samples so far; the latest: %s", self.count, failure
+                )
+            else:
+                logger.debug("replaced a bad sample: %s", failure)

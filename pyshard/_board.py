@@ -1,0 +1,125 @@
+"""How the copies of an iterable dataset in DataLoader workers agree on the epoch.
+
+Workers get a copy of the dataset and cannot talk to their parent. So the dataset holds a small
+table in shared memory, on which the workers of each pass claim one numbered ticket. Nothing takes
+a lock, so a worker that is killed blocks nobody.
+"""
+
+import multiprocessing
+import os
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import get_worker_info
+
+from pyshard import _core
+from pyshard._order import Place
+
+MOST_WORKERS = 256
+_ROWS = 64  # One for each consumer: ranks that are forked or spawned share the table.
+_RECENT = 8
+_TICKET_BITS = 32
+
+# The words of a row.
+_OWNER, _CHOSEN, _OFFSET, _SAVED_TICKET, _SAVED_EPOCH, _SAVED_POSITION, _LAST_WORKERS = range(7)
+_TICKETS = 7
+_CLAIMED = _TICKETS + _RECENT  # By worker: its latest ticket.
+_VOTES = _CLAIMED + MOST_WORKERS
+_WORDS = _VOTES + MOST_WORKERS
+
+
+class Board:
+    def __init__(self, inherited: np.ndarray[Any, Any] | None = None) -> None:
+        self._table = torch.zeros(_ROWS, _WORDS, dtype=torch.int64, device="cpu")
+        self._table.share_memory_()  # type: ignore[no-untyped-call]
+        self._passes = 0
+        self._latest_row = 0  # A new consumer goes on from where its copy was made.
+        if inherited is not None:
+            self._table.numpy()[0, 1:] = inherited[1:]
+        self._table.numpy()[0, _OWNER] = os.getpid()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        if not self._table.is_shared():  # A plain pickle or a deep copy is a dataset of its own.
+            Board.__init__(self, self._table.numpy()[self._latest_row])
+
+    @property
+    def chosen(self) -> int | None:
+        word = int(self._row()[_CHOSEN])
+        return word - 1 if word else None
+
+    def choose(self, epoch: int) -> None:
+        self._row()[_CHOSEN] = epoch + 1
+
+    def next_ticket(self) -> int:
+        return int(_numbers(self._row()[_TICKETS:_CLAIMED]).max()) + 1
+
+    def claim(self) -> int:
+        """The ticket of the pass that the caller begins. All its workers get the same."""
+        row, worker = self._row(), get_worker_info()
+        number, workers = (worker.id, worker.num_workers) if worker else (0, 0)
+        self._passes += 1
+        # The base seed tells passes apart when workers are new, and the count when they persist.
+        base_seed = worker.seed - number if worker else 0
+        key = hash((base_seed, self._passes, workers)) & 0x3FFFFFFF | 1
+        while True:
+            words = row[_TICKETS:_CLAIMED].copy()
+            numbers = _numbers(words)
+            ours = numbers[(words >> _TICKET_BITS == key) & (numbers > row[_CLAIMED + number])]
+            ticket = int(ours.max() if len(ours) else numbers.max() + 1)
+            place = ticket % _RECENT
+            if len(ours) or _core.compare_exchange(
+                row, _TICKETS + place, int(words[place]), key << _TICKET_BITS | ticket
+            ):
+                row[_CLAIMED + number], row[_LAST_WORKERS] = ticket, workers
+                return ticket
+
+    def workers_had_last_pass(self) -> bool:
+        return bool(self._row()[_LAST_WORKERS])
+
+    def epoch_of(self, ticket: int) -> int:
+        return ticket - 1 + int(self._row()[_OFFSET])
+
+    def anchor(self, ticket: int, epoch: int) -> None:
+        """Make `ticket` stand for `epoch`, and the next one for the epoch after."""
+        self._row()[_OFFSET] = epoch - (ticket - 1)
+
+    def save(self, place: Place) -> None:
+        """Leave a loaded state for the next pass."""
+        row = self._row()
+        row[_SAVED_TICKET], row[_SAVED_EPOCH], row[_SAVED_POSITION] = self.next_ticket(), *place
+        row[_LAST_WORKERS] = 0
+
+    def saved_for(self, ticket: int) -> Place | None:
+        row = self._row()
+        place = Place(int(row[_SAVED_EPOCH]), int(row[_SAVED_POSITION]))
+        return place if row[_SAVED_TICKET] == ticket else None
+
+    def vote(self, worker: int, epoch: int) -> None:
+        self._row()[_VOTES + worker] = epoch
+
+    def lowest_vote(self, workers: int) -> int:
+        return int(self._row()[_VOTES : _VOTES + workers].min())
+
+    def _row(self) -> np.ndarray[Any, Any]:
+        parent = multiprocessing.parent_process() if get_worker_info() is not None else None
+        consumer = parent.pid if parent and parent.pid else os.getpid()
+        table = self._table.numpy()
+        for number, row in enumerate(table):
+            # A negative owner is still filling the row; it has a moment's copying left to do.
+            if _core.compare_exchange(row, _OWNER, 0, -consumer):
+                row[1:] = table[self._latest_row, 1:]
+                _core.compare_exchange(row, _OWNER, -consumer, consumer)
+            while row[_OWNER] == -consumer:
+                os.sched_yield()
+            if row[_OWNER] == consumer:
+                self._latest_row = number
+                return row  # type: ignore[no-any-return]
+        raise RuntimeError(
+            f"over {_ROWS} processes read one IterableShardDataset; make one in each process"
+        )
+
+
+def _numbers(words: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+    return words & ((1 << _TICKET_BITS) - 1)

@@ -1,0 +1,35 @@
+"""What this build of the extension can do."""
+
+from importlib import metadata
+from typing import Any
+
+try:
+    import pyshard._core as _core
+except ModuleNotFoundError as error:
+    raise ImportError(
+        f"pyshard was imported from {__file__}, which has no compiled extension. If that is a "
+        "source checkout, start Python in another folder, or run `pip install -e .` in it."
+    ) from error
+
+
+def build_info() -> dict[str, Any]:
+    """Report the version, the native codecs with their libraries, and the SIMD kernels in use.
+
+    Formats that are not in ``"codecs"`` are decoded by Pillow.
+    """
+    return {
+        "version": _core.VERSION,
+        "codecs": dict(_core.CODECS),
+        "simd": _core.SIMD,
+        "compiler": _core.COMPILER,
+        "libraries": {name: _version(name) for name in ("torch", "numpy", "Pillow")},
+    }
+
+
+def _version(package: str) -> str | None:
+    for name in (f"{package}-SIMD", package):
+        try:
+            return metadata.version(name)
+        except metadata.PackageNotFoundError:
+            continue
+    return None

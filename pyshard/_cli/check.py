@@ -1,0 +1,78 @@
+"""Decode everything, and list each bad shard and sample with its cause."""
+
+import argparse
+import json
+
+from pyshard._cpus import default_threads
+from pyshard._errors import ShardError
+from pyshard._index.names import Manifest, Tar, resolve
+from pyshard._index.shard_index import ShardIndex
+from pyshard._progress import Progress
+
+EXAMPLES = """examples:
+  pyshard check 'laion/{00000..00999}.tar'
+  pyshard check laion --json > report.json
+
+The exit status is 1 if anything is bad.
+"""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """It takes only the shared ones."""
+
+
+def run(options: argparse.Namespace) -> int:
+    from pyshard._audit import audit  # It imports torch, which the other commands do without.
+
+    threads = options.threads or default_threads()
+    sources = resolve(options.shards)
+    indexes, bad_shards = _open(sources, options)
+    shards = len(bad_shards) + sum(len(index.names) for index in indexes)
+    samples = sum(index.size for index in indexes)
+    warnings = [doubt for index in indexes for doubt in index.doubts()]
+    bad_shards += [damage for index in indexes for damage in index.damage()]
+    bad_samples: list[ShardError] = []
+    with Progress("Checking", samples, " samples", options.show) as progress:
+        done = 0
+        for index in indexes:
+            for count, failures in audit(index, threads):
+                bad_samples += failures
+                progress.set(done := done + count)
+
+    if options.json:
+        report = {
+            "shards": shards,
+            "samples": samples,
+            "bad_shards": [{"shard": e.shard, "cause": e.cause} for e in bad_shards],
+            "bad_samples": [
+                {"shard": e.shard, "key": e.key, "cause": e.cause} for e in bad_samples
+            ],
+            "warnings": [{"shard": e.shard, "cause": e.cause} for e in warnings],
+        }
+        print(json.dumps(report, indent=1))
+    else:
+        kinds = {"warning": warnings, "bad shard": bad_shards, "bad sample": bad_samples}
+        for kind, errors in kinds.items():
+            for error in errors:
+                print(f"{kind}: {error}")
+        print(
+            f"{samples:,} samples in {shards:,} shards: "
+            f"{len(bad_shards):,} bad shards, {len(bad_samples):,} bad samples"
+        )
+    return 1 if bad_shards or bad_samples else 0
+
+
+def _open(
+    sources: list[Tar | Manifest], options: argparse.Namespace
+) -> tuple[list[ShardIndex], list[ShardError]]:
+    """Index all that can be. Halving the list finds the shards that cannot even be opened."""
+    try:
+        return [ShardIndex(sources, options.cache_dir, options.threads, options.show)], []
+    except ShardError as error:
+        if len(sources) == 1:
+            return [], [error]
+    first, second = (
+        _open(half, options)
+        for half in (sources[: len(sources) // 2], sources[len(sources) // 2 :])
+    )
+    return first[0] + second[0], first[1] + second[1]

@@ -1,0 +1,54 @@
+"""Index shards now, so that training starts at once."""
+
+import argparse
+import json
+import os
+from pathlib import Path
+
+from pyshard._errors import ShardError
+from pyshard._index.cache import write_atomically
+from pyshard._index.names import resolve
+from pyshard._index.published import publish
+from pyshard._index.shard_index import ShardIndex
+
+EXAMPLES = """examples:
+  pyshard index 'laion/{00000..00999}.tar'       fill the cache
+  pyshard index laion --counts counts.json       also write each shard's sample count
+  pyshard index laion --out laion/index          write an index to publish with the data
+"""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--out", type=Path, metavar="DIR", help="write an index to publish")
+    parser.add_argument(
+        "--counts", type=Path, metavar="FILE", help="write JSON of shard path to sample count"
+    )
+    parser.add_argument(
+        "--salvage", action="store_true", help="keep the whole samples of bad shards, and go on"
+    )
+
+
+def run(options: argparse.Namespace) -> int:
+    index = ShardIndex(resolve(options.shards), options.cache_dir, options.threads, options.show)
+    index.report(salvage=options.salvage, remedy="--salvage")
+    result = {"shards": len(index.names), "samples": index.size}
+    written = {}
+    if options.counts:
+        if options.counts.suffix.lower() != ".json" and options.counts.exists():
+            raise ValueError(f"--counts would replace {options.counts}, which is not a .json file")
+        write_atomically(options.counts, json.dumps(index.counts(), indent=1).encode() + b"\n")
+        written["counts"] = os.path.abspath(options.counts)
+    if options.out:
+        for name, path in zip(index.names, index.opened.paths, strict=True):
+            if name != path:
+                raise ShardError("a published index needs plain tars; unpack this one first", name)
+        manifest = publish(index.names, index.opened.entries, options.out)
+        written["manifest"] = os.path.abspath(manifest)
+
+    if options.json:
+        print(json.dumps({**result, **written}))
+    else:
+        print(f"{index.size:,} samples in {len(index.names):,} shards")
+        for what, path in written.items():
+            print(f"{what}: {path}")
+    return 0

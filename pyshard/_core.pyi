@@ -1,0 +1,200 @@
+"""The compiled core. Names and paths go in as bytes, and come out as str."""
+
+import enum
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+_Ints: TypeAlias = NDArray[np.int64]
+_Seeds: TypeAlias = NDArray[np.uint64]
+_Bytes: TypeAlias = NDArray[np.uint8]
+
+VERSION: str
+COMPILER: str
+SIMD: str
+CODECS: dict[str, str]
+INDEX_VERSION: int
+IMAGE_SIDE_LIMIT: int
+
+# The index.
+
+def hash_bytes(data: bytes, /) -> int: ...
+
+class Segment:
+    @staticmethod
+    def open(path: bytes, disposable: bool, /) -> Segment: ...
+    @staticmethod
+    def of(content: bytes, /) -> Segment: ...
+    def shards(self) -> list[tuple[str, int, int, int]]:
+        """Path, size, and the times of the last write and the last change."""
+
+class Index:
+    def __init__(self, shards: Sequence[tuple[Segment, int, bytes, bytes]], /) -> None: ...
+    def starts(self) -> _Ints: ...
+    def encode(self, published_names: Sequence[bytes] | None, /) -> bytes: ...
+    def complaints(self) -> list[tuple[int, str, str]]:
+        """Shard, damage and warning."""
+    def fingerprint(self) -> int: ...
+    def field_counts(self) -> dict[str, int]: ...
+    def keys(self, samples: _Ints, /) -> list[str]: ...
+    def hash_keys(self, samples: _Ints, /) -> _Seeds: ...
+    def samples_lacking(self, required: Sequence[Sequence[bytes]], /) -> _Ints: ...
+
+# The order.
+
+def draw_seed(seed: int, epoch: int, position: int, /) -> int: ...
+def permute(size: int, seed: int, positions: _Ints, /) -> _Ints: ...
+def compare_exchange(words: _Ints, index: int, expected: int, desired: int, /) -> bool: ...
+
+class Share:
+    def __init__(
+        self,
+        *,
+        dataset_size: int,
+        epoch_size: int,
+        shuffle: bool,
+        seed: int,
+        drop_last: bool,
+        batch_size: int,
+        rank: int,
+        world_size: int,
+        epoch: int,
+        consumed: int,
+    ) -> None: ...
+    @property
+    def samples(self) -> int: ...
+    @property
+    def steps(self) -> int: ...
+    def consumed_after(self, taken: int, /) -> int: ...
+    def picks(self, first: int, count: int, /) -> tuple[_Ints, _Ints, _Seeds, NDArray[np.bool_]]:
+        """Indices, positions, seeds and validity."""
+
+# Images.
+
+class Interpolation(enum.Enum):
+    nearest = 0
+    bilinear = 1
+    bicubic = 2
+    lanczos = 3
+
+class PassOrder(enum.Enum):
+    horizontal_first = 0
+    by_aspect = 1
+    by_shrinkage = 2
+
+class PadMode(enum.Enum):
+    constant = 0
+    edge = 1
+    reflect = 2
+    symmetric = 3
+
+class Dtype(enum.Enum):
+    uint8 = 0
+    float32 = 1
+    float16 = 2
+    bfloat16 = 3
+
+class Size:
+    height: int
+    width: int
+    def __init__(self, height: int, width: int, /) -> None: ...
+
+class Padding:
+    def __init__(self, left: int, top: int, right: int, bottom: int, /) -> None: ...
+
+class Format:
+    def __init__(
+        self, dtype: Dtype, channels_last: bool, scale: Sequence[float], bias: Sequence[float], /
+    ) -> None: ...
+
+class DecodeOptions:
+    def __init__(
+        self,
+        channels: int,
+        exif_orientation: bool,
+        background: Sequence[int] | None,
+        reducing_gap: float,
+        max_pixels: int,
+        /,
+    ) -> None: ...
+
+class Step:
+    @property
+    def draws(self) -> bool: ...
+
+def resize(size: Size, interpolation: Interpolation, order: PassOrder, /) -> Step: ...
+def resize_short_side(
+    side: int, max_size: int | None, interpolation: Interpolation, order: PassOrder, /
+) -> Step: ...
+def center_crop(size: Size, /) -> Step: ...
+def random_crop(
+    size: Size, padding: Padding, pad_if_needed: bool, fill: Sequence[int], mode: PadMode, /
+) -> Step: ...
+def random_resized_crop(
+    size: Size,
+    scale: Sequence[float],
+    ratio: Sequence[float],
+    interpolation: Interpolation,
+    order: PassOrder,
+    /,
+) -> Step: ...
+def random_horizontal_flip(probability: float, /) -> Step: ...
+def rgb() -> Step: ...
+def short_side_size(size: Size, side: int, max_size: int | None, /) -> Size: ...
+def draw_resized_crop(
+    size: Size, scale: Sequence[float], ratio: Sequence[float], seed: int, /
+) -> tuple[int, int, int, int]: ...
+
+class Pipeline:
+    def __init__(
+        self, options: DecodeOptions, steps: Sequence[Step], format: Format, stream: int, /
+    ) -> None: ...
+    @property
+    def size(self) -> Size | None: ...
+    @property
+    def channels(self) -> int: ...
+    def check_size(self, height: int, width: int, /) -> None: ...
+    def run_on_pixels(
+        self, pixels: _Bytes, orientation: int, seed: int, slot: _Bytes | None, /
+    ) -> tuple[tuple[_Bytes, int, int] | None, tuple[int, ...]]:
+        """The values with their height and width, unless they went to the slot; the geometry."""
+
+# The engine.
+
+class Job:
+    def work(self) -> None: ...
+    def cancel(self) -> None: ...
+    def wait(self, timeout_ms: int, /) -> bool:
+        """Whether the job is done. Raises if it failed or was cancelled."""
+
+class ScanJob(Job):
+    def __init__(self, paths: Sequence[bytes], /) -> None: ...
+    def bytes_done(self) -> int: ...
+    def segment(self) -> bytes: ...
+
+class Plan:
+    def __init__(
+        self, index: Index, columns: Sequence[tuple[Sequence[bytes], Pipeline | None]], /
+    ) -> None: ...
+
+class BatchJob(Job):
+    def __init__(
+        self, plan: Plan, samples: _Ints, seeds: _Seeds, rows: _Ints, slots: tuple[Any, ...], /
+    ) -> None: ...
+    def take_outcomes(self, column: int, /) -> list[Any]:
+        """Bytes; an error's text; None if missing; an image's values, or True if in its slot."""
+    def sources(self, column: int, /) -> list[int]: ...
+    def geometry(self, column: int, /) -> list[tuple[int, ...] | None]: ...
+
+class ThreadPool:
+    def __init__(self, threads: int, /) -> None: ...
+    def submit(self, job: Job, /) -> None: ...
+    def close(self) -> None: ...
+
+class Lease: ...
+
+class BufferPool:
+    def __init__(self, most_kept: int, /) -> None: ...
+    def take(self, size: int, /) -> Lease: ...

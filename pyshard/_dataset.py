@@ -1,0 +1,258 @@
+"""The map-style dataset."""
+
+import copy
+import operator
+import os
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset, get_worker_info
+
+from pyshard import _checks, _core, _split
+from pyshard._batch import Batch, ReplacementLog
+from pyshard._contents import Contents, Keys
+from pyshard._cpus import default_threads
+from pyshard._index.names import PathLike, Shards, resolve
+from pyshard._index.shard_index import ShardIndex
+from pyshard._memory import PooledMemory
+from pyshard._part import Part
+from pyshard._picks import picks_at
+from pyshard._schema import Fields, Schema
+from pyshard._views import Ints, Picked, Whole
+
+
+class ShardDataset(Dataset[Any]):
+    """The samples of WebDataset tar shards, with a length and random access.
+
+    The shards are indexed once, and the index is cached.
+
+    Args:
+        shards: A path, folder, glob, brace pattern or ``a::b``; a list of these; a manifest written
+            by ``pyshard index``; or a JSON file that maps shard paths to sample counts.
+        fields: A dict gives dict samples, and a tuple gives tuples. Each entry is a field object,
+            or extensions such as "jpg;png". None gives every member, and "__key__".
+        transform: A Python callable over the whole decoded sample. Image transforms belong in the
+            image field, where they run natively.
+        on_missing: What to do about a sample that lacks a field.
+        on_bad_shard: What to do about a damaged tar. "salvage" keeps its whole samples.
+        on_error: What to do when decoding or a transform fails. "replace" takes the next sample
+            that works.
+        cache_dir: Where the index is kept. By default $PYSHARD_CACHE_DIR, or the user's cache.
+        num_threads: For indexing and decoding. By default, this process's share of the CPUs.
+    """
+
+    def __init__(
+        self,
+        shards: Shards,
+        fields: Fields | None = None,
+        *,
+        transform: Callable[[Any], Any] | None = None,
+        on_missing: Literal["raise", "drop"] = "raise",
+        on_bad_shard: Literal["raise", "salvage"] = "raise",
+        on_error: Literal["raise", "replace"] = "raise",
+        cache_dir: PathLike | None = None,
+        num_threads: int | None = None,
+    ) -> None:
+        if isinstance(transform, (list, tuple)):
+            raise TypeError(
+                "transform is one callable over the whole sample; "
+                "a list of image steps belongs in pyshard.Image(transform=...)"
+            )
+        _checks.optional_callable("transform", transform)
+        _checks.choice("on_missing", on_missing, ("raise", "drop"))
+        _checks.choice("on_bad_shard", on_bad_shard, ("raise", "salvage"))
+        _checks.choice("on_error", on_error, ("raise", "replace"))
+        self._num_threads = _checks.thread_count(num_threads)
+        schema = None if fields is None else Schema(fields)
+
+        index = ShardIndex(resolve(shards), cache_dir, self._num_threads)
+        index.report(salvage=on_bad_shard == "salvage", remedy='on_bad_shard="salvage"')
+        schema = schema or Schema.of_members(index.native.field_counts())
+        part = Part(index, schema, transform, on_missing == "drop", on_error == "replace")
+        self._contents = Contents([part], Whole(index.size, index.fingerprint)).settle_missing()
+        self._workshop = _Workshop(self._num_threads)
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        # A DataLoader prefers __getitems__, and would pass by a subclass's own __getitem__.
+        for base in cls.__mro__:
+            if "__getitems__" in vars(base):
+                break
+            if "__getitem__" in vars(base):
+                cls.__getitems__ = None  # type: ignore[assignment, method-assign]
+                break
+
+    def __len__(self) -> int:
+        return self._contents.view.size
+
+    def __getitem__(self, index: Any) -> Any:
+        """A sample, by index or key. A list of those, or a slice, gives a collated batch."""
+        if isinstance(index, slice):
+            index = range(len(self))[index]
+        if (
+            isinstance(index, str)
+            or not isinstance(index, Iterable)
+            or getattr(index, "ndim", 1) == 0
+        ):
+            return self._read([index], Batch.samples)[0]
+        if len(index := _as_sequence(index)) == 0:
+            raise ValueError("a batch needs at least one index")
+        return self._read(index, Batch.collated)
+
+    def __getitems__(self, indices: Iterable[Any]) -> list[Any]:
+        """A list of samples, decoded together into one batch buffer."""
+        indices = _as_sequence(indices)
+        samples: list[Any] = self._read(indices, Batch.samples) if len(indices) else []
+        return samples
+
+    def __add__(self, other: Dataset[Any]) -> Any:
+        if not isinstance(other, ShardDataset):
+            return super().__add__(other)
+        mine, theirs = self._contents.schema, other._contents.schema
+        if list(mine.fields) != list(theirs.fields) or mine.is_dict != theirs.is_dict:
+            raise ValueError(
+                f"datasets with the fields {list(mine.fields)} and {list(theirs.fields)} cannot be "
+                "added; give them the same names, in the same order, through with_fields()"
+            )
+        if type(self).__getitem__ is not type(other).__getitem__:
+            return super().__add__(other)
+        return self._with(self._contents.followed_by(other._contents))
+
+    def __repr__(self) -> str:
+        parts = self._contents.parts
+        shards = sum(len(part.index.names) for part in parts)
+        fields = " + ".join(dict.fromkeys(repr(part.schema) for part in parts))
+        return f"{type(self).__name__}({len(self)} samples, {shards} shards, fields={fields})"
+
+    def keys(self) -> Sequence[str]:
+        """The samples' keys, in order. They are read from the index as they are asked for."""
+        return Keys(self._contents)
+
+    def shard_counts(self) -> dict[str, int]:
+        """How many of this dataset's samples each shard holds, by absolute path."""
+        counts = dict.fromkeys(names := self._contents.shard_names(), 0)
+        found = self._contents.view.count_between(self._contents.shard_bounds())
+        for name, count in zip(names, found.tolist(), strict=True):
+            counts[name] += count
+        return counts
+
+    def subset(self, indices_or_keys: Iterable[int] | Iterable[str]) -> "ShardDataset":
+        """A view of these samples, in this order."""
+        if isinstance(indices_or_keys, str):
+            raise TypeError(f"subset takes a list of keys; write [{indices_or_keys!r}]")
+        indices = self._indices(_as_sequence(indices_or_keys))
+        return self._with(self._contents.through(Picked(self._contents.view, indices)))
+
+    def split(
+        self,
+        fractions: Sequence[float],
+        *,
+        by: Literal["sample", "shard"] = "sample",
+        seed: int | None = 0,
+    ) -> list["ShardDataset"]:
+        """Disjoint views that together hold every sample.
+
+        Args:
+            fractions: Each view's share. They add up to 1.
+            by: With "shard", shards stay whole, and the shares are of the number of shards.
+            seed: Decides the assignment. None keeps the listed order.
+        """
+        seed = _checks.optional_integer("seed", seed, 0, 2**64 - 1)
+        contents = self._contents
+        if _checks.choice("by", by, ("sample", "shard")) == "sample":
+            views = _split.by_sample(contents.view, fractions, seed)
+        else:
+            views = _split.by_shard(contents.view, contents.shard_bounds(), fractions, seed)
+        return [self._with(contents.through(view)) for view in views]
+
+    def with_fields(self, fields: Fields | None) -> "ShardDataset":
+        """A view of the same samples with other fields. `on_missing` applies to those too."""
+        if fields is None:
+            parts = self._contents.parts
+            members = {member for part in parts for member in part.index.native.field_counts()}
+            return self._with(self._contents.with_schema(Schema.of_members(sorted(members))))
+        return self._with(self._contents.with_schema(Schema(fields)))
+
+    def _with(self, contents: Contents) -> "ShardDataset":
+        view = copy.copy(self)
+        view._contents = contents
+        return view
+
+    def _indices(self, given: Sequence[Any]) -> Ints:
+        if len(given) and all(isinstance(key, str) for key in given):
+            return self._contents.indices_of_keys(given)
+        if isinstance(given, np.ndarray) and given.ndim == 1 and given.dtype.kind in "iu":
+            numbers = given
+        else:
+            numbers = np.array(list(map(_index, given)), object)
+        size = len(self)
+        if (outside := (numbers < -size) | (numbers >= size)).any():
+            raise IndexError(f"index {numbers[outside][0]} is out of range for {size} samples")
+        return numbers.astype(np.int64) % max(size, 1)
+
+    def _read(self, given: Sequence[Any], finish: Callable[[Batch], Any]) -> Any:
+        picks = picks_at(self._indices(given), given, self._contents.draws)
+        workshop = self._workshop
+        pool, threads = workshop.threads() if len(given) > 1 else (None, 1)
+        batch = Batch(self._contents, picks, workshop.memory, pool, threads)
+        if get_worker_info() is not None:
+            picks.seed_generators()
+        result = finish(batch)
+        workshop.log.add(batch.replaced)
+        return result
+
+
+class _Workshop:
+    """The threads and buffers with which a dataset and its views make batches in this process."""
+
+    def __init__(self, num_threads: int | None) -> None:
+        self._num_threads = num_threads
+        self._pool: tuple[int, _core.ThreadPool, int] | None = None
+        self.memory = PooledMemory(most_kept=2)
+        self.log = ReplacementLog()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Workshop, (self._num_threads,)
+
+    def threads(self) -> tuple[_core.ThreadPool, int]:
+        if self._pool is None or self._pool[0] != os.getpid():
+            threads = self._num_threads or default_threads()
+            self._pool = os.getpid(), _core.ThreadPool(threads), threads
+        return self._pool[1:]
+
+
+def _as_sequence(values: Iterable[Any]) -> Any:
+    if isinstance(values, torch.Tensor):
+        return values.cpu().numpy()
+    return values if isinstance(values, np.ndarray) else list(values)
+
+
+def _index(value: Any) -> int:
+    try:
+        if isinstance(value, (bool, np.bool_)):
+            raise TypeError
+        return operator.index(value)
+    except TypeError:
+        raise TypeError(
+            f"samples are named by integers or by keys, not by {value!r}; "
+            "for a mask, pass its nonzero()"
+        ) from None
+
+
+def require_native_access(dataset: object, user: str) -> None:
+    """Check that `user` may decode the dataset's samples without calling its __getitem__."""
+    if not isinstance(dataset, ShardDataset):
+        raise TypeError(
+            f"{user} needs a pyshard.ShardDataset, not {type(dataset).__name__}; in place of "
+            "torch's Subset, random_split and ConcatDataset, use its subset(), split() and +"
+        )
+    if any(
+        getattr(type(dataset), name) is not getattr(ShardDataset, name)
+        for name in ("__getitem__", "__getitems__", "__len__")
+    ):
+        raise TypeError(
+            f"{user} would pass by the methods that {type(dataset).__name__} overrides; move that "
+            "code to transform=, or use a DataLoader with a ShardSampler"
+        )

@@ -1,0 +1,141 @@
+"""The image field."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from numbers import Real
+from typing import Any, Literal
+
+import numpy as np
+import PIL.Image
+import PIL.ImageColor
+import torch
+from numpy.typing import NDArray
+
+from pyshard import _checks, _core, _pillow
+from pyshard._errors import warn
+from pyshard._fields import NO_DEFAULT, MemberField, Transform, name_of
+from pyshard.transforms._program import Program
+
+EXTENSIONS = (
+    *("jpg", "jpeg", "png", "webp", "jfif", "jpe", "gif", "bmp", "tif", "tiff"),
+    *("avif", "jp2", "ppm", "pgm", "pbm", "pnm", "img", "image"),
+)
+DEFAULT_MAX_PIXELS = 178_956_970  # Where Pillow refuses too.
+
+Values = tuple[NDArray[np.uint8], int, int]  # What the native steps made, its height and width.
+
+
+class Image(MemberField):
+    """An image, told by its content, as a channels x height x width tensor.
+
+    Args:
+        source: The member's extension, or several as "jpg;png". By default, any image extension.
+        transform: A list of steps, a Compose or any callable. It means what it would do to a PIL
+            image. The steps that pyshard knows run natively, up to the first that it does not.
+        mode: "RGB", or "L" for grey.
+        exif_orientation: Turn the image upright first.
+        background: The colour behind transparent pixels. Without it, alpha is ignored.
+        reducing_gap: Lets a JPEG be decoded at 1/2, 1/4 or 1/8 size, while the crop stays this
+            many times the output. It is faster, and changes pixels.
+        max_pixels: Larger images are refused before they are decoded.
+        channels_last: Lay batches out as ``torch.channels_last``. Shapes stay NCHW.
+        native: What to do about a step that runs in Python: None warns, True raises, and False
+            says nothing.
+        default: Stands in for a missing member. A PIL image goes through the transform; any other
+            value is used as it is.
+    """
+
+    def __init__(
+        self,
+        source: str | Sequence[str] = EXTENSIONS,
+        *,
+        transform: Transform | Sequence[Transform] | None = None,
+        mode: Literal["RGB", "L"] = "RGB",
+        exif_orientation: bool = False,
+        background: int | str | Sequence[int] | None = None,
+        reducing_gap: float | None = None,
+        max_pixels: int = DEFAULT_MAX_PIXELS,
+        channels_last: bool = False,
+        native: bool | None = None,
+        default: Any = NO_DEFAULT,
+    ) -> None:
+        super().__init__(source, default)
+        if reducing_gap is not None and not (isinstance(reducing_gap, Real) and reducing_gap >= 1):
+            raise ValueError(f"reducing_gap must be None or at least 1, not {reducing_gap!r}")
+        self._steps = transform
+        self._mode = _checks.choice("mode", mode, ("RGB", "L"))
+        self._exif_orientation = _checks.flag("exif_orientation", exif_orientation)
+        self._background = None if background is None else _colour(background)
+        self._reducing_gap = reducing_gap
+        self._max_pixels = _checks.integer("max_pixels", max_pixels, 1)
+        self._channels_last = _checks.flag("channels_last", channels_last)
+
+        python = self._program.python
+        if _checks.choice("native", native, (None, True, False)) is not False and python:
+            problem = f"the image step {name_of(python[0])} cannot run natively here"
+            if native:
+                raise ValueError(f"{problem}; replace it, or leave out native=True")
+            warn(
+                f"{problem}, so it and the steps after it run in Python, which is slower. Use "
+                "num_workers= to spread them over processes, and native=False to silence this."
+            )
+        _pillow.warn_if_jpeg_is_slow()
+
+    @cached_property
+    def _program(self) -> Program:
+        return Program(self._steps, len(self._mode), self._channels_last)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in self.__dict__.items() if name != "_program"}
+
+    def __repr__(self) -> str:
+        parts = [] if self._named == EXTENSIONS else [repr(";".join(self._named))]
+        for where, steps in (("native", self._program.native), ("python", self._program.python)):
+            if steps:
+                parts.append(f"{where}=[{', '.join(map(name_of, steps))}]")
+        return f"Image({', '.join(parts)})"
+
+    def _pipeline(self, stream: int) -> _core.Pipeline:
+        options = _core.DecodeOptions(
+            len(self._mode),
+            self._exif_orientation,
+            self._background,
+            self._reducing_gap or 0.0,
+            self._max_pixels,
+        )
+        return self._program.pipeline(options, stream)
+
+    def _run(
+        self, pipeline: _core.Pipeline, image: PIL.Image.Image, seed: int, slot: Any
+    ) -> tuple[Values | None, tuple[int, ...]]:
+        """Run the native steps on an image that Pillow holds."""
+        orientation = _pillow.orientation_of(image) if self._exif_orientation else 1
+        pixels = _pillow.to_pixels(image, self._mode, self._background)
+        return pipeline.run_on_pixels(pixels, orientation, seed, slot)
+
+    def _finish(self, values: Values) -> Any:
+        """Make a tensor of what the native steps gave, and run the Python steps."""
+        program = self._program
+        flat, height, width = values
+        value: Any
+        if program.gives_pil:
+            value = _pillow.from_pixels(flat.reshape(height, width, -1))
+        else:
+            value = torch.from_numpy(flat).view(program.dtype)
+            if self._channels_last:
+                value = value.view(height, width, -1).permute(2, 0, 1)
+            else:
+                value = value.view(-1, height, width)
+        for step in program.python:
+            value = step(value)
+        return _pillow.tensors_for_images(value)
+
+
+def _colour(value: int | str | Sequence[int]) -> tuple[int, int, int]:
+    levels: Any = PIL.ImageColor.getrgb(value) if isinstance(value, str) else value
+    if not isinstance(levels, Sequence):
+        levels = [levels] * 3
+    if len(levels) != 3:
+        raise ValueError(f'background must be like 255, (255, 255, 255) or "white", not {value!r}')
+    red, green, blue = (_checks.integer("background", level, 0, 255) for level in levels)
+    return red, green, blue

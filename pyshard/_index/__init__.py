@@ -1,0 +1,1 @@
+"""From the names of shards to their index. Nothing here imports torch."""

@@ -1,0 +1,154 @@
+"""Every way of naming shards, resolved to a list of files."""
+
+import glob
+import itertools
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+from urllib.parse import unquote, urlsplit
+
+import braceexpand
+
+from pyshard._errors import ShardError, ShardNotFoundError
+
+PathLike: TypeAlias = str | os.PathLike[str]
+Shards: TypeAlias = PathLike | Iterable[PathLike]
+
+MANIFEST_NAME = "pyshard-index.json"
+MANIFEST_FORMAT = "pyshard-index"
+BRACE_LIMIT = 1_000_000
+_TAR = re.compile(r"\.(tar(\.(gz|bz2|xz))?|tgz|tbz2?|txz)$", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Tar:
+    path: str
+    listed_count: int | None = None  # From a counts file.
+
+
+@dataclass(frozen=True)
+class Manifest:
+    path: str
+
+
+def resolve(shards: Shards) -> list[Tar | Manifest]:
+    """List what `shards` names, with absolute paths. Plain paths are not checked here."""
+    if isinstance(shards, (str, os.PathLike)):
+        shards = [shards]
+    if not isinstance(shards, Iterable) or isinstance(shards, bytes):
+        raise TypeError(f"shards must be a path, a pattern or a list of these, not {shards!r}")
+    found: list[Tar | Manifest] = []
+    for item in shards:
+        if not isinstance(item, (str, os.PathLike)):
+            raise TypeError(f"each of shards must be a path or a pattern, not {item!r}")
+        for name in _expand(os.fspath(item)):
+            found.extend(_resolve_one(name))
+    if not found:
+        raise ShardNotFoundError("the list of shards is empty")
+    return found
+
+
+def _expand(pattern: str) -> Iterator[str]:
+    if ("::" not in pattern and "{" not in pattern) or os.path.exists(pattern):
+        yield pattern
+        return
+    for part in pattern.split("::"):
+        names: list[str] = []
+        ranges = re.findall(r"\{(-?\d+)\.\.(-?\d+)(?:\.\.-?\d+)?\}", part)
+        # A range is held in memory whole, so a long one is refused before it is expanded.
+        too_long = any(abs(int(last) - int(first)) >= BRACE_LIMIT for first, last in ranges)
+        try:
+            if not too_long:
+                expanded = braceexpand.braceexpand(part, escape=False)
+                names = list(itertools.islice(expanded, BRACE_LIMIT + 1))
+        except braceexpand.UnbalancedBracesError:
+            raise ShardError("the pattern's braces are unbalanced", part) from None
+        if too_long or len(names) > BRACE_LIMIT:
+            raise ShardError(f"the brace pattern is over the limit of {BRACE_LIMIT} shards", part)
+        yield from names
+
+
+def _local(name: str) -> str:
+    if not name:
+        raise ShardNotFoundError("a shard's name is empty")
+    if name.startswith("file:"):
+        name = unquote(urlsplit(name).path)
+    elif scheme := re.match(r"pipe:|[a-zA-Z][a-zA-Z0-9+.-]+://", name):
+        raise ShardError(
+            f"{scheme[0]} shards are not supported: download or mount them, and give their paths"
+        )
+    name = os.path.expanduser(name)
+    # After a symbolic link, only the file system knows where ".." leads.
+    folder, dots, rest = name.rpartition("../")
+    if dots and (not folder or folder.endswith("/")):
+        name = os.path.join(os.path.realpath(folder + dots), rest)
+    return os.path.abspath(name)
+
+
+def _resolve_one(name: str) -> list[Tar | Manifest]:
+    path = _local(name)
+    if re.search(r"[*?[]", name) and not os.path.exists(path):
+        return _matches(name)
+    if not _TAR.search(path):  # Saves a system call for each shard of a long list.
+        if os.path.isdir(path):
+            return _folder(path)
+        if path.lower().endswith(".json"):
+            return _listing(path)
+    return [Tar(path)]
+
+
+def _matches(pattern: str) -> list[Tar | Manifest]:
+    local = _local(pattern) if pattern.startswith("file:") else os.path.expanduser(pattern)
+    paths = sorted(map(_local, glob.glob(local, recursive=True)))
+    if tars := [path for path in paths if _TAR.search(path)]:
+        return [Tar(path) for path in tars]
+    if not paths:
+        raise ShardNotFoundError("no file matches this pattern", pattern)
+    return [item for path in paths for item in _resolve_one(path)]
+
+
+def _folder(folder: str) -> list[Tar | Manifest]:
+    names = sorted(os.listdir(folder))
+    if tars := [name for name in names if _TAR.search(name) and not name.startswith(".")]:
+        return [Tar(os.path.join(folder, name)) for name in tars]
+    if MANIFEST_NAME in names:
+        return [Manifest(os.path.join(folder, MANIFEST_NAME))]
+    raise ShardNotFoundError(
+        f"this folder holds no tar; for those in folders below it, use '{folder}/**/*.tar'", folder
+    )
+
+
+def read_json(path: str) -> Any:
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(mapping := dict(pairs)) < len(pairs):
+            raise ValueError("it has the same key twice")
+        return mapping
+
+    try:
+        with open(path, "rb") as file:
+            return json.loads(file.read(), object_pairs_hook=without_repeats)
+    except FileNotFoundError:
+        raise ShardNotFoundError("there is no such file", path) from None
+    except (OSError, ValueError, RecursionError) as error:
+        raise ShardError(f"this cannot be read as JSON: {error}", path) from error
+
+
+def _listing(path: str) -> list[Tar | Manifest]:
+    content = read_json(path)
+    if isinstance(content, dict) and content.get("format") == MANIFEST_FORMAT:
+        return [Manifest(path)]
+    if not isinstance(content, dict) or not content:
+        raise ShardError('expected shard paths with their counts, as {"0.tar": 1000}', path)
+    tars: list[Tar | Manifest] = []
+    for name, count in content.items():
+        if not re.fullmatch(r"\d{1,18}(\.0*)?", str(count).strip()):
+            raise ShardError(f"the count of {name!r} is {count!r}, not a whole number", path)
+        # A relative path is meant from the file's folder or, as scripts write it, from here.
+        beside = _local(os.path.join(os.path.dirname(path), name))
+        here = _local(name)
+        use_here = here != beside and not os.path.exists(beside) and os.path.exists(here)
+        tars.append(Tar(here if use_here else beside, int(float(count))))
+    return tars

@@ -1,0 +1,95 @@
+"""An index that travels with the data: a manifest and its segments, with relative paths."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from pyshard import _core
+from pyshard._errors import ShardError, warn
+from pyshard._index.build import grouped
+from pyshard._index.cache import remove, write_atomically
+from pyshard._index.catalog import SUFFIX, Entry, native_index, segment_name
+from pyshard._index.files import version_of
+from pyshard._index.names import MANIFEST_FORMAT, MANIFEST_NAME, read_json
+
+_SHARDS_CHECKED = 256
+
+
+def publish(paths: list[str], entries: list[Entry], folder: Path) -> Path:
+    """Write the index of plain tars into `folder`, replacing an earlier one."""
+    folder.mkdir(parents=True, exist_ok=True)
+    manifest = folder / MANIFEST_NAME
+    try:
+        earlier = {name for name, _ in _segments(str(manifest))}
+    except ShardError:
+        earlier = set()
+    segments: list[dict[str, Any]] = []
+    for group_paths, group_entries in zip(grouped(paths), grouped(entries), strict=True):
+        names = [_relative(path, folder) for path in group_paths]
+        index = native_index(group_entries, group_paths, group_paths)
+        content = index.encode([os.fsencode(name) for name in names])
+        segments.append({"file": segment_name(content), "shards": names})
+        write_atomically(folder / segments[-1]["file"], content)
+    document = {"format": MANIFEST_FORMAT, "version": _core.INDEX_VERSION, "segments": segments}
+    write_atomically(manifest, json.dumps(document, indent=1).encode() + b"\n")
+    for name in earlier - {segment["file"] for segment in segments}:
+        remove(folder / name)
+    return manifest
+
+
+def _relative(path: str, folder: Path) -> str:
+    # A shard that is itself a link keeps its name, as in a Hugging Face snapshot.
+    parent, name = os.path.split(path)
+    return os.path.relpath(os.path.join(os.path.realpath(parent), name), folder.resolve())
+
+
+def read(manifest: str) -> list[tuple[str, Entry | None]]:
+    """List the shards' paths and entries. Those of a damaged segment have none."""
+    folder = os.path.realpath(os.path.dirname(manifest))
+    shards: list[tuple[str, Entry | None]] = []
+    sizes: list[tuple[str, int]] = []
+    for file, names in _segments(manifest):
+        paths = [os.path.normpath(os.path.join(folder, name)) for name in names]
+        try:
+            segment = _core.Segment.open(os.fsencode(os.path.join(folder, file)), False)
+            stored = segment.shards()
+            if [shard[0] for shard in stored] != names:
+                raise ShardError("it lists other shards than the manifest")
+        except ShardError as error:
+            warn(f"{manifest}: the shards of {file} are scanned again: {error.cause}")
+            shards.extend((path, None) for path in paths)
+            continue
+        shards.extend((path, Entry(segment, number)) for number, path in enumerate(paths))
+        sizes.extend((path, shard[1]) for path, shard in zip(paths, stored, strict=True))
+    # Every read checks its shard. Checking some now tells early of data that was left behind.
+    for path, size in sizes[:: len(sizes) // _SHARDS_CHECKED + 1]:
+        if version_of(path).size != size:
+            raise ShardError(
+                f"the shard has changed since {manifest} was written; run `pyshard index` again",
+                path,
+            )
+    return shards
+
+
+def _segments(manifest: str) -> list[tuple[str, list[str]]]:
+    document = read_json(manifest)
+    try:
+        if document["version"] != _core.INDEX_VERSION:
+            raise ShardError(
+                f"the index has format version {document['version']!r}, and this pyshard reads "
+                f"version {_core.INDEX_VERSION}; upgrade pyshard, or run `pyshard index` again",
+                manifest,
+            )
+        segments = [(segment["file"], segment["shards"]) for segment in document["segments"]]
+        if all(
+            file == os.path.basename(file)
+            and file.endswith(SUFFIX)
+            and isinstance(names, list)
+            and all(isinstance(name, str) for name in names)
+            for file, names in segments
+        ):
+            return segments
+    except (KeyError, TypeError):
+        pass
+    raise ShardError("the manifest is damaged; run `pyshard index` again", manifest)

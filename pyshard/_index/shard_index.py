@@ -1,0 +1,155 @@
+"""The index of a list of shards."""
+
+from collections import Counter
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pyshard import _core
+from pyshard._cpus import default_threads
+from pyshard._errors import ShardError, warn
+from pyshard._index import build, published, unpack
+from pyshard._index.cache import cache_folder
+from pyshard._index.catalog import Catalog, Entry, native_index
+from pyshard._index.files import for_each, version_of
+from pyshard._index.names import Manifest, PathLike, Tar
+from pyshard._progress import Show
+
+
+class Opened(NamedTuple):
+    names: list[str]
+    paths: list[str]  # Other than the name where a shard was unpacked.
+    entries: list[Entry]
+    native: _core.Index
+
+
+class ShardIndex:
+    """Numbers the samples of shards. Pickled, it carries paths, and opens again on first use."""
+
+    def __init__(
+        self,
+        sources: list[Tar | Manifest],
+        cache_dir: PathLike | None = None,
+        threads: int | None = None,
+        show: Show = "if slow",
+    ) -> None:
+        self.sources = sources
+        self._cache = cache_folder(cache_dir)
+        self._threads = threads
+        self.opened = _open(self.sources, self._cache, threads or default_threads(), show)
+        self.fingerprint = self.native.fingerprint()
+        self.size = int(self.starts[-1])
+
+    @cached_property
+    def opened(self) -> Opened:
+        opened = _open(self.sources, self._cache, self._threads or default_threads(), "never")
+        if opened.native.fingerprint() != self.fingerprint:
+            raise ShardError("the shards have changed since the dataset was made; make it again")
+        return opened
+
+    @property
+    def native(self) -> _core.Index:
+        return self.opened.native
+
+    @property
+    def names(self) -> list[str]:
+        return self.opened.names
+
+    @cached_property
+    def starts(self) -> NDArray[np.int64]:
+        """The number of each shard's first sample, and then the number of samples."""
+        return self.native.starts()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {k: v for k, v in self.__dict__.items() if k not in ("opened", "starts")}
+
+    def __deepcopy__(self, memo: object) -> "ShardIndex":
+        return self
+
+    def counts(self) -> dict[str, int]:
+        return dict(zip(self.names, np.diff(self.starts).tolist(), strict=True))
+
+    def error(self, sample: int, cause: str) -> ShardError:
+        shard = int(np.searchsorted(self.starts, sample, side="right")) - 1
+        return ShardError(cause, self.names[shard], self.native.keys(np.array([sample]))[0])
+
+    def damage(self) -> list[ShardError]:
+        """What is wrong with each bad shard."""
+        causes = {shard: damage for shard, damage, _ in self.native.complaints() if damage}
+        for shard, (name, path) in enumerate(zip(self.names, self.opened.paths, strict=True)):
+            if path != name and (damage := unpack.damage_of(path)):
+                causes[shard] = damage
+        return [ShardError(causes[shard], self.names[shard]) for shard in sorted(causes)]
+
+    def doubts(self) -> Iterator[ShardError]:
+        """What deserves a warning, although the shards can be used."""
+        for shard, _, warning in self.native.complaints():
+            if warning:
+                yield ShardError(warning, self.names[shard])
+        for name, times in Counter(self.names).items():
+            if times > 1:
+                yield ShardError(f"it is listed {times} times, so its samples repeat", name)
+        listed = [s for s in self.sources if isinstance(s, Tar) and s.listed_count is not None]
+        counts = self.counts() if listed else {}
+        for tar in listed:
+            if tar.listed_count != counts[tar.path]:
+                yield ShardError(
+                    f"the counts file says {tar.listed_count} samples, but it has "
+                    f"{counts[tar.path]}, and that is the number used",
+                    tar.path,
+                )
+
+    def report(self, *, salvage: bool, remedy: str) -> None:
+        """Raise for a bad shard unless it is to be salvaged, and warn of the rest."""
+        damage = self.damage()
+        if damage and not salvage:
+            others = f" ({len(damage) - 1} more shards are bad too)" if damage[1:] else ""
+            raise ShardError(
+                f"{damage[0].cause}{others}; {remedy} keeps the whole samples", damage[0].shard
+            )
+        _warn_briefly("only the whole samples of a bad shard are kept: ", damage)
+        _warn_briefly("", list(self.doubts()))
+
+
+def _warn_briefly(opening: str, errors: list[ShardError], most: int = 5) -> None:
+    for error in errors[:most]:
+        warn(f"{opening}{error}")
+    if errors[most:]:
+        warn(f"{opening}and {len(errors) - most} more; `pyshard check` lists them all")
+
+
+def _open(sources: list[Tar | Manifest], cache: Path, threads: int, show: Show) -> Opened:
+    listed: list[tuple[str, Entry | None]] = []
+    for source in sources:
+        is_tar = isinstance(source, Tar)
+        listed.extend([(source.path, None)] if is_tar else published.read(source.path))
+    found = _from_cache([name for name, entry in listed if entry is None], cache, threads, show)
+    shards = [found[name] if entry is None else (name, entry) for name, entry in listed]
+    names = [name for name, _ in listed]
+    paths = [path for path, _ in shards]
+    entries = [entry for _, entry in shards]
+    return Opened(names, paths, entries, native_index(entries, names, paths))
+
+
+def _from_cache(
+    names: list[str], cache: Path, threads: int, show: Show
+) -> dict[str, tuple[str, Entry]]:
+    """Find or make the entry of each shard, with the path of the plain tar that it describes."""
+    if not names:
+        return {}
+    shards = for_each(version_of, names)
+    catalog = Catalog(cache, shards)
+    if catalog.missing(shards):
+        catalog.refresh()
+    unknown = catalog.missing(shards)
+    openers = for_each(unpack.opener_of, [shard.path for shard in unknown])
+    if packed := [shard for shard, opener in zip(unknown, openers, strict=True) if opener]:
+        plain = unpack.Unpacker(cache).unpack(packed, threads, show)
+        shards = [version_of(plain[s.path]) if s.path in plain else s for s in shards]
+        catalog = Catalog(cache, shards)
+    build.complete(catalog, shards, threads, show)
+    return {n: (s.path, catalog.entry(s)) for n, s in zip(names, shards, strict=True)}

@@ -1,0 +1,154 @@
+"""Compressed shards, which are unpacked once into the cache so that they can be read at random."""
+
+import bz2
+import gzip
+import lzma
+import os
+import re
+import time
+import zlib
+from collections.abc import Callable, Sequence
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from pathlib import Path
+from typing import IO, Any, BinaryIO
+
+from pyshard._errors import CancelledError, ShardError
+from pyshard._index.cache import Claims, digest, flush_to_disk, remove, temporary_beside
+from pyshard._index.catalog import Version
+from pyshard._progress import Progress, Show
+
+_OPENERS: dict[bytes, Callable[[BinaryIO], Any]] = {
+    rb"\x1f\x8b\x08": gzip.open,
+    rb"BZh[1-9](1AY&SY|\x17rE8P\x90)": bz2.open,
+    rb"\xfd7zXZ\x00": lzma.open,
+}
+_ZSTANDARD = b"\x28\xb5\x2f\xfd"
+
+# How the unpacking ended is part of the file's name.
+_WHOLE, _CUT, _CORRUPT = ".tar", ".cut", ".corrupt"
+_DAMAGE = {
+    _WHOLE: "",
+    _CUT: "the compressed file is cut short",
+    _CORRUPT: "the compressed data is corrupt",
+}
+
+GROWTH_LIMIT = 500
+GROWTH_FLOOR_BYTES = 1 << 30
+DEFAULT_TOTAL_GB = 100.0
+
+
+def opener_of(path: str) -> Callable[[BinaryIO], Any] | None:
+    """Tell the compression by content."""
+    with open(path, "rb", buffering=0) as file:
+        head = file.read(16)
+    if head.startswith(_ZSTANDARD):
+        raise ShardError("Zstandard is not supported; unpack the shard with `zstd -d`", path)
+    return next((opener for magic, opener in _OPENERS.items() if re.match(magic, head)), None)
+
+
+def damage_of(unpacked: str) -> str:
+    return _DAMAGE[os.path.splitext(unpacked)[1]]
+
+
+class Unpacker:
+    def __init__(self, cache: Path) -> None:
+        self._folder = cache / "unpacked"
+        self._read: dict[str, int] = {}
+        self._written: dict[str, int] = {}
+        self._room = 0.0
+        self._cancelled = False
+
+    def unpack(self, shards: Sequence[Version], threads: int, show: Show) -> dict[str, str]:
+        """Map each compressed shard's path to that of its plain tar."""
+        if waiting := [shard for shard in dict.fromkeys(shards) if not self._find(shard)]:
+            with Progress("Unpacking", sum(shard.size for shard in waiting), "B", show) as bar:
+                self._unpack_all(waiting, threads, bar)
+        return {shard.path: str(self._find(shard)) for shard in shards}
+
+    def _stem(self, shard: Version) -> Path:
+        return self._folder / digest([shard.path]) / digest(shard)
+
+    def _find(self, shard: Version) -> Path | None:
+        return next(filter(os.path.exists, map(self._stem(shard).with_suffix, _DAMAGE)), None)
+
+    def _unpack_all(self, shards: list[Version], threads: int, bar: Progress) -> None:
+        for shard in shards:  # Copies of a shard's earlier versions.
+            for old in self._stem(shard).parent.glob("[!.]*"):
+                if old.stem != self._stem(shard).name:
+                    remove(old)
+        self._room = _total_limit() - sum(p.stat().st_size for p in self._folder.glob("*/[!.]*"))
+        with ThreadPoolExecutor(threads) as pool:
+            pending = {pool.submit(self._unpack_once, shard) for shard in shards}
+            try:
+                while pending:
+                    done, pending = wait(pending, 0.1, FIRST_EXCEPTION)
+                    for future in done:
+                        future.result()
+                    bar.set(sum(self._read.copy().values()))
+            finally:
+                self._cancelled = True
+
+    def _unpack_once(self, shard: Version) -> None:
+        with Claims(self._folder.parent) as claims:
+            while not self._cancelled and not claims.take(digest(shard)):
+                time.sleep(0.05)
+            stem = self._stem(shard)
+            if not self._cancelled and not self._find(shard):
+                try:
+                    with temporary_beside(stem) as temporary:
+                        with open(shard.path, "rb") as packed, open(temporary, "wb") as out:
+                            suffix = self._copy(shard, packed, out, claims)
+                            flush_to_disk(out)
+                        os.replace(temporary, stem.with_suffix(suffix))
+                except OSError as error:
+                    raise ShardError(
+                        f"it cannot be unpacked into {self._folder} ({error}); set cache_dir= or "
+                        "PYSHARD_CACHE_DIR to a folder with room",
+                        shard.path,
+                    ) from error
+        self._read[shard.path] = shard.size
+
+    def _copy(self, shard: Version, packed: BinaryIO, out: IO[bytes], claims: Claims) -> str:
+        opener = opener_of(shard.path)
+        if opener is None:
+            raise ShardError("the file changed while it was being unpacked", shard.path)
+        with opener(packed) as stream:
+            while not self._cancelled:
+                try:
+                    chunk = stream.read1(1 << 20)
+                except EOFError:
+                    return _CUT
+                except (OSError, zlib.error, lzma.LZMAError) as error:
+                    if getattr(error, "errno", None):
+                        raise
+                    out.truncate(0)  # A wrong checksum does not say which bytes are right.
+                    return _CORRUPT
+                if not chunk:
+                    return _WHOLE
+                out.write(chunk)
+                self._read[shard.path], self._written[shard.path] = packed.tell(), out.tell()
+                self._check_limits(shard)
+                claims.keep_alive()
+        raise CancelledError
+
+    def _check_limits(self, shard: Version) -> None:
+        if self._written[shard.path] > max(GROWTH_FLOOR_BYTES, GROWTH_LIMIT * shard.size):
+            raise ShardError(
+                f"it unpacks to over the limit of {GROWTH_LIMIT} times its size; "
+                "if that is right, unpack it yourself",
+                shard.path,
+            )
+        if sum(self._written.copy().values()) > self._room:
+            raise ShardError(
+                f"the unpacked shards in {self._folder} would pass the limit of "
+                f"PYSHARD_UNPACK_LIMIT_GB={_total_limit() / 1e9:g}; raise it, or empty that folder",
+                shard.path,
+            )
+
+
+def _total_limit() -> float:
+    value = os.environ.get("PYSHARD_UNPACK_LIMIT_GB") or DEFAULT_TOTAL_GB
+    try:
+        return float(value) * 1e9
+    except ValueError:
+        raise ValueError(f"PYSHARD_UNPACK_LIMIT_GB must be a number, not {value!r}") from None

@@ -1,0 +1,230 @@
+"""The loader: native threads, and no worker processes unless they are asked for."""
+
+import functools
+import time
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.utils.data import get_worker_info
+
+from pyshard import _checks
+from pyshard._batch import Batch, ReplacementLog
+from pyshard._cpus import default_threads
+from pyshard._dataset import ShardDataset, require_native_access
+from pyshard._errors import warn
+from pyshard._memory import PinnedMemory, PooledMemory
+from pyshard._order import Order
+from pyshard._picks import Picks, picks_from
+from pyshard._prefetch import Prefetcher
+from pyshard._sampler import LoaderSampler, ShardSampler
+from pyshard._workers import Workers
+
+CollateFn = Callable[[list[Any]], Any]
+
+
+class Loader:
+    """Batches of this rank's share of a dataset, decoded ahead by native threads.
+
+    Args:
+        dataset: What to load.
+        batch_size: On each rank.
+        shuffle: Permute the whole dataset, anew in each epoch.
+        seed: Decides the order and the native augmentation. The same on every rank.
+        drop_last: Leave out the tail that does not fill a batch on every rank. Otherwise the epoch
+            is padded to a multiple of the world size.
+        samples_per_epoch: The length of an epoch over all ranks, if it is not the dataset's.
+        rank: By default from ``torch.distributed``, or else $RANK.
+        world_size: By default from ``torch.distributed``, or else $WORLD_SIZE.
+        num_threads: Decoding threads, in each worker if there are workers. By default the
+            dataset's, or else this process's share of the CPUs.
+        num_workers: Processes, for Python transforms that one thread cannot keep up with. The
+            batches and the state are the same.
+        prefetch_batches: How many batches are made ahead, by each worker if there are workers.
+        pin_memory: By default, pin if CUDA is available.
+        collate_fn: Makes a batch from a list of samples. It runs ahead of the consumer too.
+    """
+
+    batch_sampler = None
+
+    def __init__(
+        self,
+        dataset: ShardDataset,
+        batch_size: int,
+        *,
+        shuffle: bool = False,
+        seed: int = 0,
+        drop_last: bool = False,
+        samples_per_epoch: int | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        num_threads: int | None = None,
+        num_workers: int = 0,
+        prefetch_batches: int = 2,
+        pin_memory: bool | None = None,
+        collate_fn: CollateFn | None = None,
+    ) -> None:
+        require_native_access(dataset, "Loader")
+        self._dataset = dataset
+        self._order = Order(
+            dataset, batch_size, shuffle, seed, drop_last, samples_per_epoch, rank, world_size
+        )
+        self._sampler = LoaderSampler(self._order)
+        self._num_threads = _checks.thread_count(num_threads) or dataset._num_threads
+        self._num_workers = _checks.integer("num_workers", num_workers, 0)
+        self._prefetch_batches = _checks.integer("prefetch_batches", prefetch_batches, 1)
+        self._pin_memory = None if pin_memory is None else _checks.flag("pin_memory", pin_memory)
+        self.collate_fn = _checks.optional_callable("collate_fn", collate_fn)
+
+        # The consumer's last batch, the one it is being handed, and those ahead.
+        self._memory = PooledMemory(most_kept=self._prefetch_batches + 2)
+        self._log = ReplacementLog()
+        self._totals = {"batches": 0, "samples": 0, "wait_seconds": 0.0}
+        self._sources: weakref.WeakSet[Prefetcher | Workers] = weakref.WeakSet()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_sources": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state, _sources=weakref.WeakSet())
+
+    @property
+    def dataset(self) -> ShardDataset:
+        return self._dataset
+
+    @property
+    def batch_size(self) -> int:
+        return self._order.batch_size
+
+    @property
+    def sampler(self) -> ShardSampler:
+        """Its `set_epoch` drives this loader."""
+        return self._sampler
+
+    def __len__(self) -> int:
+        """The steps of a full epoch, also while a resumed one has fewer left."""
+        return self._order.full_share().steps
+
+    def __iter__(self) -> Iterator[Any]:
+        return _Pass(self)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch. Until this is called, each pass is the next epoch."""
+        self._sampler.set_epoch(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where the batches handed out so far end: a few plain values, equal on every rank."""
+        return self._sampler.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next pass go on from `state`, on any number of ranks and workers."""
+        self._sampler.load_state_dict(state)
+        if change := self._order.batch_size_change(state):
+            warn(f"{change}; no sample is lost or repeated, but the number of steps differs")
+
+    def stats(self) -> dict[str, Any]:
+        """Totals on this rank: batches, samples, replaced samples, and seconds spent waiting."""
+        return {**self._totals, "replaced": self._log.count}
+
+    def close(self) -> None:
+        """Stop the passes under way, and free threads and buffers. A new pass can follow."""
+        for source in list(self._sources):
+            source.close()
+        self._memory.clear()
+
+    def _pins(self) -> bool:
+        if self._pin_memory is False or get_worker_info() is not None:
+            return False
+        available = torch.cuda.is_available()
+        if self._pin_memory and not available:
+            warn("pin_memory=True has no effect, because CUDA is not available")
+        return available
+
+    def _start(self, requests: Iterator[Picks]) -> Prefetcher | Workers:
+        source: Prefetcher | Workers
+        if self._num_workers:
+            source = Workers(
+                self._dataset._contents,
+                requests,
+                functools.partial(_finish, self.collate_fn, None),
+                workers=self._num_workers,
+                threads=self._num_threads or default_threads(self._num_workers),
+                depth=self._prefetch_batches,
+                pin=self._pins(),
+            )
+        else:
+            pinned = PinnedMemory() if self._pins() else None
+            source = Prefetcher(
+                self._dataset._contents,
+                requests,
+                pinned or self._memory,
+                functools.partial(_finish, self.collate_fn, pinned),
+                threads=self._num_threads or default_threads(),
+                depth=self._prefetch_batches,
+                in_background=True,
+            )
+        self._sources.add(source)
+        return source
+
+
+def _finish(collate_fn: CollateFn | None, pinned: PinnedMemory | None, batch: Batch) -> Any:
+    value = batch.collated() if collate_fn is None else collate_fn(batch.samples())
+    return value if pinned is None else pinned.pin(value)
+
+
+class _Pass(Iterator[Any]):
+    """Does nothing before the first `next`, because Lightning calls iter() before set_epoch().
+
+    A batch that fails raises in its turn, and the batches after it can still be taken.
+    """
+
+    def __init__(self, loader: Loader) -> None:
+        self._loader = loader
+        self._source: Prefetcher | Workers | None = None
+        self._step = 0
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __next__(self) -> Any:
+        loader = self._loader
+        started = time.perf_counter()
+        if self._source is None:
+            self._begin()
+        assert self._source is not None
+        epochs, size = loader._sampler._epochs, loader.batch_size
+        if self._step == self._share.steps:
+            epochs.count(self._pass)
+            self._source.close()
+            raise StopIteration
+
+        made = self._source.take()
+        taken = min((self._step + 1) * size, self._share.samples)
+        loader._totals["batches"] += 1
+        loader._totals["samples"] += taken - self._step * size
+        self._step += 1
+        self._pass.advance_to(self._share.consumed_after(taken))
+        last = self._step == self._share.steps
+        if self._step > 1 or (last and self._resumed):  # A peek at one batch is not a pass.
+            epochs.count(self._pass)
+        if last:
+            self._source.close()
+        loader._totals["wait_seconds"] += time.perf_counter() - started
+        loader._log.add(made.replaced)
+        if isinstance(made.error, StopIteration):
+            raise RuntimeError("collate_fn raised StopIteration") from made.error
+        if made.error is not None:
+            raise made.error
+        return made.value
+
+    def _begin(self) -> None:
+        loader = self._loader
+        loader._order.warn_if_empty()
+        self._pass = loader._sampler._epochs.begin()
+        self._resumed = self._pass.place.position > 0
+        share = self._share = loader._order.share(self._pass.place)
+        size = loader.batch_size
+        self._source = loader._start(
+            picks_from(share, first, size) for first in range(0, share.samples, size)
+        )

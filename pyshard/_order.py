@@ -1,0 +1,183 @@
+"""The settings that decide the order, the rank they apply to, and the resume state."""
+
+import os
+import sys
+from collections.abc import Mapping, Sized
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch.distributed
+from torch.utils.data import get_worker_info
+
+from pyshard import _checks, _core
+from pyshard._errors import warn
+
+STATE_VERSION = 1
+
+
+class Place(NamedTuple):
+    epoch: int
+    position: int  # How many of the epoch's positions all ranks together have been handed.
+
+
+class Order:
+    def __init__(
+        self,
+        dataset: Sized,
+        batch_size: int,
+        shuffle: bool,
+        seed: int,
+        drop_last: bool,
+        samples_per_epoch: int | None,
+        rank: int | None,
+        world_size: int | None,
+    ) -> None:
+        self.dataset = dataset
+        self.batch_size = _checks.integer("batch_size", batch_size, 1, 2**31)
+        self.shuffle = _checks.flag("shuffle", shuffle)
+        self.seed = _checks.integer("seed", seed, 0, 2**64 - 1)
+        self.drop_last = _checks.flag("drop_last", drop_last)
+        self.samples_per_epoch = _checks.optional_integer("samples_per_epoch", samples_per_epoch, 1)
+        if samples_per_epoch is not None and len(dataset) == 0:
+            raise ValueError("samples_per_epoch needs a dataset with at least one sample")
+        self._world_size = _checks.optional_integer("world_size", world_size, 1, 2**24)
+        self._rank = _checks.optional_integer("rank", rank, 0, (self._world_size or 2**24) - 1)
+        self._parent_ranks: tuple[int, int] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A spawned worker has no process group, so it learns the ranks from its parent.
+        return {**self.__dict__, "_parent_ranks": _ranks_of_group()}
+
+    def ranks(self) -> tuple[int, int]:
+        """This rank and the world size. They are asked anew each time: the group may come late."""
+        rank, world_size = self._rank, self._world_size
+        if rank is None or world_size is None:
+            from_parent = self._parent_ranks if get_worker_info() is not None else None
+            found = _ranks_of_group() or from_parent or _ranks_of_environment()
+            if rank is None and world_size not in (None, 1, found[1]):
+                raise ValueError(
+                    f"world_size={world_size} is not the job's, {found[1]}, so give rank= too"
+                )
+            world_size = world_size or found[1]
+            rank = min(found[0], world_size - 1) if rank is None else rank
+        if rank >= world_size:
+            raise ValueError(f"rank={rank} is not below the world size, {world_size}; give both")
+        return rank, world_size
+
+    def share(self, place: Place) -> _core.Share:
+        """This rank's part of the epoch from `place` on."""
+        rank, world_size = self.ranks()
+        return _core.Share(
+            dataset_size=len(self.dataset),
+            epoch_size=self._epoch_size(),
+            shuffle=self.shuffle,
+            seed=self.seed,
+            drop_last=self.drop_last,
+            batch_size=self.batch_size,
+            rank=rank,
+            world_size=world_size,
+            epoch=place.epoch,
+            consumed=place.position,
+        )
+
+    def full_share(self) -> _core.Share:
+        return self.share(Place(0, 0))
+
+    def is_end(self, place: Place) -> bool:
+        return place.position > 0 and self.share(place).samples == 0
+
+    def global_batch_size(self) -> int:
+        return self.batch_size * self.ranks()[1]
+
+    def state(self, place: Place) -> dict[str, Any]:
+        return {
+            "version": STATE_VERSION,
+            "fingerprint": self._fingerprint(),
+            "shuffle": self.shuffle,
+            "seed": self.seed,
+            "drop_last": self.drop_last,
+            "samples_per_epoch": self.samples_per_epoch,
+            "global_batch_size": self.global_batch_size(),
+            "epoch": place.epoch,
+            "position": place.position,
+        }
+
+    def place_of(self, state: Mapping[str, Any]) -> Place:
+        """Check that `state` belongs to this dataset and order."""
+        mine = self.state(Place(0, 0))
+        if not isinstance(state, Mapping) or "version" not in state:
+            raise ValueError("this is not a pyshard state; pass what state_dict() returned")
+        if state["version"] != STATE_VERSION:
+            raise ValueError(
+                f"the state has version {state['version']!r}, and this pyshard reads version "
+                f"{STATE_VERSION}; upgrade pyshard"
+            )
+        if lacking := mine.keys() - state.keys():
+            raise ValueError(f"the state lacks {sorted(lacking)}; pass what state_dict() returned")
+        if state["fingerprint"] != mine["fingerprint"]:
+            raise ValueError(
+                "the state is from another dataset: the samples' keys, their order or the view "
+                "differ. Use the same shards, or start a new epoch without the state"
+            )
+        for name in ("shuffle", "seed", "samples_per_epoch"):
+            if state[name] != mine[name]:
+                raise ValueError(
+                    f"the state was saved with {name}={state[name]!r}, not {mine[name]!r}; "
+                    "use the same value, or start a new epoch without the state"
+                )
+        return Place(
+            _checks.integer("the state's epoch", state["epoch"], 0),
+            _checks.integer("the state's position", state["position"], 0, self._epoch_size()),
+        )
+
+    def batch_size_change(self, state: Mapping[str, Any]) -> str | None:
+        """Describe it, if the global batch size changes in the middle of the state's epoch."""
+        before, now = state["global_batch_size"], self.global_batch_size()
+        left = self._epoch_size() - state["position"]
+        if before == now or state["position"] == 0 or left < (before if state["drop_last"] else 1):
+            return None
+        return f"the global batch size changes from {before} to {now} in mid-epoch"
+
+    def warn_if_empty(self) -> None:
+        if self.drop_last and self._epoch_size() > 0 and self.full_share().samples == 0:
+            warn(
+                f"there are no steps: drop_last=True, and {self._epoch_size()} samples do not "
+                f"fill a global batch of {self.global_batch_size()}"
+            )
+
+    def warn_if_split_again(self, what: str) -> None:
+        """accelerate's prepare() leaves no mark on what it wraps, except on the call stack."""
+        if "accelerate.data_loader" not in sys.modules or self.ranks()[1] == 1:
+            return
+        frame: FrameType | None = sys._getframe()
+        while frame is not None:
+            if frame.f_globals.get("__name__") == "accelerate.data_loader":
+                warn(
+                    f"accelerator.prepare() splits this {what} over the ranks a second time, so "
+                    f"only 1/{self.ranks()[1]} of the data arrives. Use pyshard.Loader, or leave "
+                    "this DataLoader out of prepare(), or pass rank=0, world_size=1"
+                )
+                return
+            frame = frame.f_back
+
+    def _epoch_size(self) -> int:
+        return self.samples_per_epoch or len(self.dataset)
+
+    def _fingerprint(self) -> str:
+        contents = getattr(self.dataset, "_contents", None)
+        return f"{len(self.dataset)} samples" if contents is None else contents.view.fingerprint
+
+
+def _ranks_of_group() -> tuple[int, int] | None:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_rank(), torch.distributed.get_world_size()
+    return None
+
+
+def _ranks_of_environment() -> tuple[int, int]:
+    rank, world_size = os.environ.get("RANK"), os.environ.get("WORLD_SIZE")
+    if not rank or not world_size:
+        return 0, 1
+    if not (rank.isdigit() and world_size.isdigit() and int(rank) < int(world_size)):
+        raise ValueError(f"RANK={rank} and WORLD_SIZE={world_size} do not name a rank")
+    return int(rank), int(world_size)

@@ -1,0 +1,100 @@
+"""One index with the fields that are read from it. A sum of datasets has several."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from pyshard import _core
+from pyshard._errors import ShardError
+from pyshard._fields import MemberField, to_bytes
+from pyshard._image import Image
+from pyshard._index.shard_index import ShardIndex
+from pyshard._schema import Schema
+from pyshard._views import Ints
+
+
+class SlotShape(NamedTuple):
+    """Of an image field whose images are all alike, and are decoded straight into the batch."""
+
+    shape: tuple[int, int, int]
+    dtype: torch.dtype
+    channels_last: bool
+
+
+@dataclass
+class Part:
+    index: ShardIndex
+    schema: Schema
+    transform: Callable[[Any], Any] | None
+    drops_missing: bool
+    replaces_bad: bool
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: self.__dict__[name] for name in self.__dataclass_fields__}
+
+    @cached_property
+    def pipelines(self) -> list[_core.Pipeline | None]:
+        """For each field. Images draw by their number among the images, whatever lies between."""
+        streams = iter(range(len(self.schema.fields)))
+        return [
+            field._pipeline(next(streams)) if isinstance(field, Image) else None
+            for field in self.schema.fields.values()
+        ]
+
+    @cached_property
+    def plan(self) -> _core.Plan:
+        sources = [list(map(to_bytes, field._sources)) for field in self.schema.fields.values()]
+        return _core.Plan(self.index.native, list(zip(sources, self.pipelines, strict=True)))
+
+    @cached_property
+    def slot_shapes(self) -> list[SlotShape | None]:
+        shapes: list[SlotShape | None] = []
+        for field, pipeline in zip(self.schema.fields.values(), self.pipelines, strict=True):
+            if (
+                isinstance(field, Image)
+                and not field._program.python
+                and pipeline
+                and pipeline.size
+            ):
+                shape = pipeline.channels, pipeline.size.height, pipeline.size.width
+                shapes.append(SlotShape(shape, field._program.dtype, field._channels_last))
+            else:
+                shapes.append(None)
+        return shapes
+
+    @cached_property
+    def draws(self) -> bool:
+        return any(isinstance(f, Image) and f._program.draws for f in self.schema.fields.values())
+
+    def incomplete_samples(self) -> Ints:
+        """The samples that lack a field which has no default."""
+        required = self.schema.required()
+        found = self.index.native.field_counts()
+        for name, field in required.items():
+            if self.index.size and not any(source in found for source in field._sources):
+                raise self.missing_error(0, name)
+        return self._lacking(list(required.values()))
+
+    def missing_error(self, sample: int, name: Any = None) -> ShardError:
+        required = self.schema.required()
+        remedy = "name one of those"
+        if name is None:
+            name = next(n for n, field in required.items() if sample in self._lacking([field]))
+            remedy = 'pass on_missing="drop", or give the field a default='
+        counts = sorted(self.index.native.field_counts().items(), key=lambda item: -item[1])
+        found = ", ".join(f"{member!r} ({count})" for member, count in counts[:20])
+        return self.index.error(
+            sample,
+            f"it has no member for field {name!r}, {required[name]!r}. The fields found in the "
+            f"{self.index.size} samples are {found}; {remedy}",
+        )
+
+    def _lacking(self, fields: list[MemberField]) -> Ints:
+        if not fields:
+            return np.empty(0, np.int64)
+        sources = [list(map(to_bytes, field._sources)) for field in fields]
+        return self.index.native.samples_lacking(sources)

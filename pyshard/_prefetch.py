@@ -1,0 +1,161 @@
+"""Batches made ahead of their consumer, in order and in bounded number."""
+
+import atexit
+import contextlib
+import os
+import queue
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from typing import Any, NamedTuple
+
+from pyshard import _core
+from pyshard._batch import Batch
+from pyshard._contents import Contents
+from pyshard._errors import CancelledError, ShardError
+from pyshard._memory import Memory
+from pyshard._picks import Picks
+
+
+class Made(NamedTuple):
+    """A finished batch, or the error that it ended in."""
+
+    value: Any
+    replaced: list[ShardError]
+    error: BaseException | None = None
+
+
+Finish = Callable[[Batch], Any]
+
+
+def make(batch: Batch, finish: Finish) -> Made:
+    try:
+        return Made(finish(batch), batch.replaced)
+    except Exception as error:
+        return Made(None, [], error)
+
+
+class Prefetcher:
+    """Keeps `depth` batches requested, beyond those that have been taken.
+
+    Native threads decode them. `finish` is the Python that remains; with `in_background` it runs
+    ahead too, on one thread, so that transforms see the batches in order.
+    """
+
+    def __init__(
+        self,
+        contents: Contents,
+        requests: Iterator[Picks],
+        memory: Memory,
+        finish: Finish,
+        *,
+        threads: int,
+        depth: int,
+        in_background: bool,
+    ) -> None:
+        self._contents, self._requests, self._memory = contents, requests, memory
+        self._finish, self._threads, self._depth = finish, threads, depth
+        self._pid = os.getpid()
+        self._consumer = threading.current_thread()
+        self._pool = _core.ThreadPool(threads)
+        self._pending: deque[tuple[Batch, Future[Made]]] = deque()
+        self._closed = False
+        self._tasks: queue.SimpleQueue[tuple[Batch, Future[Made]] | None] = queue.SimpleQueue()
+        self._thread = None
+        _live.add(self)
+        if in_background:
+            _stop_if_exiting()
+            self._thread = threading.Thread(
+                target=_serve, args=(self._tasks, finish), name="pyshard", daemon=True
+            )
+            self._thread.start()
+            _threads.add(self._thread)
+
+    def take(self) -> Made:
+        """The next batch. There must be one."""
+        if os.getpid() != self._pid:
+            raise RuntimeError("this iterator was started before a fork; call iter() again")
+        self._consumer = threading.current_thread()
+        self._request_more()
+        self._check_open()
+        batch, future = self._pending[0]
+        made = make(batch, self._finish) if self._thread is None else future.result()
+        self._check_open()
+        self._pending.popleft()
+        del batch, future
+        self._request_more()
+        return made
+
+    def close(self, patience_seconds: float = 1.0) -> None:
+        """Stop. A Python step that is under way is waited for only briefly."""
+        if self._closed or os.getpid() != self._pid:
+            return
+        self._closed = True
+        for batch, _ in list(self._pending):
+            batch.cancel()
+        self._tasks.put(None)
+        self._pool.close()
+        if self._thread not in (None, threading.current_thread()):
+            assert self._thread is not None
+            self._thread.join(patience_seconds)
+        self._pending = deque()
+
+    def __del__(self) -> None:
+        with contextlib.suppress(AttributeError):  # The constructor may have been interrupted.
+            self.close()
+
+    def _check_open(self) -> None:
+        _stop_if_exiting()
+        if self._closed:
+            raise CancelledError("the loader was closed; call iter() again")
+
+    def _request_more(self) -> None:
+        while not self._closed and len(self._pending) < self._depth:
+            if (picks := next(self._requests, None)) is None:
+                return
+            try:
+                batch = Batch(self._contents, picks, self._memory, self._pool, self._threads)
+            except BaseException:
+                self.close()  # Going on would leave a batch out.
+                raise
+            task: tuple[Batch, Future[Made]] = batch, Future()
+            self._pending.append(task)
+            if self._thread is not None:
+                self._tasks.put(task)
+
+
+def _serve(tasks: "queue.SimpleQueue[tuple[Batch, Future[Made]] | None]", finish: Finish) -> None:
+    while task := tasks.get():
+        try:
+            task[1].set_result(make(task[0], finish))
+        except BaseException as error:  # Such as SystemExit, from a transform.
+            task[1].set_result(Made(None, [], error))
+        del task
+
+
+# A daemon thread that is inside torch while the interpreter finalises aborts the process. So at
+# exit, our threads are stopped, and so are the user's daemon threads that are reading from us.
+_live: "weakref.WeakSet[Prefetcher]" = weakref.WeakSet()
+_threads: "weakref.WeakSet[threading.Thread]" = weakref.WeakSet()
+_exiting = False
+
+
+def _stop_if_exiting() -> None:
+    if _exiting and threading.current_thread().daemon:
+        raise SystemExit
+
+
+@atexit.register
+def _stop_all() -> None:
+    global _exiting
+    _exiting = True
+    for prefetcher in list(_live):
+        was_open = not prefetcher._closed
+        prefetcher.close()
+        if was_open and prefetcher._consumer.daemon:
+            with contextlib.suppress(RuntimeError, AssertionError):  # Not one of Python's threads.
+                prefetcher._consumer.join(0.5)
+    for thread in list(_threads):
+        thread.join(10)

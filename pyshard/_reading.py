@@ -1,0 +1,160 @@
+"""One native job, and the Python that turns its results into the values of fields."""
+
+import copy
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import PIL.Image
+import torch
+from numpy.typing import NDArray
+
+from pyshard import _core, _decoding, _pillow
+from pyshard._errors import CancelledError, DataError, ShardError, describe
+from pyshard._fields import Geometry, Key, MemberField, Valid, ValueField
+from pyshard._image import Image
+from pyshard._part import Part
+from pyshard._picks import Picks
+from pyshard._views import Ints
+
+IN_SLOT = object()
+_NO_GEOMETRY = (0,) * 7
+
+
+@dataclass
+class Column:
+    """One field of a batch. A value that is IN_SLOT is that row of `slots`."""
+
+    values: list[Any]
+    slots: torch.Tensor | None = None
+    slot_bytes: NDArray[np.uint8] | None = None
+
+
+class Reading:
+    """Reads `samples` of one part into `rows` of a batch's columns."""
+
+    def __init__(
+        self, part: Part, samples: Ints, rows: Ints, picks: Picks, columns: list[Column]
+    ) -> None:
+        self.part = part
+        self.samples = samples
+        self.rows: list[int] = rows.tolist()
+        self.failures: dict[int, ShardError] = {}  # The first of each row.
+        self._seeds = picks.seeds[rows]
+        self._valid = picks.valid[rows]
+        self._columns = columns
+        self._geometry: dict[Any, dict[int, tuple[int, ...]]] = {}  # Of images from Pillow.
+        self._cancelled = False
+        slots = tuple(column.slot_bytes for column in columns)
+        self.job = _core.BatchJob(part.plan, samples, self._seeds, rows, slots)
+
+    def cancel(self) -> None:
+        self._cancelled = True
+        self.job.cancel()
+
+    def finish(self, threads: int) -> None:
+        while not self.job.wait(100):  # Python handles signals in between.
+            pass
+        names = list(self.part.schema.fields)
+        fields = list(enumerate(self.part.schema.fields.items()))
+        for number, (name, field) in sorted(fields, key=lambda f: isinstance(f[1][1], Geometry)):
+            values: list[Any]
+            if isinstance(field, Image):
+                values = self._images(number, name, field, threads)
+            elif isinstance(field, ValueField):
+                values = self._values(number, field)
+            elif isinstance(field, Geometry):
+                by_pillow = self._geometry.get(field._image_field, {})
+                native = enumerate(self.job.geometry(names.index(field._image_field)))
+                rows = [found or by_pillow.get(i, _NO_GEOMETRY) for i, found in native]
+                values = list(torch.tensor(rows, dtype=torch.int64, device="cpu"))
+            elif isinstance(field, Key):
+                values = self.part.index.native.keys(self.samples)
+            else:
+                assert isinstance(field, Valid)
+                values = self._valid.tolist()
+            column = self._columns[number].values
+            for row, value in zip(self.rows, values, strict=True):
+                column[row] = value
+
+    def fail(self, i: int, where: str, error: Exception) -> None:
+        """Note why this reading's `i`-th sample is bad."""
+        if isinstance(error, CancelledError):
+            raise error
+        if self.rows[i] not in self.failures:
+            failure = self.part.index.error(int(self.samples[i]), f"{where}: {describe(error)}")
+            failure.__cause__ = error.__cause__ if isinstance(error, DataError) else error
+            self.failures[self.rows[i]] = failure
+
+    def check_cancelled(self) -> None:
+        if self._cancelled:
+            raise CancelledError
+
+    def _fail_member(self, i: int, source: str, error: Exception) -> None:
+        self.fail(i, f"member {source!r}", error)
+
+    def _unpacked(self, field: MemberField, source: str, outcome: Any) -> Any:
+        self.check_cancelled()
+        if isinstance(outcome, str):
+            raise DataError(outcome)
+        if isinstance(outcome, bytes) and field._unpacks and source.endswith(".gz"):
+            return _decoding.gunzip(outcome)
+        return outcome
+
+    def _sources(self, number: int, field: MemberField) -> list[str]:
+        return [field._sources[source] for source in self.job.sources(number)]
+
+    def _values(self, number: int, field: ValueField) -> list[Any]:
+        values = self.job.take_outcomes(number)
+        for i, source in enumerate(self._sources(number, field)):
+            try:
+                values[i] = field._value(self._unpacked(field, source, values[i]))
+            except Exception as error:
+                self._fail_member(i, source, error)
+        return values
+
+    def _images(self, number: int, name: Any, field: Image, threads: int) -> list[Any]:
+        outcomes = self.job.take_outcomes(number)
+        if all(outcome is True for outcome in outcomes):
+            return [IN_SLOT] * len(outcomes)
+        sources = self._sources(number, field)
+        pipeline = self.part.pipelines[number]
+        slots = self._columns[number].slot_bytes
+        geometry = self._geometry[name] = {}
+        has_default_image = isinstance(field._default, PIL.Image.Image)
+        assert pipeline is not None
+
+        def through_pillow(i: int) -> None:
+            try:
+                data = self._unpacked(field, sources[i], outcomes[i])
+                image = field._default if data is None else _pillow.load(data, pipeline)
+                slot = None if slots is None else slots[self.rows[i]]
+                values, geometry[i] = field._run(pipeline, image, int(self._seeds[i]), slot)
+                outcomes[i] = values or True
+            except Exception as error:
+                self._fail_member(i, sources[i], error)
+
+        left = [
+            i
+            for i, outcome in enumerate(outcomes)
+            if isinstance(outcome, (bytes, str)) or (outcome is None and has_default_image)
+        ]
+        if len(left) > 1 and threads > 1:  # Pillow decodes without the GIL.
+            with ThreadPoolExecutor(threads) as pool:
+                list(pool.map(through_pillow, left))
+        else:
+            list(map(through_pillow, left))
+
+        for i, outcome in enumerate(outcomes):
+            self.check_cancelled()
+            if outcome is True:
+                outcomes[i] = IN_SLOT
+            elif outcome is None:
+                outcomes[i] = copy.deepcopy(field._default)
+            elif isinstance(outcome, tuple):
+                try:
+                    outcomes[i] = field._finish(outcome)
+                except Exception as error:
+                    self.fail(i, f"the transform of member {sources[i]!r}", error)
+        return outcomes

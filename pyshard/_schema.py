@@ -1,0 +1,88 @@
+"""The fields of a dataset, and the shape of its samples."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from pyshard import _fields, _image
+from pyshard._fields import ABSENT, NO_DEFAULT, Field, Geometry, Key, MemberField
+from pyshard._image import Image
+
+Fields: TypeAlias = Mapping[str, Field | str] | Sequence[Field | str]
+
+KEY = "__key__"
+_TYPES: dict[str, Any] = {
+    **dict.fromkeys(_image.EXTENSIONS, Image),
+    **dict.fromkeys(("txt", "text", "transcript"), _fields.Text),
+    **dict.fromkeys(("cls", "cls2", "index", "inx", "id"), _fields.Label),
+    **dict.fromkeys(("json", "jsn"), _fields.Json),
+    "npy": _fields.Array,
+}
+
+
+class Schema:
+    def __init__(self, fields: Fields) -> None:
+        if isinstance(fields, (str, bytes)) or not isinstance(fields, (Mapping, Sequence)):
+            raise TypeError(f'fields must be a dict or a tuple, as ("jpg", "cls"), not {fields!r}')
+        if not fields:
+            raise ValueError("fields is empty; leave it out to get every member")
+        self.is_dict = isinstance(fields, Mapping)
+        entries = fields.items() if isinstance(fields, Mapping) else enumerate(fields)
+        self.fields: dict[Any, Field] = {name: _field(name, entry) for name, entry in entries}
+        for name, field in self.fields.items():
+            if isinstance(field, Geometry) and not isinstance(
+                self.fields.get(field._image_field), Image
+            ):
+                images = [name for name, other in self.fields.items() if isinstance(other, Image)]
+                raise ValueError(f"field {name!r}: {field!r} must name an image field: {images}")
+
+    @classmethod
+    def of_members(cls, members: Iterable[str]) -> "Schema":
+        """Every member by its extension, in the samples that have it."""
+        fields: dict[str, Field] = {KEY: Key()}
+        for name in members:
+            field = fields[name] = _type_of(name)([name], default=ABSENT)
+            field._sources = (name,)
+        return cls(fields)
+
+    def required(self) -> dict[Any, MemberField]:
+        return {
+            name: field
+            for name, field in self.fields.items()
+            if isinstance(field, MemberField) and field._default is NO_DEFAULT
+        }
+
+    def pack(self, values: Iterable[Any]) -> Any:
+        """A sample or a batch, from one value for each field."""
+        if not self.is_dict:
+            return tuple(values)
+        named = zip(self.fields, values, strict=True)
+        return {name: value for name, value in named if value is not ABSENT}
+
+    def __repr__(self) -> str:
+        return repr(self.pack(self.fields.values()))
+
+
+def _field(name: Any, entry: Field | str) -> Field:
+    if isinstance(entry, Field):
+        return entry
+    if not isinstance(entry, str):
+        raise TypeError(
+            f'field {name!r} must be an extension, as "txt", or a field object, as pyshard.Text(), '
+            f"not {entry!r}"
+        )
+    if entry == KEY:
+        return Key()
+    types = {_type_of(source) for source in _fields.parse_source(entry)}
+    if len(types) > 1:
+        raise ValueError(
+            f"field {name!r}: the extensions in {entry!r} are of different types; "
+            f"name the one you want, as in pyshard.Bytes({entry!r})"
+        )
+    field: Field = types.pop()(entry)
+    return field
+
+
+def _type_of(member: str) -> Any:
+    plain = member.removesuffix(".gz")
+    unknown = _fields.Bytes if plain == member else _fields.UnpackedBytes
+    return _TYPES.get(plain.rpartition(".")[2], unknown)

@@ -1,0 +1,176 @@
+"""Views: functions from a dataset's indices to the numbers of samples in its shards."""
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from functools import cached_property
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pyshard import _core
+
+Ints: TypeAlias = NDArray[np.int64]
+
+_CHUNK = 1 << 16
+
+
+class View(ABC):
+    size: int
+    ascending = False  # Whether the samples come in the order of their numbers.
+
+    @abstractmethod
+    def samples(self, indices: Ints) -> Ints:
+        """The indices must be in range."""
+
+    @abstractmethod
+    def _identity(self) -> tuple[object, ...]: ...
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Resume states hold this, so it must not change for a given view."""
+        digest = hashlib.blake2b(digest_size=16)
+        for part in self._identity():
+            data = (
+                part.astype("<i8").tobytes() if isinstance(part, np.ndarray) else str(part).encode()
+            )
+            digest.update(b"%d:%b" % (len(data), data))
+        return digest.hexdigest()
+
+    def chunks(self) -> Iterator[tuple[int, Ints]]:
+        """All of the samples, a bounded number at a time, each lot with its first index."""
+        for start in range(0, self.size, _CHUNK):
+            yield start, self.samples(np.arange(start, min(start + _CHUNK, self.size)))
+
+    def count_between(self, bounds: Ints) -> Ints:
+        """How many of the samples lie between each two of the ascending `bounds`."""
+        if self.ascending:
+            return np.diff(self.count_below(bounds))
+        counts = np.zeros(len(bounds) - 1, np.int64)
+        for _, samples in self.chunks():
+            counts += np.bincount(np.searchsorted(bounds, samples, "right") - 1, None, len(counts))
+        return counts
+
+    def count_below(self, bounds: Ints) -> Ints:
+        """A binary search for each bound, in an ascending view."""
+        low, high = np.zeros_like(bounds), np.full_like(bounds, self.size)
+        while (searching := low < high).any():
+            middle = (low + high) // 2
+            below = searching & (self.samples(np.minimum(middle, self.size - 1)) < bounds)
+            low, high = np.where(below, middle + 1, low), np.where(below, high, middle)
+        return low
+
+    def indices_within(self, starts: Ints, stops: Ints) -> Ints:
+        """The indices whose samples lie in one of the ascending, disjoint ranges."""
+        found = [np.empty(0, np.int64)]
+        for first, samples in self.chunks() if len(starts) else ():
+            last = np.searchsorted(starts, samples, "right") - 1
+            found.append(first + np.flatnonzero((last >= 0) & (samples < stops[last])))
+        return np.concatenate(found)
+
+    def within(self, starts: Ints, stops: Ints) -> "View":
+        if self.ascending:
+            return Ranges(self, self.count_below(starts), self.count_below(stops))
+        return Picked(self, self.indices_within(starts, stops))
+
+    def indices_of(self, samples: Ints) -> Ints:
+        """Where any of the ascending, distinct `samples` are in this view."""
+        return self.indices_within(samples, samples + 1)
+
+
+class Whole(View):
+    ascending = True
+
+    def __init__(self, size: int, index_fingerprint: int) -> None:
+        self.size = size
+        self._index_fingerprint = index_fingerprint
+
+    def samples(self, indices: Ints) -> Ints:
+        return indices
+
+    def indices_of(self, samples: Ints) -> Ints:
+        return samples
+
+    def _identity(self) -> tuple[object, ...]:
+        return "whole", self.size, self._index_fingerprint
+
+
+class Picked(View):
+    def __init__(self, parent: View, indices: Ints) -> None:
+        self._parent, self._indices = parent, indices
+        self.size = len(indices)
+        self.ascending = parent.ascending and bool((indices[:-1] <= indices[1:]).all())
+
+    def samples(self, indices: Ints) -> Ints:
+        return self._parent.samples(self._indices[indices])
+
+    def _identity(self) -> tuple[object, ...]:
+        return "picked", self._parent.fingerprint, self._indices
+
+
+class Without(View):
+    def __init__(self, parent: View, dropped: Ints) -> None:
+        self._parent = parent
+        self._kept_before = dropped - np.arange(len(dropped))
+        self.size = parent.size - len(dropped)
+        self.ascending = parent.ascending
+
+    def samples(self, indices: Ints) -> Ints:
+        return self._parent.samples(indices + np.searchsorted(self._kept_before, indices, "right"))
+
+    def _identity(self) -> tuple[object, ...]:
+        return "without", self._parent.fingerprint, self._kept_before
+
+
+class Ranges(View):
+    """Ascending, disjoint ranges of the parent's indices."""
+
+    def __init__(self, parent: View, starts: Ints, stops: Ints) -> None:
+        self._parent, self._stops = parent, stops
+        self._ends = np.cumsum(stops - starts)
+        self.size = int((stops - starts).sum())
+        self.ascending = parent.ascending
+
+    def samples(self, indices: Ints) -> Ints:
+        which = np.searchsorted(self._ends, indices, "right")
+        return self._parent.samples(indices - self._ends[which] + self._stops[which])
+
+    def _identity(self) -> tuple[object, ...]:
+        return "ranges", self._parent.fingerprint, self._stops, self._ends
+
+
+class Shuffled(View):
+    def __init__(self, parent: View, seed: int) -> None:
+        self._parent, self._seed = parent, seed
+        self.size = parent.size
+
+    def samples(self, indices: Ints) -> Ints:
+        return self._parent.samples(_core.permute(self.size, self._seed, indices))
+
+    def _identity(self) -> tuple[object, ...]:
+        return "shuffled", self._parent.fingerprint, self._seed
+
+
+class Joined(View):
+    """Views one after another. Each one's samples are numbered from its offset."""
+
+    def __init__(self, members: list[tuple[View, int]]) -> None:
+        self._members: list[tuple[View, int]] = []
+        for view, offset in members:  # Kept flat: a sum of thousands must not recurse.
+            inner = view._members if isinstance(view, Joined) else [(view, 0)]
+            self._members.extend((member, offset + own) for member, own in inner)
+        self._starts = np.cumsum([0, *(view.size for view, _ in self._members)])
+        self.size = int(self._starts[-1])
+        self.ascending = all(view.ascending for view, _ in self._members)
+
+    def samples(self, indices: Ints) -> Ints:
+        samples = np.empty_like(indices)
+        owners = np.searchsorted(self._starts, indices, "right") - 1
+        for owner in np.unique(owners):
+            (view, offset), chosen = self._members[owner], owners == owner
+            samples[chosen] = view.samples(indices[chosen] - self._starts[owner]) + offset
+        return samples
+
+    def _identity(self) -> tuple[object, ...]:
+        return "joined", *(view.fingerprint for view, _ in self._members)

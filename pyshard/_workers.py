@@ -1,0 +1,97 @@
+"""A Loader's batches, made in worker processes."""
+
+import pickle
+import traceback
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from pyshard import _core
+from pyshard._batch import Batch
+from pyshard._contents import Contents
+from pyshard._errors import CancelledError, describe
+from pyshard._memory import Memory, PinnedMemory
+from pyshard._picks import Picks
+from pyshard._prefetch import Finish, Made, make
+
+
+class Workers:
+    """Takes the place of a Prefetcher. torch's DataLoader runs the processes and pins."""
+
+    def __init__(
+        self,
+        contents: Contents,
+        requests: Iterator[Picks],
+        finish: Finish,
+        *,
+        workers: int,
+        threads: int,
+        depth: int,
+        pin: bool,
+    ) -> None:
+        loader = DataLoader(
+            _Maker(contents, finish, threads),
+            batch_size=None,
+            sampler=requests,
+            num_workers=workers,
+            collate_fn=_unchanged,
+            pin_memory=pin,
+            prefetch_factor=depth,
+            generator=torch.Generator(),  # Or it would take a draw from the global one.
+        )
+        self._parcels: Iterator[_Parcel] | None = iter(loader)
+
+    def take(self) -> Made:
+        if self._parcels is None:
+            raise CancelledError("the loader was closed; call iter() again")
+        parcel = next(self._parcels)
+        if parcel.made.error is not None:
+            parcel.made.error.__cause__ = _WorkerTraceback(parcel.trace)
+        return parcel.made
+
+    def close(self) -> None:
+        self._parcels = None
+
+
+class _WorkerTraceback(Exception):
+    pass
+
+
+@dataclass
+class _Parcel:
+    """Errors travel as values, because the DataLoader would keep only their text."""
+
+    made: Made
+    trace: str = ""
+
+    def pin_memory(self) -> "_Parcel":
+        self.made = self.made._replace(value=PinnedMemory().pin(self.made.value))
+        return self
+
+
+class _Maker(Dataset[_Parcel]):
+    def __init__(self, contents: Contents, finish: Finish, threads: int) -> None:
+        self._contents, self._finish, self._threads = contents, finish, threads
+        self._pool: _core.ThreadPool | None = None
+
+    def __getitem__(self, picks: Picks) -> _Parcel:
+        if self._pool is None:
+            self._pool = _core.ThreadPool(self._threads)
+        batch = Batch(self._contents, picks, Memory(), self._pool, self._threads)
+        picks.seed_generators()
+        made = make(batch, self._finish)
+        if made.error is None:
+            return _Parcel(made)
+        trace = "in a worker process\n" + "".join(traceback.format_exception(made.error))
+        try:
+            error = pickle.loads(pickle.dumps(made.error))
+        except Exception:
+            error = RuntimeError(describe(made.error))
+        return _Parcel(made._replace(error=error), trace)
+
+
+def _unchanged(value: Any) -> Any:
+    return value

@@ -1,0 +1,74 @@
+"""The geometric steps in Python, for a PIL image or a tensor whose last two axes are the image."""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import PIL.Image
+import PIL.ImageOps
+import torch
+
+from pyshard.transforms._step import PILLOW_FILTERS, InterpolationMode
+
+Picture: TypeAlias = PIL.Image.Image | torch.Tensor
+
+
+def size_of(image: Picture) -> tuple[int, int]:
+    if isinstance(image, PIL.Image.Image):
+        return image.height, image.width
+    if not isinstance(image, torch.Tensor):
+        raise TypeError(f"expected a PIL image or a tensor, not {type(image).__name__}")
+    return image.shape[-2], image.shape[-1]
+
+
+def crop(image: Picture, top: int, left: int, height: int, width: int) -> Picture:
+    if isinstance(image, PIL.Image.Image):
+        return image.crop((left, top, left + width, top + height))
+    return image[..., top : top + height, left : left + width]
+
+
+def flip(image: Picture) -> Picture:
+    return PIL.ImageOps.mirror(image) if isinstance(image, PIL.Image.Image) else image.flip(-1)
+
+
+def resize(
+    image: Picture, size: tuple[int, int], mode: InterpolationMode, antialias: bool | None
+) -> Picture:
+    if isinstance(image, PIL.Image.Image):
+        return image.resize(size[::-1], PILLOW_FILTERS[mode.value])
+    if mode is InterpolationMode.LANCZOS:
+        raise ValueError("Lanczos is for PIL images; resize before the conversion to a tensor")
+    smooth = bool(antialias) and mode is not InterpolationMode.NEAREST
+    planes = image.reshape(-1, 1, *size_of(image))
+    planes = planes if planes.dtype == torch.float64 else planes.float()
+    resized = torch.nn.functional.interpolate(planes, size, mode=mode.value, antialias=smooth)
+    if not image.is_floating_point():
+        limits = torch.iinfo(image.dtype)
+        resized = resized.round().clamp(limits.min, limits.max)
+    return resized.to(image.dtype).reshape(*image.shape[:-2], *size)
+
+
+def pad(image: Picture, padding: Sequence[int], fill: Sequence[int], mode: Any) -> Picture:
+    """`padding` is left, top, right and bottom; `fill` has one level, or one for each channel."""
+    left, top, right, bottom = padding
+    if not any(padding):
+        return image
+    height, width = size_of(image)
+    if mode != "constant":
+        rows = np.pad(np.arange(height), (top, bottom), mode)
+        columns = np.pad(np.arange(width), (left, right), mode)
+        if isinstance(image, torch.Tensor):
+            return image[..., torch.from_numpy(rows), :][..., torch.from_numpy(columns)]
+        pixels = np.asarray(image)[rows][:, columns]
+        return PIL.Image.fromarray(pixels)
+    if isinstance(image, PIL.Image.Image):
+        colour = tuple(fill) if len(fill) > 1 else tuple(fill) * len(image.getbands())
+        return PIL.ImageOps.expand(image, (left, top, right, bottom), colour)
+    padded = image.new_empty((*image.shape[:-2], top + height + bottom, left + width + right))
+    padded[...] = image.new_tensor(fill).view(-1, 1, 1)
+    padded[..., top : top + height, left : left + width] = image
+    return padded
+
+
+def draw_seed() -> int:
+    return int(torch.randint(2**63 - 1, ()))

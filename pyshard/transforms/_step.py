@@ -1,0 +1,91 @@
+"""What all steps share."""
+
+import enum
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from numbers import Real
+from typing import TYPE_CHECKING, Any
+
+from pyshard import _checks, _core
+
+if TYPE_CHECKING:
+    from pyshard.transforms._program import Program
+
+
+class Step(ABC):
+    @abstractmethod
+    def __call__(self, image: Any) -> Any: ...
+
+    @abstractmethod
+    def _compile(self, program: "Program") -> bool:
+        """Add this step to `program`, unless the native path cannot do exactly the same."""
+
+    def __repr__(self) -> str:
+        arguments = ", ".join(f"{name}={value!r}" for name, value in vars(self).items())
+        return f"{type(self).__name__}({arguments})"
+
+
+class Compose:
+    """Steps that run one after another."""
+
+    def __init__(self, transforms: Iterable[Callable[[Any], Any]]) -> None:
+        self.transforms = list(transforms)
+
+    def __call__(self, image: Any) -> Any:
+        for step in self.transforms:
+            image = step(image)
+        return image
+
+    def __repr__(self) -> str:
+        return f"Compose({self.transforms!r})"
+
+
+class InterpolationMode(enum.Enum):
+    """The filters of a resize. Their names, Pillow's constants and torchvision's also work."""
+
+    NEAREST = "nearest"
+    BILINEAR = "bilinear"
+    BICUBIC = "bicubic"
+    LANCZOS = "lanczos"
+
+
+PILLOW_FILTERS = {"nearest": 0, "lanczos": 1, "bilinear": 2, "bicubic": 3}
+
+
+def interpolation_mode(value: Any) -> InterpolationMode:
+    given = value.value if isinstance(value, enum.Enum) else value
+    for name, number in PILLOW_FILTERS.items():
+        if given in (name, number):
+            return InterpolationMode(name)
+    raise ValueError(f"interpolation must be one of {', '.join(PILLOW_FILTERS)}, not {value!r}")
+
+
+def sides(
+    name: str, value: int | Sequence[int], lengths: Sequence[int], least: int = 1
+) -> list[int]:
+    values = list(value) if isinstance(value, Sequence) else [value]
+    if len(values) not in lengths:
+        raise ValueError(f"{name} must be {' or '.join(map(str, lengths))} integers, not {value!r}")
+    return [_checks.integer(name, side, least, _core.IMAGE_SIDE_LIMIT) for side in values]
+
+
+def height_and_width(size: int | Sequence[int]) -> tuple[int, int]:
+    values = sides("size", size, (1, 2))
+    return values[0], values[-1]
+
+
+def number_range(name: str, value: Any, least: float, most: float) -> tuple[float, float]:
+    if not (
+        isinstance(value, Sequence)
+        and len(value) == 2
+        and all(isinstance(end, Real) for end in value)
+        and least <= value[0] <= value[1] <= most
+    ):
+        raise ValueError(f"{name} must be (low, high), within {least:g} to {most:g}, not {value!r}")
+    return float(value[0]), float(value[1])
+
+
+def probability(value: Any) -> float:
+    if not (isinstance(value, Real) and 0 <= float(value) <= 1):
+        raise ValueError(f"p must be between 0 and 1, not {value!r}")
+    return float(value)
