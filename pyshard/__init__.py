@@ -38,7 +38,7 @@ __all__ = [
     "transforms",
 ]
 
-# These import torch, which takes seconds, so they load on first use and the command line starts fast.
+# These import torch, which takes seconds. They load on first use, so the command line starts fast.
 _HOMES = {
     **dict.fromkeys(
         ["Array", "Bytes", "Geometry", "Json", "Key", "Label", "Text", "Valid"], "_fields"

@@ -11,7 +11,7 @@ from pyshard._collate import collate_into, stack
 from pyshard._errors import ShardError
 from pyshard._fields import ABSENT
 from pyshard._image import Image
-from pyshard._memory import Memory, bytes_of
+from pyshard._memory import Memory
 from pyshard._picks import Picks
 from pyshard._reading import IN_SLOT, Column, Reading
 
@@ -49,8 +49,9 @@ class Batch:
             if slot is not None:
                 column = self._columns[number]
                 shape = (size, *slot.shape)
-                column.slots = memory.empty(number, shape, slot.dtype, slot.channels_last)
-                column.slot_bytes = bytes_of(column.slots, slot.channels_last)
+                column.slots, column.slot_bytes = memory.empty(
+                    number, shape, slot.dtype, slot.channels_last
+                )
         self._readings = [
             Reading(part, samples, rows, picks, self._columns)
             for part, samples, rows in contents.locate(picks.indices)

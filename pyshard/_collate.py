@@ -129,7 +129,7 @@ def _stack_tensors(
         if value.shape != first.shape:
             shapes = f"{tuple(first.shape)} and {tuple(value.shape)}"
             raise _unlike(name, f"has unequal shapes in one batch, {shapes}")
-    if not all(
+    if first.numel() == 0 or not all(
         value.dtype == first.dtype
         and value.is_cpu
         and value.layout == torch.strided
@@ -140,7 +140,7 @@ def _stack_tensors(
     if (whole := _their_buffer(values)) is not None:
         return whole
     shape = (len(values), *first.shape)
-    out = memory.empty(name, shape, first.dtype, channels_last and len(shape) == 4)
+    out, _ = memory.empty(name, shape, first.dtype, channels_last and len(shape) == 4)
     torch.stack(list(values), out=out)
     return out
 
@@ -151,7 +151,7 @@ def _their_buffer(values: Sequence[torch.Tensor]) -> torch.Tensor | None:
     storage = first.untyped_storage()
     start, size, strides = storage.data_ptr(), first.nbytes, first.stride()
     dense = first.is_contiguous() or (first.dim() == 3 and first.permute(1, 2, 0).is_contiguous())
-    if not dense or size == 0 or storage.nbytes() != size * len(values):
+    if not dense or storage.nbytes() != size * len(values):
         return None
     # A lone tensor that is no view may be one that the user's dataset keeps.
     if len(values) == 1 and first._base is None:

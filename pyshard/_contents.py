@@ -64,7 +64,7 @@ class Contents:
         return self.through(Without(self.view, indices)) if len(indices) else self
 
     def locate(self, indices: Ints) -> Iterator[tuple[Part, Ints, Ints]]:
-        """For each part concerned: its own numbers of the samples, and their places in `indices`."""
+        """For each part concerned: its numbers of the samples, and their places in `indices`."""
         if len(indices) == 0:
             return
         samples = self.view.samples(indices)

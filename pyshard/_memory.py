@@ -8,7 +8,7 @@ outlive every reference, and only torch's allocator knows when it has ended.
 import copy
 import math
 from collections.abc import Hashable, Mapping, MutableMapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -16,8 +16,12 @@ from numpy.typing import NDArray
 from torch.utils.data import get_worker_info
 
 from pyshard import _core
+from pyshard._shared import SharedPool
+
+Bytes: TypeAlias = NDArray[np.uint8]
 
 _SMALLEST_POOLED_BYTES = 1 << 18
+_shared = SharedPool()
 
 
 class Memory:
@@ -25,23 +29,28 @@ class Memory:
 
     def empty(
         self, key: Hashable, shape: Sequence[int], dtype: torch.dtype, channels_last: bool = False
-    ) -> torch.Tensor:
-        """An uninitialised tensor. Those of one `key` are alike from batch to batch."""
-        count = math.prod(shape)
-        if count == 0:
-            return torch.empty(tuple(shape), dtype=dtype, device="cpu")
-        flat = self._flat(key, count, dtype)
-        if not channels_last:
-            return flat.view(tuple(shape))
-        size, channels, height, width = shape
-        return flat.view(size, height, width, channels).permute(0, 3, 1, 2)
+    ) -> tuple[torch.Tensor, Bytes]:
+        """An uninitialised batch, and its memory, with a row of bytes for each sample.
 
-    def _flat(self, key: Hashable, count: int, dtype: torch.dtype) -> torch.Tensor:
+        Batches of one `key` are alike. Whoever writes to the bytes must hold the tensor.
+        """
+        flat, memory = self._flat(key, math.prod(shape) * dtype.itemsize, dtype)
+        if channels_last:
+            size, channels, height, width = shape
+            batch = flat.view(size, height, width, channels).permute(0, 3, 1, 2)
+        else:
+            batch = flat.view(tuple(shape))
+        return batch, memory.reshape(shape[0], -1)
+
+    def _flat(self, key: Hashable, size: int, dtype: torch.dtype) -> tuple[torch.Tensor, Bytes]:
+        flat = torch.empty(0, dtype=dtype, device="cpu")
         if get_worker_info() is None:
-            return torch.empty(count, dtype=dtype, device="cpu")
-        # As default_collate does. share_memory_() would first fill private memory, then copy it.
-        storage = torch.UntypedStorage._new_shared(count * dtype.itemsize)  # type: ignore[no-untyped-call]
-        return torch.empty(0, dtype=dtype, device="cpu").set_(storage)
+            flat.resize_(size // dtype.itemsize)
+        elif size >= _SMALLEST_POOLED_BYTES and (lent := _shared.take(size)):
+            return flat.set_(lent[0]), lent[1]
+        else:  # As default_collate does. share_memory_() would fill private memory, then copy it.
+            flat.set_(torch.UntypedStorage._new_shared(size))  # type: ignore[no-untyped-call]
+        return flat, _bytes_of(flat)
 
 
 class PooledMemory(Memory):
@@ -57,13 +66,13 @@ class PooledMemory(Memory):
     def clear(self) -> None:
         self._pools.clear()
 
-    def _flat(self, key: Hashable, count: int, dtype: torch.dtype) -> torch.Tensor:
-        size = count * dtype.itemsize
+    def _flat(self, key: Hashable, size: int, dtype: torch.dtype) -> tuple[torch.Tensor, Bytes]:
         if size < _SMALLEST_POOLED_BYTES or get_worker_info() is not None:
-            return super()._flat(key, count, dtype)
+            return super()._flat(key, size, dtype)
         if key not in self._pools:
             self._pools[key] = _core.BufferPool(self._most_kept)
-        return torch.frombuffer(self._pools[key].take(size), dtype=dtype)
+        flat = torch.frombuffer(self._pools[key].take(size), dtype=dtype)
+        return flat, _bytes_of(flat)
 
 
 class PinnedMemory(Memory):
@@ -74,12 +83,13 @@ class PinnedMemory(Memory):
 
     def empty(
         self, key: Hashable, shape: Sequence[int], dtype: torch.dtype, channels_last: bool = False
-    ) -> torch.Tensor:
+    ) -> tuple[torch.Tensor, Bytes]:
         layout = torch.channels_last if channels_last else torch.contiguous_format
         with torch.cuda.device(self._device):
-            return torch.empty(
+            batch = torch.empty(
                 tuple(shape), dtype=dtype, device="cpu", memory_format=layout, pin_memory=True
             )
+        return batch, _bytes_of(batch.as_strided((batch.numel(),), (1,))).reshape(shape[0], -1)
 
     def pin(self, value: Any) -> Any:
         """Pin the tensors in a batch that are not pinned yet."""
@@ -110,7 +120,5 @@ def rebuild(like: Sequence[Any], items: list[Any]) -> Any:
     return tuple(items) if isinstance(like, tuple) else items
 
 
-def bytes_of(images: torch.Tensor, channels_last: bool) -> NDArray[np.uint8]:
-    """The memory of a batch of images, a row for each. It keeps the tensor alive."""
-    dense = images.permute(0, 2, 3, 1) if channels_last else images
-    return dense.view(-1).view(torch.uint8).numpy().reshape(len(images), -1)
+def _bytes_of(flat: torch.Tensor) -> Bytes:
+    return flat.view(torch.uint8).numpy()

@@ -53,18 +53,21 @@ Entry encode_entry(const tar::Shard& shard) {
   summary.warning = shard.warning;
 
   std::unordered_map<std::string, size_t> layout_numbers;
+  auto layout = layout_numbers.end();
   std::string names;
   std::string records;
   for (const tar::Sample& sample : shard.samples) {
     const auto fields = shard.fields_of(sample);
     names.clear();
     for (const tar::Field& field : fields) put_string(names, field.name);
-    const auto [place, added] = layout_numbers.try_emplace(names, summary.layouts.size());
-    if (added) {
-      Layout& layout = summary.layouts.emplace_back();
-      for (const tar::Field& field : fields) layout.fields.push_back(field.name);
+    if (layout == layout_numbers.end() || layout->first != names) {
+      layout = layout_numbers.try_emplace(names, summary.layouts.size()).first;
     }
-    ++summary.layouts[place->second].samples;
+    if (layout->second == summary.layouts.size()) {
+      Layout& added = summary.layouts.emplace_back();
+      for (const tar::Field& field : fields) added.fields.push_back(field.name);
+    }
+    ++summary.layouts[layout->second].samples;
     summary.keys_hash = combine(summary.keys_hash, hash_bytes(sample.key));
 
     if (records.size() > std::numeric_limits<uint32_t>::max()) {
@@ -72,7 +75,7 @@ Entry encode_entry(const tar::Shard& shard) {
     }
     put_fixed(table, static_cast<uint32_t>(records.size()));
     put_string(records, sample.key);
-    put_varint(records, place->second);
+    put_varint(records, layout->second);
     put_members(records, fields);
   }
   table += records;

@@ -11,38 +11,46 @@
 namespace pyshard::tar {
 namespace {
 
-// Serves small reads from one larger one. A system call costs about as much as copying a few
-// kilobytes, so it reads little after a jump, and more while members are small.
+// Serves small reads from one larger one. Headers come in clusters, with small members between them
+// and a large member after each, so it reads as much as the recent clusters have needed.
 class Window {
  public:
   explicit Window(const io::Source& source) : source_(source) {}
 
   // The caller has checked the range. The view lasts until the next call.
   std::string_view read(uint64_t offset, size_t size) {
-    const uint64_t end = start_ + bytes_.size();
-    if (offset < start_ || offset + size > end) {
-      const bool dense = offset < end + kNear;
-      span_ = dense ? std::min(span_ * 2, kMost) : kLeast;
-      const size_t length = std::min<uint64_t>(std::max(span_, size), source_.size() - offset);
-      char* data = buffer_.reserve_chars(length);
-      source_.read(offset, {data, length});
-      start_ = offset;
-      bytes_ = {data, length};
-    }
+    if (offset < start_ || offset + size > start_ + bytes_.size()) fill(offset, size);
+    used_end_ = offset + size;
     return bytes_.substr(offset - start_, size);
   }
 
  private:
-  // A sample's small members, and the headers of the next large one, usually fit in kLeast.
-  static constexpr size_t kLeast = 6144;
-  static constexpr size_t kMost = 65536;
-  static constexpr size_t kNear = 2048;
+  static constexpr uint64_t kMost = 65536;
+  // Copying this much costs about as much as a system call.
+  static constexpr uint64_t kGap = 4096;
+
+  void fill(uint64_t offset, uint64_t size) {
+    const uint64_t used = used_end_ - cluster_start_;
+    uint64_t wanted = used;
+    if (offset > used_end_ + kGap) {
+      cluster_start_ = offset;
+      wanted = usual_ = std::max(std::min(used, kMost), usual_ - usual_ / 8);
+    }
+    const size_t length =
+        std::min(std::max(std::min(wanted, kMost), size), source_.size() - offset);
+    char* data = buffer_.reserve_chars(length);
+    source_.read(offset, {data, length});
+    start_ = offset;
+    bytes_ = {data, length};
+  }
 
   const io::Source& source_;
   Buffer buffer_;
   std::string_view bytes_;
   uint64_t start_ = 0;
-  size_t span_ = kLeast / 2;
+  uint64_t used_end_ = 0;
+  uint64_t cluster_start_ = 0;
+  uint64_t usual_ = 0;
 };
 
 class Scanner {

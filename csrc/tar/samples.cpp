@@ -78,9 +78,21 @@ class Grouper {
   }
 
  private:
+  size_t number_of(std::string_view key) {
+    if (!keys_.empty() && key == keys_.back()) return keys_.size() - 1;
+    // While keys ascend, as they mostly do, each is new and no table is needed.
+    if (numbers_.empty() && (keys_.empty() || key > keys_.back())) {
+      keys_.push_back(key);
+      return keys_.size() - 1;
+    }
+    for (size_t i = numbers_.size(); i < keys_.size(); ++i) numbers_.emplace(keys_[i], i);
+    const auto [place, added] = numbers_.try_emplace(key, keys_.size());
+    if (added) keys_.push_back(key);
+    return place->second;
+  }
+
   void split_names() {
-    std::unordered_map<std::string_view, size_t> numbers;
-    numbers.reserve(listing_.members.size());
+    shard_.fields.reserve(listing_.members.size());
     parts_.reserve(listing_.members.size());
     for (const Member& member : listing_.members) {
       const std::string_view name = member.name;
@@ -91,10 +103,9 @@ class Grouper {
                       "' is not a file in this tar");
         continue;
       }
-      const auto [place, added] = numbers.try_emplace(name.substr(0, *length), keys_.size());
-      if (added) keys_.push_back(place->first);
-      adjacent_ = adjacent_ && place->second + 1 == keys_.size();
-      parts_.push_back({place->second, lower_case(name.substr(*length + 1)), &member});
+      const size_t sample = number_of(name.substr(0, *length));
+      adjacent_ = adjacent_ && sample + 1 == keys_.size();
+      parts_.push_back({sample, lower_case(name.substr(*length + 1)), &member});
     }
     const auto before = [](const Part& a, const Part& b) {
       return std::tie(a.sample, a.field, a.member) < std::tie(b.sample, b.field, b.member);
@@ -141,6 +152,7 @@ class Grouper {
 
   const Listing& listing_;
   std::vector<std::string_view> keys_;
+  std::unordered_map<std::string_view, size_t> numbers_;
   std::vector<Part> parts_;  // Sorted by sample, field and place in the archive.
   bool adjacent_ = true;
   bool last_is_kept_ = false;

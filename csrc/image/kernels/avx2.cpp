@@ -156,6 +156,10 @@ AVX2_INLINE __m128i to_bfloat16(__m256 values) {
 
 template <Dtype kDtype>
 AVX2_INLINE void to_float_as(const uint8_t* in, size_t count, const Affine& affine, void* out) {
+  // A batch is far larger than the cache, so its lines are written without being read first.
+  // The lock that a thread takes to report its task done also orders these stores.
+  [[maybe_unused]] const bool stream =
+      reinterpret_cast<uintptr_t>(out) % 64 == 0 && count % 16 == 0;
   size_t i = 0;
   for (size_t phase = 0; i + 8 <= count; i += 8, phase = phase == 16 ? 0 : phase + 8) {
     const __m128i bytes = _mm_loadl_epi64(reinterpret_cast<const __m128i*>(in + i));
@@ -164,7 +168,11 @@ AVX2_INLINE void to_float_as(const uint8_t* in, size_t count, const Affine& affi
         _mm256_add_ps(_mm256_mul_ps(levels, _mm256_loadu_ps(&affine.scale[phase])),
                       _mm256_loadu_ps(&affine.bias[phase]));
     if constexpr (kDtype == Dtype::kFloat32) {
-      _mm256_storeu_ps(static_cast<float*>(out) + i, values);
+      if (stream) {
+        _mm256_stream_ps(static_cast<float*>(out) + i, values);
+      } else {
+        _mm256_storeu_ps(static_cast<float*>(out) + i, values);
+      }
     } else {
       _mm_storeu_si128(reinterpret_cast<__m128i*>(static_cast<uint16_t*>(out) + i),
                        kDtype == Dtype::kFloat16

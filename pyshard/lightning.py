@@ -1,0 +1,197 @@
+"""A Lightning DataModule that is right on any number of GPUs by default."""
+
+import importlib
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from importlib import metadata, util
+from typing import TYPE_CHECKING, Any, Literal
+
+from pyshard import _checks, _split
+from pyshard._dataset import ShardDataset
+from pyshard._errors import warn
+from pyshard._index.names import PathLike, Shards
+from pyshard._loader import CollateFn, Loader
+from pyshard._schema import KEY, Fields
+
+__all__ = ["ShardDataModule"]
+
+
+def _bases() -> tuple[type, ...]:
+    """Each package's Trainer insists on its own LightningDataModule, so ours is both."""
+    modules = {"lightning": "lightning.pytorch", "pytorch_lightning": "pytorch_lightning"}
+    installed = [name for name in modules if name in sys.modules or util.find_spec(name)]
+    if not installed:
+        raise ImportError("pyshard.lightning needs Lightning: pip install 'lightning>=2.2'")
+    # A Trainer would take the hooks of another release for overrides of its own.
+    if len(set(map(metadata.version, installed))) > 1:
+        installed = [next((name for name in installed if name in sys.modules), installed[0])]
+    return tuple(importlib.import_module(modules[name]).LightningDataModule for name in installed)
+
+
+if TYPE_CHECKING:
+    from lightning.pytorch import LightningDataModule as _DataModule
+else:
+    _DataModule = type("_DataModule", _bases(), {})
+
+
+class _TrainingLoader(Loader):
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._order.place_of(state)
+        if change := self._order.batch_size_change(state):
+            raise ValueError(
+                f"{change}, and Lightning counts steps, not samples. Choose batch_size so that "
+                f"batch_size x ranks is {state['global_batch_size']}, or resume from the end of an "
+                "epoch"
+            )
+        super().load_state_dict(state)
+
+
+class ShardDataModule(_DataModule):
+    """Training, validation, test and prediction loaders over tar shards.
+
+    Evaluation is unshuffled and complete. Prediction uses the test set or, failing that, the
+    validation set or the training set. ``trainer.fit(ckpt_path=...)`` resumes in mid-epoch.
+
+    Args:
+        shards: As for `ShardDataset`, a counts file included.
+        fields: As for `ShardDataset`. The image and text transforms are given here.
+        batch_size: On each rank.
+        eval_fields: The fields for all but training. By default, `fields`.
+        eval_batch_size: By default, `batch_size`.
+        split: Fractions of the shards, in their listed order, for training, validation and,
+            optionally, test.
+        val_shards: A validation set of its own.
+        test_shards: A test set of its own.
+
+    The rest are the options of `ShardDataset` and `Loader`. `shuffle`, `drop_last` and
+    `samples_per_epoch` apply to training only.
+    """
+
+    def __init__(
+        self,
+        shards: Shards,
+        fields: Fields | None,
+        *,
+        batch_size: int,
+        eval_fields: Fields | None = None,
+        eval_batch_size: int | None = None,
+        split: Sequence[float] | None = None,
+        val_shards: Shards | None = None,
+        test_shards: Shards | None = None,
+        transform: Callable[[Any], Any] | None = None,
+        on_missing: Literal["raise", "drop"] = "raise",
+        on_bad_shard: Literal["raise", "salvage"] = "raise",
+        on_error: Literal["raise", "replace"] = "raise",
+        cache_dir: PathLike | None = None,
+        shuffle: bool = True,
+        seed: int = 0,
+        drop_last: bool = False,
+        samples_per_epoch: int | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        num_threads: int | None = None,
+        num_workers: int = 0,
+        prefetch_batches: int = 2,
+        pin_memory: bool | None = None,
+        collate_fn: CollateFn | None = None,
+    ) -> None:
+        super().__init__()
+        self.batch_size = _checks.integer("batch_size", batch_size, 1)
+        self.eval_batch_size = _checks.optional_integer("eval_batch_size", eval_batch_size, 1)
+        self._split = None if split is None else _split.check_fractions(split)
+        if self._split is not None and (len(self._split) not in (2, 3) or not self._split[0]):
+            raise ValueError(f"split must be like (0.9, 0.1) or (0.8, 0.1, 0.1), not {split!r}")
+        self._shards = shards, val_shards, test_shards
+        self._fields, self._eval_fields = fields, eval_fields
+        self._dataset_options: dict[str, Any] = {
+            "transform": transform,
+            "on_missing": on_missing,
+            "on_bad_shard": on_bad_shard,
+            "on_error": on_error,
+            "cache_dir": cache_dir,
+            "num_threads": num_threads,
+        }
+        self._train_options: dict[str, Any] = {
+            "shuffle": shuffle,
+            "drop_last": drop_last,
+            "samples_per_epoch": samples_per_epoch,
+        }
+        self._loader_options: dict[str, Any] = {
+            "seed": seed,
+            "rank": rank,
+            "world_size": world_size,
+            "num_workers": num_workers,
+            "prefetch_batches": prefetch_batches,
+            "pin_memory": pin_memory,
+            "collate_fn": collate_fn,
+        }
+        for number, name in ((1, "val"), (2, "test")):
+            if self._is_split_off(number) and self._shards[number] is not None:
+                raise ValueError(f"split and {name}_shards both give a {name} set; keep one")
+        # Lightning skips validation in silence only if the hook is absent.
+        if not self._has(1) and type(self).val_dataloader is ShardDataModule.val_dataloader:
+            self.val_dataloader = None  # type: ignore[assignment, method-assign]
+
+    @cached_property
+    def train_dataset(self) -> ShardDataset:
+        return self._samples(0).with_fields(self._fields)
+
+    @cached_property
+    def val_dataset(self) -> ShardDataset:
+        return self._for_evaluation(1)
+
+    @cached_property
+    def test_dataset(self) -> ShardDataset:
+        return self._for_evaluation(2)
+
+    def train_dataloader(self) -> Loader:
+        options = {**self._options(), **self._train_options}
+        return _TrainingLoader(self.train_dataset, self.batch_size, **options)
+
+    def val_dataloader(self) -> Loader:
+        return self._eval_loader(self.val_dataset)
+
+    def test_dataloader(self) -> Loader:
+        return self._eval_loader(self.test_dataset)
+
+    def predict_dataloader(self) -> Loader:
+        return self._eval_loader(self._for_evaluation(max(filter(self._has, range(3)))))
+
+    def _is_split_off(self, number: int) -> bool:
+        return self._split is not None and number < len(self._split) and self._split[number] > 0
+
+    def _has(self, number: int) -> bool:
+        return self._is_split_off(number) or self._shards[number] is not None
+
+    def _samples(self, number: int) -> ShardDataset:
+        """The training (0), validation (1) or test (2) samples, before any field is asked for."""
+        if self._is_split_off(number):
+            return self._parts[number]
+        if (shards := self._shards[number]) is None:
+            name = ("", "val", "test")[number]
+            raise ValueError(f"there is no {name} set; give {name}_shards=, or a share in split=")
+        return ShardDataset(shards, (KEY,), **self._dataset_options)
+
+    @cached_property
+    def _parts(self) -> list[ShardDataset]:
+        assert self._split is not None
+        whole = ShardDataset(self._shards[0], (KEY,), **self._dataset_options)
+        return whole.split(self._split, by="shard", seed=None)
+
+    def _for_evaluation(self, number: int) -> ShardDataset:
+        dataset = self._samples(number).with_fields(self._eval_fields or self._fields)
+        if self._eval_fields is None and dataset._contents.draws:
+            warn("evaluation uses the training fields, whose images are random; give eval_fields=")
+        return dataset
+
+    def _eval_loader(self, dataset: ShardDataset) -> Loader:
+        return Loader(dataset, self.eval_batch_size or self.batch_size, **self._options())
+
+    def _options(self) -> dict[str, Any]:
+        """The strategy knows the data-parallel ranks, which need not be all of the job's."""
+        options = dict(self._loader_options)
+        if self.trainer is not None and options["rank"] is None and options["world_size"] is None:
+            ranks = self.trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
+            options.update(rank=ranks["rank"], world_size=ranks["num_replicas"])
+        return options

@@ -1,0 +1,62 @@
+import itertools
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+import pyshard
+from pyshard import transforms as T
+from shards import numbered_shards, write_tar
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+    for marker in item.iter_markers("codec"):
+        if marker.args[0] not in pyshard.build_info()["codecs"]:
+            assert not os.environ.get("CI"), f"CI needs the native {marker.args[0]} codec"
+            pytest.skip(f"needs the native {marker.args[0]} codec")
+
+
+@pytest.fixture(autouse=True)
+def _own_environment(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("PYSHARD_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+    for name in ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture(scope="session")
+def real_files():
+    """The folder that holds photos/ and corpus/."""
+    if not os.environ.get("PYSHARD_TEST_DATA"):
+        pytest.skip("PYSHARD_TEST_DATA is not set")
+    return Path(os.environ["PYSHARD_TEST_DATA"])
+
+
+@pytest.fixture
+def dataset_of(tmp_path):
+    """Makes a dataset of one shard that holds the given members."""
+    numbers = itertools.count()
+
+    def make(members, fields=None, **options):
+        path = write_tar(tmp_path / f"made-{next(numbers)}.tar", members)
+        return pyshard.ShardDataset(path, fields, **options)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def image_shards(tmp_path_factory):
+    """46 numbered samples with small JPEGs, in three uneven shards. Do not change them."""
+    folder = tmp_path_factory.mktemp("images")
+    numbered_shards(folder, [20, 9, 17], image_size=(56, 40))
+    return folder
+
+
+@pytest.fixture
+def augmented(image_shards):
+    """Those samples, randomly cropped. A batch of four is large enough to come from a pool."""
+    steps = [T.RandomResizedCrop(96), T.RandomHorizontalFlip(), T.ToTensor()]
+    fields = {"image": pyshard.Image(transform=steps), "label": "cls", "valid": pyshard.Valid()}
+    return pyshard.ShardDataset(image_shards, fields)
