@@ -20,12 +20,14 @@ MOST_WORKERS = 256
 _ROWS = 64  # One for each consumer: ranks that are forked or spawned share the table.
 _RECENT = 8
 _TICKET_BITS = 32
+_TAGS = 256
 
 # The words of a row.
 _OWNER, _CHOSEN, _OFFSET, _SAVED_TICKET, _SAVED_EPOCH, _SAVED_POSITION, _LAST_WORKERS = range(7)
 _TICKETS = 7
-_CLAIMED = _TICKETS + _RECENT  # By worker: its latest ticket.
-_VOTES = _CLAIMED + MOST_WORKERS
+_EPOCHS = _TICKETS + _RECENT  # By recent ticket: its epoch, above a tag that names the ticket.
+_CLAIMED = _EPOCHS + _RECENT  # By worker, in half words: the recent tickets that it has claimed.
+_VOTES = _CLAIMED + MOST_WORKERS * _RECENT // 2
 _WORDS = _VOTES + MOST_WORKERS
 
 
@@ -53,7 +55,7 @@ class Board:
         self._row()[_CHOSEN] = epoch + 1
 
     def next_ticket(self) -> int:
-        return int(_numbers(self._row()[_TICKETS:_CLAIMED]).max()) + 1
+        return int(_numbers(self._row()[_TICKETS:_EPOCHS]).max()) + 1
 
     def claim(self) -> int:
         """The ticket of the pass that the caller begins. All its workers get the same."""
@@ -63,17 +65,26 @@ class Board:
         # The base seed tells passes apart when workers are new, and the count when they persist.
         base_seed = worker.seed - number if worker else 0
         key = hash((base_seed, self._passes, workers)) & 0x3FFFFFFF | 1
+        claimed = row[_CLAIMED:_VOTES].view(np.uint32).reshape(MOST_WORKERS, _RECENT)[number]
         while True:
-            words = row[_TICKETS:_CLAIMED].copy()
-            numbers = _numbers(words)
-            ours = numbers[(words >> _TICKET_BITS == key) & (numbers > row[_CLAIMED + number])]
+            words = row[_TICKETS:_EPOCHS].copy()
+            numbers, alike = _numbers(words), words >> _TICKET_BITS == key
+            # Keys repeat when torch is seeded again, and passes with other keys may overlap ours.
+            ours = numbers[alike & (numbers > numbers[alike & (numbers == claimed)].max(initial=0))]
             ticket = int(ours.max() if len(ours) else numbers.max() + 1)
             place = ticket % _RECENT
             if len(ours) or _core.compare_exchange(
                 row, _TICKETS + place, int(words[place]), key << _TICKET_BITS | ticket
             ):
-                row[_CLAIMED + number], row[_LAST_WORKERS] = ticket, workers
+                claimed[place], row[_LAST_WORKERS] = ticket, workers
                 return ticket
+
+    def agree(self, ticket: int, epoch: int) -> int:
+        """The epoch that the first worker to ask proposed for `ticket`."""
+        row, place, tag = self._row(), _EPOCHS + ticket % _RECENT, ticket % (_TAGS - 1) + 1
+        while (word := int(row[place])) % _TAGS != tag:
+            _core.compare_exchange(row, place, word, epoch * _TAGS + tag)
+        return word // _TAGS
 
     def workers_had_last_pass(self) -> bool:
         return bool(self._row()[_LAST_WORKERS])

@@ -1,7 +1,7 @@
 """Which epoch the next pass is, and how far the latest one has come."""
 
 from pyshard import _checks
-from pyshard._order import Order, Place
+from pyshard._order import LAST_EPOCH, Order, Place
 
 
 class Epochs:
@@ -15,7 +15,7 @@ class Epochs:
         self._current: Pass | None = None
 
     def choose(self, epoch: int) -> None:
-        self._chosen = _checks.integer("epoch", epoch, 0)
+        self._chosen = _checks.integer("epoch", epoch, 0, LAST_EPOCH)
         if self._current is not None and self._current.place.epoch != self._chosen:
             self._current = None
 

@@ -1,6 +1,6 @@
 """The iterable dataset, for the standard DataLoader."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from torch.utils.data import IterableDataset, get_worker_info
@@ -11,7 +11,7 @@ from pyshard._board import MOST_WORKERS, Board
 from pyshard._cpus import default_threads
 from pyshard._dataset import ShardDataset, require_native_access
 from pyshard._memory import PooledMemory
-from pyshard._order import Order, Place
+from pyshard._order import LAST_EPOCH, Order, Place
 from pyshard._picks import picks_from
 from pyshard._prefetch import Prefetcher
 
@@ -77,7 +77,7 @@ class IterableShardDataset(IterableDataset[Any]):
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch, also for persistent workers. Until then, each pass is the next."""
-        self._board.choose(epoch := _checks.integer("epoch", epoch, 0))
+        self._board.choose(epoch := _checks.integer("epoch", epoch, 0, LAST_EPOCH))
         if self._cursor is not None and self._cursor.place.epoch != epoch:
             self._cursor = None
 
@@ -123,7 +123,8 @@ class IterableShardDataset(IterableDataset[Any]):
             return self._samples(self._cursor, worker.num_workers)
         self._cursor = loaded
         self._board.anchor(ticket, loaded.place.epoch)
-        self._board.vote(worker.id, loaded.place.epoch + self._order.is_end(loaded.place))
+        done = loaded.turn >= self._order.share(loaded.place).steps
+        self._board.vote(worker.id, loaded.place.epoch + done)
         return self._resume_worker(ticket, loaded, worker.id, worker.num_workers)
 
     def _start_of(self, ticket: int, roll_over: bool) -> Place:
@@ -135,10 +136,11 @@ class IterableShardDataset(IterableDataset[Any]):
         return saved
 
     def _begin(self, ticket: int) -> Place:
-        place = self._start_of(ticket, True)
-        if self._board.saved_for(ticket) is not None:
-            self._board.anchor(ticket, place.epoch)
-        return place
+        # Workers start at different times, and the board may change in between.
+        epoch = self._board.agree(ticket, self._start_of(ticket, True).epoch)
+        if (saved := self._board.saved_for(ticket)) is not None:
+            self._board.anchor(ticket, epoch)
+        return saved if saved is not None and saved.epoch == epoch else Place(epoch, 0)
 
     def _pass_here(self) -> Iterator[Any]:
         yield from self._samples(_Cursor(self._begin(self._board.claim()), 0), 1)
@@ -149,17 +151,20 @@ class IterableShardDataset(IterableDataset[Any]):
         A worker's state shows when it is done with an epoch, but not whether the others are.
         """
         agreed, chosen = self._board.lowest_vote(workers), self._board.chosen
-        epoch = agreed if chosen is None else chosen
+        epoch = self._board.agree(ticket, agreed if chosen is None else chosen)
         if epoch == own.place.epoch:
             self._board.anchor(ticket, epoch)
+        elif agreed > own.place.epoch:  # The DataLoader goes on asking its workers in turn.
+            own = _Cursor(Place(epoch, 0), own.turn - self._order.share(own.place).steps)
         else:
-            own = _Cursor(Place(epoch, 0), own.turn if agreed > own.place.epoch else worker)
-        yield from self._samples(own, workers)
+            own = _Cursor(Place(epoch, 0), worker)
         # After a finished state, StatefulDataLoader may start a pass, prefetch, and throw it away.
         # So a pass that went on to the next epoch counts only at its end.
-        self._board.anchor(ticket, epoch)
+        yield from self._samples(own, workers, lambda: self._board.anchor(ticket, epoch))
 
-    def _samples(self, start: _Cursor, workers: int) -> Iterator[Any]:
+    def _samples(
+        self, start: _Cursor, workers: int, at_last_step: Callable[[], None] = lambda: None
+    ) -> Iterator[Any]:
         self._order.warn_if_empty()
         self._order.warn_if_split_again("IterableShardDataset")
         self._cursor = start
@@ -176,6 +181,8 @@ class IterableShardDataset(IterableDataset[Any]):
         )
         try:
             for step in steps:
+                if step == share.steps - 1:
+                    at_last_step()
                 made = prefetcher.take()
                 if made.error is not None:
                     raise made.error

@@ -13,6 +13,7 @@ from pyshard import _checks, _core
 from pyshard._errors import warn
 
 STATE_VERSION = 1
+LAST_EPOCH = 2**53
 
 
 class Place(NamedTuple):
@@ -125,16 +126,20 @@ class Order:
                     f"the state was saved with {name}={state[name]!r}, not {mine[name]!r}; "
                     "use the same value, or start a new epoch without the state"
                 )
-        return Place(
-            _checks.integer("the state's epoch", state["epoch"], 0),
+        _checks.integer("the state's global_batch_size", state["global_batch_size"], 1)
+        place = Place(
+            _checks.integer("the state's epoch", state["epoch"], 0, LAST_EPOCH),
             _checks.integer("the state's position", state["position"], 0, self._epoch_size()),
         )
+        # A finished epoch stays finished, even if its dropped tail would now fill a batch.
+        if self._was_end(state) and not self.is_end(place):
+            return Place(place.epoch, self._epoch_size())
+        return place
 
     def batch_size_change(self, state: Mapping[str, Any]) -> str | None:
         """Describe it, if the global batch size changes in the middle of the state's epoch."""
         before, now = state["global_batch_size"], self.global_batch_size()
-        left = self._epoch_size() - state["position"]
-        if before == now or state["position"] == 0 or left < (before if state["drop_last"] else 1):
+        if before == now or state["position"] == 0 or self._was_end(state):
             return None
         return f"the global batch size changes from {before} to {now} in mid-epoch"
 
@@ -159,6 +164,10 @@ class Order:
                 )
                 return
             frame = frame.f_back
+
+    def _was_end(self, state: Mapping[str, Any]) -> bool:
+        smallest_step = state["global_batch_size"] if state["drop_last"] else 1
+        return bool(state["position"] and self._epoch_size() - state["position"] < smallest_step)
 
     def _epoch_size(self) -> int:
         return self.samples_per_epoch or len(self.dataset)
