@@ -38,11 +38,13 @@ else:
 class _TrainingLoader(Loader):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._order.place_of(state)
-        if change := self._order.batch_size_change(state):
+        before, now = state["global_batch_size"], self._order.global_batch_size()
+        # Also at an epoch's last step: Lightning would carry its count over into the next epoch.
+        if before != now and state["position"] > 0:
             raise ValueError(
-                f"{change}, and Lightning counts steps, not samples. Choose batch_size so that "
-                f"batch_size x ranks is {state['global_batch_size']}, or resume from the end of an "
-                "epoch"
+                f"the global batch size changes from {before} to {now}, and Lightning counts "
+                f"steps, not samples. Choose batch_size so that batch_size x ranks is {before}, "
+                "or resume, without max_steps, from a checkpoint saved after an epoch had ended"
             )
         super().load_state_dict(state)
 
