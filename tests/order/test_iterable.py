@@ -6,10 +6,10 @@ import pickle
 
 import pytest
 import torch
+from ordering import epochs, labels, make, numbered, take
 from torch.utils.data import DataLoader
 
 import pyshard
-from ordering import epochs, labels, make, numbered, take
 from shards import same
 
 

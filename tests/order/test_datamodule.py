@@ -1,0 +1,172 @@
+"""ShardDataModule and the standard DataLoader under Lightning's Trainer, on one rank."""
+
+import json
+import pickle
+
+import pytest
+from lightning_parts import progress_bar, recorder, trainer
+from ordering import LABELS, epochs, flat, labels, make, numbered
+
+import pyshard
+from pyshard import transforms as T
+from shards import numbered_shards, same
+
+ShardDataModule = pytest.importorskip("pyshard.lightning", exc_type=ImportError).ShardDataModule
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:You defined a `validation_step`",
+    "ignore:.*does not have many workers",
+    "ignore:Checkpoint directory",
+    "ignore:Be aware that when using `ckpt_path`",
+    "ignore:.*LeafSpec",
+)
+
+
+@pytest.fixture(params=["lightning.pytorch", "pytorch_lightning"])
+def package(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return pytest.importorskip(request.param)
+
+
+@pytest.fixture
+def shards(tmp_path):
+    return numbered_shards(tmp_path, [9, 4, 6, 5, 3])
+
+
+def checkpoints(package, folder, data, **when):
+    """Train for two epochs, and keep every checkpoint."""
+    model = recorder(package)
+    saving = package.callbacks.ModelCheckpoint(folder, "{step}", save_top_k=-1, **when)
+    trainer(package, saving, max_epochs=2).fit(model, data)
+    return model
+
+
+@pytest.mark.parametrize("source", ["split", "counts file", "separate sets"])
+def test_fit_validate_test_and_predict(package, tmp_path, shards, source):
+    counts = tmp_path / "counts.json"
+    counts.write_text(json.dumps(pyshard.ShardDataset(shards).shard_counts()))
+    options = {
+        "split": {"shards": shards, "split": (0.6, 0.2, 0.2)},
+        "counts file": {"shards": counts, "split": (0.6, 0.2, 0.2)},
+        "separate sets": {"shards": shards[:3], "val_shards": shards[3], "test_shards": shards[4]},
+    }[source]
+    data = ShardDataModule(fields=LABELS, batch_size=4, eval_batch_size=2, seed=3, **options)
+    model, bar = recorder(package), progress_bar(package)
+    run = trainer(package, bar, max_epochs=2, num_sanity_val_steps=2)
+    run.fit(model, data)
+    run.validate(model, data)
+    run.test(model, data)
+
+    expected = epochs(pyshard.ShardDataset(shards[:3], LABELS), 4, 2, seed=3)
+    assert same(model.seen["train"], flat(expected))
+    assert bar.shown == [[5, 5], [5, 5]]
+    assert labels(model.seen["val"]) == [[19, 20], [21, 22]] + [[19, 20], [21, 22], [23]] * 3
+    assert labels(model.seen["test"]) == labels(run.predict(model, data)) == [[24, 25], [26]]
+
+
+def test_training_needs_no_other_set(package, shards):
+    data, model = ShardDataModule(shards, LABELS, batch_size=27), recorder(package)
+    run = trainer(package, max_epochs=1)
+    run.fit(model, data)
+    assert list(model.seen) == ["train"]
+    assert labels(run.predict(model, data)) == [list(range(27))]
+    with pytest.raises(ValueError, match="there is no test set; give test_shards="):
+        run.test(model, data)
+
+
+@pytest.mark.parametrize(
+    "hook", ["on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer"]
+)
+@pytest.mark.filterwarnings("ignore:You have overridden")
+def test_the_models_own_batch_hooks_still_run(package, shards, hook):
+    model = recorder(package)
+    setattr(type(model), hook, lambda self, batch, *_: {"label": batch["label"][:1]})
+    data = ShardDataModule(shards, LABELS, batch_size=9, shuffle=False)
+    trainer(package, max_epochs=1).fit(model, data)
+    assert labels(model.seen["train"]) == [[0], [9], [18]]
+
+
+@pytest.mark.parametrize(
+    ("when", "steps"), [({"every_n_train_steps": 1}, range(1, 6)), ({}, [3])], ids=["step", "epoch"]
+)
+def test_ckpt_path_resumes_from_every_step(package, tmp_path, image_shards, when, steps):
+    def data():
+        fields = {"image": pyshard.Image(transform=[T.RandomResizedCrop(8)]), "label": "cls"}
+        options = {"eval_fields": LABELS, "split": (0.7, 0.3), "batch_size": 10}
+        return ShardDataModule(image_shards, fields, **options)
+
+    whole = checkpoints(package, tmp_path, data(), **when)
+    assert len(whole.seen["train"]) == 6
+    for step in steps:
+        model, run = recorder(package), trainer(package, max_epochs=2)
+        run.fit(model, data(), ckpt_path=tmp_path / f"step={step}.ckpt")
+        assert same(model.seen["train"], whole.seen["train"][step:]), step
+        assert (run.global_step, model.weight) == (6, whole.weight)
+        assert len(model.seen["val"]) >= (4 if step < 3 else 2)
+
+
+def test_the_global_batch_may_change_only_between_epochs(package, tmp_path, shards):
+    def data(batch_size):
+        return ShardDataModule(shards, LABELS, batch_size=batch_size, drop_last=True)
+
+    checkpoints(package, tmp_path / "steps", data(8), every_n_train_steps=1)
+    for path in (tmp_path / "steps/step=2.ckpt", tmp_path / "steps/step=3.ckpt"):
+        with pytest.raises(ValueError, match="global batch size changes from 8 to 2"):
+            trainer(package, max_epochs=2).fit(recorder(package), data(2), ckpt_path=path)
+    checkpoints(package, tmp_path, data(8))
+    for size in (2, 12):
+        model = recorder(package)
+        trainer(package, max_epochs=2).fit(model, data(size), ckpt_path=tmp_path / "step=3.ckpt")
+        assert same(model.seen["train"], epochs(data(2).train_dataset, size, 2, drop_last=True)[1])
+
+
+@pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:Your `IterableDataset`")
+@pytest.mark.parametrize("package", ["lightning.pytorch"], indirect=True)
+@pytest.mark.parametrize(
+    ("way", "drop_last"), [("iterable", True), ("iterable", False), ("sampler", False)]
+)
+def test_a_standard_dataloader_is_validated_every_epoch(package, tmp_path, way, drop_last):
+    dataset, model = numbered(tmp_path, [46]), recorder(package)
+    loader, _ = make(way, dataset, 8, workers=3, drop_last=drop_last)
+    trainer(package, max_epochs=2).fit(model, loader, pyshard.Loader(dataset, 46))
+    assert same(model.seen["train"], flat(epochs(dataset, 8, 2, drop_last=drop_last)))
+    assert len(model.seen["val"]) == 2
+
+
+def test_training_options_leave_evaluation_whole_and_in_order(shards):
+    options = {"drop_last": True, "samples_per_epoch": 9, "num_workers": 1, "collate_fn": len}
+    data = ShardDataModule(shards, LABELS, batch_size=4, split=(0.6, 0.4), **options)
+    data = pickle.loads(pickle.dumps(data))
+    assert list(data.train_dataloader()) == [4, 4]
+    assert list(data.val_dataloader()) == list(data.predict_dataloader()) == [4, 4]
+    assert list(data.val_dataloader().sampler) == list(range(8))
+
+
+def test_a_grown_shard_moves_nothing_between_the_sets(tmp_path):
+    def shard_names(sizes):
+        paths = numbered_shards(tmp_path, sizes)
+        data = ShardDataModule(paths, LABELS, batch_size=1, split=(0.5, 0.5))
+        return [path.name for path in paths if data.val_dataset.shard_counts()[str(path)]]
+
+    assert shard_names([2, 2, 2, 2]) == shard_names([50, 2, 2, 2]) == ["0002.tar", "0003.tar"]
+
+
+def test_random_images_in_evaluation_are_warned_about(image_shards):
+    fields = {"image": pyshard.Image(transform=[T.RandomResizedCrop(8)])}
+    data = ShardDataModule(image_shards, fields, batch_size=4, split=(0.7, 0.3))
+    with pytest.warns(UserWarning, match="give eval_fields="):
+        data.val_dataloader()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"split": (0.5, 0.4)}, "must add up to 1"),
+        ({"split": (1.0,)}, "split must be like"),
+        ({"split": (0.5, 0.5), "val_shards": "val.tar"}, "both give a val set"),
+        ({"eval_batch_size": 0}, "eval_batch_size must be at least 1"),
+    ],
+)
+def test_bad_options_are_refused_at_once(options, message):
+    with pytest.raises(ValueError, match=message):
+        ShardDataModule("train.tar", LABELS, batch_size=4, **options)
