@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from pyshard._fields import ABSENT
-from pyshard._memory import Memory, rebuild
+from pyshard._memory import Memory, is_batch_buffer, rebuild
 
 
 def collate(samples: Sequence[Any], *, as_list: Collection[str | int] = ()) -> Any:
@@ -151,10 +151,7 @@ def _their_buffer(values: Sequence[torch.Tensor]) -> torch.Tensor | None:
     storage = first.untyped_storage()
     start, size, strides = storage.data_ptr(), first.nbytes, first.stride()
     dense = first.is_contiguous() or (first.dim() == 3 and first.permute(1, 2, 0).is_contiguous())
-    if not dense or storage.nbytes() != size * len(values):
-        return None
-    # A lone tensor that is no view may be one that the user's dataset keeps.
-    if len(values) == 1 and first._base is None:
+    if not dense or not is_batch_buffer(storage) or storage.nbytes() != size * len(values):
         return None
     for row, value in enumerate(values):
         if value.data_ptr() != start + row * size or value.stride() != strides:

@@ -21,6 +21,7 @@ from pyshard._part import Part
 from pyshard._picks import picks_at
 from pyshard._schema import Fields, Schema
 from pyshard._views import Ints, Picked, Whole
+from pyshard.transforms._step import Step
 
 
 class ShardDataset(Dataset[Any]):
@@ -55,10 +56,10 @@ class ShardDataset(Dataset[Any]):
         cache_dir: PathLike | None = None,
         num_threads: int | None = None,
     ) -> None:
-        if isinstance(transform, (list, tuple)):
+        if isinstance(transform, (list, tuple, Step)):
             raise TypeError(
                 "transform is one callable over the whole sample; "
-                "a list of image steps belongs in pyshard.Image(transform=...)"
+                "an image transform belongs in pyshard.Image(transform=...)"
             )
         _checks.optional_callable("transform", transform)
         _checks.choice("on_missing", on_missing, ("raise", "drop"))
@@ -92,7 +93,7 @@ class ShardDataset(Dataset[Any]):
         if isinstance(index, slice):
             index = range(len(self))[index]
         if (
-            isinstance(index, str)
+            isinstance(index, (str, bytes))
             or not isinstance(index, Iterable)
             or getattr(index, "ndim", 1) == 0
         ):

@@ -40,7 +40,7 @@ class Memory:
             batch = flat.view(size, height, width, channels).permute(0, 3, 1, 2)
         else:
             batch = flat.view(tuple(shape))
-        return batch, memory.reshape(shape[0], -1)
+        return _marked(batch), memory.reshape(shape[0], -1)
 
     def _flat(self, key: Hashable, size: int, dtype: torch.dtype) -> tuple[torch.Tensor, Bytes]:
         flat = torch.empty(0, dtype=dtype, device="cpu")
@@ -89,7 +89,8 @@ class PinnedMemory(Memory):
             batch = torch.empty(
                 tuple(shape), dtype=dtype, device="cpu", memory_format=layout, pin_memory=True
             )
-        return batch, _bytes_of(batch.as_strided((batch.numel(),), (1,))).reshape(shape[0], -1)
+        flat = batch.as_strided((batch.numel(),), (1,))
+        return _marked(batch), _bytes_of(flat).reshape(shape[0], -1)
 
     def pin(self, value: Any) -> Any:
         """Pin the tensors in a batch that are not pinned yet."""
@@ -118,6 +119,16 @@ def rebuild(like: Sequence[Any], items: list[Any]) -> Any:
     if hasattr(like, "_fields"):
         return type(like)(*items)
     return tuple(items) if isinstance(like, tuple) else items
+
+
+def is_batch_buffer(storage: torch.UntypedStorage) -> bool:
+    """Whether a Memory made it. Other storage may be something that a user's dataset keeps."""
+    return hasattr(storage, "_pyshard_batch")
+
+
+def _marked(batch: torch.Tensor) -> torch.Tensor:
+    batch.untyped_storage()._pyshard_batch = True  # type: ignore[attr-defined]
+    return batch
 
 
 def _bytes_of(flat: torch.Tensor) -> Bytes:

@@ -70,6 +70,8 @@ def _is_ours(step: object) -> bool:
 def _flatten(transform: Any) -> Iterator[Any]:
     if type(transform) is Compose:
         transform = transform.transforms
+    if isinstance(transform, type):
+        raise TypeError(f"a step must be an instance: write {transform.__name__}()")
     if callable(transform):
         yield transform
     elif isinstance(transform, Sequence) and not isinstance(transform, (str, bytes)):

@@ -1,0 +1,196 @@
+"""The cached index: reuse, changed shards, damage, and many processes at once."""
+
+import os
+import pickle
+import socket
+import threading
+from pathlib import Path
+
+import pytest
+
+from pyshard import Loader, ShardDataset, ShardError, _core
+from pyshard._index.cache import Claims, digest
+from shards import numbered_shards, run_script, write_tar
+
+
+@pytest.fixture
+def cache():
+    return Path(os.environ["PYSHARD_CACHE_DIR"])
+
+
+@pytest.fixture
+def scanned(monkeypatch):
+    """The names of the shards that get scanned."""
+    names, scan_job = [], _core.ScanJob
+
+    def record(paths):
+        names.extend(os.path.basename(path).decode() for path in paths)
+        return scan_job(paths)
+
+    monkeypatch.setattr(_core, "ScanJob", record)
+    return names
+
+
+def labels(shards, **options):
+    return ShardDataset(shards, ("cls",), **options)[:][0].tolist()
+
+
+def test_each_shard_is_scanned_once(tmp_path, scanned):
+    paths = numbered_shards(tmp_path, [2] * 40)
+    assert labels(paths[:39]) == list(range(78))
+    assert len(scanned) == 39
+    assert labels(paths[38:36:-1]) == [76, 77, 74, 75]
+    assert labels(paths) == list(range(80))
+    assert scanned[39:] == ["0039.tar"]
+
+
+def test_cache_dir_wins_over_the_environment(tmp_path, cache):
+    labels(numbered_shards(tmp_path, [1]), cache_dir=tmp_path / "mine")
+    assert list((tmp_path / "mine").rglob("*.idx"))
+    assert not list(cache.iterdir())
+
+
+def test_shards_indexed_one_by_one_are_merged(tmp_path, scanned):
+    paths = numbered_shards(tmp_path, [1] * 32)
+    for path in paths:
+        labels(path)
+    dataset = ShardDataset(paths, ("cls",))
+    assert dataset[:][0].tolist() == list(range(32))
+    assert len(scanned) == 32
+    assert len({entry.segment for entry in dataset._contents.parts[0].index.opened.entries}) == 2
+
+
+def test_the_index_is_small(tmp_path, cache):
+    members = {f"{n:09}.{f}": bytes(size) for n in range(500) for f, size in SIZES.items()}
+    ShardDataset(write_tar(tmp_path / "a.tar", members))
+    assert sum(path.stat().st_size for path in cache.rglob("*.idx")) <= 48 * 500
+
+
+SIZES = {"jpg": 20000, "json": 700, "txt": 200}
+
+
+def test_a_shard_replaced_in_place_is_indexed_again(tmp_path, cache):
+    path = write_tar(tmp_path / "a.tar", {"a.cls": "1"})
+    before, old = path.stat(), ShardDataset(path)
+    write_tar(path, {"b.cls": "2"})
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))  # The size is the same too.
+    assert ShardDataset(path)[0] == {"__key__": "b", "cls": 2}
+    assert len(list(cache.rglob("*.idx"))) == 1
+    with pytest.raises(ShardError, match=r"a\.tar: sample 'a'.*has changed"):
+        old[0]
+
+
+@pytest.mark.parametrize("change", ["cut", "rewritten", "removed"])
+def test_a_shard_that_changes_during_an_epoch_raises(tmp_path, change):
+    paths = numbered_shards(tmp_path, [40, 40])
+    batches = iter(Loader(ShardDataset(paths, ("cls",), on_error="replace"), 4))
+    next(batches)
+    if change == "cut":
+        os.truncate(paths[1], 3000)
+    elif change == "rewritten":
+        paths[1].write_bytes(paths[0].read_bytes())
+    else:
+        paths[1].unlink()
+    with pytest.raises(ShardError, match=r"0001\.tar: sample '00004") as caught:
+        list(batches)
+    assert isinstance(caught.value, FileNotFoundError) == (change == "removed")
+
+
+def test_a_damaged_index_is_rebuilt(tmp_path, cache):
+    paths = numbered_shards(tmp_path, [3, 4])
+    labels(paths)
+    (segment,) = cache.rglob("*.idx")
+    good = segment.read_bytes()
+    flips = [good[:i] + bytes([good[i] ^ 0x10]) + good[i + 1 :] for i in range(0, len(good), 7)]
+    for bad in [b"", good[:-1], good + b"x", *flips]:
+        segment.unlink()
+        segment.write_bytes(bad)
+        assert labels(paths) == list(range(7))
+        labels(paths)
+        assert segment.read_bytes() == good
+
+
+def test_a_damaged_manifest_is_ignored(tmp_path, cache, scanned):
+    paths = numbered_shards(tmp_path, [3])
+    labels(paths)
+    (manifest,) = cache.rglob("*.json")
+    for text in ("", "[1]", '["gone.idx"]', "7"):
+        manifest.write_text(text)
+        assert labels(paths) == [0, 1, 2]
+    assert len(scanned) == 1
+
+
+def test_with_nowhere_to_write_it_lives_in_memory(tmp_path):
+    paths = numbered_shards(tmp_path, [3])
+    with pytest.warns(UserWarning, match="lives in memory"):
+        assert labels(paths, cache_dir=paths[0] / "below-a-file") == [0, 1, 2]
+
+
+def test_a_pickle_carries_paths_not_tables(tmp_path):
+    dataset = ShardDataset(numbered_shards(tmp_path, [3000]), ("cls",))
+    dataset["000007"]
+    pickled = pickle.dumps(dataset)
+    assert len(pickled) < 2000
+    assert pickle.loads(pickled)[2999] == (2999,)
+    numbered_shards(tmp_path, [5])
+    with pytest.raises(ShardError, match="changed since the dataset was made"):
+        pickle.loads(pickled)[0]
+
+
+def marker_of(cache, paths):
+    marker = cache / "index-v1" / "claims" / digest(paths)
+    marker.parent.mkdir(parents=True)
+    return marker
+
+
+def test_a_live_claim_is_waited_for(tmp_path, cache, scanned):
+    paths = numbered_shards(tmp_path, [2])
+    labels(paths, cache_dir=tmp_path / "other")
+    marker = marker_of(cache, paths)
+    marker.write_text(f"{socket.gethostname()} {os.getpid()}")
+
+    def finish():
+        (segment,) = (tmp_path / "other").rglob("*.idx")
+        segment.rename(cache / "index-v1" / segment.name)
+        marker.unlink()
+
+    threading.Timer(0.3, finish).start()
+    assert labels(paths) == [0, 1]
+    assert len(scanned) == 1
+
+
+def test_a_claim_from_a_dead_node_expires(tmp_path, cache, monkeypatch):
+    monkeypatch.setattr(Claims, "EXPIRY_SECONDS", 0.2)
+    paths = numbered_shards(tmp_path, [2])
+    marker_of(cache, paths).write_text("another-node 1")
+    assert labels(paths) == [0, 1]
+
+
+def test_eight_processes_open_a_cold_dataset(tmp_path, cache):
+    """One is killed while it holds a claim, and one finds the disk full."""
+    numbered_shards(tmp_path / "data", [5] * 160)
+    (tmp_path / "data").chmod(0o555)
+    script = """
+        import multiprocessing, os, resource, signal, warnings
+        from pyshard import ShardDataset, _core
+
+        def open_dataset(number, results):
+            if number == 0:
+                _core.ScanJob = lambda paths: os.kill(os.getpid(), signal.SIGKILL)
+            if number == 1:
+                warnings.simplefilter("ignore")
+                resource.setrlimit(resource.RLIMIT_FSIZE, (300, 300))
+            results.put(ShardDataset("data", ("cls",))[:][0].tolist() == list(range(800)))
+
+        fork = multiprocessing.get_context("fork")
+        results = fork.Queue()
+        children = [fork.Process(target=open_dataset, args=(n, results)) for n in range(8)]
+        children[0].start()
+        children[0].join()
+        for child in children[1:]:
+            child.start()
+        print(children[0].exitcode, [results.get(timeout=60) for _ in children[1:]])
+    """
+    assert run_script(script, cwd=tmp_path).stdout.strip() == f"-9 {[True] * 7}"
+    assert not list(cache.rglob("*.part"))
+    assert labels(tmp_path / "data") == list(range(800))

@@ -1,0 +1,115 @@
+"""Every way of naming shards."""
+
+import json
+import os
+
+import pytest
+
+from pyshard import ShardDataset, ShardError
+from shards import numbered_shards, write_tar
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    numbered_shards(tmp_path / "data", [1, 1, 1])
+    for other in ("0000.parquet", "0000_stats.json", "._0000.tar"):
+        (tmp_path / "data" / other).write_text("no tar")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    return tmp_path / "data"
+
+
+def labels(shards):
+    return ShardDataset(shards, ("cls",))[:][0].tolist()
+
+
+@pytest.mark.parametrize(
+    ("shards", "expected"),
+    [
+        ("data/0001.tar", [1]),
+        ("data", [0, 1, 2]),
+        ("~/data/", [0, 1, 2]),
+        ("data/*", [0, 1, 2]),
+        ("**/000[12].tar", [1, 2]),
+        ("data/{0000..0002}.tar", [0, 1, 2]),
+        ("data/000{2,0}.tar", [2, 0]),
+        ("data/0002.tar::data/{0000..0001}.tar", [2, 0, 1]),
+        (["data/0001.tar", "data/../data/000[0].tar"], [1, 0]),
+    ],
+)
+def test_patterns(folder, shards, expected):
+    assert labels(shards) == expected
+
+
+def test_paths_urls_and_generators(folder):
+    assert labels(folder) == [0, 1, 2]
+    assert labels((folder / "0002.tar").as_uri()) == [2]
+    assert labels(folder / f"000{n}.tar" for n in (1, 0)) == [1, 0]
+
+
+def test_a_file_whose_name_looks_like_a_pattern(tmp_path):
+    assert labels(write_tar(tmp_path / "a{1,2}[x]::\udcff.tar", {"a.cls": "7"})) == [7]
+
+
+def test_the_dataset_outlives_a_change_of_folder(folder):
+    dataset = ShardDataset("data", ("cls",))
+    os.chdir(folder)
+    assert dataset[2] == (2,)
+
+
+@pytest.mark.parametrize(
+    "shards", ["data/0009.tar", "data/*.tgz", "data/{0002..0003}.tar", "x.json"]
+)
+def test_no_match_names_the_pattern(folder, shards):
+    with pytest.raises(FileNotFoundError, match=r"0009\.tar|\*\.tgz|0003\.tar|x\.json") as caught:
+        ShardDataset(shards)
+    assert isinstance(caught.value, ShardError)
+
+
+@pytest.mark.parametrize(
+    ("shards", "cause"),
+    [
+        (".", r"holds no tar.*\*\*"),
+        ([], "empty"),
+        ("", "empty"),
+        ("data/{0..99999999999}.tar", "limit of 1000000 shards"),
+        ("data/{0..999}{0..999}{0..999}.tar", "limit of 1000000 shards"),
+        ("data/{0..1.tar", "unbalanced"),
+        ("pipe:touch made", "pipe: shards are not supported"),
+        ("data/0000_stats.json", "JSON"),
+    ],
+)
+def test_wrong_names(folder, shards, cause):
+    with pytest.raises(ShardError, match=cause):
+        ShardDataset(shards)
+
+
+def test_a_named_pipe_does_not_block(tmp_path):
+    os.mkfifo(tmp_path / "a.tar")
+    with pytest.raises(ShardError, match="regular file"):
+        ShardDataset(tmp_path / "a.tar")
+
+
+def test_a_shard_listed_twice_warns(folder):
+    with pytest.warns(UserWarning, match="listed 2 times"):
+        assert labels(["data/0001.tar", "data/0001.tar"]) == [1, 1]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_counts_file_lists_the_shards(folder, encoding):
+    counts = {str(folder / "0002.tar"): 1, "0000.tar": "1", "data/0001.tar": 1.0}
+    (folder / "counts.json").write_text(json.dumps(counts), encoding)
+    assert labels("data/counts.json") == [2, 0, 1]
+
+
+def test_a_wrong_count_warns(folder):
+    (folder / "counts.json").write_text('{"0000.tar": 5}')
+    with pytest.warns(UserWarning, match="says 5 samples, but it has 1"):
+        assert labels("data/counts.json") == [0]
+
+
+@pytest.mark.parametrize("text", ["[]", "{}", '{"0000.tar": null}', '{"a.tar": 1, "a.tar": 1}'])
+def test_a_json_file_that_is_no_counts_file(folder, text):
+    (folder / "counts.json").write_text(text)
+    with pytest.raises(ShardError, match=r"counts\.json"):
+        ShardDataset("data/counts.json")
