@@ -14,8 +14,8 @@ set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)
 option(PYSHARD_WERROR "Make warnings errors" OFF)
 option(PYSHARD_TESTS "Build the C++ tests and fuzzers in place of the Python module" OFF)
 
-# Contracting a * b + c would make pixels depend on the CPU.
-add_compile_options(-Wall -Wextra -ffp-contract=off $<$<BOOL:${PYSHARD_WERROR}>:-Werror>)
+# Contracting a * b + c would make pixels depend on the CPU. Trapping would keep loops scalar.
+add_compile_options(-Wall -Wextra -ffp-contract=off -fno-trapping-math $<$<BOOL:${PYSHARD_WERROR}>:-Werror>)
 
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS csrc/*.cpp)
 list(FILTER core_sources EXCLUDE REGEX "/csrc/(bindings/.*|image/codecs/(jpeg|png|webp)\\.cpp)$")

@@ -4,7 +4,6 @@ import logging
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 
 from pyshard import _core
 from pyshard._collate import collate_into, stack
@@ -13,7 +12,7 @@ from pyshard._fields import ABSENT
 from pyshard._image import Image
 from pyshard._memory import Memory
 from pyshard._picks import Picks
-from pyshard._reading import IN_SLOT, Column, Reading
+from pyshard._reading import Column, Reading
 
 if TYPE_CHECKING:
     from pyshard._contents import Contents
@@ -44,14 +43,9 @@ class Batch:
         self._threads = threads
         self._transformed: dict[int, Any] = {}
         size = len(picks.indices)
-        self._columns = [Column([None] * size) for _ in contents.schema.fields]
-        for number, slot in enumerate(contents.slot_shapes):
-            if slot is not None:
-                column = self._columns[number]
-                shape = (size, *slot.shape)
-                column.slots, column.slot_bytes = memory.empty(
-                    number, shape, slot.dtype, slot.channels_last
-                )
+        self._columns = [
+            Column(number, size, shape, memory) for number, shape in enumerate(contents.slot_shapes)
+        ]
         self._readings = [
             Reading(part, samples, rows, picks, self._columns)
             for part, samples, rows in contents.locate(picks.indices)
@@ -78,13 +72,13 @@ class Batch:
         schema = self._contents.schema
         batch: list[Any] = []
         for (name, field), column in zip(schema.fields.items(), self._columns, strict=True):
-            if all(value is IN_SLOT for value in column.values):
-                batch.append(column.slots)
+            if (whole := column.whole()) is not None:
+                batch.append(whole)
             elif field._batches_as_list and all(value is not ABSENT for value in column.values):
                 batch.append(column.values)
             else:
                 channels_last = isinstance(field, Image) and field._channels_last
-                batch.append(stack(self._memory, repr(name), _values(column), channels_last))
+                batch.append(stack(self._memory, repr(name), column.by_sample(), channels_last))
         return schema.pack(batch)
 
     def failures(self) -> dict[int, ShardError]:
@@ -112,7 +106,7 @@ class Batch:
 
     def _samples(self) -> list[Any]:
         pack = self._contents.schema.pack
-        samples = list(map(pack, zip(*map(_values, self._columns), strict=True)))
+        samples = list(map(pack, zip(*map(Column.by_sample, self._columns), strict=True)))
         for row, sample in self._transformed.items():
             samples[row] = sample
         return samples
@@ -137,9 +131,7 @@ class Batch:
             if other.failures():
                 continue
             for mine, theirs in zip(self._columns, other._columns, strict=True):
-                mine.values[row] = theirs.values[0]
-                if mine.slot_bytes is not None and theirs.slot_bytes is not None:
-                    mine.slot_bytes[row] = theirs.slot_bytes[0]
+                mine.copy_first_of(theirs, row)
             if other._transformed:
                 self._transformed[row] = other._transformed[0]
             return
@@ -148,13 +140,6 @@ class Batch:
             failure.shard,
             failure.key,
         ) from failure.__cause__
-
-
-def _values(column: Column) -> list[Any]:
-    if column.slots is None:
-        return column.values
-    rows = zip(column.values, torch.unbind(column.slots), strict=True)
-    return [slot if value is IN_SLOT else value for value, slot in rows]
 
 
 class ReplacementLog:

@@ -252,7 +252,7 @@ class Geometry(Field):
 
     They are the stored height and width; the top, left, height and width of the last native crop,
     in the frame that its step saw; and 1 if the image was flipped. `image_field` is that field's
-    name or, in a tuple, its position.
+    name or, in a tuple, its position. With Views, there is a row for each view.
     """
 
     def __init__(self, image_field: str | int) -> None:

@@ -15,6 +15,7 @@ from pyshard import _checks, _core, _pillow
 from pyshard._errors import warn
 from pyshard._fields import NO_DEFAULT, MemberField, Transform, name_of
 from pyshard.transforms._program import Program
+from pyshard.transforms._step import Compose
 
 EXTENSIONS = (
     *("jpg", "jpeg", "png", "webp", "jfif", "jpe", "gif", "bmp", "tif", "tiff"),
@@ -22,7 +23,7 @@ EXTENSIONS = (
 )
 DEFAULT_MAX_PIXELS = 178_956_970  # Where Pillow refuses too.
 
-Values = tuple[NDArray[np.uint8], int, int]  # What the native steps made, its height and width.
+Values = list[tuple[NDArray[np.uint8], int, int]]  # Each view's bytes, height and width.
 
 
 class Image(MemberField):
@@ -70,9 +71,12 @@ class Image(MemberField):
         self._max_pixels = _checks.integer("max_pixels", max_pixels, 1)
         self._channels_last = _checks.flag("channels_last", channels_last)
 
-        python = self._program.python
-        if _checks.choice("native", native, (None, True, False)) is not False and python:
-            problem = f"the image step {name_of(python[0])} cannot run natively here"
+        python = self._program.first_python_step
+        if (
+            _checks.choice("native", native, (None, True, False)) is not False
+            and python is not None
+        ):
+            problem = f"the image step {name_of(python)} cannot run natively here"
             if native:
                 raise ValueError(f"{problem}; replace it, or leave out native=True")
             warn(
@@ -90,10 +94,7 @@ class Image(MemberField):
 
     def __repr__(self) -> str:
         parts = [] if self._named == EXTENSIONS else [repr(";".join(self._named))]
-        for where, steps in (("native", self._program.native), ("python", self._program.python)):
-            if steps:
-                parts.append(f"{where}=[{', '.join(map(name_of, steps))}]")
-        return f"Image({', '.join(parts)})"
+        return f"Image({', '.join(parts + _where(self._program))})"
 
     def _pipeline(self, stream: int) -> _core.Pipeline:
         options = _core.DecodeOptions(
@@ -106,29 +107,42 @@ class Image(MemberField):
         return self._program.pipeline(options, stream)
 
     def _run(
-        self, pipeline: _core.Pipeline, image: PIL.Image.Image, seed: int, slot: Any
-    ) -> tuple[Values | None, tuple[int, ...]]:
+        self, pipeline: _core.Pipeline, image: PIL.Image.Image, seed: int, slots: tuple[Any, ...]
+    ) -> tuple[Values | bool, list[tuple[int, ...]]]:
         """Run the native steps on an image that Pillow holds."""
         orientation = _pillow.orientation_of(image) if self._exif_orientation else 1
         pixels = _pillow.to_pixels(image, self._mode, self._background)
-        return pipeline.run_on_pixels(pixels, orientation, seed, slot)
+        return pipeline.run_on_pixels(pixels, orientation, seed, slots)
 
     def _finish(self, values: Values) -> Any:
-        """Make a tensor of what the native steps gave, and run the Python steps."""
+        """Make tensors of what the native steps gave, and run the Python steps."""
         program = self._program
-        flat, height, width = values
-        value: Any
-        if program.gives_pil:
-            value = _pillow.from_pixels(flat.reshape(height, width, -1))
-        else:
-            value = torch.from_numpy(flat).view(program.dtype)
+        views: list[Any] = []
+        for output, (flat, height, width) in zip(program.outputs, values, strict=True):
+            if program.gives_pil(output):
+                views.append(_pillow.from_pixels(flat.reshape(height, width, -1)))
+                continue
+            tensor = torch.from_numpy(flat).view(output.dtype)
             if self._channels_last:
-                value = value.view(height, width, -1).permute(2, 0, 1)
+                tensor = tensor.view(height, width, -1).permute(2, 0, 1)
             else:
-                value = value.view(-1, height, width)
-        for step in program.python:
-            value = step(value)
-        return _pillow.tensors_for_images(value)
+                tensor = tensor.view(-1, height, width)
+            for_python = output.python or program.python
+            views.append(output.wrap(tensor) if output.wrap and for_python else tensor)
+        value = views[0]
+        if program.views:
+            value = [Compose(part.python)(v) for part, v in zip(program.views, views, strict=True)]
+        return _pillow.tensors_for_images(Compose(program.python)(value))
+
+
+def _where(program: Program) -> list[str]:
+    """Which steps run where."""
+    native = [name_of(step) for step in program.native]
+    if program.views:
+        views = (f"({', '.join(_where(view))})" for view in program.views)
+        native[-1] += f"[{', '.join(views)}]"
+    places = {"native": native, "python": [name_of(step) for step in program.python]}
+    return [f"{place}=[{', '.join(names)}]" for place, names in places.items() if names]
 
 
 def _colour(value: int | str | Sequence[int]) -> tuple[int, int, int]:

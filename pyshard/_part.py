@@ -10,7 +10,7 @@ import torch
 
 from pyshard import _core
 from pyshard._errors import ShardError
-from pyshard._fields import MemberField, to_bytes
+from pyshard._fields import Field, MemberField, to_bytes
 from pyshard._image import Image
 from pyshard._index.shard_index import ShardIndex
 from pyshard._schema import Schema
@@ -20,8 +20,8 @@ from pyshard._views import Ints
 class SlotShape(NamedTuple):
     """Of an image field whose images are all alike, and are decoded straight into the batch."""
 
-    shape: tuple[int, int, int]
-    dtype: torch.dtype
+    views: tuple[tuple[tuple[int, int, int], torch.dtype], ...]
+    is_list: bool
     channels_last: bool
 
 
@@ -52,19 +52,7 @@ class Part:
 
     @cached_property
     def slot_shapes(self) -> list[SlotShape | None]:
-        shapes: list[SlotShape | None] = []
-        for field, pipeline in zip(self.schema.fields.values(), self.pipelines, strict=True):
-            if (
-                isinstance(field, Image)
-                and not field._program.python
-                and pipeline
-                and pipeline.size
-            ):
-                shape = pipeline.channels, pipeline.size.height, pipeline.size.width
-                shapes.append(SlotShape(shape, field._program.dtype, field._channels_last))
-            else:
-                shapes.append(None)
-        return shapes
+        return list(map(_slot_shape, self.schema.fields.values(), self.pipelines))
 
     @cached_property
     def draws(self) -> bool:
@@ -98,3 +86,14 @@ class Part:
             return np.empty(0, np.int64)
         sources = [list(map(to_bytes, field._sources)) for field in fields]
         return self.index.native.samples_lacking(sources)
+
+
+def _slot_shape(field: Field, pipeline: _core.Pipeline | None) -> SlotShape | None:
+    if not isinstance(field, Image) or not pipeline or field._program.first_python_step is not None:
+        return None
+    views = []
+    for shape, output in zip(pipeline.shapes, field._program.outputs, strict=True):
+        if shape.size is None:
+            return None
+        views.append(((shape.channels, shape.size.height, shape.size.width), output.dtype))
+    return SlotShape(tuple(views), bool(field._program.views), field._channels_last)

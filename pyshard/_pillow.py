@@ -124,6 +124,8 @@ def tensors_for_images(value: Any) -> Any:
     """Replace each PIL image, also inside plain containers, with its tensor."""
     if isinstance(value, PIL.Image.Image):
         return to_tensor(value)
+    if isinstance(value, torch.Tensor) and type(value).__module__.startswith("torchvision."):
+        return value.as_subclass(torch.Tensor)  # As on the native path.
     if type(value) in (list, tuple):
         return type(value)(map(tensors_for_images, value))
     if type(value) is dict:

@@ -2,33 +2,59 @@
 
 import copy
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import PIL.Image
 import torch
-from numpy.typing import NDArray
 
 from pyshard import _core, _decoding, _pillow
 from pyshard._errors import CancelledError, DataError, ShardError, describe
 from pyshard._fields import Geometry, Key, MemberField, Valid, ValueField
 from pyshard._image import Image
-from pyshard._part import Part
+from pyshard._memory import Memory
+from pyshard._part import Part, SlotShape
 from pyshard._picks import Picks
 from pyshard._views import Ints
 
 IN_SLOT = object()
-_NO_GEOMETRY = (0,) * 7
 
 
-@dataclass
 class Column:
-    """One field of a batch. A value that is IN_SLOT is that row of `slots`."""
+    """One field of a batch. A value that is IN_SLOT is that row of `slots`, one for each view."""
 
-    values: list[Any]
-    slots: torch.Tensor | None = None
-    slot_bytes: NDArray[np.uint8] | None = None
+    def __init__(self, number: int, size: int, shape: SlotShape | None, memory: Memory) -> None:
+        self.values: list[Any] = [None] * size
+        self._is_list = shape is not None and shape.is_list
+        made = (
+            [
+                memory.empty((number, view), (size, *dimensions), dtype, shape.channels_last)
+                for view, (dimensions, dtype) in enumerate(shape.views)
+            ]
+            if shape
+            else []
+        )
+        self._slots = [tensor for tensor, _ in made]
+        self.slot_bytes = tuple(memory for _, memory in made)
+
+    def whole(self) -> Any:
+        """The field's batch, if all of it is in the slots; otherwise None."""
+        if not all(value is IN_SLOT for value in self.values):
+            return None
+        return self._slots if self._is_list else self._slots[0]
+
+    def by_sample(self) -> list[Any]:
+        if not self._slots:
+            return self.values
+        rows = zip(self.values, *map(torch.unbind, self._slots), strict=True)
+        return [
+            (views if self._is_list else views[0]) if value is IN_SLOT else value
+            for value, *views in rows
+        ]
+
+    def copy_first_of(self, other: "Column", row: int) -> None:
+        self.values[row] = other.values[0]
+        for mine, theirs in zip(self.slot_bytes, other.slot_bytes, strict=True):
+            mine[row] = theirs[0]
 
 
 class Reading:
@@ -44,7 +70,7 @@ class Reading:
         self._seeds = picks.seeds[rows]
         self._valid = picks.valid[rows]
         self._columns = columns
-        self._geometry: dict[Any, dict[int, tuple[int, ...]]] = {}  # Of images from Pillow.
+        self._geometry: dict[Any, dict[int, list[tuple[int, ...]]]] = {}  # Of images from Pillow.
         self._cancelled = False
         slots = tuple(column.slot_bytes for column in columns)
         self.job = _core.BatchJob(part.plan, samples, self._seeds, rows, slots)
@@ -65,10 +91,7 @@ class Reading:
             elif isinstance(field, ValueField):
                 values = self._values(number, field)
             elif isinstance(field, Geometry):
-                by_pillow = self._geometry.get(field._image_field, {})
-                native = enumerate(self.job.geometry(names.index(field._image_field)))
-                rows = [found or by_pillow.get(i, _NO_GEOMETRY) for i, found in native]
-                values = list(torch.tensor(rows, dtype=torch.int64, device="cpu"))
+                values = self._geometry_of(names.index(field._image_field), field._image_field)
             elif isinstance(field, Key):
                 values = self.part.index.native.keys(self.samples)
             else:
@@ -114,6 +137,17 @@ class Reading:
                 self._fail_member(i, source, error)
         return values
 
+    def _geometry_of(self, number: int, name: Any) -> list[torch.Tensor]:
+        image = self.part.schema.fields[name]
+        assert isinstance(image, Image)
+        by_pillow = self._geometry.get(name, {})
+        unknown = [(0,) * 7] * len(image._program.outputs)
+        rows = [
+            found or by_pillow.get(i, unknown) for i, found in enumerate(self.job.geometry(number))
+        ]
+        table = torch.tensor(rows, dtype=torch.int64, device="cpu")
+        return list(table if image._program.views else table[:, 0])
+
     def _images(self, number: int, name: Any, field: Image, threads: int) -> list[Any]:
         outcomes = self.job.take_outcomes(number)
         if all(outcome is True for outcome in outcomes):
@@ -129,9 +163,8 @@ class Reading:
             try:
                 data = self._unpacked(field, sources[i], outcomes[i])
                 image = field._default if data is None else _pillow.load(data, pipeline)
-                slot = None if slots is None else slots[self.rows[i]]
-                values, geometry[i] = field._run(pipeline, image, int(self._seeds[i]), slot)
-                outcomes[i] = values or True
+                own = tuple(view[self.rows[i]] for view in slots)
+                outcomes[i], geometry[i] = field._run(pipeline, image, int(self._seeds[i]), own)
             except Exception as error:
                 self._fail_member(i, sources[i], error)
 
@@ -152,7 +185,7 @@ class Reading:
                 outcomes[i] = IN_SLOT
             elif outcome is None:
                 outcomes[i] = copy.deepcopy(field._default)
-            elif isinstance(outcome, tuple):
+            elif isinstance(outcome, list):
                 try:
                     outcomes[i] = field._finish(outcome)
                 except Exception as error:

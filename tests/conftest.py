@@ -7,7 +7,7 @@ import torch
 
 import pyshard
 from pyshard import transforms as T
-from shards import numbered_shards, write_tar
+from shards import encode, numbered_shards, write_tar
 
 
 def pytest_runtest_setup(item):
@@ -60,3 +60,15 @@ def augmented(image_shards):
     steps = [T.RandomResizedCrop(96), T.RandomHorizontalFlip(), T.ToTensor()]
     fields = {"image": pyshard.Image(transform=steps), "label": "cls", "valid": pyshard.Valid()}
     return pyshard.ShardDataset(image_shards, fields)
+
+
+@pytest.fixture
+def transformed(dataset_of):
+    """A batch of `count` draws of one image, and their geometry."""
+
+    def make(image, steps, count=1, **options):
+        fields = pyshard.Image(transform=steps, **{"native": True, **options}), pyshard.Geometry(0)
+        dataset = dataset_of({"a.png": encode(image, "PNG", compress_level=0)}, fields)
+        return next(iter(pyshard.Loader(dataset, count, samples_per_epoch=count)))
+
+    return make

@@ -19,11 +19,15 @@ constexpr uint64_t mix(uint64_t x) {
   return x ^ (x >> 31);
 }
 
+constexpr uint64_t extend(uint64_t hash, uint64_t next) {
+  return mix((hash ^ next) + kGoldenRatio);
+}
+
 // Hashes numbers in order: (1, 0) and (0, 1) are unrelated.
 template <typename... Rest>
 constexpr uint64_t combine(uint64_t first, Rest... rest) {
   uint64_t hash = mix(first + kGoldenRatio);
-  ((hash = mix((hash ^ static_cast<uint64_t>(rest)) + kGoldenRatio)), ...);
+  ((hash = extend(hash, static_cast<uint64_t>(rest))), ...);
   return hash;
 }
 

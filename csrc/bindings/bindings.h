@@ -30,14 +30,15 @@ py::str to_path(std::string_view bytes);
 // The memory of a C-contiguous array of bytes. The caller keeps the array alive.
 std::span<uint8_t> writable_bytes(const py::handle& array);
 
-// (stored height, stored width, top, left, height, width, flipped)
-py::tuple to_tuple(const image::Geometry& geometry);
-// The values as a flat array of bytes with their height and width, or None if they are in a slot.
-py::object take_values(image::Transformed& image, const image::Pipeline& pipeline);
+// For each view: (stored height, stored width, top, left, height, width, flipped).
+py::list geometry_of(const std::vector<image::Transformed>& views);
+// For each view: its values as flat bytes, its height and its width. True if they are in slots.
+py::object take_values(std::vector<image::Transformed>& views, const image::Pipeline& pipeline);
 
 void bind_engine(py::module_& module);
 void bind_image(py::module_& module);
 void bind_index(py::module_& module);
 void bind_order(py::module_& module);
+void bind_steps(py::module_& module);
 
 }  // namespace pyshard::bindings

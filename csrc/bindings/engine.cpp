@@ -109,9 +109,10 @@ std::unique_ptr<BatchHandle> make_batch(std::shared_ptr<Plan> plan, const Array<
   for (py::ssize_t i = 0; i < samples.size(); ++i) {
     requests.push_back({samples.at(i), seeds.at(i), static_cast<size_t>(rows.at(i))});
   }
-  std::vector<std::span<uint8_t>> spans;
-  for (const py::handle slot : slots) {
-    spans.push_back(slot.is_none() ? std::span<uint8_t>() : writable_bytes(slot));
+  std::vector<Slots> spans;
+  for (const py::handle column : slots) {
+    Slots& views = spans.emplace_back();
+    for (const py::handle view : column.cast<py::tuple>()) views.push_back(writable_bytes(view));
   }
   return std::make_unique<BatchHandle>(
       std::make_shared<BatchJob>(std::move(plan), std::move(requests), std::move(spans)), slots);
@@ -133,9 +134,7 @@ auto over_cells(Convert convert) {
 py::object take_outcome(Cell& cell, const Column& column) {
   if (cell.error) return to_text(*cell.error);
   if (const auto bytes = std::exchange(cell.bytes, std::nullopt)) return py::bytes(*bytes);
-  if (!cell.image) return py::none();
-  py::object values = take_values(*cell.image, *column.pipeline);
-  return values.is_none() ? py::bool_(true) : values;
+  return cell.views.empty() ? py::none() : take_values(cell.views, *column.pipeline);
 }
 
 void bind_jobs(py::module_& module) {
@@ -169,9 +168,8 @@ void bind_jobs(py::module_& module) {
       .def(py::init(&make_batch))
       .def("take_outcomes", over_cells(take_outcome))
       .def("sources", over_cells([](const Cell& cell, const Column&) { return cell.source; }))
-      .def("geometry", over_cells([](const Cell& cell, const Column&) -> py::object {
-             return cell.image ? py::object(to_tuple(cell.image->geometry)) : py::none();
-           }));
+      .def("geometry",
+           over_cells([](const Cell& cell, const Column&) { return geometry_of(cell.views); }));
 }
 
 }  // namespace

@@ -10,7 +10,7 @@ using namespace image;
 
 // Runs a pipeline on pixels that Pillow decoded: height x width x channels.
 py::tuple run_on_pixels(const Pipeline& pipeline, const Array<uint8_t>& array, int orientation,
-                        uint64_t seed, const py::object& slot) {
+                        uint64_t seed, const py::tuple& slots) {
   const int channels = pipeline.options().channels;
   if (array.ndim() != 3 || array.shape(2) != channels) throw py::value_error("wrong channels");
   check_size(array.shape(0), array.shape(1), pipeline.options());
@@ -18,14 +18,18 @@ py::tuple run_on_pixels(const Pipeline& pipeline, const Array<uint8_t>& array, i
   const Pixels pixels{const_cast<uint8_t*>(array.data()), size, channels,
                       array.shape(1) * channels};
 
-  const std::span<uint8_t> out = slot.is_none() ? std::span<uint8_t>() : writable_bytes(slot);
-  const auto& fixed = pipeline.shape().size;
-  if (!slot.is_none() && (!fixed || out.size() != pipeline.bytes_for(*fixed))) {
-    throw py::value_error("the slot does not fit the image");
+  std::vector<uint8_t*> out;
+  for (const py::handle slot : slots) {
+    const std::span<uint8_t> bytes = writable_bytes(slot);
+    if (slots.size() != pipeline.shapes().size() ||
+        bytes.size() != pipeline.slot_bytes(out.size())) {
+      throw py::value_error("the slots do not fit the views");
+    }
+    out.push_back(bytes.data());
   }
-  Transformed result = without_gil(
-      [&] { return pipeline.run(*open_pixels(pixels, orientation), seed, out.data()); });
-  return py::make_tuple(take_values(result, pipeline), to_tuple(result.geometry));
+  auto views =
+      without_gil([&] { return pipeline.run(*open_pixels(pixels, orientation), seed, out); });
+  return py::make_tuple(take_values(views, pipeline), geometry_of(views));
 }
 
 void bind_values(py::module_& module) {
@@ -63,48 +67,41 @@ void bind_values(py::module_& module) {
       .def(py::init<int, bool, std::optional<Colour>, double, int64_t>());
 }
 
-void bind_steps(py::module_& module) {
-  py::class_<Step, StepPtr>(module, "Step").def_property_readonly("draws", &Step::draws);
-  module.def("resize", steps::resize);
-  module.def("resize_short_side", steps::resize_short_side);
-  module.def("center_crop", steps::center_crop);
-  module.def("random_crop", steps::random_crop);
-  module.def("random_resized_crop", steps::random_resized_crop);
-  module.def("random_horizontal_flip", steps::random_horizontal_flip);
-  module.def("rgb", steps::rgb);
-
-  module.def("short_side_size", steps::short_side_size);
-  module.def("draw_resized_crop", [](Size size, Range scale, Range ratio, uint64_t seed) {
-    Random random(seed);
-    const Rect rect = steps::draw_resized_crop(size, scale, ratio, random);
-    return py::make_tuple(rect.top, rect.left, rect.height, rect.width);
-  });
-}
-
 }  // namespace
 
-py::tuple to_tuple(const Geometry& geometry) {
-  const auto& [stored, crop, flipped] = geometry;
-  return py::make_tuple(stored.height, stored.width, crop.top, crop.left, crop.height, crop.width,
-                        flipped ? 1 : 0);
+py::list geometry_of(const std::vector<Transformed>& views) {
+  py::list rows;
+  for (const Transformed& view : views) {
+    const auto& [stored, crop, flipped] = view.geometry;
+    rows.append(py::make_tuple(stored.height, stored.width, crop.top, crop.left, crop.height,
+                               crop.width, flipped ? 1 : 0));
+  }
+  return rows;
 }
 
-py::object take_values(Transformed& image, const Pipeline& pipeline) {
-  if (image.values.data() == nullptr) return py::none();
-  auto owned = std::make_unique<Buffer>(std::move(image.values));
-  const py::capsule owner(owned.get(), [](void* buffer) { delete static_cast<Buffer*>(buffer); });
-  const auto bytes = static_cast<py::ssize_t>(pipeline.bytes_for(image.size));
-  return py::make_tuple(Array<uint8_t>(bytes, owned.release()->data(), owner), image.size.height,
-                        image.size.width);
+py::object take_values(std::vector<Transformed>& views, const Pipeline& pipeline) {
+  if (views.front().values.data() == nullptr) return py::bool_(true);
+  py::list all;
+  for (auto& [geometry, size, values] : views) {
+    auto owned = std::make_unique<Buffer>(std::move(values));
+    const py::capsule owner(owned.get(), [](void* buffer) { delete static_cast<Buffer*>(buffer); });
+    const auto bytes = static_cast<py::ssize_t>(pipeline.bytes_for(all.size(), size));
+    all.append(py::make_tuple(Array<uint8_t>(bytes, owned.release()->data(), owner), size.height,
+                              size.width));
+  }
+  return all;
 }
 
 void bind_image(py::module_& module) {
   bind_values(module);
   bind_steps(module);
+  py::class_<View>(module, "View").def(py::init<Steps, Format>());
+  py::class_<Shape>(module, "Shape")
+      .def_readonly("size", &Shape::size)
+      .def_readonly("channels", &Shape::channels);
   py::class_<Pipeline, std::shared_ptr<Pipeline>>(module, "Pipeline")
-      .def(py::init<DecodeOptions, std::vector<StepPtr>, Format, uint64_t>())
-      .def_property_readonly("size", [](const Pipeline& self) { return self.shape().size; })
-      .def_property_readonly("channels", [](const Pipeline& self) { return self.shape().channels; })
+      .def(py::init<DecodeOptions, Steps, std::vector<View>, uint64_t>())
+      .def_property_readonly("shapes", &Pipeline::shapes, py::return_value_policy::copy)
       .def("check_size", [](const Pipeline& self, int64_t height,
                             int64_t width) { check_size(height, width, self.options()); })
       .def("run_on_pixels", run_on_pixels);

@@ -10,24 +10,24 @@
 namespace pyshard::engine {
 
 BatchJob::BatchJob(std::shared_ptr<const Plan> plan, std::vector<Request> requests,
-                   std::vector<std::span<uint8_t>> slots)
+                   std::vector<Slots> slots)
     : Job(requests.size()),
       plan_(std::move(plan)),
       requests_(std::move(requests)),
       slots_(std::move(slots)),
-      slot_bytes_(slots_.size()),
       cells_(slots_.size()) {
   if (slots_.size() != plan_->columns.size()) throw std::invalid_argument("one slot per column");
   for (size_t column = 0; column < slots_.size(); ++column) {
     cells_[column].resize(requests_.size());
     if (slots_[column].empty()) continue;
     const auto& pipeline = plan_->columns[column].pipeline;
-    const auto size = pipeline ? pipeline->shape().size : std::nullopt;
-    if (!size) throw std::invalid_argument("only images of one size have slots");
-    slot_bytes_[column] = pipeline->bytes_for(*size);
-    for (const Request& request : requests_) {
-      if (request.row >= slots_[column].size() / slot_bytes_[column]) {
-        throw std::invalid_argument("the batch is too small");
+    if (!pipeline || slots_[column].size() != pipeline->shapes().size()) {
+      throw std::invalid_argument("slots are for images, one for each view");
+    }
+    for (size_t view = 0; view < slots_[column].size(); ++view) {
+      const size_t rows = slots_[column][view].size() / pipeline->slot_bytes(view);
+      for (const Request& request : requests_) {
+        if (request.row >= rows) throw std::invalid_argument("the batch is too small");
       }
     }
   }
@@ -89,9 +89,11 @@ void BatchJob::fill(size_t task, size_t column, std::string_view member) {
       return;
     }
     const Request& request = requests_[task];
-    uint8_t* slot =
-        slots_[column].empty() ? nullptr : &slots_[column][request.row * slot_bytes_[column]];
-    cell.image = pipeline->run(*decoder, request.seed, slot);
+    std::vector<uint8_t*> slots(slots_[column].size());
+    for (size_t view = 0; view < slots.size(); ++view) {
+      slots[view] = &slots_[column][view][request.row * pipeline->slot_bytes(view)];
+    }
+    cell.views = pipeline->run(*decoder, request.seed, slots);
   } catch (const DataError& error) {
     cell.error = error.what();
   }

@@ -30,11 +30,14 @@ struct Request {
   size_t row;  // In the batch's slots.
 };
 
+// One column's memory: none, or for each view of its images, room for every requested row.
+using Slots = std::vector<std::span<uint8_t>>;
+
 // One column of one sample. With none of its three outcomes, the member is missing.
 struct Cell {
   size_t source = 0;
   std::optional<std::string> bytes;  // Also of an image that is left to Pillow.
-  std::optional<image::Transformed> image;
+  std::vector<image::Transformed> views;
   std::optional<std::string> error;
 };
 
@@ -45,9 +48,8 @@ struct Cell {
 // after cancelling it. The job itself may live longer, in a pool's queue, but writes no more.
 class BatchJob final : public Job {
  public:
-  // For each column, `slots` is empty or has room for one image in every requested row.
   BatchJob(std::shared_ptr<const Plan> plan, std::vector<Request> requests,
-           std::vector<std::span<uint8_t>> slots);
+           std::vector<Slots> slots);
 
   const Plan& plan() const { return *plan_; }
   // After `wait`: one for each request.
@@ -60,8 +62,7 @@ class BatchJob final : public Job {
 
   std::shared_ptr<const Plan> plan_;
   std::vector<Request> requests_;
-  std::vector<std::span<uint8_t>> slots_;
-  std::vector<size_t> slot_bytes_;
+  std::vector<Slots> slots_;
   std::vector<std::vector<Cell>> cells_;  // By column, then by request.
 };
 

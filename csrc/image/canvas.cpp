@@ -36,13 +36,15 @@ void check_transformed_size(Size size) {
 
 void Scratch::trim() {
   for (Buffer& image : images) image.trim();
+  for (Buffer& image : branch_images) image.trim();
   resampler.trim();
 }
 
 Canvas::Canvas(Decoder& decoder, const DecodeOptions& options, Scratch& scratch)
     : decoder_(&decoder),
-      options_(options),
-      scratch_(scratch),
+      options_(&options),
+      scratch_(&scratch),
+      images_(&scratch.images),
       orientation_(decoder.orientation()),
       channels_(options.channels),
       source_size_(orientation_.shown(decoder.size())),
@@ -53,6 +55,7 @@ Canvas::Canvas(Decoder& decoder, const DecodeOptions& options, Scratch& scratch)
 
 void Canvas::crop(Rect rect) {
   if (pending_.flip) rect.left = size().width - rect.right();
+  if (pending_.turn_over) rect.top = size().height - rect.bottom();
   if (!resized_) {
     region_ = {region_.top + rect.top, region_.left + rect.left, rect.height, rect.width};
     pending_.vertical = Axis::identity(rect.height);
@@ -67,21 +70,26 @@ void Canvas::crop(Rect rect) {
 
 void Canvas::resize(Size size, Interpolation interpolation, PassOrder pass_order) {
   if (size == this->size()) return;
-  // Rounding keeps a resize from being moved ahead of another resize, or of a flip.
-  if (resized_ || pending_.flip) pixels();
+  if (!defers_resize()) pixels();
   pending_.vertical.out_size = pending_.vertical.count = size.height;
   pending_.horizontal.out_size = pending_.horizontal.count = size.width;
   pending_.interpolation = interpolation;
   pending_.pass_order = pass_order;
   resized_ = true;
-  if (decoder_ != nullptr && options_.reducing_gap > 0) reduce();
 }
 
-void Canvas::reduce() {
+int Canvas::possible_reduction() const {
+  if (!resized_ || options_->reducing_gap <= 0) return 1;
   const double room = std::min(1.0 * region_.height / pending_.vertical.out_size,
                                1.0 * region_.width / pending_.horizontal.out_size) /
-                      options_.reducing_gap;
-  while (reduction_ * 2 <= decoder_->max_reduction() && reduction_ * 2 <= room) reduction_ *= 2;
+                      options_->reducing_gap;
+  int reduction = 1;
+  while (reduction * 2 <= decoder_->max_reduction() && reduction * 2 <= room) reduction *= 2;
+  return reduction;
+}
+
+void Canvas::reduce(int reduction) {
+  reduction_ = reduction;
   source_size_ = {reduce_axis(pending_.vertical, region_.top, region_.height, source_size_.height,
                               reduction_, orientation_.rows_reversed()),
                   reduce_axis(pending_.horizontal, region_.left, region_.width, source_size_.width,
@@ -93,35 +101,45 @@ void Canvas::flip() {
   geometry_.flipped = !geometry_.flipped;
 }
 
-Pixels Canvas::fetch(Rect part) {
-  part.top += region_.top;
-  part.left += region_.left;
-  if (decoder_ == nullptr) return pixels_.crop(part);
+void Canvas::turn_over() { pending_.turn_over = !pending_.turn_over; }
+
+Pixels Canvas::decode(Rect part) {
   Pixels pixels =
       decoder_->decode(orientation_.stored(part, source_size_), reduction_, next_buffer());
   if (pixels.channels > channels_) pixels = rgb_to_grey(pixels);
   return orientation_.upright() ? pixels : orientation_.show(pixels, next_buffer());
 }
 
+Pixels Canvas::fetch(Rect part) {
+  part.top += region_.top;
+  part.left += region_.left;
+  return decoder_ == nullptr ? pixels_.crop(part) : decode(part);
+}
+
+Pixels Canvas::fetch_for_resampler() {
+  if (decoder_ != nullptr) reduce(possible_reduction());
+  return fetch(scratch_->resampler.prepare(pending_));
+}
+
 void Canvas::adopt(const Pixels& pixels) {
   decoder_ = nullptr;
   pixels_ = pixels;
+  borrowed_ = false;
   channels_ = pixels.channels;
-  source_size_ = pixels.size;
   region_ = Rect::all_of(pixels.size);
   pending_ = Resampling::identity(pixels.size);
   resized_ = false;
 }
 
 Pixels Canvas::pixels() {
-  if (!resized_ && !pending_.flip) {
+  if (defers_resize() && !borrowed_) {
     adopt(fetch(Rect::all_of(size())));
     return pixels_;
   }
   check_transformed_size(size());
-  const Pixels part = fetch(scratch_.resampler.prepare(pending_));
+  const Pixels part = fetch_for_resampler();
   const Pixels result = replace(size(), channels_);
-  scratch_.resampler.run(part, Output({.channels_last = true}, size(), channels_, result.data));
+  scratch_->resampler.run(part, Output({.channels_last = true}, size(), channels_, result.data));
   return result;
 }
 
@@ -132,8 +150,40 @@ Pixels Canvas::replace(Size size, int channels) {
 }
 
 void Canvas::write(const Format& format, void* destination) {
-  const Pixels part = fetch(scratch_.resampler.prepare(pending_));
-  scratch_.resampler.run(part, Output(format, size(), channels_, destination));
+  const Output output(format, size(), channels_, destination);
+  scratch_->resampler.run(fetch_for_resampler(), output);
+  for (const Erasure& erasure : erasures_) output.erase(erasure);
+}
+
+std::vector<Canvas> Canvas::branch(size_t count) {
+  if (count == 1) return {*this};
+  if (resized_) pixels();  // Once, rather than in each branch.
+  std::vector<Canvas> branches(count, *this);
+  for (Canvas& branch : branches) {
+    branch.images_ = &scratch_->branch_images;
+    branch.borrowed_ = true;
+  }
+  return branches;
+}
+
+void Canvas::decode_for(std::span<Canvas> branches) {
+  if (branches.size() == 1 || decoder_ == nullptr) return;
+  reduction_ = decoder_->max_reduction();
+  for (const Canvas& branch : branches) {
+    reduction_ = std::min(reduction_, branch.possible_reduction());
+  }
+  for (Canvas& branch : branches) branch.reduce(reduction_);
+  source_size_ = branches.front().source_size_;
+  Rect all = branches.front().region_;
+  for (const Canvas& branch : branches) all = all.joined(branch.region_);
+
+  const Pixels shared = decode(all);
+  for (Canvas& branch : branches) {
+    branch.decoder_ = nullptr;
+    branch.pixels_ = shared;
+    branch.region_.top -= all.top;
+    branch.region_.left -= all.left;
+  }
 }
 
 }  // namespace pyshard::image

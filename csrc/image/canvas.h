@@ -1,6 +1,8 @@
 #pragma once
 
 #include <array>
+#include <span>
+#include <vector>
 
 #include "image/codecs/decoder.h"
 #include "image/orientation.h"
@@ -17,7 +19,10 @@ struct Geometry {
 
 // One thread's working memory, reused from image to image.
 struct Scratch {
-  std::array<Buffer, 2> images;
+  using Images = std::array<Buffer, 2>;  // A step reads one and writes the other.
+
+  Images images;
+  Images branch_images;
   Resampler resampler;
 
   void trim();
@@ -37,34 +42,51 @@ class Canvas {
   // `rect` must lie inside the image.
   void crop(Rect rect);
   void resize(Size size, Interpolation interpolation, PassOrder pass_order);
-  void flip();
+  // Rounding keeps a resize from being moved ahead of another resize, or of a flip.
+  bool defers_resize() const { return !resized_ && !pending_.flip && !pending_.turn_over; }
+  void flip();       // Left to right.
+  void turn_over();  // Top to bottom.
+  // Overwrites a part of the output. Only more erasing may follow.
+  void erase(const Erasure& erasure) { erasures_.push_back(erasure); }
 
   // The image as it is now. It may be changed in place.
   Pixels pixels();
   // Gives the canvas a new, uninitialised image. The result of `pixels` stays valid meanwhile.
   Pixels replace(Size size, int channels);
+  // Goes on with what an in-place conversion made of `pixels`.
+  void adopt(const Pixels& pixels);
 
   void write(const Format& format, void* destination);
 
+  // Copies that go their own ways. They share their working memory, so each must be finished
+  // before the next needs pixels, and none may need any before `decode_for` them all.
+  std::vector<Canvas> branch(size_t count);
+  void decode_for(std::span<Canvas> branches);
+
  private:
-  Buffer& next_buffer() { return scratch_.images[current_ ^= 1]; }
-  void adopt(const Pixels& pixels);
-  void reduce();
+  Buffer& next_buffer() { return (*images_)[current_ ^= 1]; }
+  int possible_reduction() const;
+  void reduce(int reduction);
+  Pixels decode(Rect part);
   Pixels fetch(Rect part);
+  Pixels fetch_for_resampler();
 
   Decoder* decoder_;  // Null once the image is in `pixels_`.
-  const DecodeOptions& options_;
-  Scratch& scratch_;
+  const DecodeOptions* options_;
+  Scratch* scratch_;
+  Scratch::Images* images_;
   Orientation orientation_;
   Geometry geometry_;
   int channels_;
   int current_ = 0;
   int reduction_ = 1;
   Pixels pixels_;
-  Size source_size_;  // Of the decoder's image, upright, or of `pixels_`.
-  Rect region_;       // The part of the source to which `pending_` applies.
+  bool borrowed_ = false;  // Other branches read `pixels_` too.
+  Size source_size_;       // Of the decoder's image, upright.
+  Rect region_;            // The part of that, or of `pixels_`, to which `pending_` applies.
   Resampling pending_;
   bool resized_ = false;
+  std::vector<Erasure> erasures_;
 };
 
 // Throws DataError if a transform would make an image too large to hold.

@@ -27,10 +27,7 @@ Pixels narrow(Pixels pixels, Convert convert) {
 }  // namespace
 
 Pixels rgb_to_grey(const Pixels& rgb) {
-  return narrow<3, 1>(rgb, [](const uint8_t* in) {
-    return std::array{
-        static_cast<uint8_t>((in[0] * 19595 + in[1] * 38470 + in[2] * 7471 + 0x8000) >> 16)};
-  });
+  return narrow<3, 1>(rgb, [](const uint8_t* in) { return std::array{luma(in)}; });
 }
 
 Pixels cmyk_to_rgb(const Pixels& cmyk) {

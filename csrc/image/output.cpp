@@ -1,12 +1,26 @@
 #include "image/output.h"
 
+#include <cmath>
 #include <cstring>
+#include <numbers>
+
+#include "base/hash.h"
 
 namespace pyshard::image {
+namespace {
+
+// Box and Muller's method.
+float standard_normal(Random& random) {
+  const float radius = std::sqrt(-2 * std::log(static_cast<float>(1 - random.uniform())));
+  return radius * std::cos(static_cast<float>(2 * std::numbers::pi * random.uniform()));
+}
+
+}  // namespace
 
 Output::Output(const Format& format, Size size, int channels, void* destination)
     : dtype_(format.dtype),
       height_(size.height),
+      channels_(channels),
       planes_(format.channels_last ? 1 : channels),
       values_per_row_(size_t{1} * size.width * channels / planes_),
       affine_(),
@@ -31,6 +45,21 @@ void Output::write(const uint8_t* rows, ptrdiff_t stride, int first_row, int row
         std::memcpy(out, in, values_per_row_);
       } else {
         to_float(in, values_per_row_, affine_[plane], dtype_, out);
+      }
+    }
+  }
+}
+
+void Output::erase(const Erasure& erasure) const {
+  const auto& [rect, values, noise_seed] = erasure;
+  const size_t pixel_step = channels_ / planes_;
+  const size_t channel_step = planar() ? values_per_row_ * height_ : 1;
+  Random random(noise_seed);
+  for (int c = 0; c < channels_; ++c) {
+    for (int y = rect.top; y < rect.bottom(); ++y) {
+      for (int x = rect.left; x < rect.right(); ++x) {
+        store_value(values ? (*values)[c] : standard_normal(random), dtype_, destination_,
+                    c * channel_step + y * values_per_row_ + x * pixel_step);
       }
     }
   }

@@ -3,18 +3,29 @@
 
 #include <array>
 #include <cstddef>
+#include <optional>
 
 #include "image/kernels/kernels.h"
 #include "image/pixels.h"
 
 namespace pyshard::image {
 
+using Values = std::array<float, 3>;  // By channel.
+
 struct Format {
   Dtype dtype = Dtype::kUint8;
   bool channels_last = false;
   // For floating-point types: value = level * scale + bias, by channel.
-  std::array<float, 3> scale{1, 1, 1};
-  std::array<float, 3> bias{0, 0, 0};
+  Values scale{1, 1, 1};
+  Values bias{0, 0, 0};
+};
+
+// A part of the output that is overwritten with `values` or, without them, with standard normal
+// noise. Noise is only for floating-point types.
+struct Erasure {
+  Rect rect;
+  std::optional<Values> values;
+  uint64_t noise_seed;
 };
 
 // Takes rows that are interleaved if the format is channels-last, and otherwise hold one channel
@@ -29,10 +40,12 @@ class Output {
   size_t row_bytes() const { return plane_pitch() * planes_; }
 
   void write(const uint8_t* rows, ptrdiff_t stride, int first_row, int row_count) const;
+  void erase(const Erasure& erasure) const;
 
  private:
   Dtype dtype_;
   int height_;
+  int channels_;
   int planes_;
   size_t values_per_row_;
   std::array<Affine, 3> affine_;  // By plane.

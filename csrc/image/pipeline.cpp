@@ -1,34 +1,85 @@
 #include "image/pipeline.h"
 
+#include <stdexcept>
 #include <utility>
 
 namespace pyshard::image {
+namespace {
 
-Pipeline::Pipeline(const DecodeOptions& options, std::vector<StepPtr> steps, const Format& format,
+// A list of steps on its way through one image.
+class Run {
+ public:
+  Run(const Steps& steps, uint64_t seed) : rest_(steps), seed_(seed) {}
+
+  // Stops at the first step that needs pixels.
+  void apply_deferred(Canvas& canvas) {
+    while (!rest_.empty() && rest_.front()->defers(canvas)) apply_next(canvas);
+  }
+
+  void apply_all(Canvas& canvas) {
+    while (!rest_.empty()) apply_next(canvas);
+  }
+
+ private:
+  void apply_next(Canvas& canvas) {
+    Random random(extend(seed_, drawn_));
+    rest_.front()->apply(canvas, random);
+    if (rest_.front()->draws()) ++drawn_;
+    rest_ = rest_.subspan(1);
+  }
+
+  std::span<const StepPtr> rest_;
+  uint64_t seed_;
+  uint64_t drawn_ = 0;
+};
+
+}  // namespace
+
+Pipeline::Pipeline(const DecodeOptions& options, Steps shared, std::vector<View> views,
                    uint64_t stream)
-    : options_(options),
-      steps_(std::move(steps)),
-      format_(format),
-      stream_(stream),
-      shape_{std::nullopt, options.channels} {
-  for (const StepPtr& step : steps_) shape_ = step->shape_after(shape_);
+    : options_(options), shared_(std::move(shared)), views_(std::move(views)), stream_(stream) {
+  if (views_.empty()) throw std::invalid_argument("a pipeline needs a view");
+  const Shape common = shape_after_all(shared_, {std::nullopt, options.channels});
+  for (const View& view : views_) shapes_.push_back(shape_after_all(view.steps, common));
 }
 
-Transformed Pipeline::run(Decoder& decoder, uint64_t seed, void* slot) const {
+size_t Pipeline::slot_bytes(size_t view) const {
+  const auto& size = shapes_.at(view).size;
+  if (!size) throw std::invalid_argument("only images of one size have slots");
+  return bytes_for(view, *size);
+}
+
+std::vector<Transformed> Pipeline::run(Decoder& decoder, uint64_t seed,
+                                       std::span<uint8_t* const> slots) const {
   thread_local Scratch scratch;
   const std::unique_ptr<Scratch, void (*)(Scratch*)> trim(&scratch, [](Scratch* s) { s->trim(); });
 
-  Canvas canvas(decoder, options_, scratch);
-  uint64_t drawn = 0;
-  for (const StepPtr& step : steps_) {
-    Random random(combine(seed, stream_, drawn));
-    step->apply(canvas, random);
-    if (step->draws()) ++drawn;
+  Canvas trunk(decoder, options_, scratch);
+  Run(shared_, combine(seed, stream_)).apply_all(trunk);
+
+  // Each view goes as far as it can without pixels, and so tells which it needs.
+  std::vector<Canvas> canvases = trunk.branch(views_.size());
+  std::vector<Run> runs;
+  runs.reserve(views_.size());
+  for (size_t view = 0; view < views_.size(); ++view) {
+    runs.emplace_back(views_[view].steps, combine(seed, ~stream_, view));
+    runs[view].apply_deferred(canvases[view]);
   }
-  Transformed result{canvas.geometry(), canvas.size(), {}};
-  check_transformed_size(result.size);
-  canvas.write(format_, slot != nullptr ? slot : result.values.reserve(bytes_for(result.size)));
-  return result;
+  trunk.decode_for(canvases);
+
+  std::vector<Transformed> results;
+  results.reserve(views_.size());
+  for (size_t view = 0; view < views_.size(); ++view) {
+    Canvas& canvas = canvases[view];
+    runs[view].apply_all(canvas);
+    check_transformed_size(canvas.size());
+    auto& [geometry, size, values] = results.emplace_back();
+    geometry = canvas.geometry();
+    size = canvas.size();
+    canvas.write(views_[view].format,
+                 slots.empty() ? values.reserve(bytes_for(view, size)) : slots[view]);
+  }
+  return results;
 }
 
 }  // namespace pyshard::image

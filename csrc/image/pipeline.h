@@ -1,11 +1,18 @@
 #pragma once
 
+#include <span>
 #include <vector>
 
 #include "image/canvas.h"
 #include "image/steps/steps.h"
 
 namespace pyshard::image {
+
+// One output of a pipeline. A transform without Views has one.
+struct View {
+  Steps steps;
+  Format format;
+};
 
 struct Transformed {
   Geometry geometry;
@@ -16,26 +23,29 @@ struct Transformed {
 // Everything that happens natively to one image field. Immutable.
 class Pipeline {
  public:
-  // `stream` keeps the draws of a sample's image fields apart.
-  Pipeline(const DecodeOptions& options, std::vector<StepPtr> steps, const Format& format,
-           uint64_t stream);
+  // The `shared` steps come before those of each view. `stream` keeps the draws of a sample's
+  // image fields apart.
+  Pipeline(const DecodeOptions& options, Steps shared, std::vector<View> views, uint64_t stream);
 
   const DecodeOptions& options() const { return options_; }
-  const Format& format() const { return format_; }
-  const Shape& shape() const { return shape_; }
-  size_t bytes_for(Size size) const {
-    return size.area() * shape_.channels * bytes_of(format_.dtype);
+  // By view.
+  const std::vector<Shape>& shapes() const { return shapes_; }
+  size_t bytes_for(size_t view, Size size) const {
+    return size.area() * shapes_[view].channels * bytes_of(views_[view].format.dtype);
   }
+  // Throws std::invalid_argument unless all images of that view have one size.
+  size_t slot_bytes(size_t view) const;
 
-  // `slot` is null or, if the shape has a size, has room for it. Throws DataError.
-  Transformed run(Decoder& decoder, uint64_t seed, void* slot) const;
+  // `slots` is empty, or has slot_bytes() of room for each view. Throws DataError.
+  std::vector<Transformed> run(Decoder& decoder, uint64_t seed,
+                               std::span<uint8_t* const> slots) const;
 
  private:
   DecodeOptions options_;
-  std::vector<StepPtr> steps_;
-  Format format_;
+  Steps shared_;
+  std::vector<View> views_;
   uint64_t stream_;
-  Shape shape_;
+  std::vector<Shape> shapes_;
 };
 
 }  // namespace pyshard::image

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 
@@ -12,6 +13,7 @@ struct Size {
   int width = 0;
 
   int64_t area() const { return int64_t{height} * width; }
+  bool covers(Size other) const { return height >= other.height && width >= other.width; }
   bool operator==(const Size&) const = default;
 };
 
@@ -25,6 +27,13 @@ struct Rect {
   Size size() const { return {height, width}; }
   int bottom() const { return top + height; }
   int right() const { return left + width; }
+
+  // The smallest rectangle that holds both.
+  Rect joined(Rect other) const {
+    const int y = std::min(top, other.top);
+    const int x = std::min(left, other.left);
+    return {y, x, std::max(bottom(), other.bottom()) - y, std::max(right(), other.right()) - x};
+  }
 };
 
 // 8-bit pixels with interleaved channels. They lie in a Buffer, so kernels may read past a row.

@@ -24,6 +24,7 @@ Rect Resampler::prepare(const Resampling& resampling) {
   vertical_.compute(resampling.vertical, resampling.interpolation);
   horizontal_.compute(resampling.horizontal, resampling.interpolation);
   if (resampling.flip) std::ranges::reverse(horizontal_.outputs);
+  if (resampling.turn_over) std::ranges::reverse(vertical_.outputs);
   vertical_first_ = vertical_first(resampling);
   return {vertical_.in_first, horizontal_.in_first, vertical_.in_count, horizontal_.in_count};
 }

@@ -20,7 +20,8 @@ struct Resampling {
   Axis horizontal;
   Interpolation interpolation = Interpolation::kNearest;
   PassOrder pass_order = PassOrder::kHorizontalFirst;
-  bool flip = false;  // Left to right, after the resize.
+  bool flip = false;       // Left to right, after the resize.
+  bool turn_over = false;  // Top to bottom, likewise.
 
   static Resampling identity(Size size) {
     return {Axis::identity(size.height), Axis::identity(size.width)};

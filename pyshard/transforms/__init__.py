@@ -4,12 +4,32 @@ In an ``Image`` field they run in C++. They can also be called on a PIL image or
 draw from torch's generator.
 """
 
-from pyshard.transforms._convert import RGB, Normalize, PILToTensor, ToDtype, ToTensor
+from pyshard.transforms._augment import RandAugment, RandomErasing, TrivialAugmentWide
+from pyshard.transforms._colour import (
+    ColorJitter,
+    GaussianBlur,
+    Grayscale,
+    RandomGrayscale,
+    RandomSolarize,
+)
+from pyshard.transforms._containers import RandomApply, Views
+from pyshard.transforms._convert import (
+    RGB,
+    ConvertImageDtype,
+    Normalize,
+    PILToTensor,
+    ToDtype,
+    ToImage,
+    ToPureTensor,
+    ToTensor,
+)
 from pyshard.transforms._geometry import (
     CenterCrop,
+    Pad,
     RandomCrop,
     RandomHorizontalFlip,
     RandomResizedCrop,
+    RandomVerticalFlip,
     Resize,
 )
 from pyshard.transforms._step import Compose, InterpolationMode
@@ -17,14 +37,29 @@ from pyshard.transforms._step import Compose, InterpolationMode
 __all__ = [
     "RGB",
     "CenterCrop",
+    "ColorJitter",
     "Compose",
+    "ConvertImageDtype",
+    "GaussianBlur",
+    "Grayscale",
     "InterpolationMode",
     "Normalize",
     "PILToTensor",
+    "Pad",
+    "RandAugment",
+    "RandomApply",
     "RandomCrop",
+    "RandomErasing",
+    "RandomGrayscale",
     "RandomHorizontalFlip",
     "RandomResizedCrop",
+    "RandomSolarize",
+    "RandomVerticalFlip",
     "Resize",
     "ToDtype",
+    "ToImage",
+    "ToPureTensor",
     "ToTensor",
+    "TrivialAugmentWide",
+    "Views",
 ]

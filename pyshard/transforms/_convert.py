@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import PIL.Image
@@ -10,8 +10,10 @@ import torch
 
 from pyshard import _checks, _core, _pillow
 from pyshard.transforms._functional import Picture
-from pyshard.transforms._program import DTYPES, Program
-from pyshard.transforms._step import Step
+from pyshard.transforms._step import DTYPES, Step
+
+if TYPE_CHECKING:
+    from pyshard.transforms._program import Program
 
 
 class RGB(Step):
@@ -22,7 +24,7 @@ class RGB(Step):
             return image.convert("RGB")
         return image.repeat_interleave(3, dim=-3) if image.shape[-3] == 1 else image
 
-    def _compile(self, program: Program) -> bool:
+    def _compile(self, program: "Program") -> bool:
         if program.channels == 1 and program.add(_core.rgb()):
             program.channels = 3
         return program.channels == 3
@@ -36,7 +38,7 @@ class PILToTensor(Step):
             raise TypeError(f"PILToTensor needs a PIL image, not {type(image).__name__}")
         return _pillow.to_tensor(image)
 
-    def _compile(self, program: Program) -> bool:
+    def _compile(self, program: "Program") -> bool:
         if program.is_tensor:
             raise ValueError(
                 f"{type(self).__name__} comes after the image became a tensor; remove it"
@@ -55,8 +57,30 @@ class ToTensor(PILToTensor):
             tensor = super().__call__(image)
         return tensor / 255 if tensor.dtype == torch.uint8 else tensor
 
-    def _compile(self, program: Program) -> bool:
+    def _compile(self, program: "Program") -> bool:
         return super()._compile(program) and ToDtype(torch.float32, scale=True)._compile(program)
+
+
+class ToImage(Step):
+    """A PIL image as a uint8 tensor. A tensor stays as it is."""
+
+    def __call__(self, image: Picture) -> torch.Tensor:
+        return image if isinstance(image, torch.Tensor) else PILToTensor()(image)
+
+    def _compile(self, program: "Program") -> bool:
+        program.is_tensor = True
+        return True
+
+
+class ToPureTensor(Step):
+    """A tensor of a subclass as a plain one."""
+
+    def __call__(self, image: Picture) -> Picture:
+        return image.as_subclass(torch.Tensor) if isinstance(image, torch.Tensor) else image
+
+    def _compile(self, program: "Program") -> bool:
+        program.wrap = None
+        return True
 
 
 class _TensorStep(Step):
@@ -86,18 +110,25 @@ class ToDtype(_TensorStep):
             image = image.float() * 255.999
         return image.to(self.dtype)
 
-    def _compile(self, program: Program) -> bool:
+    def _compile(self, program: "Program") -> bool:
         self._require_tensor(program.is_tensor)
         if self.dtype == program.dtype:
             return True
         # From 16 bits, or back to uint8, the rounding in between would show.
         widest = program.dtype in (torch.uint8, torch.float32)
-        if not widest or self.dtype not in DTYPES or self.dtype == torch.uint8:
+        if program.erased or not widest or self.dtype not in DTYPES or self.dtype == torch.uint8:
             return False
         if self.scale and program.dtype == torch.uint8:
-            program.scale /= 255
+            program.scale = program.scale / 255
         program.dtype = self.dtype
         return True
+
+
+class ConvertImageDtype(ToDtype):
+    """``ToDtype(dtype, scale=True)``."""
+
+    def __init__(self, dtype: torch.dtype = torch.float32) -> None:
+        super().__init__(dtype, scale=True)
 
 
 class Normalize(_TensorStep):
@@ -119,9 +150,11 @@ class Normalize(_TensorStep):
         mean, std = (image.new_tensor(values).view(-1, 1, 1) for values in (self.mean, self.std))
         return (image.sub_(mean) if self.inplace else image - mean).div_(std)
 
-    def _compile(self, program: Program) -> bool:
+    def _compile(self, program: "Program") -> bool:
         self._require_tensor(program.is_tensor)
         self._check(program.dtype, program.channels)
+        if program.erased:
+            return False
         program.scale = program.scale / self.std
         program.bias = (program.bias - self.mean) / self.std
         return True

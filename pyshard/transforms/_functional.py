@@ -31,6 +31,10 @@ def flip(image: Picture) -> Picture:
     return PIL.ImageOps.mirror(image) if isinstance(image, PIL.Image.Image) else image.flip(-1)
 
 
+def turn_over(image: Picture) -> Picture:
+    return PIL.ImageOps.flip(image) if isinstance(image, PIL.Image.Image) else image.flip(-2)
+
+
 def resize(
     image: Picture, size: tuple[int, int], mode: InterpolationMode, antialias: bool | None
 ) -> Picture:

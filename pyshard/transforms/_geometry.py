@@ -1,7 +1,7 @@
 """Steps that crop, resize and flip."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import torch
 
@@ -9,10 +9,12 @@ from pyshard import _checks, _core
 from pyshard._pillow import PASS_ORDER
 from pyshard.transforms import _functional as F
 from pyshard.transforms._functional import Picture
-from pyshard.transforms._program import Program
 from pyshard.transforms._step import (
+    Interpolation,
     InterpolationMode,
     Step,
+    colour_for,
+    fill_levels,
     height_and_width,
     interpolation_mode,
     number_range,
@@ -20,7 +22,9 @@ from pyshard.transforms._step import (
     sides,
 )
 
-Interpolation = InterpolationMode | str | int
+if TYPE_CHECKING:
+    from pyshard.transforms._program import Program
+
 PaddingMode = Literal["constant", "edge", "reflect", "symmetric"]
 
 
@@ -51,7 +55,7 @@ class Resize(Step):
             height, width = size.height, size.width
         return F.resize(image, (height, width), self.interpolation, self.antialias)
 
-    def _compile(self, program: Program) -> bool:
+    def _compile(self, program: "Program") -> bool:
         how = _core.Interpolation[self.interpolation.value], PASS_ORDER
         if len(self.size) == 1:
             return program.add(_core.resize_short_side(self.size[0], self.max_size, *how))
@@ -75,15 +79,35 @@ class CenterCrop(Step):
         )
         return F.crop(image, top, left, *self.size)
 
-    def _compile(self, program: Program) -> bool:
+    def _compile(self, program: "Program") -> bool:
         return program.add(_core.center_crop(_core.Size(*self.size)))
 
 
-class RandomCrop(Step):
-    """Cut out a part of the given size, at a uniformly random place, after any padding.
+class Pad(Step):
+    """Add a border: one number, (left and right, top and bottom) or (left, top, right, bottom)."""
 
-    `padding` is one number, or (left and right, top and bottom), or (left, top, right, bottom).
-    """
+    def __init__(
+        self,
+        padding: int | Sequence[int],
+        fill: int | Sequence[int] = 0,
+        padding_mode: PaddingMode = "constant",
+    ) -> None:
+        self.padding = (sides("padding", padding, (1, 2, 4), least=0) * 4)[:4]
+        self.fill = fill_levels(fill)
+        self.padding_mode = _checks.choice("padding_mode", padding_mode, _core.PadMode.__members__)
+
+    def __call__(self, image: Picture) -> Picture:
+        return F.pad(image, self.padding, self.fill, self.padding_mode)
+
+    def _compile(self, program: "Program") -> bool:
+        return program.add(_core.padding(_core.Padding(*self.padding), *self._filling(program)))
+
+    def _filling(self, program: "Program") -> tuple[list[int], _core.PadMode]:
+        return colour_for(self.fill, program.channels), _core.PadMode[self.padding_mode]
+
+
+class RandomCrop(Pad):
+    """Cut out a part of the given size, at a uniformly random place, after padding as Pad does."""
 
     def __init__(
         self,
@@ -94,13 +118,11 @@ class RandomCrop(Step):
         padding_mode: PaddingMode = "constant",
     ) -> None:
         self.size = height_and_width(size)
-        self.padding = (sides("padding", padding or 0, (1, 2, 4), least=0) * 4)[:4]
+        super().__init__(padding or 0, fill, padding_mode)
         self.pad_if_needed = _checks.flag("pad_if_needed", pad_if_needed)
-        self.fill = [_checks.integer("fill", n, 0, 255) for n in sides("fill", fill, (1, 3), 0)]
-        self.padding_mode = _checks.choice("padding_mode", padding_mode, _core.PadMode.__members__)
 
     def __call__(self, image: Picture) -> Picture:
-        image = F.pad(image, self.padding, self.fill, self.padding_mode)
+        image = super().__call__(image)
         if self.pad_if_needed:
             down, across = (
                 max(want - have, 0) for want, have in zip(self.size, F.size_of(image), strict=True)
@@ -115,16 +137,9 @@ class RandomCrop(Step):
         top, left = (int(torch.randint(most + 1, ())) for most in room)
         return F.crop(image, top, left, *self.size)
 
-    def _compile(self, program: Program) -> bool:
-        if len(self.fill) > program.channels:
-            raise ValueError(f"fill must be one level for a grey image, not {self.fill}")
-        step = _core.random_crop(
-            _core.Size(*self.size),
-            _core.Padding(*self.padding),
-            self.pad_if_needed,
-            (self.fill * 3)[:3],
-            _core.PadMode[self.padding_mode],
-        )
+    def _compile(self, program: "Program") -> bool:
+        size, padding = _core.Size(*self.size), _core.Padding(*self.padding)
+        step = _core.random_crop(size, padding, self.pad_if_needed, *self._filling(program))
         return program.add(step, on_tensors=not self.pad_if_needed and not any(self.padding))
 
 
@@ -150,7 +165,7 @@ class RandomResizedCrop(Step):
         box = _core.draw_resized_crop(size, self.scale, self.ratio, F.draw_seed())
         return F.resize(F.crop(image, *box), self.size, self.interpolation, self.antialias)
 
-    def _compile(self, program: Program) -> bool:
+    def _compile(self, program: "Program") -> bool:
         how = _core.Interpolation[self.interpolation.value], PASS_ORDER
         size = _core.Size(*self.size)
         return program.add(_core.random_resized_crop(size, self.scale, self.ratio, *how))
@@ -165,5 +180,18 @@ class RandomHorizontalFlip(Step):
     def __call__(self, image: Picture) -> Picture:
         return F.flip(image) if torch.rand(()) < self.p else image
 
-    def _compile(self, program: Program) -> bool:
+    def _compile(self, program: "Program") -> bool:
         return program.add(_core.random_horizontal_flip(self.p), on_tensors=True)
+
+
+class RandomVerticalFlip(Step):
+    """Mirror top and bottom with probability `p`."""
+
+    def __init__(self, p: float = 0.5) -> None:
+        self.p = probability(p)
+
+    def __call__(self, image: Picture) -> Picture:
+        return F.turn_over(image) if torch.rand(()) < self.p else image
+
+    def _compile(self, program: "Program") -> bool:
+        return program.add(_core.random_vertical_flip(self.p), on_tensors=True)

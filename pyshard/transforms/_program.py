@@ -1,5 +1,6 @@
 """Divides a transform into the steps that run natively and those that follow in Python."""
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -7,14 +8,8 @@ import numpy as np
 import torch
 
 from pyshard import _core
-from pyshard.transforms._step import Compose, Step
-
-DTYPES = {
-    torch.uint8: _core.Dtype.uint8,
-    torch.float32: _core.Dtype.float32,
-    torch.float16: _core.Dtype.float16,
-    torch.bfloat16: _core.Dtype.bfloat16,
-}
+from pyshard.transforms import _foreign
+from pyshard.transforms._step import DTYPES, Compose, Step
 
 
 class Program:
@@ -25,41 +20,75 @@ class Program:
     """
 
     def __init__(self, transform: Any, channels: int, channels_last: bool) -> None:
-        self.steps: list[_core.Step] = []
         self.channels = channels
+        self.channels_last = channels_last
         self.is_tensor = False
         self.dtype = torch.uint8
         self.scale = np.ones(3)
         self.bias = np.zeros(3)
-        self._channels_last = channels_last
+        self.erased = False  # Erasing happens after the writing, so only more of it can follow.
+        self.wrap: Callable[[Any], Any] | None = (
+            None  # Gives a tensor the class that it would have.
+        )
+        self.is_branch = False
+        self._start(transform)
 
+    def _start(self, transform: Any) -> None:
+        self.steps: list[_core.Step] = []
+        self.views: list[Program] = []
         self.native: list[Callable[[Any], Any]] = []
         self.python: list[Callable[[Any], Any]] = []
         for step in _flatten(transform):
-            compiled = not self.python and _is_ours(step) and step._compile(self)
+            compiled = not self.python and not self.views and self._compile(step)
             (self.native if compiled else self.python).append(step)
 
-    @property
-    def gives_pil(self) -> bool:
-        return bool(self.python) and not self.is_tensor
-
-    @property
-    def draws(self) -> bool:
-        return any(step.draws for step in self.steps)
+    def branch(self, transform: Any) -> "Program":
+        """A program for `transform` that starts from what the image is now."""
+        other = copy.copy(self)
+        other.is_branch = True
+        other._start(transform)
+        return other
 
     def add(self, step: _core.Step, *, on_tensors: bool = False) -> bool:
         """Append a step on PIL images. With `on_tensors`, it means the same on any tensor."""
-        if self.is_tensor and not on_tensors:
+        if self.erased or (self.is_tensor and not on_tensors):
             return False
-        self.steps.append(step)
+        self.steps = [*self.steps, step]
         return True
 
+    def _compile(self, step: Any) -> bool:
+        if _is_ours(step):
+            return bool(step._compile(self))
+        before = dict(vars(self))  # Steps replace attributes, and never change them in place.
+        if _foreign.compile_step(step, self):
+            return True
+        vars(self).update(before)
+        return False
+
+    @property
+    def outputs(self) -> list["Program"]:
+        return self.views or [self]
+
+    @property
+    def first_python_step(self) -> Callable[[Any], Any] | None:
+        return next((step for part in (*self.views, self) for step in part.python), None)
+
+    @property
+    def draws(self) -> bool:
+        return any(step.draws for part in (self, *self.views) for step in part.steps)
+
+    def gives_pil(self, output: "Program") -> bool:
+        return not output.is_tensor and bool(output.python or self.python)
+
     def pipeline(self, options: _core.DecodeOptions, stream: int) -> _core.Pipeline:
-        interleaved = self._channels_last or self.gives_pil
-        output = _core.Format(
-            DTYPES[self.dtype], interleaved, self.scale.tolist(), self.bias.tolist()
-        )
-        return _core.Pipeline(options, self.steps, output, stream)
+        views = []
+        for output in self.outputs:
+            interleaved = self.channels_last or self.gives_pil(output)
+            format = _core.Format(
+                DTYPES[output.dtype], interleaved, output.scale.tolist(), output.bias.tolist()
+            )
+            views.append(_core.View(output.steps if self.views else [], format))
+        return _core.Pipeline(options, self.steps, views, stream)
 
 
 def _is_ours(step: object) -> bool:
@@ -70,6 +99,8 @@ def _is_ours(step: object) -> bool:
 def _flatten(transform: Any) -> Iterator[Any]:
     if type(transform) is Compose:
         transform = transform.transforms
+    elif (inner := _foreign.steps_inside(transform)) is not None:
+        transform = inner
     if isinstance(transform, type):
         raise TypeError(f"a step must be an instance: write {transform.__name__}()")
     if callable(transform):

@@ -6,10 +6,19 @@ from collections.abc import Callable, Iterable, Sequence
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from pyshard import _checks, _core
 
 if TYPE_CHECKING:
     from pyshard.transforms._program import Program
+
+DTYPES = {
+    torch.uint8: _core.Dtype.uint8,
+    torch.float32: _core.Dtype.float32,
+    torch.float16: _core.Dtype.float16,
+    torch.bfloat16: _core.Dtype.bfloat16,
+}
 
 
 class Step(ABC):
@@ -49,11 +58,14 @@ class InterpolationMode(enum.Enum):
     LANCZOS = "lanczos"
 
 
+Interpolation = InterpolationMode | str | int
 PILLOW_FILTERS = {"nearest": 0, "lanczos": 1, "bilinear": 2, "bicubic": 3}
 
 
 def interpolation_mode(value: Any) -> InterpolationMode:
     given = value.value if isinstance(value, enum.Enum) else value
+    if given == "nearest-exact":  # On a PIL image, that is what nearest means.
+        return InterpolationMode.NEAREST
     for name, number in PILLOW_FILTERS.items():
         if given in (name, number):
             return InterpolationMode(name)
@@ -72,6 +84,16 @@ def sides(
 def height_and_width(size: int | Sequence[int]) -> tuple[int, int]:
     values = sides("size", size, (1, 2))
     return values[0], values[-1]
+
+
+def fill_levels(fill: int | Sequence[int] | None) -> list[int]:
+    return [_checks.integer("fill", level, 0, 255) for level in sides("fill", fill or 0, (1, 3), 0)]
+
+
+def colour_for(fill: list[int], channels: int) -> list[int]:
+    if len(fill) > channels:
+        raise ValueError(f"fill must be one level for a grey image, not {fill}")
+    return (fill * 3)[:3]
 
 
 def number_range(name: str, value: Any, least: float, most: float) -> tuple[float, float]:

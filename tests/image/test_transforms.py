@@ -8,33 +8,13 @@ import PIL.Image
 import pytest
 import torch
 import torchvision.transforms as V
+from pixels import MEAN, STD, TOLERANCE, assert_close, distance
 from torchvision.transforms import functional as VF
 
 import pyshard
-from pyshard import Geometry, Image, ShardError
+from pyshard import Image, ShardError
 from pyshard import transforms as T
-from shards import chw, encode, picture, run_script, same
-
-# pillow-simd rounds its weights to 16 bits.
-TOLERANCE = 2 if "post" in PIL.__version__ else 0
-MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-
-
-def assert_close(image, expected, tolerance=TOLERANCE):
-    assert image.shape == expected.shape
-    assert (image.int() - expected).abs().max() <= tolerance
-
-
-@pytest.fixture
-def transformed(dataset_of):
-    """A batch of `count` draws of one image, and their geometry."""
-
-    def make(image, steps, count=1, **options):
-        fields = Image(transform=steps, **{"native": True, **options}), Geometry(0)
-        dataset = dataset_of({"a.png": encode(image, "PNG", compress_level=0)}, fields)
-        return next(iter(pyshard.Loader(dataset, count, samples_per_epoch=count)))
-
-    return make
+from shards import chw, picture, run_script, same
 
 
 @pytest.mark.parametrize("mode", ["RGB", "L"])
@@ -116,14 +96,6 @@ def test_random_crop_with_padding(transformed, padding, padding_mode):
 def test_a_random_crop_larger_than_the_image_names_the_remedy(transformed):
     with pytest.raises(ShardError, match=r"sample 'a'.*20x14.*pad_if_needed"):
         transformed(picture(20, 14), T.RandomCrop(16))
-
-
-def distance(a, b):
-    """Kolmogorov and Smirnov's: the largest gap between two samples' distributions."""
-    a, b = a.double().sort().values, b.double().sort().values
-    points = torch.cat([a, b])
-    below = [torch.searchsorted(side, points, right=True) / len(side) for side in (a, b)]
-    return (below[0] - below[1]).abs().max()
 
 
 @pytest.mark.parametrize(

@@ -59,6 +59,8 @@ const Kernels& scalar_kernels();
 const Kernels* avx2_kernels();
 const Kernels* neon_kernels();
 
+// Rounds `value` to `dtype`, and makes it element `i` of `out`.
+void store_value(float value, Dtype dtype, void* out, size_t i);
 // The scalar to_float for values [first, count), with which the others finish a row.
 void finish_to_float(const uint8_t* in, size_t first, size_t count, const Affine& affine,
                      Dtype dtype, void* out);

@@ -67,17 +67,23 @@ void to_float(const uint8_t* in, size_t count, const Affine& affine, Dtype dtype
 
 }  // namespace
 
+void store_value(float value, Dtype dtype, void* out, size_t i) {
+  if (dtype == Dtype::kFloat32) {
+    static_cast<float*>(out)[i] = value;
+  } else if (dtype == Dtype::kUint8) {
+    static_cast<uint8_t*>(out)[i] = static_cast<uint8_t>(value);
+  } else {
+    static_cast<uint16_t*>(out)[i] =
+        dtype == Dtype::kFloat16 ? to_float16(value) : to_bfloat16(value);
+  }
+}
+
 void finish_to_float(const uint8_t* in, size_t first, size_t count, const Affine& affine,
                      Dtype dtype, void* out) {
   for (size_t i = first; i < count; ++i) {
     const size_t phase = i % Affine::kPeriod;
-    const float value = static_cast<float>(in[i]) * affine.scale[phase] + affine.bias[phase];
-    if (dtype == Dtype::kFloat32) {
-      static_cast<float*>(out)[i] = value;
-    } else {
-      static_cast<uint16_t*>(out)[i] =
-          dtype == Dtype::kFloat16 ? to_float16(value) : to_bfloat16(value);
-    }
+    store_value(static_cast<float>(in[i]) * affine.scale[phase] + affine.bias[phase], dtype, out,
+                i);
   }
 }
 

@@ -12,6 +12,8 @@ class CenterCrop final : public Step {
 
   Shape shape_after(Shape before) const override { return {size_, before.channels}; }
 
+  bool defers(const Canvas& canvas) const override { return canvas.size().covers(size_); }
+
   void apply(Canvas& canvas, Random& /*random*/) const override {
     const Size size = canvas.size();
     const Rect rect{start(size.height, size_.height), start(size.width, size_.width), size_.height,

@@ -3,24 +3,31 @@
 namespace pyshard::image::steps {
 namespace {
 
-class RandomHorizontalFlip final : public Step {
+class RandomFlip final : public Step {
  public:
-  explicit RandomHorizontalFlip(double probability) : probability_(probability) {}
+  RandomFlip(double probability, bool vertical) : probability_(probability), vertical_(vertical) {}
 
   bool draws() const override { return true; }
+  bool defers(const Canvas& /*canvas*/) const override { return true; }
 
   void apply(Canvas& canvas, Random& random) const override {
-    if (random.uniform() < probability_) canvas.flip();
+    if (random.uniform() >= probability_) return;
+    vertical_ ? canvas.turn_over() : canvas.flip();
   }
 
  private:
   double probability_;
+  bool vertical_;
 };
 
 }  // namespace
 
 StepPtr random_horizontal_flip(double probability) {
-  return std::make_shared<RandomHorizontalFlip>(probability);
+  return std::make_shared<RandomFlip>(probability, false);
+}
+
+StepPtr random_vertical_flip(double probability) {
+  return std::make_shared<RandomFlip>(probability, true);
 }
 
 }  // namespace pyshard::image::steps

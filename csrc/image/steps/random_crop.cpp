@@ -14,6 +14,9 @@ class RandomCrop final : public Step {
 
   Shape shape_after(Shape before) const override { return {size_, before.channels}; }
   bool draws() const override { return true; }
+  bool defers(const Canvas& canvas) const override {
+    return padding_ == Padding() && canvas.size().covers(size_);
+  }
 
   void apply(Canvas& canvas, Random& random) const override {
     pad(canvas, padding_, fill_, mode_);

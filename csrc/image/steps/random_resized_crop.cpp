@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "image/steps/draw_rect.h"
 #include "image/steps/steps.h"
 
 namespace pyshard::image::steps {
@@ -18,6 +19,7 @@ class RandomResizedCrop final : public Step {
 
   Shape shape_after(Shape before) const override { return {size_, before.channels}; }
   bool draws() const override { return true; }
+  bool defers(const Canvas& canvas) const override { return canvas.defers_resize(); }
 
   void apply(Canvas& canvas, Random& random) const override {
     canvas.geometry().crop = draw_resized_crop(canvas.size(), scale_, ratio_, random);
@@ -36,19 +38,10 @@ class RandomResizedCrop final : public Step {
 }  // namespace
 
 Rect draw_resized_crop(Size size, Range scale, Range ratio, Random& random) {
-  constexpr int kAttempts = 10;
-  for (int attempt = 0; attempt < kAttempts; ++attempt) {
-    const double area = static_cast<double>(size.area()) * random.uniform(scale[0], scale[1]);
-    const double aspect = std::exp(random.uniform(std::log(ratio[0]), std::log(ratio[1])));
-    const double height = std::nearbyint(std::sqrt(area / aspect));
-    const double width = std::nearbyint(std::sqrt(area * aspect));
-    if (height >= 1 && height <= size.height && width >= 1 && width <= size.width) {
-      Rect rect{0, 0, static_cast<int>(height), static_cast<int>(width)};
-      rect.top = random.below(size.height - rect.height + 1);
-      rect.left = random.below(size.width - rect.width + 1);
-      return rect;
-    }
-  }
+  const auto fits = [&](double height, double width) {
+    return height >= 1 && height <= size.height && width >= 1 && width <= size.width;
+  };
+  if (const auto rect = draw_rect(size, scale, ratio, random, fits)) return *rect;
   // The largest centred crop whose aspect is in range.
   const auto fit = [](double wanted, int most) {
     return static_cast<int>(std::clamp<double>(std::nearbyint(wanted), 1, most));

@@ -1,0 +1,21 @@
+"""Comparisons of images and of distributions."""
+
+import PIL
+import torch
+
+# pillow-simd rounds its weights to 16 bits.
+TOLERANCE = 2 if "post" in PIL.__version__ else 0
+MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+def assert_close(image, expected, tolerance=TOLERANCE):
+    assert image.shape == expected.shape
+    assert (image.int() - expected).abs().max() <= tolerance
+
+
+def distance(a, b):
+    """Kolmogorov and Smirnov's: the largest gap between two samples' distributions."""
+    a, b = a.double().sort().values, b.double().sort().values
+    points = torch.cat([a, b])
+    below = [torch.searchsorted(side, points, right=True) / len(side) for side in (a, b)]
+    return (below[0] - below[1]).abs().max()
