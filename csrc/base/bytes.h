@@ -34,7 +34,7 @@ class Buffer {
 
   // Makes room for `bytes`. The old contents are lost.
   uint8_t* reserve(size_t bytes) {
-    if (!data_ || bytes > capacity_) {
+    if (kExact || !data_ || bytes > capacity_) {
       data_.reset();
       data_.reset(static_cast<uint8_t*>(::operator new(bytes + kSlack, kAlignment)));
       capacity_ = bytes;
@@ -51,6 +51,11 @@ class Buffer {
   }
 
  private:
+#ifdef PYSHARD_EXACT_BUFFERS  // For tests: reused memory would hide overruns from sanitizers.
+  static constexpr bool kExact = true;
+#else
+  static constexpr bool kExact = false;
+#endif
   static constexpr size_t kKeptBytes = size_t{16} << 20;
   static constexpr std::align_val_t kAlignment{64};
   struct Free {

@@ -1,0 +1,49 @@
+# Sanitizers are chosen with CMAKE_CXX_FLAGS, so that they cover the core too: see .ci/native.
+option(PYSHARD_FUZZERS "Build the libFuzzer programs; needs clang" OFF)
+target_compile_definitions(pyshard_core PUBLIC PYSHARD_EXACT_BUFFERS _GLIBCXX_ASSERTIONS)
+
+set(harnesses tar index image exif)
+list(TRANSFORM harnesses REPLACE ".+" "fuzz/\\0.cpp" OUTPUT_VARIABLE harness_sources)
+add_library(harnesses STATIC ${harness_sources})
+target_include_directories(harnesses PUBLIC .)
+target_link_libraries(harnesses PUBLIC pyshard_core)
+
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter)
+set(seeds ${CMAKE_CURRENT_BINARY_DIR}/seeds)
+add_custom_command(OUTPUT ${seeds}.stamp DEPENDS fuzz/make_seeds.py
+  COMMAND Python::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/fuzz/make_seeds.py ${seeds}
+  COMMAND ${CMAKE_COMMAND} -E touch ${seeds}.stamp)
+add_custom_target(seeds DEPENDS ${seeds}.stamp)
+
+if(PYSHARD_FUZZERS)
+  foreach(name ${harnesses})
+    add_executable(fuzz_${name} fuzz/main.cpp)
+    target_compile_definitions(fuzz_${name} PRIVATE PYSHARD_HARNESS=check_${name})
+    target_link_libraries(fuzz_${name} PRIVATE harnesses -fsanitize=fuzzer)
+    add_dependencies(fuzz_${name} seeds)
+  endforeach()
+endif()
+
+# Three programs, so that each build compiles only the tests that it runs.
+find_path(DOCTEST_INCLUDE_DIR doctest/doctest.h REQUIRED)
+add_library(test_main STATIC main.cpp)
+target_include_directories(test_main SYSTEM PUBLIC ${DOCTEST_INCLUDE_DIR})
+target_compile_definitions(test_main PUBLIC DOCTEST_CONFIG_SUPER_FAST_ASSERTS)
+target_link_libraries(test_main PUBLIC pyshard_core)
+
+add_library(test_support STATIC support.cpp)
+target_include_directories(test_support PUBLIC .)
+target_compile_definitions(test_support PRIVATE PYSHARD_SEEDS="${seeds}")
+target_link_libraries(test_support PUBLIC test_main)
+add_dependencies(test_support seeds)
+
+# It needs no codec and no file, so it also runs for another CPU family.
+add_executable(arithmetic_tests image/kernels_test.cpp image/pipeline_test.cpp order_test.cpp)
+target_link_libraries(arithmetic_tests PRIVATE test_main)
+
+file(GLOB engine_test_sources CONFIGURE_DEPENDS engine/*_test.cpp)
+add_executable(engine_tests ${engine_test_sources} io_test.cpp)
+target_link_libraries(engine_tests PRIVATE test_support)
+
+add_executable(parser_tests fuzz_test.cpp image/codecs_test.cpp index_test.cpp tar_test.cpp)
+target_link_libraries(parser_tests PRIVATE test_support harnesses)

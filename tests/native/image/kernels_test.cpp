@@ -1,0 +1,162 @@
+#include "image/kernels/kernels.h"
+
+#include <doctest/doctest.h>
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <string>
+
+#include "base/hash.h"
+
+namespace pyshard::image {
+namespace {
+
+using Bytes = std::vector<uint8_t>;
+
+// Black and white alone make the filters with negative lobes overshoot.
+Bytes noise(size_t size, Random& random) {
+  const bool extreme = random.below(2) == 0;
+  Bytes bytes(size);
+  for (uint8_t& byte : bytes) byte = extreme ? 255 * random.below(2) : random.below(256);
+  return bytes;
+}
+
+// Buffers hold just what the contract allows, so AddressSanitizer sees an overrun, and the gaps
+// between rows are compared too.
+template <typename Run>
+void check_against_scalar(size_t out_bytes, Run run) {
+  Bytes expected(out_bytes, 0xa5);
+  run(scalar_kernels(), expected.data());
+  for (const Kernels* kernel : available_kernels()) {
+    if (kernel == &scalar_kernels()) continue;
+    INFO(std::string(kernel->name));
+    Bytes actual(out_bytes, 0xa5);
+    run(*kernel, actual.data());
+    REQUIRE(actual == expected);
+  }
+}
+
+TEST_CASE("this CPU family's kernels are among those tested") {
+#if defined(__x86_64__)
+  CHECK(std::string(available_kernels().front()->name) == "avx2");
+#elif defined(__aarch64__)
+  CHECK(std::string(available_kernels().front()->name) == "neon");
+#endif
+  CHECK(available_kernels().back() == &scalar_kernels());
+}
+
+TEST_CASE("convolve equals the scalar reference") {
+  Random random(1);
+  for (int round = 0; round < 1200; ++round) {
+    CAPTURE(round);
+    const int in_size = 1 + random.below(round % 5 == 0 ? 400 : 40);
+    const int out_size = 1 + random.below(40);
+    const int first = random.below(out_size);
+    Filter filter;
+    filter.compute({in_size, 0, static_cast<float>(in_size), out_size, first, out_size - first},
+                   static_cast<Interpolation>(round % 4));
+    const size_t bytes = 1 + random.below(100);
+    const size_t padded = round_up(bytes, kStrip);
+    const size_t in_stride = bytes + random.below(9);
+    const size_t out_stride = padded + random.below(9);
+    const Bytes in = noise((filter.in_count - 1) * in_stride + padded, random);
+    check_against_scalar(
+        (filter.outputs.size() - 1) * out_stride + padded, [&](const Kernels& k, uint8_t* out) {
+          k.convolve(in.data(), in_stride, filter, filter.outputs, bytes, out, out_stride);
+        });
+  }
+}
+
+TEST_CASE("the transposes equal the scalar reference") {
+  Random random(2);
+  for (size_t count = 1; count <= 100; ++count) {
+    CAPTURE(count);
+    const size_t padded = round_up(count, kTile);
+    std::array<Bytes, kStrip> storage;
+    std::array<const uint8_t*, kStrip> rows{};
+    for (int y = 0; y < kStrip; ++y) rows[y] = (storage[y] = noise(padded, random)).data();
+    check_against_scalar(padded * kStrip,
+                         [&](const Kernels& k, uint8_t* out) { k.to_columns(rows, count, out); });
+
+    const size_t in_stride = kStrip + random.below(70);
+    const size_t out_stride = padded + random.below(9);
+    const Bytes in = noise((padded - 1) * in_stride + kStrip, random);
+    check_against_scalar((kStrip - 1) * out_stride + padded, [&](const Kernels& k, uint8_t* out) {
+      k.to_rows(in.data(), in_stride, count, out, out_stride);
+    });
+  }
+}
+
+// From below float16's subnormals to above its largest number, with short fractions, so that ties
+// are common.
+Affine draw_affine(Random& random) {
+  Affine affine{};
+  for (size_t i = 0; i < Affine::kPeriod; ++i) {
+    const int exponent = random.below(50) - 40;
+    affine.scale[i] =
+        std::ldexp(random.below(2) == 0 ? random.below(64) : random.uniform(-64, 64), exponent);
+    affine.bias[i] = std::ldexp(random.below(4096) - 2048, exponent);
+  }
+  return affine;
+}
+
+TEST_CASE("to_float equals the scalar reference") {
+  Random random(3);
+  for (const Dtype dtype : {Dtype::kFloat32, Dtype::kFloat16, Dtype::kBfloat16}) {
+    for (size_t count = 1; count <= 300; ++count) {
+      CAPTURE(count);
+      const Affine affine = draw_affine(random);
+      const Bytes in = noise(count, random);
+      check_against_scalar(count * bytes_of(dtype), [&](const Kernels& k, uint8_t* out) {
+        k.to_float(in.data(), count, affine, dtype, out);
+      });
+    }
+  }
+}
+
+// A format of 16 bits, by its definition.
+struct ShortFloat {
+  Dtype dtype;
+  int fraction_bits;
+  int bias;
+
+  // Infinity's code gives the next power of two, which is how rounding treats it.
+  double magnitude(int code) const {
+    const int exponent = code >> fraction_bits;
+    const int fraction = code % (1 << fraction_bits) + (exponent > 0 ? 1 << fraction_bits : 0);
+    return std::ldexp(fraction, std::max(exponent, 1) - bias - fraction_bits);
+  }
+
+  int nearest(float value) const {
+    int low = 0;
+    int high = (2 * bias + 1) << fraction_bits;
+    while (high - low > 1) {
+      const int middle = (low + high) / 2;
+      (magnitude(middle) <= std::abs(value) ? low : high) = middle;
+    }
+    const double beyond_half = std::abs(value) - (magnitude(low) + magnitude(high)) / 2;
+    const int code = beyond_half > 0 || (beyond_half == 0 && high % 2 == 0) ? high : low;
+    return code | (std::signbit(value) ? 0x8000 : 0);
+  }
+};
+
+TEST_CASE("the scalar reference rounds to the nearest short float, and ties to even") {
+  Random random(4);
+  for (const ShortFloat format :
+       {ShortFloat{Dtype::kFloat16, 10, 15}, ShortFloat{Dtype::kBfloat16, 7, 127}}) {
+    for (int round = 0; round < 200; ++round) {
+      const Affine affine = draw_affine(random);
+      const Bytes in = noise(240, random);
+      std::vector<uint16_t> out(in.size());
+      scalar_kernels().to_float(in.data(), in.size(), affine, format.dtype, out.data());
+      for (size_t i = 0; i < in.size(); ++i) {
+        const size_t phase = i % Affine::kPeriod;
+        REQUIRE(out[i] == format.nearest(in[i] * affine.scale[phase] + affine.bias[phase]));
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace pyshard::image
