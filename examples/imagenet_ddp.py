@@ -8,6 +8,7 @@ Each sample needs an image and a .cls member.
 import argparse
 import os
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -59,8 +60,9 @@ def train(args: argparse.Namespace, device: torch.device) -> None:
     train_loader, val_loader = make_loaders(args)
     torch.manual_seed(0)
     model = make_model(args.classes).to(device)
+    criterion = nn.CrossEntropyLoss()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
-    parts = {"model": model, "optimizer": optimizer, "loader": train_loader}
+    parts: dict[str, Any] = {"model": model, "optimizer": optimizer, "loader": train_loader}
     checkpoint = args.out / "last.pt"
 
     def save() -> None:
@@ -82,7 +84,7 @@ def train(args: argparse.Namespace, device: torch.device) -> None:
         for step, batch in enumerate(train_loader, 1):
             images, labels = (part.to(device, non_blocking=True) for part in batch)
             optimizer.zero_grad()
-            nn.functional.cross_entropy(parallel(images), labels).backward()
+            criterion(parallel(images), labels).backward()
             optimizer.step()
             if step % args.save_every == 0:
                 save()

@@ -43,7 +43,8 @@ class Board:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
-        if not self._table.is_shared():  # A plain pickle or a deep copy is a dataset of its own.
+        # A plain pickle or a deep copy is a dataset of its own.
+        if not self._table.is_shared():  # type: ignore[no-untyped-call]
             Board.__init__(self, self._table.numpy()[self._latest_row])
 
     @property
@@ -133,4 +134,4 @@ class Board:
 
 
 def _numbers(words: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
-    return words & ((1 << _TICKET_BITS) - 1)
+    return words & np.int64((1 << _TICKET_BITS) - 1)  # type: ignore[no-any-return]

@@ -48,15 +48,15 @@ class ShardSampler(DistributedSampler[int]):
         self._epochs = Epochs(order)
 
     # DistributedSampler's attributes.
-    dataset = property(lambda self: self._order.dataset)  # type: ignore[assignment]
-    shuffle = property(lambda self: self._order.shuffle)  # type: ignore[assignment]
-    seed = property(lambda self: self._order.seed)  # type: ignore[assignment]
-    drop_last = property(lambda self: self._order.drop_last)  # type: ignore[assignment]
-    rank = property(lambda self: self._order.ranks()[0])  # type: ignore[assignment]
-    num_replicas = property(lambda self: self._order.ranks()[1])  # type: ignore[assignment]
-    num_samples = property(lambda self: len(self))  # type: ignore[assignment]
-    total_size = property(lambda self: len(self) * self.num_replicas)  # type: ignore[assignment]
-    epoch = property(  # type: ignore[assignment]
+    dataset = property(lambda self: self._order.dataset)
+    shuffle = property(lambda self: self._order.shuffle)
+    seed = property(lambda self: self._order.seed)
+    drop_last = property(lambda self: self._order.drop_last)
+    rank = property(lambda self: self._order.ranks()[0])
+    num_replicas = property(lambda self: self._order.ranks()[1])
+    num_samples = property(lambda self: len(self))
+    total_size = property(lambda self: len(self) * self.num_replicas)
+    epoch = property(
         lambda self: self._epochs.place().epoch, lambda self, epoch: self.set_epoch(epoch)
     )
 
