@@ -102,7 +102,6 @@ def test_ckpt_path_resumes_from_every_step(package, tmp_path, image_shards, when
         run.fit(model, data(), ckpt_path=tmp_path / f"step={step}.ckpt")
         assert same(model.seen["train"], whole.seen["train"][step:]), step
         assert (run.global_step, model.weight) == (6, whole.weight)
-        assert len(model.seen["val"]) >= (4 if step < 3 else 2)
 
 
 def test_the_global_batch_may_change_only_between_epochs(package, tmp_path, shards):

@@ -22,18 +22,17 @@ def with_workers(dataset, **options):
     return make("iterable", dataset, 8, workers=2, outer_options=options)
 
 
-@pytest.mark.parametrize("persistent", [False, True])
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
-def test_every_start_method_gives_the_loaders_epochs(augmented, method, persistent):
+def test_every_start_method_gives_the_loaders_epochs_persistent_or_not(augmented, method):
     multiprocessing.set_forkserver_preload(["pyshard._iterable"])  # To import torch only once.
-    expected = epochs(augmented, 8, 2)
-    loader, stream = with_workers(
-        augmented, multiprocessing_context=method, persistent_workers=persistent
-    )
-    assert same([list(loader), list(loader)], expected)
-    if persistent:
-        stream.set_epoch(0)
-        assert same(list(loader), expected[0])
+    expected = epochs(augmented, 8, 3)
+    stream = pyshard.IterableShardDataset(augmented, 8, shuffle=True)
+    options = {"num_workers": 2, "collate_fn": pyshard.collate, "multiprocessing_context": method}
+    passing = DataLoader(stream, 8, **options)
+    persistent = DataLoader(stream, 8, persistent_workers=True, **options)
+    assert same([list(passing), list(persistent), list(persistent)], expected)
+    stream.set_epoch(0)
+    assert same(list(persistent), expected[0])
 
 
 @pytest.mark.parametrize("prefetch_factor", [1, 8])

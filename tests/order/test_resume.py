@@ -9,6 +9,7 @@ import pytest
 from ordering import LABELS, WAYS, epochs, flat, labels, make, numbered, take, valid_labels
 
 import pyshard
+from pyshard import transforms as T
 from shards import numbered_shards, same, write_tar
 
 
@@ -29,6 +30,8 @@ def run_with_states(loader, owner, passes):
 
 @pytest.mark.parametrize("way", WAYS)
 def test_resuming_from_every_step_gives_the_same_pixels(augmented, way):
+    image = pyshard.Image(transform=[T.RandomResizedCrop(16), T.RandomHorizontalFlip()])
+    augmented = augmented.with_fields({"image": image, **LABELS})
     expected = flat(epochs(augmented, 5, 3))
     _, states = run_with_states(*make(way, augmented, 5), 1)
     assert len(states) == 11

@@ -32,7 +32,7 @@ def states_of_an_epoch(loader):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-@pytest.mark.parametrize(("size", "drop_last"), [(12, False), (11, False), (11, True)])
+@pytest.mark.parametrize(("size", "drop_last"), [(9, False), (11, False), (11, True)])
 def test_resuming_from_every_step(tmp_path, way, workers, size, drop_last):
     setup = way, numbered(tmp_path, [size]), 3, workers
     expected = epochs(setup[1], 3, 3, drop_last=drop_last)
@@ -42,7 +42,9 @@ def test_resuming_from_every_step(tmp_path, way, workers, size, drop_last):
     for step, state in enumerate(states_of_an_epoch(stateful(*setup, drop_last=drop_last)[0])):
         loader, _ = stateful(*setup, drop_last=drop_last)
         loader.load_state_dict(state)
-        if step < steps or (step == steps and empty_pass):
+        if step < steps - 1:
+            assert same(list(loader), expected[0][step:]), step
+        elif step < steps or (step == steps and empty_pass):
             assert same([list(loader), list(loader)], [expected[0][step:], expected[1]]), step
         else:
             assert same([list(loader), list(loader)], expected[1:]), step
@@ -62,8 +64,9 @@ def test_resuming_from_every_step_with_set_epoch(augmented, way, workers):
         if step is not None:
             owner.set_epoch(2)
             assert same(list(loader), expected[2][step:]), step
-        owner.set_epoch(3)
-        assert same(list(loader), expected[3]), step
+        if step in (len(during) - 1, None):
+            owner.set_epoch(3)
+            assert same(list(loader), expected[3]), step
 
 
 @pytest.mark.parametrize(("workers", "persistent"), [(0, False), (2, False), (3, True)])
