@@ -39,19 +39,7 @@ def measure(function: str, task: Task, *, seconds: float, memory: bool) -> dict[
     first_image = first[0][0].clone()
     del first
 
-    # The warm-up has every contender allocate its buffers: two batches a worker, and some spare.
-    _take(batches, task.threads - 1)
-    _consume(batches, task.threads, least_batches=max(task.threads, 4), seconds=seconds / 5)
-
-    cpu_start, start = cpu_seconds(), time.perf_counter()
-    count = _consume(batches, task.threads, least_batches=task.threads, seconds=seconds)
-    elapsed, cpu = time.perf_counter() - start, cpu_seconds() - cpu_start
-    result = {
-        "images_per_s": count * BATCH_SIZE / elapsed,
-        "cpu_us_per_image": cpu / (count * BATCH_SIZE) * 1e6,
-        "first_batch_ms": first_batch_s * 1e3,
-    }
-
+    result = {**rates(batches, task.threads, seconds), "first_batch_ms": first_batch_s * 1e3}
     if memory:
         with PeakMemory() as peak:
             held = next(batches)
@@ -64,6 +52,21 @@ def measure(function: str, task: Task, *, seconds: float, memory: bool) -> dict[
     if not task.column.train:
         _check_eval_pixels(first_image, task)
     return result
+
+
+def rates(batches: Batches, threads: int, seconds: float) -> dict[str, float]:
+    """Times a stream whose first batch has been taken."""
+    # The warm-up has every contender allocate its buffers: two batches a worker, and some spare.
+    _take(batches, threads - 1)
+    _consume(batches, threads, least_batches=max(threads, 4), seconds=seconds / 5)
+
+    cpu_start, start = cpu_seconds(), time.perf_counter()
+    count = _consume(batches, threads, least_batches=threads, seconds=seconds)
+    elapsed, cpu = time.perf_counter() - start, cpu_seconds() - cpu_start
+    return {
+        "images_per_s": count * BATCH_SIZE / elapsed,
+        "cpu_us_per_image": cpu / (count * BATCH_SIZE) * 1e6,
+    }
 
 
 def _take(batches: Batches, count: int) -> None:

@@ -1,4 +1,4 @@
-"""The command-line options that the three scripts share."""
+"""The command-line options that the scripts share."""
 
 from __future__ import annotations
 

@@ -82,7 +82,7 @@ def load(data: bytes, pipeline: _core.Pipeline) -> PIL.Image.Image:
 
 def orientation_of(image: PIL.Image.Image) -> int:
     try:
-        orientation = image.getexif().get(_ORIENTATION_TAG)
+        orientation = image.getexif().get(_ORIENTATION_TAG, 1)
     except Exception:  # Broken metadata does not spoil good pixels.
         return 1
     return int(orientation) if orientation in range(1, 9) else 1

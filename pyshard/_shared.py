@@ -44,7 +44,7 @@ class _Buffer:
             fcntl.flock(description, fcntl.LOCK_SH | fcntl.LOCK_NB)
             if self.is_free():
                 raise OSError("this system's flock does not tell open file descriptions apart")
-            return torch.UntypedStorage._new_shared_fd_cpu(description, size)
+            return torch.UntypedStorage._new_shared_fd_cpu(description, size)  # type: ignore[attr-defined, no-any-return]
         finally:
             os.close(description)
 

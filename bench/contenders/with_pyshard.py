@@ -32,11 +32,14 @@ def versions() -> dict[str, Any]:
     }
 
 
-def open_dataset(task: Task, *, num_threads: int, keys: bool = False) -> pyshard.ShardDataset:
+def open_dataset(
+    task: Task, *, num_threads: int, keys: bool = False, transform: Any = None
+) -> pyshard.ShardDataset:
     """Indexes the shards anew, as the peers have no stored index either."""
     workload = task.workload
-    image = pyshard.Image(workload.image_field, transform=_steps(task.column), native=True)
-    fields = (image, *workload.fields[1:], *([pyshard.Key()] if keys else []))
+    steps = transform or _steps(task.column)
+    image = pyshard.Image(workload.image_field, transform=steps, native=True)
+    fields: tuple[Any, ...] = (image, *workload.fields[1:], *([pyshard.Key()] if keys else []))
     return pyshard.ShardDataset(
         list(workload.shards), fields, cache_dir=tempfile.mkdtemp(), num_threads=num_threads
     )
@@ -53,8 +56,8 @@ def open_loader(dataset: pyshard.ShardDataset, task: Task, **options: Any) -> py
     )
 
 
-def loader(task: Task) -> Batches:
-    dataset = open_dataset(task, num_threads=task.threads)
+def loader(task: Task, transform: Any = None) -> Batches:
+    dataset = open_dataset(task, num_threads=task.threads, transform=transform)
     yield from open_loader(dataset, task, samples_per_epoch=ENDLESS)
 
 

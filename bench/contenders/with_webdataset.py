@@ -50,9 +50,9 @@ def image_transform(column: Column) -> Any:
     return T.Compose([*steps, T.PILToTensor()])
 
 
-def stream(task: Task) -> Batches:
+def stream(task: Task, transform: Any = None) -> Batches:
     fields = task.workload.fields
-    transform = image_transform(task.column)
+    transform = transform or image_transform(task.column)
 
     def decode(data: bytes) -> Any:
         # webdataset's own "pil" decoder would copy each image twice, to convert RGB to RGB.

@@ -64,7 +64,7 @@ def _expand(pattern: str) -> Iterator[str]:
             if not too_long:
                 expanded = braceexpand.braceexpand(part, escape=False)
                 names = list(itertools.islice(expanded, BRACE_LIMIT + 1))
-        except braceexpand.UnbalancedBracesError:
+        except ValueError:
             raise ShardError("the pattern's braces are unbalanced", part) from None
         if too_long or len(names) > BRACE_LIMIT:
             raise ShardError(f"the brace pattern is over the limit of {BRACE_LIMIT} shards", part)

@@ -22,7 +22,7 @@ class Program:
     def __init__(self, transform: Any, channels: int, channels_last: bool) -> None:
         self.channels = channels
         self.channels_last = channels_last
-        self.is_tensor = False
+        self.is_tensor: bool = False
         self.dtype = torch.uint8
         self.scale = np.ones(3)
         self.bias = np.zeros(3)

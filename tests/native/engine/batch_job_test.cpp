@@ -40,7 +40,7 @@ struct Dataset {
     batch.assign(kRows * row_bytes, 0);
     const Plan plan{index, {{{"jpg", "img"}, pipeline}, {{"txt"}, nullptr}}};
     return std::make_shared<BatchJob>(std::make_shared<Plan>(plan), requests,
-                                      std::vector<std::span<uint8_t>>{batch, {}});
+                                      std::vector<Slots>{{batch}, {}});
   }
 
   static constexpr size_t kRows = 24;
@@ -52,8 +52,8 @@ struct Dataset {
       std::vector{steps::random_resized_crop({13, 17}, {0.1, 1}, {0.75, 1.33},
                                              Interpolation::kBicubic, PassOrder::kByShrinkage),
                   steps::random_horizontal_flip(0.5)},
-      Format{Dtype::kFloat16}, 0);
-  size_t row_bytes = pipeline->bytes_for({13, 17});
+      std::vector<View>{{{}, {Dtype::kFloat16}}}, 0);
+  size_t row_bytes = pipeline->slot_bytes(0);
 };
 
 TEST_CASE_FIXTURE(Dataset, "many threads fill batches with what each image gives alone") {
@@ -80,14 +80,14 @@ TEST_CASE_FIXTURE(Dataset, "many threads fill batches with what each image gives
       const Cell& cell = jobs[first]->cells(0)[i];
       CHECK(jobs[first]->cells(1)[i].bytes == std::to_string(sample));
       if (image == images.size()) {
-        CHECK((!cell.image && !cell.bytes && !cell.error));
+        CHECK((cell.views.empty() && !cell.bytes && !cell.error));
         ++outcomes["missing"];
       } else if (image == images.size() - 1) {
         CHECK(contains(cell.error.value_or(""), "ends before the image does"));
         ++outcomes["broken"];
       } else if (const auto decoder = open_image(images[image], pipeline->options())) {
-        CHECK((cell.image && cell.source == 1));
-        pipeline->run(*decoder, i, &expected[(kRows - 1 - i) * row_bytes]);
+        CHECK((cell.views.size() == 1 && cell.source == 1));
+        pipeline->run(*decoder, i, std::array{&expected[(kRows - 1 - i) * row_bytes]});
         ++outcomes[images[image].substr(0, 2)];
       } else {
         CHECK(cell.bytes == images[image]);
@@ -133,7 +133,7 @@ TEST_CASE_FIXTURE(Dataset, "a missing shard fails the job, with the first key th
 TEST_CASE_FIXTURE(Dataset, "a row outside the batch is refused") {
   const auto plan = std::make_shared<Plan>(Plan{index_of(tars), {{{"img"}, pipeline}}});
   std::vector<uint8_t> batch(2 * row_bytes - 1);
-  CHECK_THROWS_AS(BatchJob(plan, {{0, 0, 1}}, {batch}), std::invalid_argument);
+  CHECK_THROWS_AS(BatchJob(plan, {{0, 0, 1}}, {Slots{batch}}), std::invalid_argument);
 }
 
 }  // namespace

@@ -46,7 +46,7 @@ StepPtr draw_step(Random& random) {
   const Size size{1 + random.below(24), 1 + random.below(24)};
   const auto interpolation = static_cast<Interpolation>(random.below(4));
   const auto order = static_cast<PassOrder>(random.below(3));
-  switch (random.below(7)) {
+  switch (random.below(15)) {
     case 0:
       return steps::resize(size, interpolation, order);
     case 1:
@@ -60,23 +60,56 @@ StepPtr draw_step(Random& random) {
       return steps::random_resized_crop(size, {0.01, 1}, {0.5, 2}, interpolation, order);
     case 5:
       return steps::random_horizontal_flip(0.5);
+    case 6:
+      return steps::random_vertical_flip(0.5);
+    case 7:
+      return steps::padding({random.below(9), 0, 1, random.below(9)}, {},
+                            static_cast<PadMode>(random.below(4)));
+    case 8:
+      return steps::grayscale(1 + 2 * random.below(2));
+    case 9:
+      return steps::color_jitter({Range{0, 1e6}, Range{0, 2}, Range{0, 2}, Range{-0.5, 0.5}});
+    case 10:
+      return steps::gaussian_blur({1 + 2 * random.below(4), 1 + 2 * random.below(4)}, {0.1, 3});
+    case 11:
+      return steps::either(0.5, {steps::solarize(128)}, {steps::center_crop(size)});
+    case 12:
+    case 13:
+      return steps::auto_augment(3, {{0.9, 3, 0.3, 100, 0.9, 3, 99}}, random.below(2) == 0, {});
     default:
       return steps::rgb();
   }
 }
 
-void check_pipeline(std::string_view bytes, const DecodeOptions& options, Random& random) {
-  std::vector<StepPtr> steps(random.below(4));
+Steps draw_steps(Random& random) {
+  Steps steps(random.below(3));
   for (StepPtr& step : steps) step = draw_step(random);
-  const Format format{static_cast<Dtype>(random.below(4)), random.below(2) == 0};
-  const Pipeline pipeline(options, steps, format, 0);
-  const auto& size = pipeline.shape().size;
-  std::vector<uint8_t> slot(size ? pipeline.bytes_for(*size) : 0);
+  return steps;
+}
+
+void check_pipeline(std::string_view bytes, const DecodeOptions& options, Random& random) {
+  std::vector<View> views(1 + random.below(3));
+  for (auto& [steps, format] : views) {
+    steps = draw_steps(random);
+    if (random.below(2) == 0) steps.push_back(steps::random_erasing({0, 1}, {0.2, 5}, Values{1}));
+    format = {static_cast<Dtype>(random.below(4)), random.below(2) == 0};
+  }
+  const Pipeline pipeline(options, draw_steps(random), views, 0);
+  std::vector<std::vector<uint8_t>> memory;
+  std::vector<uint8_t*> slots;
+  for (const Shape& shape : pipeline.shapes()) {
+    if (!shape.size) break;
+    slots.push_back(memory.emplace_back(pipeline.slot_bytes(slots.size())).data());
+  }
+  if (slots.size() < views.size()) slots.clear();
   const auto decoder = open_image(bytes, options);
   if (!decoder) return;
   expect(decoder->size().area() <= options.max_pixels, "max_pixels holds");
-  const Transformed result = pipeline.run(*decoder, random.bits(), size ? slot.data() : nullptr);
-  expect(!size || result.size == *size, "an image has the size that its pipeline announced");
+  const auto results = pipeline.run(*decoder, random.bits(), slots);
+  for (size_t view = 0; view < views.size(); ++view) {
+    const auto& size = pipeline.shapes()[view].size;
+    expect(!size || results[view].size == *size, "a view has the size that was announced");
+  }
 }
 
 void check_region(std::string_view bytes, const DecodeOptions& options, Random& random) {

@@ -9,11 +9,11 @@ using test::seed;
 
 std::vector<uint8_t> decode(std::string_view bytes, const DecodeOptions& options = {}) {
   const std::vector<char> exact(bytes.begin(), bytes.end());
-  const Pipeline pipeline(options, {}, {.channels_last = true}, 0);
+  const Pipeline pipeline(options, {}, {{{}, {.channels_last = true}}}, 0);
   const auto decoder = open_image({exact.data(), exact.size()}, options);
   if (!decoder) return {};
-  const Transformed image = pipeline.run(*decoder, 0, nullptr);
-  return {image.values.data(), image.values.data() + pipeline.bytes_for(image.size)};
+  const Transformed image = std::move(pipeline.run(*decoder, 0, {})[0]);
+  return {image.values.data(), image.values.data() + pipeline.bytes_for(0, image.size)};
 }
 
 TEST_CASE("lossless images give the pixels that were encoded") {

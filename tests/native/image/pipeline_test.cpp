@@ -202,13 +202,15 @@ TEST_CASE("a pipeline gives what its steps give one at a time") {
                         {0.1F, 0.2F, 0.3F},
                         {-1, -2, -3}};
 
-    const Pipeline pipeline({.channels = stored.channels, .background = {}}, steps, format, 0);
+    const Pipeline pipeline({.channels = stored.channels, .background = {}}, steps, {{{}, format}},
+                            0);
     const auto decoder = open_pixels(
         {stored.levels.data(), stored.size, stored.channels, stored.size.width * stored.channels},
         orientation);
-    std::vector<uint8_t> actual(pipeline.bytes_for(expected.size));
-    const bool has_slot = pipeline.shape().size.has_value();
-    const Transformed result = pipeline.run(*decoder, 0, has_slot ? actual.data() : nullptr);
+    std::vector<uint8_t> actual(pipeline.bytes_for(0, expected.size));
+    const bool has_slot = pipeline.shapes()[0].size.has_value();
+    const std::vector<uint8_t*> slots(has_slot ? 1 : 0, actual.data());
+    const Transformed result = std::move(pipeline.run(*decoder, 0, slots)[0]);
     REQUIRE(result.size == expected.size);
     if (!has_slot) std::copy_n(result.values.data(), actual.size(), actual.data());
     REQUIRE(result.geometry.stored == stored.size);

@@ -1,0 +1,71 @@
+"""The examples in the README and the docs run, and their links lead somewhere."""
+
+import json
+import re
+
+import pytest
+
+import pyshard
+from shards import ROOT, encode, picture, run, write_tar
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize("page", filter(blocks, PAGES), ids=lambda page: page.name)
+def test_the_examples_of_a_page(page, tmp_path, monkeypatch):
+    """They run in order, beside a folder `shards` of 4 shards with 24 samples each."""
+    for shard in range(4):
+        members = {}
+        for n in range(shard * 24, shard * 24 + 24):
+            members[f"{n:09}.jpg"] = encode(picture(96, 72, n))
+            members[f"{n:09}.cls"] = str(n % 10)
+            members[f"{n:09}.txt"] = f"caption {n}"
+            members[f"{n:09}.json"] = json.dumps({"width": 96, "similarity": 0.3})
+        write_tar(tmp_path / "shards" / f"{shard:05}.tar", members)
+    monkeypatch.chdir(tmp_path)
+    namespace = {"__name__": "example"}
+    for block in blocks(page):
+        exec(compile(block, str(page), "exec"), namespace)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_every_public_name_is_documented():
+    text = "".join(page.read_text() for page in PAGES)
+    names = [*pyshard.__all__, *pyshard.transforms.__all__]
+    assert [name for name in names if not re.search(rf"\b{name}\b", text)] == []
+
+
+def test_the_quick_start_learns(tmp_path):
+    result = run(ROOT / "examples" / "quickstart.py", cwd=tmp_path)
+    first, last = map(float, re.search(r"loss (\S+) -> (\S+) in 60 steps", result.stdout).groups())
+    assert last < first / 2
+    assert "60/60" in result.stderr
+
+
+def test_the_quick_start_on_real_photographs(real_files, tmp_path):
+    members = {}
+    for n, photo in enumerate(sorted((real_files / "photos").glob("*.JPEG"))):
+        members |= {f"{n}.jpg": photo.read_bytes(), f"{n}.cls": str(4 * n)}
+    write_tar(tmp_path / "photos.tar", members)
+    result = run(ROOT / "examples" / "quickstart.py", "photos.tar", "--steps", 8, cwd=tmp_path)
+    assert "250 samples" in result.stdout
+    assert "in 8 steps" in result.stdout
+
+
+def test_build_info():
+    info = pyshard.build_info()
+    assert info["version"] == pyshard.__version__
+    assert info["simd"] in ("avx2", "neon", "scalar")
+    assert set(info["codecs"]) <= {"jpeg", "png", "webp"}
+    assert all(
+        re.search(r"\d\.\d", v) for v in [*info["codecs"].values(), *info["libraries"].values()]
+    )
