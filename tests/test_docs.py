@@ -15,7 +15,7 @@ def blocks(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", filter(blocks, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)
 def test_the_examples_of_a_page(page, tmp_path, monkeypatch):
     """They run in order, beside a folder `shards` of 4 shards with 24 samples each."""
     for shard in range(4):

@@ -56,11 +56,13 @@ std::string_view until_nul(std::string_view bytes) { return bytes.substr(0, byte
 
 uint32_t header_tag(std::string_view block) { return static_cast<uint32_t>(hash_bytes(block)); }
 
-Header parse_header(std::string_view block) {
+bool has_checksum(std::string_view block) {
   const auto stored = static_cast<int64_t>(parse_number(block.substr(148, 8)).value_or(0));
-  if (stored != checksum<uint8_t>(block) && stored != checksum<int8_t>(block)) {
-    throw DataError("a header's checksum is wrong");
-  }
+  return stored == checksum<uint8_t>(block) || stored == checksum<int8_t>(block);
+}
+
+Header parse_header(std::string_view block) {
+  if (!has_checksum(block)) throw DataError("a header's checksum is wrong");
   const auto size = parse_number(block.substr(124, 12));
   if (!size) throw DataError("a header's size is not a valid number");
   // GNU headers, whose magic ends in a space, keep times where ustar keeps the prefix.

@@ -28,6 +28,7 @@ struct Overrides {
   bool sparse = false;
 };
 
+bool has_checksum(std::string_view block);
 bool is_zero(std::string_view bytes);
 std::string_view until_nul(std::string_view bytes);
 

@@ -75,15 +75,27 @@ class Scanner {
 
  private:
   static constexpr uint64_t kReportBytes = 1 << 20;
+  static constexpr uint64_t kRecordBytes = 20 * kBlockBytes;
 
   void report(uint64_t offset) {
     if (control_.cancelled) throw Cancelled();
     control_.bytes_done += offset - std::exchange(reported_, offset);
   }
 
+  // Short at the end of a file that is cut.
+  std::string_view block_at(uint64_t offset) {
+    return window_.read(offset, std::min(kBlockBytes, size_ - offset));
+  }
+
   void step() {
-    const std::string_view block = window_.read(offset_, std::min(kBlockBytes, size_ - offset_));
+    std::string_view block = block_at(offset_);
     if (is_zero(block) && (block.size() == kBlockBytes || offset_ > 0)) return skip_zeros(block);
+    if (zeros_ > 0 && is_filler(offset_)) {
+      listing_.has_end_marker = zeros_ > kBlockBytes;
+      offset_ = size_;
+      return;
+    }
+    block = block_at(offset_);  // Looking ahead may have moved the window.
     const Header header = checked_header(block);
     zeros_ = 0;
     listing_.has_end_marker = false;
@@ -116,6 +128,16 @@ class Scanner {
     offset_ += block.size();
     listing_.has_end_marker = zeros_ >= kBlockBytes;
     global_ = {};
+  }
+
+  // Some writers leave stale bytes after the end marker, up to the end of tar's usual record.
+  bool is_filler(uint64_t offset) {
+    if (size_ - offset >= kRecordBytes) return false;
+    for (; offset < size_; offset += kBlockBytes) {
+      const std::string_view block = block_at(offset);
+      if (block.size() < kBlockBytes || has_checksum(block)) return false;
+    }
+    return true;
   }
 
   Header checked_header(std::string_view block) const {
@@ -197,6 +219,7 @@ class Scanner {
                       std::to_string(end - size_) + " bytes");
     }
     if (linked || (regular && !directory)) listing_.members.push_back(std::move(member));
+    if (round_up(end, kBlockBytes) > size_) throw DataError("the file is cut short after a member");
     offset_ = round_up(end, kBlockBytes);
     next_ = {};
     extended_ = false;

@@ -140,6 +140,7 @@ def flipped(data, offset):
     [
         (lambda data: data[:8500], r"inside member '2\.txt'.*offset 7680", 2),
         (lambda data: data[:7000], r"inside member '2\.bin'.*offset 6144", 2),
+        (lambda data: data[:7600], "after a member.*offset 6144", 2),
         (lambda data: data[:7700], "inside a header.*offset 7680", 2),
         (lambda data: data[:6200], "inside a header.*offset 6144", 2),
         (lambda data: flipped(data, 4608 + 150), "checksum.*offset 4608", 1),
@@ -180,6 +181,15 @@ def test_no_end_marker_warns(tmp_path):
     (tmp_path / "a.tar").write_bytes(tar_bytes(THREE)[:9216])
     with pytest.warns(UserWarning, match="may be cut"):
         assert len(ShardDataset(tmp_path / "a.tar")) == 3
+
+
+def test_stale_bytes_after_the_end_marker(tmp_path):
+    data = tar_bytes({"a.txt": "a"})[:2048]
+    (tmp_path / "a.tar").write_bytes(data + b"x" * 1024)
+    assert contents(tmp_path / "a.tar") == [{"__key__": "a", "txt": "a"}]
+    (tmp_path / "a.tar").write_bytes(data + b"x" * 512 + data)
+    with pytest.raises(ShardError, match=r"checksum.*offset 2048"):
+        ShardDataset(tmp_path / "a.tar")
 
 
 def test_a_tar_without_members(dataset_of):
