@@ -1,5 +1,6 @@
 """Decodes every member of every sample, to find those that are bad."""
 
+import copy
 from collections import deque
 from collections.abc import Iterator
 
@@ -33,10 +34,10 @@ def audit(index: ShardIndex, threads: int) -> Iterator[tuple[int, list[ShardErro
         samples = batch.picks.indices.tolist()
         try:
             # Copies, because an error's traceback would keep its whole batch in memory.
-            return [ShardError(e.cause, e.shard, e.key) for e in batch.failures().values()]
+            return list(map(copy.copy, batch.failures().values()))
         except ShardError as error:  # A failed read stops a whole batch, so go one by one.
             if len(samples) == 1:
-                return [ShardError(error.cause, error.shard, error.key)]
+                return [copy.copy(error)]
             return [error for sample in samples for error in failures_of(start(sample, 1))]
 
     pending: deque[Batch] = deque()

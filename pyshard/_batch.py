@@ -1,12 +1,13 @@
 """Decodes these samples into this batch. The datasets and the loader only choose the samples."""
 
+import copy
 import logging
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from pyshard import _core
-from pyshard._collate import collate_into, stack
+from pyshard._collate import collate_into, holds_only_arrays, stack
 from pyshard._errors import ShardError
 from pyshard._fields import ABSENT
 from pyshard._image import Image
@@ -67,9 +68,13 @@ class Batch:
 
     def collated(self) -> Any:
         self._finish()
-        if self._transformed:
-            return collate_into(self._memory, self._samples())
         schema = self._contents.schema
+        if self._transformed:
+            samples = self._samples()
+            kept = samples[0] if schema.is_dict and isinstance(samples[0], dict) else ()
+            lists = [n for n in kept if n in schema.fields and schema.fields[n]._batches_as_list]
+            plain = [n for n in lists if not holds_only_arrays(samples[0][n])]
+            return collate_into(self._memory, samples, plain)
         batch: list[Any] = []
         for (name, field), column in zip(schema.fields.items(), self._columns, strict=True):
             if (whole := column.whole()) is not None:
@@ -91,7 +96,9 @@ class Batch:
             if reading.part.transform is not None:
                 samples = samples or self._samples()
                 self._transform(reading, samples)
+            # An error's traceback leads back here. Kept, that cycle would hold on to the buffers.
             failures.update(reading.failures)
+            reading.failures.clear()
         return dict(sorted(failures.items()))
 
     def _transform(self, reading: Reading, samples: list[Any]) -> None:
@@ -112,12 +119,13 @@ class Batch:
         return samples
 
     def _finish(self) -> None:
-        for row, failure in self.failures().items():
-            reading = next(reading for reading in self._readings if row in reading.failures)
+        failures = self.failures()
+        for row in list(failures):
+            reading = next(reading for reading in self._readings if row in reading.rows)
             if not reading.part.replaces_bad:
-                raise failure
-            self._replace(row, failure, reading)
-            self.replaced.append(failure)
+                raise failures.pop(row)
+            self._replace(row, failures[row], reading)
+            self.replaced.append(copy.copy(failures.pop(row)))
 
     def _replace(self, row: int, failure: ShardError, reading: Reading) -> None:
         """Fill `row` with the next decodable sample of the view."""

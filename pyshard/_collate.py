@@ -50,6 +50,8 @@ def stack(memory: Memory, name: str, values: Sequence[Any], channels_last: bool 
     if types <= {str, bytes}:
         return list(values)
     if types <= {bool, int, float}:
+        if float in types and any(type(v) is int and abs(v) > 2**53 for v in values):
+            return list(values)  # A float would round it.
         try:
             return torch.tensor(values, dtype=_number_type(types), device="cpu")
         except (RuntimeError, ValueError, OverflowError):  # Too large for 64 bits.
@@ -63,7 +65,7 @@ def stack(memory: Memory, name: str, values: Sequence[Any], channels_last: bool 
     if all(map(_is_array, values)):
         tensors = [v if torch.is_tensor(v) else torch.from_numpy(np.array(v)) for v in values]
         return _stack_tensors(memory, name, tensors, channels_last)
-    if all(map(_holds_only_arrays, values)) and (columns := _columns(values, name)):
+    if all(map(holds_only_arrays, values)) and (columns := _columns(values, name)):
         return _like(
             values[0],
             {
@@ -84,11 +86,11 @@ def _is_array(value: Any) -> bool:
     return isinstance(value, torch.Tensor)
 
 
-def _holds_only_arrays(value: Any) -> bool:
+def holds_only_arrays(value: Any) -> bool:
     if isinstance(value, Mapping):
         value = list(value.values())
     if isinstance(value, (list, tuple)):
-        return bool(value) and all(map(_holds_only_arrays, value))
+        return bool(value) and all(map(holds_only_arrays, value))
     return _is_array(value)
 
 

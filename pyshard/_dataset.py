@@ -112,10 +112,10 @@ class ShardDataset(Dataset[Any]):
         if not isinstance(other, ShardDataset):
             return super().__add__(other)
         mine, theirs = self._contents.schema, other._contents.schema
-        if list(mine.fields) != list(theirs.fields) or mine.is_dict != theirs.is_dict:
+        if mine.kinds() != theirs.kinds():
             raise ValueError(
-                f"datasets with the fields {list(mine.fields)} and {list(theirs.fields)} cannot be "
-                "added; give them the same names, in the same order, through with_fields()"
+                f"datasets with the fields {mine!r} and {theirs!r} cannot be added; give them the "
+                "same names and types, in the same order, through with_fields()"
             )
         if type(self).__getitem__ is not type(other).__getitem__:
             return super().__add__(other)

@@ -25,6 +25,7 @@ class Unset(enum.Enum):
 
 NO_DEFAULT = Unset.NO_DEFAULT
 ABSENT = Unset.ABSENT
+NO_VALUE = object()  # From decoding: the default is to stand in.
 
 
 class Field:
@@ -66,9 +67,11 @@ class ValueField(MemberField, ABC):
 
     def _value(self, data: bytes | None) -> Any:
         """`data` is None where the member is missing."""
-        if data is None and (self._default is None or self._default is ABSENT):
-            return self._default
-        value = self._default_value() if data is None else self._decode(data)
+        value = NO_VALUE if data is None else self._decode(data)
+        if value is NO_VALUE:
+            if self._default is None or self._default is ABSENT:
+                return self._default
+            value = self._default_value()
         return value if self._transform is None else self._transform(value)
 
     def _default_value(self) -> Any:
@@ -176,7 +179,7 @@ class Json(ValueField):
     def _instead(self, cause: str) -> Any:
         if self._default is NO_DEFAULT:
             raise DataError(f"{cause}; give Json(default=...) for such samples")
-        return None if self._default is None else self._default_value()
+        return NO_VALUE
 
     def _default_value(self) -> Any:
         return self._typed(super()._default_value())
@@ -188,9 +191,11 @@ class Json(ValueField):
             tensor = torch.as_tensor(value, dtype=self._dtype)
         except (TypeError, ValueError, RuntimeError, OverflowError) as error:
             raise DataError(f"{value!r:.60} cannot become {self._dtype} ({error})") from error
-        exact = tensor.is_floating_point() or tensor.is_complex() or torch.is_tensor(value)
-        if not exact and not torch.equal(tensor.double(), torch.tensor(value, dtype=torch.double)):
-            raise DataError(f"{value!r:.60} does not fit {self._dtype}")
+        if not tensor.is_complex():
+            exact = torch.as_tensor(value, dtype=torch.double)
+            overflows = not torch.equal(tensor.isinf(), exact.isinf())
+            if overflows or not (tensor.is_floating_point() or torch.equal(tensor.double(), exact)):
+                raise DataError(f"{value!r:.60} does not fit {self._dtype}")
         return tensor
 
 

@@ -60,7 +60,10 @@ class Image(MemberField):
         native: bool | None = None,
         default: Any = NO_DEFAULT,
     ) -> None:
-        super().__init__(source, default)
+        # A copy is loaded, so threads can share it.
+        super().__init__(
+            source, default.copy() if isinstance(default, PIL.Image.Image) else default
+        )
         if reducing_gap is not None and not (isinstance(reducing_gap, Real) and reducing_gap >= 1):
             raise ValueError(f"reducing_gap must be None or at least 1, not {reducing_gap!r}")
         self._steps = transform
@@ -71,17 +74,21 @@ class Image(MemberField):
         self._max_pixels = _checks.integer("max_pixels", max_pixels, 1)
         self._channels_last = _checks.flag("channels_last", channels_last)
 
+        self._steps = self._program.snapshot()  # Later changes must not reach only the workers.
+
         python = self._program.first_python_step
-        if (
-            _checks.choice("native", native, (None, True, False)) is not False
-            and python is not None
-        ):
+        if native is not None:
+            native = _checks.flag("native", native)
+        if native is not False and python is not None:
             problem = f"the image step {name_of(python)} cannot run natively here"
+            if self._program.is_tensor:
+                problem += " (most steps can only before the conversion to a tensor)"
             if native:
                 raise ValueError(f"{problem}; replace it, or leave out native=True")
             warn(
                 f"{problem}, so it and the steps after it run in Python, which is slower. Use "
-                "num_workers= to spread them over processes, and native=False to silence this."
+                "num_workers= to spread them over processes and to make their random draws "
+                "reproducible, and native=False to silence this."
             )
         _pillow.warn_if_jpeg_is_slow()
 

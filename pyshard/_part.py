@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from pyshard import _core
-from pyshard._errors import ShardError
-from pyshard._fields import Field, MemberField, to_bytes
+from pyshard._errors import ShardError, warn
+from pyshard._fields import ABSENT, Field, MemberField, to_bytes
 from pyshard._image import Image
 from pyshard._index.shard_index import ShardIndex
 from pyshard._schema import Schema
@@ -65,6 +65,13 @@ class Part:
         for name, field in required.items():
             if self.index.size and not any(source in found for source in field._sources):
                 raise self.missing_error(0, name)
+        for name, other in self.schema.fields.items():
+            has_default = isinstance(other, MemberField) and other._default is not ABSENT
+            if has_default and self.index.size and not any(s in found for s in other._sources):
+                warn(
+                    f"no sample has a member for field {name!r}, {other!r}, so all get its "
+                    f"default. The fields found are {sorted(found)[:20]}"
+                )
         return self._lacking(list(required.values()))
 
     def missing_error(self, sample: int, name: Any = None) -> ShardError:

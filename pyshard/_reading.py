@@ -103,8 +103,7 @@ class Reading:
 
     def fail(self, i: int, where: str, error: Exception) -> None:
         """Note why this reading's `i`-th sample is bad."""
-        if isinstance(error, CancelledError):
-            raise error
+        self.check_cancelled()
         if self.rows[i] not in self.failures:
             failure = self.part.index.error(int(self.samples[i]), f"{where}: {describe(error)}")
             failure.__cause__ = error.__cause__ if isinstance(error, DataError) else error

@@ -1,15 +1,18 @@
 """The fields of a dataset, and the shape of its samples."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from pyshard import _fields, _image
+from pyshard._errors import ShardError
 from pyshard._fields import ABSENT, NO_DEFAULT, Field, Geometry, Key, MemberField
 from pyshard._image import Image
 
 Fields: TypeAlias = Mapping[str, Field | str] | Sequence[Field | str]
 
 KEY = "__key__"
+FIELDS_LIMIT = 1000
 _TYPES: dict[str, Any] = {
     **dict.fromkeys(_image.EXTENSIONS, Image),
     **dict.fromkeys(("txt", "text", "transcript"), _fields.Text),
@@ -29,20 +32,40 @@ class Schema:
         entries = fields.items() if isinstance(fields, Mapping) else enumerate(fields)
         self.fields: dict[Any, Field] = {name: _field(name, entry) for name, entry in entries}
         for name, field in self.fields.items():
-            if isinstance(field, Geometry) and not isinstance(
-                self.fields.get(field._image_field), Image
-            ):
-                images = [name for name, other in self.fields.items() if isinstance(other, Image)]
-                raise ValueError(f"field {name!r}: {field!r} must name an image field: {images}")
+            if isinstance(field, Geometry):
+                self._check_geometry(name, field)
+
+    def _check_geometry(self, name: Any, field: Geometry) -> None:
+        image = self.fields.get(field._image_field)
+        if not isinstance(image, Image):
+            images = [name for name, other in self.fields.items() if isinstance(other, Image)]
+            raise ValueError(f"field {name!r}: {field!r} must name an image field: {images}")
+        steps = [step for part in (image._program, *image._program.views) for step in part.python]
+        for step in steps:
+            steps += getattr(step, "transforms", [])
+            if re.search("crop|flip", _fields.name_of(step), re.IGNORECASE):
+                raise ValueError(
+                    f"field {name!r}: Geometry cannot see {_fields.name_of(step)}, which runs in "
+                    f"Python in {image!r}; move it before the first step that does"
+                )
 
     @classmethod
-    def of_members(cls, members: Iterable[str]) -> "Schema":
+    def of_members(cls, members: Collection[str]) -> "Schema":
         """Every member by its extension, in the samples that have it."""
+        if len(members) > FIELDS_LIMIT:
+            raise ShardError(
+                f"the shards have {len(members)} distinct fields, as {list(members)[:3]}, over the "
+                f"limit of {FIELDS_LIMIT}. A key ends at the first dot of a member's name"
+            )
         fields: dict[str, Field] = {KEY: Key()}
         for name in members:
             field = fields[name] = _type_of(name)([name], default=ABSENT)
             field._sources = (name,)
         return cls(fields)
+
+    def kinds(self) -> tuple[bool, list[tuple[Any, type]]]:
+        """What two schemas must share for their samples to mix in a batch."""
+        return self.is_dict, [(name, type(field)) for name, field in self.fields.items()]
 
     def required(self) -> dict[Any, MemberField]:
         return {

@@ -97,7 +97,13 @@ class Whole(View):
 
 
 class Picked(View):
+    _parent: View
+    _indices: Ints
+
     def __init__(self, parent: View, indices: Ints) -> None:
+        if isinstance(parent, Picked):  # Kept flat: a long chain of subsets must not recurse.
+            indices = parent._indices[indices]
+            parent = parent._parent
         self._parent, self._indices = parent, indices
         self.size = len(indices)
         self.ascending = parent.ascending and bool((indices[:-1] <= indices[1:]).all())

@@ -10,6 +10,12 @@ from pyshard import transforms as T
 from shards import encode, numbered_shards, write_tar
 
 
+def pytest_configure():
+    # The tensors are small, and idle OpenMP threads would spin against the decoding ones.
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
@@ -64,10 +70,12 @@ def augmented(image_shards):
 
 @pytest.fixture
 def transformed(dataset_of):
-    """A batch of `count` draws of one image, and their geometry."""
+    """A batch of `count` draws of one image, and their geometry if all the steps are native."""
 
     def make(image, steps, count=1, **options):
-        fields = pyshard.Image(transform=steps, **{"native": True, **options}), pyshard.Geometry(0)
+        options = {"native": True, **options}
+        second = pyshard.Geometry(0) if options["native"] else pyshard.Key()
+        fields = pyshard.Image(transform=steps, **options), second
         dataset = dataset_of({"a.png": encode(image, "PNG", compress_level=0)}, fields)
         return next(iter(pyshard.Loader(dataset, count, samples_per_epoch=count)))
 

@@ -65,7 +65,7 @@ MISREAD_BY_TARFILE = {"tar/tar-stream/gnu-incremental.tar": [("test", "txt")]}
 ENDINGS = {"images/pillow/truncated_jpeg.jpg": b"\xd9"}  # All that these files lack.
 
 
-@pytest.mark.filterwarnings("ignore:.*(end-of-archive|left out)")
+@pytest.mark.filterwarnings("ignore:.*(end-of-archive|left out|were joined)")
 @pytest.mark.parametrize("name", listed("tars"))
 def test_tars(real_files, name):
     path = real_files / "corpus" / name

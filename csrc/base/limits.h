@@ -8,7 +8,7 @@ namespace pyshard::limits {
 inline constexpr uint64_t kMemberBytes = uint64_t{4} << 30;
 inline constexpr uint64_t kHeaderBytes = uint64_t{1} << 20;
 inline constexpr uint64_t kNameBytes = 4096;
-inline constexpr uint64_t kZeroRunBytes = uint64_t{16} << 20;
+inline constexpr uint64_t kRecordBytes = uint64_t{1} << 20;
 inline constexpr int kLinkDepth = 32;
 inline constexpr int kJpegScans = 256;
 inline constexpr int kImageSide = 1 << 20;

@@ -14,13 +14,13 @@ py::str steal_text(PyObject* text) {
 }
 
 // The one place where the core's errors become Python's.
-void translate(std::exception_ptr thrown) {  // NOLINT(performance-unnecessary-value-param)
+void translate(std::exception_ptr thrown) {
   const auto raise = [](const char* type, auto&&... arguments) {
     const py::object error = py::module_::import("pyshard._errors").attr(type)(arguments...);
     py::set_error(py::type::handle_of(error), error);
   };
   try {
-    std::rethrow_exception(thrown);
+    std::rethrow_exception(std::move(thrown));
   } catch (const IoError& error) {
     const py::object key = error.key.empty() ? py::object(py::none()) : to_text(error.key);
     raise(error.code == ENOENT ? "ShardNotFoundError" : "ShardError", to_text(error.what()),

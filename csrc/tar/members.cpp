@@ -65,6 +65,7 @@ class Scanner {
         if (offset_ - reported_ >= kReportBytes) report(offset_);
         step();
       }
+      if (zeros_ >= kEndMarkerBytes + kUsualRecordBytes) check_zeros_are_padding();
       if (extended_) throw DataError("the file is cut short: it ends after an extension header");
     } catch (const DataError& error) {
       listing_.damage = std::string(error.what()) + " (offset " + std::to_string(offset_) + ")";
@@ -75,7 +76,8 @@ class Scanner {
 
  private:
   static constexpr uint64_t kReportBytes = 1 << 20;
-  static constexpr uint64_t kRecordBytes = 20 * kBlockBytes;
+  static constexpr uint64_t kUsualRecordBytes = 20 * kBlockBytes;
+  static constexpr uint64_t kEndMarkerBytes = 2 * kBlockBytes;
 
   void report(uint64_t offset) {
     if (control_.cancelled) throw Cancelled();
@@ -97,6 +99,11 @@ class Scanner {
     }
     block = block_at(offset_);  // Looking ahead may have moved the window.
     const Header header = checked_header(block);
+    if (zeros_ > 0) {
+      check_zeros_are_padding();
+      listing_.concatenated = true;
+      archive_start_ = offset_;
+    }
     zeros_ = 0;
     listing_.has_end_marker = false;
     switch (header.type) {
@@ -120,19 +127,30 @@ class Scanner {
   void skip_zeros(std::string_view block) {
     if (extended_) throw DataError("an extension header is followed by zeros, not by a member");
     zeros_ += block.size();
-    if (zeros_ > limits::kZeroRunBytes) {
-      offset_ -= zeros_ - block.size();
-      throw DataError("zeros run past the limit of " + std::to_string(limits::kZeroRunBytes) +
-                      " bytes, as in an unfinished download");
-    }
     offset_ += block.size();
+    if (zeros_ > kEndMarkerBytes + limits::kRecordBytes) check_zeros_are_padding();
     listing_.has_end_marker = zeros_ >= kBlockBytes;
     global_ = {};
   }
 
+  // Writers pad the end marker to a whole record, of tar's usual size or a power of two. Other
+  // zeros stand where data was lost, perhaps from the member before them too.
+  void check_zeros_are_padding() {
+    const auto pads_to = [&](uint64_t record) {
+      return zeros_ < kEndMarkerBytes + record && (offset_ - archive_start_) % record == 0;
+    };
+    for (uint64_t record = kBlockBytes; record <= limits::kRecordBytes; record *= 2) {
+      if (pads_to(record)) return;
+    }
+    if (pads_to(kUsualRecordBytes)) return;
+    if (!listing_.members.empty()) listing_.members.back().kind = Member::Kind::kCut;
+    offset_ -= zeros_;
+    throw DataError("there are more zeros than an end marker has, as in an unfinished download");
+  }
+
   // Some writers leave stale bytes after the end marker, up to the end of tar's usual record.
   bool is_filler(uint64_t offset) {
-    if (size_ - offset >= kRecordBytes) return false;
+    if (size_ - offset >= kUsualRecordBytes) return false;
     for (; offset < size_; offset += kBlockBytes) {
       const std::string_view block = block_at(offset);
       if (block.size() < kBlockBytes || has_checksum(block)) return false;
@@ -233,6 +251,7 @@ class Scanner {
   Overrides next_;
   bool extended_ = false;  // An extension header still waits for its member.
   uint64_t offset_ = 0;
+  uint64_t archive_start_ = 0;
   uint64_t reported_ = 0;
   uint64_t zeros_ = 0;  // The length of the run of zeros that ends at offset_.
 };

@@ -30,6 +30,7 @@ struct Listing {
   std::vector<Member> members;  // In archive order, without directories and devices.
   std::string damage;           // Why the listing stopped early, with the offset; or empty.
   bool has_end_marker = false;
+  bool concatenated = false;  // Members follow an end marker.
 };
 
 // Lets another thread follow and stop a scan.

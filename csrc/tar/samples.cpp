@@ -64,6 +64,9 @@ class Grouper {
     } else if (!listing_.has_end_marker) {
       warnings_.add("there is no end-of-archive marker, so the file may be cut short");
     }
+    if (listing_.concatenated) {
+      warnings_.add("members follow an end marker: tars were joined, or a range was zeroed");
+    }
     split_names();
     for (auto first = parts_.begin(); first != parts_.end();) {
       const auto last = std::find_if(

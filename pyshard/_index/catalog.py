@@ -14,6 +14,8 @@ from pyshard._index.cache import digest, remove, write_atomically
 
 SUFFIX = ".idx"
 _MOST_OPEN = 2048
+# By segment. It saves a process that opens many datasets from reading each one's segments again.
+_PATHS_IN: dict[str, frozenset[str]] = {}
 
 
 class Version(NamedTuple):
@@ -74,7 +76,8 @@ class Catalog:
         sizes = {}
         with contextlib.suppress(OSError):
             for name in set(os.listdir(self.folder)) - self._seen:
-                if name.endswith(SUFFIX):
+                known = _PATHS_IN.get(name)
+                if name.endswith(SUFFIX) and not (known and self._wanted.keys().isdisjoint(known)):
                     with contextlib.suppress(OSError):
                         sizes[name] = os.stat(self.folder / name).st_size
         for name in sorted(sizes, key=lambda name: (-sizes[name], name)):
@@ -115,6 +118,7 @@ class Catalog:
             return  # Gone, or damaged and now removed. Its shards are scanned again.
         self._seen.add(name)
         shards = segment.shards()
+        _PATHS_IN[name] = frozenset(shard[0] for shard in shards)
         outdated = 0
         for number, shard in enumerate(shards):
             wanted = self._wanted.get(shard[0])

@@ -1,5 +1,6 @@
 """The index of a list of shards."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 from functools import cached_property
@@ -93,6 +94,10 @@ class ShardIndex:
         for name, times in Counter(self.names).items():
             if times > 1:
                 yield ShardError(f"it is listed {times} times, so its samples repeat", name)
+        names = set(self.names)
+        for name in self.names:
+            if (plain := re.sub(r"\.(gz|bz2|xz)$", "", name)) != name and plain in names:
+                yield ShardError(f"{plain} is listed too, so samples may repeat", name)
         listed = [s for s in self.sources if isinstance(s, Tar) and s.listed_count is not None]
         counts = self.counts() if listed else {}
         for tar in listed:

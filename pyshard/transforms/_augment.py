@@ -38,7 +38,7 @@ class _AutoAugment(PixelStep):
         _checks.choice("interpolation", self.interpolation.value, ("nearest", "bilinear"))
         self.fill = fill_levels(fill)
 
-    def _add(self, program: "Program", count: int, chosen: slice, as_v2: bool) -> bool:
+    def _add_bins(self, program: "Program", count: int, chosen: slice, as_v2: bool) -> bool:
         """The bins are computed as torchvision computes them, whose rounding shows in pixels."""
         bins = self.num_magnitude_bins
         columns = [torch.linspace(0, most, bins).tolist() for most in self._MOST]
@@ -51,7 +51,7 @@ class _AutoAugment(PixelStep):
         magnitudes = [_core.Magnitudes(*row) for row in rows][chosen]
         bilinear = self.interpolation is InterpolationMode.BILINEAR
         fill = colour_for(self.fill, program.channels)
-        return program.add(_core.auto_augment(count, magnitudes, bilinear, fill))
+        return self._add(program, _core.auto_augment(count, magnitudes, bilinear, fill))
 
 
 class RandAugment(_AutoAugment):
@@ -73,7 +73,9 @@ class RandAugment(_AutoAugment):
         self.magnitude = _checks.integer("magnitude", magnitude, 0, self.num_magnitude_bins - 1)
 
     def _compile(self, program: "Program", as_v2: bool = False) -> bool:
-        return self._add(program, self.num_ops, slice(self.magnitude, self.magnitude + 1), as_v2)
+        return self._add_bins(
+            program, self.num_ops, slice(self.magnitude, self.magnitude + 1), as_v2
+        )
 
 
 class TrivialAugmentWide(_AutoAugment):
@@ -91,7 +93,7 @@ class TrivialAugmentWide(_AutoAugment):
         super().__init__(num_magnitude_bins, interpolation, fill)
 
     def _compile(self, program: "Program", as_v2: bool = False) -> bool:
-        return self._add(program, 1, slice(None), as_v2)
+        return self._add_bins(program, 1, slice(None), as_v2)
 
 
 class RandomErasing(Step):

@@ -33,13 +33,21 @@ class PixelStep(Step):
             return _pillow.from_pixels(pixels)
         return torch.from_numpy(pixels).permute(2, 0, 1).contiguous()
 
+    def _add(self, program: "Program", step: _core.Step) -> bool:
+        if program.dtype != torch.uint8:
+            raise self._wrong_input()
+        return program.add(step)
+
     def _pixels_of(self, image: Any) -> np.ndarray[Any, Any]:
         if isinstance(image, PIL.Image.Image) and image.mode in ("RGB", "L"):
             return np.atleast_3d(np.asarray(image))
         is_bytes = torch.is_tensor(image) and image.dtype == torch.uint8
         if is_bytes and image.dim() == 3 and len(image) in (1, 3):
             return np.asarray(image.permute(1, 2, 0).contiguous())
-        raise TypeError(
+        raise self._wrong_input()
+
+    def _wrong_input(self) -> TypeError:
+        return TypeError(
             f"{type(self).__name__} needs an RGB or grey PIL image or uint8 tensor; "
             "put it before ToTensor(), or use torchvision's"
         )
@@ -54,7 +62,7 @@ class Grayscale(PixelStep):
         )
 
     def _compile(self, program: "Program") -> bool:
-        if not program.add(_core.grayscale(self.num_output_channels)):
+        if not self._add(program, _core.grayscale(self.num_output_channels)):
             return False
         program.channels = self.num_output_channels
         return True
@@ -67,7 +75,7 @@ class RandomGrayscale(PixelStep):
         self.p = probability(p)
 
     def _compile(self, program: "Program") -> bool:
-        return program.add(_core.either(self.p, [_core.grayscale(program.channels)], []))
+        return self._add(program, _core.either(self.p, [_core.grayscale(program.channels)], []))
 
 
 class ColorJitter(PixelStep):
@@ -91,7 +99,7 @@ class ColorJitter(PixelStep):
 
     def _compile(self, program: "Program") -> bool:
         ranges = self.brightness, self.contrast, self.saturation, self.hue
-        return program.add(_core.color_jitter(ranges))
+        return self._add(program, _core.color_jitter(ranges))
 
 
 def _jitter(
@@ -118,7 +126,9 @@ class GaussianBlur(PixelStep):
         self.sigma = number_range("sigma", ends, 1e-9, _LARGE)
 
     def _compile(self, program: "Program") -> bool:
-        return program.add(_core.gaussian_blur(_core.Size(*self.kernel_size[::-1]), self.sigma))
+        return self._add(
+            program, _core.gaussian_blur(_core.Size(*self.kernel_size[::-1]), self.sigma)
+        )
 
 
 class RandomSolarize(PixelStep):
@@ -129,4 +139,4 @@ class RandomSolarize(PixelStep):
         self.p = probability(p)
 
     def _compile(self, program: "Program") -> bool:
-        return program.add(_core.either(self.p, [_core.solarize(self.threshold)], []))
+        return self._add(program, _core.either(self.p, [_core.solarize(self.threshold)], []))

@@ -25,7 +25,7 @@ class RGB(Step):
         return image.repeat_interleave(3, dim=-3) if image.shape[-3] == 1 else image
 
     def _compile(self, program: "Program") -> bool:
-        if program.channels == 1 and program.add(_core.rgb()):
+        if program.channels == 1 and program.add(_core.rgb(), on_tensors=True):
             program.channels = 3
         return program.channels == 3
 
@@ -35,30 +35,32 @@ class PILToTensor(Step):
 
     def __call__(self, image: Any) -> torch.Tensor:
         if not isinstance(image, PIL.Image.Image):
-            raise TypeError(f"PILToTensor needs a PIL image, not {type(image).__name__}")
+            raise TypeError(
+                f"the conversion to a tensor needs a PIL image, not {type(image).__name__}"
+            )
         return _pillow.to_tensor(image)
 
     def _compile(self, program: "Program") -> bool:
         if program.is_tensor:
-            raise ValueError(
-                f"{type(self).__name__} comes after the image became a tensor; remove it"
-            )
+            raise ValueError("the image is converted to a tensor twice; remove one conversion")
         program.is_tensor = True
         return True
 
 
-class ToTensor(PILToTensor):
+class ToTensor(Step):
     """A PIL image, or a height x width x channels array, as a float32 tensor from 0 to 1."""
 
     def __call__(self, image: Any) -> torch.Tensor:
         if isinstance(image, np.ndarray):
             tensor = torch.from_numpy(np.atleast_3d(image).transpose(2, 0, 1).copy())
         else:
-            tensor = super().__call__(image)
+            tensor = PILToTensor()(image)
         return tensor / 255 if tensor.dtype == torch.uint8 else tensor
 
     def _compile(self, program: "Program") -> bool:
-        return super()._compile(program) and ToDtype(torch.float32, scale=True)._compile(program)
+        return PILToTensor()._compile(program) and ToDtype(torch.float32, scale=True)._compile(
+            program
+        )
 
 
 class ToImage(Step):

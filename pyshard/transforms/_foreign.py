@@ -113,7 +113,7 @@ def _clip_to_tensor(step: Any, program: "Program") -> bool:
     return program.dtype != torch.uint8 or _all(program, _convert.ToDtype(torch.float32, True))
 
 
-def _clip_resize_keep_ratio(step: Any, program: "Program") -> bool:
+def _resize_keep_ratio(step: Any, program: "Program") -> bool:
     if step.longest or step.random_scale_prob or step.random_aspect_prob:
         return False
     interpolation = _core.Interpolation[interpolation_mode(step.interpolation).value]
@@ -150,11 +150,12 @@ _RULES: dict[str, Rule] = {
     "open_clip.transform._convert_to_rgb": lambda _, p: not p.is_tensor and _all(p, _convert.RGB()),
     "open_clip.transform.MaybeConvertMode": _clip_convert_mode,
     "open_clip.transform.MaybeToTensor": _clip_to_tensor,
-    "open_clip.transform.ResizeKeepRatio": _clip_resize_keep_ratio,
+    "open_clip.transform.ResizeKeepRatio": _resize_keep_ratio,
     "timm.data.transforms.MaybePILToTensor": lambda _, p: (
         p.is_tensor or _all(p, _convert.PILToTensor())
     ),
     "timm.data.transforms.MaybeToTensor": lambda _, p: p.is_tensor or _all(p, _convert.ToTensor()),
+    "timm.data.transforms.ResizeKeepRatio": _resize_keep_ratio,
     "timm.data.transforms.RandomResizedCropAndInterpolation": _timm_resized_crop,
 }
 

@@ -83,9 +83,7 @@ class CenterCrop(Step):
         return program.add(_core.center_crop(_core.Size(*self.size)))
 
 
-class Pad(Step):
-    """Add a border: one number, (left and right, top and bottom) or (left, top, right, bottom)."""
-
+class _Padding(Step):
     def __init__(
         self,
         padding: int | Sequence[int],
@@ -99,14 +97,18 @@ class Pad(Step):
     def __call__(self, image: Picture) -> Picture:
         return F.pad(image, self.padding, self.fill, self.padding_mode)
 
-    def _compile(self, program: "Program") -> bool:
-        return program.add(_core.padding(_core.Padding(*self.padding), *self._filling(program)))
-
     def _filling(self, program: "Program") -> tuple[list[int], _core.PadMode]:
         return colour_for(self.fill, program.channels), _core.PadMode[self.padding_mode]
 
 
-class RandomCrop(Pad):
+class Pad(_Padding):
+    """Add a border: one number, (left and right, top and bottom) or (left, top, right, bottom)."""
+
+    def _compile(self, program: "Program") -> bool:
+        return program.add(_core.padding(_core.Padding(*self.padding), *self._filling(program)))
+
+
+class RandomCrop(_Padding):
     """Cut out a part of the given size, at a uniformly random place, after padding as Pad does."""
 
     def __init__(

@@ -9,6 +9,7 @@ import torch
 
 from pyshard import _core
 from pyshard.transforms import _foreign
+from pyshard.transforms._containers import Views
 from pyshard.transforms._step import DTYPES, Compose, Step
 
 
@@ -39,6 +40,10 @@ class Program:
         self.native: list[Callable[[Any], Any]] = []
         self.python: list[Callable[[Any], Any]] = []
         for step in _flatten(transform):
+            if self.views and not self.python and _is_ours(step):
+                raise TypeError(
+                    f"Views gives a list, so put {type(step).__name__} inside each view"
+                )
             compiled = not self.python and not self.views and self._compile(step)
             (self.native if compiled else self.python).append(step)
 
@@ -48,6 +53,13 @@ class Program:
         other.is_branch = True
         other._start(transform)
         return other
+
+    def snapshot(self) -> list[Any]:
+        """The same transform, with the native steps copied as they are now."""
+        if not self.views:
+            return [*copy.deepcopy(self.native), *self.python]
+        views = Views([view.snapshot() for view in self.views])
+        return [*copy.deepcopy(self.native[:-1]), views, *self.python]
 
     def add(self, step: _core.Step, *, on_tensors: bool = False) -> bool:
         """Append a step on PIL images. With `on_tensors`, it means the same on any tensor."""

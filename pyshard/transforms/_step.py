@@ -87,7 +87,11 @@ def height_and_width(size: int | Sequence[int]) -> tuple[int, int]:
 
 
 def fill_levels(fill: int | Sequence[int] | None) -> list[int]:
-    return [_checks.integer("fill", level, 0, 255) for level in sides("fill", fill or 0, (1, 3), 0)]
+    given: list[Any] = list(fill) if isinstance(fill, Sequence) else [fill or 0]
+    whole = [
+        int(level) if isinstance(level, float) and level.is_integer() else level for level in given
+    ]
+    return [_checks.integer("fill", level, 0, 255) for level in sides("fill", whole, (1, 3), 0)]
 
 
 def colour_for(fill: list[int], channels: int) -> list[int]:

@@ -134,7 +134,7 @@ def test_collate_equals_default_collate():
 
 
 def test_collate_leaves_json_and_none():
-    samples = [({"w": 1}, None, [1, 2], [], 2**70), ({"w": 2}, 3, [3, 4], [], 1)]
+    samples = [({"w": 1}, None, [1, 2], [], 2**70, 2**60 + 1), ({"w": 2}, 3, [3, 4], [], 1, 0.5)]
     assert collate(samples) == tuple(map(list, zip(*samples, strict=True)))
 
 

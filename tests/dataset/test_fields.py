@@ -5,6 +5,7 @@ import io
 import pickle
 
 import numpy as np
+import PIL.Image
 import pytest
 import torch
 
@@ -128,6 +129,7 @@ def test_json_objects_stay_unchanged(dataset_of):
         (Json(path="a.b"), '{"a": 1}', r"no 'a\.b'.*default="),
         (Json(dtype=torch.float32), "null", "null cannot become"),
         (Json(dtype=torch.float32), '"x"', "cannot become"),
+        (Json(dtype=torch.float16), "70000", "does not fit"),
         (Json(dtype=torch.int64), "1.5", "does not fit"),
         (Json(dtype=torch.uint8), "[1, 300]", "cannot become|does not fit"),
     ],
@@ -173,6 +175,29 @@ def test_a_default_image(dataset_of):
         assert torch.equal(images, torch.stack([chw(picture(8, 8))[:, 2:6, 2:6], value]))
 
 
+def test_a_default_image_that_is_still_on_disk(dataset_of):
+    default = PIL.Image.open(io.BytesIO(encode(picture(400, 300), "PNG")))
+    with pytest.warns(UserWarning, match=r"no sample has a member for field 0.*\['txt'\]"):
+        dataset = dataset_of({"a.txt": ""}, (Image(default=default),), num_threads=4)
+    assert torch.equal(dataset[[0] * 8][0], chw(picture(400, 300)).expand(8, -1, -1, -1))
+
+
+def test_a_default_of_none_skips_the_transform(dataset_of):
+    members = {"a.json": '{"c": "UP"}', "b.json": "{}", "c.txt": ""}
+    field = Json(path="c", default=None, transform=str.lower)
+    assert dataset_of(members, (field,))[:] == (["up", None, None],)
+
+
+def test_json_stays_a_list_after_a_transform_of_the_sample(dataset_of):
+    dataset = dataset_of({"a.json": "3"}, {"json": "json"}, transform=dict)
+    assert same(dataset[:], {"json": [3]})
+
+
+def test_the_limit_on_distinct_fields(dataset_of):
+    with pytest.raises(ShardError, match=r"limit of 1000.*first dot"):
+        dataset_of({f"k{n}.{n}.txt": "" for n in range(1001)})
+
+
 def test_on_missing(dataset_of):
     members = {"a.cls": "1", "a.txt": "a", "b.cls": "2", "c.cls": "3", "c.txt": "c", "d.txt": "d"}
     with pytest.raises(ShardError, match=r"sample 'b'.*field 1, Text\('txt'\).*on_missing"):
@@ -196,6 +221,11 @@ def test_a_field_that_no_sample_has_lists_those_found(dataset_of, on_missing):
         ((Key,), {}, "field 0 must be an extension"),
         (("txt;json",), {}, "different types"),
         (("txt", Geometry(0)), {}, "must name an image field"),
+        (
+            (Image(transform=[abs, T.RandomApply([T.RandomCrop(1)])], native=False), Geometry(0)),
+            {},
+            "cannot see RandomCrop",
+        ),
         (None, {"on_error": "skip"}, "on_error must be 'raise' or 'replace', not 'skip'"),
         (None, {"num_threads": 0}, "num_threads must be at least 1"),
         (None, {"transform": [T.ToTensor()]}, r"belongs in pyshard\.Image"),

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, get_worker_info
 
 from pyshard import Image, IterableShardDataset, Loader, ShardDataset, collate
 from pyshard import transforms as T
-from shards import same
+from shards import encode, picture, same
 
 
 def copies(batches):
@@ -124,6 +124,24 @@ def test_no_pinned_tensor_is_kept_or_written_after_it_is_handed_over(augmented, 
     del batches  # In mid-epoch, while threads write to two more.
     assert [id(tensor) for tensor in recorder.alive()] == [id(held)]
     assert (held == 7).all()
+
+
+def test_bad_samples_and_early_breaks_leave_no_batch_to_the_collector(dataset_of, monkeypatch):
+    members = {}
+    for n in range(12):
+        image = [b"<html>", encode(picture(9, 9)), encode(picture(9, 9), "BMP")][n % 3]
+        members |= {f"{n}.jpg": image, f"{n}.cls": "cat" if n % 4 == 0 else "1"}
+    fields = Image(transform=T.Resize((8, 8))), "cls"
+    loader = Loader(dataset_of(members, fields, on_error="replace"), 4)
+    recorder = Recorder(monkeypatch)
+    gc.disable()
+    try:
+        assert sum(1 for _ in loader) == 3
+        for _ in range(50):
+            next(iter(loader))
+        assert recorder.alive() == []
+    finally:
+        gc.enable()
 
 
 def test_what_collate_fn_makes_is_pinned(augmented, monkeypatch):

@@ -172,6 +172,15 @@ def test_a_cut_jpeg_with_an_end_marker_never_gives_grey(load):
         load(JPEG[: len(JPEG) // 2] + b"\xff\xd9")
 
 
+@pytest.mark.codec("jpeg")
+@pytest.mark.parametrize("optimize", [False, True])
+def test_a_jpeg_whose_tail_is_zeros(load, optimize):
+    data = encode(SOURCE, optimize=optimize)
+    with pytest.raises(ShardError, match="ends before the image does"):
+        load(data[: len(data) // 2].ljust(9 * len(data), b"\0"))
+    assert torch.equal(load(data + bytes(999)), chw(pillow(data)))
+
+
 @pytest.mark.parametrize(("data", "cause"), [(b"", "empty"), (b"<html>", "starts b'<html>'")])
 def test_what_is_no_image(load, data, cause):
     with pytest.raises(ShardError, match=rf"made-0\.tar: sample 'a': .*{cause}") as caught:

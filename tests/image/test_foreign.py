@@ -60,6 +60,7 @@ def clip_transform(*arguments, **options):
         lambda m: [m.RandomCrop((117, 154), (1, 2, 3, 4), fill=(5, 6, 7))],
         lambda m: [m.RandomResizedCrop(48, (1, 1), (150 / 111, 150 / 111), BICUBIC)],
         lambda m: [m.PILToTensor(), m.ConvertImageDtype(torch.float32), m.RandomVerticalFlip(1)],
+        lambda m: [m.Pad(3, fill=127.0)],
         lambda m: [torch.nn.Sequential(m.CenterCrop(30), m.Pad(2, padding_mode="edge"))],
     ],
 )
@@ -83,7 +84,11 @@ def test_presets(transformed, weights):
 @pytest.mark.parametrize("size", [64, (48, 80)])
 def test_evaluation_in_open_clip_and_timm(transformed, size, image):
     assert_same_result(transformed, clip_transform(size, is_train=False), image)
-    assert_same_result(transformed, timm_transform(64, interpolation="bicubic"), image)
+    assert_same_result(
+        transformed,
+        timm_transform((3, *size) if size != 64 else 64, interpolation="bicubic"),
+        image,
+    )
     assert_same_result(transformed, timm_transform(64, normalize=False), image)
 
 

@@ -14,7 +14,7 @@ from torchvision.transforms import functional as VF
 import pyshard
 from pyshard import Image, ShardError
 from pyshard import transforms as T
-from shards import chw, picture, run_script, same
+from shards import chw, encode, picture, run_script, same
 
 
 @pytest.mark.parametrize("mode", ["RGB", "L"])
@@ -205,6 +205,14 @@ def test_a_subclass_is_not_taken_for_the_step():
         Image(transform=Resize(8), native=True)
 
 
+def test_a_later_change_of_the_steps_reaches_no_copy(dataset_of):
+    steps = [T.Resize((8, 8))]
+    dataset = dataset_of({"a.jpg": encode(picture(20, 20))}, (Image(transform=steps),))
+    steps[0].size = [4, 4]
+    steps.append(T.ToTensor())
+    assert same(pickle.loads(pickle.dumps(dataset))[0], dataset[0])
+
+
 def test_repr_shows_which_steps_run_where(dataset_of):
     field = Image(transform=[T.Resize(8), invert, T.ToTensor()], native=False)
     assert repr(dataset_of({"a.jpg": b""}, {"image": field})) == (
@@ -228,6 +236,8 @@ def test_repr_shows_which_steps_run_where(dataset_of):
         (lambda: Image(transform=[T.PILToTensor(), T.Normalize(0, 1)]), "put ToDtype"),
         (lambda: Image(transform=[T.ToTensor(), T.Normalize(MEAN, STD)], mode="L"), "1 channels"),
         (lambda: Image(transform=[T.ToTensor]), r"write ToTensor\(\)"),
+        (lambda: Image(transform=[T.ToTensor(), T.ColorJitter(1)]), "before ToTensor"),
+        (lambda: Image(transform=[T.Views([[]]), T.ToTensor()]), "inside each view"),
         (lambda: Image(transform="resize"), "transform must be a callable"),
         (lambda: Image(mode="RGBA"), "mode must be 'RGB' or 'L'"),
         (lambda: Image(reducing_gap=0.5), "at least 1"),

@@ -43,6 +43,13 @@ def test_a_changed_shard_replaces_its_copy(tmp_path):
     assert len(unpacked()) == 1
 
 
+def test_a_shard_beside_its_compressed_copy_warns(tmp_path):
+    (tmp_path / "a.tar").write_bytes(tar_bytes(MEMBERS))
+    (tmp_path / "a.tar.gz").write_bytes(gzip.compress(tar_bytes(MEMBERS)))
+    with pytest.warns(UserWarning, match="samples may repeat"):
+        ShardDataset(tmp_path)
+
+
 def test_a_cut_shard(tmp_path):
     data = gzip.compress(tar_bytes(MEMBERS))
     (path := tmp_path / "a.tgz").write_bytes(data[: len(data) * 55 // 100])

@@ -127,7 +127,16 @@ def test_a_link_that_leads_nowhere_is_reported(tmp_path, dataset_of, target):
 
 def test_concatenated_tars(tmp_path):
     (tmp_path / "a.tar").write_bytes(tar_bytes({"a.txt": "a"}) + tar_bytes({"b.txt": "b"}))
-    assert [sample["txt"] for sample in contents(tmp_path / "a.tar")] == ["a", "b"]
+    with pytest.warns(UserWarning, match="tars were joined"):
+        assert [sample["txt"] for sample in contents(tmp_path / "a.tar")] == ["a", "b"]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("record", [512, 10240, 65536, 1 << 20])
+def test_any_usual_record_size(tmp_path, record):
+    data = tar_bytes(THREE)[:10240]
+    (tmp_path / "a.tar").write_bytes(data + bytes(-len(data) % record))
+    assert len(ShardDataset(tmp_path / "a.tar")) == 3
 
 
 def flipped(data, offset):
@@ -146,6 +155,8 @@ def flipped(data, offset):
         (lambda data: flipped(data, 4608 + 150), "checksum.*offset 4608", 1),
         (lambda data: data[:4608] + bytes(512) + data[5120:], "all zeros.*offset 5120", 1),
         (lambda data: data[:7680] + bytes(17 << 20), "unfinished download.*offset 7680", 2),
+        (lambda data: data[:5500].ljust(30720, b"\0"), "unfinished download.*offset 6144", 1),
+        (lambda data: data[:4000] + bytes(3680) + data[7680:], "more zeros.*offset 4608", 1),
         (lambda data: data[:1600], "inside a header.*offset 1536", 0),
     ],
 )

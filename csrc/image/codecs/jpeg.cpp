@@ -46,6 +46,7 @@ class JpegDecoder final : public Decoder {
     }
     check_size(info_.image_height, info_.image_width, options_);
     ends_properly_ = has_end_marker(bytes_.substr(bytes_.size() - info_.src->bytes_in_buffer));
+    if (!ends_properly_) leave_out_trailing_zeros();
     return true;
   }
 
@@ -108,6 +109,14 @@ class JpegDecoder final : public Decoder {
     std::snprintf(message.data(), message.size(), "it is over the limit of %d progressive scans",
                   limits::kJpegScans);
     decoder.jump_.fail(message.data());
+  }
+
+  // Zeros are valid codes, so a file whose tail was never written would decode to the last row.
+  void leave_out_trailing_zeros() {
+    constexpr size_t kPlausible = 4;
+    const size_t zeros = bytes_.size() - 1 - bytes_.find_last_not_of('\0');
+    if (zeros <= kPlausible) return;
+    info_.src->bytes_in_buffer -= std::min(zeros - kPlausible, info_.src->bytes_in_buffer);
   }
 
   // Whether every component was in a scan and, if progressive, refined to its last bit.
