@@ -24,6 +24,25 @@ target_include_directories(pyshard_core PUBLIC csrc)
 find_package(Threads REQUIRED)
 target_link_libraries(pyshard_core PUBLIC Threads::Threads)
 
+# Other wheels, as torchvision 0.17, load a different library under the name libjpeg.so.62, and the
+# loader would give that to whoever asks for the name later. So the module asks for a whole path:
+# it links to an empty library that has that path as its soname.
+function(link_by_path name library)
+  file(REAL_PATH ${library} real)
+  string(REGEX MATCH "^.*\\.so\\.[0-9]+" path ${real})
+  if(PYSHARD_TESTS OR NOT CMAKE_SYSTEM_NAME STREQUAL "Linux" OR NOT EXISTS "${path}")
+    target_link_libraries(pyshard_core PUBLIC ${library})
+    return()
+  endif()
+  file(CONFIGURE OUTPUT empty.cpp CONTENT "")
+  add_library(${name}_by_path SHARED ${CMAKE_CURRENT_BINARY_DIR}/empty.cpp)
+  set_target_properties(${name}_by_path PROPERTIES NO_SONAME ON)
+  target_link_options(${name}_by_path PRIVATE "LINKER:-soname,${path}")
+  add_dependencies(pyshard_core ${name}_by_path)
+  target_link_options(pyshard_core PUBLIC
+    "LINKER:--push-state,--no-as-needed,$<TARGET_FILE:${name}_by_path>,--pop-state")
+endfunction()
+
 # Adds a codec if its library is there and has `symbol`. Otherwise Pillow decodes that format.
 include(CheckCXXSymbolExists)
 function(add_codec name header library symbol)
@@ -46,7 +65,7 @@ function(add_codec name header library symbol)
   target_sources(pyshard_core PRIVATE csrc/image/codecs/${name}.cpp)
   target_compile_definitions(pyshard_core PUBLIC PYSHARD_${upper})
   target_include_directories(pyshard_core SYSTEM PUBLIC ${${upper}_INCLUDE_DIR})
-  target_link_libraries(pyshard_core PUBLIC ${${upper}_LIBRARY})
+  link_by_path(${name} ${${upper}_LIBRARY})
 endfunction()
 
 add_codec(jpeg jpeglib.h jpeg jpeg_crop_scanline)

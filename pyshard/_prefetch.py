@@ -63,27 +63,28 @@ class Prefetcher:
         self._pending: deque[tuple[Batch, Future[Made]]] = deque()
         self._closed = False
         self._tasks: queue.SimpleQueue[tuple[Batch, Future[Made]] | None] = queue.SimpleQueue()
-        self._thread = None
-        _live.add(self)
+        self._thread: threading.Thread | None = None
+        _live[id(self)] = self
         if in_background:
             _stop_if_exiting()
-            self._thread = threading.Thread(
+            thread = threading.Thread(
                 target=_serve, args=(self._tasks, finish), name="pyshard", daemon=True
             )
-            self._thread.start()
-            _threads.add(self._thread)
+            thread.start()
+            self._thread = _threads[id(thread)] = thread
 
     def take(self) -> Made:
         """The next batch. There must be one."""
         if os.getpid() != self._pid:
             raise RuntimeError("this iterator was started before a fork; call iter() again")
         self._consumer = threading.current_thread()
+        pending = self._pending  # Another thread may close this at any point.
         self._request_more()
         self._check_open()
-        batch, future = self._pending[0]
+        batch, future = pending[0]
         made = make(batch, self._finish) if self._thread is None else future.result()
         self._check_open()
-        self._pending.popleft()
+        pending.popleft()
         del batch, future
         self._request_more()
         return made
@@ -97,8 +98,7 @@ class Prefetcher:
             batch.cancel()
         self._tasks.put(None)
         self._pool.close()
-        if self._thread not in (None, threading.current_thread()):
-            assert self._thread is not None
+        if self._thread is not None and self._thread is not threading.current_thread():
             self._thread.join(patience_seconds)
         self._pending = deque()
 
@@ -137,8 +137,8 @@ def _serve(tasks: "queue.SimpleQueue[tuple[Batch, Future[Made]] | None]", finish
 
 # A daemon thread that is inside torch while the interpreter finalises aborts the process. So at
 # exit, our threads are stopped, and so are the user's daemon threads that are reading from us.
-_live: "weakref.WeakSet[Prefetcher]" = weakref.WeakSet()
-_threads: "weakref.WeakSet[threading.Thread]" = weakref.WeakSet()
+_live: "weakref.WeakValueDictionary[int, Prefetcher]" = weakref.WeakValueDictionary()
+_threads: "weakref.WeakValueDictionary[int, threading.Thread]" = weakref.WeakValueDictionary()
 _exiting = False
 
 
@@ -151,11 +151,12 @@ def _stop_if_exiting() -> None:
 def _stop_all() -> None:
     global _exiting
     _exiting = True
-    for prefetcher in list(_live):
+    # Unlike iteration, valuerefs() is safe while other threads add more.
+    for prefetcher in filter(None, (reference() for reference in _live.valuerefs())):
         was_open = not prefetcher._closed
         prefetcher.close()
         if was_open and prefetcher._consumer.daemon:
             with contextlib.suppress(RuntimeError, AssertionError):  # Not one of Python's threads.
                 prefetcher._consumer.join(0.5)
-    for thread in list(_threads):
+    for thread in filter(None, (reference() for reference in _threads.valuerefs())):
         thread.join(10)

@@ -8,11 +8,14 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
+from pixels import needs_plain_pillow
+
 RUN = Path(__file__).parents[1] / "bench" / "run.py"
 
 
 @pytest.mark.timeout(120)
 @pytest.mark.skipif(sys.platform != "linux", reason="the benchmark reads /proc")
+@needs_plain_pillow
 def test_run_compares_loader_with_webdataset(tmp_path: Path) -> None:
     options = (
         "--contenders loader webdataset --workloads laion --columns eval-float32 "

@@ -15,6 +15,7 @@ import torchvision.transforms as torchvision
 from webdataset.tariterators import base_plus_ext
 
 import pyshard
+from pixels import assert_close
 from pyshard import ShardDataset, ShardError
 from pyshard import transforms as T
 from shards import chw
@@ -103,7 +104,7 @@ def test_images(real_files, dataset_of, name):
         return
     whole, grey = dataset[0]
     assert torch.equal(whole, chw(expected))
-    assert torch.equal(grey, chw(expected.convert("L")))
+    assert_close(grey, chw(expected.convert("L")))
 
     size = (expected.height + 2) // 3, (expected.width + 2) // 3
     cropped = dataset.with_fields(
@@ -128,4 +129,4 @@ def test_the_eval_transform_on_every_photograph(real_files, dataset_of):
     (images,) = dataset_of(members, (pyshard.Image(transform=steps(T), native=True),))[:]
     reference = torchvision.Compose(steps(torchvision))
     for image, photo in zip(images, photos, strict=True):
-        assert (image.int() - reference(by_pillow(photo.read_bytes()))).abs().max() <= 1, photo.name
+        assert_close(image, reference(by_pillow(photo.read_bytes())))

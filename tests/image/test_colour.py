@@ -8,10 +8,10 @@ import PIL.Image
 import pytest
 import torch
 import torchvision.transforms as v1
-from pixels import assert_close, distance
 from torchvision.transforms import autoaugment, v2
 from torchvision.transforms import functional as VF
 
+from pixels import assert_close, distance, needs_plain_pillow
 from pyshard import transforms as T
 from shards import chw, picture
 
@@ -50,6 +50,7 @@ PINNED = {
 @MODULES
 @pytest.mark.parametrize("mode", ["RGB", "L"])
 @pytest.mark.parametrize("name", PINNED)
+@needs_plain_pillow
 def test_a_pinned_step(transformed, name, mode, module):
     make, tolerance = PINNED[name]
     image = IMAGE.convert(mode)
@@ -68,6 +69,7 @@ def test_hue_over_all_colours():
     )
 
 
+@needs_plain_pillow
 def test_jitter_takes_every_order_equally_often(transformed):
     changes = [
         lambda image: VF.adjust_brightness(image, 1.5),
@@ -147,6 +149,7 @@ def nearest(images, outcomes):
 @pytest.mark.parametrize("mode", ["RGB", "L"])
 @pytest.mark.parametrize("interpolation", ["nearest", "bilinear"])
 @pytest.mark.parametrize("magnitude", [2, 9, 30])
+@needs_plain_pillow
 def test_rand_augment(transformed, magnitude, interpolation, mode, module):
     image = IMAGE.point(lambda level: 20 + level * 7 // 8).convert(mode)
     fill = [9, 99, 199][: len(mode)]
@@ -158,6 +161,7 @@ def test_rand_augment(transformed, magnitude, interpolation, mode, module):
 
 
 @pytest.mark.parametrize(("module", "size"), [(v1, (40, 40)), (v2, (45, 34))], ids=["v1", "v2"])
+@needs_plain_pillow
 def test_trivial_augment_wide(transformed, module, size):
     image, step = picture(*size), module.TrivialAugmentWide()
     expected = counted(every_outcome(step, image, range(31)))

@@ -15,6 +15,7 @@ import pytest
 import torch
 
 import pyshard
+from pixels import TOLERANCE, assert_close
 from pyshard import Geometry, Image, ShardError
 from pyshard import transforms as T
 from shards import chw, encode, picture, pillow
@@ -114,10 +115,11 @@ def crops(dataset_of):
 def test_pixels_equal_pillows(load, crops, kind, mode):
     data = KINDS[kind]()
     expected = chw(pillow(data).convert(mode))
-    assert torch.equal(load(data, mode=mode), expected)
+    tolerance = TOLERANCE if mode == "L" else 0
+    assert_close(load(data, mode=mode), expected, tolerance)
     for size in ((1, 1), (17, 2), (40, 64), (90, 127)):
         for crop, where in crops(data, size, mode=mode):
-            assert torch.equal(crop, expected[where])
+            assert_close(crop, expected[where], tolerance)
 
 
 @pytest.mark.parametrize(
@@ -240,7 +242,7 @@ def test_background(load, data):
     expected = PIL.Image.new("RGB", front.size, (255, 100, 0))
     expected.paste(front, mask=front)
     assert torch.equal(load(data, background=(255, 100, 0)), chw(expected))
-    assert torch.equal(load(data, background="#ff6400", mode="L"), chw(expected.convert("L")))
+    assert_close(load(data, background="#ff6400", mode="L"), chw(expected.convert("L")))
 
 
 @pytest.mark.parametrize("format", ["PNG", "TIFF"])

@@ -9,9 +9,9 @@ import pytest
 import torch
 import torchvision
 import torchvision.transforms as v1
-from pixels import MEAN, STD, TOLERANCE, assert_close, distance
 from torchvision.transforms import v2
 
+from pixels import MEAN, STD, TOLERANCE, assert_close, distance, needs_plain_pillow
 from pyshard import Geometry, Image, Loader, ShardDataset, collate
 from pyshard import transforms as T
 from shards import chw, encode, picture, pillow, run_script, same
@@ -106,6 +106,7 @@ def test_open_clips_function_in_the_middle(transformed):
         lambda: timm_transform(8, is_training=True, interpolation="random", color_jitter=0),
     ],
 )
+@needs_plain_pillow
 def test_training_in_open_clip_and_timm(transformed, make):
     transform, image = make(), picture(40, 36)
     random.seed(0)

@@ -8,10 +8,10 @@ import PIL.Image
 import pytest
 import torch
 import torchvision.transforms as V
-from pixels import MEAN, STD, TOLERANCE, assert_close, distance
 from torchvision.transforms import functional as VF
 
 import pyshard
+from pixels import MEAN, STD, TOLERANCE, assert_close, distance
 from pyshard import Image, ShardError
 from pyshard import transforms as T
 from shards import chw, encode, picture, run_script, same

@@ -1,10 +1,13 @@
 """Comparisons of images and of distributions."""
 
 import PIL
+import pytest
 import torch
 
-# pillow-simd rounds its weights to 16 bits.
-TOLERANCE = 2 if "post" in PIL.__version__ else 0
+# pillow-simd rounds the weights of its resize and of its conversion to grey to 16 bits.
+PILLOW_SIMD = "post" in PIL.__version__
+TOLERANCE = 2 if PILLOW_SIMD else 0
+needs_plain_pillow = pytest.mark.skipif(PILLOW_SIMD, reason="pillow-simd is not exact")
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
