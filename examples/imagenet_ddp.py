@@ -113,4 +113,5 @@ if __name__ == "__main__":
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group("nccl" if torch.cuda.is_available() else "gloo")
     train(arguments, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+    dist.barrier()  # In torch 2.2, gloo can deadlock if it is destroyed right after an all_reduce.
     dist.destroy_process_group()
