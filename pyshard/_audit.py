@@ -1,6 +1,5 @@
 """Decodes every member of every sample, to find those that are bad."""
 
-import copy
 from collections import deque
 from collections.abc import Iterator
 
@@ -21,7 +20,7 @@ from pyshard._views import Whole
 def audit(index: ShardIndex, threads: int) -> Iterator[tuple[int, list[ShardError]]]:
     """Yield, lot by lot, how many samples were tried, and the errors of the bad ones."""
     schema = Schema.of_members(index.native.field_counts())
-    part = Part(index, schema, None, drops_missing=False, replaces_bad=False)
+    part = Part(index, schema, None, drops_missing=False, replaces_bad=True)
     contents = Contents([part], Whole(index.size, index.fingerprint))
     pool = _core.ThreadPool(threads)
     size = max(8, 2 * threads)  # Small, because the images are kept whole.
@@ -33,11 +32,10 @@ def audit(index: ShardIndex, threads: int) -> Iterator[tuple[int, list[ShardErro
     def failures_of(batch: Batch) -> list[ShardError]:
         samples = batch.picks.indices.tolist()
         try:
-            # Copies, because an error's traceback would keep its whole batch in memory.
-            return list(map(copy.copy, batch.failures().values()))
+            return list(batch.failures().values())
         except ShardError as error:  # A failed read stops a whole batch, so go one by one.
             if len(samples) == 1:
-                return [copy.copy(error)]
+                return [error.with_traceback(None)]
             return [error for sample in samples for error in failures_of(start(sample, 1))]
 
     pending: deque[Batch] = deque()

@@ -1,6 +1,5 @@
 """Decodes these samples into this batch. The datasets and the loader only choose the samples."""
 
-import copy
 import logging
 from typing import TYPE_CHECKING, Any
 
@@ -96,9 +95,7 @@ class Batch:
             if reading.part.transform is not None:
                 samples = samples or self._samples()
                 self._transform(reading, samples)
-            # An error's traceback leads back here. Kept, that cycle would hold on to the buffers.
             failures.update(reading.failures)
-            reading.failures.clear()
         return dict(sorted(failures.items()))
 
     def _transform(self, reading: Reading, samples: list[Any]) -> None:
@@ -119,13 +116,12 @@ class Batch:
         return samples
 
     def _finish(self) -> None:
-        failures = self.failures()
-        for row in list(failures):
-            reading = next(reading for reading in self._readings if row in reading.rows)
+        for row, failure in self.failures().items():
+            reading = next(reading for reading in self._readings if row in reading.failures)
             if not reading.part.replaces_bad:
-                raise failures.pop(row)
-            self._replace(row, failures[row], reading)
-            self.replaced.append(copy.copy(failures.pop(row)))
+                raise failure
+            self._replace(row, failure, reading)
+            self.replaced.append(failure)
 
     def _replace(self, row: int, failure: ShardError, reading: Reading) -> None:
         """Fill `row` with the next decodable sample of the view."""
@@ -147,7 +143,7 @@ class Batch:
             f"{failure.cause}. It cannot be replaced, because {tries} samples in a row are bad",
             failure.shard,
             failure.key,
-        ) from failure.__cause__
+        )
 
 
 class ReplacementLog:

@@ -106,7 +106,9 @@ class Reading:
         self.check_cancelled()
         if self.rows[i] not in self.failures:
             failure = self.part.index.error(int(self.samples[i]), f"{where}: {describe(error)}")
-            failure.__cause__ = error.__cause__ if isinstance(error, DataError) else error
+            # A traceback leads back here, and that cycle would keep the batch's buffers from reuse.
+            if not self.part.replaces_bad:
+                failure.__cause__ = error.__cause__ if isinstance(error, DataError) else error
             self.failures[self.rows[i]] = failure
 
     def check_cancelled(self) -> None:

@@ -36,8 +36,9 @@ class Buffer {
   uint8_t* reserve(size_t bytes) {
     if (kExact || !data_ || bytes > capacity_) {
       data_.reset();
-      data_.reset(static_cast<uint8_t*>(::operator new(bytes + kSlack, kAlignment)));
-      capacity_ = bytes;
+      // Few distinct sizes, so that the heap does not fragment as images come and go.
+      capacity_ = kExact || bytes > kKeptBytes ? bytes : std::bit_ceil(bytes);
+      data_.reset(static_cast<uint8_t*>(::operator new(capacity_ + kSlack, kAlignment)));
     }
     return data_.get();
   }

@@ -33,7 +33,8 @@ class Entry(NamedTuple):
 
 
 def segment_name(content: bytes) -> str:
-    return hashlib.blake2b(content, digest_size=12).hexdigest() + SUFFIX
+    """A segment starts with the hash of its directory, which holds those of its tables."""
+    return hashlib.blake2b(content[:4096], digest_size=12).hexdigest() + SUFFIX
 
 
 def native_index(

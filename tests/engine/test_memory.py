@@ -130,7 +130,7 @@ def test_bad_samples_and_early_breaks_leave_no_batch_to_the_collector(dataset_of
     members = {}
     for n in range(12):
         image = [b"<html>", encode(picture(9, 9)), encode(picture(9, 9), "BMP")][n % 3]
-        members |= {f"{n}.jpg": image, f"{n}.cls": "cat" if n % 4 == 0 else "1"}
+        members |= {f"{n}.jpg": image, f"{n}.cls": b"\xff" if n % 4 == 0 else "1"}
     fields = Image(transform=T.Resize((8, 8))), "cls"
     loader = Loader(dataset_of(members, fields, on_error="replace"), 4)
     recorder = Recorder(monkeypatch)
