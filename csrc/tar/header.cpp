@@ -1,8 +1,6 @@
 #include "tar/header.h"
 
-#include <array>
 #include <charconv>
-#include <numeric>
 
 #include "base/bytes.h"
 #include "base/error.h"
@@ -14,10 +12,10 @@ namespace {
 // No file is this long, and sums of such sizes cannot overflow.
 constexpr uint64_t kLargestNumber = uint64_t{1} << 62;
 
-std::optional<uint64_t> parse_decimal(std::string_view text) {
+std::optional<uint64_t> parse_digits(std::string_view text, int base) {
   uint64_t value = 0;
   const char* end = text.data() + text.size();
-  const auto result = std::from_chars(text.data(), end, value);
+  const auto result = std::from_chars(text.data(), end, value, base);
   if (result.ec != std::errc() || result.ptr != end || value > kLargestNumber) return std::nullopt;
   return value;
 }
@@ -32,26 +30,17 @@ std::optional<uint64_t> parse_number(std::string_view field) {
     }
     return value;
   }
+  field = until_nul(field);
   while (field.starts_with(' ')) field.remove_prefix(1);
-  uint64_t value = 0;  // Twelve octal digits cannot overflow.
-  for (; !field.empty() && field.front() >= '0' && field.front() <= '7'; field.remove_prefix(1)) {
-    value = value << 3 | (field.front() - '0');
-  }
-  while (field.starts_with(' ')) field.remove_prefix(1);
-  return field.empty() || field.front() == '\0' ? std::optional(value) : std::nullopt;
+  while (field.ends_with(' ')) field.remove_suffix(1);
+  return field.empty() ? 0 : parse_digits(field, 8);
 }
 
 // The checksum counts its own field as spaces. Some old writers summed signed bytes.
 template <typename Byte>
 int64_t checksum(std::string_view block) {
-  // 16-bit sums of 32 bytes each, which vectorise far better than one wide sum.
-  std::array<int16_t, 16> lanes{};
-  for (size_t i = 0; i < kBlockBytes; i += lanes.size()) {
-    for (size_t j = 0; j < lanes.size(); ++j) {
-      lanes[j] = static_cast<int16_t>(lanes[j] + static_cast<Byte>(block[i + j]));
-    }
-  }
-  int32_t sum = std::accumulate(lanes.begin(), lanes.end(), 8 * ' ');
+  int32_t sum = 8 * ' ';
+  for (size_t i = 0; i < kBlockBytes; ++i) sum += static_cast<Byte>(block[i]);
   for (const char byte : block.substr(148, 8)) sum -= static_cast<Byte>(byte);
   return sum;
 }
@@ -92,7 +81,7 @@ void parse_pax(std::string_view records, Overrides& overrides) {
   // Each record is "<length> <keyword>=<value>\n", and the length counts all of that.
   while (!records.empty() && records.front() != '\0') {
     const size_t space = records.find(' ');
-    const uint64_t length = parse_decimal(records.substr(0, space)).value_or(0);
+    const uint64_t length = parse_digits(records.substr(0, space), 10).value_or(0);
     const size_t equals = records.substr(0, length).find('=');
     if (length > records.size() || equals == std::string_view::npos || equals <= space ||
         records[length - 1] != '\n') {
@@ -108,7 +97,7 @@ void parse_pax(std::string_view records, Overrides& overrides) {
     } else if (keyword == "linkpath") {
       overrides.link = value;
     } else if (keyword == "size") {
-      overrides.size = parse_decimal(value);
+      overrides.size = parse_digits(value, 10);
       if (!overrides.size) throw DataError("a pax header's size is not a valid number");
     }
   }

@@ -76,8 +76,6 @@ class Scanner {
 
  private:
   static constexpr uint64_t kReportBytes = 1 << 20;
-  static constexpr uint64_t kTypicalAfter = 64;
-  static constexpr uint64_t kMostReserved = 1 << 16;
   static constexpr uint64_t kUsualRecordBytes = 20 * kBlockBytes;
   static constexpr uint64_t kEndMarkerBytes = 2 * kBlockBytes;
 
@@ -214,9 +212,6 @@ class Scanner {
   void add_member(const Header& header, uint32_t tag) {
     using Kind = Member::Kind;
     const char type = header.type;
-    if (listing_.members.size() == kTypicalAfter) {  // Saves moving them as the list grows.
-      listing_.members.reserve(std::min(size_ / offset_ * kTypicalAfter * 5 / 4, kMostReserved));
-    }
     Member member{Kind::kFile, checked_name(name_of(header)), {}, {offset_ + kBlockBytes, 0, tag}};
     const bool regular = type == '0' || type == '\0' || type == '7' || type == 'S';
     const bool directory = type == '\0' && member.name.ends_with('/');
