@@ -9,7 +9,7 @@ from pathlib import Path
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from summary import Report, conditions, workload_title
+from summary import Report, conditions, marked_labels, measured_columns, workload_title
 
 OURS, OURS_LIGHT, PEERS, TEXT = "#1a5fb4", "#86b3e6", "#b3b8bf", "#3d444d"
 
@@ -17,11 +17,14 @@ OURS, OURS_LIGHT, PEERS, TEXT = "#1a5fb4", "#86b3e6", "#b3b8bf", "#3d444d"
 def draw(report: Report, path: Path, columns: list[str] | None = None) -> None:
     """A panel for each workload and column. A workload's panels share a scale."""
     columns = columns or report["settings"]["columns"]
-    workloads = list(report["workloads"])
+    measured = [pair for pair in measured_columns(report) if pair[1] in columns]
+    workloads = list(dict.fromkeys(workload for workload, _ in measured))
+    drawn = {result["contender"] for result in report["results"] if result["column"] in columns}
+    labels = {name: label for name, label in marked_labels(report).items() if name in drawn}
     # One column's workloads go side by side; otherwise each workload has a row.
     rows, across = (1, len(workloads)) if len(columns) == 1 else (len(workloads), len(columns))
-    height = 0.8 + rows * (0.5 + 0.27 * len(report["contenders"]))
-    figure = Figure(figsize=(max(8, 2.6 + 3 * across), height), dpi=150, layout="constrained")
+    height = 0.8 + rows * (0.5 + 0.27 * len(labels))
+    figure = Figure(figsize=(max(8, 3.4 + 3 * across), height), dpi=150, layout="constrained")
     panels = iter(figure.subplots(rows, across, sharey=True, squeeze=False).flat)
     for workload in workloads:
         results = [
@@ -32,19 +35,25 @@ def draw(report: Report, path: Path, columns: list[str] | None = None) -> None:
         fastest = max((r["median"].get("images_per_s", 0) for r in results), default=0)
         for column in columns:
             axes = next(panels)
+            if (workload, column) not in measured:
+                axes.set_axis_off()
+                continue
             speeds = {
                 result["contender"]: result["median"].get("images_per_s")
                 for result in results
                 if result["column"] == column
             }
-            _bars(axes, report["contenders"], speeds)
+            _bars(axes, labels, speeds)
             axes.set_xlim(0, 1.2 * fastest or 1)
             title = f"{workload_title(report, workload)}\n{column.replace('-', ', ')}"
             axes.set_title(title, loc="left", fontsize=10, fontweight="bold", color=TEXT)
 
     title = f"Images a second with {report['settings']['threads']} threads or workers"
     figure.suptitle(title, x=0.01, ha="left", fontsize=13, fontweight="bold")
-    figure.supxlabel(conditions(report), x=0.01, ha="left", fontsize=8, color=TEXT)
+    footer = conditions(report)
+    if drawn & set(report.get("shortcuts", {})):
+        footer += "\n* Takes shortcuts that change pixels."
+    figure.supxlabel(footer, x=0.01, ha="left", fontsize=8, color=TEXT)
     figure.savefig(path)
 
 
@@ -53,7 +62,8 @@ def _bars(axes: Axes, labels: dict[str, str], speeds: dict[str, float | None]) -
         if name not in speeds:
             continue
         speed = speeds[name]
-        colour = OURS if name == "loader" else OURS_LIGHT if label.startswith("pyshard") else PEERS
+        ours = OURS if name in ("loader", "seek") else OURS_LIGHT
+        colour = ours if label.startswith("pyshard") else PEERS
         bar = axes.barh(row, speed or 0, height=0.72, color=colour)
         text = "failed" if speed is None else f"{speed:,.0f}"
         axes.bar_label(bar, [text], padding=3, fontsize=9, color=TEXT)

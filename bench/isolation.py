@@ -16,6 +16,7 @@ import subprocess
 import sys
 import tempfile
 import traceback
+from collections.abc import Iterable
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -30,12 +31,20 @@ class MeasurementError(Exception):
 class Server:
     """Starts importing `module` at once. `packages` goes ahead of the installed packages."""
 
-    def __init__(self, module: str, *, timeout_s: float, packages: Path | None = None) -> None:
+    def __init__(
+        self,
+        module: str,
+        *,
+        timeout_s: float,
+        packages: Path | None = None,
+        environment: Iterable[tuple[str, str]] = (),
+    ) -> None:
         self._module = module
         self._timeout_s = timeout_s
         # Killed processes leave their temporary files behind, so they all go in one folder.
         self._scratch = tempfile.TemporaryDirectory(prefix="bench-")
         env = dict(os.environ, TMPDIR=self._scratch.name, OMP_NUM_THREADS="1")
+        env.update(environment)
         if packages is not None:
             ahead = [str(packages), env.get("PYTHONPATH")]
             env["PYTHONPATH"] = os.pathsep.join(filter(None, ahead))

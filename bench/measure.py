@@ -22,7 +22,9 @@ from workloads import field_of
 MAX_MEAN_LEVELS = 10
 
 
-def measure(function: str, task: Task, *, seconds: float, memory: bool) -> dict[str, float]:
+def measure(
+    function: str, task: Task, *, seconds: float, memory: bool, check_pixels: bool = True
+) -> dict[str, float]:
     """Times the stream that `function` makes of `task`.
 
     Prefetching gains nothing here. Batches are taken as fast as they come, so the queues are as
@@ -39,7 +41,8 @@ def measure(function: str, task: Task, *, seconds: float, memory: bool) -> dict[
     first_image = first[0][0].clone()
     del first
 
-    result = {**rates(batches, task.threads, seconds), "first_batch_ms": first_batch_s * 1e3}
+    result = rates(batches, task.threads, seconds, task.workload.batch_size)
+    result["first_batch_ms"] = first_batch_s * 1e3
     if memory:
         with PeakMemory() as peak:
             held = next(batches)
@@ -49,12 +52,14 @@ def measure(function: str, task: Task, *, seconds: float, memory: bool) -> dict[
             del held
         result["peak_mb"] = peak.bytes / 1e6
         result["beyond_imports_mb"] = (peak.bytes - imports) / 1e6
-    if not task.column.train:
+    if check_pixels and not task.column.train:
         _check_eval_pixels(first_image, task)
     return result
 
 
-def rates(batches: Batches, threads: int, seconds: float) -> dict[str, float]:
+def rates(
+    batches: Batches, threads: int, seconds: float, batch_size: int = BATCH_SIZE
+) -> dict[str, float]:
     """Times a stream whose first batch has been taken."""
     # The warm-up has every contender allocate its buffers: two batches a worker, and some spare.
     _take(batches, threads - 1)
@@ -64,8 +69,8 @@ def rates(batches: Batches, threads: int, seconds: float) -> dict[str, float]:
     count = _consume(batches, threads, least_batches=threads, seconds=seconds)
     elapsed, cpu = time.perf_counter() - start, cpu_seconds() - cpu_start
     return {
-        "images_per_s": count * BATCH_SIZE / elapsed,
-        "cpu_us_per_image": cpu / (count * BATCH_SIZE) * 1e6,
+        "images_per_s": count * batch_size / elapsed,
+        "cpu_us_per_image": cpu / (count * batch_size) * 1e6,
     }
 
 
@@ -84,18 +89,19 @@ def _consume(batches: Batches, turn: int, *, least_batches: int, seconds: float)
 
 
 def _check_batch(batch: Sequence[Any], task: Task) -> None:
-    images = batch[0]
-    found = (tuple(images.shape), images.dtype, images.is_contiguous())
-    expected = ((BATCH_SIZE, 3, CROP, CROP), getattr(torch, task.column.dtype), True)
+    images, size = batch[0], task.workload.batch_size
+    dense = images.is_contiguous() or images.is_contiguous(memory_format=torch.channels_last)
+    found = (tuple(images.shape), images.dtype, dense)
+    expected = ((size, 3, CROP, CROP), getattr(torch, task.column.dtype), True)
     if found != expected:
         raise MeasurementError(f"(shape, dtype, contiguous) is {found}, not {expected}")
     if task.workload.target_field == "cls":
-        if batch[1].shape != (BATCH_SIZE,) or batch[1].dtype != torch.int64:
-            raise MeasurementError(f"the labels are not {BATCH_SIZE} int64 values: {batch[1]!r}")
+        if batch[1].shape != (size,) or batch[1].dtype != torch.int64:
+            raise MeasurementError(f"the labels are not {size} int64 values: {batch[1]!r}")
     elif task.workload.target_field == "txt":
         kinds = [type(caption) for caption in batch[1]]
-        if kinds != [str] * BATCH_SIZE:
-            raise MeasurementError(f"the captions are not {BATCH_SIZE} strings: {batch[1]!r}")
+        if kinds != [str] * size:
+            raise MeasurementError(f"the captions are not {size} strings: {batch[1]!r}")
 
 
 def _check_eval_pixels(normalised: torch.Tensor, task: Task) -> None:

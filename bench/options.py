@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import argparse
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from task import Workload
-from workloads import TARGET_FIELDS, build_workloads, given_workload, warm_page_cache
+from workloads import build_workloads, given_workload, warm_page_cache
 
 
 def positive(text: str) -> int:
@@ -16,7 +17,12 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def common_parser(description: str | None, *, shards: bool = True) -> argparse.ArgumentParser:
+def common_parser(
+    description: str | None,
+    *,
+    shards: bool = True,
+    workloads: Sequence[str] = ("imagenet", "laion"),
+) -> argparse.ArgumentParser:
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     parser = argparse.ArgumentParser(
         description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter
@@ -35,9 +41,9 @@ def common_parser(description: str | None, *, shards: bool = True) -> argparse.A
             help="your own tar files, or folders of them; few enough to fit in the page cache",
         )
     add = parser.add_argument
-    names = list(TARGET_FIELDS)
+    names = list(workloads)
     add("--workloads", nargs="+", choices=names, default=names, help="which to build and run")
-    add("--samples", type=positive, default=4096, help="in each built workload")
+    add("--samples", type=positive, default=4096, help="in each built workload; fewer in large")
     add("--rounds", type=positive, default=3, help="times that each measurement is taken")
     add("--seconds", type=float, default=1.5, help="least time measured, after warm-up")
     add("--timeout", type=float, default=120, help="seconds after which a measurement is killed")

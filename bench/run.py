@@ -6,9 +6,13 @@ import argparse
 import contextlib
 import importlib.util
 import itertools
+import os
+import statistics
 import sys
+import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
@@ -21,6 +25,7 @@ from isolation import MeasurementError, Server
 from options import chosen_workloads, common_parser, output_folder, positive
 from summary import alternated, median_ratio, medians, new_report, publish, usable_cpus
 from task import COLUMNS, Task, Workload
+from workloads import TARGET_FIELDS
 
 BASELINES = ("webdataset", "dali")
 
@@ -32,6 +37,7 @@ class Cell:
     contender: str
     workload: Workload
     column: str
+    prepared: Path | None = None
     rounds: list[dict[str, float]] = field(default_factory=list)
     failed: bool = False
 
@@ -41,9 +47,15 @@ class Cell:
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = common_parser(__doc__)
+    parser = common_parser(__doc__, workloads=list(TARGET_FIELDS))
+    parser.set_defaults(seconds=1.0)
     add = parser.add_argument
-    add("--contenders", nargs="+", choices=list(CONTENDERS), help="else all that are installed")
+    add(
+        "--contenders",
+        nargs="+",
+        choices=list(CONTENDERS),
+        help="each on every column that it can do; else all that are installed, some on fewer",
+    )
     add("--columns", nargs="+", choices=list(COLUMNS), default=list(COLUMNS), help="which to run")
     add("--threads", type=positive, default=min(usable_cpus(), 8), help="threads or workers")
     add("--install-pillow-simd", action="store_true", help="build it in the work folder, once")
@@ -51,13 +63,19 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def why_missing(library: Library, args: argparse.Namespace) -> str | None:
+def is_installed(module: str) -> bool:
     with contextlib.suppress(ModuleNotFoundError):  # its parent package is missing
-        if importlib.util.find_spec(library.needs):
-            if library == PILLOW_SIMD and not pillow_simd.packages_folder(args.work_dir).exists():
-                return "pass --install-pillow-simd to build it"
-            return None
-    return f"{library.needs} is not installed"
+        return importlib.util.find_spec(module) is not None
+    return False
+
+
+def why_missing(library: Library, args: argparse.Namespace) -> str | None:
+    for module in library.needs:
+        if not is_installed(module):
+            return f"{module} is not installed"
+    if library == PILLOW_SIMD and not pillow_simd.packages_folder(args.work_dir).exists():
+        return "pass --install-pillow-simd to build it"
+    return None
 
 
 def choose_contenders(args: argparse.Namespace) -> tuple[list[str], dict[str, str]]:
@@ -68,11 +86,69 @@ def choose_contenders(args: argparse.Namespace) -> tuple[list[str], dict[str, st
         reason = why_missing(library, args)
         if reason is None:
             chosen.append(name)
-        elif args.contenders or library == PYSHARD:
+        elif args.contenders or not CONTENDERS[name].is_peer:
             sys.exit(f"Cannot run {name}: {reason}")
         else:
             skipped[name] = reason
     return chosen, skipped
+
+
+def plan(
+    names: Sequence[str], workloads: Sequence[Workload], args: argparse.Namespace
+) -> list[list[Cell]]:
+    """A group of cells for each workload and column."""
+    groups = [
+        [
+            Cell(name, workload, column)
+            for name in names
+            if COLUMNS[column].dtype in CONTENDERS[name].dtypes
+            and (args.contenders or CONTENDERS[name].is_usual(workload.name, column))
+        ]
+        for workload, column in itertools.product(workloads, dict.fromkeys(args.columns))
+        if column in (workload.columns or COLUMNS)
+    ]
+    return [group for group in groups if group]
+
+
+def start_server(library: Library, args: argparse.Namespace) -> Server:
+    return Server(
+        library.preload or library.module,
+        timeout_s=args.timeout,
+        packages=pillow_simd.packages_folder(args.work_dir) if library == PILLOW_SIMD else None,
+        environment=library.environment,
+    )
+
+
+def prepare(
+    cells: Sequence[Cell], servers: dict[Library, Server], scratch: Path, threads: int
+) -> dict[str, Any]:
+    """Stores what the cells need beforehand. Returns each workload's cost of seek tables."""
+    sharers: dict[tuple[Library, str, Workload], list[Cell]] = {}
+    for cell in cells:
+        contender = CONTENDERS[cell.contender]
+        if contender.prepare:
+            key = (contender.library, contender.prepare, cell.workload)
+            sharers.setdefault(key, []).append(cell)
+
+    costs = {}
+    for (library, function, workload), sharing in sharers.items():
+        folder = Path(tempfile.mkdtemp(dir=scratch))
+        for cell in sharing:
+            cell.prepared = folder
+        try:
+            cost = servers[library].call(library.function(function), workload, folder, threads)
+        except MeasurementError as error:
+            print(f"{function} failed on {workload.name}: {error}", file=sys.stderr)
+            for cell in sharing:
+                cell.failed = True
+        else:
+            if function == "seek_tables":
+                costs[workload.name] = cost
+        # Written out now, so that the kernel does not do it during a measurement.
+        for path in filter(Path.is_file, folder.rglob("*")):
+            with path.open("rb") as file:
+                os.fsync(file.fileno())
+    return costs
 
 
 def run_rounds(
@@ -92,9 +168,10 @@ def run_rounds(
             figures = servers[contender.library].call(
                 "measure:measure",
                 contender.library.function(contender.function),
-                Task(cell.workload, COLUMNS[cell.column], args.threads),
+                Task(cell.workload, COLUMNS[cell.column], args.threads, cell.prepared),
                 seconds=args.seconds,
                 memory=number == 0,
+                check_pixels=contender.centre_crops,
             )
         except MeasurementError as error:
             where = f"{cell.contender} failed on {cell.workload.name} {cell.column}"
@@ -106,6 +183,8 @@ def run_rounds(
 
 
 def result_of(cell: Cell, group: Sequence[Cell]) -> dict[str, Any]:
+    peers = [c for c in group if CONTENDERS[c.contender].is_peer and not (c.failed or cell.failed)]
+    fastest = max(peers, key=lambda peer: statistics.median(peer.speeds), default=None)
     return {
         "contender": cell.contender,
         "workload": cell.workload.name,
@@ -114,9 +193,11 @@ def result_of(cell: Cell, group: Sequence[Cell]) -> dict[str, Any]:
         "median": medians(cell.rounds),
         "against": {
             peer.contender: median_ratio(cell.speeds, peer.speeds)
-            for peer in group
-            if peer.contender in BASELINES and not (peer.failed or cell.failed)
+            for peer in peers
+            if peer.contender in BASELINES
         },
+        "fastest_peer": fastest.contender if fastest else None,
+        "against_fastest_peer": median_ratio(cell.speeds, fastest.speeds) if fastest else None,
         "rounds": cell.rounds,
     }
 
@@ -136,17 +217,17 @@ def main() -> int:
     out = output_folder(args)
 
     with contextlib.ExitStack() as stack:
-        servers = {}
-        for library in dict.fromkeys(CONTENDERS[name].library for name in names):
-            packages = (
-                pillow_simd.packages_folder(args.work_dir) if library == PILLOW_SIMD else None
-            )
-            server = Server(library.module, timeout_s=args.timeout, packages=packages)
-            servers[library] = stack.enter_context(server)
-
+        servers = {
+            library: stack.enter_context(start_server(library, args))
+            for library in dict.fromkeys(CONTENDERS[name].library for name in names)
+        }
         workloads = chosen_workloads(args, workers=args.threads)
         if len(workloads[0].shards) < args.threads:
             sys.exit("webdataset needs a shard for each worker: give more, or lower --threads")
+        groups = plan(names, workloads, args)
+        cells = [cell for group in groups for cell in group]
+        if not cells:
+            sys.exit("Nothing to run: large has only train-float32, and some peers have no uint8")
         report = new_report(
             workloads,
             threads=args.threads,
@@ -162,19 +243,17 @@ def main() -> int:
         report["indexing"] = [
             time_indexing(servers[PYSHARD], workload, args)
             for workload in workloads
-            if PYSHARD in servers and args.index_members > 0
+            if PYSHARD in servers and args.index_members > 0 and workload.name != "large"
         ]
-        groups = [
-            [
-                Cell(n, workload, column)
-                for n in names
-                if COLUMNS[column].dtype in CONTENDERS[n].dtypes
-            ]
-            for workload, column in itertools.product(workloads, args.columns)
-        ]
+        # In the work folder, so that every loader reads from the same kind of file system.
+        args.work_dir.mkdir(parents=True, exist_ok=True)
+        scratch = stack.enter_context(tempfile.TemporaryDirectory(dir=args.work_dir.resolve()))
+        report["seek_tables"] = prepare(cells, servers, Path(scratch), args.threads)
         run_rounds(groups, servers, args)
 
-    report["contenders"] = {name: CONTENDERS[name].label.format(n=args.threads) for name in names}
+    ran = {name: CONTENDERS[name] for name in names if any(c.contender == name for c in cells)}
+    report["contenders"] = {name: each.label.format(n=args.threads) for name, each in ran.items()}
+    report["shortcuts"] = {name: each.shortcuts for name, each in ran.items() if each.shortcuts}
     report["skipped"] = skipped
     report["results"] = [result_of(cell, group) for group in groups for cell in group]
     publish(out, "run", report, tables.sections(report))

@@ -59,12 +59,28 @@ def workload_title(report: Report, name: str) -> str:
     return f"{name} (generated images)" if source == "generated images" else name
 
 
+def measured_columns(report: Report) -> list[tuple[str, str]]:
+    """Each workload and column that has a result."""
+    return list(dict.fromkeys((r["workload"], r["column"]) for r in report["results"]))
+
+
+def marked_labels(report: Report) -> dict[str, str]:
+    """The contenders' labels, with a star on those that take shortcuts that change pixels."""
+    starred = report.get("shortcuts", {})
+    return {name: label + " *" * (name in starred) for name, label in report["contenders"].items()}
+
+
 def conditions(report: Report) -> str:
     machine, settings = report["machine"], report["settings"]
     rounds = f"Medians of {settings['rounds']} rounds" if settings["rounds"] > 1 else "One round"
+    sizes = f"{settings['batch_size']}" + "".join(
+        f" ({workload['batch_size']} for {name})"
+        for name, workload in report["workloads"].items()
+        if workload.get("batch_size", settings["batch_size"]) != settings["batch_size"]
+    )
     return (
         f"{machine['cpu']}, {machine['usable_cpus']} CPUs. "
-        f"Batches of {settings['batch_size']}, warm page cache. {rounds}."
+        f"Batches of {sizes}, warm page cache. {rounds}."
     )
 
 

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
 import statistics
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from summary import Report, table, workload_title
+from summary import Report, marked_labels, measured_columns, table, workload_title
+from task import REDUCING_GAP
 
 Result = dict[str, Any]
+
+# The rows of the summary: pyshard without and with seek tables, and what to call the pair.
+PAIRS = (("loader", "seek", ""), ("gap", "gap-seek", f", reducing_gap={REDUCING_GAP} *"))
 
 
 def sections(report: Report) -> Iterator[str]:
@@ -19,6 +24,35 @@ def sections(report: Report) -> Iterator[str]:
         f"Images a second, with {report['settings']['threads']} threads or workers",
         lambda result: f"{result['median']['images_per_s']:,.0f}",
     )
+    if report["shortcuts"]:
+        yield "\\* Takes shortcuts that change pixels:\n\n" + "\n".join(
+            f"- {report['contenders'][name]}: {what}." for name, what in report["shortcuts"].items()
+        )
+    if rows := list(_summary_rows(report)):
+        yield table(
+            "Speed of the pyshard Loader against webdataset and the fastest other loader",
+            [
+                "Column",
+                "Fastest other",
+                "Against webdataset",
+                "With seek tables",
+                "Against the fastest",
+                "With seek tables",
+            ],
+            rows,
+        )
+    if report["seek_tables"]:
+        yield table(
+            f"Building seek tables, once, with {report['settings']['threads']} threads",
+            [
+                "Workload",
+                "CPU, microseconds an image",
+                "Wall, microseconds an image",
+                "Bytes an image",
+                "Share of the JPEG bytes",
+            ],
+            (_seek_row(report, name, cost) for name, cost in report["seek_tables"].items()),
+        )
     for peer in dict.fromkeys(peer for result in report["results"] for peer in result["against"]):
         yield grid(f"Speed against {report['contenders'][peer]}", _against(peer))
     yield grid(
@@ -26,7 +60,7 @@ def sections(report: Report) -> Iterator[str]:
         lambda result: f"{result['median']['cpu_us_per_image']:,.0f}",
     )
     yield grid(
-        "Time to the first batch, milliseconds, with no stored index",
+        "Time to the first batch, milliseconds, indexing included but not tables or copies",
         lambda result: f"{result['median']['first_batch_ms']:,.0f}",
     )
     yield grid(
@@ -53,13 +87,39 @@ def _grid(report: Report, title: str, cell: Callable[[Result], str]) -> str:
         (r["contender"], r["workload"], r["column"]): "failed" if r["failed"] else cell(r)
         for r in report["results"]
     }
-    columns = [(w, c) for w in report["workloads"] for c in report["settings"]["columns"]]
-    header = [f"{workload_title(report, w)} {c.replace('-', ' ')}" for w, c in columns]
+    columns = measured_columns(report)
+    header = [_column_title(report, *column) for column in columns]
     rows = (
         [label, *(cells.get((name, *column), "") for column in columns)]
-        for name, label in report["contenders"].items()
+        for name, label in marked_labels(report).items()
     )
     return table(title, ["Loader", *header], rows)
+
+
+def _column_title(report: Report, workload: str, column: str) -> str:
+    return f"{workload_title(report, workload)} {column.replace('-', ' ')}"
+
+
+def _summary_rows(report: Report) -> Iterator[list[str]]:
+    results = {(r["contender"], r["workload"], r["column"]): r for r in report["results"]}
+    for column, (plain, seeking, suffix) in itertools.product(measured_columns(report), PAIRS):
+        pair = [results.get((name, *column), {}) for name in (plain, seeking)]
+        fastest = next((r["fastest_peer"] for r in pair if r.get("fastest_peer")), None)
+        if fastest:
+            ratios = [r.get("against", {}).get("webdataset") for r in pair]
+            ratios += [r.get("against_fastest_peer") for r in pair]
+            cells = ("" if ratio is None else f"{ratio:.2f}x" for ratio in ratios)
+            yield [_column_title(report, *column) + suffix, marked_labels(report)[fastest], *cells]
+
+
+def _seek_row(report: Report, workload: str, cost: dict[str, float]) -> list[str]:
+    return [
+        workload_title(report, workload),
+        f"{cost['cpu_us_per_image']:,.0f}",
+        f"{cost['wall_us_per_image']:,.0f}",
+        f"{cost['seek_bytes'] / cost['samples']:,.0f}",
+        f"{cost['seek_bytes'] / cost['jpeg_bytes']:.2%}",
+    ]
 
 
 def _indexing_row(report: Report, timing: dict[str, Any]) -> list[str]:

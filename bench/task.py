@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 BATCH_SIZE = 64
@@ -11,6 +12,7 @@ CROP = 224
 EVAL_RESIZE = 256
 MEAN = (0.485, 0.456, 0.406)
 STD = (0.229, 0.224, 0.225)
+REDUCING_GAP = 2
 
 # For peers that shuffle through a buffer. Smaller than is usual in training, which only helps
 # their memory and their time to the first batch.
@@ -27,6 +29,8 @@ class Workload:
     source: str  # "generated images", "given images" or "given shards"
     image_field: str
     target_field: str | None  # "cls" or "txt"
+    batch_size: int = BATCH_SIZE
+    columns: tuple[str, ...] | None = None  # the only ones that it is run on
 
     @property
     def fields(self) -> tuple[str, ...]:
@@ -53,3 +57,4 @@ class Task:
     workload: Workload
     column: Column
     threads: int  # or worker processes
+    prepared: Path | None = None  # what the contender stored beforehand, if it needs anything

@@ -1,26 +1,33 @@
-"""Builds the imagenet and laion workloads from images, or describes the user's own shards."""
+"""Builds the workloads from images, or describes the user's own shards."""
 
 from __future__ import annotations
 
 import hashlib
 import io
+import itertools
 import json
 import math
 import sys
 import tarfile
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from PIL import Image
 
+import mosaics
 from generated import generated_jpeg
 from task import Workload
 
-TARGET_FIELDS = {"imagenet": "cls", "laion": "txt"}
+TARGET_FIELDS = {"imagenet": "cls", "laion": "txt", "large": "cls"}
 IMAGE_FIELDS = ("jpg", "jpeg", "png", "webp")
 GENERATED_IMAGES = 64
 MIN_SHARDS = 4
+# A large image costs as much as 30 of the others. In batches of 64, one measurement of webdataset
+# would take half a minute, and FFCV would allocate 12 GB to decode into.
+LARGE_BATCH_SIZE = 16
+LARGE_COST = 32
 
 
 def build_workloads(
@@ -28,19 +35,20 @@ def build_workloads(
 ) -> list[Workload]:
     """Repeats the images under distinct keys, in equal shards that the workers share evenly."""
     shard_count = workers * math.ceil(MIN_SHARDS / workers)
-    shard_samples = math.ceil(samples / shard_count)
     if images is None:
         jpegs = [generated_jpeg(seed) for seed in range(min(samples, GENERATED_IMAGES))]
     else:
         jpegs = _read_jpegs(images, limit=samples)
 
-    # This file is part of the key, so that a change to the recipe builds the shards again.
-    digest = hashlib.sha256(Path(__file__).read_bytes())
+    # These files are part of the key, so that a change to the recipe builds the shards again.
+    digest = hashlib.sha256(Path(__file__).read_bytes() + Path(mosaics.__file__).read_bytes())
     for jpeg in jpegs:
         digest.update(jpeg)
 
     workloads = []
     for name in names:
+        count = max(samples // LARGE_COST, LARGE_BATCH_SIZE) if name == "large" else samples
+        shard_samples = math.ceil(count / shard_count)
         folder = work_dir / f"{name}-{shard_count}x{shard_samples}-{digest.hexdigest()[:12]}"
         if not folder.exists():
             print(f"Building the {name} workload in {folder}", file=sys.stderr)
@@ -51,7 +59,10 @@ def build_workloads(
                 built.rename(folder)
         shards = tuple(str(path) for path in sorted(folder.resolve().glob("*.tar")))
         source = "generated images" if images is None else "given images"
-        workloads.append(Workload(name, shards, source, "jpg", TARGET_FIELDS[name]))
+        workload = Workload(name, shards, source, "jpg", TARGET_FIELDS[name])
+        if name == "large":
+            workload = replace(workload, batch_size=LARGE_BATCH_SIZE, columns=("train-float32",))
+        workloads.append(workload)
     return workloads
 
 
@@ -81,6 +92,17 @@ def field_of(member_name: str) -> str:
     return member_name.rpartition("/")[2].partition(".")[2].lower()
 
 
+def read_samples(workload: Workload) -> Iterator[tuple[bytes, bytes | None]]:
+    """Each sample's image and target, for a loader that needs them in a format of its own."""
+    for shard in workload.shards:
+        with tarfile.open(shard, "r:") as tar:
+            wanted = (m for m in tar if m.isfile() and field_of(m.name) in workload.fields)
+            for _, members in itertools.groupby(wanted, lambda member: _key_of(member.name)):
+                sample = {field_of(member.name): _read(tar, member) for member in members}
+                target = sample[workload.target_field] if workload.target_field else None
+                yield sample[workload.image_field], target
+
+
 def warm_page_cache(workload: Workload) -> None:
     for shard in workload.shards:
         with open(shard, "rb") as file:
@@ -97,10 +119,21 @@ def describe(workload: Workload) -> dict[str, object]:
     return {
         "source": workload.source,
         "fields": workload.fields,
+        "batch_size": workload.batch_size,
         "shards": len(workload.shards),
         "samples": len(sizes),
         "mean_image_kb": round(sum(sizes) / len(sizes) / 1e3, 1),
     }
+
+
+def _key_of(member_name: str) -> str:
+    return member_name[: -len(field_of(member_name))]
+
+
+def _read(tar: tarfile.TarFile, member: tarfile.TarInfo) -> bytes:
+    file = tar.extractfile(member)
+    assert file is not None
+    return file.read()
 
 
 def _read_jpegs(folder: Path, *, limit: int) -> list[bytes]:
@@ -114,6 +147,8 @@ def _write_shards(
     folder: Path, name: str, jpegs: Sequence[bytes], shard_count: int, shard_samples: int
 ) -> None:
     laion = name == "laion"
+    if name == "large":
+        jpegs = [mosaics.mosaic_jpeg(jpegs, seed) for seed in range(mosaics.DISTINCT)]
     samples = [
         _laion_sample(jpeg, number) if laion else {"cls": b"%d" % (number % 1000), "jpg": jpeg}
         for number, jpeg in enumerate(jpegs)

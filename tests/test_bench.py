@@ -18,7 +18,7 @@ RUN = Path(__file__).parents[1] / "bench" / "run.py"
 @needs_plain_pillow
 def test_run_compares_loader_with_webdataset(tmp_path: Path) -> None:
     options = (
-        "--contenders loader webdataset --workloads laion --columns eval-float32 "
+        "--contenders loader seek libjpeg webdataset --workloads laion --columns eval-float32 "
         "--samples 16 --threads 1 --rounds 1 --seconds 0 --index-members 100"
     )
     out = tmp_path / "out"
@@ -37,9 +37,19 @@ def test_run_compares_loader_with_webdataset(tmp_path: Path) -> None:
     assert report["workloads"]["laion"]["samples"] == 16
     assert "jpeg" in report["versions"]["pyshard"]["codecs"]
     assert [timing["members"] for timing in report["indexing"]] == [3 * 16 * 3]
-    assert [result["contender"] for result in report["results"]] == ["loader", "webdataset"]
+    assert [result["contender"] for result in report["results"]] == [
+        "loader",
+        "seek",
+        "libjpeg",
+        "webdataset",
+    ]
+    cost = report["seek_tables"]["laion"]
+    assert cost["samples"] == 16
+    assert 0 < cost["seek_bytes"] < cost["jpeg_bytes"]
     for result in report["results"]:
         assert set(result["against"]) == {"webdataset"}
+        assert result["fastest_peer"] == "webdataset"
+        assert result["against_fastest_peer"] == result["against"]["webdataset"]
         assert set(result["median"]) == {
             "images_per_s",
             "cpu_us_per_image",
@@ -50,7 +60,14 @@ def test_run_compares_loader_with_webdataset(tmp_path: Path) -> None:
 
     table = (out / "run.md").read_text()
     assert table in finished.stdout
-    for expected in ("| pyshard Loader", "| webdataset", "laion (generated images)", "tarfile"):
+    for expected in (
+        "| pyshard Loader",
+        "| webdataset",
+        "laion (generated images)",
+        "tarfile",
+        "Against the fastest",
+        "Share of the JPEG bytes",
+    ):
         assert expected in table
     with Image.open(out / "run.png") as chart:
         assert chart.format == "PNG"

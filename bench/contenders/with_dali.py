@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.utils.dlpack import from_dlpack
 
-from task import BATCH_SIZE, CROP, EVAL_RESIZE, MEAN, SHUFFLE_BUFFER, STD, Batches, Column, Task
+from task import CROP, EVAL_RESIZE, MEAN, SHUFFLE_BUFFER, STD, Batches, Column, Task
 
 # DALI makes much of its API at run time, and its stubs describe only part of it.
 dali: Any = importlib.import_module("nvidia.dali")
@@ -24,7 +24,9 @@ def versions() -> dict[str, str]:
 
 def stream(task: Task) -> Batches:
     # The dynamic executor gives its outputs away, so they become torch tensors without a copy.
-    pipeline = dali.Pipeline(BATCH_SIZE, task.threads, device_id=None, exec_dynamic=True)
+    pipeline = dali.Pipeline(
+        task.workload.batch_size, task.threads, device_id=None, exec_dynamic=True
+    )
     with pipeline:
         members = fn.readers.webdataset(
             paths=list(task.workload.shards),

@@ -1,17 +1,30 @@
-"""pyshard's three faces, with their default settings."""
+"""pyshard's three faces, with their default settings, and the Loader's ways to decode less."""
 
 from __future__ import annotations
 
 import tempfile
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
 
 import pyshard
+import seek_cost
 from isolation import MeasurementError
 from pyshard import transforms as T
-from task import BATCH_SIZE, CROP, EVAL_RESIZE, MEAN, STD, Batches, Column, Task
+from task import (
+    BATCH_SIZE,
+    CROP,
+    EVAL_RESIZE,
+    MEAN,
+    REDUCING_GAP,
+    STD,
+    Batches,
+    Column,
+    Task,
+    Workload,
+)
 
 # The peers' streams have no epochs, so pyshard's is one epoch that no measurement finishes.
 ENDLESS = BATCH_SIZE * 2**24
@@ -33,22 +46,32 @@ def versions() -> dict[str, Any]:
 
 
 def open_dataset(
-    task: Task, *, num_threads: int, keys: bool = False, transform: Any = None
+    task: Task,
+    *,
+    num_threads: int,
+    keys: bool = False,
+    transform: Any = None,
+    reducing_gap: float | None = None,
 ) -> pyshard.ShardDataset:
-    """Indexes the shards anew, as the peers have no stored index either."""
+    """Indexes the shards anew in an empty folder, unless the task comes with seek tables."""
     workload = task.workload
     steps = transform or _steps(task.column)
-    image = pyshard.Image(workload.image_field, transform=steps, native=True)
+    image = pyshard.Image(
+        workload.image_field, transform=steps, native=True, reducing_gap=reducing_gap
+    )
     fields: tuple[Any, ...] = (image, *workload.fields[1:], *([pyshard.Key()] if keys else []))
     return pyshard.ShardDataset(
-        list(workload.shards), fields, cache_dir=tempfile.mkdtemp(), num_threads=num_threads
+        list(workload.shards),
+        fields,
+        cache_dir=task.prepared or tempfile.mkdtemp(),
+        num_threads=num_threads,
     )
 
 
 def open_loader(dataset: pyshard.ShardDataset, task: Task, **options: Any) -> pyshard.Loader:
     return pyshard.Loader(
         dataset,
-        BATCH_SIZE,
+        task.workload.batch_size,
         shuffle=task.column.train,
         num_threads=task.threads,
         pin_memory=False,  # no peer pins
@@ -59,6 +82,15 @@ def open_loader(dataset: pyshard.ShardDataset, task: Task, **options: Any) -> py
 def loader(task: Task, transform: Any = None) -> Batches:
     dataset = open_dataset(task, num_threads=task.threads, transform=transform)
     yield from open_loader(dataset, task, samples_per_epoch=ENDLESS)
+
+
+def reducing_loader(task: Task) -> Batches:
+    dataset = open_dataset(task, num_threads=task.threads, reducing_gap=REDUCING_GAP)
+    yield from open_loader(dataset, task, samples_per_epoch=ENDLESS)
+
+
+def seek_tables(workload: Workload, folder: Path, threads: int) -> dict[str, float]:
+    return seek_cost.build(workload, folder, threads)
 
 
 def iterable(task: Task) -> Batches:
@@ -80,19 +112,25 @@ def map_style_workers(task: Task) -> Batches:
 def _iterable(task: Task, *, workers: int, threads: int) -> Batches:
     stream = pyshard.IterableShardDataset(
         open_dataset(task, num_threads=threads),
-        BATCH_SIZE,
+        task.workload.batch_size,
         shuffle=task.column.train,
         samples_per_epoch=ENDLESS,
         num_threads=threads,
     )
-    yield from DataLoader(stream, BATCH_SIZE, num_workers=workers, collate_fn=pyshard.collate)
+    yield from DataLoader(
+        stream, task.workload.batch_size, num_workers=workers, collate_fn=pyshard.collate
+    )
 
 
 def _map_style(task: Task, *, workers: int, threads: int) -> Batches:
     dataset = open_dataset(task, num_threads=threads)
     sampler = pyshard.ShardSampler(dataset, shuffle=task.column.train, samples_per_epoch=ENDLESS)
     yield from DataLoader(
-        dataset, BATCH_SIZE, sampler=sampler, num_workers=workers, collate_fn=pyshard.collate
+        dataset,
+        task.workload.batch_size,
+        sampler=sampler,
+        num_workers=workers,
+        collate_fn=pyshard.collate,
     )
 
 

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader
 from torchvision import transforms as T
 
 from isolation import MeasurementError
-from task import BATCH_SIZE, CROP, EVAL_RESIZE, MEAN, SHUFFLE_BUFFER, STD, Batches, Column, Task
+from task import CROP, EVAL_RESIZE, MEAN, SHUFFLE_BUFFER, STD, Batches, Column, Task
 from workloads import field_of
 
 TARGET_DECODERS: dict[str, Callable[[bytes], object]] = {"cls": int, "txt": bytes.decode}
@@ -73,7 +73,9 @@ def stream(task: Task, transform: Any = None) -> Batches:
     stages.append(wds.to_tuple(*fields))
     stages.append(wds.map_tuple(decode, *(TARGET_DECODERS[field] for field in fields[1:])))
     # The DataLoader batches in each worker, and stacks straight into shared memory.
-    yield from DataLoader(wds.DataPipeline(*stages), BATCH_SIZE, num_workers=task.threads)
+    yield from DataLoader(
+        wds.DataPipeline(*stages), task.workload.batch_size, num_workers=task.threads
+    )
 
 
 def stream_normalised_last(task: Task) -> Batches:
