@@ -18,7 +18,7 @@ option(PYSHARD_TESTS "Build the C++ tests and fuzzers in place of the Python mod
 add_compile_options(-Wall -Wextra -ffp-contract=off -fno-trapping-math $<$<BOOL:${PYSHARD_WERROR}>:-Werror>)
 
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS csrc/*.cpp)
-list(FILTER core_sources EXCLUDE REGEX "/csrc/(bindings/.*|image/codecs/(jpeg|png|webp)\\.cpp)$")
+list(FILTER core_sources EXCLUDE REGEX "/csrc/(bindings/.*|image/codecs/(jpeg|fast_jpeg|png|webp)\\.cpp)$")
 add_library(pyshard_core STATIC ${core_sources})
 target_include_directories(pyshard_core PUBLIC csrc)
 find_package(Threads REQUIRED)
@@ -44,6 +44,7 @@ function(link_by_path name library)
 endfunction()
 
 # Adds a codec if its library is there and has `symbol`. Otherwise Pillow decodes that format.
+# Further arguments are sources that need the codec.
 include(CheckCXXSymbolExists)
 function(add_codec name header library symbol)
   string(TOUPPER ${name} upper)
@@ -62,13 +63,13 @@ function(add_codec name header library symbol)
     message(WARNING "No lib${library} with ${symbol}: Pillow will decode ${upper} images.")
     return()
   endif()
-  target_sources(pyshard_core PRIVATE csrc/image/codecs/${name}.cpp)
+  target_sources(pyshard_core PRIVATE csrc/image/codecs/${name}.cpp ${ARGN})
   target_compile_definitions(pyshard_core PUBLIC PYSHARD_${upper})
   target_include_directories(pyshard_core SYSTEM PUBLIC ${${upper}_INCLUDE_DIR})
   link_by_path(${name} ${${upper}_LIBRARY})
 endfunction()
 
-add_codec(jpeg jpeglib.h jpeg jpeg_crop_scanline)
+add_codec(jpeg jpeglib.h jpeg jpeg_crop_scanline csrc/image/codecs/fast_jpeg.cpp)
 add_codec(png png.h png png_set_keep_unknown_chunks)
 add_codec(webp webp/decode.h webp WebPDecode)
 

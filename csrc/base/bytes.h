@@ -27,6 +27,8 @@ constexpr size_t round_up(size_t value, size_t multiple) {
   return (value + multiple - 1) / multiple * multiple;
 }
 
+constexpr int divide_up(int value, int divisor) { return (value + divisor - 1) / divisor; }
+
 // Reusable, uninitialised, aligned memory. Kernels may run `kSlack` bytes past its end.
 class Buffer {
  public:

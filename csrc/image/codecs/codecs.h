@@ -19,6 +19,9 @@
 namespace pyshard::image {
 
 std::unique_ptr<Decoder> open_jpeg(std::string_view bytes, const DecodeOptions& options);
+// Null for a kind of JPEG that is left to `open_jpeg`.
+std::unique_ptr<Decoder> open_fast_jpeg(std::string_view bytes, const DecodeOptions& options,
+                                        std::string_view seek_table);
 std::unique_ptr<Decoder> open_png(std::string_view bytes, const DecodeOptions& options);
 std::unique_ptr<Decoder> open_webp(std::string_view bytes, const DecodeOptions& options);
 

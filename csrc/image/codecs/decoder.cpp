@@ -30,11 +30,20 @@ class PixelsDecoder final : public Decoder {
 
 }  // namespace
 
+Pixels Decoder::decode_rows(Rect region, int reduction, int first, int count, Buffer& buffer) {
+  if (first == 0) whole_ = decode(region, reduction, buffer);
+  return whole_.crop({first, 0, count, region.width});
+}
+
 std::unique_ptr<Decoder> open_image(std::string_view bytes,
-                                    [[maybe_unused]] const DecodeOptions& options) {
+                                    [[maybe_unused]] const DecodeOptions& options,
+                                    [[maybe_unused]] std::string_view seek_table) {
   if (bytes.empty()) throw DataError("the image is empty");
 #ifdef PYSHARD_JPEG
-  if (bytes.starts_with("\xff\xd8\xff")) return open_jpeg(bytes, options);
+  if (bytes.starts_with("\xff\xd8\xff")) {
+    auto fast = fast_jpeg_enabled() ? open_fast_jpeg(bytes, options, seek_table) : nullptr;
+    return fast ? std::move(fast) : open_jpeg(bytes, options);
+  }
 #endif
 #ifdef PYSHARD_PNG
   if (bytes.starts_with("\x89PNG\r\n\x1a\n")) return open_png(bytes, options);
@@ -46,6 +55,11 @@ std::unique_ptr<Decoder> open_image(std::string_view bytes,
 #endif
   return nullptr;
 }
+
+#ifndef PYSHARD_JPEG  // The fast path needs libjpeg behind it.
+std::string make_seek_table(std::string_view /*bytes*/) { return {}; }
+bool fast_jpeg_enabled() { return false; }
+#endif
 
 std::unique_ptr<Decoder> open_pixels(const Pixels& pixels, int orientation) {
   return std::make_unique<PixelsDecoder>(pixels, orientation);

@@ -32,12 +32,26 @@ class Decoder {
   virtual int max_reduction() const { return 1; }
   // Decodes `region` of the reduced image into `buffer`, as RGB or grey. Throws DataError.
   virtual Pixels decode(Rect region, int reduction, Buffer& buffer) = 0;
+  // The same in parts, which a decoder can make as they are asked for, so that they stay in the
+  // cache. Calls go from row 0 down without a gap, and each ends the life of the last one's pixels.
+  virtual Pixels decode_rows(Rect region, int reduction, int first, int count, Buffer& buffer);
+  // Whether it was given a seek table that fits the image.
+  virtual bool has_seek_table() const { return false; }
+
+ protected:
+  Pixels whole_;  // The region, if `decode_rows` has all of it.
 };
 
 // Tells the format by content. Null where the image is for Pillow. Throws DataError.
-std::unique_ptr<Decoder> open_image(std::string_view bytes, const DecodeOptions& options);
+std::unique_ptr<Decoder> open_image(std::string_view bytes, const DecodeOptions& options,
+                                    std::string_view seek_table = {});
 // For pixels that Pillow decoded. They are borrowed, and need not lie in a Buffer.
 std::unique_ptr<Decoder> open_pixels(const Pixels& pixels, int orientation);
+
+// What lets `open_image` go straight to a crop. Empty for bytes that can't have one.
+std::string make_seek_table(std::string_view bytes);
+// False if PYSHARD_FAST_JPEG=0, or the CPU has no SIMD kernels. Throws std::invalid_argument.
+bool fast_jpeg_enabled();
 
 // Throws DataError, naming the limit, if an image is too large to decode.
 void check_size(int64_t height, int64_t width, const DecodeOptions& options);

@@ -2,25 +2,11 @@
 
 #ifdef __x86_64__
 
-#include <immintrin.h>
-
 #include "base/bytes.h"
-
-// Set on each function, not on the file, so that no AVX2 copy of a shared inline function exists
-// for the linker to hand to the baseline code.
-#define AVX2 __attribute__((target("avx2,f16c")))
-#define AVX2_INLINE AVX2 __attribute__((always_inline)) inline
+#include "image/kernels/avx2.h"
 
 namespace pyshard::image {
 namespace {
-
-AVX2_INLINE __m256i load256(const uint8_t* from) {
-  return _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from));
-}
-
-AVX2_INLINE void store256(uint8_t* to, __m256i value) {
-  _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), value);
-}
 
 // The sums for 32 bytes, apart for the high and the low half of the weights.
 struct Sums {
@@ -192,9 +178,9 @@ AVX2 void to_float(const uint8_t* in, size_t count, const Affine& affine, Dtype 
 }  // namespace
 
 const Kernels* avx2_kernels() {
-  static constexpr Kernels kAvx2{"avx2", convolve, to_columns, to_rows, to_float};
+  static constexpr Kernels kAvx2{"avx2", convolve, to_columns, to_rows, to_float, avx2::inverse_dct, avx2::ycbcr_to_rgb};
   // Every CPU that has AVX2 has F16C.
-  return __builtin_cpu_supports("avx2") ? &kAvx2 : nullptr;
+  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi2") ? &kAvx2 : nullptr;
 }
 
 }  // namespace pyshard::image

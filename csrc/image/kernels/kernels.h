@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "image/filter.h"
+#include "image/kernels/jpeg.h"
 
 namespace pyshard::image {
 
@@ -47,6 +48,10 @@ struct Kernels {
                   ptrdiff_t out_stride);
   // Writes exactly `count` values of a floating-point type.
   void (*to_float)(const uint8_t* in, size_t count, const Affine& affine, Dtype dtype, void* out);
+  // Dequantises and transforms blocks. False, with any pixels, if one is beyond kLargestColumn.
+  InverseDct* inverse_dct;
+  // From planes to interleaved pixels. It may read and write `count` rounded up to 32.
+  YcbcrToRgb* ycbcr_to_rgb;
 };
 
 // Those that this CPU can run, the fastest first and the scalar reference last.

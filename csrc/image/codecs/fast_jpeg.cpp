@@ -1,0 +1,95 @@
+// Puts the fast path in front of libjpeg, which takes over wherever that gives up.
+#include <cstdlib>
+#include <stdexcept>
+
+#include "image/codecs/codecs.h"
+#include "image/codecs/jpeg_markers.h"
+#include "image/jpeg/crop_reader.h"
+
+namespace pyshard::image {
+namespace {
+
+// A thread decodes one image at a time.
+jpeg::CropReader& this_threads_reader() {
+  thread_local const auto reader = std::make_unique<jpeg::CropReader>(kernels());
+  return *reader;
+}
+
+class FastJpegDecoder final : public Decoder {
+ public:
+  FastJpegDecoder(std::string_view bytes, const jpeg::Frame& frame, const DecodeOptions& options,
+                  std::string_view seek_table)
+      : bytes_(bytes),
+        frame_(frame),
+        options_(options),
+        table_(jpeg::SeekTable::open(seek_table, bytes, frame)) {}
+  ~FastJpegDecoder() override { reader_.trim(); }
+  FastJpegDecoder(const FastJpegDecoder&) = delete;
+  FastJpegDecoder& operator=(const FastJpegDecoder&) = delete;
+
+  Size size() const override { return frame_.size; }
+  int orientation() const override {
+    return options_.exif_orientation ? jpeg_orientation(bytes_) : 1;
+  }
+  int max_reduction() const override { return 8; }
+  bool has_seek_table() const override { return table_.has_value(); }
+
+  Pixels decode(Rect region, int reduction, Buffer& buffer) override {
+    return decode_rows(region, reduction, 0, region.height, buffer);
+  }
+
+  Pixels decode_rows(Rect region, int reduction, int first, int count, Buffer& buffer) override {
+    if (whole_.data == nullptr) {
+      if (first > 0 || reader_.start(frame_, table_, region, reduction)) {
+        const int channels = frame_.component_count == 1 ? options_.channels : 3;
+        const Pixels rows = Pixels::allocate(buffer, {count, region.width}, channels);
+        if (reader_.read(rows)) return rows;
+      }
+      whole_ = open_jpeg(bytes_, options_)->decode(region, reduction, buffer);
+    }
+    return whole_.crop({first, 0, count, region.width});
+  }
+
+ private:
+  std::string_view bytes_;
+  jpeg::Frame frame_;
+  const DecodeOptions& options_;
+  std::optional<jpeg::SeekTable> table_;
+  jpeg::CropReader& reader_ = this_threads_reader();
+};
+
+bool choose_fast_path() {
+  const char* set = std::getenv("PYSHARD_FAST_JPEG");
+  const std::string wanted = set == nullptr ? "" : set;
+  if (wanted == "0" || wanted == "1") return wanted == "1";
+  if (!wanted.empty()) {
+    throw std::invalid_argument("PYSHARD_FAST_JPEG=" + wanted + " must be 0 or 1, or be unset");
+  }
+  return available_kernels().size() > 1;  // Without SIMD kernels, libjpeg's own are faster.
+}
+
+}  // namespace
+
+bool fast_jpeg_enabled() {
+  static const bool enabled = choose_fast_path();
+  return enabled;
+}
+
+std::unique_ptr<Decoder> open_fast_jpeg(std::string_view bytes, const DecodeOptions& options,
+                                        std::string_view seek_table) {
+  const auto frame = jpeg::read_frame(bytes);
+  if (!frame) return nullptr;
+  check_size(frame->size.height, frame->size.width, options);
+  return std::make_unique<FastJpegDecoder>(bytes, *frame, options, seek_table);
+}
+
+std::string make_seek_table(std::string_view bytes) {
+  const auto frame = jpeg::read_frame(bytes);
+  if (!frame) return {};
+  jpeg::CropReader& reader = this_threads_reader();
+  std::string table = reader.make_seek_table(bytes, *frame);
+  reader.trim();
+  return table;
+}
+
+}  // namespace pyshard::image

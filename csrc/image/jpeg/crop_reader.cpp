@@ -1,0 +1,128 @@
+#include "image/jpeg/crop_reader.h"
+
+#include <algorithm>
+#include <cstring>
+
+namespace pyshard::image::jpeg {
+namespace {
+
+#ifndef BR
+#define BR 64
+#endif
+// Short enough for the values of all lanes to stay in the nearest cache.
+constexpr int kBlocksPerRun = BR;
+
+}  // namespace
+
+bool CropReader::open(const Frame& frame) {
+  frame_ = &frame;
+  return codebook_.assign(frame) && bits_.unstuff(frame);
+}
+
+bool CropReader::start(const Frame& frame, const std::optional<SeekTable>& table, Rect region,
+                       int reduction) {
+  if (!open(frame)) return false;
+  planes_.assign(frame, region, reduction, *kernels_);
+  if (!table) {
+    // libjpeg reads a little further down, and the same damage should be noticed.
+    const int rows = planes_.last_row_for(region.bottom() - 1 + region.bottom() % 2) + 1;
+    if (!survey_.run(frame, bits_, codebook_, rows)) return false;
+  }
+  plan_runs(table);
+  if (!table) survey_.locate(points_);
+
+  for (Runner& runner : runners_) runner.point = nullptr;
+  next_point_ = 0;
+  whole_rows_ = planes_.mcus().top;
+  y_ = region.top;
+  return std::ranges::all_of(points_, [&](const Point& p) { return p.position < bits_.size(); });
+}
+
+// A run stays within a row and a restart interval.
+void CropReader::plan_runs(const std::optional<SeekTable>& table) {
+  const Rect mcus = planes_.mcus();
+  const int spacing = table ? table->spacing() : 1;
+  const int left = mcus.left - mcus.left % spacing;
+  const int width = mcus.right() - left;
+  const int runs = divide_up(width * frame_->blocks(), kBlocksPerRun);
+  const int length = divide_up(divide_up(width, runs), spacing) * spacing;
+  const int interval = frame_->restart_interval;
+
+  points_.clear();
+  for (int row = mcus.top; row < mcus.bottom(); ++row) {
+    for (int column = left; column < mcus.right(); column += length) {
+      points_.push_back(table ? table->at(row, column) : Point{row, column, 0, {}});
+      if (interval == 0) continue;
+      const int before = row * frame_->mcus.width;
+      const int end = before + std::min(column + length, mcus.right());
+      for (int next = (before + column) / interval + 1; next * interval < end; ++next) {
+        points_.push_back({row, next * interval - before, bits_.bounds()[next], {}});
+      }
+    }
+  }
+}
+
+void CropReader::begin_run(Runner& runner) {
+  const Point& point = points_[next_point_++];
+  const bool ends_row = next_point_ == points_.size() || points_[next_point_].row != point.row;
+  runner.point = &point;
+  runner.count = (ends_row ? planes_.mcus().right() : points_[next_point_].column) - point.column;
+  const size_t values = size_t{kBlockValues} * runner.count * frame_->blocks();
+  runner.buffer.reserve((values + size_t{kBlockValues} * kSymbolsPerRound) * sizeof(int16_t));
+  std::memset(runner.values(), 0, values * sizeof(int16_t));
+  runner.lane = {point.position, 0, runner.values(), runner.values() + values};
+}
+
+// Brings these rows of MCUs into the planes. Lanes work ahead, as far as the planes have room.
+bool CropReader::decode_rows(int first_row, int last_row) {
+  while (whole_rows_ <= last_row) {
+    std::array<DecodeLane*, kDecodeLanes> busy{};
+    size_t count = 0;
+    for (Runner& runner : runners_) {
+      if (runner.point == nullptr && next_point_ < points_.size() &&
+          points_[next_point_].row < first_row + Planes::kKeptRows) {
+        begin_run(runner);
+      }
+      if (runner.point != nullptr) busy[count++] = &runner.lane;
+    }
+    advance(std::span(busy).first(count), bits_, codebook_);
+
+    whole_rows_ = next_point_ < points_.size() ? points_[next_point_].row : planes_.mcus().bottom();
+    for (Runner& runner : runners_) {
+      if (runner.point == nullptr) continue;
+      if (!runner.lane.done()) {
+        whole_rows_ = std::min(whole_rows_, runner.point->row);
+        continue;
+      }
+      const ptrdiff_t values = ptrdiff_t{kBlockValues} * runner.count * frame_->blocks();
+      if (runner.lane.out - runner.values() < values) return false;
+      if (!planes_.add(*runner.point, runner.count, runner.values())) return false;
+      runner.point = nullptr;
+    }
+  }
+  return true;
+}
+
+bool CropReader::read(const Pixels& rows) {
+  for (int y = 0; y < rows.size.height; ++y, ++y_) {
+    const int last_row = planes_.last_row_for(y_);
+    if (last_row >= whole_rows_ && !decode_rows(planes_.first_row_for(y_), last_row)) return false;
+    planes_.write_row(y_, rows.channels, rows.row(y));
+  }
+  return true;
+}
+
+std::string CropReader::make_seek_table(std::string_view jpeg, const Frame& frame) {
+  points_ = SeekTable::plan(jpeg, frame);
+  if (points_.empty() || !open(frame)) return {};
+  if (!survey_.run(frame, bits_, codebook_, frame.mcus.height)) return {};
+  survey_.locate(points_);
+  return SeekTable::encode(points_, jpeg, frame);
+}
+
+void CropReader::trim() {
+  bits_.trim();
+  survey_.trim();
+}
+
+}  // namespace pyshard::image::jpeg

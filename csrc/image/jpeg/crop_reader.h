@@ -1,0 +1,59 @@
+// The fast path: decodes a part of a baseline JPEG, row by row, to the same bytes as libjpeg-turbo.
+// It never reports an error. Where a method returns false, libjpeg has to judge the image.
+#pragma once
+
+#include <array>
+#include <optional>
+#include <string>
+
+#include "image/jpeg/planes.h"
+#include "image/jpeg/seek_table.h"
+#include "image/jpeg/survey.h"
+
+namespace pyshard::image::jpeg {
+
+// One thread reuses it from image to image. It borrows the frame and the file while it works.
+class CropReader {
+ public:
+  explicit CropReader(const Kernels& kernels) : kernels_(&kernels) {}
+
+  // `region` lies in the image at 1/`reduction` of its size.
+  bool start(const Frame& frame, const std::optional<SeekTable>& table, Rect region, int reduction);
+  // Fills `rows` with the region's next ones. They are RGB, or may be grey if the image is.
+  bool read(const Pixels& rows);
+
+  // Empty for an image that is too small to afford one, or that is not flawless to its end.
+  std::string make_seek_table(std::string_view jpeg, const Frame& frame);
+
+  void trim();
+
+ private:
+  // Decodes from one point to the next, or to the right edge of the MCUs that are needed.
+  struct Runner {
+    DecodeLane lane{};
+    Buffer buffer;
+    const Point* point = nullptr;  // Null while it is idle.
+    int count = 0;
+
+    int16_t* values() const { return reinterpret_cast<int16_t*>(buffer.data()); }
+  };
+
+  bool open(const Frame& frame);
+  void plan_runs(const std::optional<SeekTable>& table);
+  void begin_run(Runner& runner);
+  bool decode_rows(int first_row, int last_row);
+
+  const Kernels* kernels_;
+  const Frame* frame_ = nullptr;
+  Bits bits_;
+  Codebook codebook_;
+  Survey survey_;
+  Planes planes_;
+  Points points_;
+  std::array<Runner, kDecodeLanes> runners_;
+  size_t next_point_ = 0;
+  int whole_rows_ = 0;  // The rows of MCUs before this one are in the planes.
+  int y_ = 0;
+};
+
+}  // namespace pyshard::image::jpeg

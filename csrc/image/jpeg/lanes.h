@@ -1,0 +1,49 @@
+// The two inner loops. Reading a Huffman stream is one long chain of dependent loads, which leaves
+// most of a core idle. So each loop reads at several places, its lanes, in turns.
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "image/jpeg/bits.h"
+#include "image/jpeg/codebook.h"
+
+namespace pyshard::image::jpeg {
+
+#ifndef KL
+#define KL 4
+#endif
+#ifndef DL
+#define DL 3
+#endif
+inline constexpr size_t kSkipLanes = KL;
+inline constexpr size_t kDecodeLanes = DL;
+// A lane looks whether it is done once in this many symbols, so it may read a few too many.
+inline constexpr int kSymbolsPerRound = Bits::kPeeked / kMostBitsInTable;
+
+// Notes the position at which each block ends, until it reaches `stop`.
+struct SkipLane {
+  size_t position;
+  size_t state;
+  uint32_t* out;
+  size_t stop;  // A bad code makes it 0.
+
+  bool done() const { return position >= stop; }
+};
+
+// Stores the values that are not zero, with each DC as a difference, until `out` reaches `stop`.
+// It may spoil kSymbolsPerRound blocks after that.
+struct DecodeLane {
+  size_t position;
+  size_t state;
+  int16_t* out;   // The current MCU.
+  int16_t* stop;  // A bad code makes it null.
+
+  bool done() const { return reinterpret_cast<uintptr_t>(out) >= reinterpret_cast<uintptr_t>(stop); }
+};
+
+// Each takes from one lane to its most, and returns as soon as any is done.
+void advance(std::span<SkipLane* const> lanes, const Bits& bits, Codebook& codebook);
+void advance(std::span<DecodeLane* const> lanes, const Bits& bits, Codebook& codebook);
+
+}  // namespace pyshard::image::jpeg

@@ -1,0 +1,169 @@
+#include "image/jpeg/planes.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+
+#include "image/kernels/vectorize.h"
+
+namespace pyshard::image::jpeg {
+namespace {
+
+constexpr size_t kMargin = 64;  // Bytes on either side of a plane's row.
+
+// Doubles a row with libjpeg's triangle filter. `far` is the row on the other side of the new one,
+// or `near` again. The two biases alternate, so that rounding has no drift.
+void smooth(const uint8_t* __restrict near, const uint8_t* __restrict far, size_t count,
+            uint16_t left_bias, uint16_t right_bias, uint16_t* __restrict pairs) {
+  for (size_t i = 0; i < count; ++i) {
+    const auto left = static_cast<uint16_t>(3 * near[i] + far[i] + left_bias);
+    const auto own = static_cast<uint16_t>(9 * near[i + 1] + 3 * far[i + 1]);
+    const auto right = static_cast<uint16_t>(3 * near[i + 2] + far[i + 2] + right_bias);
+    pairs[i] = static_cast<uint16_t>(static_cast<uint16_t>(own + left) >> 4 |
+                                     (static_cast<uint16_t>(own + right) & 0xff0) << 4);
+  }
+}
+
+}  // namespace
+
+void Planes::assign(const Frame& frame, Rect region, int reduction, const Kernels& kernels) {
+  frame_ = &frame;
+  kernels_ = &kernels;
+  region_ = region;
+  const int side = kBlockSide / reduction;
+  // As libjpeg does, reduce 4:2:0 chroma by less, rather than upsample it.
+  const bool larger_chroma = frame.luma.height == 2 && reduction > 1;
+  upsampling_ = larger_chroma ? Size{1, 1} : frame.luma;
+  for (int c = 0; c < frame.component_count; ++c) {
+    Plane& plane = planes_[c];
+    const Size shrinkage = c == 0 ? Size{1, 1} : upsampling_;
+    plane.size = {divide_up(frame.size.height, reduction * shrinkage.height),
+                  divide_up(frame.size.width, reduction * shrinkage.width)};
+    plane.side = c > 0 && larger_chroma ? 2 * side : side;
+    plane.mcu = {side * frame.luma.height / shrinkage.height,
+                 side * frame.luma.width / shrinkage.width};
+    for (int i = 0; i < kBlockValues; ++i) {
+      plane.quantisation[kPlaceOfValue[i]] = unsigned_data(frame.components[c].quantisation)[i];
+    }
+  }
+  smoothed_ = upsampling_.width == 2 && side > 1 && planes_[1].size.width > 2;
+
+  const Plane& luma = planes_[0];
+  const int reach = smoothed_ ? 1 : 0;
+  mcus_.top = first_row_for(region.top);
+  mcus_.height = last_row_for(region.bottom() - 1) + 1 - mcus_.top;
+  mcus_.left = std::max(region.left - reach, 0) / luma.mcu.width;
+  mcus_.width =
+      divide_up(std::min(region.right() + reach, luma.size.width), luma.mcu.width) - mcus_.left;
+  for (int c = 0; c < frame.component_count; ++c) {
+    Plane& plane = planes_[c];
+    plane.stride = static_cast<ptrdiff_t>(
+        round_up(size_t{1} * mcus_.width * plane.mcu.width + kMargin, 64) | 64);
+    plane.origin =
+        plane.buffer.reserve(kMargin + plane.stride * kKeptRows * plane.mcu.height) + kMargin;
+  }
+}
+
+int Planes::first_row_for(int y) const {
+  const int reach = smoothed_ && upsampling_.height == 2 ? 1 : 0;
+  return std::max(y - reach, 0) / planes_[0].mcu.height;
+}
+
+int Planes::last_row_for(int y) const {
+  const int reach = smoothed_ && upsampling_.height == 2 ? 1 : 0;
+  return std::min(y + reach, planes_[0].size.height - 1) / planes_[0].mcu.height;
+}
+
+bool Planes::add(const Point& first, int count, int16_t* values) {
+  const size_t mcu_values = size_t{1} * frame_->blocks() * kBlockValues;
+  const int luma_blocks = frame_->luma_blocks();
+  for (int c = 0; c < frame_->component_count; ++c) {
+    const int blocks = c == 0 ? luma_blocks : 1;
+    int16_t* dc = values + ptrdiff_t{kBlockValues} * (c == 0 ? 0 : luma_blocks + c - 1);
+    int16_t predictor = first.predictors[c];
+    for (int mcu = 0; mcu < count; ++mcu) {
+      for (int block = 0; block < blocks; ++block) {
+        int16_t& value = dc[mcu * mcu_values + size_t{kBlockValues} * block];
+        value = predictor = static_cast<int16_t>(predictor + value);
+      }
+    }
+  }
+
+  const int column = std::max(first.column, mcus_.left);
+  const int end_column = first.column + count;
+  if (column >= end_column) return true;
+  values += (column - first.column) * mcu_values;
+  for (int block = 0; block < frame_->blocks(); ++block, values += kBlockValues) {
+    const int component = frame_->component_of(block);
+    const Plane& plane = planes_[component];
+    const int y = component == 0 ? block / frame_->luma.width * plane.side : 0;
+    const int x = component == 0 ? block % frame_->luma.width * plane.side : 0;
+    uint8_t* out = plane.row(first.row * plane.mcu.height + y) + x +
+                   ptrdiff_t{column - mcus_.left} * plane.mcu.width;
+    if (!transform({values, mcu_values, static_cast<size_t>(end_column - column),
+                    plane.quantisation.data(), plane.side, out,
+                    static_cast<size_t>(plane.mcu.width), plane.stride})) {
+      return false;
+    }
+  }
+  if (smoothed_) extend_edges(first.row, column, end_column);
+  return true;
+}
+
+bool Planes::transform(const BlockRow& blocks) const {
+  if (blocks.side > 1) return kernels_->inverse_dct(blocks);
+  for (size_t i = 0; i < blocks.count; ++i) {
+    const int dc = blocks.values[i * blocks.value_step] * blocks.quantisation[0];
+    if (std::abs(dc) > kLargestColumn) return false;
+    blocks.out[i * blocks.out_step] = static_cast<uint8_t>(std::clamp(((dc + 4) >> 3) + 128, 0, 255));
+  }
+  return true;
+}
+
+// Smoothing takes the pixels at the image's edges for their own neighbours.
+void Planes::extend_edges(int row, int first_column, int end_column) const {
+  for (const Plane& plane : std::span(planes_).subspan(1)) {
+    const int right = plane.size.width - mcus_.left * plane.mcu.width;
+    for (int y = 0; y < plane.mcu.height; ++y) {
+      uint8_t* pixels = plane.row(row * plane.mcu.height + y);
+      if (first_column == 0) pixels[-1] = pixels[0];
+      if (end_column == frame_->mcus.width) pixels[right] = pixels[right - 1];
+    }
+  }
+}
+
+const uint8_t* Planes::chroma_row(int component, int y) {
+  const Plane& plane = planes_[component];
+  const int left = region_.left - mcus_.left * planes_[0].mcu.width;
+  if (upsampling_.width == 1) return plane.row(y) + left;
+
+  const size_t count = round_up(region_.width / 2 + 1, 32);
+  auto* pairs = reinterpret_cast<uint16_t*>(upsampled_[component].reserve(2 * count));
+  const int near_y = y / upsampling_.height;
+  const uint8_t* near = plane.row(near_y) + left / 2;
+  if (!smoothed_) {
+    for (size_t i = 0; i < count; ++i) pairs[i] = static_cast<uint16_t>(near[i] * 0x101);
+  } else {
+    const bool tall = upsampling_.height == 2;
+    const int far_y = std::clamp(near_y + (y % 2 == 0 ? -1 : 1), 0, plane.size.height - 1);
+    const uint8_t* far = tall ? plane.row(far_y) + left / 2 : near;
+    vectorized([=] { smooth(near - 1, far - 1, count, tall ? 8 : 4, tall ? 7 : 8, pairs); });
+  }
+  return reinterpret_cast<const uint8_t*>(pairs) + left % 2;
+}
+
+void Planes::write_row(int y, int channels, uint8_t* out) {
+  const uint8_t* luma = planes_[0].row(y) + (region_.left - mcus_.left * planes_[0].mcu.width);
+  const size_t width = region_.width;
+  if (frame_->component_count == 3) {
+    kernels_->ycbcr_to_rgb(luma, chroma_row(1, y), chroma_row(2, y), width, out);
+  } else if (channels == 1) {
+    std::memcpy(out, luma, width);
+  } else {
+    vectorized([=] {
+      for (size_t x = 0; x < width; ++x) out[3 * x] = out[3 * x + 1] = out[3 * x + 2] = luma[x];
+    });
+  }
+}
+
+}  // namespace pyshard::image::jpeg

@@ -1,0 +1,34 @@
+// The kernels of the JPEG fast path. Kernels has their contracts, and is the way to call them.
+#pragma once
+
+#include "image/kernels/dct.h"
+
+namespace pyshard::image {
+
+// JFIF's colour conversion with 15 fractional bits, less the whole parts. For every input they
+// round as libjpeg's 16 bits do.
+inline constexpr int16_t kRedPerCr = 13173;
+inline constexpr int16_t kGreenPerCb = -11277;
+inline constexpr int16_t kGreenPerCr = -23401;
+inline constexpr int16_t kBluePerCb = 25297;
+
+using InverseDct = bool(const BlockRow& row);
+using YcbcrToRgb = void(const uint8_t* y, const uint8_t* cb, const uint8_t* cr, size_t count,
+                        uint8_t* out);
+
+namespace scalar {
+InverseDct inverse_dct;
+YcbcrToRgb ycbcr_to_rgb;
+}  // namespace scalar
+
+namespace avx2 {
+InverseDct inverse_dct;
+YcbcrToRgb ycbcr_to_rgb;
+}  // namespace avx2
+
+namespace neon {
+InverseDct inverse_dct;
+YcbcrToRgb ycbcr_to_rgb;
+}  // namespace neon
+
+}  // namespace pyshard::image
