@@ -1,8 +1,19 @@
 #include "image/jpeg/codebook.h"
 
 #include <span>
+#include <utility>
 
 namespace pyshard::image::jpeg {
+namespace {
+
+template <typename Entry, int kAdvance>
+constexpr auto kIdle = [] {
+  Table<Entry, 1> table;
+  for (Entry& entry : table.entries) entry.advance = kAdvance;
+  return table;
+}();
+
+}  // namespace
 
 bool Codebook::assign(const Frame& frame) {
   shape_ = {.blocks = frame.blocks()};
@@ -21,64 +32,64 @@ bool Codebook::assign(const Frame& frame) {
   return true;
 }
 
-size_t Codebook::settle(size_t state) const {
-  if (state % kStatesPerBlock < kBlockValues) return state;
-  const size_t next = state / kStatesPerBlock + 1;
-  return next == static_cast<size_t>(shape_.blocks) ? 0 : next * kStatesPerBlock;
+template <typename Entry, typename TableFor>
+void Codebook::build(Machine<Entry>& machine, TableFor table_for) const {
+  for (int block = 0; block < shape_.blocks; ++block) {
+    const size_t next = (block + 1) % shape_.blocks * kStatesPerBlock;
+    for (int values = 0; values < int{kStatesPerBlock}; ++values) {
+      const size_t state = block * kStatesPerBlock + values;
+      const bool ended = values >= kBlockValues && values < kNotInTable;
+      machine.settled[state] = static_cast<uint16_t>(ended ? next : state);
+      machine.ended[state] = ended ? 1 : 0;
+      if (values >= kEndOfBlock) {
+        machine.table[state] = kIdle<Entry, 0>.entries.data();
+        machine.place[state] = kBlockValues;
+        continue;
+      }
+      // A block that ended on a value moves on, or idling would overwrite that.
+      machine.table[state] = ended ? kIdle<Entry, kEndOfBlock - kBlockValues>.entries.data()
+                                   : table_for(codes_[shape_.codes[block]], values);
+      // As in libjpeg, a run of zeros that leaves the block puts its value in the last place.
+      machine.place[state] = kPlaceOfValue[std::clamp(values, 1, kBlockValues) - 1];
+    }
+  }
 }
 
-const SkipMachine& Codebook::skip_machine() {
+const Machine<Skip>& Codebook::skip_machine() {
   for (Codes& codes : std::span(codes_).first(shape_.distinct_codes)) {
     if (codes.can_skip) continue;
-    codes.dc_code.fill(codes.dc_skip);
-    codes.ac_code.fill(codes.ac_skip);
+    codes.dc_code.fill(codes.dc_skip.entries);
+    codes.ac_code.fill(codes.ac_skip.entries);
     codes.ac_code.fill_with_several(codes.several_ac_skips);
     codes.can_skip = true;
   }
-  if (skip_shape_ == shape_) return skip_;
-  for (size_t state = 0; state < shape_.blocks * kStatesPerBlock; ++state) {
-    const size_t settled = settle(state);
-    const size_t values = settled % kStatesPerBlock;
-    const Codes& codes = codes_[shape_.codes[settled / kStatesPerBlock]];
+  if (std::exchange(skip_shape_, shape_) == shape_) return skip_;
+  build(skip_, [](const Codes& codes, int values) {
+    if (values == 0) return codes.dc_skip.entries.data();
     // A block whose last value is not zero has no end symbol, so near there each symbol counts.
-    const SkipTable& ac =
-        values + kMostSkipped < kBlockValues ? codes.several_ac_skips : codes.ac_skip;
-    skip_.table[state] = values == 0 ? codes.dc_skip.data() : ac.data();
-    skip_.settled[state] = static_cast<uint32_t>(settled);
-    skip_.step[state] = settled == state ? 0 : sizeof(uint32_t);
-  }
-  skip_shape_ = shape_;
+    return values + kMostSkipped < kBlockValues ? codes.several_ac_skips.entries.data()
+                                                : codes.ac_skip.entries.data();
+  });
   return skip_;
 }
 
-const DecodeMachine& Codebook::decode_machine() {
+const Machine<Symbol>& Codebook::decode_machine() {
   for (Codes& codes : std::span(codes_).first(shape_.distinct_codes)) {
     if (codes.can_decode) continue;
-    codes.dc_code.fill(codes.dc);
-    codes.ac_code.fill(codes.ac);
+    codes.dc_code.fill(codes.dc.entries);
+    codes.ac_code.fill(codes.ac.entries);
     codes.can_decode = true;
   }
-  if (decode_shape_ == shape_) return decode_;
-  const size_t mcu_bytes = size_t{1} * shape_.blocks * kBlockValues * sizeof(int16_t);
-  for (size_t state = 0; state < shape_.blocks * kStatesPerBlock; ++state) {
-    const size_t settled = settle(state);
-    const Codes& codes = codes_[shape_.codes[settled / kStatesPerBlock]];
-    // As in libjpeg, a run of zeros that leaves the block puts its value in the last place.
-    const size_t value = std::clamp<size_t>(state % kStatesPerBlock, 1, kBlockValues) - 1;
-    decode_.table[state] = settled % kStatesPerBlock == 0 ? codes.dc.data() : codes.ac.data();
-    decode_.settled[state] = static_cast<uint32_t>(settled);
-    decode_.place[state] =
-        static_cast<uint16_t>(state / kStatesPerBlock * kBlockValues + kPlaceOfValue[value]);
-    decode_.step[state] = settled == 0 && state != 0 ? mcu_bytes : 0;
-  }
-  decode_shape_ = shape_;
+  if (std::exchange(decode_shape_, shape_) == shape_) return decode_;
+  build(decode_, [](const Codes& codes, int values) {
+    return values == 0 ? codes.dc.entries.data() : codes.ac.entries.data();
+  });
   return decode_;
 }
 
 Symbol Codebook::read(size_t state, uint64_t bits) const {
-  const size_t settled = settle(state);
-  const Codes& codes = codes_[shape_.codes[settled / kStatesPerBlock]];
-  return (settled % kStatesPerBlock == 0 ? codes.dc_code : codes.ac_code).read(bits);
+  const Codes& codes = codes_[shape_.codes[state / kStatesPerBlock]];
+  return (state % kStatesPerBlock == 0 ? codes.dc_code : codes.ac_code).read(bits);
 }
 
 }  // namespace pyshard::image::jpeg

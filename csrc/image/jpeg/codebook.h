@@ -11,24 +11,23 @@
 namespace pyshard::image::jpeg {
 
 // A state is block * kStatesPerBlock + the values of that block, within its MCU, that have been
-// read. After a symbol, the state is settled[state] + its advance; so a count of kBlockValues or
-// more stands for the start of the next block.
-inline constexpr size_t kStatesPerBlock = kBlockValues + kEndOfBlock;
+// read. Each entry's advance is added to it. From kBlockValues on the block has ended, and from
+// kNotInTable on it is stalled. Either way, its entries take no bits until it has been settled.
+inline constexpr size_t kStatesPerBlock = 256;
 
-template <typename T>
-using ByState = std::array<T, kMostBlocks * kStatesPerBlock>;
+// Of a settled state, or of several of them ORed together.
+constexpr bool is_stalled(size_t state) { return (state & 128) != 0; }
 
-struct SkipMachine {
-  ByState<const Skip*> table;
-  ByState<uint32_t> settled;
-  ByState<size_t> step;  // In bytes: one position's if a block has just ended.
-};
+template <typename Entry>
+struct Machine {
+  template <typename T>
+  using ByState = std::array<T, kMostBlocks * kStatesPerBlock>;
 
-struct DecodeMachine {
-  ByState<const Symbol*> table;
-  ByState<uint32_t> settled;
-  ByState<uint16_t> place;  // Of the value just read, among those of the MCU.
-  ByState<size_t> step;     // In bytes: one MCU's values if it has just ended.
+  ByState<const Entry*> table;
+  ByState<uint16_t> settled;  // The next block's start, if the block has ended.
+  ByState<uint8_t> ended;
+  // Of the value just read, in its block. Where there is none, the next block's DC stands in.
+  ByState<uint8_t> place;
 };
 
 // One thread reuses it, and builds only what differs from the last image's.
@@ -36,13 +35,13 @@ class Codebook {
  public:
   // False if the frame has a table that libjpeg would refuse.
   bool assign(const Frame& frame);
-  const SkipMachine& skip_machine();
-  const DecodeMachine& decode_machine();
+  const Machine<Skip>& skip_machine();
+  const Machine<Symbol>& decode_machine();
 
-  // For the symbols that tables leave out.
+  // For the symbols that tables leave out. Its length is 0 at a bad code.
   Symbol read(size_t state, uint64_t bits) const;
   // After decode_machine().
-  const DecodeTable& dc_table(int block) const { return codes_[shape_.codes[block]].dc; }
+  const Symbol* dc_table(size_t block) const { return codes_[shape_.codes[block]].dc.entries.data(); }
   // The blocks after which the sequence of codes repeats.
   int period() const { return period_; }
 
@@ -52,11 +51,11 @@ class Codebook {
     Code ac_code{false};
     bool can_decode = false;
     bool can_skip = false;
-    DecodeTable dc;
-    DecodeTable ac;
-    SkipTable dc_skip;
-    SkipTable ac_skip;
-    SkipTable several_ac_skips;
+    Table<Symbol, kDcBits> dc;
+    Table<Symbol, kAcBits> ac;
+    Table<Skip, kDcBits> dc_skip;
+    Table<Skip, kAcBits> ac_skip;
+    Table<Skip, kSeveralBits> several_ac_skips;
   };
 
   struct Shape {
@@ -67,15 +66,16 @@ class Codebook {
     bool operator==(const Shape&) const = default;
   };
 
-  size_t settle(size_t state) const;
+  template <typename Entry, typename TableFor>
+  void build(Machine<Entry>& machine, TableFor table_for) const;
 
   Shape shape_;
   int period_ = 1;
   std::array<Codes, kMostComponents> codes_;
   Shape skip_shape_;
-  SkipMachine skip_;
+  Machine<Skip> skip_;
   Shape decode_shape_;
-  DecodeMachine decode_;
+  Machine<Symbol> decode_;
 };
 
 }  // namespace pyshard::image::jpeg

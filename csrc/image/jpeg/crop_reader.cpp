@@ -68,7 +68,7 @@ void CropReader::begin_run(Runner& runner) {
   runner.point = &point;
   runner.count = (ends_row ? planes_.mcus().right() : points_[next_point_].column) - point.column;
   const size_t values = size_t{kBlockValues} * runner.count * frame_->blocks();
-  runner.buffer.reserve((values + size_t{kBlockValues} * kSymbolsPerRound) * sizeof(int16_t));
+  runner.buffer.reserve((values + 1) * sizeof(int16_t));
   std::memset(runner.values(), 0, values * sizeof(int16_t));
   runner.lane = {point.position, 0, runner.values(), runner.values() + values};
 }

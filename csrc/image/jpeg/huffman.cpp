@@ -8,10 +8,12 @@
 namespace pyshard::image::jpeg {
 namespace {
 
-// As one number, which compilers fill with and add in vectors.
-uint16_t packed_skip(Symbol symbol) {
-  if (symbol.length > kMostBitsInTable) return 0;
-  return std::bit_cast<uint16_t>(Skip{symbol.length, symbol.advance});
+// Fills as whole numbers, which compilers do in vectors.
+template <typename Entry>
+Entry* repeat(Entry* out, ptrdiff_t count, Entry entry) {
+  const auto number = std::bit_cast<std::conditional_t<sizeof entry == 2, uint16_t, uint32_t>>(entry);
+  for (ptrdiff_t i = 0; i < count; ++i) std::memcpy(static_cast<void*>(out + i), &number, sizeof number);
+  return out + count;
 }
 
 }  // namespace
@@ -42,8 +44,8 @@ Symbol Code::symbol(uint32_t code, int length, bool positive) const {
   const bool ends_block = !dc_ && extra == 0 && zeros != 15;
   const uint32_t bias = positive ? 0 : (1U << extra) - 1;
   return {static_cast<uint8_t>(length + extra),
-          static_cast<uint8_t>(ends_block ? kEndOfBlock : zeros + 1),
-          static_cast<uint16_t>(0 - (code << extra) - bias)};
+          static_cast<uint16_t>(0 - (code << extra) - bias),
+          static_cast<uint8_t>(ends_block ? kEndOfBlock : zeros + 1)};
 }
 
 Symbol Code::read(uint64_t bits) const {
@@ -64,53 +66,63 @@ void Code::for_each_code(int longest, Visit visit) const {
   }
 }
 
-void Code::fill(DecodeTable& table) const {
-  Symbol* out = table.data();
-  for_each_code(kDecodeBits - 1, [&](uint32_t code, int length) {
-    for (const bool positive : {false, true}) {
+void Code::fill(std::span<Symbol> entries) const {
+  const int width = std::countr_zero(entries.size());
+  Symbol* out = entries.data();
+  for_each_code(width, [&](uint32_t code, int length) {
+    const auto entry = [&](bool positive) {
       const Symbol found = symbol(code, length, positive);
-      out = std::fill_n(out, 1 << (kDecodeBits - 1 - length),
-                        found.length > kMostBitsInTable ? Symbol{} : found);
-    }
+      const bool has_sign = length < width || found.length == length;
+      return has_sign && found.length <= Symbol::kLongestInTable ? found : Symbol{};
+    };
+    const int count = 1 << (width - length);
+    out = repeat(repeat(out, count / 2, entry(false)), count - count / 2, entry(true));
   });
-  std::fill(out, table.data() + table.size(), Symbol{});
+  repeat(out, entries.data() + entries.size() - out, Symbol{});
 }
 
-void Code::fill(SkipTable& table) const {
-  Skip* out = table.data();
-  for_each_code(kSkipBits, [&](uint32_t code, int length) {
-    out = std::fill_n(out, 1 << (kSkipBits - length),
-                      std::bit_cast<Skip>(packed_skip(symbol(code, length, true))));
+void Code::fill(std::span<Skip> entries) const {
+  const int width = std::countr_zero(entries.size());
+  Skip* out = entries.data();
+  for_each_code(width, [&](uint32_t code, int length) {
+    const Symbol found = symbol(code, length, true);
+    const bool fits = found.length <= Skip::kLongestInTable;
+    out = repeat(out, 1 << (width - length), fits ? Skip{found.length, found.advance} : Skip{});
   });
-  std::fill(out, table.data() + table.size(), Skip{});
+  repeat(out, entries.data() + entries.size() - out, Skip{});
 }
 
-void Code::fill_with_several(SkipTable& table) const {
-  // The table for indexes of w bits starts at 2^w. It adds a first symbol to narrower tables.
-  std::array<uint16_t, 2 << kSkipBits> tables;
-  for (int width = 1; width <= kSkipBits; ++width) {
+void Code::fill_with_several(Table<Skip, kSeveralBits>& table) const {
+  // The table for indexes of w bits starts at 2^w. It puts a first symbol before narrower tables.
+  // Entries are numbers here, so that adding two joins them.
+  constexpr auto kMissing = std::bit_cast<uint16_t>(Skip{});
+  std::array<uint16_t, 2 << kSeveralBits> tables;
+  for (int width = 1; width <= kSeveralBits; ++width) {
+    const uint16_t missing = width == kSeveralBits ? kMissing : 0;
     uint16_t* out = &tables[size_t{1} << width];
     uint16_t* const end = out + (1 << width);
     for_each_code(width, [&](uint32_t code, int length) {
       const Symbol first = symbol(code, length, true);
-      const uint16_t alone = packed_skip(first);
-      if (first.length >= width || first.advance >= kEndOfBlock) {
-        out = std::fill_n(out, 1 << (width - length), alone);
+      const auto alone = std::bit_cast<uint16_t>(Skip{first.length, first.advance});
+      if (first.length >= width || first.advance > kMostSkipped) {
+        out = repeat(out, 1 << (width - length),
+                     first.length <= Skip::kLongestInTable ? alone : missing);
         return;
       }
       const int count = 1 << (width - first.length);
-      for (int extra = 0; extra < 1 << (first.length - length); ++extra, out += count) {
-        for (int i = 0; i < count; ++i) {
-          const auto both = static_cast<uint16_t>(alone + tables[count + i]);
-          const bool fits =
-              (both & 0xff) <= kMostBitsInTable && (both >> 8) % kEndOfBlock <= kMostSkipped;
-          out[i] = fits ? both : alone;
-        }
+      for (int i = 0; i < count; ++i) {
+        static_assert(kEndOfBlock % 32 == 0);
+        const auto both = static_cast<uint16_t>(alone + tables[count + i]);
+        const bool fits = (both & 0xff) <= Skip::kLongestInTable && (both >> 8) % 32 <= kMostSkipped;
+        out[i] = fits ? both : alone;
       }
+      const int all = 1 << (width - length);  // The first symbol's extra bits make no difference.
+      for (int done = count; done < all; done *= 2) std::copy_n(out, done, out + done);
+      out += all;
     });
-    std::fill(out, end, 0);
+    repeat(out, end - out, missing);
   }
-  std::memcpy(table.data(), &tables[table.size()], sizeof table);
+  std::memcpy(static_cast<void*>(&table.entries), &tables[table.entries.size()], sizeof table.entries);
 }
 
 }  // namespace pyshard::image::jpeg

@@ -3,37 +3,62 @@
 
 #include <array>
 #include <cstdint>
+#include <span>
 #include <string>
 #include <string_view>
 
+#include "image/jpeg/bits.h"
+
 namespace pyshard::image::jpeg {
 
+inline constexpr int kMostSkipped = 8;  // Values in a Skip of several symbols.
+// Two advances that are no counts of values.
+inline constexpr int kEndOfBlock = 96;
+inline constexpr int kNotInTable = 192;
+
+#ifndef KS
+#define KS 4
+#endif
+// A symbol with its extra bits.
+struct __attribute__((packed)) Symbol {
+  static constexpr int kPerPeek = 3;
+  static constexpr int kLongestInTable = Bits::kPeeked / kPerPeek;
+
+  uint8_t length = 0;             // In bits.
+  uint16_t delta = 0;             // Added to all its bits, it gives its value, modulo 2^16.
+  uint8_t advance = kNotInTable;  // The values that it stands for. All but the last are zero.
+};
+
+struct Skip {
+  static constexpr int kPerPeek = KS;
+  static constexpr int kLongestInTable = KS == 4 ? 15 : 19;  // Of the last one, only the index has to be there.
+
+  uint8_t length = 0;
+  uint8_t advance = kNotInTable;
+};
+
+// It is indexed by the next kBits bits. The low bits of the entries' address are the shift that
+// leaves those, which spares the inner loops an instruction and lets tables differ in size.
+template <typename Entry, int kBits>
+struct alignas(64) Table {
+  std::array<char, 64 - kBits> padding{};
+  std::array<Entry, size_t{1} << kBits> entries;
+};
+
+template <typename Entry>
+const Entry& look_up(const Entry* entries, uint64_t bits) {
+  return entries[bits >> reinterpret_cast<uintptr_t>(entries) % 64];
+}
+
 #ifndef SB
-#define SB 10
+#define SB 11
 #endif
 #ifndef KB
 #define KB 11
 #endif
-inline constexpr int kDecodeBits = SB;  // Those that index a table.
-inline constexpr int kSkipBits = KB;
-inline constexpr int kMostBitsInTable = 19;  // Three entries' bits fit in one peek.
-inline constexpr int kEndOfBlock = 64;       // As an advance.
-inline constexpr int kMostSkipped = 8;       // Values in a Skip of several symbols.
-
-// A symbol with its extra bits.
-struct Symbol {
-  uint8_t length;   // In bits. 0 if the table doesn't have it, or it is no symbol at all.
-  uint8_t advance;  // The values that it stands for. All but the last are zero.
-  uint16_t delta;   // Added to all its bits, it gives that last value, modulo 2^16.
-};
-
-struct Skip {
-  uint8_t length;
-  uint8_t advance;
-};
-
-using DecodeTable = std::array<Symbol, 1 << kDecodeBits>;
-using SkipTable = std::array<Skip, 1 << kSkipBits>;
+inline constexpr int kDcBits = 9;
+inline constexpr int kAcBits = SB;
+inline constexpr int kSeveralBits = KB;
 
 class Code {
  public:
@@ -44,13 +69,13 @@ class Code {
   // False for a table that libjpeg would refuse.
   bool assign(std::string_view table);
 
-  // The symbol that `bits` start with, however long it is.
+  // The symbol that `bits` start with, however long it is. Its length is 0 if there is none.
   Symbol read(uint64_t bits) const;
 
-  void fill(DecodeTable& table) const;
-  void fill(SkipTable& table) const;
+  void fill(std::span<Symbol> entries) const;
+  void fill(std::span<Skip> entries) const;
   // Each entry skips as many symbols as its index tells, up to the end of the block.
-  void fill_with_several(SkipTable& table) const;
+  void fill_with_several(Table<Skip, kSeveralBits>& table) const;
 
  private:
   static constexpr int kLongest = 16;

@@ -1,110 +1,114 @@
 #include "image/jpeg/lanes.h"
 
+#include <algorithm>
+
 #include "image/kernels/vectorize.h"
 
 namespace pyshard::image::jpeg {
 namespace {
 
-template <typename T>
-T* plus_bytes(T* pointer, size_t bytes) {
-  return reinterpret_cast<T*>(reinterpret_cast<char*>(pointer) + bytes);
+// Takes one entry's bits, and leaves what the lane makes of them in its `out`.
+void take(const Skip& skip, const Machine<Skip>& /*machine*/, uint32_t* /*out*/, uint64_t& bits,
+          size_t& state) {
+  bits <<= skip.length;
+  state += skip.advance;
 }
 
-// A lane while it is in registers.
-template <typename Lane>
-struct Reader {
-  uint64_t bits;
-  size_t position;
-  size_t state;
-  decltype(Lane::out) out;
-};
-
-// The rare symbol that is not in a table. At a bad code the lane stays where it is.
-template <typename Lane>
-__attribute__((noinline)) Symbol read_slowly(Lane& lane, const Codebook& codebook, size_t state,
-                                             uint64_t bits) {
-  const Symbol symbol = codebook.read(state, bits);
-  if (symbol.length == 0) lane.stop = {};
-  return symbol;
-}
-
-void step(Reader<SkipLane>& reader, SkipLane& lane, const SkipMachine& machine, const uint8_t* data,
-          const Codebook& codebook) {
-  auto& [bits, position, state, out] = reader;
-  const Skip& skip = machine.table[state][bits >> (64 - kSkipBits)];
-  size_t length = skip.length;
-  uint32_t advance = skip.advance;
-  if (__builtin_expect(length == 0, 0)) {
-    const Symbol symbol = read_slowly(lane, codebook, state, Bits::peek(data, position));
-    advance = symbol.advance;
-    position += symbol.length;
-    bits = Bits::peek(data, position);
-  }
+void take(const Symbol& symbol, const Machine<Symbol>& machine, int16_t* out, uint64_t& bits,
+          size_t& state) {
+  const size_t length = symbol.length;
+  const auto value = static_cast<int16_t>((bits >> (-length & 63)) + symbol.delta);
   bits <<= length;
-  position += length;
-  state = machine.settled[state] + advance;
-  *out = static_cast<uint32_t>(position);
-  out = plus_bytes(out, machine.step[state]);
+  state += symbol.advance;
+  out[machine.place[state]] = value;
 }
 
-void step(Reader<DecodeLane>& reader, DecodeLane& lane, const DecodeMachine& machine,
-          const uint8_t* data, const Codebook& codebook) {
-  auto& [bits, position, state, out] = reader;
-  const Symbol& found = machine.table[state][bits >> (64 - kDecodeBits)];
-  const size_t length = found.length;
-  uint32_t advance = found.advance;
-  uint16_t value = 0;
-  if (__builtin_expect(length != 0, 1)) {
-    value = static_cast<uint16_t>((bits >> (-length & 63)) + found.delta);
-    bits <<= length;
-    position += length;
-  } else {
-    bits = Bits::peek(data, position);
-    const Symbol symbol = read_slowly(lane, codebook, state, bits);
-    advance = symbol.advance;
-    value = static_cast<uint16_t>((bits >> (-symbol.length & 63)) + symbol.delta);
-    position += symbol.length;
-    bits = Bits::peek(data, position);
+void settle(SkipLane& lane, const Machine<Skip>& machine, size_t& state) {
+  *lane.out = static_cast<uint32_t>(lane.position);
+  lane.out += machine.ended[state];
+  state = machine.settled[state];
+}
+
+void settle(DecodeLane& lane, const Machine<Symbol>& machine, size_t& state) {
+  lane.out += size_t{kBlockValues} * machine.ended[state];
+  state = machine.settled[state];
+}
+
+// Takes the rare symbol that is not in a table.
+template <typename Lane, typename Entry>
+void unstall(Lane& lane, const Machine<Entry>& machine, const uint8_t* data,
+             const Codebook& codebook) {
+  lane.state -= kNotInTable;
+  uint64_t bits = Bits::peek(data, lane.position);
+  const Symbol symbol = codebook.read(lane.state, bits);
+  if (symbol.length == 0) {
+    lane.stop = {};
+    return;
   }
-  state = machine.settled[state] + advance;
-  out[machine.place[state]] = static_cast<int16_t>(value);
-  out = plus_bytes(out, machine.step[state]);
+  if constexpr (std::is_same_v<Entry, Skip>) {
+    take(Skip{symbol.length, symbol.advance}, machine, lane.out, bits, lane.state);
+  } else {
+    take(symbol, machine, lane.out, bits, lane.state);
+  }
+  lane.position += symbol.length;
+  settle(lane, machine, lane.state);
 }
 
-template <size_t kCount, typename Lane, typename Machine>
-void interleave(std::span<Lane* const> given, const Machine& machine, const uint8_t* data,
+// In each round, every lane peeks once and takes a few entries. Only its bits and its state change
+// meanwhile, so that all lanes fit in registers.
+template <size_t kCount, typename Lane, typename Entry>
+void run_rounds(std::array<Lane, kCount>& lanes, const Machine<Entry>& machine,
+                const uint8_t* data) {
+  std::array<size_t, kCount> states;
+#pragma GCC unroll 8
+  for (size_t i = 0; i < kCount; ++i) states[i] = lanes[i].state;
+  while (true) {
+    std::array<uint64_t, kCount> bits;
+    // The lowest bit is a mark. How far it moves up tells how many bits were taken.
+#pragma GCC unroll 8
+    for (size_t i = 0; i < kCount; ++i) bits[i] = Bits::peek(data, lanes[i].position) | 1;
+    asm volatile("" : "+m"(lanes));
+#pragma GCC unroll 8
+    for (int entry = 0; entry < Entry::kPerPeek; ++entry) {
+#pragma GCC unroll 8
+      for (size_t i = 0; i < kCount; ++i) {
+        take(look_up(machine.table[states[i]], bits[i]), machine, lanes[i].out, bits[i], states[i]);
+      }
+    }
+    size_t all_states = 0;
+#pragma GCC unroll 8
+    for (size_t i = 0; i < kCount; ++i) {
+      lanes[i].position += __builtin_ctzll(bits[i]);
+      settle(lanes[i], machine, states[i]);
+      all_states |= states[i];
+    }
+    bool leave = is_stalled(all_states);
+#pragma GCC unroll 8
+    for (size_t i = 0; i < kCount; ++i) leave = leave || lanes[i].done();
+    if (leave) break;
+  }
+#pragma GCC unroll 8
+  for (size_t i = 0; i < kCount; ++i) lanes[i].state = states[i];
+}
+
+template <size_t kCount, typename Lane, typename Entry>
+void interleave(std::span<Lane* const> given, const Machine<Entry>& machine, const uint8_t* data,
                 const Codebook& codebook) {
   if constexpr (kCount > 1) {
     if (given.size() < kCount) return interleave<kCount - 1>(given, machine, data, codebook);
   }
-  vectorized([given, &machine, data, &codebook] {
+  vectorized([&] {
+    const Machine<Entry>& own_machine = machine;
+    const uint8_t* const own_data = data;
     std::array<Lane, kCount> lanes;
-    std::array<Reader<Lane>, kCount> readers;
-#pragma GCC unroll 8
-    for (size_t i = 0; i < kCount; ++i) {
-      lanes[i] = *given[i];
-      readers[i] = {0, lanes[i].position, lanes[i].state, lanes[i].out};
-    }
-    const auto any_done = [&] {
-#pragma GCC unroll 8
-      for (size_t i = 0; i < kCount; ++i) {
-        if (Lane{readers[i].position, 0, readers[i].out, lanes[i].stop}.done()) return true;
-      }
-      return false;
-    };
-    while (!any_done()) {
-#pragma GCC unroll 8
-      for (size_t i = 0; i < kCount; ++i) readers[i].bits = Bits::peek(data, readers[i].position);
-#pragma GCC unroll 8
-      for (int symbol = 0; symbol < kSymbolsPerRound; ++symbol) {
-#pragma GCC unroll 8
-        for (size_t i = 0; i < kCount; ++i) step(readers[i], lanes[i], machine, data, codebook);
+    for (size_t i = 0; i < kCount; ++i) lanes[i] = *given[i];
+    while (std::ranges::none_of(lanes, &Lane::done)) {
+      run_rounds(lanes, own_machine, own_data);
+      for (Lane& lane : lanes) {
+        if (is_stalled(lane.state)) unstall(lane, own_machine, own_data, codebook);
       }
     }
-#pragma GCC unroll 8
-    for (size_t i = 0; i < kCount; ++i) {
-      *given[i] = {readers[i].position, readers[i].state, readers[i].out, lanes[i].stop};
-    }
+    for (size_t i = 0; i < kCount; ++i) *given[i] = lanes[i];
   });
 }
 

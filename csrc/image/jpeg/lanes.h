@@ -18,8 +18,6 @@ namespace pyshard::image::jpeg {
 #endif
 inline constexpr size_t kSkipLanes = KL;
 inline constexpr size_t kDecodeLanes = DL;
-// A lane looks whether it is done once in this many symbols, so it may read a few too many.
-inline constexpr int kSymbolsPerRound = Bits::kPeeked / kMostBitsInTable;
 
 // Notes the position at which each block ends, until it reaches `stop`.
 struct SkipLane {
@@ -32,11 +30,11 @@ struct SkipLane {
 };
 
 // Stores the values that are not zero, with each DC as a difference, until `out` reaches `stop`.
-// It may spoil kSymbolsPerRound blocks after that.
+// It may spoil the value there.
 struct DecodeLane {
   size_t position;
   size_t state;
-  int16_t* out;   // The current MCU.
+  int16_t* out;   // The current block.
   int16_t* stop;  // A bad code makes it null.
 
   bool done() const { return reinterpret_cast<uintptr_t>(out) >= reinterpret_cast<uintptr_t>(stop); }

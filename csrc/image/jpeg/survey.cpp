@@ -41,7 +41,7 @@ class Busy {
 }  // namespace
 
 void Survey::Walker::start(size_t position, size_t block, size_t stop) {
-  const size_t most_bits = stop - std::min(position, stop) + kSymbolsPerRound * kLongestSymbol;
+  const size_t most_bits = stop - std::min(position, stop) + Bits::kPeeked + 2 * kLongestSymbol;
   uint8_t* out = notes.reserve((most_bits / kShortestBlock + 1) * sizeof(uint32_t));
   lane = {position, block * kStatesPerBlock, reinterpret_cast<uint32_t*>(out), stop};
 }
@@ -196,11 +196,11 @@ void Survey::locate(Points& points) const {
         summed = restart;
       }
       for (size_t block = 0; block < blocks; ++block) {
-        const DecodeTable& table = codebook_->dc_table(static_cast<int>(block));
+        const Symbol* table = codebook_->dc_table(block);
         uint64_t sum = 0;
         for (size_t i = summed * blocks + block; i < mcu * blocks; i += blocks) {
           const uint64_t bits = Bits::peek(data, starts_[i]);
-          Symbol dc = table[bits >> (64 - kDecodeBits)];
+          Symbol dc = table[bits >> (64 - kDcBits)];
           if (dc.length == 0) dc = codebook_->read(block * kStatesPerBlock, bits);
           sum += (bits >> (64 - dc.length)) + dc.delta;
         }
