@@ -15,12 +15,14 @@ except ModuleNotFoundError as error:
 def build_info() -> dict[str, Any]:
     """Report the version, the native codecs with their libraries, and the SIMD kernels in use.
 
-    Formats that are not in ``"codecs"`` are decoded by Pillow.
+    Formats that are not in ``"codecs"`` are decoded by Pillow. ``"fast_jpeg"`` tells whether
+    baseline JPEGs take pyshard's own decoder.
     """
     return {
         "version": _core.VERSION,
         "codecs": dict(_core.CODECS),
         "simd": _core.SIMD,
+        "fast_jpeg": _core.FAST_JPEG,
         "compiler": _core.COMPILER,
         "libraries": {name: _version(name) for name in ("torch", "numpy", "Pillow")},
     }

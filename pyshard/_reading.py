@@ -82,6 +82,8 @@ class Reading:
     def finish(self, threads: int) -> None:
         while not self.job.wait(100):  # Python handles signals in between.
             pass
+        if (sample := self.job.sample_with_bad_seek_table()) >= 0:
+            self.part.index.warn_of_seek_table(sample)
         names = list(self.part.schema.fields)
         fields = list(enumerate(self.part.schema.fields.items()))
         for number, (name, field) in sorted(fields, key=lambda f: isinstance(f[1][1], Geometry)):

@@ -6,6 +6,7 @@
 #include "engine/batch_job.h"
 #include "engine/buffer_pool.h"
 #include "engine/scan_job.h"
+#include "engine/seek_job.h"
 #include "engine/thread_pool.h"
 
 namespace pyshard::bindings {
@@ -56,6 +57,10 @@ class JobHandle {
 };
 
 struct ScanHandle final : JobHandle {
+  using JobHandle::JobHandle;
+};
+
+struct SeekHandle final : JobHandle {
   using JobHandle::JobHandle;
 };
 
@@ -163,9 +168,21 @@ void bind_jobs(py::module_& module) {
         return py::bytes(without_gil([&] { return job.segment(); }));
       });
 
+  py::class_<SeekHandle, JobHandle>(module, "SeekJob")
+      .def(py::init([](std::shared_ptr<index::Index> index, size_t shard) {
+        return std::make_unique<SeekHandle>(std::make_shared<SeekJob>(std::move(index), shard));
+      }))
+      .def("bytes_done", [](const SeekHandle& self) { return self.as<SeekJob>().bytes_done(); })
+      .def("section", [](const SeekHandle& self) {
+        const auto& job = self.as<SeekJob>();
+        return py::bytes(without_gil([&] { return job.section(); }));
+      });
+
   py::class_<Plan, std::shared_ptr<Plan>>(module, "Plan").def(py::init(&make_plan));
   py::class_<BatchHandle, JobHandle>(module, "BatchJob")
       .def(py::init(&make_batch))
+      .def("sample_with_bad_seek_table",
+           [](const BatchHandle& self) { return self.as<BatchJob>().sample_with_bad_seek_table(); })
       .def("take_outcomes", over_cells(take_outcome))
       .def("sources", over_cells([](const Cell& cell, const Column&) { return cell.source; }))
       .def("geometry",

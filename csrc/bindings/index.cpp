@@ -3,23 +3,27 @@
 #include "base/hash.h"
 #include "bindings/bindings.h"
 #include "bindings/gil.h"
+#include "engine/seek_job.h"
 #include "index/query.h"
 
 namespace pyshard::bindings {
 namespace {
 
 using index::Index;
+using index::SeekFile;
 using index::Segment;
 
 // Segment, entry, name and path.
 using ShardTuple = std::tuple<std::shared_ptr<Segment>, size_t, std::string, std::string>;
 
-std::shared_ptr<Index> make_index(const std::vector<ShardTuple>& shards) {
+std::shared_ptr<Index> make_index(const std::vector<ShardTuple>& shards,
+                                  const std::vector<std::shared_ptr<SeekFile>>& seek_files) {
   std::vector<index::ShardRef> refs;
   refs.reserve(shards.size());
   for (const auto& [segment, entry, name, path] : shards)
     refs.push_back({segment, entry, name, path});
-  return std::make_shared<Index>(std::move(refs));
+  return std::make_shared<Index>(std::move(refs),
+                                 Index::SeekFiles(seek_files.begin(), seek_files.end()));
 }
 
 py::list describe(const Segment& segment) {
@@ -78,6 +82,36 @@ Array<uint64_t> hash_keys(const Index& index, const Array<int64_t>& samples) {
   return to_array(without_gil([&] { return index::hash_keys(index, numbers); }));
 }
 
+std::vector<uint64_t> seek_keys(const Index& index, bool published) {
+  std::vector<uint64_t> keys(index.shard_count());
+  for (size_t shard = 0; shard < keys.size(); ++shard) {
+    keys[shard] = index::seek_key(index.summary(shard), published);
+  }
+  return keys;
+}
+
+void bind_seek_files(py::module_& module) {
+  module.attr("SEEK_VERSION") = index::kSeekVersion;
+  py::class_<SeekFile, std::shared_ptr<SeekFile>>(module, "SeekFile")
+      .def(py::init([](const std::string& path) {
+        return without_gil([&] { return std::make_shared<SeekFile>(path); });
+      }))
+      .def("keys",
+           [](const SeekFile& file) {
+             py::list keys;
+             for (const SeekFile::Section& section : file.sections()) keys.append(section.key);
+             return keys;
+           })
+      .def("section",
+           [](const SeekFile& file, size_t n) { return py::bytes(file.sections().at(n).bytes); })
+      .def("section_size",
+           [](const SeekFile& file, size_t n) { return file.sections().at(n).bytes.size(); })
+      .def("is_intact", [](const SeekFile& file, size_t n) {
+        const SeekFile::Section& section = file.sections().at(n);
+        return without_gil([&] { return hash_bytes(section.bytes) == section.hash; });
+      });
+}
+
 }  // namespace
 
 void bind_index(py::module_& module) {
@@ -92,6 +126,7 @@ void bind_index(py::module_& module) {
       .def_static("of", [](const std::string& bytes) { return std::make_shared<Segment>(bytes); })
       .def("shards", describe);
 
+  bind_seek_files(module);
   py::class_<Index, std::shared_ptr<Index>>(module, "Index")
       .def(py::init(&make_index))
       .def("starts", [](const Index& index) { return to_array(index.starts()); })
@@ -99,6 +134,11 @@ void bind_index(py::module_& module) {
       .def("complaints", complaints)
       .def("fingerprint", index::fingerprint)
       .def("field_counts", field_counts)
+      .def("seek_keys", seek_keys)
+      .def("jpeg_bytes",
+           [](const Index& index, size_t shard) {
+             return without_gil([&] { return engine::jpeg_bytes(index, shard); });
+           })
       .def("keys", keys)
       .def("hash_keys", hash_keys)
       .def("samples_lacking", [](const Index& index, const std::vector<index::Sources>& required) {

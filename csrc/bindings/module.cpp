@@ -56,6 +56,7 @@ PYBIND11_MODULE(_core, module) {
   // Made now, so that no fork can find them half made.
   shared_state_mutex();
   module.attr("SIMD") = image::kernels().name;
+  module.attr("FAST_JPEG") = image::fast_jpeg_enabled();
 
   module.attr("VERSION") = PYSHARD_VERSION;
   module.attr("COMPILER") = PYSHARD_COMPILER;

@@ -58,6 +58,7 @@ void BatchJob::read_sample(size_t task, const index::Index::Located& sample) {
   const auto members = sample.record.extents(index.summary(sample.shard).stamp.size);
   std::vector<size_t> columns;
   std::vector<tar::Extent> extents;
+  std::vector<std::string_view> seek_tables;
   for (size_t column = 0; column < cells_.size(); ++column) {
     const auto match = index::match(*sample.record.layout, plan_->columns[column].sources);
     if (!match) continue;
@@ -71,24 +72,40 @@ void BatchJob::read_sample(size_t task, const index::Index::Located& sample) {
     }
     columns.push_back(column);
     extents.push_back(extent);
+    const bool decodes = plan_->columns[column].pipeline && image::fast_jpeg_enabled();
+    seek_tables.push_back(decodes ? seek_table(task, sample, match->member) : std::string_view());
   }
 
   thread_local Buffer buffer;
   const auto bytes = read_members(index, sample.shard, extents, buffer);
-  for (size_t i = 0; i < columns.size(); ++i) fill(task, columns[i], bytes[i]);
+  for (size_t i = 0; i < columns.size(); ++i) fill(task, columns[i], bytes[i], seek_tables[i]);
   buffer.trim();
 }
 
-void BatchJob::fill(size_t task, size_t column, std::string_view member) {
+std::string_view BatchJob::seek_table(size_t task, const index::Index::Located& sample,
+                                      size_t member) {
+  try {
+    return index::find_seek_table(plan_->index->seek_section(sample.shard), sample.sample_in_shard,
+                                  member);
+  } catch (const DataError&) {
+    bad_seek_table_ = requests_[task].sample;
+    return {};
+  }
+}
+
+void BatchJob::fill(size_t task, size_t column, std::string_view member,
+                    std::string_view seek_table) {
   Cell& cell = cells_[column][task];
   const auto& pipeline = plan_->columns[column].pipeline;
   try {
-    const auto decoder = pipeline ? image::open_image(member, pipeline->options()) : nullptr;
+    const auto decoder =
+        pipeline ? image::open_image(member, pipeline->options(), seek_table) : nullptr;
     if (!decoder) {
       cell.bytes = member;
       return;
     }
     const Request& request = requests_[task];
+    if (!seek_table.empty() && !decoder->has_seek_table()) bad_seek_table_ = request.sample;
     std::vector<uint8_t*> slots(slots_[column].size());
     for (size_t view = 0; view < slots.size(); ++view) {
       slots[view] = &slots_[column][view][request.row * pipeline->slot_bytes(view)];

@@ -1,6 +1,7 @@
 // "Decode these samples into this batch."
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <optional>
 #include <span>
@@ -54,16 +55,20 @@ class BatchJob final : public Job {
   const Plan& plan() const { return *plan_; }
   // After `wait`: one for each request.
   std::span<Cell> cells(size_t column);
+  // After `wait`: a sample whose seek table was damaged or made for other bytes, or -1.
+  int64_t sample_with_bad_seek_table() const { return bad_seek_table_; }
 
  private:
   void run(size_t task) override;
   void read_sample(size_t task, const index::Index::Located& sample);
-  void fill(size_t task, size_t column, std::string_view member);
+  std::string_view seek_table(size_t task, const index::Index::Located& sample, size_t member);
+  void fill(size_t task, size_t column, std::string_view member, std::string_view seek_table);
 
   std::shared_ptr<const Plan> plan_;
   std::vector<Request> requests_;
   std::vector<Slots> slots_;
   std::vector<std::vector<Cell>> cells_;  // By column, then by request.
+  std::atomic<int64_t> bad_seek_table_ = -1;
 };
 
 }  // namespace pyshard::engine

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <stdexcept>
+#include <unordered_map>
 #include <utility>
 
 #include "base/error.h"
@@ -19,10 +20,30 @@ std::optional<Match> match(const Layout& layout, const Sources& sources) {
   return std::nullopt;
 }
 
-Index::Index(std::vector<ShardRef> shards)
-    : shards_(std::move(shards)), starts_{0}, tables_(shards_.size()) {
+Index::Index(std::vector<ShardRef> shards, const SeekFiles& seek_files)
+    : shards_(std::move(shards)),
+      starts_{0},
+      tables_(shards_.size()),
+      seek_sections_(shards_.size()) {
   for (size_t shard = 0; shard < shards_.size(); ++shard) {
     starts_.push_back(starts_.back() + static_cast<int64_t>(summary(shard).samples));
+  }
+  if (!seek_files.empty()) attach(seek_files);
+}
+
+void Index::attach(const SeekFiles& seek_files) {
+  std::unordered_multimap<uint64_t, size_t> wanted;
+  for (size_t shard = 0; shard < shards_.size(); ++shard) {
+    wanted.emplace(seek_key(summary(shard)), shard);
+  }
+  for (const auto& file : seek_files) {
+    const size_t before = wanted.size();
+    for (const SeekFile::Section& section : file->sections()) {
+      while (const auto found = wanted.extract(section.key)) {
+        seek_sections_[found.mapped()] = section.bytes;
+      }
+    }
+    if (wanted.size() < before) seek_files_.push_back(file);
   }
 }
 
@@ -66,7 +87,8 @@ Record Index::record(size_t shard, uint64_t sample_in_shard) const {
 Index::Located Index::locate(int64_t sample) const {
   if (sample < 0 || sample >= size()) throw std::out_of_range("no such sample");
   const size_t shard = std::ranges::upper_bound(starts_, sample) - starts_.begin() - 1;
-  return {shard, record(shard, sample - starts_[shard])};
+  const uint64_t in_shard = sample - starts_[shard];
+  return {shard, in_shard, record(shard, in_shard)};
 }
 
 }  // namespace pyshard::index

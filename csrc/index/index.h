@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "index/seek_file.h"
 #include "index/segment.h"
 #include "io/open_files.h"
 
@@ -37,10 +38,14 @@ class Index {
  public:
   struct Located {
     size_t shard;
+    uint64_t sample_in_shard;
     Record record;
   };
 
-  explicit Index(std::vector<ShardRef> shards);
+  using SeekFiles = std::vector<std::shared_ptr<const SeekFile>>;
+
+  // It keeps those of the seek files that have sections for its shards.
+  explicit Index(std::vector<ShardRef> shards, const SeekFiles& seek_files = {});
   ~Index();
   Index(const Index&) = delete;
   Index& operator=(const Index&) = delete;
@@ -52,6 +57,8 @@ class Index {
   const ShardRef& shard(size_t number) const { return shards_.at(number); }
   const Summary& summary(size_t shard) const { return entry(shard).summary; }
   const io::OpenFiles& files() const { return files_; }
+  // Empty if the shard has no seek tables.
+  std::string_view seek_section(size_t shard) const { return seek_sections_.at(shard); }
 
   // These throw IoError if the table is damaged and the shard cannot be scanned again.
   std::string_view table(size_t shard) const;
@@ -67,11 +74,14 @@ class Index {
   const EntryView& entry(size_t number) const {
     return shard(number).segment->entries().at(shard(number).entry);
   }
+  void attach(const SeekFiles& seek_files);
   std::string rebuild_table(size_t shard) const;
 
   std::vector<ShardRef> shards_;
   std::vector<int64_t> starts_;
   mutable std::vector<TableState> tables_;
+  SeekFiles seek_files_;
+  std::vector<std::string_view> seek_sections_;
   io::OpenFiles files_;
 };
 

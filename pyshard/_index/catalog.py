@@ -38,10 +38,13 @@ def segment_name(content: bytes) -> str:
 
 
 def native_index(
-    entries: Iterable[Entry], names: Iterable[str], paths: Iterable[str]
+    entries: Iterable[Entry],
+    names: Iterable[str],
+    paths: Iterable[str],
+    seek_files: Sequence[_core.SeekFile] = (),
 ) -> _core.Index:
     shards = zip(entries, map(os.fsencode, names), map(os.fsencode, paths), strict=True)
-    return _core.Index([(*entry, name, path) for entry, name, path in shards])
+    return _core.Index([(*entry, name, path) for entry, name, path in shards], seek_files)
 
 
 class Catalog:

@@ -3,39 +3,56 @@
 import json
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pyshard import _core
 from pyshard._errors import ShardError, warn
+from pyshard._index import seek_files
 from pyshard._index.build import grouped
 from pyshard._index.cache import remove, write_atomically
 from pyshard._index.catalog import SUFFIX, Entry, native_index, segment_name
 from pyshard._index.files import version_of
 from pyshard._index.names import MANIFEST_FORMAT, MANIFEST_NAME, read_json
+from pyshard._index.seek import SeekTables
 
 _SHARDS_CHECKED = 256
 
 
-def publish(paths: list[str], entries: list[Entry], folder: Path) -> Path:
+class _Listing(NamedTuple):
+    file: str
+    shards: list[str]
+    seek: str | None
+
+
+def publish(paths: list[str], entries: list[Entry], folder: Path, seek: SeekTables | None) -> Path:
     """Write the index of plain tars into `folder`, replacing an earlier one."""
     folder.mkdir(parents=True, exist_ok=True)
     manifest = folder / MANIFEST_NAME
-    try:
-        earlier = {name for name, _ in _segments(str(manifest))}
-    except ShardError:
-        earlier = set()
+    earlier = _files_of(manifest)
     segments: list[dict[str, Any]] = []
-    for group_paths, group_entries in zip(grouped(paths), grouped(entries), strict=True):
+    for group in grouped(range(len(paths))):
+        group_paths = [paths[shard] for shard in group]
         names = [_relative(path, folder) for path in group_paths]
-        index = native_index(group_entries, group_paths, group_paths)
+        index = native_index((entries[shard] for shard in group), group_paths, group_paths)
         content = index.encode([os.fsencode(name) for name in names])
         segments.append({"file": segment_name(content), "shards": names})
         write_atomically(folder / segments[-1]["file"], content)
+        if seek:
+            sections = zip(index.seek_keys(True), map(seek.section, group), strict=True)
+            segments[-1]["seek"] = seek_files.write(folder, sections)
     document = {"format": MANIFEST_FORMAT, "version": _core.INDEX_VERSION, "segments": segments}
     write_atomically(manifest, json.dumps(document, indent=1).encode() + b"\n")
-    for name in earlier - {segment["file"] for segment in segments}:
+    for name in earlier - _files_of(manifest):
         remove(folder / name)
     return manifest
+
+
+def _files_of(manifest: Path) -> set[str]:
+    try:
+        listings = _segments(str(manifest))
+    except ShardError:
+        return set()
+    return {name for file, _, seek in listings for name in (file, seek) if name}
 
 
 def _relative(path: str, folder: Path) -> str:
@@ -44,12 +61,13 @@ def _relative(path: str, folder: Path) -> str:
     return os.path.relpath(os.path.join(os.path.realpath(parent), name), folder.resolve())
 
 
-def read(manifest: str) -> list[tuple[str, Entry | None]]:
-    """List the shards' paths and entries. Those of a damaged segment have none."""
+def read(manifest: str) -> tuple[list[tuple[str, Entry | None]], list[_core.SeekFile]]:
+    """List the shards' paths and entries, and the seek files. A damaged segment has no entries."""
     folder = os.path.realpath(os.path.dirname(manifest))
     shards: list[tuple[str, Entry | None]] = []
     sizes: list[tuple[str, int]] = []
-    for file, names in _segments(manifest):
+    listings = _segments(manifest)
+    for file, names, _ in listings:
         paths = [os.path.normpath(os.path.join(folder, name)) for name in names]
         try:
             segment = _core.Segment.open(os.fsencode(os.path.join(folder, file)), False)
@@ -69,10 +87,10 @@ def read(manifest: str) -> list[tuple[str, Entry | None]]:
                 f"the shard has changed since {manifest} was written; run `pyshard index` again",
                 path,
             )
-    return shards
+    return shards, seek_files.published(os.path.join(folder, s) for *_, s in listings if s)
 
 
-def _segments(manifest: str) -> list[tuple[str, list[str]]]:
+def _segments(manifest: str) -> list[_Listing]:
     document = read_json(manifest)
     try:
         if document["version"] != _core.INDEX_VERSION:
@@ -81,15 +99,19 @@ def _segments(manifest: str) -> list[tuple[str, list[str]]]:
                 f"version {_core.INDEX_VERSION}; upgrade pyshard, or run `pyshard index` again",
                 manifest,
             )
-        segments = [(segment["file"], segment["shards"]) for segment in document["segments"]]
+        segments = [_Listing(s["file"], s["shards"], s.get("seek")) for s in document["segments"]]
         if all(
-            file == os.path.basename(file)
-            and file.endswith(SUFFIX)
+            _is_name(file, SUFFIX)
+            and (seek is None or _is_name(seek, seek_files.SUFFIX))
             and isinstance(names, list)
             and all(isinstance(name, str) for name in names)
-            for file, names in segments
+            for file, names, seek in segments
         ):
             return segments
     except (KeyError, TypeError):
         pass
     raise ShardError("the manifest is damaged; run `pyshard index` again", manifest)
+
+
+def _is_name(file: str, suffix: str) -> bool:
+    return file == os.path.basename(file) and file.endswith(suffix)

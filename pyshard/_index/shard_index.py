@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from pyshard import _core
 from pyshard._cpus import default_threads
 from pyshard._errors import ShardError, warn
-from pyshard._index import build, published, unpack
+from pyshard._index import build, published, seek_files, unpack
 from pyshard._index.cache import cache_folder
 from pyshard._index.catalog import Catalog, Entry, native_index
 from pyshard._index.files import for_each, version_of
@@ -39,15 +39,16 @@ class ShardIndex:
         show: Show = "if slow",
     ) -> None:
         self.sources = sources
-        self._cache = cache_folder(cache_dir)
+        self.cache = cache_folder(cache_dir)
         self._threads = threads
-        self.opened = _open(self.sources, self._cache, threads or default_threads(), show)
+        self.opened = _open(self.sources, self.cache, threads or default_threads(), show)
         self.fingerprint = self.native.fingerprint()
         self.size = int(self.starts[-1])
+        self._warned_of_seek_table = False
 
     @cached_property
     def opened(self) -> Opened:
-        opened = _open(self.sources, self._cache, self._threads or default_threads(), "never")
+        opened = _open(self.sources, self.cache, self._threads or default_threads(), "never")
         if opened.native.fingerprint() != self.fingerprint:
             raise ShardError("the shards have changed since the dataset was made; make it again")
         return opened
@@ -77,6 +78,12 @@ class ShardIndex:
     def error(self, sample: int, cause: str) -> ShardError:
         shard = int(np.searchsorted(self.starts, sample, side="right")) - 1
         return ShardError(cause, self.names[shard], self.native.keys(np.array([sample]))[0])
+
+    def warn_of_seek_table(self, sample: int) -> None:
+        if not self._warned_of_seek_table:
+            self._warned_of_seek_table = True
+            error = self.error(sample, "its seek table is damaged, or was made for other bytes")
+            warn(seek_files.unusable(str(error)))
 
     def damage(self) -> list[ShardError]:
         """What is wrong with each bad shard."""
@@ -129,15 +136,20 @@ def _warn_briefly(opening: str, errors: list[ShardError], most: int = 5) -> None
 
 def _open(sources: list[Tar | Manifest], cache: Path, threads: int, show: Show) -> Opened:
     listed: list[tuple[str, Entry | None]] = []
+    seek: list[_core.SeekFile] = list(seek_files.cached(cache).values())
     for source in sources:
-        is_tar = isinstance(source, Tar)
-        listed.extend([(source.path, None)] if is_tar else published.read(source.path))
+        if isinstance(source, Tar):
+            listed.append((source.path, None))
+        else:
+            shards_of_manifest, seek_of_manifest = published.read(source.path)
+            listed += shards_of_manifest
+            seek += seek_of_manifest
     found = _from_cache([name for name, entry in listed if entry is None], cache, threads, show)
     shards = [found[name] if entry is None else (name, entry) for name, entry in listed]
     names = [name for name, _ in listed]
     paths = [path for path, _ in shards]
     entries = [entry for _, entry in shards]
-    return Opened(names, paths, entries, native_index(entries, names, paths))
+    return Opened(names, paths, entries, native_index(entries, names, paths, seek))
 
 
 def _from_cache(

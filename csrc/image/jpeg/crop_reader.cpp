@@ -6,11 +6,8 @@
 namespace pyshard::image::jpeg {
 namespace {
 
-#ifndef BR
-#define BR 64
-#endif
 // Short enough for the values of all lanes to stay in the nearest cache.
-constexpr int kBlocksPerRun = BR;
+constexpr int kBlocksPerRun = 64;
 
 }  // namespace
 

@@ -16,9 +16,6 @@ inline constexpr int kMostSkipped = 8;  // Values in a Skip of several symbols.
 inline constexpr int kEndOfBlock = 96;
 inline constexpr int kNotInTable = 192;
 
-#ifndef KS
-#define KS 4
-#endif
 // A symbol with its extra bits.
 struct __attribute__((packed)) Symbol {
   static constexpr int kPerPeek = 3;
@@ -30,8 +27,8 @@ struct __attribute__((packed)) Symbol {
 };
 
 struct Skip {
-  static constexpr int kPerPeek = KS;
-  static constexpr int kLongestInTable = KS == 4 ? 15 : 19;  // Of the last one, only the index has to be there.
+  static constexpr int kPerPeek = 4;
+  static constexpr int kLongestInTable = 15;  // Of the last one, only the index has to be there.
 
   uint8_t length = 0;
   uint8_t advance = kNotInTable;
@@ -50,15 +47,9 @@ const Entry& look_up(const Entry* entries, uint64_t bits) {
   return entries[bits >> reinterpret_cast<uintptr_t>(entries) % 64];
 }
 
-#ifndef SB
-#define SB 11
-#endif
-#ifndef KB
-#define KB 11
-#endif
 inline constexpr int kDcBits = 9;
-inline constexpr int kAcBits = SB;
-inline constexpr int kSeveralBits = KB;
+inline constexpr int kAcBits = 11;
+inline constexpr int kSeveralBits = 11;
 
 class Code {
  public:

@@ -10,14 +10,8 @@
 
 namespace pyshard::image::jpeg {
 
-#ifndef KL
-#define KL 4
-#endif
-#ifndef DL
-#define DL 3
-#endif
-inline constexpr size_t kSkipLanes = KL;
-inline constexpr size_t kDecodeLanes = DL;
+inline constexpr size_t kSkipLanes = 4;
+inline constexpr size_t kDecodeLanes = 3;
 
 // Notes the position at which each block ends, until it reaches `stop`.
 struct SkipLane {
@@ -37,7 +31,9 @@ struct DecodeLane {
   int16_t* out;   // The current block.
   int16_t* stop;  // A bad code makes it null.
 
-  bool done() const { return reinterpret_cast<uintptr_t>(out) >= reinterpret_cast<uintptr_t>(stop); }
+  bool done() const {
+    return reinterpret_cast<uintptr_t>(out) >= reinterpret_cast<uintptr_t>(stop);
+  }
 };
 
 // Each takes from one lane to its most, and returns as soon as any is done.

@@ -13,19 +13,13 @@
 namespace pyshard::image::jpeg {
 namespace {
 
-#ifndef OV
-#define OV 1024
-#endif
-#ifndef LS
-#define LS 17
-#endif
 // All in bits.
 constexpr size_t kLongestSymbol = 31;
 constexpr size_t kLongestBlock = kBlockValues * kLongestSymbol;
 constexpr size_t kShortestBlock = 2;
-constexpr size_t kOverlap = OV;  // Of one lane with the next. Most have synchronised by then.
+constexpr size_t kOverlap = 1024;  // Of one lane with the next. Most have synchronised by then.
 constexpr size_t kShortestStretch = 2 * kOverlap;
-constexpr size_t kLongestStretch = size_t{1} << LS;
+constexpr size_t kLongestStretch = size_t{1} << 16;
 
 // The lanes that are not done, without allocating.
 class Busy {

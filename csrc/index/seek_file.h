@@ -1,0 +1,47 @@
+// Seek tables as the index stores them: a section for each shard, and many sections to a file.
+// docs/jpeg.md has the format, and pyshard/_index/seek_files.py writes the files.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "index/entry.h"
+
+namespace pyshard::index {
+
+inline constexpr uint32_t kSeekVersion = 1;
+
+// Names the section of one version of a shard, wherever that lies. A published one has no time.
+uint64_t seek_key(const Summary& summary, bool published = false);
+
+// `member` counts among the fields of the sample's layout.
+void add_seek_table(std::string& sample, size_t member, std::string_view table);
+// Takes what `add_seek_table` made for each of a shard's samples. Empty if all of those are.
+std::string encode_seek_section(std::span<const std::string> samples);
+// Empty if there is none. Throws DataError on a malformed section.
+std::string_view find_seek_table(std::string_view section, uint64_t sample, size_t member);
+
+// Opening checks the directory, or throws DataError. Each table checks itself when it is used.
+class SeekFile {
+ public:
+  struct Section {
+    uint64_t key;
+    uint64_t hash;
+    std::string_view bytes;
+  };
+
+  explicit SeekFile(const std::string& path) : mapping_(path), sections_(parse(mapping_.bytes())) {}
+
+  // They last as long as the file.
+  const std::vector<Section>& sections() const { return sections_; }
+  static std::vector<Section> parse(std::string_view bytes);
+
+ private:
+  io::Mapping mapping_;
+  std::vector<Section> sections_;
+};
+
+}  // namespace pyshard::index

@@ -1,0 +1,94 @@
+"""Makes the seek tables that a cache lacks, sharing the work with other processes."""
+
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from pyshard import _core
+from pyshard._errors import ShardError
+from pyshard._index import seek_files
+from pyshard._index.build import grouped
+from pyshard._index.cache import Claims, digest, remove
+from pyshard._progress import Progress, Show
+
+
+class SeekTables:
+    """Those of an index's shards in a cache."""
+
+    def __init__(self, index: _core.Index, cache: Path) -> None:
+        self._index = index
+        self._cache = cache
+        self._keys = index.seek_keys(False)
+        self._found: dict[int, tuple[_core.SeekFile, int]] = {}
+        self._seen: set[Path] = set()
+        self.jpeg_bytes = [index.jpeg_bytes(shard) for shard in range(len(self._keys))]
+        self._refresh()
+        self._total = self._bytes_left()
+
+    def section(self, shard: int) -> bytes:
+        file, number = self._found[self._keys[shard]]
+        return file.section(number)
+
+    def size(self) -> int:
+        places = map(self._found.__getitem__, self._keys)
+        return sum(file.section_size(number) for file, number in places)
+
+    def complete(self, threads: int, show: Show) -> None:
+        if "jpeg" not in _core.CODECS:
+            raise ShardError("seek tables need a pyshard that was built with libjpeg-turbo")
+        waiting = deque(filter(self._missing, grouped(range(len(self._keys)))))
+        pool = _core.ThreadPool(threads)
+        folder = seek_files.folder_in(self._cache)
+        with Progress("Seek tables", self._total, "B", show) as bar, Claims(folder) as claims:
+            try:
+                while waiting:
+                    group = waiting.popleft()
+                    claim = digest(self._keys[shard] for shard in group)
+                    if not claims.take(claim):
+                        waiting.append(group)
+                        time.sleep(0.05 / len(waiting))
+                        continue
+                    self._refresh()
+                    if missing := self._missing(group):
+                        seek_files.write(folder, self._make(missing, pool, claims, bar))
+                        self._refresh()
+                    claims.release(claim)
+            finally:
+                pool.close()
+
+    def _missing(self, shards: Sequence[int]) -> list[int]:
+        return [shard for shard in shards if self._keys[shard] not in self._found]
+
+    def _bytes_left(self) -> int:
+        return sum(self.jpeg_bytes[shard] for shard in self._missing(range(len(self._keys))))
+
+    def _make(
+        self, shards: list[int], pool: _core.ThreadPool, claims: Claims, bar: Progress
+    ) -> Iterator[tuple[int, bytes]]:
+        done = self._total - self._bytes_left()
+        jobs: deque[_core.SeekJob] = deque()
+        for place, shard in enumerate(shards):
+            # The threads go on with the next shard while this one's section is being written.
+            for ahead in shards[place + len(jobs) : place + 2]:
+                jobs.append(_core.SeekJob(self._index, ahead))
+                pool.submit(jobs[-1])
+            finished = False
+            while not finished:
+                finished = jobs[0].wait(100)
+                claims.keep_alive()
+                bar.set(done + jobs[0].bytes_done())
+            done += self.jpeg_bytes[shard]
+            yield self._keys[shard], jobs.popleft().section()
+
+    def _refresh(self) -> None:
+        """Take in new files. One with a damaged section goes, and its tables are made again."""
+        wanted = set(self._keys)
+        for path, file in seek_files.cached(self._cache, self._seen).items():
+            self._seen.add(path)
+            numbers = {key: n for n, key in enumerate(file.keys()) if key in wanted}
+            if all(map(file.is_intact, numbers.values())):
+                self._found.update((key, (file, n)) for key, n in numbers.items())
+            else:
+                self._seen.remove(path)
+                remove(path)

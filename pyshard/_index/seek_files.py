@@ -1,0 +1,71 @@
+"""The files that hold seek tables. docs/jpeg.md has their format."""
+
+import contextlib
+import hashlib
+import os
+import struct
+from collections.abc import Container, Iterable
+from pathlib import Path
+
+from pyshard import _core
+from pyshard._errors import DataError, ShardError, ShardNotFoundError, warn
+from pyshard._index.cache import flush_to_disk, remove, temporary_beside
+
+SUFFIX = ".seek"
+
+
+def folder_in(cache: Path) -> Path:
+    return cache / f"seek-v{_core.SEEK_VERSION}"
+
+
+def write(folder: Path, sections: Iterable[tuple[int, bytes]]) -> str:
+    """Store sections under their keys, holding one at a time. Returns the file's name."""
+    directory = bytearray()
+    with temporary_beside(folder / SUFFIX) as temporary:
+        with open(temporary, "wb") as file:
+            file.write(b"PYSHSEEK" + struct.pack("<I", _core.SEEK_VERSION))
+            for key, section in sections:
+                file.write(section)
+                directory += struct.pack("<3Q", key, _core.hash_bytes(section), len(section))
+            file.write(directory)
+            file.write(struct.pack("<2Q", len(directory), _core.hash_bytes(bytes(directory))))
+            flush_to_disk(file)
+        name = hashlib.blake2b(directory, digest_size=12).hexdigest() + SUFFIX
+        os.replace(temporary, folder / name)
+    return name
+
+
+def cached(cache: Path, seen: Container[Path] = ()) -> dict[Path, _core.SeekFile]:
+    """All those of a cache, which is rid of the ones that can't be opened."""
+    files = {}
+    with contextlib.suppress(OSError):
+        for path in folder_in(cache).glob(f"*{SUFFIX}"):
+            try:
+                if path not in seen:
+                    files[path] = _core.SeekFile(os.fsencode(path))
+            except DataError as error:
+                warn(unusable(f"{path}: {error.cause}"))
+                remove(path)
+            except ShardError:
+                continue
+    return files
+
+
+def published(paths: Iterable[str]) -> list[_core.SeekFile]:
+    """A copy of the data may leave these out."""
+    files = []
+    for path in paths:
+        try:
+            files.append(_core.SeekFile(os.fsencode(path)))
+        except ShardNotFoundError:
+            continue
+        except ShardError as error:
+            warn(unusable(f"{path}: {error.cause}"))
+    return files
+
+
+def unusable(cause: str) -> str:
+    return (
+        f"{cause}. Images are decoded without those seek tables, which is only slower; "
+        "`pyshard index --seek` makes them anew"
+    )
