@@ -116,21 +116,9 @@ Pixels Canvas::fetch(Rect part) {
   return decoder_ == nullptr ? pixels_.crop(part) : decode(part);
 }
 
-Resampler::Rows Canvas::prepare_resampler() {
+Pixels Canvas::fetch_for_resampler() {
   if (decoder_ != nullptr) reduce(possible_reduction());
-  Rect part = scratch_->resampler.prepare(pending_);
-  if (decoder_ == nullptr || !orientation_.upright()) {
-    return [all = fetch(part)](int first, int count) {
-      return all.crop({first, 0, count, all.size.width});
-    };
-  }
-  part.top += region_.top;
-  part.left += region_.left;
-  return [part, decoder = decoder_, buffer = &next_buffer(), reduction = reduction_,
-          channels = channels_](int first, int count) {
-    const Pixels rows = decoder->decode_rows(part, reduction, first, count, *buffer);
-    return rows.channels > channels ? rgb_to_grey(rows) : rows;
-  };
+  return fetch(scratch_->resampler.prepare(pending_));
 }
 
 void Canvas::adopt(const Pixels& pixels) {
@@ -149,7 +137,7 @@ Pixels Canvas::pixels() {
     return pixels_;
   }
   check_transformed_size(size());
-  const Resampler::Rows part = prepare_resampler();
+  const Pixels part = fetch_for_resampler();
   const Pixels result = replace(size(), channels_);
   scratch_->resampler.run(part, Output({.channels_last = true}, size(), channels_, result.data));
   return result;
@@ -163,7 +151,7 @@ Pixels Canvas::replace(Size size, int channels) {
 
 void Canvas::write(const Format& format, void* destination) {
   const Output output(format, size(), channels_, destination);
-  scratch_->resampler.run(prepare_resampler(), output);
+  scratch_->resampler.run(fetch_for_resampler(), output);
   for (const Erasure& erasure : erasures_) output.erase(erasure);
 }
 

@@ -69,7 +69,7 @@ class Canvas {
   void reduce(int reduction);
   Pixels decode(Rect part);
   Pixels fetch(Rect part);
-  Resampler::Rows prepare_resampler();
+  Pixels fetch_for_resampler();
 
   Decoder* decoder_;  // Null once the image is in `pixels_`.
   const DecodeOptions* options_;

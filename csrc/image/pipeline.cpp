@@ -3,6 +3,8 @@
 #include <stdexcept>
 #include <utility>
 
+#include "base/at_exit.h"
+
 namespace pyshard::image {
 namespace {
 
@@ -52,7 +54,7 @@ size_t Pipeline::slot_bytes(size_t view) const {
 std::vector<Transformed> Pipeline::run(Decoder& decoder, uint64_t seed,
                                        std::span<uint8_t* const> slots) const {
   thread_local Scratch scratch;
-  const std::unique_ptr<Scratch, void (*)(Scratch*)> trim(&scratch, [](Scratch* s) { s->trim(); });
+  const AtExit trimming([] { scratch.trim(); });
 
   Canvas trunk(decoder, options_, scratch);
   Run(shared_, combine(seed, stream_)).apply_all(trunk);

@@ -29,13 +29,12 @@ Rect Resampler::prepare(const Resampling& resampling) {
   return {vertical_.in_first, horizontal_.in_first, vertical_.in_count, horizontal_.in_count};
 }
 
-void Resampler::run(const Rows& rows_of_part, const Output& output) {
+void Resampler::run(const Pixels& part, const Output& output) {
   const auto height = static_cast<int>(vertical_.outputs.size());
   const ptrdiff_t stride = stride_for(output.row_bytes());
   uint8_t* finished = finished_.reserve(stride * kStrip);
 
   if (vertical_first_) {
-    const Pixels part = rows_of_part(0, vertical_.in_count);
     Pixels strip = part;
     strip.stride = stride_for(part.row_bytes());
     strip.data = between_.reserve(strip.stride * kStrip);
@@ -49,10 +48,10 @@ void Resampler::run(const Rows& rows_of_part, const Output& output) {
     return;
   }
 
-  uint8_t* between = between_.reserve(stride * round_up(vertical_.in_count, kStrip));
-  for (int y = 0; y < vertical_.in_count; y += kStrip) {
-    const Pixels strip = rows_of_part(y, std::min(kStrip, vertical_.in_count - y));
-    resize_strip(strip, output, between + y * stride, stride);
+  uint8_t* between = between_.reserve(stride * round_up(part.size.height, kStrip));
+  for (int y = 0; y < part.size.height; y += kStrip) {
+    const int rows = std::min(kStrip, part.size.height - y);
+    resize_strip(part.crop({y, 0, rows, part.size.width}), output, between + y * stride, stride);
   }
   for (int y = 0; y < height; y += kStrip) {
     const int rows = std::min(kStrip, height - y);

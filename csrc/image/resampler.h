@@ -1,7 +1,5 @@
 #pragma once
 
-#include <functional>
-
 #include "base/bytes.h"
 #include "image/filter.h"
 #include "image/output.h"
@@ -34,12 +32,9 @@ struct Resampling {
 // Resizes, flips and writes an image. One thread reuses it from image to image.
 class Resampler {
  public:
-  // Gives `count` rows of the input's part, starting at `first`. They are asked for in order.
-  using Rows = std::function<Pixels(int first, int count)>;
-
   // Returns the part of the input that `run` needs.
   Rect prepare(const Resampling& resampling);
-  void run(const Rows& rows_of_part, const Output& output);
+  void run(const Pixels& part, const Output& output);
   void trim();
 
  private:

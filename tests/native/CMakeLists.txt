@@ -2,7 +2,7 @@
 option(PYSHARD_FUZZERS "Build the libFuzzer programs; needs clang" OFF)
 target_compile_definitions(pyshard_core PUBLIC PYSHARD_EXACT_BUFFERS _GLIBCXX_ASSERTIONS)
 
-set(harnesses tar index image exif)
+set(harnesses tar index image jpeg seek exif)
 list(TRANSFORM harnesses REPLACE ".+" "fuzz/\\0.cpp" OUTPUT_VARIABLE harness_sources)
 add_library(harnesses STATIC ${harness_sources})
 target_include_directories(harnesses PUBLIC .)
@@ -38,12 +38,14 @@ target_link_libraries(test_support PUBLIC test_main)
 add_dependencies(test_support seeds)
 
 # It needs no codec and no file, so it also runs for another CPU family.
-add_executable(arithmetic_tests image/kernels_test.cpp image/pipeline_test.cpp order_test.cpp)
+add_executable(arithmetic_tests image/kernels_test.cpp image/jpeg_kernels_test.cpp
+  image/pipeline_test.cpp order_test.cpp)
 target_link_libraries(arithmetic_tests PRIVATE test_main)
 
 file(GLOB engine_test_sources CONFIGURE_DEPENDS engine/*_test.cpp)
 add_executable(engine_tests ${engine_test_sources} io_test.cpp)
 target_link_libraries(engine_tests PRIVATE test_support)
 
-add_executable(parser_tests fuzz_test.cpp image/codecs_test.cpp index_test.cpp tar_test.cpp)
+add_executable(parser_tests fuzz_test.cpp image/codecs_test.cpp image/jpeg_test.cpp
+  index_test.cpp tar_test.cpp)
 target_link_libraries(parser_tests PRIVATE test_support harnesses)

@@ -22,7 +22,7 @@ struct Shards {
 std::string describe(const Index& index) {
   std::string text;
   for (int64_t sample = 0; sample < index.size(); ++sample) {
-    const auto [shard, record] = index.locate(sample);
+    const auto [shard, in_shard, record] = index.locate(sample);
     text += std::to_string(shard) + "/" + std::string(record.key);
     const auto extents = record.extents(index.summary(shard).stamp.size);
     for (size_t i = 0; i < extents.size(); ++i) {

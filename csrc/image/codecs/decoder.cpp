@@ -30,11 +30,6 @@ class PixelsDecoder final : public Decoder {
 
 }  // namespace
 
-Pixels Decoder::decode_rows(Rect region, int reduction, int first, int count, Buffer& buffer) {
-  if (first == 0) whole_ = decode(region, reduction, buffer);
-  return whole_.crop({first, 0, count, region.width});
-}
-
 std::unique_ptr<Decoder> open_image(std::string_view bytes,
                                     [[maybe_unused]] const DecodeOptions& options,
                                     [[maybe_unused]] std::string_view seek_table) {

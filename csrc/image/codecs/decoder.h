@@ -32,14 +32,8 @@ class Decoder {
   virtual int max_reduction() const { return 1; }
   // Decodes `region` of the reduced image into `buffer`, as RGB or grey. Throws DataError.
   virtual Pixels decode(Rect region, int reduction, Buffer& buffer) = 0;
-  // The same in parts, which a decoder can make as they are asked for, so that they stay in the
-  // cache. Calls go from row 0 down without a gap, and each ends the life of the last one's pixels.
-  virtual Pixels decode_rows(Rect region, int reduction, int first, int count, Buffer& buffer);
   // Whether it was given a seek table that fits the image.
   virtual bool has_seek_table() const { return false; }
-
- protected:
-  Pixels whole_;  // The region, if `decode_rows` has all of it.
 };
 
 // Tells the format by content. Null where the image is for Pillow. Throws DataError.

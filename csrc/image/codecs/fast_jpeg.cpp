@@ -9,7 +9,6 @@
 namespace pyshard::image {
 namespace {
 
-// A thread decodes one image at a time.
 jpeg::CropReader& this_threads_reader() {
   thread_local const auto reader = std::make_unique<jpeg::CropReader>(kernels());
   return *reader;
@@ -23,9 +22,6 @@ class FastJpegDecoder final : public Decoder {
         frame_(frame),
         options_(options),
         table_(jpeg::SeekTable::open(seek_table, bytes, frame)) {}
-  ~FastJpegDecoder() override { reader_.trim(); }
-  FastJpegDecoder(const FastJpegDecoder&) = delete;
-  FastJpegDecoder& operator=(const FastJpegDecoder&) = delete;
 
   Size size() const override { return frame_.size; }
   int orientation() const override {
@@ -35,19 +31,12 @@ class FastJpegDecoder final : public Decoder {
   bool has_seek_table() const override { return table_.has_value(); }
 
   Pixels decode(Rect region, int reduction, Buffer& buffer) override {
-    return decode_rows(region, reduction, 0, region.height, buffer);
-  }
-
-  Pixels decode_rows(Rect region, int reduction, int first, int count, Buffer& buffer) override {
-    if (whole_.data == nullptr) {
-      if (first > 0 || reader_.start(frame_, table_, region, reduction)) {
-        const int channels = frame_.component_count == 1 ? options_.channels : 3;
-        const Pixels rows = Pixels::allocate(buffer, {count, region.width}, channels);
-        if (reader_.read(rows)) return rows;
-      }
-      whole_ = open_jpeg(bytes_, options_)->decode(region, reduction, buffer);
-    }
-    return whole_.crop({first, 0, count, region.width});
+    const int channels = frame_.component_count == 1 ? options_.channels : 3;
+    const Pixels pixels = Pixels::allocate(buffer, region.size(), channels);
+    if (this_threads_reader().decode(frame_, table_, region, reduction, pixels)) return pixels;
+    const auto reference = open_jpeg(bytes_, options_);
+    if (!reference) throw DataError("bad JPEG: libjpeg does not support its kind");
+    return reference->decode(region, reduction, buffer);
   }
 
  private:
@@ -55,7 +44,6 @@ class FastJpegDecoder final : public Decoder {
   jpeg::Frame frame_;
   const DecodeOptions& options_;
   std::optional<jpeg::SeekTable> table_;
-  jpeg::CropReader& reader_ = this_threads_reader();
 };
 
 bool choose_fast_path() {
@@ -85,11 +73,7 @@ std::unique_ptr<Decoder> open_fast_jpeg(std::string_view bytes, const DecodeOpti
 
 std::string make_seek_table(std::string_view bytes) {
   const auto frame = jpeg::read_frame(bytes);
-  if (!frame) return {};
-  jpeg::CropReader& reader = this_threads_reader();
-  std::string table = reader.make_seek_table(bytes, *frame);
-  reader.trim();
-  return table;
+  return frame ? this_threads_reader().make_seek_table(bytes, *frame) : std::string();
 }
 
 }  // namespace pyshard::image

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "base/at_exit.h"
+
 namespace pyshard::image::jpeg {
 namespace {
 
@@ -16,22 +18,36 @@ bool CropReader::open(const Frame& frame) {
   return codebook_.assign(frame) && bits_.unstuff(frame);
 }
 
-bool CropReader::start(const Frame& frame, const std::optional<SeekTable>& table, Rect region,
-                       int reduction) {
+void CropReader::trim() {
+  bits_.trim();
+  survey_.trim();
+}
+
+bool CropReader::decode(const Frame& frame, const std::optional<SeekTable>& table, Rect region,
+                        int reduction, const Pixels& out) {
+  const AtExit trimming([this] { trim(); });
   if (!open(frame)) return false;
   planes_.assign(frame, region, reduction, *kernels_);
-  if (!table) {
-    // libjpeg reads a little further down, and the same damage should be noticed.
-    const int rows = planes_.last_row_for(region.bottom() - 1 + region.bottom() % 2) + 1;
-    if (!survey_.run(frame, bits_, codebook_, rows)) return false;
-  }
-  plan_runs(table);
-  if (!table) survey_.locate(points_);
+  // libjpeg works on pairs of rows, and the same damage should be noticed.
+  if (!find_points(table, (region.bottom() - 1) | 1)) return false;
 
   for (Runner& runner : runners_) runner.point = nullptr;
   next_point_ = 0;
   whole_rows_ = planes_.mcus().top;
-  y_ = region.top;
+  for (int y = region.top; y < region.bottom(); ++y) {
+    const int last_row = planes_.last_row_for(y);
+    if (last_row >= whole_rows_ && !decode_rows(planes_.first_row_for(y), last_row)) return false;
+    planes_.write_row(y, out.channels, out.row(y - region.top));
+  }
+  return true;
+}
+
+bool CropReader::find_points(const std::optional<SeekTable>& table, int last_y) {
+  if (!table && !survey_.run(*frame_, bits_, codebook_, planes_.last_row_for(last_y) + 1)) {
+    return false;
+  }
+  plan_runs(table);
+  if (!table) survey_.locate(points_);
   return std::ranges::all_of(points_, [&](const Point& p) { return p.position < bits_.size(); });
 }
 
@@ -100,26 +116,13 @@ bool CropReader::decode_rows(int first_row, int last_row) {
   return true;
 }
 
-bool CropReader::read(const Pixels& rows) {
-  for (int y = 0; y < rows.size.height; ++y, ++y_) {
-    const int last_row = planes_.last_row_for(y_);
-    if (last_row >= whole_rows_ && !decode_rows(planes_.first_row_for(y_), last_row)) return false;
-    planes_.write_row(y_, rows.channels, rows.row(y));
-  }
-  return true;
-}
-
 std::string CropReader::make_seek_table(std::string_view jpeg, const Frame& frame) {
+  const AtExit trimming([this] { trim(); });
   points_ = SeekTable::plan(jpeg, frame);
   if (points_.empty() || !open(frame)) return {};
   if (!survey_.run(frame, bits_, codebook_, frame.mcus.height)) return {};
   survey_.locate(points_);
   return SeekTable::encode(points_, jpeg, frame);
-}
-
-void CropReader::trim() {
-  bits_.trim();
-  survey_.trim();
 }
 
 }  // namespace pyshard::image::jpeg

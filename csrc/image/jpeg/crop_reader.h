@@ -1,4 +1,4 @@
-// The fast path: decodes a part of a baseline JPEG, row by row, to the same bytes as libjpeg-turbo.
+// The fast path: decodes a part of a baseline JPEG to the same bytes as libjpeg-turbo.
 // It never reports an error. Where a method returns false, libjpeg has to judge the image.
 #pragma once
 
@@ -12,20 +12,18 @@
 
 namespace pyshard::image::jpeg {
 
-// One thread reuses it from image to image. It borrows the frame and the file while it works.
+// One thread reuses it from image to image.
 class CropReader {
  public:
   explicit CropReader(const Kernels& kernels) : kernels_(&kernels) {}
 
-  // `region` lies in the image at 1/`reduction` of its size.
-  bool start(const Frame& frame, const std::optional<SeekTable>& table, Rect region, int reduction);
-  // Fills `rows` with the region's next ones. They are RGB, or may be grey if the image is.
-  bool read(const Pixels& rows);
+  // `region` lies in the image at 1/`reduction` of its size. `out` has its size, and is RGB or, if
+  // the image is, may be grey.
+  bool decode(const Frame& frame, const std::optional<SeekTable>& table, Rect region, int reduction,
+              const Pixels& out);
 
   // Empty for an image that is too small to afford one, or that is not flawless to its end.
   std::string make_seek_table(std::string_view jpeg, const Frame& frame);
-
-  void trim();
 
  private:
   // Decodes from one point to the next, or to the right edge of the MCUs that are needed.
@@ -39,6 +37,8 @@ class CropReader {
   };
 
   bool open(const Frame& frame);
+  void trim();
+  bool find_points(const std::optional<SeekTable>& table, int last_y);
   void plan_runs(const std::optional<SeekTable>& table);
   void begin_run(Runner& runner);
   bool decode_rows(int first_row, int last_row);
@@ -53,7 +53,6 @@ class CropReader {
   std::array<Runner, kDecodeLanes> runners_;
   size_t next_point_ = 0;
   int whole_rows_ = 0;  // The rows of MCUs before this one are in the planes.
-  int y_ = 0;
 };
 
 }  // namespace pyshard::image::jpeg

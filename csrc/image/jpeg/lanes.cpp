@@ -67,7 +67,7 @@ void run_rounds(std::array<Lane, kCount>& lanes, const Machine<Entry>& machine,
     // The lowest bit is a mark. How far it moves up tells how many bits were taken.
 #pragma GCC unroll 8
     for (size_t i = 0; i < kCount; ++i) bits[i] = Bits::peek(data, lanes[i].position) | 1;
-    asm volatile("" : "+m"(lanes));
+    asm volatile("" : "+m"(lanes));  // Leaves the rest of each lane in memory.
 #pragma GCC unroll 8
     for (int entry = 0; entry < Entry::kPerPeek; ++entry) {
 #pragma GCC unroll 8
@@ -98,6 +98,7 @@ void interleave(std::span<Lane* const> given, const Machine<Entry>& machine, con
     if (given.size() < kCount) return interleave<kCount - 1>(given, machine, data, codebook);
   }
   vectorized([&] {
+    // Copies that no store can seem to change.
     const Machine<Entry>& own_machine = machine;
     const uint8_t* const own_data = data;
     std::array<Lane, kCount> lanes;

@@ -10,6 +10,8 @@ namespace pyshard::fuzz {
 void check_tar(std::string_view input);
 void check_index(std::string_view input);
 void check_image(std::string_view input);
+void check_jpeg(std::string_view input);
+void check_seek(std::string_view input);
 void check_exif(std::string_view input);
 
 inline void expect(bool kept, const char* promise) {

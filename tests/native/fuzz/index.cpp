@@ -38,8 +38,9 @@ std::shared_ptr<const Segment> open_with_hashes(std::string_view input) {
 }
 
 void check_sample(const Index& index, int64_t sample) {
-  const auto [shard, record] = index.locate(sample);
-  expect(index.starts()[shard] <= sample && sample < index.starts()[shard + 1],
+  const auto [shard, sample_in_shard, record] = index.locate(sample);
+  expect(index.starts()[shard] + static_cast<int64_t>(sample_in_shard) == sample &&
+             sample < index.starts()[shard + 1],
          "a sample is found in its shard");
   expect(hash_keys(index, {&sample, 1}).at(0) == hash_bytes(record.key), "keys are hashed");
   const uint64_t file_size = index.summary(shard).stamp.size;

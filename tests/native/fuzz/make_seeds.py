@@ -1,6 +1,7 @@
 """Writes the fuzzers' first inputs, which the C++ tests also read: make_seeds.py FOLDER."""
 
 import io
+import random
 import struct
 import sys
 import tarfile
@@ -151,6 +152,27 @@ def images() -> Seeds:
     yield "other.gif", encode(pattern(size=(4, 4)), "GIF")
 
 
+def jpegs() -> Seeds:
+    """Some are long enough for a seek table, and for lanes that start at a guess."""
+    noise = Image.frombytes("RGB", (72, 56), random.Random(1).randbytes(3 * 72 * 56))
+    for sampling in range(3):
+        yield f"plain{sampling}", encode(pattern(), "JPEG", subsampling=sampling)
+        options = {"subsampling": sampling, "optimize": sampling == 1}
+        yield f"noise{sampling}", encode(noise, "JPEG", quality=100 - 20 * sampling, **options)
+        yield f"restarts{sampling}", encode(noise, "JPEG", restart_marker_blocks=3, **options)
+    yield "grey", encode(noise.convert("L"), "JPEG", quality=90, optimize=True)
+    yield "narrow", encode(pattern(size=(3, 170)), "JPEG", quality=98)
+    yield "coarse", encode(pattern(size=(211, 150)), "JPEG", quality=3)
+
+
+def seek_files() -> Seeds:
+    """The directory's hash is left for the harness to fill in."""
+    tables = varint(0) + string(b"first") + varint(2) + string(b"second")
+    section = struct.pack("<3I", 12, 12, 12 + len(tables)) + tables
+    directory = struct.pack("<6Q", 1, 0, len(section), 2, 0, 0)
+    yield "two", b"PYSHSEEK\1\0\0\0" + section + directory + struct.pack("<2Q", len(directory), 0)
+
+
 def exifs() -> Seeds:
     """All say that the orientation is 6."""
     jpeg = b"\xff\xd8\xff\xfe\0\4hi\xff\xda\0\2\xff\xd9"
@@ -162,7 +184,15 @@ def exifs() -> Seeds:
 
 
 def main() -> None:
-    for harness, seeds in {"tar": tars, "index": indexes, "image": images, "exif": exifs}.items():
+    harnesses = {
+        "tar": tars,
+        "index": indexes,
+        "image": images,
+        "jpeg": jpegs,
+        "seek": seek_files,
+        "exif": exifs,
+    }
+    for harness, seeds in harnesses.items():
         folder = Path(sys.argv[1], harness)
         folder.mkdir(parents=True, exist_ok=True)
         for name, data in seeds():

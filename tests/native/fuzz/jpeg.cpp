@@ -1,0 +1,58 @@
+// Whatever the fast path accepts, libjpeg must accept too, and decode to the same pixels.
+#include "jpeg_comparison.h"
+
+namespace pyshard::fuzz {
+namespace {
+
+using namespace image;
+using jpeg::SeekTable;
+
+// A table with a good checksum can say anything. It must not lead out of bounds.
+void try_forged_table(jpeg::CropReader& reader, std::string_view input, const jpeg::Frame& frame,
+                      Random& random) {
+  jpeg::Points points = SeekTable::plan(input, frame);
+  if (points.empty()) return;
+  const int bits = static_cast<int>(frame.scan.size() * 8) + 1;
+  for (jpeg::Point& point : points) {
+    point.position = random.below(random.below(64) == 0 ? 1 << 28 : bits);
+    for (int16_t& predictor : point.predictors) predictor = random.below(200) - 100;
+  }
+  const std::string forged = SeekTable::encode(points, input, frame);
+  const auto table = SeekTable::open(forged, input, frame);
+  expect(table.has_value(), "a table is read back");
+  const test::Crop crop = test::draw_crop(frame, random);
+  Buffer buffer;
+  reader.decode(frame, table, crop.region, crop.reduction,
+                Pixels::allocate(buffer, crop.region.size(), crop.channels));
+}
+
+void check_damage_is_noticed(std::string table, std::string jpeg, const jpeg::Frame& frame,
+                             Random& random) {
+  std::string& victim = random.below(2) == 0 ? table : jpeg;
+  victim[random.below(static_cast<int>(victim.size()))] ^= 1 + random.below(255);
+  expect(!SeekTable::open(table, jpeg, frame), "a damaged or stale table is noticed");
+}
+
+}  // namespace
+
+void check_jpeg(std::string_view input) {
+  const auto frame = jpeg::read_frame(input);
+  if (!frame || frame->size.area() > 1 << 18) return;
+  Random random(hash_bytes(input));
+  // The scalar kernels are slow, and the same tests hold the others to them.
+  auto& reader = *(random.below(8) == 0 ? test::readers().back() : test::readers().front());
+  const test::Crop crop = test::draw_crop(*frame, random);
+  const bool accepted = test::decodes_as_libjpeg(reader, input, std::nullopt, crop);
+
+  if (const std::string made = reader.make_seek_table(input, *frame); !made.empty()) {
+    expect(made.size() * 100 <= input.size() * 3, "a table is at most 3% of its image");
+    const auto table = SeekTable::open(made, input, *frame);
+    expect(table.has_value(), "a table fits its image");
+    expect(test::decodes_as_libjpeg(reader, input, table, crop) == accepted,
+           "a table changes only the speed");
+    check_damage_is_noticed(made, std::string(input), *frame, random);
+  }
+  try_forged_table(reader, input, *frame, random);
+}
+
+}  // namespace pyshard::fuzz

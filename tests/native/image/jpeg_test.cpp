@@ -1,0 +1,192 @@
+// The JPEG fast path must take all of these itself, and equal libjpeg byte for byte.
+#include <cstdio>
+#include <cstdlib>
+#include <filesystem>
+
+// clang-format off
+#include <jpeglib.h>
+// clang-format on
+
+#include "jpeg_comparison.h"
+#include "support.h"
+
+namespace pyshard::image::jpeg {
+namespace {
+
+enum class Content : uint8_t { kSmooth, kNoise, kBlackAndWhite, kFlat, kHalfFlat };
+
+struct Recipe {
+  Size size;
+  int sampling = 0;  // Grey, 4:4:4, 4:2:2, 4:2:0.
+  int quality = 90;
+  bool optimised = false;
+  int restart_interval = 0;
+  Content content = Content::kSmooth;
+  std::array<int, 3> tables{0, 1, 1};  // Huffman's, by component.
+};
+
+uint8_t level_at(const Recipe& recipe, int y, size_t i, Random& random) {
+  switch (recipe.content) {
+    case Content::kSmooth:
+      return (3 * y + i + 70 * (i % 3) + random.below(6)) % 256;
+    case Content::kNoise:
+      return random.below(256);
+    case Content::kBlackAndWhite:
+      return 255 * random.below(2);
+    case Content::kFlat:
+      return 77;
+    default:
+      return y < recipe.size.height / 2 ? 200 : random.below(256);
+  }
+}
+
+std::string encode(const Recipe& recipe, Random& random) {
+  jpeg_compress_struct info{};
+  jpeg_error_mgr errors{};
+  info.err = jpeg_std_error(&errors);
+  jpeg_create_compress(&info);
+  unsigned char* bytes = nullptr;
+  unsigned long size = 0;
+  jpeg_mem_dest(&info, &bytes, &size);
+  info.image_height = recipe.size.height;
+  info.image_width = recipe.size.width;
+  info.input_components = recipe.sampling == 0 ? 1 : 3;
+  info.in_color_space = recipe.sampling == 0 ? JCS_GRAYSCALE : JCS_RGB;
+  jpeg_set_defaults(&info);
+  jpeg_set_quality(&info, recipe.quality, TRUE);
+  info.comp_info[0].h_samp_factor = recipe.sampling >= 2 ? 2 : 1;
+  info.comp_info[0].v_samp_factor = recipe.sampling == 3 ? 2 : 1;
+  for (int c = 0; c < info.num_components; ++c) {
+    info.comp_info[c].dc_tbl_no = info.comp_info[c].ac_tbl_no = recipe.tables[c];
+  }
+  info.optimize_coding = recipe.optimised ? TRUE : FALSE;
+  info.restart_interval = recipe.restart_interval;
+  jpeg_start_compress(&info, TRUE);
+  std::vector<uint8_t> row(size_t{1} * recipe.size.width * info.input_components);
+  for (int y = 0; y < recipe.size.height; ++y) {
+    for (size_t i = 0; i < row.size(); ++i) row[i] = level_at(recipe, y, i, random);
+    JSAMPROW pointer = row.data();
+    jpeg_write_scanlines(&info, &pointer, 1);
+  }
+  jpeg_finish_compress(&info);
+  jpeg_destroy_compress(&info);
+  const std::string jpeg(reinterpret_cast<char*>(bytes), size);
+  std::free(bytes);
+  return jpeg;
+}
+
+// Returns whether the image has a seek table.
+bool check_crops(std::string_view jpeg, int crops, Random& random) {
+  const Frame frame = read_frame(jpeg).value();
+  const std::string made = test::readers().front()->make_seek_table(jpeg, frame);
+  const auto table = SeekTable::open(made, jpeg, frame);
+  REQUIRE(table.has_value() == !made.empty());
+  REQUIRE(made.size() * 100 <= jpeg.size() * 3);
+  REQUIRE(test::decodes_as_libjpeg(*test::readers().front(), jpeg, {}, {Rect::all_of(frame.size)}));
+  for (const auto& reader : test::readers()) {
+    for (int i = 0; i < crops; ++i) {
+      const bool seeks = random.below(2) == 0;
+      const test::Crop crop = test::draw_crop(frame, random);
+      INFO("rows from ", crop.region.top, ", columns from ", crop.region.left, ", reduced by ",
+           crop.reduction, seeks ? ", with a table" : "");
+      REQUIRE(test::decodes_as_libjpeg(*reader, jpeg, seeks ? table : std::nullopt, crop));
+    }
+  }
+  return table.has_value();
+}
+
+TEST_CASE("every small size") {
+  Random random(1);
+  for (int sampling = 0; sampling < 4; ++sampling) {
+    for (int height = 1; height <= 19; ++height) {
+      for (int width = 1; width <= 19; ++width) {
+        INFO(width, "x", height, " in sampling ", sampling);
+        check_crops(
+            encode({.size = {height, width}, .sampling = sampling, .content = Content::kNoise},
+                   random),
+            2, random);
+      }
+    }
+  }
+}
+
+TEST_CASE("qualities, samplings, tables, restart intervals and crops") {
+  Random random(2);
+  int with_table = 0;
+  for (int round = 0; round < 400; ++round) {
+    const int most = round % 10 == 0 ? 500 : 130;
+    Recipe recipe{.size = {1 + random.below(most), 1 + random.below(most)}};
+    recipe.sampling = random.below(4);
+    recipe.quality = round % 4 == 0 ? 100 : 1 + random.below(100);
+    recipe.optimised = random.below(2) == 0;
+    recipe.restart_interval = random.below(3) == 0 ? 1 + random.below(1 << random.below(9)) : 0;
+    recipe.content = static_cast<Content>(random.below(5));
+    if (round % 3 == 0) recipe.tables = {random.below(2), random.below(2), random.below(2)};
+    INFO("round ", round);
+    with_table += check_crops(encode(recipe, random), 3, random) ? 1 : 0;
+  }
+  CHECK(with_table > 100);
+}
+
+TEST_CASE("a stream that repeats exactly, so that a wrong guess never synchronises") {
+  Random random(3);
+  for (int sampling = 0; sampling < 4; ++sampling) {
+    check_crops(
+        encode({.size = {700, 900}, .sampling = sampling, .content = Content::kFlat}, random), 1,
+        random);
+  }
+}
+
+TEST_CASE("what looks wrong is left to libjpeg") {
+  Random random(4);
+  Recipe recipe{.size = {96, 96}, .sampling = 3, .content = Content::kNoise};
+  const std::string plain = encode(recipe, random);
+  recipe.restart_interval = 4;
+  const std::string restarts = encode(recipe, random);
+  const size_t marker = restarts.find("\xff\xd2", 700);
+  const auto changed = [](std::string jpeg, size_t at, size_t count, std::string_view by) {
+    return jpeg.replace(at, count, by);
+  };
+  for (const std::string& jpeg : {
+           plain.substr(0, plain.size() - 2),
+           plain.substr(0, plain.size() / 2) + "\xff\xd9",
+           changed(plain, 2000, 10, {"\xff\0\xff\0\xff\0\xff\0\xff\0", 10}),
+           changed(plain, 2000, 2, "\xff\xd0"),
+           changed(restarts, marker, 2, "\xff\xd3"),
+           changed(restarts, marker, 2, ""),
+           changed(restarts, marker, 0, "junk"),
+           changed(restarts, marker - 20, 20, ""),
+       }) {
+    auto& reader = *test::readers().front();
+    CHECK(!test::decodes_as_libjpeg(reader, jpeg, {}, {Rect::all_of(recipe.size)}));
+    CHECK(reader.make_seek_table(jpeg, read_frame(jpeg).value()).empty());
+  }
+  for (const char* name : {"progressive0.jpg", "baseline_CMYK.jpg"}) {
+    CHECK(!read_frame(test::seed(std::string("image/") + name)));
+  }
+}
+
+TEST_CASE("every real JPEG" * doctest::skip(std::getenv("PYSHARD_TEST_DATA") == nullptr)) {
+  namespace fs = std::filesystem;
+  Random random(5);
+  int photos = 0;
+  for (const auto& entry : fs::recursive_directory_iterator(std::getenv("PYSHARD_TEST_DATA"))) {
+    if (!entry.is_regular_file() || entry.file_size() == 0) continue;
+    INFO(entry.path().string());
+    const io::Mapping file(entry.path().string());
+    const auto frame = read_frame(file.bytes());
+    if (!frame || frame->size.area() > 1 << 24) continue;
+    if (entry.path().parent_path().filename() == "photos") {
+      photos += check_crops(file.bytes(), 1, random) ? 1 : 0;
+      continue;
+    }
+    for (const auto& reader : test::readers()) {  // Some of the others are damaged.
+      CHECK_NOTHROW(
+          test::decodes_as_libjpeg(*reader, file.bytes(), {}, {Rect::all_of(frame->size)}));
+    }
+  }
+  CHECK(photos > 200);
+}
+
+}  // namespace
+}  // namespace pyshard::image::jpeg

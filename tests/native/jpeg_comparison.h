@@ -1,0 +1,66 @@
+// Holds the JPEG fast path to libjpeg.
+#pragma once
+
+#include <cstring>
+#include <memory>
+
+#include "base/hash.h"
+#include "fuzz/harnesses.h"
+#include "image/codecs/codecs.h"
+#include "image/jpeg/crop_reader.h"
+
+namespace pyshard::test {
+
+struct Crop {
+  image::Rect region;
+  int reduction = 1;
+  int channels = 3;
+};
+
+inline Crop draw_crop(const image::jpeg::Frame& frame, Random& random) {
+  Crop crop;
+  crop.reduction = random.below(2) == 0 ? 1 : 2 << random.below(3);
+  if (frame.component_count == 1 && random.below(2) == 0) crop.channels = 1;
+  const auto draw_span = [&](int full, int& start, int& length) {
+    const int size = divide_up(full, crop.reduction);
+    start = random.below(3) == 0 ? 0 : random.below(size);
+    length = random.below(3) == 0 ? size - start : 1 + random.below(size - start);
+  };
+  draw_span(frame.size.height, crop.region.top, crop.region.height);
+  draw_span(frame.size.width, crop.region.left, crop.region.width);
+  return crop;
+}
+
+// One for each CPU family's kernels. They are reused, as a thread reuses its own.
+inline std::vector<std::unique_ptr<image::jpeg::CropReader>>& readers() {
+  static auto all = [] {
+    std::vector<std::unique_ptr<image::jpeg::CropReader>> made;
+    for (const image::Kernels* kernels : image::available_kernels()) {
+      made.push_back(std::make_unique<image::jpeg::CropReader>(*kernels));
+    }
+    return made;
+  }();
+  return all;
+}
+
+// False if the fast path gave up. Otherwise throws unless libjpeg gives the very same pixels.
+inline bool decodes_as_libjpeg(image::jpeg::CropReader& reader, std::string_view jpeg,
+                               const std::optional<image::jpeg::SeekTable>& table,
+                               const Crop& crop) {
+  using namespace image;
+  std::array<Buffer, 2> buffers;
+  const Pixels ours = Pixels::allocate(buffers[0], crop.region.size(), crop.channels);
+  if (!reader.decode(jpeg::read_frame(jpeg).value(), table, crop.region, crop.reduction, ours)) {
+    return false;
+  }
+  const DecodeOptions options{.channels = crop.channels, .background = {}};
+  const Pixels theirs = open_jpeg(jpeg, options)->decode(crop.region, crop.reduction, buffers[1]);
+  fuzz::expect(theirs.channels == ours.channels, "the channels are libjpeg's");
+  for (int y = 0; y < ours.size.height; ++y) {
+    fuzz::expect(std::memcmp(ours.row(y), theirs.row(y), ours.row_bytes()) == 0,
+                 "the pixels are libjpeg's");
+  }
+  return true;
+}
+
+}  // namespace pyshard::test
