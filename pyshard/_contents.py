@@ -40,6 +40,12 @@ class Contents:
     def draws(self) -> bool:
         return any(part.draws for part in self.parts)
 
+    @cached_property
+    def bytes_per_sample(self) -> float:
+        """The mean over the whole shards, with their headers."""
+        total = sum(int(part.index.native.sizes().sum()) for part in self.parts)
+        return total / max(int(self._starts[-1]), 1)
+
     def through(self, view: View) -> "Contents":
         return Contents(self.parts, view)
 

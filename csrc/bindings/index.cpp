@@ -50,6 +50,13 @@ py::bytes encode(const Index& index, const std::optional<std::vector<std::string
   });
 }
 
+Array<uint64_t> sizes(const Index& index) {
+  std::vector<uint64_t> bytes(index.shard_count());
+  for (size_t shard = 0; shard < bytes.size(); ++shard)
+    bytes[shard] = index.summary(shard).stamp.size;
+  return to_array(bytes);
+}
+
 py::list complaints(const Index& index) {
   py::list found;
   for (size_t shard = 0; shard < index.shard_count(); ++shard) {
@@ -130,6 +137,7 @@ void bind_index(py::module_& module) {
   py::class_<Index, std::shared_ptr<Index>>(module, "Index")
       .def(py::init(&make_index))
       .def("starts", [](const Index& index) { return to_array(index.starts()); })
+      .def("sizes", sizes)
       .def("encode", encode)
       .def("complaints", complaints)
       .def("fingerprint", index::fingerprint)
