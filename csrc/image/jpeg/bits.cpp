@@ -37,4 +37,10 @@ bool Bits::unstuff(const Frame& frame) {
   return true;
 }
 
+void Bits::trim() {
+  constexpr size_t kKeptIntervals = size_t{1} << 16;
+  buffer_.trim();
+  if (bounds_.capacity() > kKeptIntervals) bounds_ = std::vector<uint32_t>();
+}
+
 }  // namespace pyshard::image::jpeg

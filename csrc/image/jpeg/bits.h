@@ -17,7 +17,7 @@ class Bits {
 
   // False unless the scan has the markers that the frame promises, and then the end of the image.
   bool unstuff(const Frame& frame);
-  void trim() { buffer_.trim(); }
+  void trim();
 
   const uint8_t* data() const { return buffer_.data(); }
   uint32_t size() const { return bounds_.back(); }

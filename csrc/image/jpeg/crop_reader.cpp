@@ -10,6 +10,7 @@ namespace {
 
 // Short enough for the values of all lanes to stay in the nearest cache.
 constexpr int kBlocksPerRun = 64;
+constexpr size_t kKeptPoints = size_t{1} << 16;
 
 }  // namespace
 
@@ -21,6 +22,7 @@ bool CropReader::open(const Frame& frame) {
 void CropReader::trim() {
   bits_.trim();
   survey_.trim();
+  if (points_.capacity() > kKeptPoints) points_ = Points();
 }
 
 bool CropReader::decode(const Frame& frame, const std::optional<SeekTable>& table, Rect region,
@@ -43,9 +45,10 @@ bool CropReader::decode(const Frame& frame, const std::optional<SeekTable>& tabl
 }
 
 bool CropReader::find_points(const std::optional<SeekTable>& table, int last_y) {
-  if (!table && !survey_.run(*frame_, bits_, codebook_, planes_.last_row_for(last_y) + 1)) {
-    return false;
-  }
+  const int together = frame_->rows_together;
+  const int rows =
+      std::min((planes_.last_row_for(last_y) / together + 1) * together, frame_->mcus.height);
+  if (!table && !survey_.run(*frame_, bits_, codebook_, rows)) return false;
   plan_runs(table);
   if (!table) survey_.locate(points_);
   return std::ranges::all_of(points_, [&](const Point& p) { return p.position < bits_.size(); });

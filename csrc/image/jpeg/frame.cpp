@@ -61,7 +61,8 @@ class HeaderReader {
       quantisation_ids_[c] = bytes[8 + 3 * c];
       if (quantisation_ids_[c] >= kTableIds || (c > 0 && bytes[7 + 3 * c] != 0x11)) return false;
     }
-    if (count == 3 && (ids_[0] == ids_[1] || ids_[0] == ids_[2] || ids_[1] == ids_[2])) return false;
+    if (count == 3 && (ids_[0] == ids_[1] || ids_[0] == ids_[2] || ids_[1] == ids_[2]))
+      return false;
     const uint8_t sampling = bytes[7];
     if (sampling != 0x11 && sampling != 0x21 && sampling != 0x22) return false;
 
@@ -70,6 +71,7 @@ class HeaderReader {
     frame_.size = size;
     frame_.component_count = static_cast<int>(count);
     frame_.luma = luma;
+    frame_.rows_together = (sampling & 15) / luma.height;
     frame_.mcus = {divide_up(size.height, kBlockSide * luma.height),
                    divide_up(size.width, kBlockSide * luma.width)};
     return true;

@@ -30,6 +30,7 @@ struct Frame {
   Size luma;                 // The first component's blocks in an MCU. Each other one has one.
   Size mcus;                 // Those of the image.
   int restart_interval = 0;  // In MCUs. 0 if there is none.
+  int rows_together = 1;     // Of MCUs, that libjpeg reads in one go.
   std::string_view scan;     // From the first coded byte to the end of the file.
 
   int luma_blocks() const { return luma.height * luma.width; }

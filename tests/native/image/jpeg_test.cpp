@@ -10,6 +10,9 @@
 #include "jpeg_comparison.h"
 #include "support.h"
 
+// Null without a sanitizer.
+extern "C" [[gnu::weak]] size_t __sanitizer_get_current_allocated_bytes();
+
 namespace pyshard::image::jpeg {
 namespace {
 
@@ -23,6 +26,7 @@ struct Recipe {
   int restart_interval = 0;
   Content content = Content::kSmooth;
   std::array<int, 3> tables{0, 1, 1};  // Huffman's, by component.
+  bool grey_in_twos = false;           // A sampling of 2x2, which changes none of its bits.
 };
 
 uint8_t level_at(const Recipe& recipe, int y, size_t i, Random& random) {
@@ -56,6 +60,7 @@ std::string encode(const Recipe& recipe, Random& random) {
   jpeg_set_quality(&info, recipe.quality, TRUE);
   info.comp_info[0].h_samp_factor = recipe.sampling >= 2 ? 2 : 1;
   info.comp_info[0].v_samp_factor = recipe.sampling == 3 ? 2 : 1;
+  if (recipe.grey_in_twos) info.comp_info[0].h_samp_factor = info.comp_info[0].v_samp_factor = 2;
   for (int c = 0; c < info.num_components; ++c) {
     info.comp_info[c].dc_tbl_no = info.comp_info[c].ac_tbl_no = recipe.tables[c];
   }
@@ -164,6 +169,61 @@ TEST_CASE("what looks wrong is left to libjpeg") {
   for (const char* name : {"progressive0.jpg", "baseline_CMYK.jpg"}) {
     CHECK(!read_frame(test::seed(std::string("image/") + name)));
   }
+}
+
+TEST_CASE("damage just below a crop is noticed wherever libjpeg notices it") {
+  Random random(6);
+  for (Recipe recipe : {Recipe{.size = {}, .grey_in_twos = true}, Recipe{.size = {}, .sampling = 0},
+                        Recipe{.size = {}, .sampling = 2}, Recipe{.size = {}, .sampling = 3}}) {
+    recipe.size = {56, 24};
+    recipe.content = Content::kNoise;
+    const std::string whole = encode(recipe, random);
+    check_crops(whole, 10, random);
+    const size_t scan = read_frame(whole).value().scan.size();
+    for (size_t lost = 10; lost < scan; lost += scan / 8) {
+      const std::string cut = whole.substr(0, whole.size() - lost) + "\xff\xd9";
+      for (int y = 0; y < recipe.size.height; ++y) {
+        INFO("sampling ", recipe.sampling, ", ", lost, " bytes lost, row ", y);
+        REQUIRE_NOTHROW(
+            test::decodes_as_libjpeg(*test::readers().front(), cut, {}, {{y, 0, 1, 8}}));
+      }
+    }
+  }
+}
+
+TEST_CASE("a decoder starts from its seek table") {
+  Random random(7);
+  const std::string jpeg = encode({.size = {96, 96}, .content = Content::kNoise}, random);
+  const Frame frame = read_frame(jpeg).value();
+  const std::string made = make_seek_table(jpeg);
+  const SeekTable table = SeekTable::open(made, jpeg, frame).value();
+  Points points = SeekTable::plan(jpeg, frame);
+  for (Point& point : points) {
+    point = table.at(point.row, point.column);
+    point.predictors[0] += 20;
+  }
+  const auto pixels_with = [&](std::string_view seek_table) {
+    const DecodeOptions options{.channels = 1, .background = {}};
+    Buffer buffer;
+    const Pixels row =
+        open_fast_jpeg(jpeg, options, seek_table)->decode({50, 50, 1, 30}, 1, buffer);
+    return std::vector(row.data, row.data + row.row_bytes());
+  };
+  CHECK(pixels_with(made) == pixels_with({}));
+  CHECK(pixels_with(SeekTable::encode(points, jpeg, frame)) != pixels_with({}));
+}
+
+TEST_CASE("a reader lets go of a great many restart intervals" *
+          doctest::skip(__sanitizer_get_current_allocated_bytes == nullptr)) {
+  Random random(8);
+  const std::string jpeg =
+      encode({.size = {2400, 2400}, .restart_interval = 1, .content = Content::kFlat}, random);
+  CropReader reader(kernels());
+  Buffer buffer;
+  const Pixels out = Pixels::allocate(buffer, {300, 300}, 1);
+  const size_t before = __sanitizer_get_current_allocated_bytes();
+  REQUIRE(reader.decode(read_frame(jpeg).value(), {}, Rect::all_of(out.size), 8, out));
+  CHECK(__sanitizer_get_current_allocated_bytes() < before + 1'200'000);
 }
 
 TEST_CASE("every real JPEG" * doctest::skip(std::getenv("PYSHARD_TEST_DATA") == nullptr)) {
