@@ -9,6 +9,7 @@ from pyshard._errors import ShardError
 
 if TYPE_CHECKING:
     from pyshard import transforms
+    from pyshard._blocks import Blocks
     from pyshard._collate import collate
     from pyshard._dataset import ShardDataset
     from pyshard._fields import Array, Bytes, Geometry, Json, Key, Label, Text, Valid
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Array",
+    "Blocks",
     "Bytes",
     "Geometry",
     "Image",
@@ -38,11 +40,12 @@ __all__ = [
     "transforms",
 ]
 
-# These import torch, which takes seconds. They load on first use, so the command line starts fast.
+# Most import torch, which takes seconds. They load on first use, so the command line starts fast.
 _HOMES = {
     **dict.fromkeys(
         ["Array", "Bytes", "Geometry", "Json", "Key", "Label", "Text", "Valid"], "_fields"
     ),
+    "Blocks": "_blocks",
     "Image": "_image",
     "IterableShardDataset": "_iterable",
     "Loader": "_loader",

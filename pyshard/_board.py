@@ -5,6 +5,7 @@ table in shared memory, on which the workers of each pass claim one numbered tic
 a lock, so a worker that is killed blocks nobody.
 """
 
+import dataclasses
 import multiprocessing
 import os
 from typing import Any
@@ -14,7 +15,8 @@ import torch
 from torch.utils.data import get_worker_info
 
 from pyshard import _core
-from pyshard._order import Place
+from pyshard._blocks import Blocks
+from pyshard._order import WARNINGS, Place
 
 MOST_WORKERS = 256
 _ROWS = 64  # One for each consumer: ranks that are forked or spawned share the table.
@@ -24,7 +26,9 @@ _TAGS = 256
 
 # The words of a row.
 _OWNER, _CHOSEN, _OFFSET, _SAVED_TICKET, _SAVED_EPOCH, _SAVED_POSITION, _LAST_WORKERS = range(7)
-_TICKETS = 7
+_SAVED_BLOCKS = 7  # Run, window and lanes.
+_WARNED = _SAVED_BLOCKS + 3
+_TICKETS = _WARNED + len(WARNINGS)
 _EPOCHS = _TICKETS + _RECENT  # By recent ticket: its epoch, above a tag that names the ticket.
 _CLAIMED = _EPOCHS + _RECENT  # By worker, in half words: the recent tickets that it has claimed.
 _VOTES = _CLAIMED + MOST_WORKERS * _RECENT // 2
@@ -107,6 +111,19 @@ class Board:
         row = self._row()
         place = Place(int(row[_SAVED_EPOCH]), int(row[_SAVED_POSITION]))
         return place if row[_SAVED_TICKET] == ticket else None
+
+    @property
+    def saved_blocks(self) -> Blocks | None:
+        """Unlike a saved place, these hold for all later passes."""
+        run, window, lanes = self._row()[_SAVED_BLOCKS:_WARNED].tolist()
+        return Blocks(run=run, window=window, lanes=lanes) if run and window and lanes else None
+
+    @saved_blocks.setter
+    def saved_blocks(self, blocks: Blocks | None) -> None:
+        self._row()[_SAVED_BLOCKS:_WARNED] = 0 if blocks is None else dataclasses.astuple(blocks)
+
+    def is_first(self, warning: int) -> bool:
+        return _core.compare_exchange(self._row(), _WARNED + warning, 0, 1)
 
     def vote(self, worker: int, epoch: int) -> None:
         self._row()[_VOTES + worker] = epoch

@@ -77,6 +77,7 @@ class Share:
         world_size: int,
         epoch: int,
         consumed: int,
+        blocks: tuple[int, int, int] | None = None,  # Run, window and lanes.
     ) -> None: ...
     @property
     def samples(self) -> int: ...
@@ -85,6 +86,8 @@ class Share:
     def consumed_after(self, taken: int, /) -> int: ...
     def picks(self, first: int, count: int, /) -> tuple[_Ints, _Ints, _Seeds, NDArray[np.bool_]]:
         """Indices, positions, seeds and validity."""
+    def windows(self, first: int, count: int, /) -> _Ints:
+        """For the same samples, a number that names their round and window; 0 without blocks."""
 
 # Images.
 

@@ -1,19 +1,23 @@
 """The settings that decide the order, the rank they apply to, and the resume state."""
 
+import dataclasses
+import math
 import os
 import sys
 from collections.abc import Mapping, Sized
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch.distributed
 from torch.utils.data import get_worker_info
 
 from pyshard import _checks, _core
+from pyshard._blocks import Blocks, check_shuffle, completed, default_run, shuffle_of
 from pyshard._errors import warn
 
 STATE_VERSION = 1
 LAST_EPOCH = 2**53
+WARNINGS = _SHARED_LANES, _NOT_NEIGHBOURS = range(2)
 
 
 class Place(NamedTuple):
@@ -21,12 +25,32 @@ class Place(NamedTuple):
     position: int  # How many of the epoch's positions all ranks together have been handed.
 
 
+class Notes(Protocol):
+    """What an order learns as it is used. Its copies in workers need to share this."""
+
+    saved_blocks: Blocks | None  # Those of the latest loaded state.
+
+    def is_first(self, warning: int) -> bool:
+        """True once for each of `WARNINGS`."""
+
+
+class _OwnNotes:
+    def __init__(self) -> None:
+        self.saved_blocks: Blocks | None = None
+        self._warned: set[int] = set()
+
+    def is_first(self, warning: int) -> bool:
+        first = warning not in self._warned
+        self._warned.add(warning)
+        return first
+
+
 class Order:
     def __init__(
         self,
         dataset: Sized,
         batch_size: int,
-        shuffle: bool,
+        shuffle: bool | Blocks,
         seed: int,
         drop_last: bool,
         samples_per_epoch: int | None,
@@ -35,7 +59,7 @@ class Order:
     ) -> None:
         self.dataset = dataset
         self.batch_size = _checks.integer("batch_size", batch_size, 1, 2**31)
-        self.shuffle = _checks.flag("shuffle", shuffle)
+        self.shuffle = check_shuffle(shuffle)
         self.seed = _checks.integer("seed", seed, 0, 2**64 - 1)
         self.drop_last = _checks.flag("drop_last", drop_last)
         self.samples_per_epoch = _checks.optional_integer("samples_per_epoch", samples_per_epoch, 1)
@@ -44,6 +68,7 @@ class Order:
         self._world_size = _checks.optional_integer("world_size", world_size, 1, 2**24)
         self._rank = _checks.optional_integer("rank", rank, 0, (self._world_size or 2**24) - 1)
         self._parent_ranks: tuple[int, int] | None = None
+        self.notes: Notes = _OwnNotes()
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned worker has no process group, so it learns the ranks from its parent.
@@ -65,13 +90,24 @@ class Order:
             raise ValueError(f"rank={rank} is not below the world size, {world_size}; give both")
         return rank, world_size
 
+    @property
+    def blocks(self) -> Blocks | None:
+        """The blocks with all their values: as given, else as loaded, else by default."""
+        if not isinstance(self.shuffle, Blocks):
+            return None
+        saved = self.notes.saved_blocks
+        return completed(
+            self.shuffle, saved or Blocks(run=default_run(self.dataset), lanes=self.ranks()[1])
+        )
+
     def share(self, place: Place) -> _core.Share:
         """This rank's part of the epoch from `place` on."""
         rank, world_size = self.ranks()
+        blocks = self.blocks
         return _core.Share(
             dataset_size=len(self.dataset),
             epoch_size=self._epoch_size(),
-            shuffle=self.shuffle,
+            shuffle=bool(self.shuffle),
             seed=self.seed,
             drop_last=self.drop_last,
             batch_size=self.batch_size,
@@ -79,6 +115,7 @@ class Order:
             world_size=world_size,
             epoch=place.epoch,
             consumed=place.position,
+            blocks=None if blocks is None else dataclasses.astuple(blocks),
         )
 
     def full_share(self) -> _core.Share:
@@ -91,10 +128,11 @@ class Order:
         return self.batch_size * self.ranks()[1]
 
     def state(self, place: Place) -> dict[str, Any]:
+        blocks = self.blocks
         return {
             "version": STATE_VERSION,
             "fingerprint": self._fingerprint(),
-            "shuffle": self.shuffle,
+            "shuffle": self.shuffle if blocks is None else dataclasses.asdict(blocks),
             "seed": self.seed,
             "drop_last": self.drop_last,
             "samples_per_epoch": self.samples_per_epoch,
@@ -104,7 +142,7 @@ class Order:
         }
 
     def place_of(self, state: Mapping[str, Any]) -> Place:
-        """Check that `state` belongs to this dataset and order."""
+        """Check that `state` belongs to this dataset and order, and adopt its blocks."""
         mine = self.state(Place(0, 0))
         if not isinstance(state, Mapping) or "version" not in state:
             raise ValueError("this is not a pyshard state; pass what state_dict() returned")
@@ -120,17 +158,19 @@ class Order:
                 "the state is from another dataset: the samples' keys, their order or the view "
                 "differ. Use the same shards, or start a new epoch without the state"
             )
-        for name in ("shuffle", "seed", "samples_per_epoch"):
+        shuffle = shuffle_of(state)
+        if not _allows(self.shuffle, shuffle):
+            raise _mismatch("shuffle", shuffle, self.shuffle)
+        for name in ("seed", "samples_per_epoch"):
             if state[name] != mine[name]:
-                raise ValueError(
-                    f"the state was saved with {name}={state[name]!r}, not {mine[name]!r}; "
-                    "use the same value, or start a new epoch without the state"
-                )
+                raise _mismatch(name, state[name], mine[name])
         _checks.integer("the state's global_batch_size", state["global_batch_size"], 1)
         place = Place(
             _checks.integer("the state's epoch", state["epoch"], 0, LAST_EPOCH),
             _checks.integer("the state's position", state["position"], 0, self._epoch_size()),
         )
+        if isinstance(shuffle, Blocks):
+            self.notes.saved_blocks = shuffle
         # A finished epoch stays finished, even if its dropped tail would now fill a batch.
         if self._was_end(state) and not self.is_end(place):
             return Place(place.epoch, self._epoch_size())
@@ -144,10 +184,33 @@ class Order:
         return f"the global batch size changes from {before} to {now} in mid-epoch"
 
     def warn_if_empty(self) -> None:
+        self.warn_if_scattered()
         if self.drop_last and self._epoch_size() > 0 and self.full_share().samples == 0:
             warn(
                 f"there are no steps: drop_last=True, and {self._epoch_size()} samples do not "
                 f"fill a global batch of {self.global_batch_size()}"
+            )
+
+    def warn_if_scattered(self) -> None:
+        """Say, once, what keeps blocks from being read whole and by one rank."""
+        if (blocks := self.blocks) is None:
+            return
+        assert blocks.lanes is not None
+        world_size = self.ranks()[1]
+        readers = world_size // math.gcd(blocks.lanes, world_size)
+        if readers > 1 and self.notes.is_first(_SHARED_LANES):
+            warn(
+                f"with lanes={blocks.lanes} on {world_size} ranks, {readers} ranks read each lane, "
+                f"so its bytes may be fetched {readers} times. Use a world size that divides the "
+                "lanes, or start a new epoch, without a saved state, with lanes=None"
+            )
+        contents = getattr(self.dataset, "_contents", None)
+        in_order = contents is None or contents.view.ascending
+        if not in_order and self.notes.is_first(_NOT_NEIGHBOURS):
+            warn(
+                "this dataset's samples are not in the order in which they are stored, so the "
+                'runs of Blocks are not neighbours, and reads are small. Use split(by="shard"), '
+                "or a subset of sorted indices"
             )
 
     def warn_if_split_again(self, what: str) -> None:
@@ -175,6 +238,19 @@ class Order:
     def _fingerprint(self) -> str:
         contents = getattr(self.dataset, "_contents", None)
         return f"{len(self.dataset)} samples" if contents is None else contents.view.fingerprint
+
+
+def _allows(given: bool | Blocks, saved: object) -> bool:
+    if isinstance(given, Blocks) and isinstance(saved, Blocks):
+        return completed(given, saved) == saved
+    return given == saved
+
+
+def _mismatch(name: str, saved: object, given: object) -> ValueError:
+    return ValueError(
+        f"the state was saved with {name}={saved!r}, not {given!r}; "
+        "use the same value, or start a new epoch without the state"
+    )
 
 
 def _ranks_of_group() -> tuple[int, int] | None:

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch.utils.data import DistributedSampler
 
+from pyshard._blocks import Blocks
 from pyshard._epochs import Epochs
 from pyshard._order import Order, Place
 from pyshard._picks import PlacedIndex
@@ -20,7 +21,7 @@ class ShardSampler(DistributedSampler[int]):
 
     Args:
         dataset: A ShardDataset, or anything else with a length.
-        shuffle: Permute the whole dataset, anew in each epoch.
+        shuffle: Permute the whole dataset, anew in each epoch. `Blocks` suits network storage.
         seed: The same on every rank.
         drop_last: Trim the epoch to a multiple of the world size rather than pad it. Set it on the
             DataLoader too.
@@ -33,7 +34,7 @@ class ShardSampler(DistributedSampler[int]):
         self,
         dataset: Sized,
         *,
-        shuffle: bool = True,
+        shuffle: bool | Blocks = True,
         seed: int = 0,
         drop_last: bool = False,
         samples_per_epoch: int | None = None,
@@ -80,6 +81,7 @@ class ShardSampler(DistributedSampler[int]):
 
     def _pass(self) -> Iterator[int]:
         self._order.warn_if_split_again("ShardSampler")
+        self._order.warn_if_scattered()
         this = self._epochs.begin()
         share = self._order.share(this.place)
         # After a finished state, StatefulDataLoader may start a pass, prefetch, and throw it away.

@@ -22,6 +22,11 @@ py::tuple picks(const Share& share, int64_t first, int64_t count) {
                         gather(all, &Pick::draw_seed), gather(all, &Pick::valid));
 }
 
+Array<int64_t> windows(const Share& share, int64_t first, int64_t count) {
+  const std::vector<int64_t> all = share.windows(first, count);
+  return Array<int64_t>(std::ssize(all), all.data());
+}
+
 Array<int64_t> permute(uint64_t size, uint64_t seed, const Array<int64_t>& positions) {
   const order::Permutation permutation(size, seed);
   Array<int64_t> samples(positions.size());
@@ -50,17 +55,21 @@ void bind_order(py::module_& module) {
   py::class_<Share>(module, "Share")
       .def(py::init([](int64_t dataset_size, int64_t epoch_size, bool shuffle, uint64_t seed,
                        bool drop_last, int64_t batch_size, int64_t rank, int64_t world_size,
-                       uint64_t epoch, int64_t consumed) {
-             return Share(
-                 {dataset_size, epoch_size, shuffle, seed, drop_last, batch_size, rank, world_size},
-                 epoch, consumed);
+                       uint64_t epoch, int64_t consumed,
+                       std::optional<std::array<int64_t, 3>> blocks) {
+             order::Settings settings{dataset_size, epoch_size, shuffle, seed,
+                                      drop_last,    batch_size, rank,    world_size};
+             if (blocks) settings.blocks = order::Blocks{(*blocks)[0], (*blocks)[1], (*blocks)[2]};
+             return Share(settings, epoch, consumed);
            }),
            arg("dataset_size"), arg("epoch_size"), arg("shuffle"), arg("seed"), arg("drop_last"),
-           arg("batch_size"), arg("rank"), arg("world_size"), arg("epoch"), arg("consumed"))
+           arg("batch_size"), arg("rank"), arg("world_size"), arg("epoch"), arg("consumed"),
+           arg("blocks") = py::none())
       .def_property_readonly("samples", &Share::samples)
       .def_property_readonly("steps", &Share::steps)
       .def("consumed_after", &Share::consumed_after)
-      .def("picks", picks);
+      .def("picks", picks)
+      .def("windows", windows);
 }
 
 }  // namespace pyshard::bindings

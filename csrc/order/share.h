@@ -2,7 +2,10 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <vector>
+
+#include "order/blocks.h"
 
 namespace pyshard::order {
 
@@ -15,6 +18,7 @@ struct Settings {
   int64_t batch_size;  // On each rank.
   int64_t rank;
   int64_t world_size;
+  std::optional<Blocks> blocks = std::nullopt;  // In place of the global shuffle.
 };
 
 struct Pick {
@@ -38,11 +42,23 @@ class Share {
 
   // Up to `count` of this rank's samples, from its `first`.
   std::vector<Pick> picks(int64_t first, int64_t count) const;
+  // For the same samples, a number that names their round and their window, whatever the lane.
+  // Neighbouring windows have different numbers. Without blocks, all are 0.
+  std::vector<int64_t> windows(int64_t first, int64_t count) const;
   // The positions that all ranks have consumed once each has taken `taken` samples.
   int64_t consumed_after(int64_t taken) const;
 
  private:
+  struct Location {
+    int64_t position;  // In the epoch. Padding lies past its end.
+    uint64_t round;    // Which permutation of the chain.
+    uint64_t in_round;
+  };
+
+  Location locate(int64_t taken) const;
+
   Settings settings_;
+  std::optional<BlockShuffle> blocks_;
   uint64_t epoch_;
   int64_t consumed_;
   int64_t samples_;
