@@ -5,6 +5,7 @@
 #include <stdexcept>
 
 #include "base/hash.h"
+#include "order/blocks.h"
 #include "order/permutation.h"
 #include "order/share.h"
 
@@ -81,6 +82,26 @@ TEST_CASE("short epochs are stretches of one chain of permutations") {
     CHECK(std::is_permutation(all.begin(), all.end(), &chain[start]));
   }
   CHECK(!std::equal(&chain[0], &chain[20], &chain[20]));
+}
+
+TEST_CASE("blocks are a bijection, whatever their sizes") {
+  const std::array<int64_t, 6> values{1, 2, 3, 7, int64_t{1} << 32, INT64_MAX};
+  for (const uint64_t size : {1, 2, 6, 7, 41, 42, 43, 300}) {
+    for (const int64_t run : values) {
+      for (const int64_t window : values) {
+        for (const int64_t lanes : values) {
+          const BlockShuffle shuffle(size, {run, window, lanes});
+          std::vector<bool> seen(size);
+          for (uint64_t i = 0; i < size; ++i) seen.at(shuffle.sample_at(i, size)) = true;
+          REQUIRE(std::count(seen.begin(), seen.end(), false) == 0);
+        }
+      }
+    }
+  }
+}
+
+TEST_CASE("empty blocks are refused") {
+  CHECK_THROWS_AS(BlockShuffle(5, {1, 0, 1}), std::invalid_argument);
 }
 
 TEST_CASE("a rank outside the world is refused") {

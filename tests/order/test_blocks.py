@@ -4,6 +4,8 @@ import dataclasses
 import json
 import pickle
 import random
+import runpy
+import sys
 import warnings
 
 import numpy as np
@@ -13,7 +15,7 @@ from ordering import WAYS, epochs, make, numbered, take, valid_labels
 import pyshard
 from pyshard import Blocks
 from pyshard._order import Order, Place
-from shards import same
+from shards import ROOT, run, same
 
 SMALL = Blocks(run=3, window=2)
 
@@ -127,8 +129,8 @@ def test_resuming_from_every_step_adopts_the_run_and_the_lanes(tmp_path, way):
 
 def test_what_was_adopted_is_pickled_and_gives_way_to_the_next_state():
     sampler = pyshard.ShardSampler(range(40), shuffle=Blocks())
-    for run in (3, 5):
-        other = pyshard.ShardSampler(range(40), shuffle=Blocks(run=run, lanes=run))
+    for size in (3, 5):
+        other = pyshard.ShardSampler(range(40), shuffle=Blocks(run=size, lanes=size))
         sampler.load_state_dict(other.state_dict())
         assert list(pickle.loads(pickle.dumps(sampler))) == list(other)
     assert sampler.shuffle == Blocks()
@@ -186,6 +188,22 @@ def test_blocks_are_plain_values():
     assert {blocks, pickle.loads(pickle.dumps(blocks))} == {Blocks(run=3)}
     with pytest.raises(dataclasses.FrozenInstanceError):
         blocks.run = 4
+
+
+def test_blocks_need_no_torch(tmp_path):
+    source = "import sys, pyshard; pyshard.Blocks(); assert 'torch' not in sys.modules"
+    run("-c", source, cwd=tmp_path)
+
+
+def test_the_benchmark_prints_its_table(monkeypatch, capsys):
+    pytest.importorskip("webdataset")
+    monkeypatch.setattr(sys, "argv", ["shuffle.py", "--samples", "16384"])
+    runpy.run_path(str(ROOT / "bench" / "shuffle.py"), run_name="__main__")
+    rows = [line.split("|") for line in capsys.readouterr().out.splitlines()[2:]]
+    classes = [int(row[3]) for row in rows]
+    assert len(classes) == 8
+    assert 220 < classes[0] < 232  # 256 draws from 1,000 classes give 226.
+    assert classes[1] < classes[2] < classes[3]
 
 
 @pytest.mark.parametrize(

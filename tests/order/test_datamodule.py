@@ -104,6 +104,20 @@ def test_ckpt_path_resumes_from_every_step(package, tmp_path, image_shards, when
         assert (run.global_step, model.weight) == (6, whole.weight)
 
 
+@pytest.mark.parametrize("package", ["lightning.pytorch"], indirect=True)
+def test_a_checkpoint_brings_its_blocks(package, tmp_path, shards):
+    def data(**blocks):
+        shuffle = pyshard.Blocks(window=2, **blocks)
+        return ShardDataModule(shards, LABELS, batch_size=9, shuffle=shuffle)
+
+    saved = data(run=3, lanes=2)
+    whole, model = checkpoints(package, tmp_path, saved, every_n_train_steps=2), recorder(package)
+    expected = epochs(saved.train_dataset, 9, 2, shuffle=pyshard.Blocks(run=3, window=2, lanes=2))
+    assert same(whole.seen["train"], flat(expected))
+    trainer(package, max_epochs=2).fit(model, data(), ckpt_path=tmp_path / "step=2.ckpt")
+    assert same(model.seen["train"], whole.seen["train"][2:])
+
+
 def test_the_global_batch_may_change_only_between_epochs(package, tmp_path, shards):
     def data(batch_size):
         return ShardDataModule(shards, LABELS, batch_size=batch_size, drop_last=True)

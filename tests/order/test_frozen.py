@@ -47,6 +47,21 @@ def test_the_permutation(size, epoch, options, first):
     assert take(sampler, len(first)) == first
 
 
+@pytest.mark.parametrize(
+    ("size", "epoch", "blocks", "options", "first"),
+    [
+        (10, 0, {"run": 3, "window": 1}, {}, [8, 9, 7, 1, 2, 3, 5, 4, 6, 0]),
+        (11, 1, {"run": 2, "window": 2, "lanes": 2}, {}, [0, 7, 1, 3, 9, 6, 8, 2, 4, 10, 5]),
+        (7, 2, {"run": 2, "window": 2}, {"samples_per_epoch": 10}, [5, 5, 6, 4, 0, 3, 1, 2, 1, 5]),
+        (115_000_000, 7, {}, {"seed": 42, "rank": 5, "world_size": 8}, [62408345, 71158343]),
+    ],
+)
+def test_the_blocks(size, epoch, blocks, options, first):
+    sampler = pyshard.ShardSampler(range(size), shuffle=pyshard.Blocks(**blocks), **options)
+    sampler.set_epoch(epoch)
+    assert take(sampler, len(first)) == first
+
+
 def test_the_native_draws(dataset):
     loader = pyshard.Loader(dataset, 6, shuffle=True, seed=7)
     loader.set_epoch(2)
@@ -87,6 +102,14 @@ def test_a_version_1_state_keeps_loading(dataset, way):
     batch = next(iter(loader))
     assert batch["label"].tolist() == [18, 28, 24, 5, 21, 36]
     assert batch["geometry"][0].tolist() == [40, 56, 1, 17, 37, 29, 1]
+
+
+def test_a_version_1_state_with_blocks(dataset):
+    state = VERSION_1_STATE | {"shuffle": {"run": 3, "window": 2, "lanes": 2}}
+    loader = pyshard.Loader(dataset, 6, shuffle=pyshard.Blocks(window=2), seed=7)
+    loader.load_state_dict(state)
+    assert loader.state_dict() == state
+    assert next(iter(loader))["label"].tolist() == [8, 29, 20, 21, 18, 27]
 
 
 def test_a_state_is_these_plain_values(dataset):
