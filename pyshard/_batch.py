@@ -1,7 +1,7 @@
 """Decodes these samples into this batch. The datasets and the loader only choose the samples."""
 
 import logging
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -20,6 +20,15 @@ if TYPE_CHECKING:
 FAILURES_IN_A_ROW_LIMIT = 100
 
 logger = logging.getLogger("pyshard")
+
+
+class Effort(NamedTuple):
+    """Of the native threads, summed."""
+
+    samples: float = 0
+    seconds: float = 0
+    reading_seconds: float = 0
+    slow_reads: float = 0
 
 
 class Batch:
@@ -46,15 +55,20 @@ class Batch:
         self._columns = [
             Column(number, size, shape, memory) for number, shape in enumerate(contents.slot_shapes)
         ]
+        ahead = picks.ahead or {}
         self._readings = [
-            Reading(part, samples, rows, picks, self._columns)
-            for part, samples, rows in contents.locate(picks.indices)
+            Reading(contents.parts[n], samples, rows, picks, self._columns, ahead.get(n))
+            for n, samples, rows in contents.locate_parts(picks.indices)
         ]
         for reading in self._readings:
             if pool is None:
-                reading.job.work()
+                reading.work()
             else:
                 pool.submit(reading.job)
+
+    def effort(self) -> Effort:
+        sums = np.sum([(0, 0, 0), *(reading.job.effort() for reading in self._readings)], axis=0)
+        return Effort(len(self.picks.indices), *sums.tolist())
 
     def cancel(self) -> None:
         for reading in self._readings:

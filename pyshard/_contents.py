@@ -46,6 +46,10 @@ class Contents:
         total = sum(int(part.index.native.sizes().sum()) for part in self.parts)
         return total / max(int(self._starts[-1]), 1)
 
+    @cached_property
+    def is_remote(self) -> bool:
+        return any(part.index.is_remote for part in self.parts)
+
     def through(self, view: View) -> "Contents":
         return Contents(self.parts, view)
 
@@ -69,18 +73,21 @@ class Contents:
                 raise part.missing_error(int(samples[0]))
         return self.through(Without(self.view, indices)) if len(indices) else self
 
-    def locate(self, indices: Ints) -> Iterator[tuple[Part, Ints, Ints]]:
-        """For each part concerned: its numbers of the samples, and their places in `indices`."""
+    def locate_parts(self, indices: Ints) -> Iterator[tuple[int, Ints, Ints]]:
+        """For each part concerned: its number, those of its samples, their places in `indices`."""
         if len(indices) == 0:
             return
         samples = self.view.samples(indices)
         if len(self.parts) == 1:
-            yield self.parts[0], samples, np.arange(len(samples))
+            yield 0, samples, np.arange(len(samples))
             return
         owners = np.searchsorted(self._starts, samples, "right") - 1
-        for owner in np.unique(owners):
+        for owner in np.unique(owners).tolist():
             rows = np.flatnonzero(owners == owner)
-            yield self.parts[owner], samples[rows] - self._starts[owner], rows
+            yield owner, samples[rows] - self._starts[owner], rows
+
+    def locate(self, indices: Ints) -> Iterator[tuple[Part, Ints, Ints]]:
+        return ((self.parts[n], samples, rows) for n, samples, rows in self.locate_parts(indices))
 
     def shard_bounds(self) -> Ints:
         """The number of each shard's first sample, and then the number of samples."""

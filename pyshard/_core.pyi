@@ -1,7 +1,7 @@
 """The compiled core. Names and paths go in as bytes, and come out as str."""
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -32,6 +32,17 @@ class Segment:
     def shards(self) -> list[tuple[str, int, int, int]]:
         """Path, size, and the times of the last write and the last change."""
 
+def scan_source(
+    name: bytes,
+    size: int,
+    modified: int,
+    changed: int,
+    damage: str,
+    read: Callable[[int, int], Any],
+    /,
+) -> bytes:
+    """A segment with the entry of one shard, whose bytes `read` gives by begin and end."""
+
 class SeekFile:
     def __init__(self, path: bytes, /) -> None: ...
     def keys(self) -> list[int]: ...
@@ -45,6 +56,8 @@ class Index:
     ) -> None: ...
     def sizes(self) -> NDArray[np.uint64]:
         """Of each shard's plain tar."""
+    def stamp(self, shard: int, /) -> tuple[int, int, int, int]:
+        """Its size, its two times, and the hash of its table."""
     def seek_keys(self, published: bool, /) -> list[int]: ...
     def jpeg_bytes(self, shard: int, /) -> int: ...
     def starts(self) -> _Ints: ...
@@ -233,10 +246,36 @@ class Plan:
         self, index: Index, columns: Sequence[tuple[Sequence[bytes], Pipeline | None]], /
     ) -> None: ...
 
+class Stretch(Job):
+    def __init__(self, plan: Plan, samples: _Ints, indices: _Ints, pool: BufferPool, /) -> None:
+        """With no indices, each member is a piece of its own."""
+    def size(self) -> int: ...
+    def reads(self) -> int: ...
+    def remote_pieces(self) -> list[tuple[int, int, int, int]]:
+        """Piece, shard, begin and end, by first use."""
+    def needs(self, shard: int, begin: int, end: int, /) -> bool: ...
+    def fill(self, piece: int, buffer: Any, /) -> None: ...
+    def fail(self, piece: int, cause: bytes, missing: bool, /) -> None: ...
+    def copy_out(
+        self, sources: Sequence[Stretch], /
+    ) -> tuple[bytes, list[tuple[int, bytes, bool]]]:
+        """The arguments for `fill_all` and `fail` that make another stretch like this one."""
+    def fill_all(self, content: bytes, /) -> None: ...
+    def wait_for_all(self, timeout_ms: int, /) -> bool: ...
+
 class BatchJob(Job):
     def __init__(
-        self, plan: Plan, samples: _Ints, seeds: _Seeds, rows: _Ints, slots: tuple[Any, ...], /
+        self,
+        plan: Plan,
+        samples: _Ints,
+        seeds: _Seeds,
+        rows: _Ints,
+        slots: tuple[Any, ...],
+        stretches: Sequence[Stretch],
+        /,
     ) -> None: ...
+    def effort(self) -> tuple[float, float, int]:
+        """Its threads' seconds, those of them spent reading, and the slow reads."""
     def sample_with_bad_seek_table(self) -> int:
         """-1 if there is none."""
     def take_outcomes(self, column: int, /) -> list[Any]:

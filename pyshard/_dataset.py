@@ -3,7 +3,7 @@
 import copy
 import operator
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -14,11 +14,13 @@ from pyshard import _checks, _core, _split
 from pyshard._batch import Batch, ReplacementLog
 from pyshard._contents import Contents, Keys
 from pyshard._cpus import default_threads
-from pyshard._index.names import PathLike, Shards, resolve
+from pyshard._index.cache import PathLike, cache_folder
+from pyshard._index.names import Shards, resolve
 from pyshard._index.shard_index import ShardIndex
 from pyshard._memory import PooledMemory
 from pyshard._part import Part
 from pyshard._picks import picks_at
+from pyshard._remote.storage import Storage
 from pyshard._schema import Fields, Schema
 from pyshard._views import Ints, Picked, Whole
 from pyshard.transforms._step import Step
@@ -30,8 +32,8 @@ class ShardDataset(Dataset[Any]):
     The shards are indexed once, and the index is cached.
 
     Args:
-        shards: A path, folder, glob, brace pattern or ``a::b``; a list of these; a manifest written
-            by ``pyshard index``; or a JSON file that maps shard paths to sample counts.
+        shards: A path, URL, folder, glob, brace pattern or ``a::b``; a list of these; a manifest
+            written by ``pyshard index``; or a JSON file that maps shard paths to sample counts.
         fields: A dict gives dict samples, and a tuple gives tuples. Each entry is a field object,
             or extensions such as "jpg;png". None gives every member, and "__key__".
         transform: A Python callable over the whole decoded sample. Image transforms belong in the
@@ -42,6 +44,8 @@ class ShardDataset(Dataset[Any]):
             that works.
         cache_dir: Where the index is kept. By default $PYSHARD_CACHE_DIR, or the user's cache.
         num_threads: For indexing and decoding. By default, this process's share of the CPUs.
+        storage_options: Credentials, timeouts and caching for remote shards, and how far to read
+            ahead. docs/remote.md lists them.
     """
 
     def __init__(
@@ -55,6 +59,7 @@ class ShardDataset(Dataset[Any]):
         on_error: Literal["raise", "replace"] = "raise",
         cache_dir: PathLike | None = None,
         num_threads: int | None = None,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         if isinstance(transform, (list, tuple, Step)):
             raise TypeError(
@@ -68,7 +73,8 @@ class ShardDataset(Dataset[Any]):
         self._num_threads = _checks.thread_count(num_threads)
         schema = None if fields is None else Schema(fields)
 
-        index = ShardIndex(resolve(shards), cache_dir, self._num_threads)
+        storage = Storage(storage_options, cache_folder(cache_dir))
+        index = ShardIndex(resolve(shards, storage), storage, self._num_threads)
         index.report(salvage=on_bad_shard == "salvage", remedy='on_bad_shard="salvage"')
         schema = schema or Schema.of_members(index.native.field_counts())
         part = Part(index, schema, transform, on_missing == "drop", on_error == "replace")

@@ -7,13 +7,15 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from pyshard import _checks
 from pyshard._batch import Batch, ReplacementLog
+from pyshard._blocks import Blocks
 from pyshard._board import MOST_WORKERS, Board
 from pyshard._cpus import default_threads
 from pyshard._dataset import ShardDataset, require_native_access
+from pyshard._errors import warn
 from pyshard._memory import PooledMemory
 from pyshard._order import LAST_EPOCH, Order, Place
-from pyshard._picks import picks_from
 from pyshard._prefetch import Prefetcher
+from pyshard._read_ahead import ReadAhead
 
 
 class _Cursor(NamedTuple):
@@ -37,7 +39,7 @@ class IterableShardDataset(IterableDataset[Any]):
         dataset: ShardDataset,
         batch_size: int,
         *,
-        shuffle: bool = False,
+        shuffle: bool | Blocks = False,
         seed: int = 0,
         drop_last: bool = False,
         samples_per_epoch: int | None = None,
@@ -55,7 +57,7 @@ class IterableShardDataset(IterableDataset[Any]):
         self._prefetch_batches = _checks.integer("prefetch_batches", prefetch_batches, 1)
         self._memory = PooledMemory(most_kept=self._prefetch_batches + 2)
         self._log = ReplacementLog()
-        self._board = Board()
+        self._board = self._order.notes = Board()
         self._cursor: _Cursor | None = None  # Of the pass under way in this process.
         self._loaded: _Cursor | None = None  # A worker's own state.
 
@@ -167,12 +169,17 @@ class IterableShardDataset(IterableDataset[Any]):
     ) -> Iterator[Any]:
         self._order.warn_if_empty()
         self._order.warn_if_split_again("IterableShardDataset")
+        if workers > 1 and start.turn == 0 and self._order.blocks is not None:
+            warn(
+                f"each of {workers} workers needs only some samples of each run of Blocks, so "
+                "reads are small; pyshard.Loader(num_workers=...) reads once for all its workers"
+            )
         self._cursor = start
         share, size = self._order.share(start.place), self.batch_size
         steps = range(start.turn, share.steps, workers)
         prefetcher = Prefetcher(
             self._dataset._contents,
-            (picks_from(share, step * size, size) for step in steps),
+            ReadAhead(self._dataset._contents, self._order, share, steps),
             self._memory,
             _finish,
             threads=self._num_threads or default_threads(),

@@ -9,15 +9,16 @@ from typing import Any
 import torch
 from torch.utils.data import get_worker_info
 
-from pyshard import _checks
+from pyshard import _checks, _core
 from pyshard._batch import Batch, ReplacementLog
+from pyshard._blocks import Blocks
 from pyshard._cpus import default_threads
 from pyshard._dataset import ShardDataset, require_native_access
 from pyshard._errors import warn
 from pyshard._memory import PinnedMemory, PooledMemory
 from pyshard._order import Order
-from pyshard._picks import Picks, picks_from
 from pyshard._prefetch import Prefetcher
+from pyshard._read_ahead import ReadAhead
 from pyshard._sampler import LoaderSampler, ShardSampler
 from pyshard._workers import Workers
 
@@ -30,7 +31,7 @@ class Loader:
     Args:
         dataset: What to load.
         batch_size: On each rank.
-        shuffle: Permute the whole dataset, anew in each epoch.
+        shuffle: Permute the whole dataset, anew in each epoch. `Blocks` is for network storage.
         seed: Decides the order and the native augmentation. The same on every rank.
         drop_last: Leave out the tail that does not fill a batch on every rank. Otherwise the epoch
             is padded to a multiple of the world size.
@@ -53,7 +54,7 @@ class Loader:
         dataset: ShardDataset,
         batch_size: int,
         *,
-        shuffle: bool = False,
+        shuffle: bool | Blocks = False,
         seed: int = 0,
         drop_last: bool = False,
         samples_per_epoch: int | None = None,
@@ -141,7 +142,14 @@ class Loader:
             warn("pin_memory=True has no effect, because CUDA is not available")
         return available
 
-    def _start(self, requests: Iterator[Picks]) -> Prefetcher | Workers:
+    def _start(self, share: _core.Share) -> Prefetcher | Workers:
+        requests = ReadAhead(
+            self._dataset._contents,
+            self._order,
+            share,
+            range(share.steps),
+            for_workers=self._num_workers > 0,
+        )
         source: Prefetcher | Workers
         if self._num_workers:
             source = Workers(
@@ -223,8 +231,5 @@ class _Pass(Iterator[Any]):
         loader._order.warn_if_empty()
         self._pass = loader._sampler._epochs.begin()
         self._resumed = self._pass.place.position > 0
-        share = self._share = loader._order.share(self._pass.place)
-        size = loader.batch_size
-        self._source = loader._start(
-            picks_from(share, first, size) for first in range(0, share.samples, size)
-        )
+        self._share = loader._order.share(self._pass.place)
+        self._source = loader._start(self._share)

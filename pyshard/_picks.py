@@ -1,7 +1,7 @@
 """Requests for samples."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from pyshard import _core
+from pyshard._stretch import Parcel, Stretch
 from pyshard._views import Ints
 
 
@@ -17,6 +18,7 @@ class Picks(NamedTuple):
     seeds: NDArray[np.uint64]  # Of each sample's augmentation.
     valid: NDArray[np.bool_]
     from_order: bool = True  # Whether the seeds come from positions in an epoch.
+    ahead: Mapping[int, list[Stretch] | Parcel] | None = None  # What was read ahead, by part.
 
     def seed_generators(self) -> None:
         """Make Python transforms reproducible too. Only for a process that does nothing else."""

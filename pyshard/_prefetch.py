@@ -7,16 +7,16 @@ import queue
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 from pyshard import _core
-from pyshard._batch import Batch
+from pyshard._batch import Batch, Effort
 from pyshard._contents import Contents
 from pyshard._errors import CancelledError, ShardError
 from pyshard._memory import Memory
-from pyshard._picks import Picks
+from pyshard._read_ahead import ReadAhead
 
 
 class Made(NamedTuple):
@@ -25,6 +25,7 @@ class Made(NamedTuple):
     value: Any
     replaced: list[ShardError]
     error: BaseException | None = None
+    effort: Effort = Effort()
 
 
 Finish = Callable[[Batch], Any]
@@ -32,7 +33,7 @@ Finish = Callable[[Batch], Any]
 
 def make(batch: Batch, finish: Finish) -> Made:
     try:
-        return Made(finish(batch), batch.replaced)
+        return Made(finish(batch), batch.replaced, effort=batch.effort())
     except Exception as error:
         return Made(None, [], error)
 
@@ -47,7 +48,7 @@ class Prefetcher:
     def __init__(
         self,
         contents: Contents,
-        requests: Iterator[Picks],
+        requests: ReadAhead,
         memory: Memory,
         finish: Finish,
         *,
@@ -86,6 +87,7 @@ class Prefetcher:
         self._check_open()
         pending.popleft()
         del batch, future
+        self._requests.observe(made.effort)
         self._request_more()
         return made
 
@@ -97,6 +99,7 @@ class Prefetcher:
         for batch, _ in list(self._pending):
             batch.cancel()
         self._tasks.put(None)
+        self._requests.close()
         self._pool.close()
         if self._thread is not None and self._thread is not threading.current_thread():
             self._thread.join(patience_seconds)
@@ -113,9 +116,9 @@ class Prefetcher:
 
     def _request_more(self) -> None:
         while not self._closed and len(self._pending) < self._depth:
-            if (picks := next(self._requests, None)) is None:
-                return
             try:
+                if (picks := next(self._requests, None)) is None:
+                    return
                 batch = Batch(self._contents, picks, self._memory, self._pool, self._threads)
             except BaseException:
                 self.close()  # Going on would leave a batch out.

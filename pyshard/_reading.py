@@ -14,6 +14,7 @@ from pyshard._image import Image
 from pyshard._memory import Memory
 from pyshard._part import Part, SlotShape
 from pyshard._picks import Picks
+from pyshard._stretch import Parcel, Stretch, on_demand
 from pyshard._views import Ints
 
 IN_SLOT = object()
@@ -61,7 +62,13 @@ class Reading:
     """Reads `samples` of one part into `rows` of a batch's columns."""
 
     def __init__(
-        self, part: Part, samples: Ints, rows: Ints, picks: Picks, columns: list[Column]
+        self,
+        part: Part,
+        samples: Ints,
+        rows: Ints,
+        picks: Picks,
+        columns: list[Column],
+        ahead: list[Stretch] | Parcel | None,
     ) -> None:
         self.part = part
         self.samples = samples
@@ -73,7 +80,17 @@ class Reading:
         self._geometry: dict[Any, dict[int, list[tuple[int, ...]]]] = {}  # Of images from Pillow.
         self._cancelled = False
         slots = tuple(column.slot_bytes for column in columns)
-        self.job = _core.BatchJob(part.plan, samples, self._seeds, rows, slots)
+        if isinstance(ahead, Parcel):
+            ahead = [ahead.unpack(part, samples)]
+        self._stretches = ahead or ([on_demand(part, samples)] if part.index.is_remote else [])
+        natives = [stretch.native for stretch in self._stretches]
+        self.job = _core.BatchJob(part.plan, samples, self._seeds, rows, slots, natives)
+
+    def work(self) -> None:
+        """Do the native job on this thread. Python handles signals until its bytes are there."""
+        for stretch in self._stretches:
+            stretch.wait()
+        self.job.work()
 
     def cancel(self) -> None:
         self._cancelled = True

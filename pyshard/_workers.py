@@ -16,6 +16,7 @@ from pyshard._errors import CancelledError, describe
 from pyshard._memory import Memory, PinnedMemory
 from pyshard._picks import Picks
 from pyshard._prefetch import Finish, Made, make
+from pyshard._read_ahead import ReadAhead
 
 
 class Workers:
@@ -24,7 +25,7 @@ class Workers:
     def __init__(
         self,
         contents: Contents,
-        requests: Iterator[Picks],
+        requests: ReadAhead,
         finish: Finish,
         *,
         workers: int,
@@ -42,17 +43,20 @@ class Workers:
             prefetch_factor=depth,
             generator=torch.Generator(),  # Or it would take a draw from the global one.
         )
+        self._requests = requests
         self._parcels: Iterator[_Parcel] | None = iter(loader)
 
     def take(self) -> Made:
         if self._parcels is None:
             raise CancelledError("the loader was closed; call iter() again")
         parcel = next(self._parcels)
+        self._requests.observe(parcel.made.effort)
         if parcel.made.error is not None:
             parcel.made.error.__cause__ = _WorkerTraceback(parcel.trace)
         return parcel.made
 
     def close(self) -> None:
+        self._requests.close()
         self._parcels = None
 
 

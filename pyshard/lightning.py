@@ -8,9 +8,11 @@ from importlib import metadata, util
 from typing import TYPE_CHECKING, Any, Literal
 
 from pyshard import _checks, _split
+from pyshard._blocks import Blocks
 from pyshard._dataset import ShardDataset
 from pyshard._errors import warn
-from pyshard._index.names import PathLike, Shards
+from pyshard._index.cache import PathLike
+from pyshard._index.names import Shards
 from pyshard._loader import CollateFn, Loader
 from pyshard._schema import KEY, Fields
 
@@ -86,7 +88,8 @@ class ShardDataModule(_DataModule):
         on_bad_shard: Literal["raise", "salvage"] = "raise",
         on_error: Literal["raise", "replace"] = "raise",
         cache_dir: PathLike | None = None,
-        shuffle: bool = True,
+        storage_options: Mapping[str, Any] | None = None,
+        shuffle: bool | Blocks = True,
         seed: int = 0,
         drop_last: bool = False,
         samples_per_epoch: int | None = None,
@@ -112,6 +115,7 @@ class ShardDataModule(_DataModule):
             "on_bad_shard": on_bad_shard,
             "on_error": on_error,
             "cache_dir": cache_dir,
+            "storage_options": storage_options,
             "num_threads": num_threads,
         }
         self._train_options: dict[str, Any] = {

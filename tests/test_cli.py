@@ -10,6 +10,7 @@ import pytest
 
 from pyshard import ShardDataset, ShardError, _core
 from pyshard._cli import main
+from pyshard._index.catalog import Catalog
 from shards import encode, numbered_shards, picture, run, tar_bytes, write_tar
 
 
@@ -156,3 +157,37 @@ def test_check_lists_everything_that_is_bad(tmp_path, capsys):
 
     assert main(["check", shards, "--quiet"]) == 1
     assert "0.tar: sample '39': member 'cls': a label must be" in capsys.readouterr().out
+
+
+def test_an_interrupted_run_goes_on_where_it_stopped(data, monkeypatch):
+    scanned, scan = [], _core.ScanJob
+    monkeypatch.setattr(_core, "ScanJob", lambda paths: scanned.append(len(paths)) or scan(paths))
+    with monkeypatch.context() as patch:
+        add = Catalog.add
+
+        def add_and_stop(*arguments):
+            add(*arguments)
+            raise KeyboardInterrupt
+
+        patch.setattr(Catalog, "add", add_and_stop)
+        assert main(["index", "data"]) == 130
+    scanned.clear()
+    assert main(["index", "data"]) == 0
+    assert scanned == [4]
+
+
+@pytest.mark.parametrize(
+    ("first", "other"),
+    [
+        ({"TORCHELASTIC_RUN_ID": "a", "RANK": "0"}, {"RANK": "1"}),
+        ({"SLURM_ARRAY_TASK_MIN": "3", "SLURM_ARRAY_TASK_ID": "3"}, {"SLURM_ARRAY_TASK_ID": "4"}),
+    ],
+)
+def test_the_first_task_of_a_job_writes_the_results(data, monkeypatch, first, other):
+    for environment in ({**first, **other}, first):
+        assert not (data / "index").exists()
+        for name, value in environment.items():
+            monkeypatch.setenv(name, value)
+        assert main(["index", "data", "--out", "data/index"]) == 0
+        monkeypatch.setattr(_core, "ScanJob", None)  # The other task's work counts.
+    assert labels("data/index") == list(range(22))

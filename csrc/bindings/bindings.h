@@ -27,6 +27,8 @@ Array<T> to_array(const std::vector<T>& values) {
 py::str to_text(std::string_view bytes);
 py::str to_path(std::string_view bytes);
 
+// Throws std::invalid_argument unless the buffer is plain bytes. It needs no GIL.
+std::string_view contiguous_bytes(const py::buffer_info& view);
 // The memory of a C-contiguous array of bytes. The caller keeps the array alive.
 std::span<uint8_t> writable_bytes(const py::handle& array);
 
@@ -40,5 +42,6 @@ void bind_image(py::module_& module);
 void bind_index(py::module_& module);
 void bind_order(py::module_& module);
 void bind_steps(py::module_& module);
+void bind_stretch(py::module_& module);
 
 }  // namespace pyshard::bindings

@@ -1,8 +1,6 @@
 #include <chrono>
 
-#include "base/fork.h"
-#include "bindings/bindings.h"
-#include "bindings/gil.h"
+#include "bindings/jobs.h"
 #include "engine/batch_job.h"
 #include "engine/buffer_pool.h"
 #include "engine/scan_job.h"
@@ -14,47 +12,6 @@ namespace {
 
 using namespace engine;
 using namespace std::chrono_literals;
-
-// Keeps an object of the parent process from ever being destroyed. See Note [Fork].
-template <typename T>
-void abandon(T object) {
-  [[maybe_unused]] const T* leaked = new T(std::move(object));
-}  // NOLINT(clang-analyzer-cplusplus.NewDeleteLeaks)
-
-// Python's hold on a job, and on the memory that the job writes. See Note [Buffer lifetime].
-class JobHandle {
- public:
-  explicit JobHandle(std::shared_ptr<Job> job, py::object memory = py::none())
-      : job_(std::move(job)), memory_(std::move(memory)) {}
-  JobHandle(const JobHandle&) = delete;
-  JobHandle& operator=(const JobHandle&) = delete;
-
-  virtual ~JobHandle() {
-    if (origin_.inherited()) {
-      abandon(std::move(job_));
-      return;
-    }
-    job_->cancel();
-    if (job_->wait(0ms)) return;
-    const WithoutGil released;
-    while (!job_->wait(1s)) continue;
-  }
-
-  const std::shared_ptr<Job>& job() const {
-    if (origin_.inherited()) throw std::runtime_error("this job belongs to the parent process");
-    return job_;
-  }
-
-  template <typename T>
-  T& as() const {
-    return static_cast<T&>(*job());
-  }
-
- private:
-  Origin origin_;
-  std::shared_ptr<Job> job_;
-  py::object memory_;
-};
 
 struct ScanHandle final : JobHandle {
   using JobHandle::JobHandle;
@@ -108,7 +65,7 @@ std::shared_ptr<Plan> make_plan(std::shared_ptr<index::Index> index,
 
 std::unique_ptr<BatchHandle> make_batch(std::shared_ptr<Plan> plan, const Array<int64_t>& samples,
                                         const Array<uint64_t>& seeds, const Array<int64_t>& rows,
-                                        const py::tuple& slots) {
+                                        const py::tuple& slots, const py::sequence& stretches) {
   std::vector<Request> requests;
   requests.reserve(samples.size());
   for (py::ssize_t i = 0; i < samples.size(); ++i) {
@@ -120,7 +77,9 @@ std::unique_ptr<BatchHandle> make_batch(std::shared_ptr<Plan> plan, const Array<
     for (const py::handle view : column.cast<py::tuple>()) views.push_back(writable_bytes(view));
   }
   return std::make_unique<BatchHandle>(
-      std::make_shared<BatchJob>(std::move(plan), std::move(requests), std::move(spans)), slots);
+      std::make_shared<BatchJob>(std::move(plan), std::move(requests), std::move(spans),
+                                 stretches_of(stretches)),
+      slots);
 }
 
 // Lists, by request, what `convert` makes of each cell of a column.
@@ -183,6 +142,11 @@ void bind_jobs(py::module_& module) {
       .def(py::init(&make_batch))
       .def("sample_with_bad_seek_table",
            [](const BatchHandle& self) { return self.as<BatchJob>().sample_with_bad_seek_table(); })
+      .def("effort",
+           [](const BatchHandle& self) {
+             const Effort effort = self.as<BatchJob>().effort();
+             return py::make_tuple(effort.seconds, effort.reading_seconds, effort.slow_reads);
+           })
       .def("take_outcomes", over_cells(take_outcome))
       .def("sources", over_cells([](const Cell& cell, const Column&) { return cell.source; }))
       .def("geometry",
@@ -193,6 +157,7 @@ void bind_jobs(py::module_& module) {
 
 void bind_engine(py::module_& module) {
   bind_jobs(module);
+  bind_stretch(module);
   py::class_<PoolHandle>(module, "ThreadPool")
       .def(py::init<int>())
       .def("submit", &PoolHandle::submit)

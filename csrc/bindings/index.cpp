@@ -57,6 +57,45 @@ Array<uint64_t> sizes(const Index& index) {
   return to_array(bytes);
 }
 
+// A remote shard, through a Python function of begin and end.
+class PythonSource final : public io::Source {
+ public:
+  PythonSource(const py::function& read, uint64_t size) : read_(read), size_(size) {}
+
+  uint64_t size() const override { return size_; }
+  void read(uint64_t offset, std::span<char> out) const override {
+    const py::buffer_info view = py::buffer(read_(offset, offset + out.size())).request();
+    const std::string_view bytes = contiguous_bytes(view);
+    if (bytes.size() != out.size()) throw py::value_error("a read gave the wrong size");
+    std::ranges::copy(bytes, out.begin());
+  }
+
+ private:
+  const py::function& read_;
+  uint64_t size_;
+};
+
+// Returns a segment with the shard's entry. It holds the GIL, which `read` mostly waits without.
+py::bytes scan_source(const std::string& name, uint64_t size, int64_t modified, int64_t changed,
+                      const std::string& damage, const py::function& read) {
+  tar::ScanControl control;
+  tar::Listing listing = tar::list_members(PythonSource(read, size), control);
+  return without_gil([&] {
+    auto [summary, table] = index::encode_entry(tar::group_samples(std::move(listing)));
+    summary.path = name;
+    summary.stamp = {size, modified, changed};
+    if (!damage.empty()) summary.damage = damage;
+    const index::EntryView entry{std::move(summary), table};
+    return index::encode_segment({&entry, 1});
+  });
+}
+
+py::tuple stamp_of(const Index& index, size_t shard) {
+  const index::Summary& summary = index.summary(shard);
+  return py::make_tuple(summary.stamp.size, summary.stamp.modified, summary.stamp.changed,
+                        summary.table_hash);
+}
+
 py::list complaints(const Index& index) {
   py::list found;
   for (size_t shard = 0; shard < index.shard_count(); ++shard) {
@@ -125,6 +164,8 @@ void bind_index(py::module_& module) {
   module.attr("INDEX_VERSION") = index::kFormatVersion;
   module.def("hash_bytes", [](const py::bytes& bytes) { return hash_bytes(bytes); });
 
+  module.def("scan_source", scan_source);
+
   py::class_<Segment, std::shared_ptr<Segment>>(module, "Segment")
       .def_static("open",
                   [](const std::string& path, bool disposable) {
@@ -138,6 +179,7 @@ void bind_index(py::module_& module) {
       .def(py::init(&make_index))
       .def("starts", [](const Index& index) { return to_array(index.starts()); })
       .def("sizes", sizes)
+      .def("stamp", stamp_of)
       .def("encode", encode)
       .def("complaints", complaints)
       .def("fingerprint", index::fingerprint)

@@ -43,6 +43,13 @@ py::str to_path(std::string_view bytes) {
   return steal_text(PyUnicode_DecodeFSDefaultAndSize(bytes.data(), py::ssize_t_cast(bytes.size())));
 }
 
+std::string_view contiguous_bytes(const py::buffer_info& view) {
+  if (view.ndim != 1 || view.itemsize != 1 || view.strides[0] != 1) {
+    throw std::invalid_argument("expected contiguous bytes");
+  }
+  return {static_cast<const char*>(view.ptr), static_cast<size_t>(view.size)};
+}
+
 std::span<uint8_t> writable_bytes(const py::handle& array) {
   if (!py::isinstance<Array<uint8_t>>(array)) throw py::type_error("expected contiguous bytes");
   auto bytes = py::reinterpret_borrow<Array<uint8_t>>(array);

@@ -6,15 +6,24 @@
 #include "base/error.h"
 #include "base/limits.h"
 #include "engine/member_reader.h"
+#include "tar/header.h"
 
 namespace pyshard::engine {
+namespace {
+
+int64_t now() {
+  return std::chrono::steady_clock::now().time_since_epoch() / std::chrono::nanoseconds(1);
+}
+
+}  // namespace
 
 BatchJob::BatchJob(std::shared_ptr<const Plan> plan, std::vector<Request> requests,
-                   std::vector<Slots> slots)
+                   std::vector<Slots> slots, Stretches stretches)
     : Job(requests.size()),
       plan_(std::move(plan)),
       requests_(std::move(requests)),
       slots_(std::move(slots)),
+      stretches_(std::move(stretches)),
       cells_(slots_.size()) {
   if (slots_.size() != plan_->columns.size()) throw std::invalid_argument("one slot per column");
   for (size_t column = 0; column < slots_.size(); ++column) {
@@ -33,12 +42,23 @@ BatchJob::BatchJob(std::shared_ptr<const Plan> plan, std::vector<Request> reques
   }
 }
 
+void BatchJob::cancel() {
+  cancelled_ = true;
+  Job::cancel();
+}
+
+Effort BatchJob::effort() const {
+  return {1e-9 * static_cast<double>(nanoseconds_),
+          1e-9 * static_cast<double>(reading_nanoseconds_), slow_reads_};
+}
+
 std::span<Cell> BatchJob::cells(size_t column) {
   check();
   return cells_.at(column);
 }
 
 void BatchJob::run(size_t task) {
+  const int64_t start = now();
   const auto sample = plan_->index->locate(requests_[task].sample);
   const auto fail = [&](const char* cause, int code) {
     throw IoError(plan_->index->shard(sample.shard).name, cause, code,
@@ -46,6 +66,7 @@ void BatchJob::run(size_t task) {
   };
   try {
     read_sample(task, sample);
+    nanoseconds_ += now() - start;
   } catch (const IoError& error) {
     fail(error.what(), error.code);
   } catch (const DataError& error) {  // The index's: a sample's own are kept in its cells.
@@ -54,17 +75,12 @@ void BatchJob::run(size_t task) {
 }
 
 void BatchJob::read_sample(size_t task, const index::Index::Located& sample) {
-  const index::Index& index = *plan_->index;
-  const auto members = sample.record.extents(index.summary(sample.shard).stamp.size);
   std::vector<size_t> columns;
   std::vector<tar::Extent> extents;
   std::vector<std::string_view> seek_tables;
-  for (size_t column = 0; column < cells_.size(); ++column) {
-    const auto match = index::match(*sample.record.layout, plan_->columns[column].sources);
-    if (!match) continue;
+  for (const auto& [column, match, extent] : plan_->members_of(sample)) {
     Cell& cell = cells_[column][task];
-    cell.source = match->source;
-    const tar::Extent& extent = members[match->member];
+    cell.source = match.source;
     if (extent.size > limits::kMemberBytes) {
       cell.error = "it has " + std::to_string(extent.size) +
                    " bytes, over the member size limit of " + std::to_string(limits::kMemberBytes);
@@ -73,13 +89,34 @@ void BatchJob::read_sample(size_t task, const index::Index::Located& sample) {
     columns.push_back(column);
     extents.push_back(extent);
     const bool decodes = plan_->columns[column].pipeline && image::fast_jpeg_enabled();
-    seek_tables.push_back(decodes ? seek_table(task, sample, match->member) : std::string_view());
+    seek_tables.push_back(decodes ? seek_table(task, sample, match.member) : std::string_view());
   }
 
   thread_local Buffer buffer;
-  const auto bytes = read_members(index, sample.shard, extents, buffer);
+  const auto bytes = fetch(sample.shard, extents, buffer);
   for (size_t i = 0; i < columns.size(); ++i) fill(task, columns[i], bytes[i], seek_tables[i]);
   buffer.trim();
+}
+
+std::vector<std::string_view> BatchJob::fetch(size_t shard, std::span<const tar::Extent> extents,
+                                              Buffer& buffer) {
+  const index::Index& index = *plan_->index;
+  const int64_t start = now();
+  std::vector<std::string_view> members;
+  if (stretches_.empty()) members = read_members(index, shard, extents, buffer);
+  for (const tar::Extent& extent : extents.subspan(members.size())) {
+    const uint64_t begin = extent.offset - tar::kBlockBytes;
+    const auto bytes = wait_for(stretches_, shard, begin, extent.offset + extent.size, cancelled_);
+    members.push_back(checked_member(index, shard, extent, bytes));
+  }
+  const int64_t taken = now() - start;
+  reading_nanoseconds_ += taken;
+
+  // The page cache needs less than this to open a file, and to copy each byte.
+  int64_t warm_nanoseconds = 50'000;
+  for (const std::string_view member : members) warm_nanoseconds += std::ssize(member) / 2;
+  if (taken > warm_nanoseconds) ++slow_reads_;
+  return members;
 }
 
 std::string_view BatchJob::seek_table(size_t task, const index::Index::Located& sample,

@@ -9,21 +9,10 @@
 #include <vector>
 
 #include "engine/job.h"
-#include "image/pipeline.h"
-#include "index/index.h"
+#include "engine/plan.h"
+#include "engine/stretch.h"
 
 namespace pyshard::engine {
-
-struct Column {
-  index::Sources sources;
-  std::shared_ptr<const image::Pipeline> pipeline;  // Null for members that are only read.
-};
-
-// What to take from each sample of an index. Immutable.
-struct Plan {
-  std::shared_ptr<const index::Index> index;
-  std::vector<Column> columns;
-};
 
 struct Request {
   int64_t sample;
@@ -42,6 +31,13 @@ struct Cell {
   std::optional<std::string> error;
 };
 
+// Summed over a job's threads.
+struct Effort {
+  double seconds;
+  double reading_seconds;  // With waiting for what is read ahead.
+  int64_t slow_reads;      // The samples that took longer to read than from the page cache.
+};
+
 // A bad sample is an `error` in its cell; a shard that cannot be read fails the job.
 //
 // Note [Buffer lifetime]
@@ -49,26 +45,37 @@ struct Cell {
 // after cancelling it. The job itself may live longer, in a pool's queue, but writes no more.
 class BatchJob final : public Job {
  public:
+  // With `stretches`, all members come from those. Without, it reads them itself.
   BatchJob(std::shared_ptr<const Plan> plan, std::vector<Request> requests,
-           std::vector<Slots> slots);
+           std::vector<Slots> slots, Stretches stretches = {});
+
+  void cancel() override;
 
   const Plan& plan() const { return *plan_; }
   // After `wait`: one for each request.
   std::span<Cell> cells(size_t column);
   // After `wait`: a sample whose seek table was damaged or made for other bytes, or -1.
   int64_t sample_with_bad_seek_table() const { return bad_seek_table_; }
+  Effort effort() const;
 
  private:
   void run(size_t task) override;
   void read_sample(size_t task, const index::Index::Located& sample);
+  std::vector<std::string_view> fetch(size_t shard, std::span<const tar::Extent> extents,
+                                      Buffer& buffer);
   std::string_view seek_table(size_t task, const index::Index::Located& sample, size_t member);
   void fill(size_t task, size_t column, std::string_view member, std::string_view seek_table);
 
   std::shared_ptr<const Plan> plan_;
   std::vector<Request> requests_;
   std::vector<Slots> slots_;
+  Stretches stretches_;
   std::vector<std::vector<Cell>> cells_;  // By column, then by request.
   std::atomic<int64_t> bad_seek_table_ = -1;
+  std::atomic<bool> cancelled_ = false;
+  std::atomic<int64_t> nanoseconds_ = 0;
+  std::atomic<int64_t> reading_nanoseconds_ = 0;
+  std::atomic<int64_t> slow_reads_ = 0;
 };
 
 }  // namespace pyshard::engine

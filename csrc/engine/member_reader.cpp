@@ -14,14 +14,7 @@ namespace {
 
 using tar::kBlockBytes;
 
-constexpr uint64_t kLargestGap = 16384;
 constexpr int kRetries = 4;
-
-struct Read {
-  uint64_t begin;
-  uint64_t end;
-  size_t place;  // In the buffer.
-};
 
 // Failures that a network file system, or a process short of descriptors, can recover from.
 bool is_transient(int code) {
@@ -35,7 +28,7 @@ bool is_transient(int code) {
                 "index was published, run `pyshard index` again");
 }
 
-void perform(const index::Index& index, size_t shard, std::span<const Read> reads, char* buffer) {
+void perform(const index::Index& index, size_t shard, std::span<const Range> reads, char* buffer) {
   const std::string& path = index.shard(shard).path;
   const auto file = index.files().get(shard, path);
   for (const auto& [begin, end, place] : reads) file->read(begin, {buffer + place, end - begin});
@@ -48,6 +41,27 @@ void perform(const index::Index& index, size_t shard, std::span<const Read> read
 
 }  // namespace
 
+void read_ranges(const index::Index& index, size_t shard, std::span<const Range> ranges,
+                 char* buffer) {
+  for (int attempt = 0;; ++attempt) {
+    try {
+      return perform(index, shard, ranges, buffer);
+    } catch (const IoError& error) {
+      if (attempt == kRetries || !is_transient(error.code)) throw;
+      index.files().close();
+      std::this_thread::sleep_for(std::chrono::milliseconds(50 << attempt));
+    }
+  }
+}
+
+std::string_view checked_member(const index::Index& index, size_t shard, const tar::Extent& extent,
+                                std::string_view with_header) {
+  if (tar::header_tag(with_header.substr(0, kBlockBytes)) != extent.tag) {
+    throw_changed(index.shard(shard).name);
+  }
+  return with_header.substr(kBlockBytes);
+}
+
 std::vector<std::string_view> read_members(const index::Index& index, size_t shard,
                                            std::span<const tar::Extent> extents, Buffer& buffer) {
   if (extents.empty()) return {};
@@ -55,8 +69,7 @@ std::vector<std::string_view> read_members(const index::Index& index, size_t sha
   std::iota(by_offset.begin(), by_offset.end(), 0);
   std::ranges::sort(by_offset, {}, [&](size_t i) { return extents[i].offset; });
 
-  // Each member is read with the header before it, which shows that it is still in its place.
-  std::vector<Read> reads;
+  std::vector<Range> reads;
   std::vector<size_t> places(extents.size());
   size_t total = 0;
   for (const size_t i : by_offset) {
@@ -64,31 +77,19 @@ std::vector<std::string_view> read_members(const index::Index& index, size_t sha
     if (reads.empty() || begin > reads.back().end + kLargestGap) {
       reads.push_back({begin, begin, total});
     }
-    Read& read = reads.back();
+    Range& read = reads.back();
     read.end = std::max(read.end, extents[i].offset + extents[i].size);
     places[i] = read.place + (begin - read.begin);
-    total = read.place + (read.end - read.begin);
+    total = read.end_place();
   }
 
   char* data = buffer.reserve_chars(total);
-  for (int attempt = 0;; ++attempt) {
-    try {
-      perform(index, shard, reads, data);
-      break;
-    } catch (const IoError& error) {
-      if (attempt == kRetries || !is_transient(error.code)) throw;
-      index.files().close();
-      std::this_thread::sleep_for(std::chrono::milliseconds(50 << attempt));
-    }
-  }
-
+  read_ranges(index, shard, reads, data);
   std::vector<std::string_view> members;
   members.reserve(extents.size());
   for (size_t i = 0; i < extents.size(); ++i) {
-    if (tar::header_tag({data + places[i], kBlockBytes}) != extents[i].tag) {
-      throw_changed(index.shard(shard).path);
-    }
-    members.emplace_back(data + places[i] + kBlockBytes, extents[i].size);
+    const std::string_view with_header(data + places[i], kBlockBytes + extents[i].size);
+    members.push_back(checked_member(index, shard, extents[i], with_header));
   }
   return members;
 }

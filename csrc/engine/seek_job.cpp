@@ -5,6 +5,7 @@
 #include "base/limits.h"
 #include "engine/member_reader.h"
 #include "image/codecs/decoder.h"
+#include "image/jpeg/seek_table.h"
 
 namespace pyshard::engine {
 namespace {
@@ -53,7 +54,11 @@ void SeekJob::run(size_t sample) {
 
 std::string SeekJob::section() const {
   check();
-  return index::encode_seek_section(tables_);
+  // Each sample takes an offset, so a few JPEGs among many other samples are not worth theirs.
+  std::string section = index::encode_seek_section(tables_);
+  return section.size() * 100 <= bytes_done_ * image::jpeg::SeekTable::kPercentOfJpeg
+             ? section
+             : std::string();
 }
 
 uint64_t jpeg_bytes(const index::Index& index, size_t shard) {

@@ -68,6 +68,9 @@ std::string_view Index::table(size_t shard) const {
 
 std::string Index::rebuild_table(size_t shard) const {
   shards_[shard].segment->discard();
+  if (shards_[shard].is_remote()) {
+    throw IoError(shards_[shard].name, "its index is damaged; open the dataset again");
+  }
   tar::ScanControl control;
   Entry fresh = scan_shard(shards_[shard].path, control);
   if (fresh.summary.table_hash != summary(shard).table_hash) {
@@ -84,9 +87,21 @@ Record Index::record(size_t shard, uint64_t sample_in_shard) const {
   }
 }
 
-Index::Located Index::locate(int64_t sample) const {
+size_t Index::shard_of(int64_t sample) const {
   if (sample < 0 || sample >= size()) throw std::out_of_range("no such sample");
-  const size_t shard = std::ranges::upper_bound(starts_, sample) - starts_.begin() - 1;
+  return std::ranges::upper_bound(starts_, sample) - starts_.begin() - 1;
+}
+
+void Index::will_locate(std::span<const int64_t> samples) const {
+  for (const int64_t sample : samples) {
+    const size_t shard = shard_of(sample);
+    TableState& state = tables_[shard];
+    if (!state.checked && !state.announced.exchange(true)) io::will_need(entry(shard).table);
+  }
+}
+
+Index::Located Index::locate(int64_t sample) const {
+  const size_t shard = shard_of(sample);
   const uint64_t in_shard = sample - starts_[shard];
   return {shard, in_shard, record(shard, in_shard)};
 }

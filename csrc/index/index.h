@@ -20,6 +20,8 @@ struct ShardRef {
   size_t entry;
   std::string name;  // For messages.
   std::string path;  // The tar to read; not `name` if that had to be unpacked.
+
+  bool is_remote() const { return path.empty(); }
 };
 
 // The fields that can supply a value, the most wanted first.
@@ -64,9 +66,12 @@ class Index {
   std::string_view table(size_t shard) const;
   Record record(size_t shard, uint64_t sample_in_shard) const;
   Located locate(int64_t sample) const;
+  // Has the system read these samples' tables all at once, where they have not been used yet.
+  void will_locate(std::span<const int64_t> samples) const;
 
  private:
   struct TableState {
+    std::atomic<bool> announced = false;
     std::atomic<bool> checked = false;
     std::atomic<const std::string*> rebuilt = nullptr;  // Owned.
   };
@@ -74,6 +79,7 @@ class Index {
   const EntryView& entry(size_t number) const {
     return shard(number).segment->entries().at(shard(number).entry);
   }
+  size_t shard_of(int64_t sample) const;
   void attach(const SeekFiles& seek_files);
   std::string rebuild_table(size_t shard) const;
 

@@ -81,4 +81,9 @@ Mapping::~Mapping() {
   if (size_ > 0) munmap(address_, size_);
 }
 
+void will_need(std::string_view bytes) {
+  const size_t into_page = reinterpret_cast<uintptr_t>(bytes.data()) % sysconf(_SC_PAGESIZE);
+  madvise(const_cast<char*>(bytes.data()) - into_page, bytes.size() + into_page, MADV_WILLNEED);
+}
+
 }  // namespace pyshard::io

@@ -54,4 +54,7 @@ class Mapping {
   size_t size_ = 0;
 };
 
+// Asks the system to start reading mapped bytes. It is only a hint.
+void will_need(std::string_view bytes);
+
 }  // namespace pyshard::io

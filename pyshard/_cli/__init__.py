@@ -1,6 +1,8 @@
 """The `pyshard` command."""
 
 import argparse
+import contextlib
+import json
 import sys
 import warnings
 from collections.abc import Sequence
@@ -8,6 +10,11 @@ from collections.abc import Sequence
 from pyshard import _core
 from pyshard._cli import check, index
 from pyshard._errors import ShardError
+from pyshard._index.cache import cache_folder
+from pyshard._remote.options import Options
+from pyshard._remote.storage import Storage
+
+_JSON_OPTIONS = {*Options.names(), "client_options"} - {"disk_cache_dir"}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -30,6 +37,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         command.add_arguments(own)
         own.set_defaults(run=command.run)
     options = parser.parse_args(arguments)
+    try:
+        options.storage = Storage(dict(options.storage_option), cache_folder(options.cache_dir))
+    except (TypeError, ValueError) as error:
+        parser.error(str(error))
 
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: print(
@@ -47,10 +58,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _add_shared_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "shards", nargs="+", metavar="SHARDS", help="tars, folders, globs or brace patterns"
+        "shards", nargs="+", metavar="SHARDS", help="tars, URLs, folders, globs or brace patterns"
     )
     parser.add_argument("--cache-dir", metavar="DIR", help="default: $PYSHARD_CACHE_DIR")
     parser.add_argument("--threads", type=_positive, metavar="N", help="default: all cores")
+    parser.add_argument(
+        "--storage-option",
+        type=_setting,
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="one of storage_options, for remote shards; it may be repeated",
+    )
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
     parser.add_argument(
         "--quiet",
@@ -60,6 +79,16 @@ def _add_shared_arguments(parser: argparse.ArgumentParser) -> None:
         default="always",
         help="show no progress",
     )
+
+
+def _setting(text: str) -> tuple[str, object]:
+    key, equals, value = text.partition("=")
+    if not key or not equals:
+        raise argparse.ArgumentTypeError("must be KEY=VALUE")
+    if key in _JSON_OPTIONS:
+        with contextlib.suppress(ValueError):
+            return key, json.loads(value)
+    return key, value
 
 
 def _positive(text: str) -> int:

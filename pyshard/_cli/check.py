@@ -25,7 +25,7 @@ def run(options: argparse.Namespace) -> int:
     from pyshard._audit import audit  # It imports torch, which the other commands do without.
 
     threads = options.threads or default_threads()
-    sources = resolve(options.shards)
+    sources = resolve(options.shards, options.storage)
     indexes, bad_shards = _open(sources, options)
     shards = len(bad_shards) + sum(len(index.names) for index in indexes)
     samples = sum(index.size for index in indexes)
@@ -67,7 +67,7 @@ def _open(
 ) -> tuple[list[ShardIndex], list[ShardError]]:
     """Index all that can be. Halving the list finds the shards that cannot even be opened."""
     try:
-        return [ShardIndex(sources, options.cache_dir, options.threads, options.show)], []
+        return [ShardIndex(sources, options.storage, options.threads, options.show)], []
     except ShardError as error:
         if len(sources) == 1:
             return [], [error]

@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import sys
 from pathlib import Path
 
 from pyshard._cpus import default_threads
@@ -12,12 +13,17 @@ from pyshard._index.names import resolve
 from pyshard._index.published import publish
 from pyshard._index.seek import SeekTables
 from pyshard._index.shard_index import ShardIndex
+from pyshard._remote.urls import is_http
 
 EXAMPLES = """examples:
   pyshard index 'laion/{00000..00999}.tar'       fill the cache
   pyshard index laion --counts counts.json       also write each shard's sample count
   pyshard index laion --seek                     also make seek tables, for faster crops
   pyshard index laion --out laion/index          write an index to publish with the data
+  torchrun --nnodes 4 ... -m pyshard index laion --cache-dir /shared/cache --out laion/index
+
+Processes that share a cache divide the work, and an interrupted run goes on where it stopped.
+Under torchrun or a SLURM array, the first task writes the results.
 """
 
 
@@ -35,24 +41,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    index = ShardIndex(resolve(options.shards), options.cache_dir, options.threads, options.show)
+    storage = options.storage
+    index = ShardIndex(resolve(options.shards, storage), storage, options.threads, options.show)
     index.report(salvage=options.salvage, remedy="--salvage")
     result = {"shards": len(index.names), "samples": index.size}
+    seek = _make_seek_tables(index, options) if options.seek else None
+    if seek:
+        result.update(seek_bytes=seek.size(), jpeg_bytes=sum(seek.jpeg_bytes))
+    if not _is_first_task():
+        print("done; the first task of this job gives the results", file=sys.stderr)
+        return 0
+
     written = {}
     if options.counts:
         if options.counts.suffix.lower() != ".json" and options.counts.exists():
             raise ValueError(f"--counts would replace {options.counts}, which is not a .json file")
         write_atomically(options.counts, json.dumps(index.counts(), indent=1).encode() + b"\n")
         written["counts"] = os.path.abspath(options.counts)
-    seek = SeekTables(index.native, index.cache) if options.seek else None
-    if seek:
-        seek.complete(options.threads or default_threads(), options.show)
-        result.update(seek_bytes=seek.size(), jpeg_bytes=sum(seek.jpeg_bytes))
     if options.out:
         for name, path in zip(index.names, index.opened.paths, strict=True):
-            if name != path:
+            if name != path and (path or storage.is_packed(name)):
                 raise ShardError("a published index needs plain tars; unpack this one first", name)
-        manifest = publish(index.names, index.opened.entries, options.out, seek)
+            if not path and "#" in name and is_http(name):
+                raise ShardError("a published index can't hold the query of this URL", name)
+        manifest = publish(index.names, index.opened.entries, options.out, seek, storage)
         written["manifest"] = os.path.abspath(manifest)
 
     if options.json:
@@ -65,3 +77,20 @@ def run(options: argparse.Namespace) -> int:
         for what, path in written.items():
             print(f"{what}: {path}")
     return 0
+
+
+def _make_seek_tables(index: ShardIndex, options: argparse.Namespace) -> SeekTables:
+    if index.is_remote:
+        raise ShardError(
+            "--seek needs the shards on a disk; run it where they are, and publish the result",
+            index.names[index.opened.paths.index("")],
+        )
+    seek = SeekTables(index.native, index.storage.cache)
+    seek.complete(options.threads or default_threads(), options.show)
+    return seek
+
+
+def _is_first_task() -> bool:
+    get = os.environ.get
+    in_array = get("SLURM_ARRAY_TASK_ID") == get("SLURM_ARRAY_TASK_MIN", get("SLURM_ARRAY_TASK_ID"))
+    return in_array and not (get("TORCHELASTIC_RUN_ID") and get("RANK", "0") != "0")

@@ -4,8 +4,8 @@ import math
 import os
 import time
 from collections import deque
-from collections.abc import Sequence
-from typing import NamedTuple, TypeVar
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol, TypeVar
 
 from pyshard import _core
 from pyshard._index.cache import Claims, digest
@@ -25,18 +25,36 @@ def grouped(shards: Sequence[T]) -> list[Sequence[T]]:
     return [shards[start : start + size] for start in range(0, len(shards), size)]
 
 
+class Job(Protocol):
+    def wait(self, timeout_ms: int, /) -> bool: ...
+    def bytes_done(self) -> int: ...
+    def segment(self) -> bytes: ...
+
+
+Start = Callable[[list[Version]], Job]
+
+
 class _Scan(NamedTuple):
     claim: str
     shards: list[Version]
-    job: _core.ScanJob
+    job: Job
 
 
-def complete(catalog: Catalog, shards: Sequence[Version], threads: int, show: Show) -> None:
-    """Make `catalog` hold all of `shards`, in a bounded number of segments."""
+def complete(
+    catalog: Catalog,
+    shards: Sequence[Version],
+    threads: int,
+    show: Show,
+    start: Start | None = None,
+) -> None:
+    """Make `catalog` hold all of `shards`, in a bounded number of segments.
+
+    `start` starts the scan of shards that are not local files.
+    """
     groups = grouped(list(dict.fromkeys(shards)))
     if missing := catalog.missing(shard for group in groups for shard in group):
         with Progress("Indexing", sum(shard.size for shard in missing), "B", show) as progress:
-            _scan(catalog, groups, threads, progress)
+            _scan(catalog, groups, threads, progress, start)
     for group in groups:
         if len(catalog.segments_of(group)) > _MOST_SEGMENTS_A_GROUP:
             paths = [shard.path for shard in group]
@@ -44,7 +62,13 @@ def complete(catalog: Catalog, shards: Sequence[Version], threads: int, show: Sh
     catalog.save_manifest()
 
 
-def _scan(catalog: Catalog, groups: list[Sequence[Version]], threads: int, bar: Progress) -> None:
+def _scan(
+    catalog: Catalog,
+    groups: list[Sequence[Version]],
+    threads: int,
+    bar: Progress,
+    start: Start | None,
+) -> None:
     waiting = deque(
         (digest(shard.path for shard in group), missing)
         for group in groups
@@ -52,6 +76,12 @@ def _scan(catalog: Catalog, groups: list[Sequence[Version]], threads: int, bar: 
     )
     running: deque[_Scan] = deque()
     pool = _core.ThreadPool(min(threads, sum(len(shards) for _, shards in waiting)))
+
+    def start_here(shards: list[Version]) -> Job:
+        job = _core.ScanJob([os.fsencode(shard.path) for shard in shards])
+        pool.submit(job)
+        return job
+
     done = 0
     with Claims(catalog.folder) as claims:
         try:
@@ -70,9 +100,7 @@ def _scan(catalog: Catalog, groups: list[Sequence[Version]], threads: int, bar: 
                     if not missing:
                         claims.release(claim)
                         continue
-                    job = _core.ScanJob([os.fsencode(shard.path) for shard in missing])
-                    pool.submit(job)
-                    running.append(_Scan(claim, missing, job))
+                    running.append(_Scan(claim, missing, (start or start_here)(missing)))
                 if running and running[0].job.wait(100):
                     scan = running.popleft()
                     catalog.add(scan.job.segment())

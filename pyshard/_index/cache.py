@@ -9,9 +9,9 @@ import time
 import uuid
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TypeAlias
 
-from pyshard._index.names import PathLike
+PathLike: TypeAlias = str | os.PathLike[str]
 
 
 def cache_folder(given: PathLike | None) -> Path:

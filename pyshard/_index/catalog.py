@@ -11,6 +11,7 @@ from typing import NamedTuple
 from pyshard import _core
 from pyshard._errors import ShardError, warn
 from pyshard._index.cache import digest, remove, write_atomically
+from pyshard._remote.urls import is_url
 
 SUFFIX = ".idx"
 _MOST_OPEN = 2048
@@ -24,7 +25,13 @@ class Version(NamedTuple):
     path: str
     size: int
     modified: int
-    changed: int
+    changed: int  # 0 for a remote one, whose `modified` is a hash of all that tells its version.
+
+    def is_stored_as(self, stored: tuple[str, int, int, int]) -> bool:
+        """A packed remote shard is stored with the size of its plain tar."""
+        return self == stored or (
+            self.changed == 0 and self[2:] == stored[2:] and is_url(self.path)
+        )
 
 
 class Entry(NamedTuple):
@@ -126,7 +133,7 @@ class Catalog:
         outdated = 0
         for number, shard in enumerate(shards):
             wanted = self._wanted.get(shard[0])
-            if shard == wanted and shard[0] not in self._places:
+            if wanted and wanted.is_stored_as(shard) and shard[0] not in self._places:
                 self._places[shard[0]] = (name, number)
                 if len(self._open) < _MOST_OPEN:
                     self._open[name] = segment

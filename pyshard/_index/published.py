@@ -1,19 +1,24 @@
 """An index that travels with the data: a manifest and its segments, with relative paths."""
 
+import functools
 import json
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from pyshard import _core
 from pyshard._errors import ShardError, warn
-from pyshard._index import seek_files
+from pyshard._index import remote, seek_files
 from pyshard._index.build import grouped
 from pyshard._index.cache import remove, write_atomically
 from pyshard._index.catalog import SUFFIX, Entry, native_index, segment_name
 from pyshard._index.files import version_of
-from pyshard._index.names import MANIFEST_FORMAT, MANIFEST_NAME, read_json
+from pyshard._index.names import MANIFEST_FORMAT, MANIFEST_NAME, listed_url, read_json
 from pyshard._index.seek import SeekTables
+from pyshard._progress import Show
+from pyshard._remote import urls
+from pyshard._remote.storage import Storage
 
 _SHARDS_CHECKED = 256
 
@@ -24,11 +29,13 @@ class _Listing(NamedTuple):
     seek: str | None
 
 
-def publish(paths: list[str], entries: list[Entry], folder: Path, seek: SeekTables | None) -> Path:
+def publish(
+    paths: list[str], entries: list[Entry], folder: Path, seek: SeekTables | None, storage: Storage
+) -> Path:
     """Write the index of plain tars into `folder`, replacing an earlier one."""
     folder.mkdir(parents=True, exist_ok=True)
     manifest = folder / MANIFEST_NAME
-    earlier = _files_of(manifest)
+    earlier = _files_of(manifest, storage)
     segments: list[dict[str, Any]] = []
     for group in grouped(range(len(paths))):
         group_paths = [paths[shard] for shard in group]
@@ -42,56 +49,87 @@ def publish(paths: list[str], entries: list[Entry], folder: Path, seek: SeekTabl
             segments[-1]["seek"] = seek_files.write(folder, sections)
     document = {"format": MANIFEST_FORMAT, "version": _core.INDEX_VERSION, "segments": segments}
     write_atomically(manifest, json.dumps(document, indent=1).encode() + b"\n")
-    for name in earlier - _files_of(manifest):
+    for name in earlier - _files_of(manifest, storage):
         remove(folder / name)
     return manifest
 
 
-def _files_of(manifest: Path) -> set[str]:
+def _files_of(manifest: Path, storage: Storage) -> set[str]:
     try:
-        listings = _segments(str(manifest))
+        listings = _segments(str(manifest), storage)
     except ShardError:
         return set()
     return {name for file, _, seek in listings for name in (file, seek) if name}
 
 
 def _relative(path: str, folder: Path) -> str:
+    if urls.is_url(path):
+        return path
     # A shard that is itself a link keeps its name, as in a Hugging Face snapshot.
     parent, name = os.path.split(path)
     return os.path.relpath(os.path.join(os.path.realpath(parent), name), folder.resolve())
 
 
-def read(manifest: str) -> tuple[list[tuple[str, Entry | None]], list[_core.SeekFile]]:
-    """List the shards' paths and entries, and the seek files. A damaged segment has no entries."""
-    folder = os.path.realpath(os.path.dirname(manifest))
+def read(
+    manifest: str, storage: Storage, show: Show
+) -> tuple[list[tuple[str, Entry | None]], list[_core.SeekFile]]:
+    """List the shards' names and entries, and the seek files. A damaged segment has no entries."""
+    listings = _segments(manifest, storage)
+    is_remote = urls.is_url(manifest)
+    folder = "" if is_remote else os.path.realpath(os.path.dirname(manifest))
+    if is_remote:
+        files = [listed_url(manifest, listing.file, storage) or "" for listing in listings]
+        segments = remote.copy_segments(files, storage, show)
+    else:
+        segments = [_open_segment(os.path.join(folder, listing.file)) for listing in listings]
+
+    locate = _locator(manifest, folder, storage)
     shards: list[tuple[str, Entry | None]] = []
     sizes: list[tuple[str, int]] = []
-    listings = _segments(manifest)
-    for file, names, _ in listings:
-        paths = [os.path.normpath(os.path.join(folder, name)) for name in names]
-        try:
-            segment = _core.Segment.open(os.fsencode(os.path.join(folder, file)), False)
-            stored = segment.shards()
-            if [shard[0] for shard in stored] != names:
-                raise ShardError("it lists other shards than the manifest")
-        except ShardError as error:
-            warn(f"{manifest}: the shards of {file} are scanned again: {error.cause}")
+    for (file, names, _), segment in zip(listings, segments, strict=True):
+        paths = list(map(locate, names))
+        stored = [] if isinstance(segment, ShardError) else segment.shards()
+        if isinstance(segment, ShardError) or [shard[0] for shard in stored] != names:
+            cause = getattr(segment, "cause", "it lists other shards than the manifest")
+            warn(f"{manifest}: the shards of {file} are scanned again: {cause}")
             shards.extend((path, None) for path in paths)
             continue
         shards.extend((path, Entry(segment, number)) for number, path in enumerate(paths))
         sizes.extend((path, shard[1]) for path, shard in zip(paths, stored, strict=True))
     # Every read checks its shard. Checking some now tells early of data that was left behind.
     for path, size in sizes[:: len(sizes) // _SHARDS_CHECKED + 1]:
-        if version_of(path).size != size:
+        if not urls.is_url(path) and version_of(path).size != size:
             raise ShardError(
                 f"the shard has changed since {manifest} was written; run `pyshard index` again",
                 path,
             )
-    return shards, seek_files.published(os.path.join(folder, s) for *_, s in listings if s)
+    seek = [os.path.join(folder, name) for *_, name in listings if name and not is_remote]
+    return shards, seek_files.published(seek)
 
 
-def _segments(manifest: str) -> list[_Listing]:
-    document = read_json(manifest)
+def _open_segment(path: str) -> _core.Segment | ShardError:
+    try:
+        return _core.Segment.open(os.fsencode(path), False)
+    except ShardError as error:
+        return error
+
+
+def _locator(manifest: str, folder: str, storage: Storage) -> Callable[[str], str]:
+    @functools.cache
+    def local_folder(relative: str) -> str:
+        return os.path.join(os.path.normpath(os.path.join(folder, relative)), "")
+
+    def locate(name: str) -> str:
+        if (not folder or ":" in name) and (url := listed_url(manifest, name, storage)):
+            return url
+        relative, slash, file = name.rpartition("/")
+        return local_folder(relative + slash) + file
+
+    return locate
+
+
+def _segments(manifest: str, storage: Storage) -> list[_Listing]:
+    document = read_json(manifest, storage)
     try:
         if document["version"] != _core.INDEX_VERSION:
             raise ShardError(

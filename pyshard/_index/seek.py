@@ -54,6 +54,14 @@ class SeekTables:
                         seek_files.write(folder, self._make(missing, pool, claims, bar))
                         self._refresh()
                     claims.release(claim)
+                    bar.set(self._total - self._bytes_left())
+            except OSError as error:
+                if isinstance(error, ShardError):
+                    raise
+                raise ShardError(
+                    f"seek tables cannot be stored in {folder} ({error.strerror}); set --cache-dir "
+                    "or PYSHARD_CACHE_DIR to a folder with room"
+                ) from error
             finally:
                 pool.close()
 

@@ -1,6 +1,5 @@
 """The index of a list of shards."""
 
-import re
 from collections import Counter
 from collections.abc import Iterator
 from functools import cached_property
@@ -13,17 +12,18 @@ from numpy.typing import NDArray
 from pyshard import _core
 from pyshard._cpus import default_threads
 from pyshard._errors import ShardError, warn
-from pyshard._index import build, published, seek_files, unpack
-from pyshard._index.cache import cache_folder
+from pyshard._index import build, published, remote, seek_files, unpack
 from pyshard._index.catalog import Catalog, Entry, native_index
 from pyshard._index.files import for_each, version_of
-from pyshard._index.names import Manifest, PathLike, Tar
+from pyshard._index.names import Manifest, Tar
 from pyshard._progress import Show
+from pyshard._remote.storage import Remote, Storage
+from pyshard._remote.urls import is_url
 
 
 class Opened(NamedTuple):
     names: list[str]
-    paths: list[str]  # Other than the name where a shard was unpacked.
+    paths: list[str]  # Other than the name where a shard was unpacked. Empty for a remote one.
     entries: list[Entry]
     native: _core.Index
 
@@ -34,21 +34,22 @@ class ShardIndex:
     def __init__(
         self,
         sources: list[Tar | Manifest],
-        cache_dir: PathLike | None = None,
+        storage: Storage,
         threads: int | None = None,
         show: Show = "if slow",
     ) -> None:
         self.sources = sources
-        self.cache = cache_folder(cache_dir)
+        self.storage = storage
         self._threads = threads
-        self.opened = _open(self.sources, self.cache, threads or default_threads(), show)
+        self.opened = _open(self.sources, self.storage, threads or default_threads(), show)
         self.fingerprint = self.native.fingerprint()
         self.size = int(self.starts[-1])
+        self.is_remote = "" in self.opened.paths
         self._warned_of_seek_table = False
 
     @cached_property
     def opened(self) -> Opened:
-        opened = _open(self.sources, self.cache, self._threads or default_threads(), "never")
+        opened = _open(self.sources, self.storage, self._threads or default_threads(), "never")
         if opened.native.fingerprint() != self.fingerprint:
             raise ShardError("the shards have changed since the dataset was made; make it again")
         return opened
@@ -72,6 +73,10 @@ class ShardIndex:
     def __deepcopy__(self, memo: object) -> "ShardIndex":
         return self
 
+    def remote(self, shard: int) -> Remote:
+        size, version, _, table_hash = self.native.stamp(shard)
+        return Remote(self.names[shard], size, version, table_hash)
+
     def counts(self) -> dict[str, int]:
         return dict(zip(self.names, np.diff(self.starts).tolist(), strict=True))
 
@@ -89,7 +94,7 @@ class ShardIndex:
         """What is wrong with each bad shard."""
         causes = {shard: damage for shard, damage, _ in self.native.complaints() if damage}
         for shard, (name, path) in enumerate(zip(self.names, self.opened.paths, strict=True)):
-            if path != name and (damage := unpack.damage_of(path)):
+            if path not in (name, "") and (damage := unpack.damage_of(path)):
                 causes[shard] = damage
         return [ShardError(causes[shard], self.names[shard]) for shard in sorted(causes)]
 
@@ -103,7 +108,10 @@ class ShardIndex:
                 yield ShardError(f"it is listed {times} times, so its samples repeat", name)
         names = set(self.names)
         for name in self.names:
-            if (plain := re.sub(r"\.(gz|bz2|xz)$", "", name)) != name and plain in names:
+            if (
+                name.endswith((".gz", ".bz2", ".xz"))
+                and (plain := name.rpartition(".")[0]) in names
+            ):
                 yield ShardError(f"{plain} is listed too, so samples may repeat", name)
         listed = [s for s in self.sources if isinstance(s, Tar) and s.listed_count is not None]
         counts = self.counts() if listed else {}
@@ -134,21 +142,27 @@ def _warn_briefly(opening: str, errors: list[ShardError], most: int = 5) -> None
         warn(f"{opening}and {len(errors) - most} more; `pyshard check` lists them all")
 
 
-def _open(sources: list[Tar | Manifest], cache: Path, threads: int, show: Show) -> Opened:
+def _open(sources: list[Tar | Manifest], storage: Storage, threads: int, show: Show) -> Opened:
     listed: list[tuple[str, Entry | None]] = []
-    seek: list[_core.SeekFile] = list(seek_files.cached(cache).values())
+    seek: list[_core.SeekFile] = []
     for source in sources:
         if isinstance(source, Tar):
             listed.append((source.path, None))
         else:
-            shards_of_manifest, seek_of_manifest = published.read(source.path)
+            shards_of_manifest, seek_of_manifest = published.read(source.path, storage, show)
             listed += shards_of_manifest
             seek += seek_of_manifest
-    found = _from_cache([name for name, entry in listed if entry is None], cache, threads, show)
-    shards = [found[name] if entry is None else (name, entry) for name, entry in listed]
+    seek += seek_files.cached(storage.cache).values()
+
+    unknown = [name for name, entry in listed if entry is None]
+    found = _from_cache(
+        [name for name in unknown if not is_url(name)], storage.cache, threads, show
+    )
+    if far := list(filter(is_url, unknown)):
+        found.update((n, ("", entry)) for n, entry in remote.entries_of(far, storage, show).items())
     names = [name for name, _ in listed]
-    paths = [path for path, _ in shards]
-    entries = [entry for _, entry in shards]
+    paths = [found[n][0] if entry is None else ("" if is_url(n) else n) for n, entry in listed]
+    entries = [entry or found[name][1] for name, entry in listed]
     return Opened(names, paths, entries, native_index(entries, names, paths, seek))
 
 

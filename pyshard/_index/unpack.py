@@ -2,12 +2,15 @@
 
 import bz2
 import gzip
+import io
+import itertools
 import lzma
 import os
 import re
 import time
 import zlib
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import IO, Any, BinaryIO
@@ -25,11 +28,11 @@ _OPENERS: dict[bytes, Callable[[BinaryIO], Any]] = {
 _ZSTANDARD = b"\x28\xb5\x2f\xfd"
 
 # How the unpacking ended is part of the file's name.
-_WHOLE, _CUT, _CORRUPT = ".tar", ".cut", ".corrupt"
-_DAMAGE = {
-    _WHOLE: "",
-    _CUT: "the compressed file is cut short",
-    _CORRUPT: "the compressed data is corrupt",
+WHOLE, CUT, CORRUPT = ".tar", ".cut", ".corrupt"
+DAMAGE = {
+    WHOLE: "",
+    CUT: "the compressed file is cut short",
+    CORRUPT: "the compressed data is corrupt",
 }
 
 GROWTH_LIMIT = 500
@@ -38,16 +41,68 @@ DEFAULT_TOTAL_GB = 100.0
 
 
 def opener_of(path: str) -> Callable[[BinaryIO], Any] | None:
-    """Tell the compression by content."""
     with open(path, "rb", buffering=0) as file:
-        head = file.read(16)
+        return opener_for(file.read(16), path)
+
+
+def opener_for(head: bytes, name: str) -> Callable[[BinaryIO], Any] | None:
+    """Tell the compression by content."""
     if head.startswith(_ZSTANDARD):
-        raise ShardError("Zstandard is not supported; unpack the shard with `zstd -d`", path)
+        raise ShardError("Zstandard is not supported; unpack the shard with `zstd -d`", name)
     return next((opener for magic, opener in _OPENERS.items() if re.match(magic, head)), None)
 
 
+def unpack_stream(name: str, chunks: Iterator[bytes], write: Callable[[bytes], object]) -> str:
+    """Write the plain tar, whether or not it comes compressed. Returns how that ended."""
+    head = b""
+    while len(head) < 16 and (chunk := next(chunks, b"")):
+        head += chunk
+    source = _Chunks(itertools.chain([head], chunks))
+    opener: Callable[[BinaryIO], Any] = opener_for(head, name) or (lambda plain: plain)
+    written = 0
+    with opener(io.BufferedReader(source, 1 << 20)) as stream:
+        while True:
+            try:
+                chunk = stream.read1(1 << 20)
+            except EOFError:
+                return CUT
+            except (OSError, zlib.error, lzma.LZMAError) as error:
+                if getattr(error, "errno", None) or isinstance(error, ShardError):
+                    raise
+                return CORRUPT  # A wrong checksum does not say which bytes are right.
+            if not chunk:
+                deque(chunks, maxlen=0)  # A command reports its failure at the very end.
+                return WHOLE
+            write(chunk)
+            if (written := written + len(chunk)) > max(
+                GROWTH_FLOOR_BYTES, GROWTH_LIMIT * source.count
+            ):
+                raise ShardError(
+                    f"it unpacks to over the limit of {GROWTH_LIMIT} times its size; "
+                    "if that is right, unpack it yourself",
+                    name,
+                )
+
+
+class _Chunks(io.RawIOBase):
+    def __init__(self, chunks: Iterator[bytes]) -> None:
+        self._chunks = chunks
+        self._rest = memoryview(b"")
+        self.count = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        self._rest = self._rest or memoryview(next(self._chunks, b""))
+        size = min(len(buffer), len(self._rest))
+        buffer[:size], self._rest = self._rest[:size], self._rest[size:]
+        self.count += size
+        return size
+
+
 def damage_of(unpacked: str) -> str:
-    return _DAMAGE[os.path.splitext(unpacked)[1]]
+    return DAMAGE[os.path.splitext(unpacked)[1]]
 
 
 class Unpacker:
@@ -69,7 +124,7 @@ class Unpacker:
         return self._folder / digest([shard.path]) / digest(shard)
 
     def _find(self, shard: Version) -> Path | None:
-        return next(filter(os.path.exists, map(self._stem(shard).with_suffix, _DAMAGE)), None)
+        return next(filter(os.path.exists, map(self._stem(shard).with_suffix, DAMAGE)), None)
 
     def _unpack_all(self, shards: list[Version], threads: int, bar: Progress) -> None:
         for shard in shards:  # Copies of a shard's earlier versions.
@@ -109,35 +164,20 @@ class Unpacker:
         self._read[shard.path] = shard.size
 
     def _copy(self, shard: Version, packed: BinaryIO, out: IO[bytes], claims: Claims) -> str:
-        opener = opener_of(shard.path)
-        if opener is None:
-            raise ShardError("the file changed while it was being unpacked", shard.path)
-        with opener(packed) as stream:
-            while not self._cancelled:
-                try:
-                    chunk = stream.read1(1 << 20)
-                except EOFError:
-                    return _CUT
-                except (OSError, zlib.error, lzma.LZMAError) as error:
-                    if getattr(error, "errno", None):
-                        raise
-                    out.truncate(0)  # A wrong checksum does not say which bytes are right.
-                    return _CORRUPT
-                if not chunk:
-                    return _WHOLE
-                out.write(chunk)
-                self._read[shard.path], self._written[shard.path] = packed.tell(), out.tell()
-                self._check_limits(shard)
-                claims.keep_alive()
-        raise CancelledError
+        def write(chunk: bytes) -> None:
+            if self._cancelled:
+                raise CancelledError
+            out.write(chunk)
+            self._read[shard.path], self._written[shard.path] = packed.tell(), out.tell()
+            self._check_room(shard)
+            claims.keep_alive()
 
-    def _check_limits(self, shard: Version) -> None:
-        if self._written[shard.path] > max(GROWTH_FLOOR_BYTES, GROWTH_LIMIT * shard.size):
-            raise ShardError(
-                f"it unpacks to over the limit of {GROWTH_LIMIT} times its size; "
-                "if that is right, unpack it yourself",
-                shard.path,
-            )
+        suffix = unpack_stream(shard.path, iter(lambda: packed.read(1 << 16), b""), write)
+        if suffix == CORRUPT:
+            out.truncate(0)
+        return suffix
+
+    def _check_room(self, shard: Version) -> None:
         if sum(self._written.copy().values()) > self._room:
             raise ShardError(
                 f"the unpacked shards in {self._folder} would pass the limit of "

@@ -75,7 +75,7 @@ def test_no_match_names_the_pattern(folder, shards):
         ("data/{0..99999999999}.tar", "limit of 1000000 shards"),
         ("data/{0..999}{0..999}{0..999}.tar", "limit of 1000000 shards"),
         ("data/{0..1.tar", "unbalanced"),
-        ("pipe:touch made", "pipe: shards are not supported"),
+        ("ftp://127.0.0.1/a.tar", "ftp:// is not supported"),
         ("data/0000_stats.json", "JSON"),
     ],
 )

@@ -181,3 +181,17 @@ def test_the_switch(data, expected, tmp_path):
     assert same(pickle.loads((tmp_path / "result").read_bytes()), expected)
     result = run("-c", "import pyshard", cwd=tmp_path, env={"PYSHARD_FAST_JPEG": "no"}, check=False)
     assert "PYSHARD_FAST_JPEG=no must be 0 or 1" in result.stderr
+
+
+def test_a_lone_jpeg_among_other_samples_is_not_worth_a_section(tmp_path, capsys):
+    texts = {f"text{n}.txt": "a" for n in range(300)}
+    path = write_tar(tmp_path / "a.tar", {**members(0, 1), **texts})
+    assert main(["index", str(path), "--seek", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["seek_bytes"] == 0
+
+
+def test_a_cache_without_room_for_them(data, tmp_path, capsys):
+    main(["index", "data"])
+    Path(os.environ["PYSHARD_CACHE_DIR"], "seek-v1").touch()
+    assert main(["index", "data", "--seek"]) == 1
+    assert "set --cache-dir or PYSHARD_CACHE_DIR" in capsys.readouterr().err

@@ -127,6 +127,32 @@ def test_resuming_from_every_step_adopts_the_run_and_the_lanes(tmp_path, way):
                 assert owner.state_dict()["shuffle"] == state["shuffle"]
 
 
+def test_persistent_workers_adopt_a_state_that_is_loaded_later(tmp_path):
+    dataset, saved = numbered(tmp_path, [23]), Blocks(run=3, window=2, lanes=2)
+    options = {"shuffle": Blocks(window=2), "outer_options": {"persistent_workers": True}}
+    loader, stream = make("iterable", dataset, 4, workers=2, **options)
+    list(loader)
+    other = pyshard.Loader(dataset, 4, shuffle=saved)
+    take(other, 2)
+    stream.load_state_dict(other.state_dict())
+    first, second = epochs(dataset, 4, 2, shuffle=saved)
+    assert same([list(loader), list(loader)], [first[2:], second])
+
+
+@pytest.mark.filterwarnings("ignore:.*set_vital")
+def test_new_workers_keep_what_earlier_ones_adopted(tmp_path):
+    outer = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
+    dataset, saved = numbered(tmp_path, [23]), Blocks(run=3, window=2, lanes=2)
+    other, loader = (
+        make("iterable", dataset, 4, workers=2, outer=outer, shuffle=shuffle)[0]
+        for shuffle in (saved, Blocks(window=2))
+    )
+    take(other, 2)
+    loader.load_state_dict(other.state_dict())
+    first, second = epochs(dataset, 4, 2, shuffle=saved)
+    assert same([list(loader), list(loader)], [first[2:], second])
+
+
 def test_what_was_adopted_is_pickled_and_gives_way_to_the_next_state():
     sampler = pyshard.ShardSampler(range(40), shuffle=Blocks())
     for size in (3, 5):

@@ -23,7 +23,8 @@ bool Codebook::assign(const Frame& frame) {
       Codes& codes = codes_[shape_.distinct_codes++];
       if (codes.dc_code.table() != component.dc || codes.ac_code.table() != component.ac) {
         codes.can_decode = codes.can_skip = false;
-        if (!codes.dc_code.assign(component.dc) || !codes.ac_code.assign(component.ac)) return false;
+        if (!codes.dc_code.assign(component.dc) || !codes.ac_code.assign(component.ac))
+          return false;
       }
     }
     shape_.codes[block] = shape_.distinct_codes - 1;

@@ -41,7 +41,9 @@ class Codebook {
   // For the symbols that tables leave out. Its length is 0 at a bad code.
   Symbol read(size_t state, uint64_t bits) const;
   // After decode_machine().
-  const Symbol* dc_table(size_t block) const { return codes_[shape_.codes[block]].dc.entries.data(); }
+  const Symbol* dc_table(size_t block) const {
+    return codes_[shape_.codes[block]].dc.entries.data();
+  }
   // The blocks after which the sequence of codes repeats.
   int period() const { return period_; }
 

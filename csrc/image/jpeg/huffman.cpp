@@ -11,8 +11,10 @@ namespace {
 // Fills as whole numbers, which compilers do in vectors.
 template <typename Entry>
 Entry* repeat(Entry* out, ptrdiff_t count, Entry entry) {
-  const auto number = std::bit_cast<std::conditional_t<sizeof entry == 2, uint16_t, uint32_t>>(entry);
-  for (ptrdiff_t i = 0; i < count; ++i) std::memcpy(static_cast<void*>(out + i), &number, sizeof number);
+  const auto number =
+      std::bit_cast<std::conditional_t<sizeof entry == 2, uint16_t, uint32_t>>(entry);
+  for (ptrdiff_t i = 0; i < count; ++i)
+    std::memcpy(static_cast<void*>(out + i), &number, sizeof number);
   return out + count;
 }
 
@@ -43,8 +45,7 @@ Symbol Code::symbol(uint32_t code, int length, bool positive) const {
   const int extra = byte & 15;
   const bool ends_block = !dc_ && extra == 0 && zeros != 15;
   const uint32_t bias = positive ? 0 : (1U << extra) - 1;
-  return {static_cast<uint8_t>(length + extra),
-          static_cast<uint16_t>(0 - (code << extra) - bias),
+  return {static_cast<uint8_t>(length + extra), static_cast<uint16_t>(0 - (code << extra) - bias),
           static_cast<uint8_t>(ends_block ? kEndOfBlock : zeros + 1)};
 }
 
@@ -113,7 +114,8 @@ void Code::fill_with_several(Table<Skip, kSeveralBits>& table) const {
       for (int i = 0; i < count; ++i) {
         static_assert(kEndOfBlock % 32 == 0);
         const auto both = static_cast<uint16_t>(alone + tables[count + i]);
-        const bool fits = (both & 0xff) <= Skip::kLongestInTable && (both >> 8) % 32 <= kMostSkipped;
+        const bool fits =
+            (both & 0xff) <= Skip::kLongestInTable && (both >> 8) % 32 <= kMostSkipped;
         out[i] = fits ? both : alone;
       }
       const int all = 1 << (width - length);  // The first symbol's extra bits make no difference.
@@ -122,7 +124,8 @@ void Code::fill_with_several(Table<Skip, kSeveralBits>& table) const {
     });
     repeat(out, end - out, missing);
   }
-  std::memcpy(static_cast<void*>(&table.entries), &tables[table.entries.size()], sizeof table.entries);
+  std::memcpy(static_cast<void*>(&table.entries), &tables[table.entries.size()],
+              sizeof table.entries);
 }
 
 }  // namespace pyshard::image::jpeg

@@ -115,7 +115,8 @@ bool Planes::transform(const BlockRow& blocks) const {
   for (size_t i = 0; i < blocks.count; ++i) {
     const int dc = blocks.values[i * blocks.value_step] * blocks.quantisation[0];
     if (std::abs(dc) > kLargestColumn) return false;
-    blocks.out[i * blocks.out_step] = static_cast<uint8_t>(std::clamp(((dc + 4) >> 3) + 128, 0, 255));
+    blocks.out[i * blocks.out_step] =
+        static_cast<uint8_t>(std::clamp(((dc + 4) >> 3) + 128, 0, 255));
   }
   return true;
 }

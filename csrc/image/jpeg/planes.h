@@ -32,9 +32,9 @@ class Planes {
  private:
   struct Plane {
     alignas(32) std::array<int16_t, kBlockValues> quantisation;
-    Size size;     // In the whole reduced image.
-    int side;      // Of a block, in pixels.
-    Size mcu;      // In pixels.
+    Size size;  // In the whole reduced image.
+    int side;   // Of a block, in pixels.
+    Size mcu;   // In pixels.
     ptrdiff_t stride;
     Buffer buffer;
     uint8_t* origin;  // Where the left edge of `mcus_` is.

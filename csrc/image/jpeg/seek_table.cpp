@@ -14,7 +14,6 @@ constexpr int kPositionBits = 28;
 constexpr int kPredictorBits = 12;
 constexpr int kPredictorBias = 1 << (kPredictorBits - 1);
 
-constexpr int64_t kPercentOfJpeg = 3;
 constexpr int64_t kBytesToFileIt = 16;  // What the index adds to each table, at most.
 constexpr int64_t kMostPerRow = 16;     // More would save under 3% of a row.
 

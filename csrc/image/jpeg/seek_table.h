@@ -12,6 +12,8 @@ namespace pyshard::image::jpeg {
 
 class SeekTable {
  public:
+  static constexpr int64_t kPercentOfJpeg = 3;  // The most that one takes.
+
   // Nothing unless `table` is whole, and was made for exactly the bytes of `jpeg`. It is borrowed.
   static std::optional<SeekTable> open(std::string_view table, std::string_view jpeg,
                                        const Frame& frame);

@@ -143,9 +143,9 @@ AVX2_INLINE void add_colour(__m256i y, __m256i cb, __m256i cr, __m256i (&rgb)[3]
   const __m256i high = weigh(_mm256_unpackhi_epi16(cb, cr), kGreenPerCb, kGreenPerCr);
   rgb[0] = _mm256_add_epi16(_mm256_add_epi16(y, cr),
                             _mm256_mulhrs_epi16(cr, _mm256_set1_epi16(kRedPerCr)));
-  rgb[1] = _mm256_add_epi16(y,
-                            _mm256_packs_epi32(_mm256_srai_epi32(_mm256_add_epi32(low, half), 15),
-                                               _mm256_srai_epi32(_mm256_add_epi32(high, half), 15)));
+  rgb[1] =
+      _mm256_add_epi16(y, _mm256_packs_epi32(_mm256_srai_epi32(_mm256_add_epi32(low, half), 15),
+                                             _mm256_srai_epi32(_mm256_add_epi32(high, half), 15)));
   rgb[2] = _mm256_add_epi16(_mm256_add_epi16(y, cb),
                             _mm256_mulhrs_epi16(cb, _mm256_set1_epi16(kBluePerCb)));
 }
@@ -181,7 +181,8 @@ AVX2 void ycbcr_to_rgb(const uint8_t* y, const uint8_t* cb, const uint8_t* cr, s
     }
 #pragma GCC unroll 3
     for (size_t i = 0; i < 3; ++i) {
-      const __m256i two = _mm256_blendv_epi8(spread[i], spread[(i + 1) % 3], in_both_lanes(kThirds[1]));
+      const __m256i two =
+          _mm256_blendv_epi8(spread[i], spread[(i + 1) % 3], in_both_lanes(kThirds[1]));
       _mm256_storeu2_m128i(reinterpret_cast<__m128i*>(out + 48 + 16 * i),
                            reinterpret_cast<__m128i*>(out + 16 * i),
                            _mm256_blendv_epi8(two, spread[(i + 2) % 3], in_both_lanes(kThirds[2])));

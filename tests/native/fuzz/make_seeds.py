@@ -161,6 +161,7 @@ def jpegs() -> Seeds:
         yield f"noise{sampling}", encode(noise, "JPEG", quality=100 - 20 * sampling, **options)
         yield f"restarts{sampling}", encode(noise, "JPEG", restart_marker_blocks=3, **options)
     yield "grey", encode(noise.convert("L"), "JPEG", quality=90, optimize=True)
+    yield "grey_2x2", encode(noise.convert("L"), "JPEG", subsampling=2)
     yield "narrow", encode(pattern(size=(3, 170)), "JPEG", quality=98)
     yield "coarse", encode(pattern(size=(211, 150)), "JPEG", quality=3)
 

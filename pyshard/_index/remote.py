@@ -1,0 +1,161 @@
+"""Scans remote shards, and copies published indexes into the cache."""
+
+import contextlib
+import functools
+import os
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import FIRST_COMPLETED, FIRST_EXCEPTION, Future, wait
+from pathlib import Path
+from typing import Any
+
+from pyshard import _core
+from pyshard._errors import CancelledError, DataError, ShardError, ShardNotFoundError, warn
+from pyshard._index import build, unpack
+from pyshard._index.cache import Claims, digest, temporary_beside
+from pyshard._index.catalog import Catalog, Entry, Version, native_index
+from pyshard._progress import Progress, Show
+from pyshard._remote import urls
+from pyshard._remote.storage import Remote, Storage, read_at, version_of
+
+_CHUNK_BYTES = 8 << 20
+_MOST_SCANS = 16
+
+Read = Callable[[int, int], Any]  # From a begin and an end to a buffer.
+
+
+def entries_of(names: list[str], storage: Storage, show: Show) -> dict[str, Entry]:
+    """Find or make the entry of each shard."""
+    facts = storage.facts(names)
+    shards = [Version(n, f.size, version_of(f), 0) for n, f in zip(names, facts, strict=True)]
+    catalog = Catalog(storage.cache, shards)
+    if catalog.missing(shards):
+        catalog.refresh()
+    if missing := catalog.missing(dict.fromkeys(shards)):
+        commands = any(shard.path.startswith(urls.PIPE) for shard in missing)
+        warn(
+            f"{len(missing):,} remote shards have no index, so scanning them reads "
+            f"{sum(shard.size for shard in missing):,} bytes"
+            f"{' and all that the commands send' * commands}. The result is cached; a manifest "
+            "from `pyshard index --out` would spare each machine the scan"
+        )
+    scans = min(storage.options.connections, _MOST_SCANS)
+    with storage.interruptible() as stop:
+        build.complete(catalog, shards, scans, show, lambda some: _Scan(some, storage, stop))
+    return {shard.path: catalog.entry(shard) for shard in shards}
+
+
+class _Scan:
+    """Takes the place of a ScanJob."""
+
+    def __init__(self, shards: Sequence[Version], storage: Storage, stop: threading.Event) -> None:
+        self._storage, self._stop = storage, stop
+        self._done = {shard.path: 0 for shard in shards}
+        self._futures = [storage.threads.submit(self._scan, shard) for shard in shards]
+
+    def wait(self, timeout_ms: int, /) -> bool:
+        done, running = wait(self._futures, timeout_ms / 1000, FIRST_EXCEPTION)
+        for future in filter(done.__contains__, self._futures):
+            future.result()
+        return not running
+
+    def bytes_done(self) -> int:
+        return sum(self._done.values())
+
+    def segment(self) -> bytes:
+        entries = [Entry(_core.Segment.of(future.result()), 0) for future in self._futures]
+        return native_index(entries, self._done, self._done).encode(None)
+
+    def _scan(self, version: Version) -> bytes:
+        name, size, modified, _ = version
+        with contextlib.ExitStack() as stack:
+            if self._storage.is_packed(name):
+                file, damage = self._storage.open_whole(Remote(name, 0, modified), self._stop)
+                stack.enter_context(file)
+                size = os.fstat(file.fileno()).st_size
+                read: Read = functools.partial(read_at, file)
+            else:
+                read, damage = self._reader(Remote(name, size, modified)), ""
+            try:
+                segment = _core.scan_source(os.fsencode(name), size, modified, 0, damage, read)
+            except DataError as error:
+                raise ShardError(error.cause, name) from None
+        self._done[name] = version.size
+        return segment
+
+    def _reader(self, shard: Remote) -> Read:
+        """Serves a scan's small reads from large ones."""
+        start, held = 0, memoryview(b"")
+
+        def read(begin: int, end: int) -> memoryview:
+            nonlocal start, held
+            if begin < start or end > start + len(held):
+                if self._stop.is_set():
+                    raise CancelledError
+                last = min(max(end, begin + _CHUNK_BYTES), shard.size)
+                start, held = begin, memoryview(self._storage.read(shard, begin, last, self._stop))
+                self._done[shard.name] = last
+                if begin == 0 and unpack.opener_for(bytes(held[:16]), shard.name):
+                    raise ShardError(
+                        "it is compressed, and its name doesn't say so; rename it, or give it as "
+                        "a pipe: command",
+                        shard.name,
+                    )
+            return held[begin - start : end - start]
+
+        return read
+
+
+def copy_segments(
+    names: Sequence[str], storage: Storage, show: Show
+) -> list[_core.Segment | ShardError]:
+    """Open a remote manifest's segments, which are named by their content and so never change."""
+    folder = storage.cache / f"published-v{_core.INDEX_VERSION}"
+    paths = [folder / f"{digest([name])}.idx" for name in names]
+    opened: dict[int, _core.Segment | ShardError] = {}
+    running: dict[int, Future[_core.Segment]] = {}
+    with (
+        Progress("Copying the index", len(names), " files", show) as bar,
+        Claims(folder) as claims,
+        storage.interruptible() as stop,
+    ):
+        while len(opened) < len(names):
+            for number, path in enumerate(paths):
+                if number in opened or number in running:
+                    continue
+                with contextlib.suppress(ShardError):  # A damaged copy removes itself.
+                    opened[number] = _core.Segment.open(os.fsencode(path), True)
+                    continue
+                if len(running) < _MOST_SCANS and claims.take(path.name):
+                    running[number] = storage.threads.submit(
+                        _copy, storage, names[number], path, stop
+                    )
+            if running:
+                wait(running.values(), 0.1, FIRST_COMPLETED)
+            elif len(opened) < len(names):
+                time.sleep(0.05)
+            for number in [number for number, future in running.items() if future.done()]:
+                try:
+                    opened[number] = running.pop(number).result()
+                except (DataError, ShardNotFoundError) as error:
+                    opened[number] = error
+                claims.release(paths[number].name)
+                bar.set(len(opened))
+            claims.keep_alive()
+    return [opened[number] for number in range(len(names))]
+
+
+def _copy(storage: Storage, name: str, path: Path, stop: threading.Event) -> _core.Segment:
+    content = storage.download(name, stop)
+    try:
+        with temporary_beside(path) as temporary:
+            temporary.write_bytes(content)
+            os.replace(temporary, path)
+    except OSError as error:
+        warn(
+            f"the index cannot be stored in {path.parent} ({error.strerror}), so it lives in "
+            "memory and each process downloads it anew; set cache_dir= or PYSHARD_CACHE_DIR"
+        )
+        return _core.Segment.of(content)
+    return _core.Segment.open(os.fsencode(path), True)

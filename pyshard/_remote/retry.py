@@ -1,0 +1,78 @@
+"""What can go wrong with a request, and trying again."""
+
+import random
+import threading
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from pyshard._errors import CancelledError, ShardError, ShardNotFoundError
+
+T = TypeVar("T")
+
+RANGE_IGNORED = 200
+RANGE_UNSATISFIED = 416
+REFUSED = 400  # Also for what is wrong before anything is sent.
+
+_FIRST_PAUSE_SECONDS = 0.1
+_LONGEST_PAUSE_SECONDS = 15.0
+_TRIES_OF_A_STRANGER = 4
+
+
+class RequestError(Exception):
+    """`status` is HTTP's, or None where the connection failed. `text` holds no secret."""
+
+    def __init__(self, status: int | None, text: str, wait_seconds: float = 0.0) -> None:
+        super().__init__(status, text, wait_seconds)
+        self.status, self.text, self.wait_seconds = status, text, wait_seconds
+
+    @property
+    def may_pass(self) -> bool:
+        return self.status is None or self.status in (408, 429) or self.status >= 500
+
+    def about(self, name: str, detail: str = "") -> ShardError:
+        if self.status == 404:
+            return ShardNotFoundError("there is no such file (HTTP 404)", name)
+        if self.status in (401, 403):
+            detail += "; check the credentials, and the permissions that they have"
+        return ShardError(self.text + detail, name)
+
+
+class Patience:
+    """Tries again, with growing pauses, until a request has made no progress for the timeout."""
+
+    def __init__(self, timeout_seconds: float) -> None:
+        self._timeout_seconds = timeout_seconds
+        self.silence_seconds = timeout_seconds / 4  # After which one try is given up.
+        self._has_answered = False
+
+    def insist(self, name: str, attempt: Callable[[], T], stop: threading.Event) -> T:
+        """Raises ShardError, or CancelledError once `stop` is set."""
+        first_failure = None
+        tries = 0
+        while not stop.is_set():
+            try:
+                result = attempt()
+            except RequestError as error:
+                tries += 1
+                first_failure = first_failure or time.monotonic()
+                self._has_answered |= error.status is not None
+                if not error.may_pass:
+                    raise error.about(name) from None
+                # Leave room for the silence of the first try and of the next.
+                left = first_failure + self._timeout_seconds - 2 * self.silence_seconds
+                left -= time.monotonic()
+                # A host that has never answered is more likely misspelt than down.
+                if left <= 0 or (tries == _TRIES_OF_A_STRANGER and not self._has_answered):
+                    raise error.about(name, f" (tried {tries} times)") from None
+                pause = min(_FIRST_PAUSE_SECONDS * 2 ** min(tries, 20), _LONGEST_PAUSE_SECONDS)
+                pause = min(pause * _jitter.uniform(0.5, 1), left)
+                first_failure += error.wait_seconds  # A server that names a time is not failing.
+                stop.wait(max(pause, error.wait_seconds))
+            else:
+                self._has_answered = True
+                return result
+        raise CancelledError
+
+
+_jitter = random.SystemRandom()  # It leaves the user's seeded generator alone.

@@ -1,0 +1,115 @@
+"""Bytes that are read, or downloaded, before their samples are decoded."""
+
+import functools
+import threading
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pyshard import _core
+from pyshard._errors import CancelledError, ShardError, describe
+from pyshard._part import Part
+from pyshard._remote.storage import Remote, Storage
+from pyshard._remote.threads import new_stop
+from pyshard._views import Ints
+
+
+class Stretch:
+    """The members that some samples of one part need. Neighbours take one read.
+
+    Reading stops when nothing refers to it any more.
+    """
+
+    def __init__(self, part: Part, samples: Ints, indices: Ints, memory: _core.BufferPool) -> None:
+        self._stop = new_stop()
+        self._index = part.index
+        self.native = _core.Stretch(part.plan, samples, indices, memory)
+        self.size = self.native.size()
+
+    def start(self, readers: _core.ThreadPool | None = None) -> "Stretch":
+        """Without `readers`, local shards are read by the caller, now."""
+        index = self._index
+        by_task: dict[Any, list[tuple[int, int, int]]] = {}
+        shards: dict[int, tuple[Remote, bool]] = {}
+        pieces = self.native.remote_pieces()
+        for piece, shard, begin, end in pieces:
+            if shard not in shards:
+                shards[shard] = index.remote(shard), index.storage.is_packed(index.names[shard])
+            # A shard that is stored whole is read in one go, before it can be evicted.
+            task = (shard, None if shards[shard][1] else piece)
+            by_task.setdefault(task, []).append((piece, begin, end))
+        for (shard, _), ranges in by_task.items():
+            index.storage.threads.submit(
+                _download, index.storage, shard, shards[shard][0], ranges, self.native, self._stop
+            )
+        if len(pieces) < self.native.reads():
+            if readers is None:
+                self.native.work()
+            else:
+                readers.submit(self.native)
+        return self
+
+    def wait(self) -> None:
+        while not self.native.wait_for_all(100):  # Python handles signals in between.
+            pass
+
+    def cancel(self) -> None:
+        self._stop.set()
+        self.native.cancel()
+
+    def __del__(self) -> None:
+        self._stop.set()
+
+
+def _download(
+    storage: Storage,
+    number: int,
+    shard: Remote,
+    ranges: list[tuple[int, int, int]],
+    stretch: _core.Stretch,
+    stop: threading.Event,
+) -> None:
+    try:
+        pairs = [(begin, end) for _, begin, end in ranges]
+        parts = storage.read_each(shard, pairs, stop, functools.partial(stretch.needs, number))
+        for (piece, _, _), data in zip(ranges, parts, strict=True):
+            stretch.fill(piece, data)
+    except CancelledError:
+        stretch.cancel()
+    except BaseException as error:  # Whatever it is, the decoding threads must hear of it.
+        missing = isinstance(error, ShardError) and isinstance(error, FileNotFoundError)
+        for piece, _, _ in ranges:
+            stretch.fail(piece, describe(error).encode(errors="backslashreplace"), missing)
+
+
+class Parcel(NamedTuple):
+    """One batch's members of one part, on their way to a worker process."""
+
+    content: bytes
+    failures: list[tuple[int, bytes, bool]]
+
+    @classmethod
+    def pack(cls, part: Part, samples: Ints, sources: Sequence[Stretch]) -> "Parcel":
+        for source in sources:
+            source.wait()
+        return cls(*_by_member(part, samples).native.copy_out([s.native for s in sources]))
+
+    def unpack(self, part: Part, samples: Ints) -> Stretch:
+        stretch = _by_member(part, samples)
+        for failure in self.failures:
+            stretch.native.fail(*failure)
+        stretch.native.fill_all(self.content)
+        return stretch
+
+
+def on_demand(part: Part, samples: Ints) -> Stretch:
+    """For remote samples that nobody saw coming."""
+    return Stretch(part, samples, samples, _spare_memory).start()
+
+
+def _by_member(part: Part, samples: Ints) -> Stretch:
+    return Stretch(part, samples, np.empty(0, np.int64), _spare_memory)
+
+
+_spare_memory = _core.BufferPool(1)
