@@ -7,8 +7,9 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+import page_cache
 from task import Workload
-from workloads import build_workloads, given_workload, warm_page_cache
+from workloads import build_workloads, given_workload
 
 
 def positive(text: str) -> int:
@@ -23,7 +24,6 @@ def common_parser(
     shards: bool = True,
     workloads: Sequence[str] = ("imagenet", "laion"),
 ) -> argparse.ArgumentParser:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     parser = argparse.ArgumentParser(
         description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
@@ -47,6 +47,13 @@ def common_parser(
     add("--rounds", type=positive, default=3, help="times that each measurement is taken")
     add("--seconds", type=float, default=1.5, help="least time measured, after warm-up")
     add("--timeout", type=float, default=120, help="seconds after which a measurement is killed")
+    add_folders(parser)
+    return parser
+
+
+def add_folders(parser: argparse.ArgumentParser) -> None:
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    add = parser.add_argument
     add(
         "--work-dir",
         type=Path,
@@ -55,7 +62,6 @@ def common_parser(
         help="where built shards and pillow-simd are kept",
     )
     add("--out", type=Path, metavar="DIR", help="for the results; else results/ in the work folder")
-    return parser
 
 
 def chosen_workloads(args: argparse.Namespace, *, workers: int) -> list[Workload]:
@@ -71,7 +77,7 @@ def chosen_workloads(args: argparse.Namespace, *, workers: int) -> list[Workload
             work_dir=args.work_dir,
         )
     for workload in workloads:
-        warm_page_cache(workload)
+        page_cache.warm(workload.shards)
     return workloads
 
 

@@ -1,4 +1,4 @@
-"""What the three scripts' reports share: medians, ratios, Markdown, and the machine."""
+"""What the scripts' reports share: medians, ratios, Markdown, and the machine."""
 
 from __future__ import annotations
 
@@ -80,7 +80,7 @@ def conditions(report: Report) -> str:
     )
     return (
         f"{machine['cpu']}, {machine['usable_cpus']} CPUs. "
-        f"Batches of {sizes}, warm page cache. {rounds}."
+        f"Batches of {sizes}, {settings.get('page_cache', 'warm page cache')}. {rounds}."
     )
 
 

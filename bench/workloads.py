@@ -103,13 +103,6 @@ def read_samples(workload: Workload) -> Iterator[tuple[bytes, bytes | None]]:
                 yield sample[workload.image_field], target
 
 
-def warm_page_cache(workload: Workload) -> None:
-    for shard in workload.shards:
-        with open(shard, "rb") as file:
-            while file.read(1 << 22):
-                pass
-
-
 def describe(workload: Workload) -> dict[str, object]:
     """What a report says about a workload. No paths."""
     sizes: list[int] = []

@@ -6,6 +6,8 @@ import re
 import pytest
 
 import pyshard
+from pyshard._cli import main
+from remote.server import Server
 from shards import ROOT, encode, picture, run, write_tar
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -17,7 +19,7 @@ def blocks(page):
 
 @pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)
 def test_the_examples_of_a_page(page, tmp_path, monkeypatch):
-    """They run in order, beside a folder `shards` of 4 shards with 24 samples each."""
+    """They run in order, beside a folder `shards` of 4 shards with 24 samples each, also served."""
     for shard in range(4):
         members = {}
         for n in range(shard * 24, shard * 24 + 24):
@@ -27,9 +29,11 @@ def test_the_examples_of_a_page(page, tmp_path, monkeypatch):
             members[f"{n:09}.json"] = json.dumps({"width": 96, "similarity": 0.3})
         write_tar(tmp_path / "shards" / f"{shard:05}.tar", members)
     monkeypatch.chdir(tmp_path)
-    namespace = {"__name__": "example"}
-    for block in blocks(page):
-        exec(compile(block, str(page), "exec"), namespace)
+    main(["index", "shards", "--out", "shards/index", "--quiet"])
+    with Server(tmp_path / "shards") as server:
+        namespace = {"__name__": "example", "bucket": server.url}
+        for block in blocks(page):
+            exec(compile(block, str(page), "exec"), namespace)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

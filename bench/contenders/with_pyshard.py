@@ -55,7 +55,7 @@ def open_dataset(
 ) -> pyshard.ShardDataset:
     """Indexes the shards anew in an empty folder, unless the task comes with seek tables."""
     workload = task.workload
-    steps = transform or _steps(task.column)
+    steps = transform or steps_for(task.column)
     image = pyshard.Image(
         workload.image_field, transform=steps, native=True, reducing_gap=reducing_gap
     )
@@ -134,7 +134,7 @@ def _map_style(task: Task, *, workers: int, threads: int) -> Batches:
     )
 
 
-def _steps(column: Column) -> list[Any]:
+def steps_for(column: Column) -> list[Any]:
     steps: list[Any]
     if column.train:
         steps = [T.RandomResizedCrop(CROP), T.RandomHorizontalFlip()]
