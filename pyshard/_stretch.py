@@ -10,6 +10,7 @@ import numpy as np
 from pyshard import _core
 from pyshard._errors import CancelledError, ShardError, describe
 from pyshard._part import Part
+from pyshard._remote.retry import UnreachableError
 from pyshard._remote.storage import Remote, Storage
 from pyshard._remote.threads import new_stop
 from pyshard._views import Ints
@@ -39,10 +40,9 @@ class Stretch:
             # A shard that is stored whole is read in one go, before it can be evicted.
             task = (shard, None if shards[shard][1] else piece)
             by_task.setdefault(task, []).append((piece, begin, end))
+        download = _Download(index.storage, self.native, self._stop)
         for (shard, _), ranges in by_task.items():
-            index.storage.threads.submit(
-                _download, index.storage, shard, shards[shard][0], ranges, self.native, self._stop
-            )
+            index.storage.threads.submit(download, shard, shards[shard][0], ranges)
         if len(pieces) < self.native.reads():
             if readers is None:
                 self.native.work()
@@ -62,25 +62,33 @@ class Stretch:
         self._stop.set()
 
 
-def _download(
-    storage: Storage,
-    number: int,
-    shard: Remote,
-    ranges: list[tuple[int, int, int]],
-    stretch: _core.Stretch,
-    stop: threading.Event,
-) -> None:
-    try:
-        pairs = [(begin, end) for _, begin, end in ranges]
-        parts = storage.read_each(shard, pairs, stop, functools.partial(stretch.needs, number))
-        for (piece, _, _), data in zip(ranges, parts, strict=True):
-            stretch.fill(piece, data)
-    except CancelledError:
-        stretch.cancel()
-    except BaseException as error:  # Whatever it is, the decoding threads must hear of it.
-        missing = isinstance(error, ShardError) and isinstance(error, FileNotFoundError)
-        for piece, _, _ in ranges:
-            stretch.fail(piece, describe(error).encode(errors="backslashreplace"), missing)
+class _Download:
+    """Fills the remote pieces of a stretch, from several threads."""
+
+    def __init__(self, storage: Storage, stretch: _core.Stretch, stop: threading.Event) -> None:
+        self._storage, self._stretch, self._stop = storage, stretch, stop
+        # Set once a server is given up, or each read in the queue would wait out its own timeout.
+        self._given_up: tuple[str, str] | None = None  # The shard and the cause.
+
+    def __call__(self, number: int, shard: Remote, ranges: list[tuple[int, int, int]]) -> None:
+        stretch = self._stretch
+        try:
+            if self._given_up:
+                name, cause = self._given_up
+                raise ShardError(cause if name == shard.name else f"given up after {name}: {cause}")
+            pairs = [(begin, end) for _, begin, end in ranges]
+            needs = functools.partial(stretch.needs, number)
+            parts = self._storage.read_each(shard, pairs, self._stop, needs)
+            for (piece, _, _), data in zip(ranges, parts, strict=True):
+                stretch.fill(piece, data)
+        except CancelledError:
+            stretch.cancel()
+        except BaseException as error:  # Whatever it is, the decoding threads must hear of it.
+            if isinstance(error, UnreachableError):
+                self._given_up = shard.name, error.cause
+            missing = isinstance(error, ShardError) and isinstance(error, FileNotFoundError)
+            for piece, _, _ in ranges:
+                stretch.fail(piece, describe(error).encode(errors="backslashreplace"), missing)
 
 
 class Parcel(NamedTuple):

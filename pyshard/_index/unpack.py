@@ -69,6 +69,7 @@ def unpack_stream(name: str, chunks: Iterator[bytes], write: Callable[[bytes], o
             except (OSError, zlib.error, lzma.LZMAError) as error:
                 if getattr(error, "errno", None) or isinstance(error, ShardError):
                     raise
+                deque(chunks, maxlen=0)  # A command that failed is the better explanation.
                 return CORRUPT  # A wrong checksum does not say which bytes are right.
             if not chunk:
                 deque(chunks, maxlen=0)  # A command reports its failure at the very end.

@@ -49,9 +49,11 @@ class Location(NamedTuple):
 class Hub:
     """Each method makes one try, and may raise RequestError."""
 
-    def __init__(self, token: str | None, silence_seconds: float) -> None:
+    def __init__(self, token: str | bool | None, silence_seconds: float) -> None:
         self._endpoint = (os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
-        token = token or _saved_token()
+        if token is True or token in (None, ""):  # True and False mean what they do to its tools.
+            token = _saved_token()
+        token = token and str(token).strip()
         self._headers = {"Authorization": f"Bearer {token}"} if token else {}
         self._silence_seconds = silence_seconds
         self._opener = urllib.request.build_opener(_NoRedirects)

@@ -17,6 +17,11 @@ REFUSED = 400  # Also for what is wrong before anything is sent.
 _FIRST_PAUSE_SECONDS = 0.1
 _LONGEST_PAUSE_SECONDS = 15.0
 _TRIES_OF_A_STRANGER = 4
+_MOST_NAMED_SECONDS = 900.0  # Of all the waits that a server may ask of one request.
+
+
+class UnreachableError(ShardError):
+    """A request went on failing for as long as it was tried."""
 
 
 class RequestError(Exception):
@@ -30,12 +35,13 @@ class RequestError(Exception):
     def may_pass(self) -> bool:
         return self.status is None or self.status in (408, 429) or self.status >= 500
 
-    def about(self, name: str, detail: str = "") -> ShardError:
+    def about(self, name: str) -> ShardError:
         if self.status == 404:
             return ShardNotFoundError("there is no such file (HTTP 404)", name)
         if self.status in (401, 403):
-            detail += "; check the credentials, and the permissions that they have"
-        return ShardError(self.text + detail, name)
+            advice = "check the credentials, and the permissions that they have"
+            return ShardError(f"{self.text}; {advice}", name)
+        return ShardError(self.text, name)
 
 
 class Patience:
@@ -48,27 +54,31 @@ class Patience:
 
     def insist(self, name: str, attempt: Callable[[], T], stop: threading.Event) -> T:
         """Raises ShardError, or CancelledError once `stop` is set."""
-        first_failure = None
+        left = self._timeout_seconds
+        named_left = _MOST_NAMED_SECONDS
         tries = 0
         while not stop.is_set():
+            started = time.monotonic()
             try:
                 result = attempt()
             except RequestError as error:
                 tries += 1
-                first_failure = first_failure or time.monotonic()
                 self._has_answered |= error.status is not None
                 if not error.may_pass:
                     raise error.about(name) from None
-                # Leave room for the silence of the first try and of the next.
-                left = first_failure + self._timeout_seconds - 2 * self.silence_seconds
-                left -= time.monotonic()
+                # A try that outlasted the silence was receiving bytes for the rest of its time.
+                left -= min(time.monotonic() - started, self.silence_seconds)
+                spare = left - self.silence_seconds  # The next try may take that long.
                 # A host that has never answered is more likely misspelt than down.
-                if left <= 0 or (tries == _TRIES_OF_A_STRANGER and not self._has_answered):
-                    raise error.about(name, f" (tried {tries} times)") from None
+                if spare <= 0 or (tries == _TRIES_OF_A_STRANGER and not self._has_answered):
+                    raise UnreachableError(f"{error.text} (tried {tries} times)", name) from None
                 pause = min(_FIRST_PAUSE_SECONDS * 2 ** min(tries, 20), _LONGEST_PAUSE_SECONDS)
-                pause = min(pause * _jitter.uniform(0.5, 1), left)
-                first_failure += error.wait_seconds  # A server that names a time is not failing.
-                stop.wait(max(pause, error.wait_seconds))
+                pause = min(pause * _jitter.uniform(0.5, 1), spare)
+                # A server that names a time is not failing, unless it never stops doing so.
+                named = min(error.wait_seconds, named_left)
+                named_left -= named
+                left -= max(pause - named, 0)
+                stop.wait(max(pause, named))
             else:
                 self._has_answered = True
                 return result

@@ -23,6 +23,7 @@ from pyshard._remote.whole_cache import Sink, WholeCache
 
 DEFAULT_WHOLE_GB = 100.0
 _PIPE_FACTS = Facts(0, "")
+_TAR_HEADER_BYTES = 512
 
 
 class Remote(NamedTuple):
@@ -32,10 +33,6 @@ class Remote(NamedTuple):
     size: int  # Of its plain tar. 0 before a packed one has been scanned.
     version: int  # 0 if its index was published.
     table_hash: int = 0
-
-    @property
-    def key(self) -> str:
-        return digest([self.name, self.version or self.table_hash])
 
 
 def version_of(facts: Facts) -> int:
@@ -68,8 +65,13 @@ class Storage:
 
     def register(self, url: str) -> str:
         """Return its name. Only a command that was registered can run."""
-        if (name := urls.name_of(url)) != url:
-            self._urls[name] = url
+        name = urls.name_of(url)
+        if name != url and self._urls.setdefault(name, url) != url:
+            raise ShardError(
+                "two URLs differ only in a password, a token or a signature, so they can't be "
+                "told apart; give each file one URL, or add a parameter such as &n=2",
+                name,
+            )
         return name
 
     def url_of(self, name: str) -> str:
@@ -138,7 +140,7 @@ class Storage:
         if self.options.disk_cache_gb is None:
             data = download(begin, end)
         else:
-            data = own.ranges.read(shard.key, begin, end, download, needs)
+            data = own.ranges.read(self._key(shard, stop), begin, end, download, needs)
         if data is not None:
             return data
         with self.open_whole(shard, stop)[0] as file:
@@ -181,7 +183,12 @@ class Storage:
             with contextlib.closing(
                 pipes.output_of(command, self.options.timeout_seconds, stop)
             ) as out:
-                return store(sink, out)
+                suffix = store(sink, out)
+            # Such as the error page that curl, without --fail, reports as a success.
+            head = sink.head(_TAR_HEADER_BYTES)
+            if suffix == unpack.WHOLE and (len(head) < _TAR_HEADER_BYTES or b"\0" not in head):
+                raise ShardError("the command succeeded, but its output is no tar", shard.name)
+            return suffix
 
         def download_once(sink: Sink) -> str:
             own.note_download(shard.name)
@@ -189,7 +196,8 @@ class Storage:
             own.downloaded.add(shard.name)
             return suffix
 
-        file, damage = own.whole.open(shard.name, shard.key, shard.size, download_once, stop)
+        key = self._key(shard, stop)
+        file, damage = own.whole.open(shard.name, key, shard.size, download_once, stop)
         if shard.size and os.fstat(file.fileno()).st_size != shard.size:
             file.close()
             raise ShardError(
@@ -199,14 +207,23 @@ class Storage:
             )
         return file, damage
 
+    def _key(self, shard: Remote, stop: threading.Event) -> str:
+        """Its name in the disk cache. A published index can't tell new bytes from old ones."""
+        own = self._connections
+        if not shard.version and shard.name not in own.versions:
+            with own.asking.setdefault(shard.name, threading.Lock()):
+                if shard.name not in own.versions:
+                    self._check(shard, own.objects.facts(self.url_of(shard.name), stop))
+        return digest([shard.name, shard.version or own.versions[shard.name]])
+
     def _check(self, shard: Remote, facts: Facts) -> None:
         """A published index has no versions, so there the first one that is seen counts."""
         version = version_of(facts)
         if shard.version:
             same = version == shard.version
         else:
-            first = self._connections.versions.setdefault(shard.name, version)
-            same = facts.size == shard.size and version == first
+            versions = self._connections.versions
+            same = facts.size == shard.size and version == versions.setdefault(shard.name, version)
         if not same:
             raise ShardError(
                 "the shard has changed since it was indexed; open the dataset again or, if its "
@@ -223,6 +240,7 @@ class _Connections:
         self.objects = Objects(options)
         self.threads = Threads(options.connections)
         self.versions: dict[str, int] = {}
+        self.asking: dict[str, threading.Lock] = {}  # For a shard's version.
         self.downloaded: set[str] = set()
         self.small_file = "", b""
         self._warned = False

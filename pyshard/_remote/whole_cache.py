@@ -28,6 +28,9 @@ class Sink:
     def restart(self) -> None:
         self._part.written = 0
 
+    def head(self, size: int) -> bytes:
+        return os.pread(self._part.descriptor, min(size, self._part.written), 0)
+
     def write(self, chunk: bytes) -> None:
         if (size := self._part.written + len(chunk)) > self._part.granted:
             self._make_room(size)

@@ -118,12 +118,13 @@ class _Handler(BaseHTTPRequestHandler):
             if start >= size:
                 return self.reply(416)
             headers["Content_Range"] = f"bytes {start}-{end - 1}/{size}"
-        self.reply(status, Content_Length=end - start, **headers)
+        headers["Content_Length"] = end - start
         if self.command == "HEAD":
-            return
+            return self.reply(status, **headers)
         if drop:
             end, self.close_connection = (start + end) // 2, True
-        self.server.sent.append((name, start, end - start))
+        self.server.sent.append((name, start, end - start))  # Before the client can go on.
+        self.reply(status, **headers)
         with path.open("rb") as file:
             file.seek(start)
             for offset in range(start, end, 65536):

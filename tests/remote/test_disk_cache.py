@@ -9,7 +9,17 @@ import time
 from pathlib import Path
 
 import pytest
-from remoting import COUNT, FIELDS, PATTERN, assert_whole, epoch, opened, total_bytes
+from remoting import (
+    COUNT,
+    FIELDS,
+    PATTERN,
+    assert_whole,
+    epoch,
+    opened,
+    payload,
+    total_bytes,
+    write_shard,
+)
 
 import pyshard
 from pyshard import ShardError
@@ -40,7 +50,15 @@ def test_later_epochs_download_nothing(server, manifest, data):
     assert sum(server.tar_reads()) <= total_bytes(data)
     server.forget()
     assert_whole(opened(manifest, disk_cache_gb=1), seed=1)
-    assert server.tar_reads() == []
+    assert server.tar_reads() == [1] * 6  # Each shard's version.
+
+
+@pytest.mark.parametrize("ignores_range", [False, True])
+def test_a_shard_that_was_published_again_is_not_stale(server, manifest, data, ignores_range):
+    server.ignores_range = ignores_range
+    assert opened(manifest, disk_cache_gb=1)[0]["data"] == payload(0)
+    write_shard(data / "0.tar", 0, salt=1)  # Its index stays the same.
+    assert opened(manifest, disk_cache_gb=1)[0]["data"] == payload(0, salt=1)
 
 
 def test_the_scan_fills_the_cache(server):
@@ -124,6 +142,26 @@ def test_a_command_that_fails(data, size):
     with pytest.raises(ShardError, match="exit status 3: no luck"):
         opened(f"pipe:head -c {size} {data}/0.tar; echo no luck >&2; exit 3")
     assert cache_bytes() == 0
+
+
+@pytest.mark.parametrize(
+    ("output", "status", "cause"),
+    [
+        (b"", 0, "no tar"),
+        (b"<html>503 Service Unavailable</html>" * 20, 0, "no tar"),
+        (gzip.compress(b"")[:10] + b"\xff" * 300_000, 3, "exit status 3"),
+    ],
+    ids=["nothing", "page", "corrupt"],
+)
+def test_a_command_that_went_wrong_runs_again(data, tmp_path, output, status, cause):
+    (tmp_path / "output").write_bytes(output)
+    (tmp_path / "status").write_text(str(status))
+    command = f"pipe:cat {tmp_path}/output; exit $(cat {tmp_path}/status)"
+    with pytest.raises(ShardError, match=cause):
+        opened(command)
+    os.replace(data / "0.tar", tmp_path / "output")
+    (tmp_path / "status").write_text("0")
+    assert len(opened(command)) == 20
 
 
 @pytest.mark.timeout(20)

@@ -1,15 +1,20 @@
 """Servers that misbehave."""
 
 import os
+import threading
 import time
 import traceback
 
+import numpy as np
 import pytest
-from remoting import BLOCKS, PATTERN, assert_whole, epoch, opened, total_bytes, write_shard
+from remoting import COUNT, PATTERN, assert_whole, epoch, opened, total_bytes, write_shard
 from server import Server
 
 import pyshard
 from pyshard import ShardError
+from pyshard._remote import retry
+from pyshard._remote.retry import RequestError
+from pyshard._stretch import on_demand
 
 PASSING = ["drop", 408, 429, 503]
 
@@ -98,15 +103,66 @@ def test_an_object_that_changes_is_an_error(server, manifest, data, published, c
 
 
 @pytest.mark.timeout(20)
-def test_closing_stops_the_retries(server, manifest):
-    loader = pyshard.Loader(opened(manifest), 1, shuffle=BLOCKS, prefetch_batches=1)
+def test_closing_stops_the_retries(server, data):
+    dataset = opened([data / "0.tar", f"{server.url}/1.tar"])
+    server.forget()
+    server.always = 503
+    loader = pyshard.Loader(dataset, 1, prefetch_batches=1)
     batches = iter(loader)
     next(batches)
-    server.always = 503
-    while len(server.requests) < 16:
-        next(batches)
+    while not server.requests:
+        time.sleep(0.01)
     loader.close()
-    time.sleep(0.3)
+    time.sleep(0.2)
     server.forget()
-    time.sleep(0.5)
+    time.sleep(0.6)
     assert server.requests == []
+
+
+@pytest.mark.timeout(10)
+def test_reads_in_the_queue_do_not_each_wait_out_the_timeout(server, manifest):
+    [part] = opened(manifest, timeout_seconds=0.4, connections=1)._contents.parts
+    server.forget()
+    server.always = "stall"
+    on_demand(part, np.arange(0, COUNT, 10)).wait()  # As a Loader with workers does.
+    assert len(server.requests) <= 4
+
+
+class _Clock(threading.Event):
+    """Time that passes only when it is told to."""
+
+    now = 1.0
+
+    def monotonic(self):
+        return self.now
+
+    def wait(self, timeout=None):
+        self.now += timeout
+        assert self.now < 20_000
+
+
+@pytest.mark.parametrize(
+    ("seconds", "error", "tries"),
+    [
+        (1000, RequestError(None, "a long download broke"), range(3, 4)),
+        (0, RequestError(429, "come back later", 300), range(3, 20)),
+    ],
+)
+def test_patience_is_neither_short_nor_endless(monkeypatch, seconds, error, tries):
+    monkeypatch.setattr(retry, "time", clock := _Clock())
+    starts = []
+
+    def attempt():
+        starts.append(clock.now)
+        clock.now += seconds
+        raise error
+
+    with pytest.raises(ShardError, match=error.text):
+        retry.Patience(120).insist("name", attempt, clock)
+    assert len(starts) in tries
+
+
+def test_urls_that_differ_only_in_what_looks_like_a_signature(server):
+    with pytest.raises(ShardError, match="differ only in") as caught:
+        opened([f"{server.url}/0.tar?token={token}" for token in ("first", "second")])
+    assert "first" not in str(caught.value)

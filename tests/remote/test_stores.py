@@ -128,20 +128,21 @@ def test_the_hub_is_asked_once_a_shard_until_a_signature_expires(server):
     assert asked() == 12
 
 
-@pytest.mark.parametrize("where", ["option", "environment", "file"])
+@pytest.mark.parametrize("where", ["option", "environment", "file", "true"])
 def test_the_token_goes_to_the_hub_alone(server, data, tmp_path, monkeypatch, where):
     server.token = "hf_dummy"
     shards = "hf://datasets/me/data/*.tar"
     with pytest.raises(ShardError, match=r"401.*HF_TOKEN"):
         opened(shards)
-    if where == "environment":
+    if where in ("environment", "true"):
         monkeypatch.setenv("HF_TOKEN", server.token)
     if where == "file":
         (tmp_path / "hub").mkdir()
         (tmp_path / "hub" / "token").write_text(f"{server.token}\n")
     with Server(data) as storage:
         server.storage_url = storage.url
-        assert_whole(opened(shards, **({"token": server.token} if where == "option" else {})))
+        token = {"option": f"{server.token}\n", "true": True}.get(where)
+        assert_whole(opened(shards, **({"token": token} if token else {})))
     assert storage.requests
     assert not any("authorization" in request.headers for request in storage.requests)
 
