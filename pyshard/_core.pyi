@@ -1,7 +1,7 @@
 """The compiled core. Names and paths go in as bytes, and come out as str."""
 
 import enum
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -52,12 +52,12 @@ class SeekFile:
 
 class Index:
     def __init__(
-        self, shards: Sequence[tuple[Segment, int, bytes, bytes]], seek_files: Sequence[SeekFile], /
+        self, shards: Iterable[tuple[Segment, int, bytes, bytes]], seek_files: Sequence[SeekFile], /
     ) -> None: ...
     def sizes(self) -> NDArray[np.uint64]:
         """Of each shard's plain tar."""
-    def stamp(self, shard: int, /) -> tuple[int, int, int, int]:
-        """Its size, its two times, and the hash of its table."""
+    def stamp(self, shard: int, /) -> tuple[int, int]:
+        """Its size and its time of modification."""
     def seek_keys(self, published: bool, /) -> list[int]: ...
     def jpeg_bytes(self, shard: int, /) -> int: ...
     def starts(self) -> _Ints: ...

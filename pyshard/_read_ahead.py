@@ -17,7 +17,7 @@ from pyshard._stretch import Parcel, Stretch
 from pyshard._views import Ints
 
 # Outside Blocks, whose stretches are its windows.
-_STRETCH_BYTES = 16 << 20
+_STRETCH_BYTES = 8 << 20
 _STRETCH_SAMPLES = 4096
 _STRETCHES_AHEAD = 4
 

@@ -2,6 +2,7 @@
 
 import pickle
 import traceback
+import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -44,12 +45,15 @@ class Workers:
             generator=torch.Generator(),  # Or it would take a draw from the global one.
         )
         self._requests = requests
-        self._parcels: Iterator[_Parcel] | None = iter(loader)
+        # The finaliser keeps the iterator out of any garbage cycle, in which its queues would be
+        # closed before it has told its workers to stop.
+        self._open: list[Iterator[_Parcel]] = [iter(loader)]
+        weakref.finalize(self, self._open.clear)
 
     def take(self) -> Made:
-        if self._parcels is None:
+        if not self._open:
             raise CancelledError("the loader was closed; call iter() again")
-        parcel = next(self._parcels)
+        parcel = next(self._open[0])
         self._requests.observe(parcel.made.effort)
         if parcel.made.error is not None:
             parcel.made.error.__cause__ = _WorkerTraceback(parcel.trace)
@@ -57,7 +61,7 @@ class Workers:
 
     def close(self) -> None:
         self._requests.close()
-        self._parcels = None
+        self._open.clear()
 
 
 class _WorkerTraceback(Exception):

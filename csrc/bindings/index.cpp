@@ -16,12 +16,14 @@ using index::Segment;
 // Segment, entry, name and path.
 using ShardTuple = std::tuple<std::shared_ptr<Segment>, size_t, std::string, std::string>;
 
-std::shared_ptr<Index> make_index(const std::vector<ShardTuple>& shards,
+// It takes the shards one by one, since a second copy of 100,000 would stay in the heap.
+std::shared_ptr<Index> make_index(const py::iterable& shards,
                                   const std::vector<std::shared_ptr<SeekFile>>& seek_files) {
   std::vector<index::ShardRef> refs;
-  refs.reserve(shards.size());
-  for (const auto& [segment, entry, name, path] : shards)
-    refs.push_back({segment, entry, name, path});
+  for (const py::handle shard : shards) {
+    auto [segment, entry, name, path] = shard.cast<ShardTuple>();
+    refs.push_back({std::move(segment), entry, std::move(name), std::move(path)});
+  }
   return std::make_shared<Index>(std::move(refs),
                                  Index::SeekFiles(seek_files.begin(), seek_files.end()));
 }
@@ -91,9 +93,8 @@ py::bytes scan_source(const std::string& name, uint64_t size, int64_t modified, 
 }
 
 py::tuple stamp_of(const Index& index, size_t shard) {
-  const index::Summary& summary = index.summary(shard);
-  return py::make_tuple(summary.stamp.size, summary.stamp.modified, summary.stamp.changed,
-                        summary.table_hash);
+  const io::Stamp& stamp = index.summary(shard).stamp;
+  return py::make_tuple(stamp.size, stamp.modified);
 }
 
 py::list complaints(const Index& index) {

@@ -49,6 +49,7 @@ Summary take_summary(Cursor& cursor, uint64_t table_bytes) {
     for (uint64_t fields = cursor.varint(); fields > 0; --fields) {
       layout.fields.emplace_back(cursor.string());
     }
+    layout.fields.shrink_to_fit();
     require(std::ranges::adjacent_find(layout.fields, std::greater_equal()) == layout.fields.end());
   }
   return summary;
@@ -105,6 +106,7 @@ void Segment::parse(std::string_view bytes) {
     entries_.push_back({take_summary(directory, table.size()), table});
   }
   require(file.rest().empty());
+  entries_.shrink_to_fit();
 }
 
 }  // namespace pyshard::index

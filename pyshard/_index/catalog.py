@@ -51,7 +51,7 @@ def native_index(
     seek_files: Sequence[_core.SeekFile] = (),
 ) -> _core.Index:
     shards = zip(entries, map(os.fsencode, names), map(os.fsencode, paths), strict=True)
-    return _core.Index([(*entry, name, path) for entry, name, path in shards], seek_files)
+    return _core.Index(((*entry, name, path) for entry, name, path in shards), seek_files)
 
 
 class Catalog:

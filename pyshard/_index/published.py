@@ -86,6 +86,7 @@ def read(
     locate = _locator(manifest, folder, storage)
     shards: list[tuple[str, Entry | None]] = []
     sizes: list[tuple[str, int]] = []
+    step = sum(len(listing.shards) for listing in listings) // _SHARDS_CHECKED + 1
     for (file, names, _), segment in zip(listings, segments, strict=True):
         paths = list(map(locate, names))
         stored = [] if isinstance(segment, ShardError) else segment.shards()
@@ -95,9 +96,9 @@ def read(
             shards.extend((path, None) for path in paths)
             continue
         shards.extend((path, Entry(segment, number)) for number, path in enumerate(paths))
-        sizes.extend((path, shard[1]) for path, shard in zip(paths, stored, strict=True))
+        sizes.extend((paths[n], stored[n][1]) for n in range(0, len(paths), step))
     # Every read checks its shard. Checking some now tells early of data that was left behind.
-    for path, size in sizes[:: len(sizes) // _SHARDS_CHECKED + 1]:
+    for path, size in sizes:
         if not urls.is_url(path) and version_of(path).size != size:
             raise ShardError(
                 f"the shard has changed since {manifest} was written; run `pyshard index` again",

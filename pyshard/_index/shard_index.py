@@ -74,8 +74,7 @@ class ShardIndex:
         return self
 
     def remote(self, shard: int) -> Remote:
-        size, version, _, table_hash = self.native.stamp(shard)
-        return Remote(self.names[shard], size, version, table_hash)
+        return Remote(self.names[shard], *self.native.stamp(shard))
 
     def counts(self) -> dict[str, int]:
         return dict(zip(self.names, np.diff(self.starts).tolist(), strict=True))

@@ -32,7 +32,6 @@ class Remote(NamedTuple):
     name: str
     size: int  # Of its plain tar. 0 before a packed one has been scanned.
     version: int  # 0 if its index was published.
-    table_hash: int = 0
 
 
 def version_of(facts: Facts) -> int:

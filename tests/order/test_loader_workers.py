@@ -1,5 +1,6 @@
 """Loader(num_workers=)."""
 
+import gc
 import multiprocessing
 import os
 import random
@@ -116,3 +117,15 @@ def test_the_workers_batches_are_pinned(augmented):
     batches = list(make("loader", augmented, 8, workers=2)[0])
     assert all(value.is_pinned() for batch in batches for value in batch.values())
     assert same([batches], epochs(augmented, 8, 1))
+
+
+def test_workers_in_a_garbage_cycle_end_by_themselves(augmented):
+    before = set(multiprocessing.active_children())
+    cycle = [iter(pyshard.Loader(augmented, 4, num_workers=1))]
+    cycle.append(cycle)
+    next(cycle[0])
+    (worker,) = set(multiprocessing.active_children()) - before
+    del cycle
+    gc.collect()
+    worker.join(30)
+    assert worker.exitcode == 0
