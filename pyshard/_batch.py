@@ -23,12 +23,14 @@ logger = logging.getLogger("pyshard")
 
 
 class Effort(NamedTuple):
-    """Of the native threads, summed."""
+    """What a batch took. The first times are summed over the native threads."""
 
-    samples: float = 0
+    samples: int = 0
     seconds: float = 0
     reading_seconds: float = 0
     slow_reads: float = 0
+    python_seconds: float = 0
+    threads: int = 1
 
 
 class Batch:
@@ -66,9 +68,16 @@ class Batch:
             else:
                 pool.submit(reading.job)
 
-    def effort(self) -> Effort:
+    def wait(self) -> None:
+        """For the native work. `samples` and `collated` do so too."""
+        for reading in self._readings:
+            reading.wait()
+
+    def effort(self, python_seconds: float) -> Effort:
         sums = np.sum([(0, 0, 0), *(reading.job.effort() for reading in self._readings)], axis=0)
-        return Effort(len(self.picks.indices), *sums.tolist())
+        seconds, reading_seconds, slow_reads = sums.tolist()
+        size = len(self.picks.indices)
+        return Effort(size, seconds, reading_seconds, slow_reads, python_seconds, self._threads)
 
     def cancel(self) -> None:
         for reading in self._readings:

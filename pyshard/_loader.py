@@ -20,6 +20,7 @@ from pyshard._order import Order
 from pyshard._prefetch import Prefetcher
 from pyshard._read_ahead import ReadAhead
 from pyshard._sampler import LoaderSampler, ShardSampler
+from pyshard._stats import Stats
 from pyshard._workers import Workers
 
 CollateFn = Callable[[list[Any]], Any]
@@ -81,7 +82,7 @@ class Loader:
         # The consumer's last batch, the one it is being handed, and those ahead.
         self._memory = PooledMemory(most_kept=self._prefetch_batches + 2)
         self._log = ReplacementLog()
-        self._totals = {"batches": 0, "samples": 0, "wait_seconds": 0.0}
+        self._stats = Stats()
         self._sources: weakref.WeakSet[Prefetcher | Workers] = weakref.WeakSet()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -125,8 +126,11 @@ class Loader:
             warn(f"{change}; no sample is lost or repeated, but the number of steps differs")
 
     def stats(self) -> dict[str, Any]:
-        """Totals on this rank: batches, samples, replaced samples, and seconds spent waiting."""
-        return {**self._totals, "replaced": self._log.count}
+        """Totals on this rank, and under "limit" what the consumer waits for.
+
+        That is "reading", "decoding" or "python", or None while the loader keeps ahead.
+        """
+        return {**self._stats.as_dict(), "replaced": self._log.count}
 
     def close(self) -> None:
         """Stop the passes under way, and free threads and buffers. A new pass can follow."""
@@ -191,6 +195,7 @@ class _Pass(Iterator[Any]):
         self._loader = loader
         self._source: Prefetcher | Workers | None = None
         self._step = 0
+        self._left = 0.0  # When the last batch was handed out.
 
     def __len__(self) -> int:
         return len(self._loader)
@@ -209,8 +214,7 @@ class _Pass(Iterator[Any]):
 
         made = self._source.take()
         taken = min((self._step + 1) * size, self._share.samples)
-        loader._totals["batches"] += 1
-        loader._totals["samples"] += taken - self._step * size
+        samples = taken - self._step * size
         self._step += 1
         self._pass.advance_to(self._share.consumed_after(taken))
         last = self._step == self._share.steps
@@ -218,7 +222,9 @@ class _Pass(Iterator[Any]):
             epochs.count(self._pass)
         if last:
             self._source.close()
-        loader._totals["wait_seconds"] += time.perf_counter() - started
+        away = started - self._left if self._step > 1 else None
+        self._left = time.perf_counter()
+        loader._stats.add(samples, made.effort, self._left - started, away)
         loader._log.add(made.replaced)
         if isinstance(made.error, StopIteration):
             raise RuntimeError("collate_fn raised StopIteration") from made.error

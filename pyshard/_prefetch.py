@@ -5,6 +5,7 @@ import contextlib
 import os
 import queue
 import threading
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -33,7 +34,10 @@ Finish = Callable[[Batch], Any]
 
 def make(batch: Batch, finish: Finish) -> Made:
     try:
-        return Made(finish(batch), batch.replaced, effort=batch.effort())
+        batch.wait()
+        start = time.perf_counter()
+        value = finish(batch)
+        return Made(value, batch.replaced, effort=batch.effort(time.perf_counter() - start))
     except Exception as error:
         return Made(None, [], error)
 

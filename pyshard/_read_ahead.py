@@ -85,7 +85,7 @@ class ReadAhead(Iterator[Picks]):
         return request.picks._replace(ahead=self._deliver(request))
 
     def observe(self, effort: Effort) -> None:
-        self._observed += effort
+        self._observed += effort[:4]
         samples, seconds, reading_seconds, slow_reads = self._observed
         if samples >= _SAMPLES_TO_JUDGE:
             # Both, because a busy machine makes a few reads slow, and small samples many.

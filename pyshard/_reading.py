@@ -96,9 +96,12 @@ class Reading:
         self._cancelled = True
         self.job.cancel()
 
-    def finish(self, threads: int) -> None:
+    def wait(self) -> None:
         while not self.job.wait(100):  # Python handles signals in between.
             pass
+
+    def finish(self, threads: int) -> None:
+        self.wait()
         if (sample := self.job.sample_with_bad_seek_table()) >= 0:
             self.part.index.warn_of_seek_table(sample)
         names = list(self.part.schema.fields)

@@ -24,7 +24,7 @@ def stretches(monkeypatch):
 
 
 def pretend(monkeypatch, reading_share, slow_share):
-    def effort(batch):
+    def effort(batch, _):
         size = len(batch.picks.indices)
         return Effort(size, 1.0, reading_share, size * slow_share)
 

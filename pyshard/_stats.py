@@ -1,0 +1,45 @@
+"""Where a loader's time goes."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from pyshard._batch import Effort
+
+
+@dataclass
+class Stats:
+    batches: int = 0
+    samples: int = 0
+    wait_seconds: float = 0.0
+    read_seconds: float = 0.0
+    decode_seconds: float = 0.0
+    python_seconds: float = 0.0
+    # Of the batches after each pass's first, for which nothing can have been made ahead.
+    _waited: float = 0.0
+    _away: float = 0.0
+    _threads_a_maker: int = 1
+
+    def add(self, samples: int, effort: Effort, waited: float, away: float | None) -> None:
+        """`away` is the consumer's own time since the batch before, if there was one."""
+        self.batches += 1
+        self.samples += samples
+        self.wait_seconds += waited
+        self.read_seconds += effort.reading_seconds
+        self.decode_seconds += effort.seconds - effort.reading_seconds
+        self.python_seconds += effort.python_seconds
+        self._threads_a_maker = effort.threads
+        if away is not None:
+            self._waited += waited
+            self._away += away
+
+    def as_dict(self) -> dict[str, Any]:
+        totals = {name: value for name, value in vars(self).items() if name[0] != "_"}
+        return {**totals, "limit": self._limit()}
+
+    def _limit(self) -> str | None:
+        if self._waited <= self._away / 10:
+            return None
+        native = self.read_seconds + self.decode_seconds
+        if self.python_seconds > native / self._threads_a_maker:
+            return "python"
+        return "reading" if self.read_seconds > native / 3 else "decoding"
