@@ -88,6 +88,15 @@ class Batch:
         self._finish()
         return self._samples()
 
+    def good_samples(self) -> dict[int, Any]:
+        """By row. Where `samples` would replace a bad one, this leaves it out."""
+        failures = self.failures()
+        for row, failure in failures.items():
+            if not any(row in r.failures and r.part.replaces_bad for r in self._readings):
+                raise failure
+        self.replaced += failures.values()
+        return {row: sample for row, sample in enumerate(self._samples()) if row not in failures}
+
     def collated(self) -> Any:
         self._finish()
         schema = self._contents.schema
@@ -174,17 +183,18 @@ class ReplacementLog:
 
     _ALL_UP_TO = 20
 
-    def __init__(self) -> None:
+    def __init__(self, verb: str = "replaced") -> None:
         self.count = 0
+        self._verb = verb
 
     def add(self, failures: list[ShardError]) -> None:
         for failure in failures:
             self.count += 1
             if self.count <= self._ALL_UP_TO:
-                logger.warning("replaced a bad sample: %s", failure)
+                logger.warning("%s a bad sample: %s", self._verb, failure)
             elif self.count.bit_count() == 1:
                 logger.warning(
-                    "replaced %d bad samples so far; the latest: %s", self.count, failure
+                    "%s %d bad samples so far; the latest: %s", self._verb, self.count, failure
                 )
             else:
-                logger.debug("replaced a bad sample: %s", failure)
+                logger.debug("%s a bad sample: %s", self._verb, failure)

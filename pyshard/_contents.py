@@ -121,7 +121,8 @@ class Contents:
         wanted = np.fromiter((_core.hash_bytes(to_bytes(k)) for k in keys), np.uint64, len(keys))
         first, last = np.searchsorted(hashes, wanted), np.searchsorted(hashes, wanted, "right")
         if (first == last).any():
-            raise self._no_such_key(keys[int(np.argmax(first == last))])
+            missing = np.flatnonzero(first == last)
+            raise self.no_such_keys([keys[i] for i in missing[:3]], len(missing), len(keys))
         indices = order[first]
         for i, (key, found) in enumerate(zip(keys, self.keys_at(indices), strict=True)):
             if key != found or last[i] - first[i] > 1:
@@ -132,18 +133,28 @@ class Contents:
         indices = candidates[[found == key for found in self.keys_at(candidates)]]
         samples = np.unique(self.view.samples(indices))
         if len(samples) == 0:
-            raise self._no_such_key(key)
+            raise self.no_such_keys([key], 1, 1)
         if len(samples) > 1:
-            names = self.shard_names()
-            shards = np.searchsorted(self.shard_bounds(), samples[:2], "right") - 1
-            raise KeyError(
-                f"the key {key!r} is ambiguous: {len(samples)} samples have it, as in "
-                f"{names[shards[0]]} and {names[shards[1]]}; use an index"
-            )
+            raise self.ambiguous_key(key, samples)
         return int(indices[0])
 
-    def _no_such_key(self, key: str) -> KeyError:
-        return KeyError(f"no sample has the key {key!r}; the first keys are {Keys(self)[:3]}")
+    def ambiguous_key(self, key: str, samples: Ints) -> KeyError:
+        """`samples` are all that have the key, in ascending order."""
+        names = self.shard_names()
+        shards = np.searchsorted(self.shard_bounds(), samples[:2], "right") - 1
+        return KeyError(
+            f"the key {key!r} is ambiguous: {len(samples)} samples have it, as in "
+            f"{names[shards[0]]} and {names[shards[1]]}; use an index"
+        )
+
+    def no_such_keys(self, examples: list[str], missing: int, total: int) -> KeyError:
+        known = f"the first keys are {Keys(self)[:3]}"
+        if total == 1:
+            return KeyError(f"no sample has the key {examples[0]!r}; {known}")
+        return KeyError(
+            f"no sample has {missing:,} of the {total:,} keys, as {examples}; {known}. To pass "
+            "over missing keys, or to match uids in a JSON member, use filter()"
+        )
 
 
 class Keys(Sequence[str]):

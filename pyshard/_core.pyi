@@ -70,6 +70,16 @@ class Index:
     def hash_keys(self, samples: _Ints, /) -> _Seeds: ...
     def samples_lacking(self, required: Sequence[Sequence[bytes]], /) -> _Ints: ...
 
+class KeySet:
+    """Distinct keys, numbered as they first arrive."""
+
+    def __len__(self) -> int: ...
+    def key(self, number: int, /) -> str: ...
+    def add(self, keys: list[str | bytes], /) -> _Ints:
+        """The number of each."""
+    def match(self, index: Index, samples: _Ints, /) -> _Ints:
+        """The number of each sample's key, or -1."""
+
 # The order.
 
 def draw_seed(seed: int, epoch: int, position: int, /) -> int: ...

@@ -10,10 +10,11 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, get_worker_info
 
-from pyshard import _checks, _core, _split
+from pyshard import _checks, _core, _filter, _keys, _split
 from pyshard._batch import Batch, ReplacementLog
 from pyshard._contents import Contents, Keys
 from pyshard._cpus import default_threads
+from pyshard._fields import Field
 from pyshard._index.cache import PathLike, cache_folder
 from pyshard._index.names import Shards, resolve
 from pyshard._index.shard_index import ShardIndex
@@ -145,12 +146,56 @@ class ShardDataset(Dataset[Any]):
             counts[name] += count
         return counts
 
-    def subset(self, indices_or_keys: Iterable[int] | Iterable[str]) -> "ShardDataset":
-        """A view of these samples, in this order."""
-        if isinstance(indices_or_keys, str):
+    def subset(
+        self, indices_or_keys: Iterable[int] | Iterable[str] | Iterable[bytes]
+    ) -> "ShardDataset":
+        """A view of these samples, in this order. A set gives them in the dataset's order.
+
+        There may be millions. An array of dtype "u8,u8" stands for keys of 32 hex digits.
+        """
+        if isinstance(indices_or_keys, (str, bytes)):
             raise TypeError(f"subset takes a list of keys; write [{indices_or_keys!r}]")
-        indices = self._indices(_as_sequence(indices_or_keys))
+        given, are_keys = _keys.peek(indices_or_keys)
+        indices = (
+            _keys.find(self._contents, given) if are_keys else self._indices(_as_sequence(given))
+        )
+        if isinstance(indices_or_keys, (set, frozenset)):
+            indices.sort()
         return self._with(self._contents.through(Picked(self._contents.view, indices)))
+
+    def filter(
+        self,
+        predicate: Callable[[Any], Any],
+        fields: Fields | Field | str | None,
+        *,
+        cache_key: str | None = None,
+    ) -> "ShardDataset":
+        """A view of the samples for which `predicate` is true, with this dataset's own fields.
+
+        Every sample is judged now, so the view has an exact length. `on_missing` applies to
+        `fields` too. With on_error="replace", a sample that fails to decode is left out.
+
+        Args:
+            predicate: Takes one sample of `fields`, without the dataset's `transform`. It must
+                give the same answer in every process.
+            fields: All that is read. A dict or a tuple, as for the dataset; or one field or
+                extension, and then the predicate takes its bare value.
+            cache_key: A name under which the result is stored beside the index, for later
+                launches and other ranks. Change it whenever the predicate changes.
+        """
+        if not callable(predicate):
+            raise TypeError(f"predicate must be a callable that takes a sample, not {predicate!r}")
+        if cache_key is not None and not (isinstance(cache_key, str) and cache_key):
+            raise TypeError(f'cache_key must be a name, as "long-captions-v1", not {cache_key!r}')
+        is_bare = isinstance(fields, (str, Field))
+        judged = self.with_fields((fields,) if isinstance(fields, (str, Field)) else fields)
+        view = _filter.select(
+            judged._contents,
+            (lambda sample: predicate(sample[0])) if is_bare else predicate,
+            cache_key,
+            self._num_threads or default_threads(),
+        )
+        return self._with(self._contents.through(view))
 
     def split(
         self,

@@ -12,8 +12,13 @@ from numpy.typing import NDArray
 from pyshard import _core
 
 Ints: TypeAlias = NDArray[np.int64]
+Bits: TypeAlias = NDArray[np.uint8]  # Eight to a byte, the lowest first.
 
 _CHUNK = 1 << 16
+
+_BITS_OF_BYTE = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
+_ONES_IN_BYTE = _BITS_OF_BYTE.sum(axis=1, dtype=np.uint8)
+_NTH_ONE_IN_BYTE = np.argsort(1 - _BITS_OF_BYTE, axis=1, kind="stable")
 
 
 class View(ABC):
@@ -127,6 +132,34 @@ class Without(View):
 
     def _identity(self) -> tuple[object, ...]:
         return "without", self._parent.fingerprint, self._kept_before
+
+
+class Masked(View):
+    """The parent's indices whose bits are set. It takes two bits for each of the parent's."""
+
+    def __init__(self, parent: View, bits: Bits) -> None:
+        self._parent = parent
+        self._words = np.pad(bits, (0, -len(bits) % 8)).reshape(-1, 8)
+        self._ends = np.cumsum(_ONES_IN_BYTE[self._words].sum(axis=1, dtype=np.int64))
+        self.size = int(self._ends[-1]) if len(bits) else 0
+        self.ascending = parent.ascending
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Masked, (self._parent, self._words.reshape(-1))
+
+    def samples(self, indices: Ints) -> Ints:
+        word = np.searchsorted(self._ends, indices, "right")
+        octets = self._words[word]
+        ones = _ONES_IN_BYTE[octets]
+        ends = np.cumsum(ones, axis=1, dtype=np.uint8)
+        nth = indices - self._ends[word] + ends[:, -1]
+        byte = (ends <= nth[:, None]).sum(axis=1)
+        chosen = np.arange(len(indices)), byte
+        bit = _NTH_ONE_IN_BYTE[octets[chosen], nth - ends[chosen] + ones[chosen]]
+        return self._parent.samples(64 * word + 8 * byte + bit)
+
+    def _identity(self) -> tuple[object, ...]:
+        return "masked", self._parent.fingerprint, self._words.reshape(-1).view("<i8")
 
 
 class Ranges(View):

@@ -26,7 +26,8 @@ def test_the_examples_of_a_page(page, tmp_path, monkeypatch):
             members[f"{n:09}.jpg"] = encode(picture(96, 72, n))
             members[f"{n:09}.cls"] = str(n % 10)
             members[f"{n:09}.txt"] = f"caption {n}"
-            members[f"{n:09}.json"] = json.dumps({"width": 96, "similarity": 0.3})
+            metadata = {"width": 96, "similarity": 0.3, "uid": f"{n:032x}"}
+            members[f"{n:09}.json"] = json.dumps(metadata)
         write_tar(tmp_path / "shards" / f"{shard:05}.tar", members)
     monkeypatch.chdir(tmp_path)
     main(["index", "shards", "--out", "shards/index", "--quiet"])

@@ -1,0 +1,75 @@
+"""The stored results of a filter: a file for each piece, with a checksum and a bit a sample."""
+
+import copy
+import hashlib
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from pyshard._contents import Contents
+from pyshard._errors import warn
+from pyshard._fields import Field
+from pyshard._index.cache import digest, write_atomically
+from pyshard._index.files import for_each, version_of
+from pyshard._views import Bits
+
+VERSION = 1
+_CHECKSUM_BYTES = 16
+
+
+class FilterCache:
+    def __init__(self, contents: Contents, cache_key: str) -> None:
+        cache = contents.parts[0].index.storage.cache
+        self.folder = cache / f"filters-v{VERSION}" / digest(_identity(contents, cache_key))
+        self._writable = True
+
+    def read(self, piece: range) -> Bits | None:
+        """None if it is missing or damaged."""
+        try:
+            content = self._path(piece).read_bytes()
+        except OSError:
+            return None
+        checksum, bits = content[:_CHECKSUM_BYTES], content[_CHECKSUM_BYTES:]
+        return np.frombuffer(bits, np.uint8) if checksum == self._checksum(piece, bits) else None
+
+    def write(self, piece: range, bits: Bits) -> None:
+        if not self._writable:
+            return
+        content = bits.tobytes()
+        try:
+            write_atomically(
+                self._path(piece), self._checksum(piece, content) + content, durable=False
+            )
+        except OSError as error:
+            self._writable = False
+            warn(
+                f"the filter's result cannot be stored in {self.folder} ({error}), so each process "
+                "works it out anew; set cache_dir= or PYSHARD_CACHE_DIR"
+            )
+
+    def _path(self, piece: range) -> Path:
+        return self.folder / f"{piece.start}-{piece.stop}.bits"
+
+    def _checksum(self, piece: range, bits: bytes) -> bytes:
+        name = f"{self.folder.name}/{self._path(piece).name}".encode()
+        return hashlib.blake2b(name + bits, digest_size=_CHECKSUM_BYTES).digest()
+
+
+def _identity(contents: Contents, cache_key: str) -> Iterator[object]:
+    """All that the result depends on, with the key standing in for the predicate."""
+    yield from (repr(cache_key), contents.view.fingerprint, contents.schema.is_dict)
+    yield from ((name, _settings(field)) for name, field in contents.schema.fields.items())
+    for part in contents.parts:
+        index = part.index
+        yield part.replaces_bad
+        yield from zip(index.names, index.native.seek_keys(False), strict=True)
+        # A published index holds no times, so the files themselves are asked.
+        yield from for_each(version_of, list(filter(None, index.opened.paths)))
+
+
+def _settings(field: Field) -> str:
+    """The same in every process."""
+    state = sorted(vars(copy.copy(field)).items())  # A copy is without what was compiled.
+    return re.sub(r" at 0x[0-9a-fA-F]+", "", f"{field!r} {state}")
