@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from pyshard._image import Image
     from pyshard._iterable import IterableShardDataset
     from pyshard._loader import Loader
+    from pyshard._mix import mix
     from pyshard._sampler import ShardSampler
 
 __all__ = [
@@ -37,6 +38,7 @@ __all__ = [
     "__version__",
     "build_info",
     "collate",
+    "mix",
     "transforms",
 ]
 
@@ -52,6 +54,7 @@ _HOMES = {
     "ShardDataset": "_dataset",
     "ShardSampler": "_sampler",
     "collate": "_collate",
+    "mix": "_mix",
 }
 
 if not TYPE_CHECKING:

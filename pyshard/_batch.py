@@ -1,5 +1,6 @@
 """Decodes these samples into this batch. The datasets and the loader only choose the samples."""
 
+import bisect
 import logging
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -156,12 +157,14 @@ class Batch:
             self.replaced.append(failure)
 
     def _replace(self, row: int, failure: ShardError, reading: Reading) -> None:
-        """Fill `row` with the next decodable sample of the view."""
-        size = self._contents.view.size
+        """Fill `row` with the next decodable sample of the view, or in a mix of its source."""
+        bounds = self.picks.source_bounds or (0, self._contents.view.size)
+        following = bisect.bisect_right(bounds, self.picks.indices[row])
+        first, size = bounds[following - 1], bounds[following] - bounds[following - 1]
         tries = min(FAILURES_IN_A_ROW_LIMIT, size)
         for step in range(1, tries):
             reading.check_cancelled()
-            index = (self.picks.indices[row : row + 1] + step) % size
+            index = first + (self.picks.indices[row : row + 1] - first + step) % size
             picks = Picks(index, self.picks.seeds[row : row + 1], np.zeros(1, np.bool_))
             other = Batch(self._contents, picks, Memory())
             if other.failures():

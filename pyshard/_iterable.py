@@ -10,9 +10,11 @@ from pyshard._batch import Batch, ReplacementLog
 from pyshard._blocks import Blocks
 from pyshard._board import MOST_WORKERS, Board
 from pyshard._cpus import default_threads
-from pyshard._dataset import ShardDataset, require_native_access
+from pyshard._dataset import ShardDataset
 from pyshard._errors import warn
 from pyshard._memory import PooledMemory
+from pyshard._mix import require_loadable
+from pyshard._mixed import Mix
 from pyshard._order import LAST_EPOCH, Order, Place
 from pyshard._prefetch import Prefetcher
 from pyshard._read_ahead import ReadAhead
@@ -36,7 +38,7 @@ class IterableShardDataset(IterableDataset[Any]):
 
     def __init__(
         self,
-        dataset: ShardDataset,
+        dataset: ShardDataset | Mix,
         batch_size: int,
         *,
         shuffle: bool | Blocks = False,
@@ -48,7 +50,7 @@ class IterableShardDataset(IterableDataset[Any]):
         num_threads: int | None = None,
         prefetch_batches: int = 2,
     ) -> None:
-        require_native_access(dataset, "IterableShardDataset")
+        require_loadable(dataset, "IterableShardDataset")
         self._dataset = dataset
         self._order = Order(
             dataset, batch_size, shuffle, seed, drop_last, samples_per_epoch, rank, world_size
@@ -66,7 +68,7 @@ class IterableShardDataset(IterableDataset[Any]):
         return self.__dict__
 
     @property
-    def dataset(self) -> ShardDataset:
+    def dataset(self) -> ShardDataset | Mix:
         return self._dataset
 
     @property

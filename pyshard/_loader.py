@@ -13,9 +13,11 @@ from pyshard import _checks, _core
 from pyshard._batch import Batch, ReplacementLog
 from pyshard._blocks import Blocks
 from pyshard._cpus import default_threads
-from pyshard._dataset import ShardDataset, require_native_access
+from pyshard._dataset import ShardDataset
 from pyshard._errors import warn
 from pyshard._memory import PinnedMemory, PooledMemory
+from pyshard._mix import require_loadable
+from pyshard._mixed import Mix
 from pyshard._order import Order
 from pyshard._prefetch import Prefetcher
 from pyshard._read_ahead import ReadAhead
@@ -30,7 +32,7 @@ class Loader:
     """Batches of this rank's share of a dataset, decoded ahead by native threads.
 
     Args:
-        dataset: What to load.
+        dataset: What to load: a dataset, or a `mix` of several.
         batch_size: On each rank.
         shuffle: Permute the whole dataset, anew in each epoch. `Blocks` is for network storage.
         seed: Decides the order and the native augmentation. The same on every rank.
@@ -52,7 +54,7 @@ class Loader:
 
     def __init__(
         self,
-        dataset: ShardDataset,
+        dataset: ShardDataset | Mix,
         batch_size: int,
         *,
         shuffle: bool | Blocks = False,
@@ -67,7 +69,7 @@ class Loader:
         pin_memory: bool | None = None,
         collate_fn: CollateFn | None = None,
     ) -> None:
-        require_native_access(dataset, "Loader")
+        require_loadable(dataset, "Loader")
         self._dataset = dataset
         self._order = Order(
             dataset, batch_size, shuffle, seed, drop_last, samples_per_epoch, rank, world_size
@@ -92,7 +94,7 @@ class Loader:
         self.__dict__.update(state, _sources=weakref.WeakSet())
 
     @property
-    def dataset(self) -> ShardDataset:
+    def dataset(self) -> ShardDataset | Mix:
         return self._dataset
 
     @property

@@ -1,6 +1,7 @@
 """The settings that decide the order, the rank they apply to, and the resume state."""
 
 import dataclasses
+import itertools
 import math
 import os
 import sys
@@ -14,6 +15,7 @@ from torch.utils.data import get_worker_info
 from pyshard import _checks, _core
 from pyshard._blocks import Blocks, check_shuffle, completed, default_run, shuffle_of
 from pyshard._errors import warn
+from pyshard._mixed import Mix
 
 STATE_VERSION = 1
 LAST_EPOCH = 2**53
@@ -104,6 +106,9 @@ class Order:
         """This rank's part of the epoch from `place` on."""
         rank, world_size = self.ranks()
         blocks = self.blocks
+        of_mix: dict[str, Any] = {}
+        if isinstance(self.dataset, Mix):
+            of_mix["sources"] = list(zip(self.dataset._sizes, self.dataset._weights, strict=True))
         return _core.Share(
             dataset_size=len(self.dataset),
             epoch_size=self._epoch_size(),
@@ -116,7 +121,13 @@ class Order:
             epoch=place.epoch,
             consumed=place.position,
             blocks=None if blocks is None else dataclasses.astuple(blocks),
+            **of_mix,
         )
+
+    def source_bounds(self) -> tuple[int, ...]:
+        """The index of each source's first sample, and then the length. A dataset is one source."""
+        sizes = self.dataset._sizes if isinstance(self.dataset, Mix) else (len(self.dataset),)
+        return 0, *itertools.accumulate(sizes)
 
     def full_share(self) -> _core.Share:
         return self.share(Place(0, 0))
@@ -154,6 +165,11 @@ class Order:
         if lacking := mine.keys() - state.keys():
             raise ValueError(f"the state lacks {sorted(lacking)}; pass what state_dict() returned")
         if state["fingerprint"] != mine["fingerprint"]:
+            if isinstance(self.dataset, Mix):
+                raise ValueError(
+                    "the state is from another dataset or mix: the sources, their order or their "
+                    "weights differ. Use the same ones, or start a new epoch without the state"
+                )
             raise ValueError(
                 "the state is from another dataset: the samples' keys, their order or the view "
                 "differ. Use the same shards, or start a new epoch without the state"
@@ -236,6 +252,8 @@ class Order:
         return self.samples_per_epoch or len(self.dataset)
 
     def _fingerprint(self) -> str:
+        if isinstance(self.dataset, Mix):
+            return self.dataset._fingerprint
         contents = getattr(self.dataset, "_contents", None)
         return f"{len(self.dataset)} samples" if contents is None else contents.view.fingerprint
 

@@ -19,6 +19,7 @@ class Picks(NamedTuple):
     valid: NDArray[np.bool_]
     from_order: bool = True  # Whether the seeds come from positions in an epoch.
     ahead: Mapping[int, list[Stretch] | Parcel] | None = None  # What was read ahead, by part.
+    source_bounds: tuple[int, ...] | None = None  # A replacement stays between two of these.
 
     def seed_generators(self) -> None:
         """Make Python transforms reproducible too. Only for a process that does nothing else."""

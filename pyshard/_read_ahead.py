@@ -21,17 +21,48 @@ _STRETCH_BYTES = 8 << 20
 _STRETCH_SAMPLES = 4096
 _STRETCHES_AHEAD = 4
 
+# How far to look for the rest of a window of a mix's source. A rare one's would lie ever so far.
+_MOST_SAMPLES_AHEAD = 1 << 18
+_MOST_BATCHES_AHEAD = 4096
+
 _SAMPLES_TO_JUDGE = 64
 
 
 class _Request:
-    """A batch, of which the first `planned` samples are in stretches."""
+    """A batch, and the stretches that hold its bytes so far."""
 
-    def __init__(self, picks: Picks, groups: Ints) -> None:
+    def __init__(self, picks: Picks) -> None:
         self.picks = picks
+        self.stretches: dict[int, list[Stretch]] = {}  # By part.
+
+
+class _Portion:
+    """A batch's samples in one track, of which the first `planned` are in stretches."""
+
+    def __init__(self, request: _Request, indices: Ints, groups: Ints) -> None:
+        self.request = request
+        self.indices = indices
         self.groups = groups  # Samples of one group are planned together.
         self.planned = 0
-        self.stretches: dict[int, list[Stretch]] = {}  # By part.
+
+
+class _Track:
+    """Samples whose groups follow one another: all, or under Blocks those of one source."""
+
+    def __init__(self) -> None:
+        self.portions: deque[_Portion] = deque()
+        self.held: deque[tuple[_Request, int]] = deque()  # Each group's last batch, and its bytes.
+
+    def is_unplanned(self, request: _Request) -> bool:
+        if not self.portions or (first := self.portions[0]).request is not request:
+            return False
+        return first.planned < len(first.groups)
+
+    def release(self, request: _Request) -> None:
+        if self.portions and self.portions[0].request is request:
+            self.portions.popleft()
+        while self.held and self.held[0][0] is request:
+            self.held.popleft()
 
 
 class ReadAhead(Iterator[Picks]):
@@ -55,11 +86,12 @@ class ReadAhead(Iterator[Picks]):
         self._for_workers = for_workers
         self.is_on = self._blocks or contents.is_remote
         options = contents.parts[0].index.storage.options
-        self._budget = options.read_ahead_mb * 1e6
+        self._bounds = order.source_bounds()
+        self._tracks = [_Track() for _ in range(len(self._bounds) - 1 if self._blocks else 1)]
+        self._budget = options.read_ahead_mb * 1e6 / len(self._tracks)  # Of each track.
         self._readers = _core.ThreadPool(options.connections)
         self._memory = _core.BufferPool(1)
         self._requests: deque[_Request] = deque()
-        self._held: deque[tuple[_Request, int]] = deque()  # Each group's last batch, and its bytes.
         self._started: weakref.WeakSet[Stretch] = weakref.WeakSet()
         self._pulled = 0
         self._observed = np.zeros(4)
@@ -76,12 +108,12 @@ class ReadAhead(Iterator[Picks]):
         if not self._requests and not self._pull():
             raise StopIteration
         request = self._requests[0]
-        while self.is_on and (request.planned < len(request.groups) or self._has_room()):
-            if not self._plan_next_group():
-                break
+        for track in self._tracks:
+            while self.is_on and (track.is_unplanned(request) or self._has_room(track)):
+                if not self._plan_next_group(track):
+                    break
+            track.release(request)
         self._requests.popleft()
-        while self._held and self._held[0][0] is request:
-            self._held.popleft()
         return request.picks._replace(ahead=self._deliver(request))
 
     def observe(self, effort: Effort) -> None:
@@ -97,8 +129,8 @@ class ReadAhead(Iterator[Picks]):
             stretch.cancel()
         self._readers.close()
 
-    def _has_room(self) -> bool:
-        sizes = [size for _, size in self._held]
+    def _has_room(self, track: _Track) -> bool:
+        sizes = [size for _, size in track.held]
         most = 2 if self._blocks else _STRETCHES_AHEAD
         return len(sizes) < most and sum(sizes) + max(sizes, default=0) <= self._budget
 
@@ -112,33 +144,49 @@ class ReadAhead(Iterator[Picks]):
         else:
             groups = (self._pulled + np.arange(len(picks.indices))) // self._group_size
         self._pulled += len(groups)
-        self._requests.append(_Request(picks, groups))
+        self._requests.append(request := _Request(picks._replace(source_bounds=self._bounds)))
+        if len(self._tracks) == 1:
+            self._tracks[0].portions.append(_Portion(request, picks.indices, groups))
+            return True
+        owners = np.searchsorted(self._bounds, picks.indices, "right") - 1
+        for owner in np.unique(owners).tolist():
+            own = owners == owner
+            self._tracks[owner].portions.append(_Portion(request, picks.indices[own], groups[own]))
         return True
 
-    def _next_group(self) -> list[tuple[_Request, int]]:
+    def _pull_for(self, track: _Track) -> bool:
+        """Pull batches until one has samples of this track."""
+        most = min(max(_MOST_SAMPLES_AHEAD // self._batch_size, 2), _MOST_BATCHES_AHEAD)
+        before = len(track.portions)
+        while len(track.portions) == before:
+            if (len(self._tracks) > 1 and len(self._requests) >= most) or not self._pull():
+                return False
+        return True
+
+    def _next_group(self, track: _Track) -> list[tuple[_Portion, int]]:
         """Its batches, each with its number of samples in the group."""
         # Beyond this, even members that are a small part of their samples can't be near the budget.
         room = int(4 * self._budget / max(self._contents.bytes_per_sample, 1)) + 1
-        members: list[tuple[_Request, int]] = []
+        members: list[tuple[_Portion, int]] = []
         group = None
         for number in itertools.count():
-            if number == len(self._requests) and not self._pull():
+            if number == len(track.portions) and not self._pull_for(track):
                 break
-            request = self._requests[number]
-            if len(rest := request.groups[request.planned :]) == 0:
+            portion = track.portions[number]
+            if len(rest := portion.groups[portion.planned :]) == 0:
                 continue
             group = rest[0] if group is None else group
             count = min(int(np.argmin(np.append(rest == group, False))), room)
-            members += [(request, count)] if count else []
+            members += [(portion, count)] if count else []
             room -= count
             if count < len(rest):
                 break
         return members
 
-    def _plan_next_group(self) -> bool:
-        if not (members := self._next_group()):
+    def _plan_next_group(self, track: _Track) -> bool:
+        if not (members := self._next_group(track)):
             return False
-        indices = np.concatenate([r.picks.indices[r.planned :][:count] for r, count in members])
+        indices = np.concatenate([p.indices[p.planned :][:count] for p, count in members])
         while True:
             stretches = {
                 number: Stretch(self._contents.parts[number], samples, indices[rows], self._memory)
@@ -152,22 +200,25 @@ class ReadAhead(Iterator[Picks]):
 
         self._started.update(stretch.start(self._readers) for stretch in stretches.values())
         left = len(indices)
-        for request, count in members:
-            request.planned += min(count, left)
+        for portion, count in members:
+            portion.planned += min(count, left)
             for number, stretch in stretches.items():
-                request.stretches.setdefault(number, []).append(stretch)
+                portion.request.stretches.setdefault(number, []).append(stretch)
             if (left := left - count) <= 0:
                 break
-        self._held.append((request, size))
+        track.held.append((portion.request, size))
         return True
 
     def _warn_of_budget(self, size: int) -> None:
         if self._blocks and not self._warned:
             self._warned = True
+            sources = len(self._tracks)
+            shared = f", shared equally by {sources} sources" if sources > 1 else ""
             warn(
                 f"a window of Blocks holds {size / 1e6:,.0f} MB or more on this rank, which is "
-                f"over half of read_ahead_mb={self._budget / 1e6:g}, so reads are small. Raise "
-                "that in storage_options, or choose a smaller window or fewer lanes"
+                f"over half of read_ahead_mb={self._budget * sources / 1e6:g}{shared}, so reads "
+                "are small. Raise that in storage_options, or choose a smaller window or fewer "
+                "lanes"
             )
 
     def _deliver(self, request: _Request) -> dict[int, list[Stretch] | Parcel]:

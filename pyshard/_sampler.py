@@ -7,6 +7,7 @@ from torch.utils.data import DistributedSampler
 
 from pyshard._blocks import Blocks
 from pyshard._epochs import Epochs
+from pyshard._mixed import Mix, refusal
 from pyshard._order import Order, Place
 from pyshard._picks import PlacedIndex
 
@@ -41,6 +42,8 @@ class ShardSampler(DistributedSampler[int]):
         rank: int | None = None,
         world_size: int | None = None,
     ) -> None:
+        if isinstance(dataset, Mix):
+            raise refusal("ShardSampler")
         # DistributedSampler's own constructor insists on a process group now.
         self._bind(Order(dataset, 1, shuffle, seed, drop_last, samples_per_epoch, rank, world_size))
 

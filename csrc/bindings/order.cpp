@@ -56,15 +56,17 @@ void bind_order(py::module_& module) {
       .def(py::init([](int64_t dataset_size, int64_t epoch_size, bool shuffle, uint64_t seed,
                        bool drop_last, int64_t batch_size, int64_t rank, int64_t world_size,
                        uint64_t epoch, int64_t consumed,
-                       std::optional<std::array<int64_t, 3>> blocks) {
+                       std::optional<std::array<int64_t, 3>> blocks,
+                       const std::vector<std::array<int64_t, 2>>& sources) {
              order::Settings settings{dataset_size, epoch_size, shuffle, seed,
                                       drop_last,    batch_size, rank,    world_size};
              if (blocks) settings.blocks = order::Blocks{(*blocks)[0], (*blocks)[1], (*blocks)[2]};
+             for (const auto& [size, weight] : sources) settings.sources.push_back({size, weight});
              return Share(settings, epoch, consumed);
            }),
            arg("dataset_size"), arg("epoch_size"), arg("shuffle"), arg("seed"), arg("drop_last"),
            arg("batch_size"), arg("rank"), arg("world_size"), arg("epoch"), arg("consumed"),
-           arg("blocks") = py::none())
+           arg("blocks") = py::none(), arg("sources") = py::tuple())
       .def_property_readonly("samples", &Share::samples)
       .def_property_readonly("steps", &Share::steps)
       .def("consumed_after", &Share::consumed_after)

@@ -12,6 +12,23 @@ namespace {
 // They keep the shuffle's seeds apart from the augmentation's.
 constexpr uint64_t kShuffleStream = 1;
 constexpr uint64_t kDrawStream = 2;
+constexpr uint64_t kTurnStream = 3;
+constexpr uint64_t kSourceStream = 4;
+
+// Turns in a window of a mix. With blocks, a turn is a sample for every lane.
+constexpr uint64_t kTurnsInWindow = 1024;
+constexpr uint64_t kTurnsInWindowOfBlocks = 64;
+
+bool add_up(const std::vector<Source>& sources, int64_t dataset_size) {
+  __int128_t size = 0;
+  __int128_t weight = 0;
+  for (const Source& source : sources) {
+    if (source.size < 1 || source.weight < 1) return false;
+    size += source.size;
+    weight += source.weight;
+  }
+  return sources.empty() || (size == dataset_size && weight <= int64_t{1} << 62);
+}
 
 }  // namespace
 
@@ -23,10 +40,17 @@ Share::Share(const Settings& settings, uint64_t epoch, int64_t consumed)
     : settings_(settings), epoch_(epoch), consumed_(consumed) {
   const auto& s = settings_;
   if (s.batch_size < 1 || s.rank < 0 || s.rank >= s.world_size || consumed < 0 ||
-      consumed > s.epoch_size || (s.dataset_size < 1 && s.epoch_size > 0)) {
+      consumed > s.epoch_size || (s.dataset_size < 1 && s.epoch_size > 0) ||
+      !add_up(s.sources, s.dataset_size)) {
     throw std::invalid_argument("the order's settings contradict each other");
   }
-  if (s.blocks) blocks_.emplace(s.dataset_size, *s.blocks);
+  int64_t first_sample = 0;
+  for (const Source& source :
+       s.sources.empty() ? std::vector{Source{s.dataset_size, 1}} : s.sources) {
+    chains_.push_back({first_sample, source.size, std::nullopt});
+    if (s.blocks) chains_.back().blocks.emplace(source.size, *s.blocks);
+    first_sample += source.size;
+  }
   const int64_t remaining = s.epoch_size - consumed;
   samples_ = s.drop_last ? remaining / s.world_size / s.batch_size * s.batch_size
                          : (remaining + s.world_size - 1) / s.world_size;
@@ -35,27 +59,32 @@ Share::Share(const Settings& settings, uint64_t epoch, int64_t consumed)
 std::vector<Pick> Share::picks(int64_t first, int64_t count) const {
   const auto& s = settings_;
   std::vector<Pick> picks;
+  Window window;
   for (int64_t i = first; i < std::min(first + count, samples_); ++i) {
-    const auto [position, round, in_round] = locate(i);
-    const uint64_t seed = combine(kShuffleStream, s.seed, round);
+    const auto [position, source, round, in_round] = locate(i, window);
+    const Chain& chain = chains_[source];
+    const uint64_t seed = s.sources.empty() ? combine(kShuffleStream, s.seed, round)
+                                            : combine(kSourceStream, s.seed, source, round);
     uint64_t sample = in_round;
-    if (blocks_) {
-      sample = blocks_->sample_at(in_round, seed);
+    if (chain.blocks) {
+      sample = chain.blocks->sample_at(in_round, seed);
     } else if (s.shuffle) {
-      sample = Permutation(s.dataset_size, seed)(in_round);
+      sample = Permutation(chain.size, seed)(in_round);
     }
-    picks.push_back({static_cast<int64_t>(sample), position, draw_seed(s.seed, epoch_, position),
-                     position < s.epoch_size});
+    picks.push_back({chain.first_sample + static_cast<int64_t>(sample), position,
+                     draw_seed(s.seed, epoch_, position), position < s.epoch_size});
   }
   return picks;
 }
 
 std::vector<int64_t> Share::windows(int64_t first, int64_t count) const {
   std::vector<int64_t> windows;
+  Window of_turns;
   for (int64_t i = first; i < std::min(first + count, samples_); ++i) {
-    const Location at = locate(i);
+    const Location at = locate(i, of_turns);
+    const auto& blocks = chains_[at.source].blocks;
     const uint64_t window =
-        blocks_ ? at.round * blocks_->windows() + blocks_->window_at(at.in_round) : 0;
+        blocks ? at.round * blocks->windows() + blocks->window_at(at.in_round) : 0;
     windows.push_back(static_cast<int64_t>(window & INT64_MAX));
   }
   return windows;
@@ -65,12 +94,35 @@ int64_t Share::consumed_after(int64_t taken) const {
   return std::min(consumed_ + taken * settings_.world_size, settings_.epoch_size);
 }
 
-Share::Location Share::locate(int64_t taken) const {
+Share::Location Share::locate(int64_t taken, Window& window) const {
   const auto& s = settings_;
   const int64_t position = consumed_ + s.rank + taken * s.world_size;
   const __uint128_t in_chain = __uint128_t{epoch_} * s.epoch_size + position % s.epoch_size;
-  return {position, static_cast<uint64_t>(in_chain / s.dataset_size),
-          static_cast<uint64_t>(in_chain % s.dataset_size)};
+  const Turn turn = s.sources.empty() ? Turn{0, in_chain} : turn_at(in_chain, window);
+  const int64_t size = chains_[turn.source].size;
+  return {position, turn.source, static_cast<uint64_t>(turn.earlier / size),
+          static_cast<uint64_t>(turn.earlier % size)};
+}
+
+// With blocks, the lanes take each turn together, so that a rank stays in one lane of every source.
+// A turn belongs to the epoch in which it begins, and no window reaches over an epoch's end.
+Turn Share::turn_at(__uint128_t in_chain, Window& window) const {
+  const auto& s = settings_;
+  const uint64_t lanes = s.blocks ? s.blocks->lanes : 1;
+  const __uint128_t turn = in_chain / lanes;
+  if (turn < window.first || turn >= window.first + window.turns.size()) {
+    const uint64_t most = s.blocks ? kTurnsInWindowOfBlocks : kTurnsInWindow;
+    const __uint128_t epoch = turn * lanes / s.epoch_size;
+    const __uint128_t begin = (epoch * s.epoch_size + lanes - 1) / lanes;
+    const __uint128_t end = ((epoch + 1) * s.epoch_size + lanes - 1) / lanes;
+    const __uint128_t number = (turn - begin) / most;
+    window.first = begin + number * most;
+    const auto count = static_cast<size_t>(std::min<__uint128_t>(most, end - window.first));
+    const uint64_t seed = combine(kTurnStream, s.shuffle ? s.seed : 0, epoch, number);
+    window.turns = window_of_turns(s.sources, window.first, count, seed);
+  }
+  const Turn& found = window.turns[static_cast<size_t>(turn - window.first)];
+  return {found.source, found.earlier * lanes + in_chain % lanes};
 }
 
 }  // namespace pyshard::order

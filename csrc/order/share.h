@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "order/blocks.h"
+#include "order/mixture.h"
 
 namespace pyshard::order {
 
@@ -19,6 +20,8 @@ struct Settings {
   int64_t rank;
   int64_t world_size;
   std::optional<Blocks> blocks = std::nullopt;  // In place of the global shuffle.
+  // For a mix. Its samples are numbered through the sources, and each source has its own chain.
+  std::vector<Source> sources = {};
 };
 
 struct Pick {
@@ -44,6 +47,7 @@ class Share {
   std::vector<Pick> picks(int64_t first, int64_t count) const;
   // For the same samples, a number that names their round and their window, whatever the lane.
   // Neighbouring windows have different numbers. Without blocks, all are 0.
+  // In a mix, each source has its own rounds and windows.
   std::vector<int64_t> windows(int64_t first, int64_t count) const;
   // The positions that all ranks have consumed once each has taken `taken` samples.
   int64_t consumed_after(int64_t taken) const;
@@ -51,14 +55,28 @@ class Share {
  private:
   struct Location {
     int64_t position;  // In the epoch. Padding lies past its end.
-    uint64_t round;    // Which permutation of the chain.
+    size_t source;
+    uint64_t round;  // Which permutation of the chain.
     uint64_t in_round;
   };
 
-  Location locate(int64_t taken) const;
+  struct Chain {
+    int64_t first_sample;
+    int64_t size;
+    std::optional<BlockShuffle> blocks;
+  };
+
+  // The window of a mix's turns that was needed last.
+  struct Window {
+    __uint128_t first = 0;
+    std::vector<Turn> turns;
+  };
+
+  Location locate(int64_t taken, Window& window) const;
+  Turn turn_at(__uint128_t in_chain, Window& window) const;
 
   Settings settings_;
-  std::optional<BlockShuffle> blocks_;
+  std::vector<Chain> chains_;  // One for each source.
   uint64_t epoch_;
   int64_t consumed_;
   int64_t samples_;

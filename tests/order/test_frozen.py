@@ -62,6 +62,47 @@ def test_the_blocks(size, epoch, blocks, options, first):
     assert take(sampler, len(first)) == first
 
 
+@pytest.mark.parametrize(
+    ("epoch", "options", "first"),
+    [
+        (0, {}, [0, 1, 2, 3, 4, 29, 20, 5, 6, 30]),
+        (0, {"shuffle": True}, [11, 8, 12, 15, 13, 40, 23, 5, 10, 33]),
+        (
+            3,
+            {"shuffle": True, "seed": 7, "rank": 1, "world_size": 3},
+            [28, 12, 14, 30, 20, 3, 15, 2, 10, 4],
+        ),
+        (
+            2**53,
+            {"shuffle": True, "samples_per_epoch": 2**62, "rank": 5, "world_size": 999},
+            [32, 17, 33, 11, 17, 20, 20, 25, 8, 19],
+        ),
+        (
+            1,
+            {"shuffle": pyshard.Blocks(run=2, window=2, lanes=3)},
+            [39, 44, 12, 2, 7, 11, 1, 13, 10, 0],
+        ),
+        (
+            2,
+            {
+                "shuffle": pyshard.Blocks(run=3, lanes=16),
+                "samples_per_epoch": 5001,
+                "rank": 3,
+                "world_size": 400,
+            },
+            [2, 28, 24, 21, 23, 2, 12, 1, 7, 23],
+        ),
+    ],
+)
+def test_the_mix(dataset, epoch, options, first):
+    sources = [dataset.subset(range(*ends)) for ends in [(0, 20), (20, 29), (29, 46)]]
+    mixed = pyshard.mix(sources, [0.5, 0.3, 0.2])
+    loader = pyshard.Loader(mixed, 10, **options)
+    loader.set_epoch(epoch)
+    assert take(loader.sampler, len(first)) == first
+    assert fingerprint(mixed) == "7a0563ef0ed01baa0e680b9bc6031d10"
+
+
 def test_the_native_draws(dataset):
     loader = pyshard.Loader(dataset, 6, shuffle=True, seed=7)
     loader.set_epoch(2)
