@@ -86,4 +86,11 @@ target_link_libraries(_core PRIVATE pyshard_core)
 target_compile_definitions(_core PRIVATE
   PYSHARD_VERSION="${SKBUILD_PROJECT_VERSION}"
   PYSHARD_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")
+# Nothing but the entry point is exported, so that no other module can bind to anything in it.
+if(APPLE)
+  target_link_options(_core PRIVATE "LINKER:-exported_symbol,_PyInit__core")
+else()
+  file(CONFIGURE OUTPUT exports.map CONTENT "{ global: PyInit__core; local: *; };")
+  target_link_options(_core PRIVATE "LINKER:--version-script=${CMAKE_CURRENT_BINARY_DIR}/exports.map")
+endif()
 install(TARGETS _core DESTINATION pyshard)

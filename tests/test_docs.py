@@ -2,6 +2,7 @@
 
 import json
 import re
+import runpy
 
 import pytest
 
@@ -47,6 +48,12 @@ def test_every_public_name_is_documented():
     text = "".join(page.read_text() for page in PAGES)
     names = [*pyshard.__all__, *pyshard.transforms.__all__]
     assert [name for name in names if not re.search(rf"\b{name}\b", text)] == []
+
+
+def test_the_api_reference_is_current():
+    pytest.importorskip("lightning")
+    page = runpy.run_path(str(ROOT / "tools" / "write_api.py"))["page"]()
+    assert (ROOT / "docs" / "api.md").read_text() == page
 
 
 def test_the_quick_start_learns(tmp_path):

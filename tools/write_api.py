@@ -1,0 +1,52 @@
+"""Prints docs/api.md, from the docstrings of the installed package."""
+
+import inspect
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import pyshard
+from pyshard.lightning import ShardDataModule
+
+OPENING = """# API reference
+
+`python tools/write_api.py > docs/api.md` writes this page from the docstrings. The steps of
+`pyshard.transforms` are in [Transforms](transforms.md), and `pyshard.compat` is in
+[Migration](migration.md). Any other name is private."""
+FIRST = ["ShardDataset", "Loader", "IterableShardDataset", "ShardSampler", "Blocks", "mix"]
+
+
+def call_of(name: str, function: Any) -> str:
+    signature = inspect.signature(function)
+    parameters = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
+    bare = inspect.Signature([p for p in parameters if p.name != "self"])
+    return f"`{name}{re.sub(r'=<[^>]*>', '=...', str(bare))}`"
+
+
+def text_of(documented: Any) -> str:
+    """A docstring as Markdown, with its arguments in a list."""
+    text = inspect.cleandoc(documented.__doc__ or "").replace("``", "`")
+    text = re.sub(r"^(Args|Attributes):\n", "", text, flags=re.MULTILINE)
+    text = re.sub(r"^    (\w+): ", r"- `\1`: ", text, flags=re.MULTILINE)
+    return re.sub(r"^        ", "  ", text, flags=re.MULTILINE)
+
+
+def section(name: str, value: Any) -> Iterator[str]:
+    yield f"## {name}"
+    yield call_of(name, value)
+    yield text_of(value)
+    for member, method in vars(value).items() if inspect.isclass(value) else ():
+        if not member.startswith("_") and inspect.isfunction(method):
+            yield f"{call_of('.' + member, method)}\n{text_of(method)}".strip()
+
+
+def page() -> str:
+    rest = sorted(set(pyshard.__all__) - {*FIRST, "__version__", "transforms"}, key=str.lower)
+    public = {name: getattr(pyshard, name) for name in FIRST + rest}
+    public["lightning.ShardDataModule"] = ShardDataModule
+    parts = [part for name, value in public.items() for part in section(name, value)]
+    return "\n\n".join([OPENING, *parts]) + "\n"
+
+
+if __name__ == "__main__":
+    print(page(), end="")
