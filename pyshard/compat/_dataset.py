@@ -1,0 +1,208 @@
+"""WebDataset: the arguments, and which samples each rank and worker takes."""
+
+import copy
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch.utils.data import IterableDataset, get_worker_info
+
+from pyshard import _checks, _core
+from pyshard._blocks import Blocks
+from pyshard._board import MOST_WORKERS, Board
+from pyshard._dataset import ShardDataset
+from pyshard._errors import ShardError
+from pyshard._index.cache import PathLike
+from pyshard._index.names import Shards
+from pyshard._order import Order
+from pyshard.compat import _handlers, _refusals
+from pyshard.compat._fluent import Fluent
+from pyshard.compat._grouping import Batched
+from pyshard.compat._handlers import Handler, reraise_exception
+from pyshard.compat._samples import Samples, without_incomplete
+from pyshard.compat._splitters import single_node_only, split_by_worker, splits_ranks
+from pyshard.compat._stages import Stage
+
+_DEALT_TOGETHER = 16  # Where the batch size is unknown.
+_ENDLESS = 2**40
+
+
+class WebDataset(Fluent, IterableDataset[Any]):
+    """This rank's samples as dicts of bytes, with "__key__" and "__url__".
+
+    Each pass is the next epoch, and all ranks take the same number of steps in it.
+
+    Args:
+        urls: Whatever `pyshard.ShardDataset` takes.
+        handler: If it continues, the whole samples of a damaged shard are kept.
+        resampled: An endless chain of shuffled epochs. So is ``mode="resampled"``.
+        shardshuffle: Any true value shuffles all samples, as `shuffle` does.
+        cache_dir: Where the index is kept.
+        nodesplitter: With None, each rank sees every sample.
+        empty_check: Raise if the shards hold no samples.
+        seed: The same on all ranks. By default $WDS_SEED, or 0.
+
+    `repeat`, `cache_size`, `url_to_name`, `detshuffle` and `verbose` have no effect.
+    """
+
+    def __init__(
+        self,
+        urls: Shards,
+        handler: Handler = reraise_exception,
+        mode: str | None = None,
+        resampled: bool = False,
+        repeat: bool = False,
+        shardshuffle: int | None = None,
+        cache_size: int = -1,
+        cache_dir: PathLike | None = None,
+        url_to_name: object = None,
+        detshuffle: bool = False,
+        nodesplitter: object = single_node_only,
+        workersplitter: object = split_by_worker,
+        select_files: None = None,
+        rename_files: None = None,
+        empty_check: bool = True,
+        verbose: bool = False,
+        seed: int | None = None,
+    ) -> None:
+        if select_files is not None or rename_files is not None:
+            raise ValueError(
+                "select_files and rename_files are not offered: to_tuple() and "
+                "rename(keep=False) read only the members that they name, as do the fields of "
+                "a pyshard.ShardDataset"
+            )
+        if isinstance(urls, Mapping) or str(urls).endswith((".yaml", ".yml")):
+            raise ValueError(f"a specification of several datasets is not read; {_refusals.MIX}")
+        mode = _checks.choice("mode", mode, (None, "resampled"))
+        self._endless = bool(resampled or mode)
+        self._splits_ranks = splits_ranks(nodesplitter, workersplitter, self._endless)
+        self._shuffles = bool(self._endless or shardshuffle)
+        self._seed = _seed(int(os.environ.get("WDS_SEED", 0)) if seed is None else seed)
+        self._handler = _handlers.check(handler)
+        self._dataset = _open(urls, handler, cache_dir)
+        if empty_check and len(self._dataset) == 0:
+            raise ValueError("the shards hold no samples; to allow that, pass empty_check=False")
+        self._stages: tuple[Stage, ...] = ()
+        self._batching: Batched | None = None
+        self._batch_stages: tuple[Stage, ...] = ()
+        self._loader_batch_size: int | None = None
+        # It is there to carry the ranks into spawned workers.
+        self._job = Order(self._dataset, 1, False, 0, False, None, None, None)
+        self._board = Board()
+
+    def __enter__(self) -> "WebDataset":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Nothing needs closing: threads and files go with the iterator."""
+
+    def shuffle(
+        self,
+        size: int,
+        *,
+        initial: int | None = None,
+        rng: object = None,
+        seed: int | None = None,
+        handler: Handler | None = None,
+    ) -> "WebDataset":
+        """Shuffle all samples, if `size` is at least 1. Of the rest, only `seed` has an effect."""
+        if size < 1:
+            return self
+        result = self._copy()
+        result._shuffles = True
+        result._seed = self._seed if seed is None else _seed(seed)
+        return result
+
+    def __iter__(self) -> Iterator[Any]:
+        worker = get_worker_info()
+        if worker is None:
+            return self._items(None, 0, 1)
+        if worker.num_workers > MOST_WORKERS:
+            raise ValueError(f"num_workers must be at most {MOST_WORKERS}")
+        # Claimed now, not at the first sample, which a worker may never be asked for.
+        return self._items(self._board.claim(), worker.id, worker.num_workers)
+
+    def _items(self, ticket: int | None, worker: int, workers: int) -> Iterator[Any]:
+        epoch = self._board.epoch_of(self._board.claim() if ticket is None else ticket)
+        order = self._order(workers)
+        order.warn_if_empty()
+        order.warn_if_split_again("WebDataset")
+        samples = Samples(self._dataset, self._stages, self._handler)
+        items = samples.of_worker(order, epoch if self._shuffles else 0, worker, workers)
+        if self._batching is not None:
+            items = self._batching.over(items)
+        for stage in self._batch_stages:
+            items = stage.over(items)
+        yield from items
+
+    def _order(self, workers: int) -> Order:
+        rank, world_size = self._job.ranks()
+        seed = self._seed
+        if not self._splits_ranks:
+            seed, rank, world_size = _core.draw_seed(seed, 0, rank), 0, 1
+        batching, items, size = self._batching, self._epoch_items, len(self._dataset)
+
+        together = batching.size if batching else self._loader_batch_size
+        if together is None:  # A divisor, so that each worker gets exactly `items`.
+            together = max(n for n in range(1, _DEALT_TOGETHER + 1) if (items or n) % n == 0)
+        samples = None
+        if size and items:
+            samples = items * (batching.size if batching else 1) * workers * world_size
+        elif size and self._endless:
+            samples = _ENDLESS // size * size  # Each pass starts a permutation of its own.
+
+        shuffle = Blocks() if self._shuffles and self._dataset._contents.is_remote else None
+        drop_last = batching is not None and not batching.partial
+        order = Order(
+            self._dataset,
+            together,
+            shuffle or self._shuffles,
+            seed,
+            drop_last,
+            samples,
+            rank,
+            world_size,
+        )
+        order.notes = self._board
+        return order
+
+    def _true_length(self) -> int | None:
+        if self._endless and self._epoch_items is None:
+            return None
+        share = self._order(1).full_share()
+        return share.steps if self._batching else share.samples
+
+    def _copy(self) -> "WebDataset":
+        result = copy.copy(self)
+        result._board = Board()  # Its passes are counted apart.
+        return result
+
+    def _then(self, stage: Stage | Batched) -> "WebDataset":
+        result = self._copy()
+        if isinstance(stage, Batched):
+            if self._batching is not None:
+                raise ValueError("the dataset is batched already; batch it again on a WebLoader")
+            result._batching = stage
+        elif self._batching is not None:
+            result._batch_stages += (stage,)
+        else:
+            result._dataset = without_incomplete(self._dataset, self._stages, stage)
+            result._stages += (stage,)
+        return result
+
+
+def _seed(value: int) -> int:
+    return _checks.integer("seed", value, 0, 2**64 - 1)
+
+
+def _open(urls: Shards, handler: Handler, cache_dir: PathLike | None) -> ShardDataset:
+    try:
+        return ShardDataset(urls, on_missing="drop", cache_dir=cache_dir)
+    except ShardError as error:
+        if isinstance(error, FileNotFoundError):
+            raise
+        _handlers.consult(handler, error)
+    return ShardDataset(urls, on_missing="drop", on_bad_shard="salvage", cache_dir=cache_dir)
