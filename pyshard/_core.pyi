@@ -101,6 +101,7 @@ class Share:
         epoch: int,
         consumed: int,
         blocks: tuple[int, int, int] | None = None,  # Run, window and lanes.
+        sources: Sequence[tuple[int, int]] = (),  # A mix's sizes and weights.
     ) -> None: ...
     @property
     def samples(self) -> int: ...

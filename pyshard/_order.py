@@ -106,9 +106,9 @@ class Order:
         """This rank's part of the epoch from `place` on."""
         rank, world_size = self.ranks()
         blocks = self.blocks
-        of_mix: dict[str, Any] = {}
+        sources = []
         if isinstance(self.dataset, Mix):
-            of_mix["sources"] = list(zip(self.dataset._sizes, self.dataset._weights, strict=True))
+            sources = list(zip(self.dataset._sizes, self.dataset._weights, strict=True))
         return _core.Share(
             dataset_size=len(self.dataset),
             epoch_size=self._epoch_size(),
@@ -121,7 +121,7 @@ class Order:
             epoch=place.epoch,
             consumed=place.position,
             blocks=None if blocks is None else dataclasses.astuple(blocks),
-            **of_mix,
+            sources=sources,
         )
 
     def source_bounds(self) -> tuple[int, ...]:
