@@ -3,6 +3,7 @@
 import json
 import re
 import runpy
+import shlex
 
 import pytest
 
@@ -18,9 +19,9 @@ def blocks(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)
-def test_the_examples_of_a_page(page, tmp_path, monkeypatch):
-    """They run in order, beside a folder `shards` of 4 shards with 24 samples each, also served."""
+@pytest.fixture
+def _beside_shards(tmp_path, monkeypatch):
+    """A folder `shards`, of 4 shards with 24 samples each."""
     for shard in range(4):
         members = {}
         for n in range(shard * 24, shard * 24 + 24):
@@ -32,6 +33,20 @@ def test_the_examples_of_a_page(page, tmp_path, monkeypatch):
         write_tar(tmp_path / "shards" / f"{shard:05}.tar", members)
     monkeypatch.chdir(tmp_path)
     main(["index", "shards", "--out", "shards/index", "--quiet"])
+
+
+@pytest.mark.usefixtures("_beside_shards")
+def test_the_examples_of_the_command_line(tmp_path):
+    (tmp_path / "photos").mkdir()
+    picture(32, 32).save(tmp_path / "photos" / "cat.jpg")
+    lines = re.findall(r"^pyshard (.*)", (ROOT / "docs" / "cli.md").read_text(), re.MULTILINE)
+    assert {main(shlex.split(line)) for line in lines} == {0}
+
+
+@pytest.mark.usefixtures("_beside_shards")
+@pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)
+def test_the_examples_of_a_page(page, tmp_path):
+    """They run in order. The shards are served too."""
     with Server(tmp_path / "shards") as server:
         namespace = {"__name__": "example", "bucket": server.url}
         for block in blocks(page):
@@ -40,8 +55,15 @@ def test_the_examples_of_a_page(page, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    def leads_somewhere(path, anchor):
+        target = page.parent / path if path else page
+        if not anchor or not target.exists():
+            return target.exists()
+        headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+        return anchor in [re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings]
+
+    links = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)", page.read_text())
+    assert [link for link in links if not leads_somewhere(*link)] == []
 
 
 def test_every_public_name_is_documented():

@@ -1,4 +1,4 @@
-"""The command line, and the indexes that it publishes."""
+"""The commands index and check, and published indexes."""
 
 import gzip
 import json

@@ -1,0 +1,186 @@
+"""Count shards, samples and fields, and tell their sizes and image formats."""
+
+import argparse
+import io
+import json
+import statistics
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from pyshard._cli.arguments import add_seed, whole
+from pyshard._cli.members import Member, at_random, is_image, open_index, read_members
+from pyshard._cli.wording import counted, printable, size_of
+from pyshard._progress import Progress
+
+EXAMPLES = """examples:
+  pyshard info 'laion/{00000..00999}.tar'
+  pyshard info laion --samples 20000             measure more samples
+  pyshard info s3://bucket/laion/index --json
+
+Counts are exact, and come from the index. The sizes of members, and the formats and resolutions
+of images, are those of a random sample. The exit status is 1 if a shard is bad.
+"""
+
+_MOST_FIELDS_MEASURED = 100
+_MOST_FIELDS_PRINTED = 30
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--samples",
+        type=whole(0, 10_000_000),
+        default=1000,
+        metavar="N",
+        help="how many to read and measure (default: 1000)",
+    )
+    add_seed(parser, "which samples are measured")
+
+
+def run(options: argparse.Namespace) -> int:
+    index = open_index(options)
+    index.report(salvage=True, remedy="")
+    counts = dict(sorted(index.native.field_counts().items(), key=lambda f: (-f[1], f[0])))
+    surveys = {name: _Survey(is_image(name)) for name in counts}
+    measured = list(counts)[:_MOST_FIELDS_MEASURED]
+    samples = np.sort(at_random(index.size, options.samples, options.seed))
+    with Progress("Measuring", len(samples), " samples", options.show) as progress:
+        for done, members in enumerate(read_members(index, samples, measured, options.threads), 1):
+            for name, member in zip(measured, members, strict=True):
+                surveys[name].add(member)
+            progress.set(done)
+
+    report = {
+        "shards": len(index.names),
+        "bad_shards": len(index.damage()),
+        "samples": index.size,
+        "bytes": int(index.native.sizes().sum()),
+        "shard_samples": _spread(np.diff(index.starts).tolist()),
+        "shard_bytes": _spread(index.native.sizes().tolist()),
+        "measured": len(samples),
+        "fields": {name: {"samples": counts[name], **surveys[name].report()} for name in counts},
+    }
+    print(json.dumps(report, indent=1) if options.json else "\n".join(_lines(report)))
+    return 1 if report["bad_shards"] else 0
+
+
+@dataclass
+class _Survey:
+    """What has been seen of one field."""
+
+    of_images: bool
+    sizes: list[int] = field(default_factory=list)
+    formats: Counter[str] = field(default_factory=Counter)
+    resolutions: Counter[tuple[int, int]] = field(default_factory=Counter)
+    progressive: int = 0
+
+    def add(self, member: Member) -> None:
+        if not isinstance(member, bytes):
+            return
+        self.sizes.append(len(member))
+        if self.of_images:
+            format, resolution, progressive = _header_of(member)
+            self.formats[format] += 1
+            self.progressive += progressive
+            if resolution:
+                self.resolutions[resolution] += 1
+
+    def report(self) -> dict[str, Any]:
+        images = {
+            "formats": dict(self.formats.most_common()),
+            "progressive_jpegs": self.progressive,
+            "width": _spread([width for width, _ in self.resolutions.elements()]),
+            "height": _spread([height for _, height in self.resolutions.elements()]),
+            "resolutions": {f"{w}x{h}": n for (w, h), n in self.resolutions.most_common(5)},
+        }
+        return {
+            "measured": len(self.sizes),
+            "bytes": _spread(self.sizes),
+            "images": images if self.formats else None,
+        }
+
+
+def _header_of(data: bytes) -> tuple[str, tuple[int, int] | None, bool]:
+    """The format, the width and height, and whether it is a progressive JPEG."""
+    import PIL.Image
+
+    PIL.Image.init()
+    formats = [name for name in PIL.Image.ID if name != "EPS"]  # As in the loader.
+    limit, PIL.Image.MAX_IMAGE_PIXELS = PIL.Image.MAX_IMAGE_PIXELS, None  # Nothing is decoded.
+    try:
+        with PIL.Image.open(io.BytesIO(data), formats=formats) as image:
+            name = "jpeg" if image.format == "MPO" else str(image.format).lower()
+            return name, image.size, name == "jpeg" and "progressive" in image.info
+    except Exception:  # Pillow's plugins raise many kinds.
+        return "unknown", None, False
+    finally:
+        PIL.Image.MAX_IMAGE_PIXELS = limit
+
+
+def _spread(values: list[int]) -> dict[str, int] | None:
+    if not values:
+        return None
+    mean = round(sum(values) / len(values))
+    median = statistics.median_low(values)
+    return {"min": min(values), "median": median, "mean": mean, "max": max(values)}
+
+
+def _range(spread: dict[str, int] | None, text: Any = "{:,}".format) -> str:
+    if spread is None:
+        return "not measured"
+    least, median, most = (str(text(spread[name])) for name in ("min", "median", "max"))
+    return least if least == most else f"{least} to {most}, median {median}"
+
+
+def _share(count: int, total: int) -> str:
+    """Only all is 100%, and only none is 0%."""
+    share = min(max(count / total, 0.001), 0.999) if 0 < count < total else count / total
+    return f"{share:.1%}"
+
+
+def _lines(report: dict[str, Any]) -> Iterator[str]:
+    total, fields = report["samples"], report["fields"]
+    shards, size = counted(report["shards"], "shard"), size_of(report["bytes"])
+    bad = f"; {counted(report['bad_shards'], 'bad shard')}" if report["bad_shards"] else ""
+    yield f"{counted(total, 'sample')} in {shards}, {size}{bad}"
+    yield f"  samples a shard  {_range(report['shard_samples'])}"
+    yield f"  size of a shard  {_range(report['shard_bytes'], size_of)}"
+    if not fields:
+        return
+
+    shown = {printable(name): fields[name] for name in list(fields)[:_MOST_FIELDS_PRINTED]}
+    width, digits = max(map(len, ["field", *shown])), max(len(f"{total:,}"), len("samples"))
+    yield f"\n{'field':{width}}  {'samples':>{digits}}   share  size"
+    for name, found in shown.items():
+        count, sizes = found["samples"], _range(found["bytes"], size_of)
+        yield f"{name:{width}}  {count:{digits},}  {_share(count, total):>6}  {sizes}"
+    if len(fields) > len(shown):
+        yield f"and {len(fields) - len(shown):,} more; a key ends at the first dot of a name"
+
+    for name, found in shown.items():
+        if images := found["images"]:
+            yield f"\nimages in {name}"
+            yield from _image_lines(images, found["measured"])
+    if 0 < report["measured"] < total:
+        yield (
+            f"\nThe members' sizes and the images are those of {report['measured']:,} random "
+            "samples; --samples reads more."
+        )
+
+
+def _image_lines(images: dict[str, Any], measured: int) -> Iterator[str]:
+    def shares(counts: dict[str, int]) -> str:
+        return ", ".join(f"{name} {_share(count, measured)}" for name, count in counts.items())
+
+    yield f"  formats      {shares(images['formats'])}"
+    if jpegs := images["formats"].get("jpeg"):
+        slow = images["progressive_jpegs"]
+        note = "; only baseline ones take the fast path" if slow else ""
+        yield f"  progressive  {_share(slow, jpegs)} of the JPEGs{note}"
+    if images["resolutions"]:
+        yield f"  width        {_range(images['width'])}"
+        yield f"  height       {_range(images['height'])}"
+        yield f"  most common  {shares(images['resolutions'])}"

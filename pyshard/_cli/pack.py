@@ -1,0 +1,110 @@
+"""Pack a folder of images, with classes or captions, into shuffled shards."""
+
+import argparse
+import json
+import os
+from pathlib import Path
+
+from pyshard._cli.arguments import add_seed, positive, whole
+from pyshard._cli.pack_folder import staged
+from pyshard._cli.pack_sources import LAYOUTS, Sources
+from pyshard._cli.pack_tars import write_shards
+from pyshard._cli.wording import counted, printable, size_of
+from pyshard._errors import ShardError
+from pyshard._index.cache import write_atomically
+from pyshard._index.names import Tar
+from pyshard._index.published import publish
+from pyshard._index.shard_index import ShardIndex
+from pyshard._progress import Progress
+from pyshard._remote.storage import Storage
+from pyshard._remote.urls import is_url
+
+EXAMPLES = """examples:
+  pyshard pack imagenet/train --out shards       a folder for each class, as for ImageFolder
+  pyshard pack photos --out shards               cat.jpg with its caption in cat.txt
+  pyshard pack photos --out shards --shard-samples 10000 --force
+
+The files' bytes are not changed, and the same files and seed give the same tars.
+The output folder appears whole, or not at all.
+"""
+
+CLASSES_NAME = "classes.json"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", type=_local, metavar="FOLDER", help="where the images are")
+    parser.add_argument(
+        "--out", type=_local, required=True, metavar="DIR", help="a new or empty folder"
+    )
+    parser.add_argument("--force", action="store_true", help="replace an earlier pack in it")
+    parser.add_argument(
+        "--layout", choices=LAYOUTS, help="what goes with each image (default: by what is there)"
+    )
+    size = parser.add_mutually_exclusive_group()
+    size.add_argument(
+        "--shard-mb",
+        type=positive,
+        default=500.0,
+        metavar="MB",
+        help="the most megabytes in a shard (default: 500)",
+    )
+    size.add_argument(
+        "--shard-samples", type=whole(1, 1_000_000), metavar="N", help="the samples in a shard"
+    )
+    add_seed(parser, "the shuffle")
+
+
+def run(options: argparse.Namespace) -> int:
+    folder, out = (Path(os.path.realpath(path)) for path in (options.folder, options.out))
+    if not folder.is_dir():
+        raise ValueError(f"{options.folder} is not a folder; name the one that holds the images")
+    if out.is_relative_to(folder):
+        raise ValueError(f"--out lies within {options.folder}; choose a folder outside it")
+
+    with staged(out, options.force) as (new, scratch), open(scratch / "list", "w+b") as spool:
+        sources = Sources(folder, options.layout, spool, options.show)
+        most_bytes = None if options.shard_samples else options.shard_mb * 1e6
+        with Progress("Packing", sources.size, " samples", options.show) as progress:
+            samples = sources.shuffled(options.seed)
+            paths = write_shards(samples, new, options.shard_samples, most_bytes, progress)
+        if sources.classes:
+            names = json.dumps(sources.classes, indent=1) + "\n"
+            write_atomically(new / CLASSES_NAME, names.encode())
+
+        storage = Storage(None, scratch)  # These paths are about to change: not for the real cache.
+        index = ShardIndex([Tar(str(path)) for path in paths], storage, None, options.show)
+        if (damage := index.damage()) or index.size != sources.size:
+            cause = damage[0].cause if damage else f"they hold {index.size:,} samples"
+            raise ShardError(f"the shards don't read back as they were written: {cause}")
+        manifest = publish(index.names, index.opened.entries, new / "index", None, storage)
+
+    size = int(index.native.sizes().sum())
+    manifest = out / manifest.relative_to(new)
+    if options.json:
+        report = {
+            "layout": sources.layout,
+            "shards": len(paths),
+            "samples": sources.size,
+            "bytes": size,
+            "classes": len(sources.classes),
+            "skipped": {reason: vars(skipped) for reason, skipped in sources.skipped.items()},
+            "manifest": str(manifest),
+        }
+        print(json.dumps(report, indent=1))
+        return 0
+
+    kinds = {"classes": f"of {counted(len(sources.classes), 'class')}", "captions": "with captions"}
+    images = f"{counted(sources.size, 'image')} {kinds.get(sources.layout, 'without labels')}"
+    print(f"{images} in {counted(len(paths), 'shard')}, {size_of(size)}")
+    for reason, skipped in sources.skipped.items():
+        examples = printable(", ".join(skipped.examples))
+        more = ", ..." if skipped.count > len(skipped.examples) else ""
+        print(f"skipped {skipped.count:,} ({reason.replace('_', ' ')}): {examples}{more}")
+    print(f"manifest: {printable(str(manifest))}")
+    return 0
+
+
+def _local(text: str) -> Path:
+    if not text or is_url(text):
+        raise argparse.ArgumentTypeError("must be a local folder; upload the shards afterwards")
+    return Path(os.path.expanduser(text))

@@ -1,0 +1,206 @@
+"""Draw a contact sheet of samples, with their captions or labels."""
+
+import argparse
+import contextlib
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+import pyshard
+from pyshard import _core
+from pyshard._cli.arguments import add_image, add_seed, whole
+from pyshard._cli.members import Member, at_random, open_index, read_members
+from pyshard._cli.opening import dataset_of, image_fields, named_field
+from pyshard._cli.pack import CLASSES_NAME
+from pyshard._cli.wording import counted, printable
+from pyshard._errors import ShardError, warn
+from pyshard._index.cache import write_atomically
+from pyshard._index.shard_index import ShardIndex
+from pyshard._progress import Progress
+
+if TYPE_CHECKING:
+    from pyshard._cli.sheet import Tile
+
+EXAMPLES = """examples:
+  pyshard show laion                             24 random samples, into samples.png
+  pyshard show laion --crop --out crops.png      the same ones after the train crop
+  pyshard show laion --key 000012345 --key 000067890 --out two.png
+  pyshard show laion --image depth.png --caption json --force
+
+A bad sample shows its error in its tile, and makes the exit status 1.
+"""
+
+_MOST_TILES = 400
+_KEYS_AT_ONCE = 1 << 20
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--out", type=_png, default="samples.png", metavar="FILE", help="default: samples.png"
+    )
+    parser.add_argument("--force", action="store_true", help="replace that file if it exists")
+    choice = parser.add_mutually_exclusive_group()
+    choice.add_argument(
+        "--samples",
+        type=whole(1, _MOST_TILES),
+        default=24,
+        metavar="N",
+        help="how many to choose at random (default: 24)",
+    )
+    choice.add_argument("--key", action="append", help="show this sample; it may be repeated")
+    add_seed(parser, "the samples and their crops")
+    parser.add_argument("--crop", action="store_true", help="apply the random train crop and flip")
+    parser.add_argument(
+        "--size",
+        type=whole(64, 512),
+        default=224,
+        metavar="PIXELS",
+        help="the side of each picture (default: 224)",
+    )
+    add_image(parser)
+    parser.add_argument(
+        "--caption", metavar="FIELD", help="the field to print under it (default: cls and txt)"
+    )
+
+
+def run(options: argparse.Namespace) -> int:
+    _check_out(options)
+    index = open_index(options)
+    images = image_fields(index, options.image)
+    if options.caption is None:
+        captions = [name for name in ("cls", "txt") if name in index.native.field_counts()]
+    else:
+        captions = [named_field(index, "--caption", options.caption)]
+    if options.key:
+        samples = _with_keys(index, options.key)
+    else:
+        samples = at_random(index.size, options.samples, options.seed)
+
+    from pyshard._cli.sheet import draw_sheet
+
+    tiles = list(_tiles(index, samples, images, captions, options))
+    content = draw_sheet(tiles, options.size)
+    _check_out(options)
+    write_atomically(options.out, content)
+
+    bad = [tile for tile in tiles if tile.error]
+    path = os.path.abspath(options.out)
+    if options.json:
+        listed = [
+            {"shard": tile.shard, "key": tile.key, "caption": tile.caption, "cause": tile.error}
+            for tile in tiles
+        ]
+        print(json.dumps({"out": path, "tiles": listed}, indent=1))
+    else:
+        for tile in bad:
+            print(printable(f"bad sample: {ShardError(str(tile.error), tile.shard, tile.key)}"))
+        print(f"{counted(len(tiles), 'sample')}: {printable(path)}")
+    return 1 if bad else 0
+
+
+def _png(text: str) -> Path:
+    if not text.lower().endswith(".png"):
+        raise argparse.ArgumentTypeError(f"must end in .png, not {text!r}")
+    return Path(text)
+
+
+def _check_out(options: argparse.Namespace) -> None:
+    if options.out.is_dir():
+        raise ValueError(f"{options.out} is a folder; give --out the name of a file")
+    if os.path.lexists(options.out) and not options.force:
+        raise ValueError(f"{options.out} exists; choose another with --out, or pass --force")
+
+
+def _with_keys(index: ShardIndex, keys: list[str]) -> NDArray[np.int64]:
+    """In the order of the keys. A key that several shards have gives all its samples."""
+    found: dict[str, list[int]] = {key: [] for key in keys}
+    wanted = np.array([_core.hash_bytes(os.fsencode(key)) for key in found], np.uint64)
+    for first in range(0, index.size, _KEYS_AT_ONCE):
+        lot = np.arange(first, min(first + _KEYS_AT_ONCE, index.size))
+        hits = lot[np.isin(index.native.hash_keys(lot), wanted)]
+        for sample, key in zip(hits.tolist(), index.native.keys(hits), strict=True):
+            found.get(key, []).append(sample)
+    if missing := [key for key, samples in found.items() if not samples]:
+        examples = index.native.keys(np.arange(min(3, index.size)))
+        raise ShardError(f"no sample has the key {missing[0]!r}; the first keys are {examples}")
+    chosen = [sample for samples in found.values() for sample in samples]
+    if len(chosen) > _MOST_TILES:
+        warn(f"{len(chosen):,} samples have these keys; the first {_MOST_TILES} are shown")
+    return np.array(chosen[:_MOST_TILES])
+
+
+def _tiles(
+    index: ShardIndex,
+    samples: NDArray[np.int64],
+    images: list[str],
+    captions: list[str],
+    options: argparse.Namespace,
+) -> Iterator["Tile"]:
+    """Images go through a dataset, so that they look, and fail, as they would in training."""
+    import torch
+
+    from pyshard import _pillow
+    from pyshard._cli.sheet import Tile, fitted
+
+    T = pyshard.transforms
+    steps = [T.RandomResizedCrop(options.size), T.RandomHorizontalFlip()] if options.crop else None
+    image = pyshard.Image(images, transform=steps, default=None)
+    dataset = dataset_of(options, (image, pyshard.Geometry(0)))
+    texts = list(read_members(index, samples, captions, options.threads)) if captions else []
+
+    with (
+        Progress("Decoding", len(samples), " samples", options.show) as progress,
+        torch.random.fork_rng(devices=[]),
+    ):
+        torch.default_generator.manual_seed(options.seed)
+        for number, sample in enumerate(samples.tolist()):
+            place = index.error(sample, "")
+            tile = Tile(str(place.shard), str(place.key))
+            try:
+                if texts:
+                    tile.caption = _caption(captions, texts[number], tile.shard)
+            except ShardError as error:
+                tile.error = error.cause
+            try:
+                pixels, geometry = dataset[sample]
+                if pixels is None:
+                    raise ShardError(f"it has no member {' or '.join(map(repr, images))}")
+                picture = _pillow.from_pixels(pixels.permute(1, 2, 0).numpy())
+                tile.picture = fitted(picture, options.size)
+                tile.resolution = f"{int(geometry[1])}x{int(geometry[0])}"
+            except ShardError as error:
+                tile.error = error.cause
+            progress.set(number + 1)
+            yield tile
+
+
+def _caption(fields: list[str], members: tuple[Member, ...], shard: str) -> str | None:
+    from pyshard import _decoding
+
+    lines = []
+    for field, member in zip(fields, members, strict=True):
+        try:
+            if isinstance(member, str):
+                raise ShardError(member)
+            if member is not None and field == "cls":
+                lines.append(_named(_decoding.label(member), shard))
+            elif member is not None:
+                data = _decoding.gunzip(member) if field.endswith(".gz") else member
+                lines.append(_decoding.text(data))
+        except ShardError as error:
+            raise ShardError(f"member {field!r}: {error.cause}") from None
+    return "\n".join(lines) if lines else None
+
+
+def _named(label: int, shard: str) -> str:
+    """With its class's name, if `pyshard pack` left the names beside the shard."""
+    with contextlib.suppress(OSError, ValueError):
+        names = json.loads(Path(shard).with_name(CLASSES_NAME).read_bytes())
+        if isinstance(names, list) and 0 <= label < len(names):
+            return f"{label}: {names[label]}"
+    return str(label)
