@@ -2,7 +2,6 @@
 
 import argparse
 import functools
-import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -45,7 +44,8 @@ def read_members(
     index: ShardIndex, samples: NDArray[np.int64], fields: Sequence[str], threads: int | None
 ) -> Iterator[tuple[Member, ...]]:
     """Yield each sample's members, one for each field. It holds only a few samples at a time."""
-    plan = _core.Plan(index.native, [([os.fsencode(field)], None) for field in fields])
+    names = [field.encode(errors="surrogateescape") for field in fields]
+    plan = _core.Plan(index.native, [([name], None) for name in names])
     bytes_per_sample = int(index.native.sizes().sum()) // max(index.size, 1) + 1
     step = min(_LOT_BYTES // bytes_per_sample + 1, _LOT_SAMPLES)
     pool = _core.ThreadPool(threads or default_threads())

@@ -9,7 +9,7 @@ from pyshard._cli.arguments import add_seed, positive, whole
 from pyshard._cli.pack_folder import staged
 from pyshard._cli.pack_sources import LAYOUTS, Sources
 from pyshard._cli.pack_tars import write_shards
-from pyshard._cli.wording import counted, printable, size_of
+from pyshard._cli.wording import as_utf8, counted, printable, size_of
 from pyshard._errors import ShardError
 from pyshard._index.cache import write_atomically
 from pyshard._index.names import Tar
@@ -68,7 +68,7 @@ def run(options: argparse.Namespace) -> int:
             samples = sources.shuffled(options.seed)
             paths = write_shards(samples, new, options.shard_samples, most_bytes, progress)
         if sources.classes:
-            names = json.dumps(sources.classes, indent=1) + "\n"
+            names = json.dumps(list(map(as_utf8, sources.classes)), indent=1) + "\n"
             write_atomically(new / CLASSES_NAME, names.encode())
 
         storage = Storage(None, scratch)  # These paths are about to change: not for the real cache.

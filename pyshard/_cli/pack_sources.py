@@ -14,6 +14,7 @@ import numpy as np
 
 from pyshard import _core
 from pyshard._cli.members import IMAGE_EXTENSIONS, JPEG_EXTENSIONS
+from pyshard._cli.wording import as_utf8
 from pyshard._errors import warn
 from pyshard._progress import Progress, Show
 
@@ -120,7 +121,7 @@ class Sources:
             self._skip("link_loop", prefix)
             return
         folders, files = [], []
-        for name in sorted(os.listdir(here)):
+        for name in sorted(os.listdir(here), key=os.fsencode):
             path = os.path.join(here, name)
             if name.startswith("."):
                 self._skip("hidden", prefix + name)
@@ -147,7 +148,7 @@ class Sources:
                 self._skip("empty", prefix + name)
                 continue
             used.add(caption)
-            key = _ESCAPED.sub(lambda found: f"%{os.fsencode(found[0])[0]:02X}", prefix + stem)
+            key = _ESCAPED.sub(lambda found: f"%{ord(found[0]) & 0xFF:02X}", as_utf8(prefix + stem))
             if stems[stem] > 1:
                 key += "~" + name[len(stem) + 1 :]
             yield _Image(prefix + name, key, caption and prefix + caption)

@@ -17,7 +17,7 @@ from pyshard._cli.arguments import add_image, add_seed, whole
 from pyshard._cli.members import Member, at_random, open_index, read_members
 from pyshard._cli.opening import dataset_of, image_fields, named_field
 from pyshard._cli.pack import CLASSES_NAME
-from pyshard._cli.wording import counted, printable
+from pyshard._cli.wording import as_utf8, counted, printable
 from pyshard._errors import ShardError, warn
 from pyshard._index.cache import write_atomically
 from pyshard._index.shard_index import ShardIndex
@@ -118,8 +118,8 @@ def _check_out(options: argparse.Namespace) -> None:
 
 def _with_keys(index: ShardIndex, keys: list[str]) -> NDArray[np.int64]:
     """In the order of the keys. A key that several shards have gives all its samples."""
-    found: dict[str, list[int]] = {key: [] for key in keys}
-    wanted = np.array([_core.hash_bytes(os.fsencode(key)) for key in found], np.uint64)
+    found: dict[str, list[int]] = {as_utf8(key): [] for key in keys}
+    wanted = np.array([_core.hash_bytes(os.fsencode(key)) for key in keys], np.uint64)
     for first in range(0, index.size, _KEYS_AT_ONCE):
         lot = np.arange(first, min(first + _KEYS_AT_ONCE, index.size))
         hits = lot[np.isin(index.native.hash_keys(lot), wanted)]

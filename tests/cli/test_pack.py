@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 
 import pytest
 
@@ -112,3 +113,13 @@ def test_it_needs_no_torch_and_show_names_the_classes(tree, tmp_path, report):
     assert result.stdout.startswith("30 images of 3 classes in 1 shard")
     assert "torch" not in result.stderr
     assert report("show", "out", "--key", "owl/barn/3")["tiles"][0]["caption"] == "2: owl"
+
+
+@pytest.mark.skipif(sys.platform == "darwin", reason="its file names are always UTF-8")
+def test_the_locale_changes_nothing(tmp_path, report):
+    write(tmp_path / "in", {"猫/naïve.jpg": b"1", "猫/not \udce9.jpg": b"2"})
+    report("pack", "in", "--out", "here")
+    legacy = {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
+    run("-m", "pyshard", "pack", "in", "--out", "là", cwd=tmp_path, env=legacy)
+    assert contents(tmp_path / "là") == contents(tmp_path / "here")
+    assert sorted(ShardDataset("là").keys()) == ["猫/naïve", "猫/not %E9"]
