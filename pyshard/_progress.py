@@ -18,9 +18,10 @@ class Progress:
         self._title, self._total, self._unit = title, total, unit
         self._bar: tqdm[None] | None = None
         self._due = float("inf")
-        if show == "always":
+        self._on_terminal = sys.stderr is not None and sys.stderr.isatty()
+        if show == "always" and sys.stderr is not None:
             self._due = 0.0
-        elif show == "if slow" and sys.stderr is not None and sys.stderr.isatty():
+        elif show == "if slow" and self._on_terminal:
             self._due = time.monotonic() + 2
 
     def __enter__(self) -> "Progress":
@@ -37,7 +38,11 @@ class Progress:
             # tqdm's own lock would fix multiprocessing's start method, and its monitor is a thread.
             bar = type("Bar", (tqdm,), {"monitor_interval": 0, "_lock": threading.RLock()})
             self._bar = bar(
-                desc=self._title, total=self._total, unit=self._unit, unit_scale=self._unit == "B"
+                desc=self._title,
+                total=self._total,
+                unit=self._unit,
+                unit_scale=self._unit == "B",
+                mininterval=0.1 if self._on_terminal else 10,  # A log keeps every update.
             )
         if self._bar is not None:
             self._bar.update(done - self._bar.n)

@@ -2,6 +2,7 @@
 
 import argparse
 import io
+import os
 import sys
 import warnings
 from collections.abc import Sequence
@@ -49,10 +50,21 @@ def main(arguments: Sequence[str] | None = None) -> int:
             f"warning: {message}", file=sys.stderr
         )
         try:
-            return int(options.run(options))
+            status = int(options.run(options))
+            print(end="", flush=True)  # So that a closed pipe is met here, and not at exit.
+            return status
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 141  # As if by SIGPIPE.
         except (ShardError, OSError, ValueError) as error:
-            print(f"error: {error}", file=sys.stderr)
+            print(f"error: {_in_words(error)}", file=sys.stderr)
             return 1
         except KeyboardInterrupt:
             print("interrupted", file=sys.stderr)
             return 130
+
+
+def _in_words(error: Exception) -> str:
+    if isinstance(error, OSError) and not isinstance(error, ShardError) and error.filename:
+        return f"{error.filename}: {error.strerror}"
+    return str(error)

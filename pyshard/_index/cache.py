@@ -45,11 +45,16 @@ def flush_to_disk(file: BinaryIO) -> None:
 def write_atomically(path: Path, content: bytes, *, durable: bool = True) -> None:
     """Readers see all of the file or none. What has a checksum need not be `durable`."""
     with temporary_beside(path) as temporary:
-        with open(temporary, "wb") as file:
-            file.write(content)
-            if durable:
-                flush_to_disk(file)
-        os.replace(temporary, path)
+        try:
+            with open(temporary, "wb") as file:
+                file.write(content)
+                if durable:
+                    flush_to_disk(file)
+            os.replace(temporary, path)
+        except OSError as error:
+            if error.errno:
+                error.filename = str(path)  # The temporary name would tell the user nothing.
+            raise
 
 
 def remove(path: Path) -> None:

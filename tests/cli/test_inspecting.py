@@ -1,6 +1,8 @@
 """The commands info, show and bench."""
 
 import os
+import subprocess
+import sys
 
 import numpy as np
 import PIL.Image
@@ -138,3 +140,21 @@ def test_help_has_examples_and_misuse_exits_with_2(command, capsys):
     assert f"examples:\n  pyshard {command} " in capsys.readouterr().out
     with pytest.raises(SystemExit, match="2"):
         main([command])
+
+
+def test_a_closed_pipe_ends_a_command_in_silence(varied, tmp_path):
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "pyshard", "info", "data", "--quiet"]
+    env = {**os.environ, "PYTHONUNBUFFERED": ""}
+    with open(writer, "wb") as out:
+        result = subprocess.run(
+            command, cwd=tmp_path, env=env, stdout=out, stderr=subprocess.PIPE, timeout=60
+        )
+    assert (result.returncode, result.stderr) == (141, b"")
+
+
+def test_a_file_that_cannot_be_written_is_named(varied, tmp_path, refusal):
+    (tmp_path / "counts.json").mkdir()
+    said = refusal("index", varied, "--counts", "counts.json")
+    assert said == "error: counts.json: Is a directory\n"
