@@ -18,7 +18,9 @@ from pyshard._remote.storage import Storage
 def main(arguments: Sequence[str] | None = None) -> int:
     """Return 0 on success, 1 on bad data or failure, 130 if interrupted. Misuse exits with 2."""
     parser = argparse.ArgumentParser(
-        prog="pyshard", description="Work with WebDataset tar shards, as they are."
+        prog="pyshard",
+        description="Work with WebDataset tar shards, as they are.",
+        allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"pyshard {_core.VERSION}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
@@ -30,6 +32,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             description=command.__doc__,
             epilog=command.EXAMPLES,
             formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,  # Or a new option could break a script that shortens an old one.
         )
         if command is not pack:
             add_shards(own)

@@ -4,9 +4,12 @@ import argparse
 import contextlib
 import json
 import math
+import os
 from collections.abc import Callable
+from pathlib import Path
 
 from pyshard._remote.options import Options
+from pyshard._remote.urls import is_url
 
 _JSON_OPTIONS = {*Options.names(), "client_options"} - {"disk_cache_dir"}
 
@@ -71,6 +74,12 @@ def positive(text: str) -> float:
         if 0 < float(text) < math.inf:
             return float(text)
     raise argparse.ArgumentTypeError(f"must be a number above 0, not {text!r}")
+
+
+def local(text: str) -> Path:
+    if not text or is_url(text):
+        raise argparse.ArgumentTypeError("must be a local path; upload the result afterwards")
+    return Path(os.path.expanduser(text))
 
 
 def _setting(text: str) -> tuple[str, object]:

@@ -3,6 +3,7 @@
 import argparse
 import json
 
+from pyshard._cli.wording import counted
 from pyshard._cpus import default_threads
 from pyshard._errors import ShardError
 from pyshard._index.names import Manifest, Tar, resolve
@@ -22,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from pyshard._audit import audit  # It imports torch, which the other commands do without.
+    from pyshard._audit import audit  # It imports torch, which some other commands do without.
 
     threads = options.threads or default_threads()
     sources = resolve(options.shards, options.storage)
@@ -56,8 +57,8 @@ def run(options: argparse.Namespace) -> int:
             for error in errors:
                 print(f"{kind}: {error}")
         print(
-            f"{samples:,} samples in {shards:,} shards: "
-            f"{len(bad_shards):,} bad shards, {len(bad_samples):,} bad samples"
+            f"{counted(samples, 'sample')} in {counted(shards, 'shard')}: "
+            f"{counted(len(bad_shards), 'bad shard')}, {counted(len(bad_samples), 'bad sample')}"
         )
     return 1 if bad_shards or bad_samples else 0
 

@@ -4,8 +4,9 @@ import argparse
 import json
 import os
 import sys
-from pathlib import Path
 
+from pyshard._cli.arguments import local
+from pyshard._cli.wording import counted
 from pyshard._cpus import default_threads
 from pyshard._errors import ShardError
 from pyshard._index.cache import write_atomically
@@ -28,9 +29,9 @@ Under torchrun or a SLURM array, the first task writes the results.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--out", type=Path, metavar="DIR", help="write an index to publish")
+    parser.add_argument("--out", type=local, metavar="DIR", help="write an index to publish")
     parser.add_argument(
-        "--counts", type=Path, metavar="FILE", help="write JSON of shard path to sample count"
+        "--counts", type=local, metavar="FILE", help="write JSON of shard path to sample count"
     )
     parser.add_argument(
         "--seek", action="store_true", help="read all JPEGs once, so that crops decode faster"
@@ -70,7 +71,7 @@ def run(options: argparse.Namespace) -> int:
     if options.json:
         print(json.dumps({**result, **written}))
     else:
-        print(f"{index.size:,} samples in {len(index.names):,} shards")
+        print(f"{counted(index.size, 'sample')} in {counted(len(index.names), 'shard')}")
         if seek:
             size, jpegs = result["seek_bytes"], result["jpeg_bytes"]
             print(f"seek tables: {size:,} bytes, {size / (jpegs or 1):.1%} of the JPEGs")

@@ -5,7 +5,7 @@ import json
 import os
 from pathlib import Path
 
-from pyshard._cli.arguments import add_seed, positive, whole
+from pyshard._cli.arguments import add_seed, local, positive, whole
 from pyshard._cli.pack_folder import staged
 from pyshard._cli.pack_sources import LAYOUTS, Sources
 from pyshard._cli.pack_tars import write_shards
@@ -17,7 +17,6 @@ from pyshard._index.published import publish
 from pyshard._index.shard_index import ShardIndex
 from pyshard._progress import Progress
 from pyshard._remote.storage import Storage
-from pyshard._remote.urls import is_url
 
 EXAMPLES = """examples:
   pyshard pack imagenet/train --out shards       a folder for each class, as for ImageFolder
@@ -32,9 +31,9 @@ CLASSES_NAME = "classes.json"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", type=_local, metavar="FOLDER", help="where the images are")
+    parser.add_argument("folder", type=local, metavar="FOLDER", help="where the images are")
     parser.add_argument(
-        "--out", type=_local, required=True, metavar="DIR", help="a new or empty folder"
+        "--out", type=local, required=True, metavar="DIR", help="a new or empty folder"
     )
     parser.add_argument("--force", action="store_true", help="replace an earlier pack in it")
     parser.add_argument(
@@ -102,9 +101,3 @@ def run(options: argparse.Namespace) -> int:
         print(f"skipped {skipped.count:,} ({reason.replace('_', ' ')}): {examples}{more}")
     print(f"manifest: {printable(str(manifest))}")
     return 0
-
-
-def _local(text: str) -> Path:
-    if not text or is_url(text):
-        raise argparse.ArgumentTypeError("must be a local folder; upload the shards afterwards")
-    return Path(os.path.expanduser(text))

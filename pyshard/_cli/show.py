@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 import pyshard
 from pyshard import _core
-from pyshard._cli.arguments import add_image, add_seed, whole
+from pyshard._cli.arguments import add_image, add_seed, local, whole
 from pyshard._cli.members import Member, at_random, open_index, read_members
 from pyshard._cli.opening import dataset_of, image_fields, named_field
 from pyshard._cli.pack import CLASSES_NAME
@@ -106,7 +106,7 @@ def run(options: argparse.Namespace) -> int:
 def _png(text: str) -> Path:
     if not text.lower().endswith(".png"):
         raise argparse.ArgumentTypeError(f"must end in .png, not {text!r}")
-    return Path(text)
+    return local(text)
 
 
 def _check_out(options: argparse.Namespace) -> None:

@@ -158,3 +158,17 @@ def test_a_file_that_cannot_be_written_is_named(varied, tmp_path, refusal):
     (tmp_path / "counts.json").mkdir()
     said = refusal("index", varied, "--counts", "counts.json")
     assert said == "error: counts.json: Is a directory\n"
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ("index", "--out", "s3://bucket/index"),
+        ("index", "--counts", "s3://bucket/counts.json"),
+        ("show", "--out", "s3://bucket/sheet.png"),
+        ("info", "--sam", "1"),
+    ],
+)
+def test_urls_to_write_to_and_shortened_options_are_misuse(varied, refusal, arguments):
+    with pytest.raises(SystemExit, match="2"):
+        refusal(*arguments, varied)
