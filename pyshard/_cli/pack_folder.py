@@ -12,6 +12,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from pyshard._index.cache import write_atomically
+from pyshard._index.names import MANIFEST_NAME
+from pyshard._index.published import files_of
+from pyshard._remote.storage import Storage
 
 _RECORD_NAME = "pyshard-pack.json"
 _RECORD_FORMAT = "pyshard-pack"
@@ -61,9 +64,12 @@ def _check(out: Path, force: bool) -> None:
             f"step; name a new folder within it, as --out {out / 'shards'}"
         )
     own = _recorded(out)
+    # `pyshard index` may have written the index again, with seek tables.
+    index = files_of(out / "index" / MANIFEST_NAME, Storage(None, out))
+    unmarked = {_RECORD_NAME, *(f"index/{name}" for name in (MANIFEST_NAME, *index))}
     for name in _files_in(out):
         path = out / name
-        if own and name == _RECORD_NAME:
+        if own and name in unmarked:
             continue
         if name not in own or path.is_symlink() or not path.is_file() or own[name] != _mark(path):
             raise ValueError(

@@ -20,6 +20,7 @@ from pyshard._progress import Progress, Show
 
 LAYOUTS = ("classes", "captions", "images")
 _CAPTION_EXTENSIONS = ("txt", "caption")
+_SPLITS = ("train", "training", "val", "valid", "validation", "test", "testing")
 _EXAMPLES_KEPT = 3
 # A dot would end the key, and a leading __ would make the member metadata.
 _ESCAPED = re.compile(r"[.%~\x00-\x1f\x7f\udc80-\udcff]|^_(?=_)")
@@ -57,6 +58,8 @@ class Sources:
         by_content = "classes" if 2 * nested > total else "images"
         self.layout = layout or ("captions" if 2 * captioned >= max(total, 1) else by_content)
         self.classes = _classes_in(folder) if self.layout == "classes" else []
+        if len(splits := [name for name in self.classes if name.lower() in _SPLITS]) > 1:
+            warn(f"the folders {splits} became classes; if they are splits, pack each on its own")
         self._labels = {name: label for label, name in enumerate(self.classes)}
         self._offsets = self._select()
         self.size = len(self._offsets)

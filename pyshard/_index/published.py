@@ -35,7 +35,7 @@ def publish(
     """Write the index of plain tars into `folder`, replacing an earlier one."""
     folder.mkdir(parents=True, exist_ok=True)
     manifest = folder / MANIFEST_NAME
-    earlier = _files_of(manifest, storage)
+    earlier = files_of(manifest, storage)
     segments: list[dict[str, Any]] = []
     for group in grouped(range(len(paths))):
         group_paths = [paths[shard] for shard in group]
@@ -49,12 +49,13 @@ def publish(
             segments[-1]["seek"] = seek_files.write(folder, sections)
     document = {"format": MANIFEST_FORMAT, "version": _core.INDEX_VERSION, "segments": segments}
     write_atomically(manifest, json.dumps(document, indent=1).encode() + b"\n")
-    for name in earlier - _files_of(manifest, storage):
+    for name in earlier - files_of(manifest, storage):
         remove(folder / name)
     return manifest
 
 
-def _files_of(manifest: Path, storage: Storage) -> set[str]:
+def files_of(manifest: Path, storage: Storage) -> set[str]:
+    """The names of the files beside it that it lists."""
     try:
         listings = _segments(str(manifest), storage)
     except ShardError:

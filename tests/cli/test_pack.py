@@ -35,7 +35,7 @@ def test_classes_are_those_of_image_folder(tree, tmp_path, report, monkeypatch):
     assert (found["layout"], found["shards"], found["samples"]) == ("classes", 4, 30)
     assert json.loads((tmp_path / "out" / "classes.json").read_text()) == folder.classes
 
-    monkeypatch.delattr(_core, "ScanJob")  # The index comes with it, and is found from the folder.
+    monkeypatch.delattr(_core, "ScanJob")  # The index comes with it.
     dataset = ShardDataset(found["manifest"], (Bytes("jpg"), "cls"))
     assert list(dataset.shard_counts().values()) == [8, 8, 8, 6]
     assert sorted(dataset) == sorted(((tree / p).read_bytes(), n) for p, n in folder.samples)
@@ -123,3 +123,20 @@ def test_the_locale_changes_nothing(tmp_path, report):
     run("-m", "pyshard", "pack", "in", "--out", "là", cwd=tmp_path, env=legacy)
     assert contents(tmp_path / "là") == contents(tmp_path / "here")
     assert sorted(ShardDataset("là").keys()) == ["猫/naïve", "猫/not %E9"]
+
+
+def test_it_replaces_a_pack_that_was_moved_and_indexed_again(tree, tmp_path, report, refusal):
+    report("pack", tree, "--out", "first")
+    os.rename("first", "out")
+    report("index", "out", "--seek", "--out", "out/index")
+    write(tmp_path / "out", {"index/mine.idx": "keep"})
+    assert "mine.idx is not output" in refusal("pack", tree, "--out", "out", "--force")
+    os.remove("out/index/mine.idx")
+    report("pack", tree, "--out", "out", "--force")
+    assert not list((tmp_path / "out" / "index").glob("*.seek"))
+
+
+def test_it_warns_of_splits_that_are_taken_for_classes(tmp_path, capsys):
+    write(tmp_path / "in", {"train/cat/0.jpg": b"1", "val/cat/0.jpg": b"2"})
+    assert main(["pack", str(tmp_path / "in"), "--out", str(tmp_path / "out")]) == 0
+    assert "['train', 'val'] became classes" in capsys.readouterr().err
