@@ -9,7 +9,7 @@ from typing import Any
 import pyshard
 from pyshard._cli.arguments import add_image, positive, whole
 from pyshard._cli.members import JPEG_EXTENSIONS, open_index
-from pyshard._cli.opening import dataset_of, image_fields
+from pyshard._cli.opening import caption_fields, dataset_of, image_fields
 from pyshard._cli.wording import counted
 from pyshard._cpus import default_threads
 from pyshard._index import published, seek_files
@@ -23,7 +23,7 @@ EXAMPLES = """examples:
   pyshard bench /nfs/laion --order blocks --threads 8
 
 The transform is RandomResizedCrop, RandomHorizontalFlip, ToTensor and Normalize. Labels and
-captions are loaded too. The first batch is timed apart.
+captions are read too. The first batch is timed apart.
 """
 
 _MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -96,9 +96,9 @@ def _loader(
     T = pyshard.transforms
     crop = [T.RandomResizedCrop(options.size), T.RandomHorizontalFlip()]
     steps = [*crop, T.ToTensor(), T.Normalize(_MEAN, _STD)]
-    others = {"cls": pyshard.Label(default=-1), "txt": pyshard.Text(default="")}
-    found = index.native.field_counts()
-    fields = [pyshard.Image(images, transform=steps), *(others[n] for n in others if n in found)]
+    # As bytes, since the user's labels may be words, and their captions in any encoding.
+    others = [pyshard.Bytes(name, default=b"") for name in caption_fields(index)]
+    fields = [pyshard.Image(images, transform=steps), *others]
     return pyshard.Loader(
         dataset_of(options, fields, on_missing="drop", on_error="replace"),
         options.batch_size,

@@ -35,6 +35,11 @@ def image_fields(index: ShardIndex, name: str | None) -> list[str]:
     return [field for field in images if "." not in field] or images[:1]
 
 
+def caption_fields(index: ShardIndex) -> list[str]:
+    found = index.native.field_counts()
+    return [name for name in ("cls", "cls.gz", "txt", "txt.gz") if name in found]
+
+
 def dataset_of(
     options: argparse.Namespace, fields: "Fields", **choices: Any
 ) -> "pyshard.ShardDataset":

@@ -15,7 +15,7 @@ import pyshard
 from pyshard import _core
 from pyshard._cli.arguments import add_image, add_seed, local, whole
 from pyshard._cli.members import Member, at_random, open_index, read_members
-from pyshard._cli.opening import dataset_of, image_fields, named_field
+from pyshard._cli.opening import caption_fields, dataset_of, image_fields, named_field
 from pyshard._cli.pack import CLASSES_NAME
 from pyshard._cli.wording import as_utf8, counted, printable
 from pyshard._errors import ShardError, warn
@@ -73,7 +73,7 @@ def run(options: argparse.Namespace) -> int:
     index = open_index(options)
     images = image_fields(index, options.image)
     if options.caption is None:
-        captions = [name for name in ("cls", "txt") if name in index.native.field_counts()]
+        captions = caption_fields(index)
     else:
         captions = [named_field(index, "--caption", options.caption)]
     if options.key:
@@ -187,11 +187,11 @@ def _caption(fields: list[str], members: tuple[Member, ...], shard: str) -> str 
         try:
             if isinstance(member, str):
                 raise ShardError(member)
-            if member is not None and field == "cls":
-                lines.append(_named(_decoding.label(member), shard))
-            elif member is not None:
-                data = _decoding.gunzip(member) if field.endswith(".gz") else member
-                lines.append(_decoding.text(data))
+            if member is None:
+                continue
+            data = _decoding.gunzip(member) if field.endswith(".gz") else member
+            is_label = field.removesuffix(".gz") == "cls"
+            lines.append(_named(_decoding.label(data), shard) if is_label else _decoding.text(data))
         except ShardError as error:
             raise ShardError(f"member {field!r}: {error.cause}") from None
     return "\n".join(lines) if lines else None

@@ -1,5 +1,6 @@
 """The commands info, show and bench."""
 
+import gzip
 import os
 import subprocess
 import sys
@@ -172,3 +173,15 @@ def test_a_file_that_cannot_be_written_is_named(varied, tmp_path, refusal):
 def test_urls_to_write_to_and_shortened_options_are_misuse(varied, refusal, arguments):
     with pytest.raises(SystemExit, match="2"):
         refusal(*arguments, varied)
+
+
+def test_show_finds_packed_captions(tmp_path, report):
+    members = {"a.cls.gz": gzip.compress(b"3"), "a.txt.gz": gzip.compress(b"an owl")}
+    write_tar(tmp_path / "0.tar", {"a.jpg": encode(picture(8, 8)), **members})
+    assert report("show", "0.tar")["tiles"][0]["caption"] == "3\nan owl"
+
+
+def test_bench_takes_any_labels_and_captions(tmp_path, report):
+    members = {"a.jpg": encode(picture(8, 8)), "a.cls": "n0123", "a.txt": b"caf\xe9"}
+    write_tar(tmp_path / "0.tar", members)
+    assert report("bench", "0.tar", "--seconds", 0.01, "--size", 8)["replaced"] == 0
