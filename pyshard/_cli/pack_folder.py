@@ -63,6 +63,8 @@ def _check(out: Path, force: bool) -> None:
             f"{out} is a mount point or holds the current folder, so it cannot be replaced in one "
             f"step; name a new folder within it, as --out {out / 'shards'}"
         )
+    if not os.access(out, os.W_OK):
+        raise ValueError(f"{out} is read-only; give --out another folder")
     own = _recorded(out)
     # `pyshard index` may have written the index again, with seek tables.
     index = files_of(out / "index" / MANIFEST_NAME, Storage(None, out))

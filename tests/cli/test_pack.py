@@ -140,3 +140,10 @@ def test_it_warns_of_splits_that_are_taken_for_classes(tmp_path, capsys):
     write(tmp_path / "in", {"train/cat/0.jpg": b"1", "val/cat/0.jpg": b"2"})
     assert main(["pack", str(tmp_path / "in"), "--out", str(tmp_path / "out")]) == 0
     assert "['train', 'val'] became classes" in capsys.readouterr().err
+
+
+def test_a_read_only_folder_is_refused_before_any_work(tree, tmp_path, refusal, monkeypatch):
+    (tmp_path / "out").mkdir()
+    monkeypatch.setattr(os, "access", lambda path, mode: mode != os.W_OK)  # Even for root.
+    assert "is read-only" in refusal("pack", tree, "--out", "out")
+    assert sorted(os.listdir(tmp_path)) == ["out", "tree"]
