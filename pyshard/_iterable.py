@@ -98,6 +98,7 @@ class IterableShardDataset(IterableDataset[Any]):
         return state if worker is None else {**state, "turn": turn}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next pass go on from `state`."""
         place = self._order.place_of(state)
         self._cursor = None
         if "turn" not in state:

@@ -80,6 +80,7 @@ class ShardSampler(DistributedSampler[int]):
         return self._order.state(self._epochs.place())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next pass go on from `state`, on any number of ranks."""
         self._epochs.resume(self._order.place_of(state))
 
     def _pass(self) -> Iterator[int]:

@@ -36,8 +36,8 @@ def section(name: str, value: Any) -> Iterator[str]:
     yield call_of(name, value)
     yield text_of(value)
     for member, method in vars(value).items() if inspect.isclass(value) else ():
-        if not member.startswith("_") and inspect.isfunction(method):
-            yield f"{call_of('.' + member, method)}\n{text_of(method)}".strip()
+        if not member.startswith("_") and inspect.isfunction(method) and method.__doc__:
+            yield f"{call_of('.' + member, method)}\n{text_of(method)}"
 
 
 def page() -> str:
