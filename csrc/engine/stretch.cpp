@@ -85,7 +85,8 @@ Stretch::Stretch(std::shared_ptr<const index::Index> index, Reads reads, BufferP
       outcomes_(pieces_.size()),
       unknown_(pieces_.size()) {
   std::iota(order_.begin(), order_.end(), 0);
-  std::ranges::stable_sort(order_, {}, [&](size_t piece) { return pieces_[piece].first_use; });
+  std::ranges::sort(order_, {},
+                    [&](size_t piece) { return std::pair(pieces_[piece].first_use, piece); });
 }
 
 std::span<char> Stretch::bytes() const {

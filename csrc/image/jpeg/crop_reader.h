@@ -43,12 +43,12 @@ class CropReader {
   void begin_run(Runner& runner);
   bool decode_rows(int first_row, int last_row);
 
+  Codebook codebook_;
+  Planes planes_;
   const Kernels* kernels_;
   const Frame* frame_ = nullptr;
   Bits bits_;
-  Codebook codebook_;
   Survey survey_;
-  Planes planes_;
   Points points_;
   std::array<Runner, kDecodeLanes> runners_;
   size_t next_point_ = 0;

@@ -68,7 +68,7 @@ void Code::for_each_code(int longest, Visit visit) const {
 }
 
 void Code::fill(std::span<Symbol> entries) const {
-  const int width = std::countr_zero(entries.size());
+  const int width = std::min(std::countr_zero(entries.size()), kLongest);
   Symbol* out = entries.data();
   for_each_code(width, [&](uint32_t code, int length) {
     const auto entry = [&](bool positive) {
@@ -83,7 +83,7 @@ void Code::fill(std::span<Symbol> entries) const {
 }
 
 void Code::fill(std::span<Skip> entries) const {
-  const int width = std::countr_zero(entries.size());
+  const int width = std::min(std::countr_zero(entries.size()), kLongest);
   Skip* out = entries.data();
   for_each_code(width, [&](uint32_t code, int length) {
     const Symbol found = symbol(code, length, true);
