@@ -37,8 +37,11 @@ _WORDS = _VOTES + MOST_WORKERS
 
 class Board:
     def __init__(self, inherited: np.ndarray[Any, Any] | None = None) -> None:
-        self._table = torch.zeros(_ROWS, _WORDS, dtype=torch.int64, device="cpu")
-        self._table.share_memory_()  # type: ignore[no-untyped-call]
+        # Filled by numpy: torch would start OpenMP threads, after which a forked rank hangs.
+        storage = torch.UntypedStorage._new_shared(_ROWS * _WORDS * 8)  # type: ignore[no-untyped-call]
+        self._table = torch.empty(0, dtype=torch.int64, device="cpu")
+        self._table.set_(storage, 0, (_ROWS, _WORDS), (_WORDS, 1))
+        self._table.numpy().fill(0)
         self._passes = 0
         self._latest_row = 0  # A new consumer goes on from where its copy was made.
         if inherited is not None:
@@ -47,9 +50,12 @@ class Board:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
-        # A plain pickle or a deep copy is a dataset of its own.
+        # A plain pickle is a dataset of its own, as a deep copy is.
         if not self._table.is_shared():  # type: ignore[no-untyped-call]
             Board.__init__(self, self._table.numpy()[self._latest_row])
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Board":
+        return Board(self._table.numpy()[self._latest_row])
 
     @property
     def chosen(self) -> int | None:

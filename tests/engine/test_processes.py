@@ -291,3 +291,26 @@ def test_cgroup_quotas(tmp_path):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(text)
     assert sorted(_cpus.cgroup_quotas(tmp_path, tmp_path / "membership")) == [3, 8]
+
+
+def test_ranks_can_be_forked_after_everything_is_made(image_shards, tmp_path):
+    """A child hangs in torch's first parallel operation if its parent has run one."""
+    source = """
+        import copy, os, signal, sys
+        import torch
+        import pyshard
+        from pyshard import compat
+
+        torch.set_num_threads(2)
+        dataset = pyshard.ShardDataset(sys.argv[1], ("jpg", "cls"))
+        mixed = pyshard.mix([dataset.filter(bool, "cls"), dataset.subset([1])], [1, 1])
+        pyshard.Loader(mixed, 4), pyshard.ShardSampler(dataset)
+        copy.deepcopy(pyshard.IterableShardDataset(mixed, 4))
+        len(compat.WebLoader(compat.WebDataset(sys.argv[1]).decode("pil"), 4))
+        if os.fork() == 0:
+            signal.alarm(10)
+            torch.ones(1 << 20).sum()
+            os._exit(0)
+        assert os.wait()[1] == 0
+    """
+    run_script(source, image_shards, cwd=tmp_path)
