@@ -113,7 +113,8 @@ def to_pixels(
 
 
 def from_pixels(pixels: NDArray[np.uint8]) -> PIL.Image.Image:
-    return PIL.Image.fromarray(pixels[:, :, 0] if pixels.shape[2] == 1 else pixels)
+    image = PIL.Image.fromarray(pixels[:, :, 0] if pixels.shape[2] == 1 else pixels)
+    return image.copy() if image.readonly else image  # In some modes it only borrows the array.
 
 
 def to_tensor(image: PIL.Image.Image) -> torch.Tensor:

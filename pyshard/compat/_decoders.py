@@ -22,7 +22,8 @@ _IMAGES = {
     *("jpg", "jpeg", "jpe", "jfif", "png", "apng", "webp", "gif", "bmp", "dib", "tif", "tiff"),
     *("ppm", "pgm", "pbm", "pnm", "jp2", "j2k", "j2c", "jpc", "jpf", "jpx", "ico", "icns", "cur"),
     *("tga", "pcx", "dcx", "dds", "psd", "sgi", "rgb", "rgba", "bw", "ras", "xbm", "xpm", "blp"),
-    *("fit", "fits", "fli", "flc", "im", "msp", "pcd"),
+    *("fit", "fits", "fli", "flc", "im", "msp", "pcd", "icb", "vda", "vst", "pxr", "gbr", "iim"),
+    *("ftc", "ftu"),
 }
 _SPECS = {  # The container, the mode, and whether levels stay uint8.
     **{
@@ -55,11 +56,11 @@ class ImageSpec:
 
     def from_native(self, image: torch.Tensor) -> Any:
         pixels = image.permute(1, 2, 0).numpy()
+        if self._kind == "pil":
+            return _pillow.from_pixels(pixels)
         return self._from_pixels(pixels[:, :, 0] if self.mode == "L" else pixels)
 
     def _from_pixels(self, pixels: Any) -> Any:
-        if self._kind == "pil":
-            return PIL.Image.fromarray(pixels)
         if self._kind == "torch" and pixels.ndim == 3:
             pixels = np.ascontiguousarray(pixels.transpose(2, 0, 1))
         if not self._as_uint8:

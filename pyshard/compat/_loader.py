@@ -7,7 +7,6 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from pyshard import _checks
 from pyshard._errors import ShardError
 from pyshard.compat._dataset import WebDataset
 from pyshard.compat._fluent import Fluent
@@ -57,7 +56,7 @@ class WebLoader(Fluent):
         if size < 1:
             return self
         seed = self._dataset._seed if seed is None else seed
-        return self._then(Shuffled(_checks.integer("size", size, 1), seed))
+        return self._then(Shuffled(int(size), seed))
 
     def __iter__(self) -> Iterator[Any]:
         items: Iterator[Any] = iter(self._loader())

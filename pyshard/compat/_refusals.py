@@ -21,6 +21,11 @@ _REMEDIES = {
         f"with a stage of any kind {UNEQUAL}; use map(f), or {FILTER}",
     ),
     **dict.fromkeys(["rename_keys", "extract_keys"], "use rename() or to_tuple()"),
+    **dict.fromkeys(
+        ["autodecode", "Decoder", "imagehandler", "handle_extension", "torch_audio", "torch_video"],
+        'pass decode() an image spec, as "pil", or a function of (key, data) that returns None '
+        "for the members that it leaves to others",
+    ),
     **dict.fromkeys(["RandomMix", "RoundRobin", "MultiShardSample"], MIX),
     **dict.fromkeys(["TarWriter", "ShardWriter"], "write shards with the command `pyshard pack`"),
 }

@@ -43,7 +43,7 @@ def urls(tmp_path_factory):
     return f"{folder}/{{0..1}}.tar"
 
 
-def assert_alike(ours, theirs, levels=0):
+def assert_alike(ours, theirs):
     if isinstance(theirs, PIL.Image.Image):
         assert ours.mode == theirs.mode
         ours, theirs = np.array(ours), np.array(theirs)
@@ -51,15 +51,13 @@ def assert_alike(ours, theirs, levels=0):
     if isinstance(theirs, dict):
         assert ours.keys() == theirs.keys()
         for name in theirs:
-            assert_alike(ours[name], theirs[name], levels)
+            assert_alike(ours[name], theirs[name])
     elif isinstance(theirs, (list, tuple)):
         for mine, other in zip(ours, theirs, strict=True):
-            assert_alike(mine, other, levels)
+            assert_alike(mine, other)
     elif isinstance(theirs, (np.ndarray, torch.Tensor)):
         assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
-        ours, theirs = np.asarray(ours), np.asarray(theirs)
-        step = 1 if theirs.dtype == np.uint8 else 1.001 / 255
-        assert np.abs(ours.astype(float) - theirs).max(initial=0) <= levels * step
+        assert np.array_equal(ours, theirs)
     else:
         assert ours == theirs
 
@@ -73,7 +71,21 @@ def both(urls, chain):
 
 @pytest.mark.parametrize("spec", imagespecs)
 def test_image_specs(urls, spec):
-    assert_alike(*both(urls, lambda ds: ds.decode(spec).to_tuple("jpg;png")), levels=1)
+    assert_alike(*both(urls, lambda ds: ds.decode(spec).to_tuple("jpg;png")))
+
+
+@pytest.mark.parametrize("spec", ["pill", "pilrgb", "pilrgba"])
+def test_pil_images_can_be_written_to(urls, spec):
+    def marked(image):
+        image.load()[0, 0] = 7
+        return image
+
+    assert_alike(*both(urls, lambda ds: ds.decode(spec).to_tuple("jpg;png").map_tuple(marked)))
+
+
+def test_a_rare_image_extension(tmp_path):
+    url = str(write_tar(tmp_path / "0.tar", {"a.vda": encode(picture(8, 8), "TGA")}))
+    assert_alike(*both(url, lambda ds: ds.decode("rgb8")))
 
 
 def sizes(key, data):
@@ -103,7 +115,7 @@ CHAINS = {
 
 @pytest.mark.parametrize("name", CHAINS)
 def test_chains(urls, name):
-    assert_alike(*both(urls, CHAINS[name]), levels=name == "batched")
+    assert_alike(*both(urls, CHAINS[name]))
 
 
 def test_a_loader_that_batches_again(urls):

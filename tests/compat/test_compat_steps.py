@@ -56,7 +56,7 @@ LOADERS = {
     "drop_last": (lambda ds: wds.WebLoader(ds, 5, drop_last=True), [5, 5, 5]),
     "batched": (lambda ds: wds.WebLoader(ds.batched(6, partial=False), None), [6, 6]),
     "again": (
-        lambda ds: wds.WebLoader(ds.batched(3), None).unbatched().shuffle(4).batched(7),
+        lambda ds: wds.WebLoader(ds.batched(3), None).unbatched().shuffle(4.0).batched(7),
         [7, 7, 2],
     ),
     "epoch of the loader": (lambda ds: wds.WebLoader(ds, 4).with_epoch(9), [4] * 9),
@@ -92,6 +92,12 @@ def test_resampled(image_shards):
     assert labels(loader) != labels(loader)
     assert len(dataset.with_epoch(7)) == len(list(dataset)) == 7
     assert len(dataset.with_length(99)) == 99
+
+
+def test_passes_are_counted_by_the_dataset(image_shards):
+    dataset = labelled(image_shards).shuffle(10)
+    assert labels(wds.WebLoader(dataset, 8)) != labels(wds.WebLoader(dataset, 8))
+    assert labels(dataset.batched(8)) == labels(dataset.batched(8))
 
 
 def test_no_nodesplitter(image_shards, monkeypatch):
@@ -162,6 +168,7 @@ def test_a_damaged_shard(flawed):
         (lambda ds: list(wds.WebLoader(ds, 2).map(lambda b: [b[0][:1]]).unbatched()), "filter"),
         (lambda ds: wds.DataPipeline, "pyshard.Loader"),
         (lambda ds: wds.RandomMix, "pyshard.mix"),
+        (lambda ds: wds.handle_extension, r"function of \(key, data\)"),
         (lambda ds: wds.WebDataset("x.tar", nodesplitter=iter), "rank="),
         (lambda ds: ds.decode("jpeg"), "pilrgb"),
     ],
