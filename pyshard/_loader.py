@@ -216,7 +216,7 @@ class _Pass(Iterator[Any]):
 
         made = self._source.take()
         taken = min((self._step + 1) * size, self._share.samples)
-        samples = taken - self._step * size
+        samples = taken - self._step * size if made.error is None else 0
         self._step += 1
         self._pass.advance_to(self._share.consumed_after(taken))
         last = self._step == self._share.steps

@@ -20,8 +20,11 @@ class Stats:
     _threads_a_maker: int = 1
 
     def add(self, samples: int, effort: Effort, waited: float, away: float | None) -> None:
-        """`away` is the consumer's own time since the batch before, if there was one."""
-        self.batches += 1
+        """`away` is the consumer's own time since the batch before, if there was one.
+
+        A batch that failed has no samples, and only its times count.
+        """
+        self.batches += samples > 0
         self.samples += samples
         self.wait_seconds += waited
         self.read_seconds += effort.reading_seconds

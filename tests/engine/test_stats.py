@@ -34,3 +34,10 @@ def test_each_stage_is_counted(augmented, workers):
     assert (stats["batches"], stats["samples"], stats["replaced"]) == (5, 46, 0)
     assert stats["python_seconds"] >= 0.05
     assert all(stats[f"{stage}_seconds"] > 0 for stage in ("wait", "read", "decode"))
+
+
+def test_a_failed_batch_is_not_counted(augmented):
+    loader = pyshard.Loader(augmented, 10, collate_fn=lambda samples: 1 / (len(samples) - 6))
+    with pytest.raises(ZeroDivisionError):
+        list(loader)
+    assert (loader.stats()["batches"], loader.stats()["samples"]) == (4, 40)
