@@ -155,6 +155,11 @@ class ShardDataset(Dataset[Any]):
         """
         if isinstance(indices_or_keys, (str, bytes)):
             raise TypeError(f"subset takes a list of keys; write [{indices_or_keys!r}]")
+        if not isinstance(indices_or_keys, Iterable) or getattr(indices_or_keys, "ndim", 1) == 0:
+            raise TypeError(
+                f"subset takes a list of indices or keys, not {indices_or_keys!r}; "
+                "for the first n samples, write subset(range(n))"
+            )
         given, are_keys = _keys.peek(indices_or_keys)
         indices = (
             _keys.find(self._contents, given) if are_keys else self._indices(_as_sequence(given))

@@ -76,3 +76,9 @@ def test_wrong_keys(dataset):
         dataset.subset(np.zeros(2, "u4,u4"))
     with pytest.raises(ValueError, match="one dimension"):
         dataset.subset(np.array([KEYS]))
+
+
+@pytest.mark.parametrize("single", [5, slice(5), np.array(5), None])
+def test_one_value_is_not_a_subset(dataset, single):
+    with pytest.raises(TypeError, match=r"subset\(range\(n\)\)"):
+        dataset.subset(single)
