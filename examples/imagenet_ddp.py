@@ -12,6 +12,10 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+
+# If torch first imports this after the process group is made, it keeps the group for good, and
+# gloo's threads can then abort the process as it exits.
+import torch.distributed.nn
 from torch import nn
 
 import pyshard
