@@ -110,8 +110,10 @@ class Prefetcher:
         self._pending = deque()
 
     def __del__(self) -> None:
-        with contextlib.suppress(AttributeError):  # The constructor may have been interrupted.
+        try:  # noqa: SIM105  At exit, contextlib may be gone already.
             self.close()
+        except AttributeError:  # The constructor was interrupted.
+            pass
 
     def _check_open(self) -> None:
         _stop_if_exiting()
