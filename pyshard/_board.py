@@ -17,6 +17,7 @@ from torch.utils.data import get_worker_info
 from pyshard import _core
 from pyshard._blocks import Blocks
 from pyshard._order import WARNINGS, Place
+from pyshard._shared import new_shared
 
 MOST_WORKERS = 256
 _ROWS = 64  # One for each consumer: ranks that are forked or spawned share the table.
@@ -37,10 +38,8 @@ _WORDS = _VOTES + MOST_WORKERS
 
 class Board:
     def __init__(self, inherited: np.ndarray[Any, Any] | None = None) -> None:
+        self._table = new_shared(_ROWS * _WORDS * 8, torch.int64).view(_ROWS, _WORDS)
         # Filled by numpy: torch would start OpenMP threads, after which a forked rank hangs.
-        storage = torch.UntypedStorage._new_shared(_ROWS * _WORDS * 8)  # type: ignore[no-untyped-call]
-        self._table = torch.empty(0, dtype=torch.int64, device="cpu")
-        self._table.set_(storage, 0, (_ROWS, _WORDS), (_WORDS, 1))
         self._table.numpy().fill(0)
         self._passes = 0
         self._latest_row = 0  # A new consumer goes on from where its copy was made.

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from torch.utils.data import get_worker_info
 
 from pyshard import _core
-from pyshard._shared import SharedPool
+from pyshard._shared import SharedPool, new_shared
 
 Bytes: TypeAlias = NDArray[np.uint8]
 
@@ -43,13 +43,12 @@ class Memory:
         return _marked(batch), memory.reshape(shape[0], -1)
 
     def _flat(self, key: Hashable, size: int, dtype: torch.dtype) -> tuple[torch.Tensor, Bytes]:
-        flat = torch.empty(0, dtype=dtype, device="cpu")
         if get_worker_info() is None:
-            flat.resize_(size // dtype.itemsize)
+            flat = torch.empty(size // dtype.itemsize, dtype=dtype, device="cpu")
         elif size >= _SMALLEST_POOLED_BYTES and (lent := _shared.take(size)):
-            return flat.set_(lent[0]), lent[1]
-        else:  # As default_collate does. share_memory_() would fill private memory, then copy it.
-            flat.set_(torch.UntypedStorage._new_shared(size))  # type: ignore[no-untyped-call]
+            return torch.empty(0, dtype=dtype, device="cpu").set_(lent[0]), lent[1]
+        else:
+            flat = new_shared(size, dtype)
         return flat, _bytes_of(flat)
 
 

@@ -21,6 +21,12 @@ _MOST_TRACKED = 16
 _MOST_FREE = 3
 
 
+def new_shared(size: int, dtype: torch.dtype) -> torch.Tensor:
+    """A flat tensor of `size` fresh bytes. share_memory_() would fill private ones, then copy."""
+    storage = torch.UntypedStorage._new_shared(size)  # type: ignore[no-untyped-call]
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage)
+
+
 class _Buffer:
     def __init__(self, size: int) -> None:
         self.size = size
