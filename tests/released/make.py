@@ -1,0 +1,88 @@
+"""Stores what later commits are held to. With the release installed, and in an empty folder:
+
+    PYTHONPATH=CHECKOUT/tests python CHECKOUT/tests/released/make.py NAME
+
+It writes tests/released/NAME. Never run it again for a release that is there.
+"""
+
+import io
+import json
+import pickle
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import scenarios
+
+from shards import encode, picture, write_tar
+
+
+def write_json(path, value):
+    text = json.dumps(value, indent=1)
+    text = re.sub(r"\[\s+([^\[\]{}]{1,400}?)\s+\]", lambda m: f"[{' '.join(m[1].split())}]", text)
+    path.write_text(text + "\n")
+
+
+def command(*arguments):
+    subprocess.run([sys.executable, "-m", "pyshard", *map(str, arguments)], check=True)
+
+
+def pack(packed):
+    with tempfile.TemporaryDirectory() as source:
+        for n in range(42):
+            path = Path(source, ("ant", "bee", "cod")[n % 3], f"{n:02}.jpg")
+            path.parent.mkdir(exist_ok=True)
+            size = (320, 240) if n % 14 == 0 else (48 + n, 40)
+            path.write_bytes(encode(picture(*size, seed=n), quality=50))
+        command("pack", source, "--out", packed, "--shard-samples", 12)
+    command("index", packed, "--out", packed / "index", "--seek")
+
+
+def write_loose(folder):
+    picture(56, 40).save(folder / "picture.png")
+    members = {}
+    for n in range(4):
+        np.save(array := io.BytesIO(), np.arange(3) * n)
+        members[f"{n}.jpg"] = encode(picture(56, 40, seed=n))
+        members[f"{n}.txt"] = f"caption {n}"
+        members[f"{n}.cls"] = str(n * 7)
+        members[f"{n}.json"] = json.dumps({"boxes": [[n, 0.5]] * (n % 2)})
+        members[f"{n}.npy"] = array.getvalue()
+    write_tar(folder / "loose.tar", members)
+
+
+def resumed(packed, name):
+    """A state from epoch 1 on two ranks, and each rank's samples from there on."""
+    following = []
+    for rank in range(2):
+        loader = scenarios.loader(packed, name, rank, 2)
+        list(loader)
+        batches = iter(loader)
+        for _ in range(3):
+            next(batches)
+        state = loader.state_dict()
+        rest = scenarios.lines(batches)
+        following.append({"rest": rest, "next epoch": scenarios.lines(loader)[:4]})
+    return {"state": state, "ranks": following}
+
+
+def main(name):
+    folder = Path(__file__).parent / name
+    folder.mkdir()
+    pack(packed := folder / "packed")
+    write_loose(folder)
+    whole = scenarios.dataset(packed).with_fields(("__key__", "cls", "jpg"))
+    write_json(folder / "samples.json", scenarios.summary(list(whole)))
+    write_json(folder / "states.json", {name: resumed(packed, name) for name in scenarios.ORDERS})
+    held = scenarios.hyperparameters()
+    (folder / "hyperparameters.pickle").write_bytes(pickle.dumps(held, protocol=2))  # As torch.save
+    write_json(folder / "hyperparameters.json", scenarios.results_of(held, folder))
+    write_json(folder / "names.json", scenarios.names())
+    write_json(folder / "flags.json", scenarios.flags())
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

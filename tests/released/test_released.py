@@ -1,0 +1,165 @@
+"""Holds the code to what each release stored and offered. make.py wrote the folders here."""
+
+import json
+import pickle
+import shutil
+from pathlib import Path
+
+import pytest
+import scenarios
+from torch.utils.data import DataLoader
+
+import pyshard
+from pyshard._cli import main
+
+RELEASES = ["5fccafe"]
+HERE = Path(__file__).parent
+
+pytestmark = [
+    pytest.mark.codec("jpeg"),
+    pytest.mark.filterwarnings("error::UserWarning", "ignore:no sample has a member"),
+]
+
+
+def stored(release, name):
+    return json.loads((HERE / release / f"{name}.json").read_text())
+
+
+def each_entry_of(name):
+    entries = [(r, key, value) for r in RELEASES for key, value in stored(r, name).items()]
+    ids = [f"{release}-{key}" for release, key, _ in entries]
+    return pytest.mark.parametrize(("release", "name", "entry"), entries, ids=ids)
+
+
+@pytest.fixture(params=RELEASES)
+def release(request):
+    return request.param
+
+
+@pytest.fixture
+def packed(release, tmp_path):
+    return shutil.copytree(HERE / release / "packed", tmp_path / "packed")
+
+
+def test_a_packed_folder_opens_whole_without_a_scan(release, packed, tmp_path):
+    manifest = packed / "index" / "pyshard-index.json"
+    dataset = pyshard.ShardDataset(manifest, ("__key__", "cls", "jpg"), cache_dir=tmp_path / "new")
+    assert scenarios.summary(list(dataset)) == stored(release, "samples")
+    assert not list(tmp_path.glob("new/**/*.idx"))
+    assert main(["check", str(manifest), "--quiet"]) == 0
+
+
+def test_published_seek_tables_are_in_use(packed):
+    """The other tests see no warning, so the tables are either understood or passed over."""
+    (path,) = packed.glob("index/*.seek")
+    data = bytearray(path.read_bytes())
+    data[300:800] = bytes(500)
+    path.write_bytes(data)
+    with pytest.warns(UserWarning, match="seek table"):
+        list(scenarios.loader(packed, "in order", 0, 1))
+
+
+def test_a_packed_folder_can_be_packed_again(packed, tmp_path):
+    (tmp_path / "source" / "ant").mkdir(parents=True)
+    shutil.copy(HERE / RELEASES[0] / "picture.png", tmp_path / "source" / "ant")
+    assert main(["pack", str(tmp_path / "source"), "--out", str(packed), "--force", "--quiet"]) == 0
+    assert len(pyshard.ShardDataset(packed)) == 1
+
+
+@each_entry_of("states")
+@pytest.mark.parametrize("kind", [pyshard.Loader, pyshard.IterableShardDataset])
+def test_a_state_goes_on_with_the_same_samples_and_pixels(release, name, entry, packed, kind):
+    for rank, following in enumerate(entry["ranks"]):
+        source = scenarios.loader(packed, name, rank, 2, kind)
+        source.load_state_dict(entry["state"])
+        loader = source if kind is pyshard.Loader else DataLoader(source, source.batch_size)
+        assert scenarios.lines(loader) == following["rest"]
+        assert scenarios.lines(loader)[:4] == following["next epoch"]
+
+
+@each_entry_of("states")
+def test_a_state_goes_on_with_another_world_size(release, name, entry, packed):
+    loader = scenarios.loader(packed, name, 0, 1)
+    loader.load_state_dict(entry["state"])
+    first, second = (following["rest"] for following in entry["ranks"])
+    in_turn = [line for pair in zip(first, second, strict=True) for line in pair]
+    lines = scenarios.lines(loader)
+    assert len(in_turn) - len(lines) in (0, 1)  # Two ranks may need a sample of padding.
+    assert lines == in_turn[: len(lines)]
+
+
+def nearly(value):
+    if isinstance(value, dict):
+        return {name: nearly(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return list(map(nearly, value))
+    return pytest.approx(value, abs=1e-5) if isinstance(value, float) else value
+
+
+@pytest.mark.parametrize("origin", ["pickled", "pickled twice", "made now"])
+def test_fields_and_steps_do_what_they_did(release, origin):
+    held = pickle.loads((HERE / release / "hyperparameters.pickle").read_bytes())
+    if origin != "pickled":
+        held = (
+            scenarios.hyperparameters()
+            if origin == "made now"
+            else pickle.loads(pickle.dumps(held))
+        )
+    assert scenarios.results_of(held, HERE / release) == nearly(stored(release, "hyperparameters"))
+
+
+def breaks(before, now):
+    """Why a call that fitted the parameters `before` may not fit those of `now`."""
+    if before is None:
+        return []
+    if now is None:
+        return ["it cannot be called"]
+    found = []
+    by_name = {name: (place, kind, default) for place, (name, kind, default) in enumerate(now)}
+    for place, (name, kind, default) in enumerate(before):
+        if name not in by_name:
+            found.append(f"{name} is gone")
+            continue
+        place_now, kind_now, default_now = by_name.pop(name)
+        if kind_now != kind and (kind_now != "POSITIONAL_OR_KEYWORD" or "VAR" in kind):
+            found.append(f"{name} has become {kind_now}")
+        if "POSITIONAL" in kind and place_now != place:
+            found.append(f"{name} has moved")
+        if default is not None and default_now != default:
+            found.append(f"{name} has the default {default_now}, not {default}")
+    new = [name for name, (_, kind, default) in by_name.items() if not (default or "VAR" in kind)]
+    return found + [f"{name} is new, and required" for name in new]
+
+
+@pytest.mark.parametrize(
+    ("now", "fits"),
+    [
+        (lambda a, b=1, *, c=2: 0, True),
+        (lambda a=0, b=1, c=2, *, d=3, **more: 0, True),
+        (lambda a, b=1: 0, False),
+        (lambda a, b=2, *, c=2: 0, False),
+        (lambda a, *, b=1, c=2: 0, False),
+        (lambda a, d=0, b=1, *, c=2: 0, False),
+        (lambda a, b=1, *, c=2, d: 0, False),
+    ],
+)
+def test_the_comparison_of_parameters(now, fits):
+    before = scenarios.parameters(lambda a, b=1, *, c=2: 0)
+    assert (breaks(before, scenarios.parameters(now)) == []) is fits
+
+
+def test_public_names_take_what_they_took(release):
+    before, now = stored(release, "names"), scenarios.names()
+    assert before.keys() <= now.keys()
+    assert {name: found for name in before if (found := breaks(before[name], now[name]))} == {}
+
+
+@each_entry_of("flags")
+def test_commands_take_what_they_took(release, name, entry):
+    now = scenarios.flags()[name]
+    assert entry.keys() <= now.keys()
+    for flag, was in entry.items():
+        assert (now[flag]["values"], now[flag]["default"]) == (was["values"], was["default"]), flag
+        assert now[flag]["choices"] is None or set(was["choices"]) <= set(now[flag]["choices"])
+    required = [flag for flag in now if now[flag]["required"]]
+    assert all(flag in entry and entry[flag]["required"] for flag in required)
