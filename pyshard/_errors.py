@@ -1,10 +1,13 @@
 """Exceptions, and warnings that point at the user's code."""
 
+import logging
 import os
 import sys
 import warnings
 from types import FrameType
 from typing import Any
+
+logger = logging.getLogger("pyshard")
 
 
 class ShardError(Exception):
@@ -31,8 +34,20 @@ class ShardError(Exception):
         return type(self), (self.cause, self.shard, self.key)
 
 
-class ShardNotFoundError(ShardError, FileNotFoundError):
+class ReadError(ShardError):
+    """The bytes could not be had. The sample itself may be good, so it is never replaced."""
+
+
+class TransientError(ReadError):
+    """A server or a file system went on failing for as long as it was tried. It may recover."""
+
+
+class ShardNotFoundError(ReadError, FileNotFoundError):
     """A shard does not exist, or a pattern matches none."""
+
+
+class OutOfMemoryError(ReadError, MemoryError):
+    """The system refused memory."""
 
 
 class DataError(ShardError):

@@ -8,6 +8,8 @@
 #include <new>
 #include <string_view>
 
+#include "base/error.h"
+
 namespace pyshard {
 
 static_assert(std::endian::native == std::endian::little, "stored formats are little-endian");
@@ -40,7 +42,9 @@ class Buffer {
       data_.reset();
       // Few distinct sizes, so that the heap does not fragment as images come and go.
       capacity_ = kExact || bytes > kKeptBytes ? bytes : std::bit_ceil(bytes);
-      data_.reset(static_cast<uint8_t*>(::operator new(capacity_ + kSlack, kAlignment)));
+      data_.reset(
+          static_cast<uint8_t*>(::operator new(capacity_ + kSlack, kAlignment, std::nothrow)));
+      if (!data_) throw OutOfMemory(capacity_);
     }
     return data_.get();
   }

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <cerrno>
+#include <cstddef>
+#include <new>
 #include <stdexcept>
 #include <string>
 #include <utility>
@@ -18,9 +21,26 @@ class IoError : public std::runtime_error {
   IoError(std::string path, const std::string& cause, int code = 0, std::string key = {})
       : std::runtime_error(cause), path(std::move(path)), key(std::move(key)), code(code) {}
 
+  // A network file system, a server or a process short of descriptors can recover from it.
+  bool is_transient() const {
+    return code == EIO || code == ESTALE || code == EAGAIN || code == ETIMEDOUT || code == EMFILE ||
+           code == ENFILE;
+  }
+
   std::string path;
   std::string key;  // Empty unless a sample was being read.
   int code;         // errno, or 0.
+};
+
+// A refused allocation whose size is known.
+class OutOfMemory : public std::bad_alloc {
+ public:
+  explicit OutOfMemory(size_t bytes)
+      : text_("out of memory when asking for " + std::to_string(bytes) + " bytes") {}
+  const char* what() const noexcept override { return text_.what(); }
+
+ private:
+  std::runtime_error text_;  // Unlike a string, it can be copied without throwing.
 };
 
 // Unwinds long work whose result is no longer wanted.

@@ -42,9 +42,11 @@ py::list describe(const Segment& segment) {
 // With `names`, the segment is one to publish: it has those in place of paths, and no times.
 py::bytes encode(const Index& index, const std::optional<std::vector<std::string>>& names) {
   return without_gil([&] {
+    std::vector<std::string> tables(index.shard_count());
     std::vector<index::EntryView> entries;
     for (size_t shard = 0; shard < index.shard_count(); ++shard) {
-      entries.push_back({index.summary(shard), index.table(shard)});
+      tables[shard] = index.table(shard);
+      entries.push_back({index.summary(shard), tables[shard]});
       if (!names) continue;
       index::Summary& summary = entries.back().summary;
       summary.path = names->at(shard);
@@ -99,6 +101,23 @@ py::tuple stamp_of(const Index& index, size_t shard) {
   return py::make_tuple(stamp.size, stamp.modified);
 }
 
+using Times = std::map<size_t, int64_t>;  // By shard.
+
+Times times_seen(const Index& index) {
+  Times times;
+  for (size_t shard = 0; shard < index.shard_count(); ++shard) {
+    if (const int64_t time = index.first_seen(shard)) times[shard] = time;
+  }
+  return times;
+}
+
+void expect_times(const Index& index, const Times& times) {
+  for (const auto& [shard, time] : times) {
+    if (shard >= index.shard_count()) throw py::index_error("no such shard");
+    index.first_seen(shard) = time;
+  }
+}
+
 py::list complaints(const Index& index) {
   py::list found;
   for (size_t shard = 0; shard < index.shard_count(); ++shard) {
@@ -111,12 +130,12 @@ py::list complaints(const Index& index) {
 
 py::list keys(const Index& index, const Array<int64_t>& samples) {
   const std::span numbers(samples.data(), samples.size());
-  std::vector<std::string_view> views(numbers.size());
+  std::vector<std::string> texts(numbers.size());
   without_gil([&] {
-    for (size_t i = 0; i < numbers.size(); ++i) views[i] = index.locate(numbers[i]).record.key;
+    for (size_t i = 0; i < numbers.size(); ++i) texts[i] = index.locate(numbers[i]).record.key;
   });
   py::list found;
-  for (const std::string_view key : views) found.append(to_text(key));
+  for (const std::string& key : texts) found.append(to_text(key));
   return found;
 }
 
@@ -181,12 +200,19 @@ void bind_seek_files(py::module_& module) {
              return keys;
            })
       .def("section",
-           [](const SeekFile& file, size_t n) { return py::bytes(file.sections().at(n).bytes); })
+           [](const SeekFile& file, size_t n) {
+             return py::bytes(io::copy_mapped(file.sections().at(n).bytes));
+           })
       .def("section_size",
            [](const SeekFile& file, size_t n) { return file.sections().at(n).bytes.size(); })
       .def("is_intact", [](const SeekFile& file, size_t n) {
         const SeekFile::Section& section = file.sections().at(n);
-        return without_gil([&] { return hash_bytes(section.bytes) == section.hash; });
+        try {
+          return without_gil([&] { return hash_bytes(io::copy_mapped(section.bytes)); }) ==
+                 section.hash;
+        } catch (const DataError&) {
+          return false;
+        }
       });
 }
 
@@ -213,6 +239,8 @@ void bind_index(py::module_& module) {
       .def("starts", [](const Index& index) { return to_array(index.starts()); })
       .def("sizes", sizes)
       .def("stamp", stamp_of)
+      .def("times_seen", times_seen)
+      .def("expect_times", expect_times)
       .def("encode", encode)
       .def("complaints", complaints)
       .def("fingerprint", index::fingerprint)

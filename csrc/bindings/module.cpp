@@ -13,6 +13,12 @@ py::str steal_text(PyObject* text) {
   return py::reinterpret_steal<py::str>(text);
 }
 
+const char* python_name(const IoError& error) {
+  if (error.code == ENOENT) return "ShardNotFoundError";
+  if (error.code == ENOMEM) return "OutOfMemoryError";
+  return error.is_transient() ? "TransientError" : "ReadError";
+}
+
 // The one place where the core's errors become Python's.
 void translate(std::exception_ptr thrown) {
   const auto raise = [](const char* type, auto&&... arguments) {
@@ -23,8 +29,7 @@ void translate(std::exception_ptr thrown) {
     std::rethrow_exception(std::move(thrown));
   } catch (const IoError& error) {
     const py::object key = error.key.empty() ? py::object(py::none()) : to_text(error.key);
-    raise(error.code == ENOENT ? "ShardNotFoundError" : "ShardError", to_text(error.what()),
-          to_path(error.path), key);
+    raise(python_name(error), to_text(error.what()), to_path(error.path), key);
   } catch (const DataError& error) {
     raise("DataError", to_text(error.what()));
   } catch (const Cancelled&) {

@@ -1,5 +1,3 @@
-#include <cerrno>
-
 #include "base/error.h"
 #include "bindings/jobs.h"
 
@@ -35,15 +33,15 @@ void fill(const StretchHandle& self, size_t piece, const py::buffer& buffer) {
   without_gil([&] { stretch.fill(piece, contiguous_bytes(view)); });
 }
 
-void fail(const StretchHandle& self, size_t piece, const std::string& cause, bool missing) {
-  self.as<Stretch>().fail(piece, std::make_exception_ptr(IoError("", cause, missing ? ENOENT : 0)));
+void fail(const StretchHandle& self, size_t piece, const std::string& cause, int code) {
+  self.as<Stretch>().fail(piece, std::make_exception_ptr(IoError("", cause, code)));
 }
 
 // Takes each piece from other stretches. Returns all the bytes, and the arguments for `fail`.
 py::tuple copy_out(const StretchHandle& self, const py::sequence& handles) {
   auto& stretch = self.as<Stretch>();
   const Stretches sources = stretches_of(handles);
-  std::vector<std::tuple<size_t, std::string, bool>> failures;
+  std::vector<std::tuple<size_t, std::string, int>> failures;
   without_gil([&] {
     const std::atomic<bool> never = false;
     for (size_t number = 0; number < stretch.pieces().size(); ++number) {
@@ -51,13 +49,13 @@ py::tuple copy_out(const StretchHandle& self, const py::sequence& handles) {
       try {
         stretch.fill(number, wait_for(sources, shard, range.begin, range.end, never));
       } catch (const IoError& error) {
-        failures.emplace_back(number, error.what(), error.code == ENOENT);
+        failures.emplace_back(number, error.what(), error.code);
       }
     }
   });
   py::list failed;
-  for (const auto& [number, cause, missing] : failures) {
-    failed.append(py::make_tuple(number, py::bytes(cause), missing));
+  for (const auto& [number, cause, code] : failures) {
+    failed.append(py::make_tuple(number, py::bytes(cause), code));
   }
   return py::make_tuple(py::bytes(stretch.bytes().data(), stretch.bytes().size()), failed);
 }

@@ -11,6 +11,9 @@
 namespace pyshard::engine {
 namespace {
 
+constexpr const char* kMemoryAdvice =
+    "; allow the process more, or lower num_threads, or refuse such images with max_pixels";
+
 int64_t now() {
   return std::chrono::steady_clock::now().time_since_epoch() / std::chrono::nanoseconds(1);
 }
@@ -60,7 +63,7 @@ std::span<Cell> BatchJob::cells(size_t column) {
 void BatchJob::run(size_t task) {
   const int64_t start = now();
   const auto sample = plan_->index->locate(requests_[task].sample);
-  const auto fail = [&](const char* cause, int code) {
+  const auto fail = [&](const std::string& cause, int code) {
     throw IoError(plan_->index->shard(sample.shard).name, cause, code,
                   std::string(sample.record.key));
   };
@@ -71,13 +74,20 @@ void BatchJob::run(size_t task) {
     fail(error.what(), error.code);
   } catch (const DataError& error) {  // The index's: a sample's own are kept in its cells.
     fail(error.what(), 0);
+  } catch (const OutOfMemory& error) {
+    fail(error.what() + std::string(kMemoryAdvice), ENOMEM);
+  } catch (const std::bad_alloc&) {
+    uint64_t bytes = 0;
+    for (const Wanted& wanted : plan_->members_of(sample)) bytes += wanted.extent.size;
+    fail("out of memory with members of " + std::to_string(bytes) + " bytes" + kMemoryAdvice,
+         ENOMEM);
   }
 }
 
 void BatchJob::read_sample(size_t task, const index::Index::Located& sample) {
   std::vector<size_t> columns;
   std::vector<tar::Extent> extents;
-  std::vector<std::string_view> seek_tables;
+  std::vector<std::string> seek_tables;
   for (const auto& [column, match, extent] : plan_->members_of(sample)) {
     Cell& cell = cells_[column][task];
     cell.source = match.source;
@@ -89,7 +99,7 @@ void BatchJob::read_sample(size_t task, const index::Index::Located& sample) {
     columns.push_back(column);
     extents.push_back(extent);
     const bool decodes = plan_->columns[column].pipeline && image::fast_jpeg_enabled();
-    seek_tables.push_back(decodes ? seek_table(task, sample, match.member) : std::string_view());
+    seek_tables.push_back(decodes ? seek_table(task, sample, match.member) : std::string());
   }
 
   thread_local Buffer buffer;
@@ -119,8 +129,7 @@ std::vector<std::string_view> BatchJob::fetch(size_t shard, std::span<const tar:
   return members;
 }
 
-std::string_view BatchJob::seek_table(size_t task, const index::Index::Located& sample,
-                                      size_t member) {
+std::string BatchJob::seek_table(size_t task, const index::Index::Located& sample, size_t member) {
   try {
     return index::find_seek_table(plan_->index->seek_section(sample.shard), sample.sample_in_shard,
                                   member);

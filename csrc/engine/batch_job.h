@@ -63,7 +63,7 @@ class BatchJob final : public Job {
   void read_sample(size_t task, const index::Index::Located& sample);
   std::vector<std::string_view> fetch(size_t shard, std::span<const tar::Extent> extents,
                                       Buffer& buffer);
-  std::string_view seek_table(size_t task, const index::Index::Located& sample, size_t member);
+  std::string seek_table(size_t task, const index::Index::Located& sample, size_t member);
   void fill(size_t task, size_t column, std::string_view member, std::string_view seek_table);
 
   std::shared_ptr<const Plan> plan_;

@@ -3,9 +3,9 @@
 #include <sys/mman.h>
 
 #include <algorithm>
-#include <new>
 
 #include "base/bytes.h"
+#include "base/error.h"
 #include "base/fork.h"
 
 namespace pyshard::engine {
@@ -15,7 +15,7 @@ Pages::Pages(size_t bytes) {
   const size_t alignment = bytes >= kHugePage ? kHugePage : 1;
   const size_t length = bytes + alignment;
   void* address = mmap(nullptr, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0);
-  if (address == MAP_FAILED) throw std::bad_alloc();
+  if (address == MAP_FAILED) throw OutOfMemory(bytes);
   mapped_ = {static_cast<uint8_t*>(address), length};
   const auto start = reinterpret_cast<uintptr_t>(address);
   usable_ = mapped_.subspan(round_up(start, alignment) - start, bytes);

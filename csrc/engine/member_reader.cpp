@@ -1,7 +1,6 @@
 #include "engine/member_reader.h"
 
 #include <algorithm>
-#include <cerrno>
 #include <chrono>
 #include <numeric>
 #include <thread>
@@ -16,12 +15,6 @@ using tar::kBlockBytes;
 
 constexpr int kRetries = 4;
 
-// Failures that a network file system, or a process short of descriptors, can recover from.
-bool is_transient(int code) {
-  return code == EIO || code == ESTALE || code == EAGAIN || code == ETIMEDOUT || code == EMFILE ||
-         code == ENFILE;
-}
-
 [[noreturn]] void throw_changed(const std::string& path) {
   throw IoError(path,
                 "the shard has changed since it was indexed; open the dataset again or, if its "
@@ -32,11 +25,7 @@ void perform(const index::Index& index, size_t shard, std::span<const Range> rea
   const std::string& path = index.shard(shard).path;
   const auto file = index.files().get(shard, path);
   for (const auto& [begin, end, place] : reads) file->read(begin, {buffer + place, end - begin});
-  const io::Stamp& indexed = index.summary(shard).stamp;
-  const io::Stamp now = file->stamp();
-  if (now.size != indexed.size || (indexed.modified != 0 && now.modified != indexed.modified)) {
-    throw_changed(path);
-  }
+  if (!index.is_unchanged(shard, file->stamp())) throw_changed(path);
 }
 
 }  // namespace
@@ -47,7 +36,7 @@ void read_ranges(const index::Index& index, size_t shard, std::span<const Range>
     try {
       return perform(index, shard, ranges, buffer);
     } catch (const IoError& error) {
-      if (attempt == kRetries || !is_transient(error.code)) throw;
+      if (attempt == kRetries || !error.is_transient()) throw;
       index.files().close();
       std::this_thread::sleep_for(std::chrono::milliseconds(50 << attempt));
     }

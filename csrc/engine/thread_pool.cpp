@@ -1,5 +1,6 @@
 #include "engine/thread_pool.h"
 
+#include <algorithm>
 #include <stdexcept>
 #include <utility>
 
@@ -7,6 +8,7 @@ namespace pyshard::engine {
 
 ThreadPool::ThreadPool(int threads) {
   if (threads < 1) throw std::invalid_argument("a pool needs a thread");
+  working_on_.reserve(threads);
   try {
     for (int i = 0; i < threads; ++i) threads_.emplace_back([this] { serve(); });
   } catch (...) {
@@ -22,6 +24,7 @@ void ThreadPool::stop() {
     const std::lock_guard lock(mutex_);
     stopping_ = true;
     for (const auto& job : jobs_) job->cancel();
+    for (Job* job : working_on_) job->cancel();
   }
   wake_.notify_all();
   for (std::thread& thread : threads_) thread.join();
@@ -41,9 +44,11 @@ void ThreadPool::serve() {
     wake_.wait(lock, [&] { return stopping_ || !jobs_.empty(); });
     if (stopping_) return;
     const std::shared_ptr<Job> job = jobs_.front();
+    working_on_.push_back(job.get());
     lock.unlock();
     job->work();
     lock.lock();
+    working_on_.erase(std::ranges::find(working_on_, job.get()));
     if (!jobs_.empty() && jobs_.front() == job) jobs_.pop_front();
     lock.unlock();  // Before `job` goes: it may be the last owner, and slow to destroy.
   }

@@ -27,9 +27,10 @@ class ThreadPool {
   void serve();
   void stop();
 
-  std::mutex mutex_;  // Guards jobs_ and stopping_.
+  std::mutex mutex_;  // Guards jobs_, working_on_ and stopping_.
   std::condition_variable wake_;
   std::deque<std::shared_ptr<Job>> jobs_;
+  std::vector<Job*> working_on_;  // Once for each thread. These may have left jobs_.
   bool stopping_ = false;
   std::vector<std::thread> threads_;
 };

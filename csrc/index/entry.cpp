@@ -101,16 +101,4 @@ Entry scan_shard(const std::string& path, tar::ScanControl& control) {
   return entry;
 }
 
-Record read_record(const Summary& summary, std::string_view table, uint64_t sample) {
-  require(sample < summary.samples && summary.samples <= table.size() / sizeof(uint32_t));
-  const size_t start =
-      summary.samples * sizeof(uint32_t) + load<uint32_t>(&table[sample * sizeof(uint32_t)]);
-  require(start < table.size());
-  Cursor cursor(table.substr(start));
-  const std::string_view key = cursor.string();
-  const uint64_t layout = cursor.varint();
-  require(layout < summary.layouts.size());
-  return {key, &summary.layouts[layout], cursor.rest()};
-}
-
 }  // namespace pyshard::index

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -34,11 +35,12 @@ struct Entry {
   std::string table;
 };
 
-// One sample. It points into the summary and the table that it came from.
+// One sample. It points into the summary that it came from, and into `bytes`.
 struct Record {
   std::string_view key;
   const Layout* layout;
   std::string_view members;
+  std::shared_ptr<const std::string> bytes;
 
   // One for each of the layout's fields. Throws DataError unless all lie within `file_size`.
   std::vector<tar::Extent> extents(uint64_t file_size) const;
@@ -47,7 +49,5 @@ struct Record {
 Entry encode_entry(const tar::Shard& shard);
 // Scans the tar at `path`. Damage is recorded in the summary, not thrown.
 Entry scan_shard(const std::string& path, tar::ScanControl& control);
-// Throws DataError on a malformed table.
-Record read_record(const Summary& summary, std::string_view table, uint64_t sample);
 
 }  // namespace pyshard::index

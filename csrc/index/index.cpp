@@ -6,9 +6,20 @@
 #include <utility>
 
 #include "base/error.h"
-#include "base/hash.h"
 
 namespace pyshard::index {
+namespace {
+
+// Threads may race to fill `place`. All get the winner's table.
+template <typename Make>
+const Table& made_once(std::atomic<const Table*>& place, Make make) {
+  const Table* winner = place;
+  if (winner != nullptr) return *winner;
+  std::unique_ptr<const Table> made = make();
+  return place.compare_exchange_strong(winner, made.get()) ? *made.release() : *winner;
+}
+
+}  // namespace
 
 std::optional<Match> match(const Layout& layout, const Sources& sources) {
   for (size_t source = 0; source < sources.size(); ++source) {
@@ -24,6 +35,7 @@ Index::Index(std::vector<ShardRef> shards, const SeekFiles& seek_files)
     : shards_(std::move(shards)),
       starts_{0},
       tables_(shards_.size()),
+      first_seen_(shards_.size()),
       seek_sections_(shards_.size()) {
   for (size_t shard = 0; shard < shards_.size(); ++shard) {
     starts_.push_back(starts_.back() + static_cast<int64_t>(summary(shard).samples));
@@ -48,26 +60,38 @@ void Index::attach(const SeekFiles& seek_files) {
 }
 
 Index::~Index() {
-  for (const TableState& state : tables_) delete state.rebuilt.load();
-}
-
-std::string_view Index::table(size_t shard) const {
-  const auto& [summary, stored] = entry(shard);
-  TableState& state = tables_[shard];
-  if (state.checked) return stored;
-  if (const std::string* rebuilt = state.rebuilt) return *rebuilt;
-  if (hash_bytes(stored) == summary.table_hash) {
-    state.checked = true;
-    return stored;
+  for (const TableState& state : tables_) {
+    delete state.stored.load();
+    delete state.rebuilt.load();
   }
-  auto rebuilt = std::make_unique<const std::string>(rebuild_table(shard));
-  const std::string* winner = nullptr;
-  return state.rebuilt.compare_exchange_strong(winner, rebuilt.get()) ? *rebuilt.release()
-                                                                      : *winner;
 }
 
-std::string Index::rebuild_table(size_t shard) const {
-  shards_[shard].segment->discard();
+bool Index::is_unchanged(size_t shard, const io::Stamp& now) const {
+  const io::Stamp& indexed = summary(shard).stamp;
+  if (now.size != indexed.size) return false;
+  if (indexed.modified != 0) return now.modified == indexed.modified;
+  FirstSeen::Time& time = first_seen_[shard];
+  int64_t first = time;
+  return (first == 0 && time.compare_exchange_strong(first, now.modified)) || first == now.modified;
+}
+
+template <typename Read>
+auto Index::with_table(size_t shard, Read read) const {
+  const EntryView& stored = entry(shard);
+  TableState& state = tables_[shard];
+  if (state.rebuilt == nullptr) {
+    try {
+      return read(made_once(state.stored, [&] {
+        return std::make_unique<const Table>(stored.summary, stored.table);
+      }));
+    } catch (const DataError&) {
+      shards_[shard].segment->discard();
+    }
+  }
+  return read(made_once(state.rebuilt, [&] { return rebuild_table(shard); }));
+}
+
+std::unique_ptr<const Table> Index::rebuild_table(size_t shard) const {
   if (shards_[shard].is_remote()) {
     throw IoError(shards_[shard].name, "its index is damaged; open the dataset again");
   }
@@ -76,12 +100,17 @@ std::string Index::rebuild_table(size_t shard) const {
   if (fresh.summary.table_hash != summary(shard).table_hash) {
     throw IoError(shards_[shard].name, "its index is damaged, and it has changed since indexing");
   }
-  return std::move(fresh.table);
+  return std::make_unique<const Table>(summary(shard),
+                                       std::make_unique<const std::string>(std::move(fresh.table)));
+}
+
+std::string Index::table(size_t shard) const {
+  return with_table(shard, [](const Table& table) { return table.bytes(); });
 }
 
 Record Index::record(size_t shard, uint64_t sample_in_shard) const {
   try {
-    return read_record(summary(shard), table(shard), sample_in_shard);
+    return with_table(shard, [&](const Table& table) { return table.record(sample_in_shard); });
   } catch (const DataError& error) {
     throw IoError(shards_[shard].name, error.what());
   }
@@ -96,7 +125,8 @@ void Index::will_locate(std::span<const int64_t> samples) const {
   for (const int64_t sample : samples) {
     const size_t shard = shard_of(sample);
     TableState& state = tables_[shard];
-    if (!state.checked && !state.announced.exchange(true)) io::will_need(entry(shard).table);
+    if (state.stored == nullptr && !state.announced.exchange(true))
+      io::will_need(entry(shard).table);
   }
 }
 

@@ -8,8 +8,10 @@
 #include <string>
 #include <vector>
 
+#include "index/first_seen.h"
 #include "index/seek_file.h"
 #include "index/segment.h"
+#include "index/table.h"
 #include "io/open_files.h"
 
 namespace pyshard::index {
@@ -59,11 +61,15 @@ class Index {
   const ShardRef& shard(size_t number) const { return shards_.at(number); }
   const Summary& summary(size_t shard) const { return entry(shard).summary; }
   const io::OpenFiles& files() const { return files_; }
-  // Empty if the shard has no seek tables.
+  // Empty if the shard has no seek tables. See Note [Mapped bytes].
   std::string_view seek_section(size_t shard) const { return seek_sections_.at(shard); }
 
+  // Whether this is the version that was indexed or, without a time in the index, first seen.
+  bool is_unchanged(size_t shard, const io::Stamp& now) const;
+  FirstSeen::Time& first_seen(size_t shard) const { return first_seen_[shard]; }
+
   // These throw IoError if the table is damaged and the shard cannot be scanned again.
-  std::string_view table(size_t shard) const;
+  std::string table(size_t shard) const;
   Record record(size_t shard, uint64_t sample_in_shard) const;
   Located locate(int64_t sample) const;
   // Has the system read these samples' tables all at once, where they have not been used yet.
@@ -72,8 +78,8 @@ class Index {
  private:
   struct TableState {
     std::atomic<bool> announced = false;
-    std::atomic<bool> checked = false;
-    std::atomic<const std::string*> rebuilt = nullptr;  // Owned.
+    std::atomic<const Table*> stored = nullptr;   // Owned.
+    std::atomic<const Table*> rebuilt = nullptr;  // Owned.
   };
 
   const EntryView& entry(size_t number) const {
@@ -81,11 +87,15 @@ class Index {
   }
   size_t shard_of(int64_t sample) const;
   void attach(const SeekFiles& seek_files);
-  std::string rebuild_table(size_t shard) const;
+  // What `read` gives for the stored table or, once that has failed, for one from a new scan.
+  template <typename Read>
+  auto with_table(size_t shard, Read read) const;
+  std::unique_ptr<const Table> rebuild_table(size_t shard) const;
 
   std::vector<ShardRef> shards_;
   std::vector<int64_t> starts_;
   mutable std::vector<TableState> tables_;
+  FirstSeen first_seen_;
   SeekFiles seek_files_;
   std::vector<std::string_view> seek_sections_;
   io::OpenFiles files_;

@@ -33,8 +33,8 @@ std::vector<int64_t> KeySet::match(const Index& index, std::span<const int64_t> 
   std::vector<int64_t> numbers;
   numbers.reserve(samples.size());
   for (const int64_t sample : samples) {
-    const std::string_view wanted = index.locate(sample).record.key;
-    numbers.push_back(number_in(slots_[find(wanted, hash_bytes(wanted))]));
+    const Record record = index.locate(sample).record;
+    numbers.push_back(number_in(slots_[find(record.key, hash_bytes(record.key))]));
   }
   return numbers;
 }

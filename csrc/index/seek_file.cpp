@@ -34,17 +34,19 @@ std::string encode_seek_section(std::span<const std::string> samples) {
   return section + tables;
 }
 
-std::string_view find_seek_table(std::string_view section, uint64_t sample, size_t member) {
+std::string find_seek_table(std::string_view section, uint64_t sample, size_t member) {
   if (section.empty()) return {};
   Cursor offsets(section);
   offsets.take(sample * sizeof(uint32_t));
-  const auto begin = offsets.fixed<uint32_t>();
-  const auto end = offsets.fixed<uint32_t>();
+  const std::string bounds = io::copy_mapped(offsets.take(2 * sizeof(uint32_t)));
+  const auto begin = load<uint32_t>(bounds.data());
+  const auto end = load<uint32_t>(&bounds[sizeof(uint32_t)]);
   require(begin <= end && end <= section.size());
-  for (Cursor tables(section.substr(begin, end - begin)); !tables.rest().empty();) {
+  const std::string of_sample = io::copy_mapped(section.substr(begin, end - begin));
+  for (Cursor tables(of_sample); !tables.rest().empty();) {
     const uint64_t owner = tables.varint();
     const std::string_view table = tables.string();
-    if (owner == member) return table;
+    if (owner == member) return std::string(table);
   }
   return {};
 }
@@ -53,23 +55,28 @@ std::vector<SeekFile::Section> SeekFile::parse(std::string_view bytes) {
   constexpr std::string_view kMagic = "PYSHSEEK";
   constexpr size_t kFooterBytes = 2 * sizeof(uint64_t);
   Cursor file(bytes);
-  require(file.take(kMagic.size()) == kMagic);
-  if (const auto version = file.fixed<uint32_t>(); version != kSeekVersion) {
+  const std::string start = io::copy_mapped(file.take(kMagic.size() + sizeof kSeekVersion));
+  Cursor head(start);
+  require(head.take(kMagic.size()) == kMagic);
+  if (const auto version = head.fixed<uint32_t>(); version != kSeekVersion) {
     throw DataError("the seek tables have format version " + std::to_string(version) +
                     ", and this pyshard reads version " + std::to_string(kSeekVersion));
   }
   require(file.rest().size() >= kFooterBytes);
   Cursor body(file.take(file.rest().size() - kFooterBytes));
-  const auto directory_bytes = file.fixed<uint64_t>();
+  const std::string end = io::copy_mapped(file.rest());
+  Cursor footer(end);
+  const auto directory_bytes = footer.fixed<uint64_t>();
   require(directory_bytes <= body.rest().size());
   Cursor contents(body.take(body.rest().size() - directory_bytes));
-  require(hash_bytes(body.rest()) == file.fixed<uint64_t>());
+  const std::string listing = io::copy_mapped(body.rest());
+  require(hash_bytes(listing) == footer.fixed<uint64_t>());
 
   std::vector<Section> sections;
-  while (!body.rest().empty()) {
-    const auto key = body.fixed<uint64_t>();
-    const auto hash = body.fixed<uint64_t>();
-    sections.push_back({key, hash, contents.take(body.fixed<uint64_t>())});
+  for (Cursor directory(listing); !directory.rest().empty();) {
+    const auto key = directory.fixed<uint64_t>();
+    const auto hash = directory.fixed<uint64_t>();
+    sections.push_back({key, hash, contents.take(directory.fixed<uint64_t>())});
   }
   require(contents.rest().empty());
   return sections;

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "index/entry.h"
+#include "io/mapping.h"
 
 namespace pyshard::index {
 
@@ -21,8 +22,8 @@ uint64_t seek_key(const Summary& summary, bool published = false);
 void add_seek_table(std::string& sample, size_t member, std::string_view table);
 // Takes what `add_seek_table` made for each of a shard's samples. Empty if all of those are.
 std::string encode_seek_section(std::span<const std::string> samples);
-// Empty if there is none. Throws DataError on a malformed section.
-std::string_view find_seek_table(std::string_view section, uint64_t sample, size_t member);
+// Empty if there is none. Throws DataError on a malformed section, which may be mapped.
+std::string find_seek_table(std::string_view section, uint64_t sample, size_t member);
 
 // Opening checks the directory, or throws DataError. Each table checks itself when it is used.
 class SeekFile {
@@ -35,7 +36,7 @@ class SeekFile {
 
   explicit SeekFile(const std::string& path) : mapping_(path), sections_(parse(mapping_.bytes())) {}
 
-  // They last as long as the file.
+  // They last as long as the file. See Note [Mapped bytes].
   const std::vector<Section>& sections() const { return sections_; }
   static std::vector<Section> parse(std::string_view bytes);
 

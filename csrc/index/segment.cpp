@@ -92,15 +92,20 @@ void Segment::discard() const {
 }
 
 void Segment::parse(std::string_view bytes) {
-  Cursor file(bytes);
-  require(file.take(kMagic.size()) == kMagic);
-  if (const auto version = file.fixed<uint32_t>(); version != kFormatVersion) {
+  constexpr size_t kLongestHead = 32;
+  const std::string start = io::copy_mapped(bytes.substr(0, kLongestHead));
+  Cursor head(start);
+  require(head.take(kMagic.size()) == kMagic);
+  if (const auto version = head.fixed<uint32_t>(); version != kFormatVersion) {
     throw DataError("the index has format version " + std::to_string(version) +
                     ", and this pyshard reads version " + std::to_string(kFormatVersion));
   }
-  const auto hash = file.fixed<uint64_t>();
-  Cursor directory(file.string());
-  require(hash_bytes(directory.rest()) == hash);
+  const auto hash = head.fixed<uint64_t>();
+  const uint64_t directory_bytes = head.varint();
+  Cursor file(bytes.substr(start.size() - head.rest().size()));
+  const std::string summaries = io::copy_mapped(file.take(directory_bytes));
+  require(hash_bytes(summaries) == hash);
+  Cursor directory(summaries);
   while (!directory.rest().empty()) {
     const std::string_view table = file.take(directory.varint());
     entries_.push_back({take_summary(directory, table.size()), table});

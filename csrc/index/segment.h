@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "index/entry.h"
-#include "io/file.h"
+#include "io/mapping.h"
 
 namespace pyshard::index {
 
@@ -32,7 +32,7 @@ class Segment {
   Segment(const Segment&) = delete;
   Segment& operator=(const Segment&) = delete;
 
-  // The tables last as long as the segment.
+  // The tables last as long as the segment. See Note [Mapped bytes].
   const std::vector<EntryView>& entries() const { return entries_; }
   void discard() const;
 

@@ -1,7 +1,6 @@
 #include "io/file.h"
 
 #include <fcntl.h>
-#include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -67,23 +66,6 @@ Stamp File::stamp() const {
 #else
   return {size, nanoseconds(status.st_mtim), nanoseconds(status.st_ctim)};
 #endif
-}
-
-Mapping::Mapping(const std::string& path) {
-  const File file(path);
-  if (file.size() == 0) return;
-  address_ = mmap(nullptr, file.size(), PROT_READ, MAP_SHARED, file.descriptor_, 0);
-  if (address_ == MAP_FAILED) throw_errno(path);
-  size_ = file.size();
-}
-
-Mapping::~Mapping() {
-  if (size_ > 0) munmap(address_, size_);
-}
-
-void will_need(std::string_view bytes) {
-  const size_t into_page = reinterpret_cast<uintptr_t>(bytes.data()) % sysconf(_SC_PAGESIZE);
-  madvise(const_cast<char*>(bytes.data()) - into_page, bytes.size() + into_page, MADV_WILLNEED);
 }
 
 }  // namespace pyshard::io

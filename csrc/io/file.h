@@ -2,7 +2,6 @@
 
 #include <cstdint>
 #include <string>
-#include <string_view>
 
 #include "io/source.h"
 
@@ -29,32 +28,12 @@ class File final : public Source {
   void read(uint64_t offset, std::span<char> out) const override;
   // Asks the file system anew.
   Stamp stamp() const;
+  int descriptor() const { return descriptor_; }
 
  private:
-  friend class Mapping;
-
   std::string path_;
   int descriptor_;
   uint64_t size_ = 0;
 };
-
-// A whole file in memory, shared between processes. Only for files that are never rewritten in
-// place. It holds no descriptor.
-class Mapping {
- public:
-  explicit Mapping(const std::string& path);
-  ~Mapping();
-  Mapping(const Mapping&) = delete;
-  Mapping& operator=(const Mapping&) = delete;
-
-  std::string_view bytes() const { return {static_cast<const char*>(address_), size_}; }
-
- private:
-  void* address_ = nullptr;
-  size_t size_ = 0;
-};
-
-// Asks the system to start reading mapped bytes. It is only a hint.
-void will_need(std::string_view bytes);
 
 }  // namespace pyshard::io

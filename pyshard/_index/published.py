@@ -29,6 +29,12 @@ class _Listing(NamedTuple):
     seek: str | None
 
 
+class Published(NamedTuple):
+    shards: list[tuple[str, Entry | None]]  # Those of a damaged segment have no entries.
+    seek_files: list[_core.SeekFile]
+    times: dict[str, int]  # Of modification, for the shards that were looked at.
+
+
 def publish(
     paths: list[str], entries: list[Entry], folder: Path, seek: SeekTables | None, storage: Storage
 ) -> Path:
@@ -71,10 +77,7 @@ def _relative(path: str, folder: Path) -> str:
     return os.path.relpath(os.path.join(os.path.realpath(parent), name), folder.resolve())
 
 
-def read(
-    manifest: str, storage: Storage, show: Show
-) -> tuple[list[tuple[str, Entry | None]], list[_core.SeekFile]]:
-    """List the shards' names and entries, and the seek files. A damaged segment has no entries."""
+def read(manifest: str, storage: Storage, show: Show) -> Published:
     listings = _segments(manifest, storage)
     is_remote = urls.is_url(manifest)
     folder = "" if is_remote else os.path.realpath(os.path.dirname(manifest))
@@ -99,14 +102,18 @@ def read(
         shards.extend((path, Entry(segment, number)) for number, path in enumerate(paths))
         sizes.extend((paths[n], stored[n][1]) for n in range(0, len(paths), step))
     # Every read checks its shard. Checking some now tells early of data that was left behind.
+    times = {}
     for path, size in sizes:
-        if not urls.is_url(path) and version_of(path).size != size:
+        if urls.is_url(path):
+            continue
+        if (version := version_of(path)).size != size:
             raise ShardError(
                 f"the shard has changed since {manifest} was written; run `pyshard index` again",
                 path,
             )
+        times[path] = version.modified
     seek = [os.path.join(folder, name) for *_, name in listings if name and not is_remote]
-    return shards, seek_files.published(seek)
+    return Published(shards, seek_files.published(seek), times)
 
 
 def _open_segment(path: str) -> _core.Segment | ShardError:

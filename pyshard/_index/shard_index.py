@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from functools import cached_property
+from multiprocessing.context import get_spawning_popen
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -46,12 +47,14 @@ class ShardIndex:
         self.size = int(self.starts[-1])
         self.is_remote = "" in self.opened.paths
         self._warned_of_seek_table = False
+        self._times_of_parent: dict[int, int] = {}
 
     @cached_property
     def opened(self) -> Opened:
         opened = _open(self.sources, self.storage, self._threads or default_threads(), "never")
         if opened.native.fingerprint() != self.fingerprint:
             raise ShardError("the shards have changed since the dataset was made; make it again")
+        opened.native.expect_times(self._times_of_parent)
         return opened
 
     @property
@@ -68,7 +71,10 @@ class ShardIndex:
         return self.native.starts()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {k: v for k, v in self.__dict__.items() if k not in ("opened", "starts")}
+        state = {k: v for k, v in self.__dict__.items() if k not in ("opened", "starts")}
+        # Any other pickle may go to a machine with its own copy of the shards.
+        times = self.native.times_seen() if get_spawning_popen() else {}
+        return {**state, "_times_of_parent": times}
 
     def __deepcopy__(self, memo: object) -> "ShardIndex":
         return self
@@ -79,9 +85,9 @@ class ShardIndex:
     def counts(self) -> dict[str, int]:
         return dict(zip(self.names, np.diff(self.starts).tolist(), strict=True))
 
-    def error(self, sample: int, cause: str) -> ShardError:
+    def error(self, sample: int, cause: str, kind: type[ShardError] = ShardError) -> ShardError:
         shard = int(np.searchsorted(self.starts, sample, side="right")) - 1
-        return ShardError(cause, self.names[shard], self.native.keys(np.array([sample]))[0])
+        return kind(cause, self.names[shard], self.native.keys(np.array([sample]))[0])
 
     def warn_of_seek_table(self, sample: int) -> None:
         if not self._warned_of_seek_table:
@@ -144,13 +150,15 @@ def _warn_briefly(opening: str, errors: list[ShardError], most: int = 5) -> None
 def _open(sources: list[Tar | Manifest], storage: Storage, threads: int, show: Show) -> Opened:
     listed: list[tuple[str, Entry | None]] = []
     seek: list[_core.SeekFile] = []
+    times: dict[str, int] = {}
     for source in sources:
         if isinstance(source, Tar):
             listed.append((source.path, None))
         else:
-            shards_of_manifest, seek_of_manifest = published.read(source.path, storage, show)
-            listed += shards_of_manifest
-            seek += seek_of_manifest
+            manifest = published.read(source.path, storage, show)
+            listed += manifest.shards
+            seek += manifest.seek_files
+            times |= manifest.times
     seek += seek_files.cached(storage.cache).values()
 
     unknown = [name for name, entry in listed if entry is None]
@@ -162,7 +170,9 @@ def _open(sources: list[Tar | Manifest], storage: Storage, threads: int, show: S
     names = [name for name, _ in listed]
     paths = [found[n][0] if entry is None else ("" if is_url(n) else n) for n, entry in listed]
     entries = [entry or found[name][1] for name, entry in listed]
-    return Opened(names, paths, entries, native_index(entries, names, paths, seek))
+    native = native_index(entries, names, paths, seek)
+    native.expect_times({n: times[name] for n, name in enumerate(names) if name in times})
+    return Opened(names, paths, entries, native)
 
 
 def _from_cache(

@@ -81,8 +81,9 @@ TEST_CASE("a segment that Python wrote is read once its hash is right") {
   const uint64_t hash = hash_bytes(Cursor(std::string_view(bytes).substr(20)).string());
   std::memcpy(&bytes[12], &hash, sizeof hash);
   const Segment segment(bytes);
-  const auto& [summary, table] = segment.entries().at(0);
-  const Record record = read_record(summary, table, 0);
+  auto [summary, table] = segment.entries().at(0);
+  summary.table_hash = hash_bytes(table);
+  const Record record = Table(summary, table).record(0);
   CHECK(record.key == "key0");
   CHECK(record.extents(summary.stamp.size).at(1).offset == 1536);
 }

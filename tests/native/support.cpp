@@ -8,6 +8,7 @@
 #include <fstream>
 
 #include "engine/scan_job.h"
+#include "io/mapping.h"
 
 namespace pyshard::test {
 

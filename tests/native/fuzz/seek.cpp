@@ -33,8 +33,8 @@ void check_seek(std::string_view input) {
     for (const auto& section : index::SeekFile::parse(file)) {
       expect(lies_in(section.bytes, file), "a section lies in its file");
       for (size_t i = 0; i < 12; ++i) {
-        expect(lies_in(index::find_seek_table(section.bytes, i / 3, i % 3), section.bytes),
-               "a table lies in its section");
+        const std::string table = index::find_seek_table(section.bytes, i / 3, i % 3);
+        expect(section.bytes.find(table) != std::string_view::npos, "a table lies in its section");
       }
     }
   } catch (const DataError& error) {

@@ -4,6 +4,7 @@
 
 #include "fuzz/harnesses.h"
 #include "index/segment.h"
+#include "index/table.h"
 #include "tar/header.h"
 
 namespace pyshard::fuzz {
@@ -64,11 +65,12 @@ void check_tar(std::string_view input) {
   const auto& [summary, table] = segment.entries().at(0);
   expect(summary.samples == shard.samples.size(), "every sample is stored");
 
-  std::set<std::string_view> keys;
+  const index::Table records(summary, table);
+  std::set<std::string> keys;
   for (size_t i = 0; i < shard.samples.size(); ++i) {
-    const index::Record record = index::read_record(summary, table, i);
+    const index::Record record = records.record(i);
     expect(record.key == shard.samples[i].key, "keys are read back");
-    expect(!record.key.empty() && keys.insert(record.key).second, "each sample has its own key");
+    expect(!record.key.empty() && keys.emplace(record.key).second, "each sample has its own key");
     const auto fields = shard.fields_of(shard.samples[i]);
     const auto extents = record.extents(file.size());
     expect(!fields.empty() && extents.size() == fields.size(), "every field is stored");

@@ -7,6 +7,7 @@
 #include <jpeglib.h>
 // clang-format on
 
+#include "io/mapping.h"
 #include "jpeg_comparison.h"
 #include "support.h"
 
