@@ -1,14 +1,17 @@
 """Decodes these samples into this batch. The datasets and the loader only choose the samples."""
 
 import bisect
-import logging
+import copy
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from pyshard import _core
 from pyshard._collate import collate_into, holds_only_arrays, stack
-from pyshard._errors import ShardError
+from pyshard._errors import ShardError, logger
 from pyshard._fields import ABSENT
 from pyshard._image import Image
 from pyshard._memory import Memory
@@ -20,8 +23,6 @@ if TYPE_CHECKING:
 
 FAILURES_IN_A_ROW_LIMIT = 100
 
-logger = logging.getLogger("pyshard")
-
 
 class Effort(NamedTuple):
     """What a batch took. The first times are summed over the native threads."""
@@ -32,6 +33,28 @@ class Effort(NamedTuple):
     slow_reads: float = 0
     python_seconds: float = 0
     threads: int = 1
+
+
+_NO_EFFORT = Effort()
+
+
+@dataclass
+class Made:
+    """A finished batch, or the error that it ended in."""
+
+    value: Any = None
+    replaced: Sequence[ShardError] = ()
+    effort: Effort = _NO_EFFORT
+    error: BaseException | None = None
+
+    def pop_error(self) -> BaseException:
+        """Its traceback will lead back here, and that cycle would keep the loader's threads."""
+        error, self.error = self.error, None
+        assert error is not None
+        return error
+
+
+Finish = Callable[["Batch"], Any]
 
 
 class Batch:
@@ -74,6 +97,15 @@ class Batch:
         for reading in self._readings:
             reading.wait()
 
+    def make(self, finish: Finish) -> Made:
+        try:
+            self.wait()
+            start = time.perf_counter()
+            value = finish(self)
+            return Made(value, self.replaced, self.effort(time.perf_counter() - start))
+        except Exception as error:
+            return Made(error=error)
+
     def effort(self, python_seconds: float) -> Effort:
         sums = np.sum([(0, 0, 0), *(reading.job.effort() for reading in self._readings)], axis=0)
         seconds, reading_seconds, slow_reads = sums.tolist()
@@ -94,7 +126,7 @@ class Batch:
         failures = self.failures()
         for row, failure in failures.items():
             if not any(row in r.failures and r.part.replaces_bad for r in self._readings):
-                raise failure
+                raise self._to_raise(failure)
         self.replaced += failures.values()
         return {row: sample for row, sample in enumerate(self._samples()) if row not in failures}
 
@@ -152,9 +184,18 @@ class Batch:
         for row, failure in self.failures().items():
             reading = next(reading for reading in self._readings if row in reading.failures)
             if not reading.part.replaces_bad:
-                raise failure
+                raise self._to_raise(failure)
             self._replace(row, failure, reading)
             self.replaced.append(failure)
+
+    def _to_raise(self, failure: ShardError) -> ShardError:
+        """A copy, since tracebacks lead to this batch, which must not lead back to them."""
+        raised = copy.copy(failure)
+        raised.__cause__ = failure.__cause__
+        for reading in self._readings:
+            for kept in reading.failures.values():
+                kept.__cause__ = None
+        return raised
 
     def _replace(self, row: int, failure: ShardError, reading: Reading) -> None:
         """Fill `row` with the next decodable sample of the view, or in a mix of its source."""
@@ -190,7 +231,7 @@ class ReplacementLog:
         self.count = 0
         self._verb = verb
 
-    def add(self, failures: list[ShardError]) -> None:
+    def add(self, failures: Sequence[ShardError]) -> None:
         for failure in failures:
             self.count += 1
             if self.count <= self._ALL_UP_TO:

@@ -8,6 +8,7 @@ import torch
 
 from pyshard._fields import ABSENT
 from pyshard._memory import Memory, is_batch_buffer, rebuild
+from pyshard._modes import plain_modes
 
 
 def collate(samples: Sequence[Any], *, as_list: Collection[str | int] = ()) -> Any:
@@ -21,7 +22,8 @@ def collate(samples: Sequence[Any], *, as_list: Collection[str | int] = ()) -> A
         samples: What the dataset gave.
         as_list: Fields, by name or position, to leave as lists, such as images of unequal sizes.
     """
-    return collate_into(Memory(), samples, (as_list,) if isinstance(as_list, str) else as_list)
+    with plain_modes():
+        return collate_into(Memory(), samples, (as_list,) if isinstance(as_list, str) else as_list)
 
 
 def collate_into(memory: Memory, samples: Sequence[Any], as_list: Collection[Any] = ()) -> Any:

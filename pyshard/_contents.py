@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pyshard import _core
+from pyshard._errors import warn
 from pyshard._fields import to_bytes
 from pyshard._part import Part, SlotShape
 from pyshard._schema import Schema
@@ -71,6 +72,9 @@ class Contents:
         for part, samples, _ in self.locate(indices):
             if not part.drops_missing:
                 raise part.missing_error(int(samples[0]))
+            part.report_dropped(samples)
+        if 0 < len(indices) == self.view.size:
+            warn(f"all {len(indices)} samples lack a field, so the view has no samples")
         return self.through(Without(self.view, indices)) if len(indices) else self
 
     def locate_parts(self, indices: Ints) -> Iterator[tuple[int, Ints, Ints]]:

@@ -14,11 +14,14 @@ from pyshard import _checks, _core, _filter, _keys, _split
 from pyshard._batch import Batch, ReplacementLog
 from pyshard._contents import Contents, Keys
 from pyshard._cpus import default_threads
+from pyshard._errors import warn
 from pyshard._fields import Field
+from pyshard._ignored import WarnsOfTransform
 from pyshard._index.cache import PathLike, cache_folder
 from pyshard._index.names import Shards, resolve
 from pyshard._index.shard_index import ShardIndex
 from pyshard._memory import PooledMemory
+from pyshard._modes import plain_modes
 from pyshard._part import Part
 from pyshard._picks import picks_at
 from pyshard._remote.storage import Storage
@@ -27,7 +30,7 @@ from pyshard._views import Ints, Picked, Whole
 from pyshard.transforms._step import Step
 
 
-class ShardDataset(Dataset[Any]):
+class ShardDataset(WarnsOfTransform, Dataset[Any]):
     """The samples of WebDataset tar shards, with a length and random access.
 
     The shards are indexed once, and the index is cached.
@@ -77,6 +80,7 @@ class ShardDataset(Dataset[Any]):
         storage = Storage(storage_options, cache_folder(cache_dir))
         index = ShardIndex(resolve(shards, storage), storage, self._num_threads)
         index.report(salvage=on_bad_shard == "salvage", remedy='on_bad_shard="salvage"')
+        storage.options.warn_of_unused(index.names)
         schema = schema or Schema.of_members(index.native.field_counts())
         part = Part(index, schema, transform, on_missing == "drop", on_error == "replace")
         self._contents = Contents([part], Whole(index.size, index.fingerprint)).settle_missing()
@@ -166,6 +170,8 @@ class ShardDataset(Dataset[Any]):
         )
         if isinstance(indices_or_keys, (set, frozenset)):
             indices.sort()
+        if len(indices) == 0:
+            warn("subset() was given no indices or keys, so the view has no samples")
         return self._with(self._contents.through(Picked(self._contents.view, indices)))
 
     def filter(
@@ -196,10 +202,16 @@ class ShardDataset(Dataset[Any]):
         judged = self.with_fields((fields,) if isinstance(fields, (str, Field)) else fields)
         view = _filter.select(
             judged._contents,
-            (lambda sample: predicate(sample[0])) if is_bare else predicate,
+            predicate,
+            is_bare,
             cache_key,
             self._num_threads or default_threads(),
         )
+        if len(judged) and not view.size:
+            warn(
+                f"filter() kept none of the {len(judged)} samples; check that the predicate "
+                "returns its answer, since None counts as false"
+            )
         return self._with(self._contents.through(view))
 
     def split(
@@ -238,8 +250,8 @@ class ShardDataset(Dataset[Any]):
         return view
 
     def _indices(self, given: Sequence[Any]) -> Ints:
-        if len(given) and all(isinstance(key, str) for key in given):
-            return self._contents.indices_of_keys(given)
+        if len(given) and all(isinstance(key, (str, bytes)) for key in given):
+            return self._contents.indices_of_keys(list(map(_key, given)))
         if isinstance(given, np.ndarray) and given.ndim == 1 and given.dtype.kind in "iu":
             numbers = given
         else:
@@ -249,6 +261,7 @@ class ShardDataset(Dataset[Any]):
             raise IndexError(f"index {numbers[outside][0]} is out of range for {size} samples")
         return numbers.astype(np.int64) % max(size, 1)
 
+    @plain_modes()
     def _read(self, given: Sequence[Any], finish: Callable[[Batch], Any]) -> Any:
         picks = picks_at(self._indices(given), given, self._contents.draws)
         workshop = self._workshop
@@ -284,6 +297,10 @@ def _as_sequence(values: Iterable[Any]) -> Any:
     if isinstance(values, torch.Tensor):
         return values.cpu().numpy()
     return values if isinstance(values, np.ndarray) else list(values)
+
+
+def _key(value: str | bytes) -> str:
+    return value.decode(errors="surrogateescape") if isinstance(value, bytes) else value
 
 
 def _index(value: Any) -> int:

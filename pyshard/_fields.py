@@ -215,7 +215,11 @@ class Array(ValueField):
         return _decoding.array(data)
 
     def _default_value(self) -> torch.Tensor:
-        return torch.as_tensor(super()._default_value())
+        value = super()._default_value()
+        tensor = torch.as_tensor(value)
+        if tensor.dtype == torch.get_default_dtype() and not hasattr(value, "dtype"):
+            return torch.as_tensor(value, dtype=torch.float32)
+        return tensor
 
 
 class Bytes(ValueField):

@@ -18,9 +18,8 @@ from pyshard._image import Image
 from pyshard._index.cache import Claims
 from pyshard._memory import Memory
 from pyshard._order import Order
-from pyshard._prefetch import Prefetcher
 from pyshard._progress import Progress
-from pyshard._read_ahead import ReadAhead
+from pyshard._stream import stream_here
 from pyshard._views import Bits, Masked, View
 
 # A piece is what one process claims, judges and stores. It is a whole number of batches.
@@ -34,9 +33,13 @@ _BATCHES_AHEAD = 2
 
 
 def select(
-    contents: Contents, predicate: Callable[[Any], Any], cache_key: str | None, threads: int
+    contents: Contents,
+    predicate: Callable[[Any], Any],
+    is_bare: bool,
+    cache_key: str | None,
+    threads: int,
 ) -> View:
-    """The part of the contents' view for whose samples `predicate` is true."""
+    """The part of the view for whose samples, or their only value, `predicate` is true."""
     parts = [dataclasses.replace(part, transform=None) for part in contents.parts]
     contents = Contents(parts, contents.view)
     size = contents.view.size
@@ -44,12 +47,13 @@ def select(
     pieces = [range(start, min(start + step, size)) for start in range(0, size, step)]
     bits = np.zeros((size + 7) // 8, np.uint8)
     with Progress("Filtering", size, " samples", "if slow") as progress:
-        judge = _Judge(contents, predicate, threads, progress)
+        ask = (lambda sample: predicate(sample[0])) if is_bare else predicate
+        judge = _Judge(contents, ask, threads, progress)
         results: Iterator[tuple[range, Bits]]
         if cache_key is None:
             results = ((piece, judge.bits_of(piece)) for piece in pieces)
         else:
-            results = _shared(judge, pieces, FilterCache(contents, cache_key))
+            results = _shared(judge, pieces, FilterCache(contents, cache_key, predicate, is_bare))
         for piece, result in results:
             bits[piece.start // 8 :][: len(result)] = result
     return Masked(contents.view, bits)
@@ -109,20 +113,18 @@ class _Judge:
         size = self._order.batch_size
         steps = range(piece.start // size, math.ceil(piece.stop / size))
         kept = np.zeros(len(piece), np.bool_)
-        prefetcher = Prefetcher(
+        stream = stream_here(
             self._contents,
-            ReadAhead(self._contents, self._order, self._order.full_share(), steps),
-            Memory(),
+            self._order,
+            self._order.full_share(),
+            steps,
             Batch.good_samples,
+            memory=Memory(),
             threads=self._threads,
             depth=_BATCHES_AHEAD,
-            in_background=False,
         )
-        with contextlib.closing(prefetcher):
-            for first in range(0, len(piece), size):
-                made = prefetcher.take()
-                if made.error is not None:
-                    raise made.error
+        with contextlib.closing(stream):
+            for first, made in zip(range(0, len(piece), size), stream, strict=True):
                 self._log.add(made.replaced)
                 for row, sample in made.value.items():
                     try:

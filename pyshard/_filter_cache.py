@@ -1,8 +1,8 @@
 """The stored results of a filter: a file for each piece, with a checksum and a bit a sample."""
 
-import copy
+import contextlib
 import hashlib
-import re
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,9 +10,10 @@ import numpy as np
 
 from pyshard._contents import Contents
 from pyshard._errors import warn
-from pyshard._fields import Field
+from pyshard._identity import code_digest, settings_digest
 from pyshard._index.cache import digest, write_atomically
 from pyshard._index.files import for_each, version_of
+from pyshard._remote.urls import is_url
 from pyshard._views import Bits
 
 VERSION = 1
@@ -20,10 +21,24 @@ _CHECKSUM_BYTES = 16
 
 
 class FilterCache:
-    def __init__(self, contents: Contents, cache_key: str) -> None:
+    def __init__(
+        self, contents: Contents, cache_key: str, predicate: object, is_bare: bool
+    ) -> None:
         cache = contents.parts[0].index.storage.cache
-        self.folder = cache / f"filters-v{VERSION}" / digest(_identity(contents, cache_key))
+        self.folder = (
+            cache / f"filters-v{VERSION}" / digest([is_bare, *_identity(contents, cache_key)])
+        )
         self._writable = True
+        # The code is no part of the identity: the key says that a harmless edit keeps the result.
+        self._code = code_digest([predicate, contents.schema.fields]).encode()
+        self._code_path = self.folder / f"code.{sys.implementation.cache_tag}"
+        with contextlib.suppress(OSError):
+            if self._code_path.read_bytes() != self._code and any(self.folder.glob("*.bits")):
+                warn(
+                    f"the result stored under cache_key={cache_key!r} is used, but it came from "
+                    "other code or constants than this predicate and its fields have. To judge "
+                    f"the samples anew, change cache_key, or delete {self.folder}"
+                )
 
     def read(self, piece: range) -> Bits | None:
         """None if it is missing or damaged."""
@@ -39,6 +54,8 @@ class FilterCache:
             return
         content = bits.tobytes()
         try:
+            if piece.start == 0:
+                write_atomically(self._code_path, self._code, durable=False)
             write_atomically(
                 self._path(piece), self._checksum(piece, content) + content, durable=False
             )
@@ -60,16 +77,14 @@ class FilterCache:
 def _identity(contents: Contents, cache_key: str) -> Iterator[object]:
     """All that the result depends on, with the key standing in for the predicate."""
     yield from (repr(cache_key), contents.view.fingerprint, contents.schema.is_dict)
-    yield from ((name, _settings(field)) for name, field in contents.schema.fields.items())
+    yield from ((name, settings_digest(field)) for name, field in contents.schema.fields.items())
     for part in contents.parts:
         index = part.index
         yield part.replaces_bad
         yield from zip(index.names, index.native.seek_keys(False), strict=True)
         # A published index holds no times, so the files themselves are asked.
         yield from for_each(version_of, list(filter(None, index.opened.paths)))
-
-
-def _settings(field: Field) -> str:
-    """The same in every process."""
-    state = sorted(vars(copy.copy(field)).items())  # A copy is without what was compiled.
-    return re.sub(r" at 0x[0-9a-fA-F]+", "", f"{field!r} {state}")
+        if index.is_remote:
+            shards = map(index.remote, range(len(index.names)))
+            published = [s.name for s in shards if is_url(s.name) and not s.version]
+            yield from index.storage.facts(published)

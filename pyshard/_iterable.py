@@ -1,5 +1,6 @@
 """The iterable dataset, for the standard DataLoader."""
 
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -12,12 +13,12 @@ from pyshard._board import MOST_WORKERS, Board
 from pyshard._cpus import default_threads
 from pyshard._dataset import ShardDataset
 from pyshard._errors import warn
+from pyshard._ignored import WarnsOfTransform
 from pyshard._memory import PooledMemory
 from pyshard._mix import require_loadable
 from pyshard._mixed import Mix
 from pyshard._order import LAST_EPOCH, Order, Place
-from pyshard._prefetch import Prefetcher
-from pyshard._read_ahead import ReadAhead
+from pyshard._stream import BatchStream, stream_here
 
 
 class _Cursor(NamedTuple):
@@ -27,7 +28,12 @@ class _Cursor(NamedTuple):
     turn: int
 
 
-class IterableShardDataset(IterableDataset[Any]):
+class _Start(NamedTuple):
+    cursor: _Cursor
+    at_last_step: Callable[[], None] = lambda: None
+
+
+class IterableShardDataset(WarnsOfTransform, IterableDataset[Any]):
     """This rank's samples, for a DataLoader with the same `batch_size`.
 
     Whole batches are dealt to the DataLoader's workers in turn, so its length is exact and its
@@ -117,7 +123,7 @@ class IterableShardDataset(IterableDataset[Any]):
         worker = get_worker_info()
         if worker is None:
             self._cursor = None
-            return self._pass_here()
+            return _Samples(self, self._start_here, 1)
         if worker.num_workers > MOST_WORKERS:
             raise ValueError(f"num_workers must be at most {MOST_WORKERS}")
         # Claimed now, not at the first sample, which a worker may never be asked for.
@@ -125,12 +131,16 @@ class IterableShardDataset(IterableDataset[Any]):
         loaded, self._loaded = self._loaded, None
         if loaded is None:
             self._cursor = _Cursor(self._begin(ticket), worker.id)
-            return self._samples(self._cursor, worker.num_workers)
+            start = _Start(self._cursor)
+            return _Samples(self, lambda: start, worker.num_workers)
         self._cursor = loaded
         self._board.anchor(ticket, loaded.place.epoch)
         done = loaded.turn >= self._order.share(loaded.place).steps
         self._board.vote(worker.id, loaded.place.epoch + done)
-        return self._resume_worker(ticket, loaded, worker.id, worker.num_workers)
+        resume = functools.partial(
+            self._resume_worker, ticket, loaded, worker.id, worker.num_workers
+        )
+        return _Samples(self, resume, worker.num_workers)
 
     def _start_of(self, ticket: int, roll_over: bool) -> Place:
         chosen, saved = self._board.chosen, self._board.saved_for(ticket)
@@ -147,10 +157,10 @@ class IterableShardDataset(IterableDataset[Any]):
             self._board.anchor(ticket, epoch)
         return saved if saved is not None and saved.epoch == epoch else Place(epoch, 0)
 
-    def _pass_here(self) -> Iterator[Any]:
-        yield from self._samples(_Cursor(self._begin(self._board.claim()), 0), 1)
+    def _start_here(self) -> _Start:
+        return _Start(_Cursor(self._begin(self._board.claim()), 0))
 
-    def _resume_worker(self, ticket: int, own: _Cursor, worker: int, workers: int) -> Iterator[Any]:
+    def _resume_worker(self, ticket: int, own: _Cursor, worker: int, workers: int) -> _Start:
         """StatefulDataLoader has started all workers by now, so all have voted.
 
         A worker's state shows when it is done with an epoch, but not whether the others are.
@@ -165,47 +175,80 @@ class IterableShardDataset(IterableDataset[Any]):
             own = _Cursor(Place(epoch, 0), worker)
         # After a finished state, StatefulDataLoader may start a pass, prefetch, and throw it away.
         # So a pass that went on to the next epoch counts only at its end.
-        yield from self._samples(own, workers, lambda: self._board.anchor(ticket, epoch))
+        return _Start(own, lambda: self._board.anchor(ticket, epoch))
 
-    def _samples(
-        self, start: _Cursor, workers: int, at_last_step: Callable[[], None] = lambda: None
-    ) -> Iterator[Any]:
-        self._order.warn_if_empty()
-        self._order.warn_if_split_again("IterableShardDataset")
-        if workers > 1 and start.turn == 0 and self._order.blocks is not None:
+
+class _Samples(Iterator[Any]):
+    """One process's part of a pass, which begins at the first `next`.
+
+    It is no generator, because that would seem to be at its end after any exception.
+    """
+
+    def __init__(
+        self, dataset: IterableShardDataset, begin: Callable[[], _Start], workers: int
+    ) -> None:
+        self._dataset, self._begin, self._workers = dataset, begin, workers
+        self._start: _Start | None = None
+        self._stream: BatchStream | None = None
+        # A step, its batch once that is there, and how many of its samples are handed out.
+        self._at: tuple[int, list[Any], int] = 0, [], 0
+        self._closed = False
+
+    def __next__(self) -> Any:
+        if self._closed:
+            raise StopIteration
+        stream = self._stream or self._open()
+        assert self._start is not None
+        dataset, share, size = self._dataset, self._share, self._dataset.batch_size
+        step, samples, taken = self._at
+        if not samples:
+            if step == share.steps - 1:
+                self._start.at_last_step()
+            if (found := stream.take(step)) is None:
+                raise StopIteration
+            step, made = found
+            samples = made.value
+            dataset._log.add(made.replaced)
+
+        if taken + 1 < len(samples):
+            at, following, turn = (step, samples, taken + 1), step * size + taken + 1, 0
+        else:
+            step += self._workers
+            at, following, turn = (step, [], 0), step * size, max(step - share.steps, 0)
+        position = share.consumed_after(min(following, share.samples))
+        cursor = _Cursor(Place(self._start.cursor.place.epoch, position), turn)
+        self._at, dataset._cursor = at, cursor  # No call may follow: it lets signals in.
+        return samples[taken]
+
+    def close(self) -> None:
+        self._closed = True
+        if self._stream is not None:
+            self._stream.close()
+
+    def _open(self) -> BatchStream:
+        dataset, order = self._dataset, self._dataset._order
+        self._start = self._start or self._begin()
+        dataset._cursor = start = self._start.cursor
+        order.warn_if_empty()
+        order.warn_if_split_again("IterableShardDataset")
+        if self._workers > 1 and start.turn == 0 and order.blocks is not None:
             warn(
-                f"each of {workers} workers needs only some samples of each run of Blocks, so "
-                "reads are small; pyshard.Loader(num_workers=...) reads once for all its workers"
+                f"each of {self._workers} workers needs only some samples of each run of Blocks, "
+                "so reads are small; pyshard.Loader(num_workers=...) reads once for all its workers"
             )
-        self._cursor = start
-        share, size = self._order.share(start.place), self.batch_size
-        steps = range(start.turn, share.steps, workers)
-        prefetcher = Prefetcher(
-            self._dataset._contents,
-            ReadAhead(self._dataset._contents, self._order, share, steps),
-            self._memory,
+        self._share = order.share(start.place)
+        self._at = start.turn, [], 0
+        self._stream = stream_here(
+            dataset._dataset._contents,
+            order,
+            self._share,
+            range(start.turn, self._share.steps, self._workers),
             _finish,
-            threads=self._num_threads or default_threads(),
-            depth=self._prefetch_batches,
-            in_background=False,
+            memory=dataset._memory,
+            threads=dataset._num_threads or default_threads(),
+            depth=dataset._prefetch_batches,
         )
-        try:
-            for step in steps:
-                if step == share.steps - 1:
-                    at_last_step()
-                made = prefetcher.take()
-                if made.error is not None:
-                    raise made.error
-                self._log.add(made.replaced)
-                for taken, sample in enumerate(made.value, 1):
-                    done = taken == len(made.value)
-                    following = (step + workers) * size if done else step * size + taken
-                    position = share.consumed_after(min(following, share.samples))
-                    turn = max(step + workers - share.steps, 0) if done else 0
-                    self._cursor = _Cursor(Place(start.place.epoch, position), turn)
-                    yield sample
-        finally:
-            prefetcher.close()
+        return self._stream
 
 
 def _finish(batch: Batch) -> list[Any]:

@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import get_worker_info
 
 from pyshard import _checks, _core
-from pyshard._batch import Batch, ReplacementLog
+from pyshard._batch import Batch, Effort, ReplacementLog
 from pyshard._blocks import Blocks
 from pyshard._cpus import default_threads
 from pyshard._dataset import ShardDataset
@@ -18,11 +18,12 @@ from pyshard._errors import warn
 from pyshard._memory import PinnedMemory, PooledMemory
 from pyshard._mix import require_loadable
 from pyshard._mixed import Mix
-from pyshard._order import Order
+from pyshard._order import Order, Place
 from pyshard._prefetch import Prefetcher
 from pyshard._read_ahead import ReadAhead
 from pyshard._sampler import LoaderSampler, ShardSampler
 from pyshard._stats import Stats
+from pyshard._stream import BatchStream, Source
 from pyshard._workers import Workers
 
 CollateFn = Callable[[list[Any]], Any]
@@ -85,13 +86,13 @@ class Loader:
         self._memory = PooledMemory(most_kept=self._prefetch_batches + 2)
         self._log = ReplacementLog()
         self._stats = Stats()
-        self._sources: weakref.WeakSet[Prefetcher | Workers] = weakref.WeakSet()
+        self._streams: weakref.WeakSet[BatchStream] = weakref.WeakSet()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_sources": None}
+        return {**self.__dict__, "_streams": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state, _sources=weakref.WeakSet())
+        self.__dict__.update(state, _streams=weakref.WeakSet())
 
     @property
     def dataset(self) -> ShardDataset | Mix:
@@ -136,8 +137,8 @@ class Loader:
 
     def close(self) -> None:
         """Stop the passes under way, and free threads and buffers. A new pass can follow."""
-        for source in list(self._sources):
-            source.close()
+        for stream in list(self._streams):
+            stream.close()
         self._memory.clear()
 
     def _pins(self) -> bool:
@@ -148,18 +149,12 @@ class Loader:
             warn("pin_memory=True has no effect, because CUDA is not available")
         return available
 
-    def _start(self, share: _core.Share) -> Prefetcher | Workers:
-        requests = ReadAhead(
-            self._dataset._contents,
-            self._order,
-            share,
-            range(share.steps),
-            for_workers=self._num_workers > 0,
-        )
-        source: Prefetcher | Workers
+    def _start(self, share: _core.Share, steps: range) -> Source:
+        contents = self._dataset._contents
+        requests = ReadAhead(contents, self._order, share, steps, for_workers=self._num_workers > 0)
         if self._num_workers:
-            source = Workers(
-                self._dataset._contents,
+            return Workers(
+                contents,
                 requests,
                 functools.partial(_finish, self.collate_fn, None),
                 workers=self._num_workers,
@@ -167,37 +162,37 @@ class Loader:
                 depth=self._prefetch_batches,
                 pin=self._pins(),
             )
-        else:
-            pinned = PinnedMemory() if self._pins() else None
-            source = Prefetcher(
-                self._dataset._contents,
-                requests,
-                pinned or self._memory,
-                functools.partial(_finish, self.collate_fn, pinned),
-                threads=self._num_threads or default_threads(),
-                depth=self._prefetch_batches,
-                in_background=True,
-            )
-        self._sources.add(source)
-        return source
+        pinned = PinnedMemory() if self._pins() else None
+        return Prefetcher(
+            contents,
+            requests,
+            pinned or self._memory,
+            functools.partial(_finish, self.collate_fn, pinned),
+            threads=self._num_threads or default_threads(),
+            depth=self._prefetch_batches,
+            in_background=True,
+        )
 
 
 def _finish(collate_fn: CollateFn | None, pinned: PinnedMemory | None, batch: Batch) -> Any:
-    value = batch.collated() if collate_fn is None else collate_fn(batch.samples())
+    try:
+        value = batch.collated() if collate_fn is None else collate_fn(batch.samples())
+    except StopIteration as error:  # It would end the epoch in silence.
+        raise RuntimeError("collate_fn raised StopIteration") from error
     return value if pinned is None else pinned.pin(value)
 
 
 class _Pass(Iterator[Any]):
     """Does nothing before the first `next`, because Lightning calls iter() before set_epoch().
 
-    A batch that fails raises in its turn, and the batches after it can still be taken.
+    The position moves only as a batch is handed out. BatchStream says what follows an error.
     """
 
     def __init__(self, loader: Loader) -> None:
         self._loader = loader
-        self._source: Prefetcher | Workers | None = None
+        self._stream: BatchStream | None = None
         self._step = 0
-        self._left = 0.0  # When the last batch was handed out.
+        self._left: float | None = None  # When the consumer last had an answer.
 
     def __len__(self) -> int:
         return len(self._loader)
@@ -205,39 +200,41 @@ class _Pass(Iterator[Any]):
     def __next__(self) -> Any:
         loader = self._loader
         started = time.perf_counter()
-        if self._source is None:
-            self._begin()
-        assert self._source is not None
-        epochs, size = loader._sampler._epochs, loader.batch_size
-        if self._step == self._share.steps:
+        stream = self._stream or self._begin()
+        epochs, size, share = loader._sampler._epochs, loader.batch_size, self._share
+        try:
+            found = stream.take(self._step)
+        except Exception:
+            self._record(0, Effort(), started)
+            raise
+        if found is None:
             epochs.count(self._pass)
-            self._source.close()
             raise StopIteration
 
-        made = self._source.take()
-        taken = min((self._step + 1) * size, self._share.samples)
-        samples = taken - self._step * size if made.error is None else 0
-        self._step += 1
-        self._pass.advance_to(self._share.consumed_after(taken))
-        last = self._step == self._share.steps
-        if self._step > 1 or (last and self._resumed):  # A peek at one batch is not a pass.
+        step, made = found
+        taken = min((step + 1) * size, share.samples)
+        if step > 0 or (share.steps == 1 and self._resumed):  # A peek at one batch is not a pass.
             epochs.count(self._pass)
-        if last:
-            self._source.close()
-        away = started - self._left if self._step > 1 else None
-        self._left = time.perf_counter()
-        loader._stats.add(samples, made.effort, self._left - started, away)
+        self._record(taken - step * size, made.effort, started)
         loader._log.add(made.replaced)
-        if isinstance(made.error, StopIteration):
-            raise RuntimeError("collate_fn raised StopIteration") from made.error
-        if made.error is not None:
-            raise made.error
+        place = Place(self._pass.place.epoch, share.consumed_after(taken))
+        self._step, self._pass.place = step + 1, place  # No call may follow: it lets signals in.
         return made.value
 
-    def _begin(self) -> None:
+    def _record(self, samples: int, effort: Effort, started: float) -> None:
+        away = None if self._left is None else started - self._left
+        self._left = time.perf_counter()
+        self._loader._stats.add(samples, effort, self._left - started, away)
+
+    def _begin(self) -> BatchStream:
         loader = self._loader
         loader._order.warn_if_empty()
         self._pass = loader._sampler._epochs.begin()
         self._resumed = self._pass.place.position > 0
         self._share = loader._order.share(self._pass.place)
-        self._source = loader._start(self._share)
+        stream = BatchStream(
+            range(self._share.steps), functools.partial(loader._start, self._share)
+        )
+        loader._streams.add(stream)
+        self._stream = stream
+        return stream

@@ -5,12 +5,13 @@ import hashlib
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from pyshard._contents import Contents
+from pyshard._ignored import WarnsOfTransform
 
 if TYPE_CHECKING:
     from pyshard._dataset import ShardDataset
 
 
-class Mix:
+class Mix(WarnsOfTransform):
     """What `mix` returns. Its samples are numbered through the sources in turn."""
 
     def __init__(self, sources: list["ShardDataset"], weights: list[int]) -> None:

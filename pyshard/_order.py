@@ -201,7 +201,9 @@ class Order:
 
     def warn_if_empty(self) -> None:
         self.warn_if_scattered()
-        if self.drop_last and self._epoch_size() > 0 and self.full_share().samples == 0:
+        if self._epoch_size() == 0:
+            warn("the dataset has no samples, so the epoch is empty")
+        elif self.drop_last and self.full_share().samples == 0:
             warn(
                 f"there are no steps: drop_last=True, and {self._epoch_size()} samples do not "
                 f"fill a global batch of {self.global_batch_size()}"

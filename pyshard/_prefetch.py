@@ -5,41 +5,26 @@ import contextlib
 import os
 import queue
 import threading
-import time
 import weakref
 from collections import deque
-from collections.abc import Callable
-from concurrent.futures import Future
-from typing import Any, NamedTuple
 
 from pyshard import _core
-from pyshard._batch import Batch, Effort
+from pyshard._batch import Batch, Finish, Made
 from pyshard._contents import Contents
-from pyshard._errors import CancelledError, ShardError
+from pyshard._errors import CancelledError
 from pyshard._memory import Memory
+from pyshard._modes import plain_modes
 from pyshard._read_ahead import ReadAhead
 
 
-class Made(NamedTuple):
-    """A finished batch, or the error that it ended in."""
+class _Task:
+    """A batch, and what the background thread has made of it once it has released `busy`."""
 
-    value: Any
-    replaced: list[ShardError]
-    error: BaseException | None = None
-    effort: Effort = Effort()
-
-
-Finish = Callable[[Batch], Any]
-
-
-def make(batch: Batch, finish: Finish) -> Made:
-    try:
-        batch.wait()
-        start = time.perf_counter()
-        value = finish(batch)
-        return Made(value, batch.replaced, effort=batch.effort(time.perf_counter() - start))
-    except Exception as error:
-        return Made(None, [], error)
+    def __init__(self, batch: Batch) -> None:
+        self.batch = batch
+        self.made = Made()
+        self.busy = threading.Lock()  # A Future's locking is Python, which an interrupt can split.
+        self.busy.acquire()
 
 
 class Prefetcher:
@@ -62,12 +47,13 @@ class Prefetcher:
     ) -> None:
         self._contents, self._requests, self._memory = contents, requests, memory
         self._finish, self._threads, self._depth = finish, threads, depth
+        self.upcoming: int | None = requests.steps.start
         self._pid = os.getpid()
         self._consumer = threading.current_thread()
         self._pool = _core.ThreadPool(threads)
-        self._pending: deque[tuple[Batch, Future[Made]]] = deque()
+        self._pending: deque[_Task] = deque()
         self._closed = False
-        self._tasks: queue.SimpleQueue[tuple[Batch, Future[Made]] | None] = queue.SimpleQueue()
+        self._tasks: queue.SimpleQueue[_Task | None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
         _live[id(self)] = self
         if in_background:
@@ -83,16 +69,23 @@ class Prefetcher:
         if os.getpid() != self._pid:
             raise RuntimeError("this iterator was started before a fork; call iter() again")
         self._consumer = threading.current_thread()
+        step, self.upcoming = self.upcoming, None
+        assert step is not None
         pending = self._pending  # Another thread may close this at any point.
-        self._request_more()
-        self._check_open()
-        batch, future = pending[0]
-        made = make(batch, self._finish) if self._thread is None else future.result()
-        self._check_open()
-        pending.popleft()
-        del batch, future
-        self._requests.observe(made.effort)
-        self._request_more()
+        with plain_modes():
+            self._request_more()
+            self._check_open()
+            task = pending[0]
+            self.upcoming = step  # Only the waiting can be interrupted, and taken up again.
+            self._wait_for(task)
+            self.upcoming = None
+            made = task.batch.make(self._finish) if self._thread is None else task.made
+            self._check_open()
+            pending.popleft()
+            del task
+            self._requests.observe(made.effort)
+            self._request_more()
+        self.upcoming = step + self._requests.steps.step
         return made
 
     def close(self, patience_seconds: float = 1.0) -> None:
@@ -100,8 +93,8 @@ class Prefetcher:
         if self._closed or os.getpid() != self._pid:
             return
         self._closed = True
-        for batch, _ in list(self._pending):
-            batch.cancel()
+        for task in list(self._pending):
+            task.batch.cancel()
         self._tasks.put(None)
         self._requests.close()
         self._pool.close()
@@ -120,27 +113,34 @@ class Prefetcher:
         if self._closed:
             raise CancelledError("the loader was closed; call iter() again")
 
+    def _wait_for(self, task: _Task) -> None:
+        if self._thread is None:
+            task.batch.wait()
+            return
+        with task.busy:
+            pass
+
     def _request_more(self) -> None:
         while not self._closed and len(self._pending) < self._depth:
             try:
                 if (picks := next(self._requests, None)) is None:
                     return
-                batch = Batch(self._contents, picks, self._memory, self._pool, self._threads)
+                task = _Task(Batch(self._contents, picks, self._memory, self._pool, self._threads))
             except BaseException:
-                self.close()  # Going on would leave a batch out.
+                self.close()
                 raise
-            task: tuple[Batch, Future[Made]] = batch, Future()
             self._pending.append(task)
             if self._thread is not None:
                 self._tasks.put(task)
 
 
-def _serve(tasks: "queue.SimpleQueue[tuple[Batch, Future[Made]] | None]", finish: Finish) -> None:
+def _serve(tasks: "queue.SimpleQueue[_Task | None]", finish: Finish) -> None:
     while task := tasks.get():
         try:
-            task[1].set_result(make(task[0], finish))
+            task.made = task.batch.make(finish)
         except BaseException as error:  # Such as SystemExit, from a transform.
-            task[1].set_result(Made(None, [], error))
+            task.made = Made(error=error)
+        task.busy.release()
         del task
 
 

@@ -3,7 +3,7 @@
 import itertools
 import weakref
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -50,16 +50,14 @@ class _Track:
     """Samples whose groups follow one another: all, or under Blocks those of one source."""
 
     def __init__(self) -> None:
-        self.portions: deque[_Portion] = deque()
+        self.portions: deque[_Portion] = deque()  # Those that are not wholly planned.
         self.held: deque[tuple[_Request, int]] = deque()  # Each group's last batch, and its bytes.
 
     def is_unplanned(self, request: _Request) -> bool:
-        if not self.portions or (first := self.portions[0]).request is not request:
-            return False
-        return first.planned < len(first.groups)
+        return bool(self.portions) and self.portions[0].request is request
 
     def release(self, request: _Request) -> None:
-        if self.portions and self.portions[0].request is request:
+        if self.is_unplanned(request):
             self.portions.popleft()
         while self.held and self.held[0][0] is request:
             self.held.popleft()
@@ -77,11 +75,12 @@ class ReadAhead(Iterator[Picks]):
         contents: Contents,
         order: Order,
         share: _core.Share,
-        steps: Iterable[int],
+        steps: range,
         *,
         for_workers: bool = False,
     ) -> None:
         self._contents, self._share, self._steps = contents, share, iter(steps)
+        self.steps = steps
         self._batch_size, self._blocks = order.batch_size, order.blocks is not None
         self._for_workers = for_workers
         self.is_on = self._blocks or contents.is_remote
@@ -163,18 +162,19 @@ class ReadAhead(Iterator[Picks]):
                 return False
         return True
 
+    def _unplanned(self, track: _Track) -> Iterator[_Portion]:
+        yield from track.portions
+        while self._pull_for(track):
+            yield track.portions[-1]
+
     def _next_group(self, track: _Track) -> list[tuple[_Portion, int]]:
         """Its batches, each with its number of samples in the group."""
         # Beyond this, even members that are a small part of their samples can't be near the budget.
         room = int(4 * self._budget / max(self._contents.bytes_per_sample, 1)) + 1
         members: list[tuple[_Portion, int]] = []
         group = None
-        for number in itertools.count():
-            if number == len(track.portions) and not self._pull_for(track):
-                break
-            portion = track.portions[number]
-            if len(rest := portion.groups[portion.planned :]) == 0:
-                continue
+        for portion in self._unplanned(track):
+            rest = portion.groups[portion.planned :]
             group = rest[0] if group is None else group
             count = min(int(np.argmin(np.append(rest == group, False))), room)
             members += [(portion, count)] if count else []
@@ -202,6 +202,8 @@ class ReadAhead(Iterator[Picks]):
         left = len(indices)
         for portion, count in members:
             portion.planned += min(count, left)
+            if portion.planned == len(portion.groups):
+                track.portions.popleft()
             for number, stretch in stretches.items():
                 portion.request.stretches.setdefault(number, []).append(stretch)
             if (left := left - count) <= 0:

@@ -85,7 +85,7 @@ class ShardSampler(DistributedSampler[int]):
 
     def _pass(self) -> Iterator[int]:
         self._order.warn_if_split_again("ShardSampler")
-        self._order.warn_if_scattered()
+        self._order.warn_if_empty()
         this = self._epochs.begin()
         share = self._order.share(this.place)
         # After a finished state, StatefulDataLoader may start a pass, prefetch, and throw it away.

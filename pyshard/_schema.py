@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from pyshard import _fields, _image
-from pyshard._errors import ShardError
+from pyshard._errors import ShardError, warn
 from pyshard._fields import ABSENT, NO_DEFAULT, Field, Geometry, Key, MemberField
 from pyshard._image import Image
 
@@ -13,6 +13,12 @@ Fields: TypeAlias = Mapping[str, Field | str] | Sequence[Field | str]
 
 KEY = "__key__"
 FIELDS_LIMIT = 1000
+_TURNS = re.compile("Vertical|Augment")
+_KEEPS_PLACES = re.compile(
+    "tensor|toimage|topil|dtype|normali[sz]e|colou?r|gr[ae]y|rgb|blur|noise|solari|posteri|equali"
+    "|contrast|sharp|invert|photometric|erasing|jpeg|channel|identity",
+    re.IGNORECASE,
+)
 _TYPES: dict[str, Any] = {
     **dict.fromkeys(_image.EXTENSIONS, Image),
     **dict.fromkeys(("txt", "text", "transcript"), _fields.Text),
@@ -48,6 +54,12 @@ class Schema:
                     f"field {name!r}: Geometry cannot see {_fields.name_of(step)}, which runs in "
                     f"Python in {image!r}; move it before the first step that does"
                 )
+        if unseen := _unseen_steps(image):
+            warn(
+                f"field {name!r}: the seven integers of Geometry do not tell what "
+                f"{', '.join(unseen)} may do to the places of pixels in {image!r}. They only hold "
+                "the last native crop and the horizontal flip"
+            )
 
     @classmethod
     def of_members(cls, members: Collection[str]) -> "Schema":
@@ -59,7 +71,7 @@ class Schema:
             )
         fields: dict[str, Field] = {KEY: Key()}
         for name in members:
-            field = fields[name] = _type_of(name)([name], default=ABSENT)
+            field = fields[name] = type_of(name)([name], default=ABSENT)
             field._sources = (name,)
         return cls(fields)
 
@@ -85,6 +97,20 @@ class Schema:
         return repr(self.pack(self.fields.values()))
 
 
+def _unseen_steps(image: Image) -> list[str]:
+    """The names of the steps that may move pixels in a way that Geometry does not show."""
+    unseen = []
+    for part in (image._program, *image._program.views):
+        for is_native, steps in ((True, list(part.native)), (False, list(part.python))):
+            for step in steps:
+                name, inner = _fields.name_of(step), getattr(step, "transforms", None)
+                if isinstance(inner, Iterable):
+                    steps += () if is_native and name == "Views" else inner
+                elif _TURNS.search(name) if is_native else not _KEEPS_PLACES.search(name):
+                    unseen.append(name)
+    return list(dict.fromkeys(unseen))
+
+
 def _field(name: Any, entry: Field | str) -> Field:
     if isinstance(entry, Field):
         return entry
@@ -95,7 +121,7 @@ def _field(name: Any, entry: Field | str) -> Field:
         )
     if entry == KEY:
         return Key()
-    types = {_type_of(source) for source in _fields.parse_source(entry)}
+    types = {type_of(source) for source in _fields.parse_source(entry)}
     if len(types) > 1:
         raise ValueError(
             f"field {name!r}: the extensions in {entry!r} are of different types; "
@@ -105,7 +131,7 @@ def _field(name: Any, entry: Field | str) -> Field:
     return field
 
 
-def _type_of(member: str) -> Any:
+def type_of(member: str) -> Any:
     plain = member.removesuffix(".gz")
     unknown = _fields.Bytes if plain == member else _fields.UnpackedBytes
     return _TYPES.get(plain.rpartition(".")[2], unknown)

@@ -1,19 +1,27 @@
 """Bytes that are read, or downloaded, before their samples are decoded."""
 
+import errno
 import functools
-import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from pyshard import _core
-from pyshard._errors import CancelledError, ShardError, describe
+from pyshard._errors import (
+    CancelledError,
+    OutOfMemoryError,
+    ShardNotFoundError,
+    TransientError,
+    describe,
+)
 from pyshard._part import Part
-from pyshard._remote.retry import UnreachableError
 from pyshard._remote.storage import Remote, Storage
-from pyshard._remote.threads import new_stop
+from pyshard._remote.threads import Stop
 from pyshard._views import Ints
+
+# How a failure crosses the native code, which raises the same kind again.
+_CODES = {ShardNotFoundError: errno.ENOENT, TransientError: errno.EAGAIN, MemoryError: errno.ENOMEM}
 
 
 class Stretch:
@@ -23,9 +31,13 @@ class Stretch:
     """
 
     def __init__(self, part: Part, samples: Ints, indices: Ints, memory: _core.BufferPool) -> None:
-        self._stop = new_stop()
+        self._stop = Stop()
         self._index = part.index
-        self.native = _core.Stretch(part.plan, samples, indices, memory)
+        try:
+            self.native = _core.Stretch(part.plan, samples, indices, memory)
+        except MemoryError as error:
+            cause = f"{error}, to read ahead; lower read_ahead_mb in storage_options"
+            raise part.index.error(int(samples[0]), cause, OutOfMemoryError) from None
         self.size = self.native.size()
 
     def start(self, readers: _core.ThreadPool | None = None) -> "Stretch":
@@ -65,7 +77,7 @@ class Stretch:
 class _Download:
     """Fills the remote pieces of a stretch, from several threads."""
 
-    def __init__(self, storage: Storage, stretch: _core.Stretch, stop: threading.Event) -> None:
+    def __init__(self, storage: Storage, stretch: _core.Stretch, stop: Stop) -> None:
         self._storage, self._stretch, self._stop = storage, stretch, stop
         # Set once a server is given up, or each read in the queue would wait out its own timeout.
         self._given_up: tuple[str, str] | None = None  # The shard and the cause.
@@ -75,7 +87,9 @@ class _Download:
         try:
             if self._given_up:
                 name, cause = self._given_up
-                raise ShardError(cause if name == shard.name else f"given up after {name}: {cause}")
+                raise TransientError(
+                    cause if name == shard.name else f"given up after {name}: {cause}"
+                )
             pairs = [(begin, end) for _, begin, end in ranges]
             needs = functools.partial(stretch.needs, number)
             parts = self._storage.read_each(shard, pairs, self._stop, needs)
@@ -84,18 +98,18 @@ class _Download:
         except CancelledError:
             stretch.cancel()
         except BaseException as error:  # Whatever it is, the decoding threads must hear of it.
-            if isinstance(error, UnreachableError):
+            if isinstance(error, TransientError) and not self._given_up:
                 self._given_up = shard.name, error.cause
-            missing = isinstance(error, ShardError) and isinstance(error, FileNotFoundError)
+            code = next((code for kind, code in _CODES.items() if isinstance(error, kind)), 0)
             for piece, _, _ in ranges:
-                stretch.fail(piece, describe(error).encode(errors="backslashreplace"), missing)
+                stretch.fail(piece, describe(error).encode(errors="backslashreplace"), code)
 
 
 class Parcel(NamedTuple):
     """One batch's members of one part, on their way to a worker process."""
 
     content: bytes
-    failures: list[tuple[int, bytes, bool]]
+    failures: list[tuple[int, bytes, int]]
 
     @classmethod
     def pack(cls, part: Part, samples: Ints, sources: Sequence[Stretch]) -> "Parcel":

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import os
-import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, FIRST_EXCEPTION, Future, wait
@@ -18,6 +17,7 @@ from pyshard._index.catalog import Catalog, Entry, Version, native_index
 from pyshard._progress import Progress, Show
 from pyshard._remote import urls
 from pyshard._remote.storage import Remote, Storage, read_at, version_of
+from pyshard._remote.threads import Stop
 
 _CHUNK_BYTES = 8 << 20
 _MOST_SCANS = 16
@@ -49,7 +49,7 @@ def entries_of(names: list[str], storage: Storage, show: Show) -> dict[str, Entr
 class _Scan:
     """Takes the place of a ScanJob."""
 
-    def __init__(self, shards: Sequence[Version], storage: Storage, stop: threading.Event) -> None:
+    def __init__(self, shards: Sequence[Version], storage: Storage, stop: Stop) -> None:
         self._storage, self._stop = storage, stop
         self._done = {shard.path: 0 for shard in shards}
         self._futures = [storage.threads.submit(self._scan, shard) for shard in shards]
@@ -146,7 +146,7 @@ def copy_segments(
     return [opened[number] for number in range(len(names))]
 
 
-def _copy(storage: Storage, name: str, path: Path, stop: threading.Event) -> _core.Segment:
+def _copy(storage: Storage, name: str, path: Path, stop: Stop) -> _core.Segment:
     content = storage.download(name, stop)
     try:
         with temporary_beside(path) as temporary:

@@ -9,7 +9,7 @@ from pyshard import _core
 from pyshard._errors import ShardError
 from pyshard._index import seek_files
 from pyshard._index.build import grouped
-from pyshard._index.cache import Claims, digest, remove
+from pyshard._index.cache import Claims, digest, remove, remove_abandoned
 from pyshard._progress import Progress, Show
 
 
@@ -40,6 +40,7 @@ class SeekTables:
         waiting = deque(filter(self._missing, grouped(range(len(self._keys)))))
         pool = _core.ThreadPool(threads)
         folder = seek_files.folder_in(self._cache)
+        remove_abandoned(folder.glob(".*.part"))
         with Progress("Seek tables", self._total, "B", show) as bar, Claims(folder) as claims:
             try:
                 while waiting:

@@ -1,12 +1,14 @@
 """Compressed shards, which are unpacked once into the cache so that they can be read at random."""
 
 import bz2
+import contextlib
 import gzip
 import io
 import itertools
 import lzma
 import os
 import re
+import threading
 import time
 import zlib
 from collections import deque
@@ -16,7 +18,15 @@ from pathlib import Path
 from typing import IO, Any, BinaryIO
 
 from pyshard._errors import CancelledError, ShardError
-from pyshard._index.cache import Claims, digest, flush_to_disk, remove, temporary_beside
+from pyshard._index.cache import (
+    Claims,
+    digest,
+    flush_to_disk,
+    hold,
+    remove,
+    remove_abandoned,
+    temporary_beside,
+)
 from pyshard._index.catalog import Version
 from pyshard._progress import Progress, Show
 
@@ -110,8 +120,8 @@ class Unpacker:
     def __init__(self, cache: Path) -> None:
         self._folder = cache / "unpacked"
         self._read: dict[str, int] = {}
-        self._written: dict[str, int] = {}
-        self._room = 0.0
+        self._allowance = 0.0  # What may be written before the folder is measured again.
+        self._lock = threading.Lock()  # Guards it.
         self._cancelled = False
 
     def unpack(self, shards: Sequence[Version], threads: int, show: Show) -> dict[str, str]:
@@ -132,7 +142,6 @@ class Unpacker:
             for old in self._stem(shard).parent.glob("[!.]*"):
                 if old.stem != self._stem(shard).name:
                     remove(old)
-        self._room = _total_limit() - sum(p.stat().st_size for p in self._folder.glob("*/[!.]*"))
         with ThreadPoolExecutor(threads) as pool:
             pending = {pool.submit(self._unpack_once, shard) for shard in shards}
             try:
@@ -151,10 +160,14 @@ class Unpacker:
             stem = self._stem(shard)
             if not self._cancelled and not self._find(shard):
                 try:
-                    with temporary_beside(stem) as temporary:
-                        with open(shard.path, "rb") as packed, open(temporary, "wb") as out:
-                            suffix = self._copy(shard, packed, out, claims)
-                            flush_to_disk(out)
+                    with (
+                        temporary_beside(stem) as temporary,
+                        open(shard.path, "rb") as packed,
+                        open(temporary, "wb") as out,
+                    ):
+                        hold(out)
+                        suffix = self._copy(shard, packed, out, claims)
+                        flush_to_disk(out)
                         os.replace(temporary, stem.with_suffix(suffix))
                 except OSError as error:
                     raise ShardError(
@@ -168,9 +181,9 @@ class Unpacker:
         def write(chunk: bytes) -> None:
             if self._cancelled:
                 raise CancelledError
+            self._take_room(shard, len(chunk))
             out.write(chunk)
-            self._read[shard.path], self._written[shard.path] = packed.tell(), out.tell()
-            self._check_room(shard)
+            self._read[shard.path] = packed.tell()
             claims.keep_alive()
 
         suffix = unpack_stream(shard.path, iter(lambda: packed.read(1 << 16), b""), write)
@@ -178,13 +191,28 @@ class Unpacker:
             out.truncate(0)
         return suffix
 
-    def _check_room(self, shard: Version) -> None:
-        if sum(self._written.copy().values()) > self._room:
-            raise ShardError(
-                f"the unpacked shards in {self._folder} would pass the limit of "
-                f"PYSHARD_UNPACK_LIMIT_GB={_total_limit() / 1e9:g}; raise it, or empty that folder",
-                shard.path,
-            )
+    def _take_room(self, shard: Version, size: int) -> None:
+        """Other processes write here too, so the folder is measured ever more often as it fills."""
+        with self._lock:
+            self._allowance -= size
+            if self._allowance >= 0:
+                return
+            if (room := _total_limit() - self._bytes_used() - size) < 0:
+                raise ShardError(
+                    f"the unpacked shards in {self._folder} would pass the limit of "
+                    f"PYSHARD_UNPACK_LIMIT_GB={_total_limit() / 1e9:g}; raise it, or empty that "
+                    "folder",
+                    shard.path,
+                )
+            self._allowance = room / 16
+
+    def _bytes_used(self) -> int:
+        remove_abandoned(self._folder.glob("*/.*.part"))
+        used = 0
+        for path in self._folder.glob("*/*"):
+            with contextlib.suppress(FileNotFoundError):
+                used += path.stat().st_size
+        return used
 
 
 def _total_limit() -> float:

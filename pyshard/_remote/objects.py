@@ -14,6 +14,7 @@ from pyshard._remote.client import Facts, Target
 from pyshard._remote.hub import Address, Hub, Location
 from pyshard._remote.options import Options
 from pyshard._remote.retry import RANGE_IGNORED, RANGE_UNSATISFIED, Patience, RequestError
+from pyshard._remote.threads import Stop
 
 T = TypeVar("T")
 
@@ -29,7 +30,7 @@ class Objects:
         self._locating: dict[str, threading.Lock] = {}
         self._without_ranges: set[str] = set()  # Origins.
 
-    def facts(self, url: str, stop: threading.Event) -> Facts:
+    def facts(self, url: str, stop: Stop) -> Facts:
         """It asks for a byte, because a signed URL is not valid for HEAD."""
 
         def attempt() -> Facts:
@@ -42,9 +43,7 @@ class Objects:
 
         return self._patience.insist(urls.name_of(url), attempt, stop)
 
-    def read(
-        self, url: str, begin: int, end: int, stop: threading.Event
-    ) -> tuple[Facts, Any] | None:
+    def read(self, url: str, begin: int, end: int, stop: Stop) -> tuple[Facts, Any] | None:
         """None if the server ignores ranges. An object that has shrunk gives too few bytes."""
 
         def attempt() -> tuple[Facts, Any] | None:
@@ -62,13 +61,11 @@ class Objects:
             return None
         return self._patience.insist(urls.name_of(url), attempt, stop)
 
-    def read_whole(
-        self, url: str, consume: Callable[[Facts, Iterator[bytes]], T], stop: threading.Event
-    ) -> T:
+    def read_whole(self, url: str, consume: Callable[[Facts, Iterator[bytes]], T], stop: Stop) -> T:
         """After a failure that may pass, `consume` is called again, from the start."""
         return self._patience.insist(urls.name_of(url), lambda: self._get(url, None, consume), stop)
 
-    def files_in(self, url: str, recursive: bool, stop: threading.Event) -> dict[str, Facts | None]:
+    def files_in(self, url: str, recursive: bool, stop: Stop) -> dict[str, Facts | None]:
         """The URLs of a folder's files, with their facts where the listing has those."""
         if urls.is_http(url):
             raise ShardError(
@@ -89,7 +86,7 @@ class Objects:
     def _hub(self) -> Hub:
         return Hub(self._options.store.get("token"), self._patience.silence_seconds)
 
-    def _files_in_hub(self, url: str, recursive: bool, stop: threading.Event) -> Iterator[str]:
+    def _files_in_hub(self, url: str, recursive: bool, stop: Stop) -> Iterator[str]:
         address = Address.of(url.rstrip("/"))
         page: str | None = self._hub.first_page(address, recursive)
         while page:

@@ -1,12 +1,15 @@
 """What `storage_options` can say."""
 
+import difflib
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
 from pyshard import _checks
+from pyshard._errors import warn
+from pyshard._remote import urls
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,20 @@ class Options:
         ):
             raise TypeError("headers must be a dict of strings")
         return cls(**own, store=store)
+
+    def warn_of_unused(self, shards: Iterable[str]) -> None:
+        """A bucket's client refuses the options that it doesn't know. Nothing else would."""
+        if not self.store:
+            return
+        remote = {name.partition(":")[0].lower() for name in shards if urls.is_url(name)}
+        if remote - {"http", "https", "hf", "pipe"}:
+            return
+        known = [*self.names(), "client_options", *["token"] * ("hf" in remote)]
+        for name in self.store:
+            if name not in known:
+                nearest = difflib.get_close_matches(str(name), known, 1)
+                hint = f"did you mean {nearest[0]!r}?" if nearest else f"they take {known}"
+                warn(f"storage_options has {name!r}, which these shards do not use; {hint}")
 
 
 def _positive(name: str, value: Any) -> float:

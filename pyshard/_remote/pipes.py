@@ -6,19 +6,17 @@ import select
 import signal
 import subprocess
 import tempfile
-import threading
 import time
 from collections.abc import Generator
 
 from pyshard._errors import CancelledError, ShardError
 from pyshard._remote import urls
+from pyshard._remote.threads import Stop
 
 _ERROR_BYTES = 500
 
 
-def output_of(
-    url: str, timeout_seconds: float, stop: threading.Event
-) -> Generator[bytes, None, None]:
+def output_of(url: str, timeout_seconds: float, stop: Stop) -> Generator[bytes, None, None]:
     """Yield it in chunks, and raise unless the command succeeds. Closing ends the command."""
     name = urls.name_of(url)
     with tempfile.TemporaryFile() as errors:

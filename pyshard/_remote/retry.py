@@ -1,12 +1,12 @@
 """What can go wrong with a request, and trying again."""
 
 import random
-import threading
 import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from pyshard._errors import CancelledError, ShardError, ShardNotFoundError
+from pyshard._errors import CancelledError, ShardError, ShardNotFoundError, TransientError
+from pyshard._remote.threads import Stop
 
 T = TypeVar("T")
 
@@ -18,10 +18,6 @@ _FIRST_PAUSE_SECONDS = 0.1
 _LONGEST_PAUSE_SECONDS = 15.0
 _TRIES_OF_A_STRANGER = 4
 _MOST_NAMED_SECONDS = 900.0  # Of all the waits that a server may ask of one request.
-
-
-class UnreachableError(ShardError):
-    """A request went on failing for as long as it was tried."""
 
 
 class RequestError(Exception):
@@ -52,7 +48,7 @@ class Patience:
         self.silence_seconds = timeout_seconds / 4  # After which one try is given up.
         self._has_answered = False
 
-    def insist(self, name: str, attempt: Callable[[], T], stop: threading.Event) -> T:
+    def insist(self, name: str, attempt: Callable[[], T], stop: Stop) -> T:
         """Raises ShardError, or CancelledError once `stop` is set."""
         left = self._timeout_seconds
         named_left = _MOST_NAMED_SECONDS
@@ -71,7 +67,7 @@ class Patience:
                 spare = left - self.silence_seconds  # The next try may take that long.
                 # A host that has never answered is more likely misspelt than down.
                 if spare <= 0 or (tries == _TRIES_OF_A_STRANGER and not self._has_answered):
-                    raise UnreachableError(f"{error.text} (tried {tries} times)", name) from None
+                    raise TransientError(f"{error.text} (tried {tries} times)", name) from None
                 pause = min(_FIRST_PAUSE_SECONDS * 2 ** min(tries, 20), _LONGEST_PAUSE_SECONDS)
                 pause = min(pause * _jitter.uniform(0.5, 1), spare)
                 # A server that names a time is not failing, unless it never stops doing so.

@@ -18,7 +18,7 @@ from pyshard._remote.ledger import Ledger
 from pyshard._remote.objects import Objects
 from pyshard._remote.options import Options
 from pyshard._remote.range_cache import Needs, RangeCache
-from pyshard._remote.threads import Threads, new_stop
+from pyshard._remote.threads import Stop, Threads
 from pyshard._remote.whole_cache import Sink, WholeCache
 
 DEFAULT_WHOLE_GB = 100.0
@@ -46,11 +46,12 @@ class Storage:
         self.cache = cache
         self._urls: dict[str, str] = {}  # By name, where they differ from that.
         self._facts: dict[str, Facts] = {}
+        self._first_versions: dict[str, int] = {}  # Of shards whose index was published.
         self._opened = time.time()
         self._own: _Connections | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_own": None}
+        return {**self.__dict__, "_own": None, "_first_versions": dict(self._first_versions)}
 
     @property
     def _connections(self) -> "_Connections":
@@ -102,9 +103,9 @@ class Storage:
 
     @staticmethod
     @contextlib.contextmanager
-    def interruptible() -> Iterator[threading.Event]:
-        """An event that stops the calls that were given it, however the block ends."""
-        stop = new_stop()
+    def interruptible() -> Iterator[Stop]:
+        """It stops the calls that were given it, however the block ends."""
+        stop = Stop()
         try:
             yield stop
         finally:
@@ -118,12 +119,12 @@ class Storage:
                 own.small_file = name, self.threads.submit(self.download, name, stop).result()
         return own.small_file[1]
 
-    def download(self, name: str, stop: threading.Event) -> bytes:
+    def download(self, name: str, stop: Stop) -> bytes:
         objects = self._connections.objects
         return objects.read_whole(self.url_of(name), lambda _, c: b"".join(_until(stop, c)), stop)
 
     def read(
-        self, shard: Remote, begin: int, end: int, stop: threading.Event, needs: Needs | None = None
+        self, shard: Remote, begin: int, end: int, stop: Stop, needs: Needs | None = None
     ) -> Any:
         """A buffer with these bytes of a shard that is not packed, or with all that are needed."""
         own, url = self._connections, self.url_of(shard.name)
@@ -149,7 +150,7 @@ class Storage:
         self,
         shard: Remote,
         ranges: list[tuple[int, int]],
-        stop: threading.Event,
+        stop: Stop,
         needs: Needs | None = None,
     ) -> Iterator[Any]:
         if stop.is_set():
@@ -160,7 +161,7 @@ class Storage:
         with self.open_whole(shard, stop)[0] as file:
             yield from (read_at(file, begin, end) for begin, end in ranges)
 
-    def open_whole(self, shard: Remote, stop: threading.Event) -> tuple[FileIO, str]:
+    def open_whole(self, shard: Remote, stop: Stop) -> tuple[FileIO, str]:
         """The plain tar in the disk cache, and what went wrong in unpacking it."""
         own, url = self._connections, self.url_of(shard.name)
 
@@ -206,14 +207,14 @@ class Storage:
             )
         return file, damage
 
-    def _key(self, shard: Remote, stop: threading.Event) -> str:
+    def _key(self, shard: Remote, stop: Stop) -> str:
         """Its name in the disk cache. A published index can't tell new bytes from old ones."""
-        own = self._connections
-        if not shard.version and shard.name not in own.versions:
+        own, versions = self._connections, self._first_versions
+        if not shard.version and shard.name not in versions:
             with own.asking.setdefault(shard.name, threading.Lock()):
-                if shard.name not in own.versions:
+                if shard.name not in versions:
                     self._check(shard, own.objects.facts(self.url_of(shard.name), stop))
-        return digest([shard.name, shard.version or own.versions[shard.name]])
+        return digest([shard.name, shard.version or versions[shard.name]])
 
     def _check(self, shard: Remote, facts: Facts) -> None:
         """A published index has no versions, so there the first one that is seen counts."""
@@ -221,7 +222,7 @@ class Storage:
         if shard.version:
             same = version == shard.version
         else:
-            versions = self._connections.versions
+            versions = self._first_versions
             same = facts.size == shard.size and version == versions.setdefault(shard.name, version)
         if not same:
             raise ShardError(
@@ -238,7 +239,6 @@ class _Connections:
         self.pid = os.getpid()
         self.objects = Objects(options)
         self.threads = Threads(options.connections)
-        self.versions: dict[str, int] = {}
         self.asking: dict[str, threading.Lock] = {}  # For a shard's version.
         self.downloaded: set[str] = set()
         self.small_file = "", b""
@@ -266,7 +266,7 @@ def read_at(file: FileIO, begin: int, end: int) -> bytes:
     return b"".join(parts)
 
 
-def _until(stop: threading.Event, chunks: Iterator[bytes]) -> Iterator[bytes]:
+def _until(stop: Stop, chunks: Iterator[bytes]) -> Iterator[bytes]:
     for chunk in chunks:
         if stop.is_set():
             raise CancelledError

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 _IDLE_SECONDS = 2.0
+_POLL_SECONDS = 0.05
 
 
 class Threads:
@@ -56,15 +57,31 @@ class Threads:
                 self._unfinished -= 1
 
 
+class Stop:
+    """Cancels the calls that were given it. It is set at exit, so that they tidy up.
+
+    Finalisers set it, on whichever thread the collector runs. So, unlike an Event, it has no lock.
+    """
+
+    def __init__(self) -> None:
+        self._is_set = False
+        _stops[id(self)] = self
+
+    def set(self) -> None:
+        self._is_set = True
+
+    def is_set(self) -> bool:
+        return self._is_set
+
+    def wait(self, seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        while not self._is_set and (left := deadline - time.monotonic()) > 0:
+            time.sleep(min(left, _POLL_SECONDS))
+        return self._is_set
+
+
 _busy: set[threading.Thread] = set()
-_stops: "weakref.WeakValueDictionary[int, threading.Event]" = weakref.WeakValueDictionary()
-
-
-def new_stop() -> threading.Event:
-    """An event that cancels calls. It is set at exit, so that they end commands and tidy up."""
-    stop = threading.Event()
-    _stops[id(stop)] = stop
-    return stop
+_stops: "weakref.WeakValueDictionary[int, Stop]" = weakref.WeakValueDictionary()
 
 
 @atexit.register

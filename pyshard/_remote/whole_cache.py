@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import threading
 from collections.abc import Callable, Iterator
 from io import FileIO
 from pathlib import Path
@@ -10,6 +9,7 @@ from pathlib import Path
 from pyshard._errors import CancelledError, ShardError
 from pyshard._index.unpack import DAMAGE
 from pyshard._remote.ledger import Ledger, Part, locked
+from pyshard._remote.threads import Stop
 
 _GROWTH_BYTES = 16 << 20
 _PAUSE_SECONDS = 0.05
@@ -58,7 +58,7 @@ class WholeCache:
         return None
 
     def open(
-        self, name: str, key: str, size: int, download: Download, stop: threading.Event
+        self, name: str, key: str, size: int, download: Download, stop: Stop
     ) -> tuple[FileIO, str]:
         """As `find`, after a download if need be. `size` is 0 where it is not known."""
         try:
@@ -82,7 +82,7 @@ class WholeCache:
             ) from error
 
     @contextlib.contextmanager
-    def _turn(self, what: str, stop: threading.Event) -> Iterator[None]:
+    def _turn(self, what: str, stop: Stop) -> Iterator[None]:
         path = self._ledger.folder / "locks" / what
         path.parent.mkdir(parents=True, exist_ok=True)
         with contextlib.ExitStack() as stack:
@@ -92,7 +92,7 @@ class WholeCache:
             yield
 
     def _fill(
-        self, name: str, key: str, size: int, download: Download, patience: threading.Event | None
+        self, name: str, key: str, size: int, download: Download, patience: Stop | None
     ) -> tuple[FileIO, str]:
         limit = self._ledger.limit
 

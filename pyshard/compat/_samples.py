@@ -1,5 +1,6 @@
 """Reads the members that a pipeline uses, and takes each sample through its stages."""
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,11 +12,11 @@ from pyshard._dataset import ShardDataset
 from pyshard._errors import ShardError, describe
 from pyshard._fields import ABSENT, Bytes, Field, Key
 from pyshard._memory import Memory
+from pyshard._modes import plain_modes
 from pyshard._order import Order, Place
 from pyshard._picks import Picks
-from pyshard._prefetch import Prefetcher
-from pyshard._read_ahead import ReadAhead
 from pyshard._remote.urls import is_url
+from pyshard._stream import stream_here
 from pyshard.compat._decoders import Decode
 from pyshard.compat._handlers import Handler, consult
 from pyshard.compat._stages import Names, Stage, not_none
@@ -69,25 +70,21 @@ class Samples:
         """The order's batches are dealt to the workers in turn."""
         share = order.share(Place(epoch, 0))
         steps = range(worker, share.steps, workers)
-        prefetcher = Prefetcher(
+        stream = stream_here(
             self._contents,
-            ReadAhead(self._contents, order, share, steps),
-            Memory(),
+            order,
+            share,
+            steps,
             self._finish,
+            memory=Memory(),
             threads=default_threads(),
             depth=1,  # The images are at their full size.
-            in_background=False,
         )
-        try:
-            for _ in steps:
-                made = prefetcher.take()
-                if made.error is not None:
-                    raise made.error
+        with contextlib.closing(stream):
+            for made in stream:
                 made.value.reverse()
                 while made.value:
                     yield self._staged(*made.value.pop())
-        finally:
-            prefetcher.close()
 
     def _finish(self, batch: Batch) -> list[Read]:
         failures, indices = batch.failures(), batch.picks.indices
@@ -104,6 +101,7 @@ class Samples:
         picks = Picks(np.array([index], np.int64), np.zeros(1, np.uint64), np.zeros(1, np.bool_))
         return self._finish(Batch(self._contents, picks, Memory()))[0][1]
 
+    @plain_modes()
     def _staged(self, index: int, read: dict[str, Any] | ShardError) -> Any:
         """What the stages make of this sample, or else of the next one that works."""
         size = self._contents.view.size

@@ -1,5 +1,6 @@
 """Automatic augmentation, and erasing."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -9,7 +10,7 @@ import torch
 
 from pyshard import _checks, _core
 from pyshard.transforms._colour import PixelStep
-from pyshard.transforms._functional import draw_seed, size_of
+from pyshard.transforms._functional import draw_seed, happens, size_of
 from pyshard.transforms._step import (
     Interpolation,
     InterpolationMode,
@@ -41,12 +42,19 @@ class _AutoAugment(PixelStep):
     def _add_bins(self, program: "Program", count: int, chosen: slice, as_v2: bool) -> bool:
         """The bins are computed as torchvision computes them, whose rounding shows in pixels."""
         bins = self.num_magnitude_bins
-        columns = [torch.linspace(0, most, bins).tolist() for most in self._MOST]
+        spaced = functools.partial(torch.linspace, steps=bins, dtype=torch.float32, device="cpu")
+        columns = [spaced(0, most).tolist() for most in self._MOST]
         columns[2] = np.linspace(0, self._MOST[2], bins).tolist()
-        bits = 8 - (torch.arange(bins) / ((bins - 1) / self._BITS_LOST)).round().int()
-        thresholds = (
-            torch.linspace(1, 0, bins).double() * 255 if as_v2 else torch.linspace(255, 0, bins)
+        bits = (
+            8
+            - (
+                torch.arange(bins, dtype=torch.float32, device="cpu")
+                / ((bins - 1) / self._BITS_LOST)
+            )
+            .round()
+            .int()
         )
+        thresholds = spaced(1, 0).double() * 255 if as_v2 else spaced(255, 0)
         rows = zip(*columns, bits.tolist(), thresholds.tolist(), strict=True)
         magnitudes = [_core.Magnitudes(*row) for row in rows][chosen]
         bilinear = self.interpolation is InterpolationMode.BILINEAR
@@ -123,15 +131,15 @@ class RandomErasing(Step):
 
     def __call__(self, image: torch.Tensor) -> torch.Tensor:
         self._check(torch.is_tensor(image) and image.shape[-3])
-        if torch.rand(()) >= self.p:
+        if not happens(self.p):
             return image
         size = _core.Size(*size_of(image))
         top, left, height, width = _core.draw_erased(size, self.scale, self.ratio, draw_seed())
         image = image if self.inplace else image.clone()
         image[..., top : top + height, left : left + width] = (
-            torch.randn(image.shape[-3], height, width)
+            torch.randn(image.shape[-3], height, width, dtype=torch.float32)
             if self.value is None
-            else torch.tensor(self.value).view(-1, 1, 1)
+            else torch.tensor(self.value, dtype=torch.float32).view(-1, 1, 1)
         )
         return image
 

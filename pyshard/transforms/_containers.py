@@ -3,9 +3,8 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
-import torch
-
 from pyshard import _core
+from pyshard.transforms._functional import happens
 from pyshard.transforms._step import Compose, Step, probability
 
 if TYPE_CHECKING:
@@ -22,7 +21,7 @@ class RandomApply(Step):
         self.p = probability(p)
 
     def __call__(self, image: Any) -> Any:
-        return Compose(self.transforms)(image) if torch.rand(()) < self.p else image
+        return Compose(self.transforms)(image) if happens(self.p) else image
 
     def _compile(self, program: "Program") -> bool:
         inner = program.branch(self.transforms)

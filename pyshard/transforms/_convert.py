@@ -55,7 +55,7 @@ class ToTensor(Step):
             tensor = torch.from_numpy(np.atleast_3d(image).transpose(2, 0, 1).copy())
         else:
             tensor = PILToTensor()(image)
-        return tensor / 255 if tensor.dtype == torch.uint8 else tensor
+        return tensor.float() / 255 if tensor.dtype == torch.uint8 else tensor
 
     def _compile(self, program: "Program") -> bool:
         return PILToTensor()._compile(program) and ToDtype(torch.float32, scale=True)._compile(

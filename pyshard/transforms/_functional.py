@@ -75,4 +75,8 @@ def pad(image: Picture, padding: Sequence[int], fill: Sequence[int], mode: Any) 
 
 
 def draw_seed() -> int:
-    return int(torch.randint(2**63 - 1, ()))
+    return int(torch.randint(2**63 - 1, (), device="cpu"))
+
+
+def happens(probability: float) -> bool:
+    return bool(torch.rand((), dtype=torch.float32, device="cpu") < probability)

@@ -136,7 +136,7 @@ class RandomCrop(_Padding):
                 f"RandomCrop needs {self.size} pixels and the image has {F.size_of(image)}; "
                 "resize it first, or set pad_if_needed=True"
             )
-        top, left = (int(torch.randint(most + 1, ())) for most in room)
+        top, left = (int(torch.randint(most + 1, (), device="cpu")) for most in room)
         return F.crop(image, top, left, *self.size)
 
     def _compile(self, program: "Program") -> bool:
@@ -180,7 +180,7 @@ class RandomHorizontalFlip(Step):
         self.p = probability(p)
 
     def __call__(self, image: Picture) -> Picture:
-        return F.flip(image) if torch.rand(()) < self.p else image
+        return F.flip(image) if F.happens(self.p) else image
 
     def _compile(self, program: "Program") -> bool:
         return program.add(_core.random_horizontal_flip(self.p), on_tensors=True)
@@ -193,7 +193,7 @@ class RandomVerticalFlip(Step):
         self.p = probability(p)
 
     def __call__(self, image: Picture) -> Picture:
-        return F.turn_over(image) if torch.rand(()) < self.p else image
+        return F.turn_over(image) if F.happens(self.p) else image
 
     def _compile(self, program: "Program") -> bool:
         return program.add(_core.random_vertical_flip(self.p), on_tensors=True)

@@ -41,7 +41,7 @@ def test_ways_to_index(dataset):
         ("nope", KeyError),
         (1.0, TypeError),
         ([True, False], TypeError),
-        (b"\x01", TypeError),
+        (b"\x01", KeyError),
         ([], ValueError),
     ],
 )
