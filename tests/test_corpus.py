@@ -18,7 +18,7 @@ import pyshard
 from pixels import assert_close
 from pyshard import ShardDataset, ShardError
 from pyshard import transforms as T
-from shards import chw
+from shards import chw, tar_bytes
 
 
 def listed(kind):
@@ -68,16 +68,26 @@ ENDINGS = {"images/pillow/truncated_jpeg.jpg": b"\xd9"}  # All that these files 
 
 @pytest.mark.filterwarnings("ignore:.*(end-of-archive|left out|were joined)")
 @pytest.mark.parametrize("name", listed("tars"))
-def test_tars(real_files, name):
+def test_tars(real_files, tmp_path, name):
     path = real_files / "corpus" / name
     expected, damaged = members_by_tarfile(path)
     found = members_by_pyshard(path)
     if name in MISREAD_BY_TARFILE:
         assert list(found) == MISREAD_BY_TARFILE[name]
     elif damaged or None in expected.values():
-        with pytest.raises(ShardError):
+        with pytest.raises(ShardError, match="is cut short" if damaged else "is sparse"):
             ShardDataset(path)
-        assert found.items() <= expected.items()
+        sparse = {key for (key, _), data in expected.items() if data is None}
+        whole = {member: data for member, data in expected.items() if member[0] not in sparse}
+        # Nothing shows that the only sample before a cut has all its members.
+        alone = damaged and len({key for key, _ in expected}) == 1
+        assert found == ({} if alone else whole)
+
+        # That may be nothing, so a whole sample goes in front. It fills one record.
+        first = b"x" * (tarfile.RECORDSIZE - tarfile.BLOCKSIZE)
+        record = tar_bytes({"first.txt": first})[: tarfile.RECORDSIZE]
+        (longer := tmp_path / "longer.tar").write_bytes(record + path.read_bytes())
+        assert members_by_pyshard(longer) == {("first", "txt"): first, **whole}
     else:
         assert list(ShardDataset(path).keys()) == list(dict.fromkeys(key for key, _ in expected))
         assert found == expected

@@ -8,6 +8,7 @@ import shlex
 import pytest
 
 import pyshard
+import pyshard.compat
 from pyshard._cli import main
 from remote.server import Server
 from shards import ROOT, encode, picture, run, write_tar
@@ -67,9 +68,18 @@ def test_links(page):
 
 
 def test_every_public_name_is_documented():
-    text = "".join(page.read_text() for page in PAGES)
-    names = [*pyshard.__all__, *pyshard.transforms.__all__]
-    assert [name for name in names if not re.search(rf"\b{name}\b", text)] == []
+    def entries(page, pattern):
+        return re.findall(pattern, (ROOT / "docs" / page).read_text(), re.MULTILINE)
+
+    # The guide tells of the version, and the transforms have a page of their own.
+    names = set(pyshard.__all__) - {"__version__", "transforms"}
+    assert names - set(entries("api.md", r"^## (\w+)$")) == set()
+    assert entries("guide.md", r"`pyshard\.__version__`")
+
+    steps = re.findall(r"`(\w+)`", "".join(entries("transforms.md", r"^\| (.*?) \|")))
+    arguments = entries("transforms.md", r"^\| `Resize`.*`(InterpolationMode)`")
+    assert set(pyshard.transforms.__all__) - {*steps, *arguments} == set()
+    assert set(pyshard.compat.__all__) - set(entries("migration.md", r"`(\w+)`")) == set()
 
 
 def test_the_api_reference_is_current():

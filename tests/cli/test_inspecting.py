@@ -162,17 +162,20 @@ def test_a_file_that_cannot_be_written_is_named(varied, tmp_path, refusal):
 
 
 @pytest.mark.parametrize(
-    "arguments",
+    ("arguments", "words"),
     [
-        ("index", "--out", "s3://bucket/index"),
-        ("index", "--counts", "s3://bucket/counts.json"),
-        ("show", "--out", "s3://bucket/sheet.png"),
-        ("info", "--sam", "1"),
+        (("index", "--out", "s3://bucket/index"), "--out: must be a local path"),
+        (("index", "--counts", "s3://bucket/counts.json"), "--counts: must be a local path"),
+        (("show", "--out", "s3://bucket/sheet.png"), "--out: must be a local path"),
+        (("info", "--sam", "1"), "unrecognized arguments: --sam"),
     ],
 )
-def test_urls_to_write_to_and_shortened_options_are_misuse(varied, refusal, arguments):
+def test_urls_to_write_to_and_shortened_options_are_misuse(
+    varied, refusal, capsys, arguments, words
+):
     with pytest.raises(SystemExit, match="2"):
         refusal(*arguments, varied)
+    assert words in capsys.readouterr().err
 
 
 def test_show_finds_packed_captions(tmp_path, report):

@@ -69,6 +69,7 @@ def test_shards_keep_to_the_size_and_depend_only_on_files_and_seed(tree, tmp_pat
         return [path.read_bytes() for path in sorted((tmp_path / out).glob("*.tar"))]
 
     first = tars("a")
+    assert len(first) > 1
     assert all(17_000 < len(tar) <= 20_000 for tar in first[:-1])
     os.utime(tree / "cat" / "0.JPEG", (0, 0))
     assert tars("b") == first != tars("c", "--seed", 1)
@@ -129,6 +130,7 @@ def test_it_replaces_a_pack_that_was_moved_and_indexed_again(tree, tmp_path, rep
     report("pack", tree, "--out", "first")
     os.rename("first", "out")
     report("index", "out", "--seek", "--out", "out/index")
+    assert list((tmp_path / "out" / "index").glob("*.seek"))
     write(tmp_path / "out", {"index/mine.idx": "keep"})
     assert "mine.idx is not output" in refusal("pack", tree, "--out", "out", "--force")
     os.remove("out/index/mine.idx")

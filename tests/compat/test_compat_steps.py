@@ -149,11 +149,13 @@ def test_unused_members_are_not_decoded(flawed):
 
 
 def test_a_damaged_shard(flawed):
-    flawed.write_bytes(flawed.read_bytes()[:4200])
-    with pytest.raises(pyshard.ShardError):
+    data = flawed.read_bytes()
+    flawed.write_bytes(data[: data.index(b"1.txt") + 100])
+    with pytest.raises(pyshard.ShardError, match="is cut short"):
         wds.WebDataset(flawed)
-    with pytest.warns(UserWarning, match="flawed.tar"):
-        assert 0 < len(wds.WebDataset(flawed, handler=wds.ignore_and_continue)) < 5
+    with pytest.warns(UserWarning, match=r"flawed\.tar.*is cut short"):
+        salvaged = wds.WebDataset(flawed, handler=wds.ignore_and_continue)
+    assert [sample["__key__"] for sample in salvaged] == ["0"]
 
 
 @pytest.mark.parametrize(

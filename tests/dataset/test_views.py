@@ -99,9 +99,11 @@ def test_split_by_sample(dataset):
 def test_split_by_shard_keeps_shards_whole(dataset):
     parts = dataset.split([0.6, 0.2, 0.2], by="shard", seed=None)
     assert [labels(part) for part in parts] == [[*range(13)], [*range(13, 20)], [*range(20, 25)]]
-    for part in dataset.split([0.5, 0.5], by="shard", seed=5):
-        counts = part.shard_counts().values()
-        assert all(count in (0, size) for count, size in zip(counts, SIZES, strict=True))
+    halves = [
+        part.shard_counts().values() for part in dataset.split([0.5, 0.5], by="shard", seed=5)
+    ]
+    assert [sorted(pair) for pair in zip(*halves, strict=True)] == [[0, size] for size in SIZES]
+    assert all(map(sum, halves))
 
 
 def test_wrong_splits(dataset):

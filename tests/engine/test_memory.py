@@ -38,6 +38,7 @@ def test_dead_buffers_are_reused(augmented):
     marks = []
     for batch in loader:
         marks.append(batch["image"].data_ptr())
+    assert len(marks) == 50
     assert len(set(marks)) <= 4
     assert len(loader._memory._pools) == 1
 
@@ -139,6 +140,7 @@ def test_bad_samples_and_early_breaks_leave_no_batch_to_the_collector(dataset_of
         assert sum(1 for _ in loader) == 3
         for _ in range(50):
             next(iter(loader))
+        assert recorder.made
         assert recorder.alive() == []
     finally:
         gc.enable()

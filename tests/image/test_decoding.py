@@ -163,7 +163,7 @@ def test_a_cut_image_is_an_error_wherever_the_crop_lies(
     cuts += [at for at in range(len(data)) if data[at : at + 2] == b"\xff\xda"]
     members = {f"{cut}.jpg": data[:cut] for cut in cuts}
     dataset = dataset_of(members, (Image(transform=T.RandomCrop(4)),))
-    for key in dataset.keys():  # noqa: SIM118
+    for key in map(str, cuts):
         with pytest.raises(ShardError, match=f"sample '{key}': member 'jpg'"):
             dataset[key]
 

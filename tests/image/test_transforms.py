@@ -208,9 +208,10 @@ def test_a_subclass_is_not_taken_for_the_step():
 def test_a_later_change_of_the_steps_reaches_no_copy(dataset_of):
     steps = [T.Resize((8, 8))]
     dataset = dataset_of({"a.jpg": encode(picture(20, 20))}, (Image(transform=steps),))
+    before = dataset[0]
     steps[0].size = [4, 4]
     steps.append(T.ToTensor())
-    assert same(pickle.loads(pickle.dumps(dataset))[0], dataset[0])
+    assert same([dataset[0], pickle.loads(pickle.dumps(dataset))[0]], [before, before])
 
 
 def test_repr_shows_which_steps_run_where(dataset_of):

@@ -63,7 +63,7 @@ def test_shards_indexed_one_by_one_are_merged(tmp_path, scanned):
 def test_the_index_is_small(tmp_path, cache):
     members = {f"{n:09}.{f}": bytes(size) for n in range(500) for f, size in SIZES.items()}
     ShardDataset(write_tar(tmp_path / "a.tar", members))
-    assert sum(path.stat().st_size for path in cache.rglob("*.idx")) <= 48 * 500
+    assert 0 < sum(path.stat().st_size for path in cache.rglob("*.idx")) <= 48 * 500
 
 
 SIZES = {"jpg": 20000, "json": 700, "txt": 200}

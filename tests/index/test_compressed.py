@@ -65,7 +65,7 @@ def test_a_corrupt_shard_gives_no_samples(tmp_path):
     (path := tmp_path / "a.tgz").write_bytes(data)
     with pytest.raises(ShardError, match=r"a\.tgz: the compressed data is corrupt"):
         ShardDataset(path)
-    with pytest.warns(UserWarning, match="corrupt"):
+    with pytest.warns(UserWarning, match="data is corrupt"):
         assert blobs(path, on_bad_shard="salvage") == []
 
 

@@ -108,8 +108,16 @@ def test_a_wrong_count_warns(folder):
         assert labels("data/counts.json") == [0]
 
 
-@pytest.mark.parametrize("text", ["[]", "{}", '{"0000.tar": null}', '{"a.tar": 1, "a.tar": 1}'])
-def test_a_json_file_that_is_no_counts_file(folder, text):
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("[]", "expected shard paths"),
+        ("{}", "expected shard paths"),
+        ('{"0000.tar": null}', "not a whole number"),
+        ('{"a.tar": 1, "a.tar": 1}', "the same key twice"),
+    ],
+)
+def test_a_json_file_that_is_no_counts_file(folder, text, cause):
     (folder / "counts.json").write_text(text)
-    with pytest.raises(ShardError, match=r"counts\.json"):
+    with pytest.raises(ShardError, match=rf"counts\.json: .*{cause}"):
         ShardDataset("data/counts.json")

@@ -80,7 +80,7 @@ def test_tables_are_small_and_change_no_pixel(data, expected, capsys):
     jpegs = [v for k, v in members(0, 16).items() if not k.endswith("cls")]
     assert result["jpeg_bytes"] == sum(map(len, jpegs))
     assert 0.01 < result["seek_bytes"] / result["jpeg_bytes"] <= 0.03
-    assert sum(path.stat().st_size for path in seek_files()) <= 0.03 * result["jpeg_bytes"]
+    assert 0 < sum(path.stat().st_size for path in seek_files()) <= 0.03 * result["jpeg_bytes"]
     assert "Seek tables: 100%" in output.err
     assert same(epoch(dataset_of(data)), expected)
 
@@ -112,7 +112,7 @@ def test_a_damaged_file_only_warns(data, expected, damage, cause):
     main(["index", "data", "--seek", "--out", "data/index"])
     (path,) = seek_files(data)
     path.write_bytes(damage(path.read_bytes()))
-    with pytest.warns(UserWarning, match=f"{cause}.*--seek"):
+    with pytest.warns(UserWarning, match=f" {cause}.*--seek"):
         assert same(epoch(dataset_of(data / "index" / "pyshard-index.json")), expected)
 
 
@@ -140,6 +140,7 @@ def test_a_copy_may_leave_the_tables_out(data, expected):
 
 def test_publishing_without_tables_removes_the_earlier_ones(data):
     main(["index", "data", "--seek", "--out", "data/index"])
+    assert seek_files(data)
     main(["index", "data", "--out", "data/index"])
     assert seek_files(data) == []
 

@@ -152,7 +152,7 @@ def flipped(data, offset):
         (lambda data: data[:7600], "after a member.*offset 6144", 2),
         (lambda data: data[:7700], "inside a header.*offset 7680", 2),
         (lambda data: data[:6200], "inside a header.*offset 6144", 2),
-        (lambda data: flipped(data, 4608 + 150), "checksum.*offset 4608", 1),
+        (lambda data: flipped(data, 4608 + 150), " checksum.*offset 4608", 1),
         (lambda data: data[:4608] + bytes(512) + data[5120:], "all zeros.*offset 5120", 1),
         (lambda data: data[:7680] + bytes(17 << 20), "unfinished download.*offset 7680", 2),
         (lambda data: data[:5500].ljust(30720, b"\0"), "unfinished download.*offset 6144", 1),
@@ -247,5 +247,5 @@ def test_a_sparse_member_is_refused_by_name(tmp_path):
     (path := tmp_path / "a.tar").write_bytes(sparse + tar_bytes({"plain.bin": b"p"}))
     with pytest.raises(ShardError, match=r"'holes\.bin'.*sparse"):
         ShardDataset(path)
-    with pytest.warns(UserWarning, match="sparse"):
+    with pytest.warns(UserWarning, match="is sparse"):
         assert contents(path, on_bad_shard="salvage") == [{"__key__": "plain", "bin": b"p"}]

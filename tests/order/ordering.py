@@ -34,7 +34,9 @@ def make(way, dataset, batch_size, *, workers=0, outer=DataLoader, outer_options
 def epochs(dataset, batch_size, count, **order):
     """The batches of a Loader's first epochs, which everything else is held to."""
     loader, _ = make("loader", dataset, batch_size, **order)
-    return [list(loader) for _ in range(count)]
+    found = [list(loader) for _ in range(count)]
+    assert all(found)
+    return found
 
 
 def labels(batches):

@@ -47,10 +47,12 @@ def dealt(sizes, weights, size, *, epoch=0, rank=0, ranks=1, blocks=None):
         sources=list(zip(sizes, weights, strict=True)),
     )
     indices, _, _, valid = share.picks(0, min(share.samples, 50_000))
+    assert valid.any()
     return np.searchsorted(np.cumsum(sizes), indices[valid], "right"), indices[valid]
 
 
 def worst_error(owners, weights):
+    assert len(owners)
     counts = np.bincount(owners, minlength=len(weights)).tolist()
     shares = (Fraction(len(owners) * weight, sum(weights)) for weight in weights)
     return max(abs(count - share) for count, share in zip(counts, shares, strict=True))

@@ -57,6 +57,7 @@ def checked(batches):
     for batch in batches:
         numbers += batch["label"].tolist()
         assert batch["data"] == list(map(payload, batch["label"].tolist()))
+    assert numbers
     return numbers
 
 

@@ -134,7 +134,7 @@ def test_commands_run_once(data, tmp_path):
     assert (tmp_path / "log").read_text() == "ran\n" * 6
     assert all(f" {n}.tar #" in name for n, name in enumerate(dataset.shard_counts()))
     files = Path(os.environ["PYSHARD_CACHE_DIR"]).rglob("*.idx")
-    assert not any(b"hidden" in path.read_bytes() for path in files)
+    assert {b"hidden" in path.read_bytes() for path in files} == {False}
 
 
 @pytest.mark.parametrize("size", [0, 30_000, 10**7])

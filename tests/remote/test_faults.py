@@ -27,6 +27,7 @@ def test_passing_faults_lose_nothing(server, manifest, tmp_path):
     assert server.faults == []
     server.faults = [None] * 6 + PASSING
     assert_whole(opened(f"{server.url}/{PATTERN}"))
+    assert server.faults == []
 
 
 def test_one_stall_is_tried_again(server, manifest):
@@ -61,7 +62,7 @@ def test_a_lasting_fault_names_the_url_without_its_secrets(server, when, fault, 
 def test_a_failed_download_is_never_replaced(server, manifest):
     dataset = pyshard.ShardDataset(manifest, ("bin",), on_error="replace")
     server.always = 403
-    with pytest.raises(ShardError, match="403"):
+    with pytest.raises(ShardError, match="403 Forbidden"):
         dataset[3]
 
 
@@ -125,7 +126,7 @@ def test_reads_in_the_queue_do_not_each_wait_out_the_timeout(server, manifest):
     server.forget()
     server.always = "stall"
     on_demand(part, np.arange(0, COUNT, 10)).wait()  # As a Loader with workers does.
-    assert len(server.requests) <= 4
+    assert 0 < len(server.requests) <= 4
 
 
 class _Clock(threading.Event):

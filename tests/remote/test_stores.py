@@ -1,6 +1,7 @@
 """S3 on moto's server; the Hub, Google Cloud and Azure on a stand-in."""
 
 import logging
+import re
 import shutil
 
 import pytest
@@ -85,7 +86,7 @@ def test_an_odd_key_a_signed_url_and_a_new_version(s3, tmp_path):
 
 @pytest.mark.parametrize("shards", ["data/none.tar", "data/none/*.tar", "data/none/", "no/a.tar"])
 def test_what_is_not_in_the_bucket(s3, shards):
-    with pytest.raises(FileNotFoundError, match=f"s3://{shards.rstrip('/*.tar')}"):
+    with pytest.raises(FileNotFoundError, match=re.escape(f"s3://{shards.rstrip('/')}")):
         opened(f"s3://{shards}", **s3[0])
 
 
