@@ -93,7 +93,7 @@ class Batch:
                 pool.submit(reading.job)
 
     def wait(self) -> None:
-        """For the native work. `samples` and `collated` do so too."""
+        """For the native work to end. `samples` and `collated` wait too, and raise its errors."""
         for reading in self._readings:
             reading.wait()
 

@@ -29,7 +29,10 @@ def settings_digest(value: Any) -> str:
 def code_digest(value: Any) -> str:
     """Of the user's functions in a value, with the constants and the helpers that they use."""
     seen: set[int] = set()
-    return digest(part for leaf in _leaves(value) for part in _code_of(leaf, seen))
+    leaves = list(_leaves(value))
+    return digest(
+        [*_constants(leaves), *(part for leaf in leaves for part in _code_of(leaf, seen))]
+    )
 
 
 def _leaves(value: Any, depth: int = 0) -> Iterator[Any]:

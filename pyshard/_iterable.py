@@ -123,7 +123,7 @@ class IterableShardDataset(WarnsOfTransform, IterableDataset[Any]):
         worker = get_worker_info()
         if worker is None:
             self._cursor = None
-            return _Samples(self, self._start_here, 1)
+            return _Samples(self, functools.partial(self._start_here, []), 1)
         if worker.num_workers > MOST_WORKERS:
             raise ValueError(f"num_workers must be at most {MOST_WORKERS}")
         # Claimed now, not at the first sample, which a worker may never be asked for.
@@ -157,8 +157,13 @@ class IterableShardDataset(WarnsOfTransform, IterableDataset[Any]):
             self._board.anchor(ticket, epoch)
         return saved if saved is not None and saved.epoch == epoch else Place(epoch, 0)
 
-    def _start_here(self) -> _Start:
-        return _Start(_Cursor(self._begin(self._board.claim()), 0))
+    def _start_here(self, ticket: list[int]) -> _Start:
+        """After an interrupt it is called again, and must not claim a second ticket."""
+        if not ticket or ticket[0] == self._board.next_ticket():
+            ticket[:] = [self._board.next_ticket()]
+            self._cursor = _Cursor(self._start_of(ticket[0], False), 0)  # For state_dict().
+            ticket[0] = self._board.claim()
+        return _Start(_Cursor(self._begin(ticket[0]), 0))
 
     def _resume_worker(self, ticket: int, own: _Cursor, worker: int, workers: int) -> _Start:
         """StatefulDataLoader has started all workers by now, so all have voted.

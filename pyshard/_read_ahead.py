@@ -1,6 +1,5 @@
 """Reads far ahead of decoding, from the known order, so that slow storage doesn't hold it up."""
 
-import itertools
 import weakref
 from collections import deque
 from collections.abc import Iterator

@@ -97,11 +97,12 @@ class Reading:
         self.job.cancel()
 
     def wait(self) -> None:
-        while not self.job.wait(100):  # Python handles signals in between.
+        while not self.job.has_ended(100):  # Python handles signals in between.
             pass
 
     def finish(self, threads: int) -> None:
         self.wait()
+        self.job.wait(0)  # Raises what the job failed with.
         if (sample := self.job.sample_with_bad_seek_table()) >= 0:
             self.part.index.warn_of_seek_table(sample)
         names = list(self.part.schema.fields)

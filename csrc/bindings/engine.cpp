@@ -101,6 +101,12 @@ py::object take_outcome(Cell& cell, const Column& column) {
   return cell.views.empty() ? py::none() : take_values(cell.views, *column.pipeline);
 }
 
+bool has_ended(const JobHandle& handle, int timeout_ms) {
+  Job& job = *handle.job();
+  const std::chrono::milliseconds timeout(timeout_ms);
+  return job.wait(0ms) || without_gil([&] { return job.wait(timeout); });
+}
+
 void bind_jobs(py::module_& module) {
   py::class_<JobHandle>(module, "Job")
       .def("work",
@@ -109,11 +115,10 @@ void bind_jobs(py::module_& module) {
              without_gil([&] { job.work(); });
            })
       .def("cancel", [](const JobHandle& self) { self.job()->cancel(); })
+      .def("has_ended", has_ended)
       .def("wait", [](const JobHandle& self, int timeout_ms) {
-        Job& job = *self.job();
-        const std::chrono::milliseconds timeout(timeout_ms);
-        if (!job.wait(0ms) && !without_gil([&] { return job.wait(timeout); })) return false;
-        job.check();
+        if (!has_ended(self, timeout_ms)) return false;
+        self.job()->check();
         return true;
       });
 

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <stdexcept>
+#include <string>
+#include <system_error>
 #include <utility>
 
 namespace pyshard::engine {
@@ -11,6 +13,12 @@ ThreadPool::ThreadPool(int threads) {
   working_on_.reserve(threads);
   try {
     for (int i = 0; i < threads; ++i) threads_.emplace_back([this] { serve(); });
+  } catch (const std::system_error& error) {
+    stop();
+    throw std::runtime_error("cannot start " + std::to_string(threads) + " threads (" +
+                             error.what() +
+                             "); allow the process more memory or threads, or lower num_threads, "
+                             "or connections in storage_options");
   } catch (...) {
     stop();
     throw;

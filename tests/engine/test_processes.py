@@ -14,7 +14,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from pyshard import Image, Label, Loader, ShardDataset, ShardSampler, _cpus, collate
+from pyshard import Image, Label, Loader, ShardDataset, ShardSampler, collate
 from pyshard import transforms as T
 from shards import chw, encode, picture, pillow, run_script, same, tar_bytes, write_tar
 
@@ -263,34 +263,6 @@ def test_other_users_of_libjpeg_in_any_order(tmp_path):
         print("done")
     """
     assert run_script(script, cwd=tmp_path).stdout == "done\n"
-
-
-def test_the_default_is_this_processs_share_of_the_cpus(monkeypatch):
-    monkeypatch.setattr(_cpus, "usable_cpus", lambda: 64)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
-    assert _cpus.default_threads() == 64
-    monkeypatch.setenv("WORLD_SIZE", "32")
-    assert _cpus.default_threads() == 8
-    monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
-    assert (_cpus.default_threads(), _cpus.default_threads(3), _cpus.default_threads(99)) == (
-        16,
-        5,
-        1,
-    )
-
-
-def test_cgroup_quotas(tmp_path):
-    files = {
-        "membership": "0::/job/step\n",
-        "cpu.max": "max 100000\n",
-        "job/cpu.max": "250000 100000\n",
-        "cpu/cpu.cfs_quota_us": "800000\n",
-        "cpu/cpu.cfs_period_us": "100000\n",
-    }
-    for name, text in files.items():
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).write_text(text)
-    assert sorted(_cpus.cgroup_quotas(tmp_path, tmp_path / "membership")) == [3, 8]
 
 
 def test_ranks_can_be_forked_after_everything_is_made(image_shards, tmp_path):

@@ -1,4 +1,6 @@
+import gc
 import os
+import random
 
 import pytest
 from remoting import write_data
@@ -14,6 +16,25 @@ def _only_loopback(monkeypatch, tmp_path):
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     monkeypatch.setenv("HF_HOME", str(tmp_path / "hub"))
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+
+
+@pytest.fixture(autouse=True)
+def _restless_collector():
+    """With $PYSHARD_TEST_COLLECTOR as a seed, it runs at random points, on any thread."""
+    if not (seed := os.environ.get("PYSHARD_TEST_COLLECTOR")):
+        yield
+        return
+    draws, thresholds = random.Random(seed), gc.get_threshold()
+
+    def choose_next(*_):
+        gc.set_threshold(draws.randint(1, 60), 2, 2)
+
+    gc.freeze()  # A collection is quick without the modules' objects.
+    gc.callbacks.append(choose_next)
+    choose_next()
+    yield
+    gc.callbacks.remove(choose_next)
+    gc.set_threshold(*thresholds)
 
 
 @pytest.fixture

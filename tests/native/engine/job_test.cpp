@@ -134,5 +134,22 @@ TEST_CASE("destroying a pool cancels its queue, and waits for the running task")
   CHECK_THROWS_AS(queued->check(), Cancelled);
 }
 
+TEST_CASE("destroying a pool cancels a job whose last task has been started") {
+  std::atomic<bool> started = false;
+  std::atomic<bool> passed = false;
+  std::shared_ptr<Calls> job;
+  job = std::make_shared<Calls>(1, [&](size_t) {
+    started = true;
+    spin_until([&] { return job->cancelled.load(); });
+  });
+  {
+    ThreadPool pool(2);
+    pool.submit(job);
+    submit(pool, 1, [&](size_t) { passed = true; });
+    spin_until([&] { return started && passed; });
+  }
+  CHECK(job->cancelled);
+}
+
 }  // namespace
 }  // namespace pyshard::engine
