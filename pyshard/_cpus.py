@@ -27,9 +27,9 @@ def rank_cpus() -> int:
     per_task = _environment("SLURM_CPUS_PER_TASK")
     if not ranks and per_task and _environment("SLURM_NTASKS") > 1:
         return min(cpus, per_task)
-    ranks = ranks or _most_ranks_on_node()
+    is_exact, ranks = bool(ranks), ranks or _most_ranks_on_node()
     quotas = cgroup_quotas(_CGROUPS, _MEMBERSHIP)
-    return min([cpus // _ranks_on_my_cpus(ranks), *(quota // ranks for quota in quotas)])
+    return min([cpus // _ranks_on_my_cpus(ranks, is_exact), *(quota // ranks for quota in quotas)])
 
 
 def _most_ranks_on_node() -> int:
@@ -43,7 +43,7 @@ def _most_ranks_on_node() -> int:
     return ranks
 
 
-def _ranks_on_my_cpus(ranks: int) -> int:
+def _ranks_on_my_cpus(ranks: int, is_exact: bool) -> int:
     """A narrow affinity may be this rank's alone, as from mpirun, or the job's, as from taskset."""
     machine = os.cpu_count() or 1
     if ranks == 1 or not hasattr(os, "sched_getaffinity"):
@@ -52,18 +52,20 @@ def _ranks_on_my_cpus(ranks: int) -> int:
         return ranks
     if others := _affinities_of_other_ranks():
         return max(ranks - sum(map(mine.isdisjoint, others)), 1)
+    if not is_exact:  # Launchers that bind ranks also tell how many a node has.
+        return ranks
     # They have not started yet, or are hidden. Launchers spread ranks over what the job may use.
     allowed = min((len(cpus) for cpus in _cpusets() if cpus >= mine), default=machine)
     return math.ceil(ranks * len(mine) / allowed)
 
 
 def _affinities_of_other_ranks() -> list[set[int]]:
-    own = _environment_of("self")
+    own = os.environb
     if (variable := next(filter(own.__contains__, _LOCAL_RANKS), None)) is None:
         return []
     by_rank: dict[bytes, set[int]] = {}
     for pid in sorted(int(path.name) for path in _PROCESSES.glob("[0-9]*")):
-        theirs = _environment_of(str(pid))
+        theirs = _environment_of(pid)
         rank = theirs.get(variable, own[variable])
         if rank != own[variable] and all(theirs.get(name) == own.get(name) for name in _JOB_NAMES):
             with contextlib.suppress(OSError):
@@ -73,9 +75,9 @@ def _affinities_of_other_ranks() -> list[set[int]]:
     return list(by_rank.values())
 
 
-def _environment_of(process: str) -> dict[bytes, bytes]:
+def _environment_of(pid: int) -> dict[bytes, bytes]:
     try:
-        entries = (_PROCESSES / process / "environ").read_bytes().split(b"\0")
+        entries = (_PROCESSES / str(pid) / "environ").read_bytes().split(b"\0")
     except OSError:
         return {}
     return dict(entry.partition(b"=")[::2] for entry in entries)

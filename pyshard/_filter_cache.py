@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import itertools
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -30,7 +31,7 @@ class FilterCache:
         )
         self._writable = True
         # The code is no part of the identity: the key says that a harmless edit keeps the result.
-        self._code = code_digest([predicate, contents.schema.fields]).encode()
+        self._code = code_digest(predicate, contents.schema.fields).encode()
         self._code_path = self.folder / f"code.{sys.implementation.cache_tag}"
         with contextlib.suppress(OSError):
             if self._code_path.read_bytes() != self._code and any(self.folder.glob("*.bits")):
@@ -78,6 +79,8 @@ def _identity(contents: Contents, cache_key: str) -> Iterator[object]:
     """All that the result depends on, with the key standing in for the predicate."""
     yield from (repr(cache_key), contents.view.fingerprint, contents.schema.is_dict)
     yield from ((name, settings_digest(field)) for name, field in contents.schema.fields.items())
+    counts = contents.view.count_between(contents.shard_bounds()) if contents.is_remote else ()
+    in_view = set(itertools.compress(contents.shard_names(), counts))
     for part in contents.parts:
         index = part.index
         yield part.replaces_bad
@@ -87,4 +90,4 @@ def _identity(contents: Contents, cache_key: str) -> Iterator[object]:
         if index.is_remote:
             shards = map(index.remote, range(len(index.names)))
             published = [s.name for s in shards if is_url(s.name) and not s.version]
-            yield from index.storage.facts(published)
+            yield from index.storage.facts(name for name in published if name in in_view)

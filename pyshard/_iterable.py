@@ -222,7 +222,8 @@ class _Samples(Iterator[Any]):
             at, following, turn = (step, [], 0), step * size, max(step - share.steps, 0)
         position = share.consumed_after(min(following, share.samples))
         cursor = _Cursor(Place(self._start.cursor.place.epoch, position), turn)
-        self._at, dataset._cursor = at, cursor  # No call may follow: it lets signals in.
+        # No call may follow, not even of __setattr__: it would let signals in.
+        self._at, dataset.__dict__["_cursor"] = at, cursor
         return samples[taken]
 
     def close(self) -> None:

@@ -206,6 +206,7 @@ class _Pass(Iterator[Any]):
             found = stream.take(self._step)
         except Exception:
             self._record(0, Effort(), started)
+            self._reached(stream.failed_step)
             raise
         if found is None:
             epochs.count(self._pass)
@@ -213,13 +214,17 @@ class _Pass(Iterator[Any]):
 
         step, made = found
         taken = min((step + 1) * size, share.samples)
-        if step > 0 or (share.steps == 1 and self._resumed):  # A peek at one batch is not a pass.
-            epochs.count(self._pass)
+        self._reached(step)
         self._record(taken - step * size, made.effort, started)
         loader._log.add(made.replaced)
         place = Place(self._pass.place.epoch, share.consumed_after(taken))
         self._step, self._pass.place = step + 1, place  # No call may follow: it lets signals in.
         return made.value
+
+    def _reached(self, step: int) -> None:
+        """A peek at one batch is not a pass."""
+        if step > 0 or (step == self._share.steps - 1 and self._resumed):
+            self._loader._sampler._epochs.count(self._pass)
 
     def _record(self, samples: int, effort: Effort, started: float) -> None:
         away = None if self._left is None else started - self._left

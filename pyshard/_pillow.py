@@ -73,7 +73,7 @@ def load(data: bytes, pipeline: _core.Pipeline) -> PIL.Image.Image:
         raise DataError(f"it is not an image in a known format; it starts {data[:24]!r}") from None
     except PIL.Image.DecompressionBombError as error:
         raise DataError(f"{error} For this format, PIL.Image.MAX_IMAGE_PIXELS sets that") from error
-    except ShardError:
+    except (ShardError, MemoryError):
         raise
     except Exception as error:
         raise DataError(f"Pillow cannot decode it ({describe(error)})") from error

@@ -8,7 +8,7 @@ import PIL.Image
 import torch
 
 from pyshard import _core, _decoding, _pillow
-from pyshard._errors import CancelledError, DataError, ShardError, describe
+from pyshard._errors import CancelledError, DataError, OutOfMemoryError, ShardError, describe
 from pyshard._fields import Geometry, Key, MemberField, Valid, ValueField
 from pyshard._image import Image
 from pyshard._memory import Memory
@@ -127,6 +127,9 @@ class Reading:
     def fail(self, i: int, where: str, error: Exception) -> None:
         """Note why this reading's `i`-th sample is bad."""
         self.check_cancelled()
+        if isinstance(error, MemoryError):  # That is no fault of the sample's.
+            cause = f"{where}: out of memory; allow the process more, or lower num_threads"
+            raise self.part.index.error(int(self.samples[i]), cause, OutOfMemoryError) from error
         if self.rows[i] not in self.failures:
             failure = self.part.index.error(int(self.samples[i]), f"{where}: {describe(error)}")
             # A traceback leads back here, and that cycle would keep the batch's buffers from reuse.

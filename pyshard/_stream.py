@@ -4,13 +4,15 @@ from collections.abc import Callable, Iterator
 from typing import Protocol
 
 from pyshard import _core
-from pyshard._batch import FAILURES_IN_A_ROW_LIMIT, Finish, Made
+from pyshard._batch import Finish, Made
 from pyshard._contents import Contents
 from pyshard._errors import CancelledError, ReadError, TransientError, logger
 from pyshard._memory import Memory
 from pyshard._order import Order
 from pyshard._prefetch import Prefetcher
 from pyshard._read_ahead import ReadAhead
+
+MOST_TRIES = 10
 
 
 class Source(Protocol):
@@ -34,8 +36,9 @@ class BatchStream:
         self._source: Source | None = None
         self._closed = False
         self._given_up_before = steps.start
-        self._failed_step = -1
+        self.failed_step = -1
         self._failures: list[bool] = []  # Of that step: whether each was transient.
+        self._lost_shards: set[str | None] = set()
 
     def take(self, step: int) -> tuple[int, Made] | None:
         """The batch of the first step from `step` on that is not given up. None after the last.
@@ -49,6 +52,7 @@ class BatchStream:
                 return step, made
             if self._note_failure(step, made.error):
                 raise made.pop_error()
+            made.pop_error()
         return None
 
     def __iter__(self) -> Iterator[Made]:
@@ -81,20 +85,21 @@ class BatchStream:
 
     def _note_failure(self, step: int, error: BaseException) -> bool:
         """Decide whether to give the batch up. Returns whether the error is to be raised."""
-        following = step + self._steps.step
+        if step != self.failed_step:
+            self.failed_step, self._failures = step, []
         if not isinstance(error, ReadError):
             if isinstance(error, Exception):
-                self._given_up_before = following
+                self._given_up_before = step + self._steps.step
             return True
-        if step != self._failed_step:
-            self._failed_step, self._failures = step, []
         self._failures.append(isinstance(error, TransientError))
-        # A loop that catches every error has to end, also if a shard is gone for good.
-        if self._failures.count(False) < 2 and len(self._failures) <= FAILURES_IN_A_ROW_LIMIT:
+        # A loop that catches every error has to end, and soon, also if a shard is gone for good.
+        has_tries = self._failures.count(False) < 2 and len(self._failures) <= MOST_TRIES
+        if has_tries and error.shard not in self._lost_shards:
             return True
-        logger.warning("left out a batch that still cannot be read: %s", str(error))
-        self._given_up_before = following
-        return False
+        logger.warning("left out a batch that cannot be read: %s", str(error))
+        self._lost_shards.add(error.shard)
+        self._given_up_before = step + self._steps.step
+        return len(self._failures) == 1
 
 
 def stream_here(

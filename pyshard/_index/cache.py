@@ -51,7 +51,7 @@ def remove_abandoned(temporaries: Iterable[Path]) -> None:
     for path in temporaries:
         with contextlib.suppress(OSError), open(path, "r+b") as file:
             status = os.fstat(file.fileno())
-            is_local = not Path(path.stem).suffix or path.stem.endswith(_host_tag())
+            is_local = path.stem.endswith(_host_tag())
             # Another node's lock may not show here.
             if status.st_size and (is_local or time.time() - status.st_mtime > _STALE_SECONDS):
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -78,12 +78,33 @@ def compiled(source, n):
         "least = N\nkeep = lambda x: x > least",
         "def helper(x): return x > N and helper(x - 1)\nkeep = lambda x: helper(x)",
         "class Keep:\n def __call__(self, x): return x > self.least\nkeep = Keep()\nkeep.least = N",
+        "class Keep:\n def __call__(s, x): return s.f(x)\n def f(s, x): return N\nkeep = Keep()",
+        "class args: least = N\nkeep = lambda x: x > args.least",
     ],
 )
 def test_code_is_told_with_its_constants(source):
-    first, again, other = (code_digest(compiled(source, n)) for n in (1, 1, 2))
+    first, again, other = (code_digest(compiled(source, n), ()) for n in (1, 1, 2))
     assert first == again != other
-    assert code_digest(compiled(f"# Moved.\n\n{source}", 1)) == first
+    assert code_digest(compiled(f"# Moved.\n\n{source}", 1), ()) == first
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "count = N\nkeep = lambda text: text.count('a')",
+        "calls = N\ndef keep(x):\n global calls\n calls += 1",
+        "tree = {'n': N}\ntree['up'] = tree\nkeep = functools.partial(lambda t, x: x in t, tree)",
+    ],
+)
+def test_what_is_no_part_of_the_code(source):
+    assert code_digest(compiled(source, 1), ()) == code_digest(compiled(source, 2), ())
+
+
+def test_awkward_defaults():
+    cycle = []
+    cycle += [cycle, cycle]
+    values = cycle, torch.zeros(1, 3)[:, 0], torch.zeros(0), torch.ones(1, dtype=torch.bfloat16)
+    assert len({settings_digest(pyshard.Json(default=value)) for value in values}) == 4
 
 
 def test_other_processes_agree(dataset, tmp_path):

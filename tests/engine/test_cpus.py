@@ -22,7 +22,8 @@ def node(tmp_path, monkeypatch):
 
     def lay_out(masks, seen=8, variable="LOCAL_RANK", port=1, files=()):
         monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(masks[pid]), raising=False)
-        write("proc/self/environ", f"{variable}=0\0MASTER_PORT=1\0")
+        monkeypatch.setenv(variable, "0")
+        monkeypatch.setenv("MASTER_PORT", "1")
         for rank in range(1, seen):
             write(f"proc/{rank}/environ", f"{variable}={rank}\0MASTER_PORT={port}\0")
         for name, text in dict(files).items():
@@ -55,6 +56,12 @@ BY_SOCKET = [range(48)] * 4 + [range(48, 96)] * 4
 def test_ranks_divide_the_cpus_that_they_share(node, monkeypatch, masks, options, threads):
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
     assert node(masks, **options) == threads
+
+
+def test_spawned_ranks_share_a_narrow_mask(node, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "8")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
+    assert node([range(16)], seen=1) == 2
 
 
 def test_ranks_that_srun_has_bound(node, monkeypatch):

@@ -96,3 +96,35 @@ def test_out_of_memory_names_the_sample_and_the_size(tmp_path, source, shuffle):
     words = run_script(script, cwd=tmp_path, env={"MALLOC_ARENA_MAX": "1"}).stdout.split()
     assert words[:6] == ["True", str(tmp_path / "a.tar"), "large", "out", "of", "memory"]
     assert int(words[words.index("for") + 1]) >= 64_000_000
+
+
+def test_a_pass_that_ends_in_an_error_is_followed_by_the_next_epoch(dataset_of):
+    loader = pyshard.Loader(dataset_of({"a.cls": "1", "b.cls": "x", "c.cls": "3"}, ["cls"]), 1)
+    for epoch in range(3):
+        with pytest.raises(pyshard.ShardError):
+            list(loader)
+        assert (loader.state_dict()["epoch"], loader.state_dict()["position"]) == (epoch, 1)
+
+
+def test_a_lost_shard_is_tried_again_only_once(dataset_of, tmp_path, monkeypatch):
+    loader = pyshard.Loader(dataset_of({f"{n}.cls": "1" for n in range(9)}, ["cls"]), 1)
+    (tmp_path / "made-0.tar").unlink()
+    pools, make = [], pyshard._core.ThreadPool
+    monkeypatch.setattr(pyshard._core, "ThreadPool", lambda n: pools.append(n) or make(n))
+    batches = iter(loader)
+    for _ in range(9):
+        with pytest.raises(FileNotFoundError):
+            next(batches)
+    assert list(batches) == []
+    assert len(pools) == 4  # Readers and decoders, twice.
+
+
+def test_a_lack_of_memory_in_python_replaces_no_sample(dataset_of):
+    def greedy(label):
+        return bytes(label << 60)
+
+    dataset = dataset_of(
+        {"a.cls": "1", "b.cls": "0"}, [pyshard.Label(transform=greedy)], on_error="replace"
+    )
+    with pytest.raises(MemoryError, match=r"sample 'a'.*out of memory"):
+        dataset[0]

@@ -35,14 +35,14 @@ def test_a_failed_batch_is_not_handed_out(server, manifest, workers, then):
 
 @pytest.mark.parametrize("gone_for_good", ["404", "503"])
 def test_a_loop_that_catches_every_error_ends(server, manifest, monkeypatch, caplog, gone_for_good):
-    monkeypatch.setattr(_stream, "FAILURES_IN_A_ROW_LIMIT", 2)
+    monkeypatch.setattr(_stream, "MOST_TRIES", 2)
     batches = iter(pyshard.Loader(opened(manifest, timeout_seconds=0.1), COUNT // 2))
     server.always = int(gone_for_good)
     for _ in range(2 if gone_for_good == "404" else 4):
         with pytest.raises(pyshard.ShardError):
             next(batches)
     assert list(batches) == []
-    assert caplog.text.count("left out a batch that still cannot be read") == 2
+    assert caplog.text.count("left out a batch that cannot be read") == 2
 
 
 @pytest.mark.parametrize("way", ["threads", "workers", "iterable"])

@@ -35,8 +35,10 @@ class ErrorJump {
 
   template <typename Calls>
   void guard(Calls calls) {
-    if (setjmp(target_) != 0)
+    if (setjmp(target_) != 0) {
+      if (message_[0] == '\0') throw std::bad_alloc();
       throw DataError(std::string("bad ") + format_ + ": " + message_.data());
+    }
     calls();
   }
 
@@ -44,6 +46,9 @@ class ErrorJump {
     std::snprintf(message_.data(), message_.size(), "%s", message);
     std::longjmp(target_, 1);
   }
+
+  // That is no fault of the image's.
+  [[noreturn]] void fail_for_memory() { fail(""); }
 
  private:
   const char* format_;

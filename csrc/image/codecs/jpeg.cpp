@@ -86,6 +86,7 @@ class JpegDecoder final : public Decoder {
   }
 
   [[noreturn]] static void on_error(j_common_ptr info) {
+    if (info->err->msg_code == JERR_OUT_OF_MEMORY) self(info).jump_.fail_for_memory();
     std::array<char, JMSG_LENGTH_MAX> message{};
     info->err->format_message(info, message.data());
     self(info).jump_.fail(message.data());
