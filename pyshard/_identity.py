@@ -97,7 +97,9 @@ def _code_of(function: Any, seen: set[int], given: tuple[Any, ...] = ()) -> Iter
         codes = list(_nested(function.__code__))
         used = _used_by(function, codes, given)
         yield from ((code.co_code, code.co_names) for code in codes)
-        constants = [*(value for code in codes for value in code.co_consts), *used]
+        constants = [
+            c for code in codes for c in code.co_consts if c is not function.__doc__
+        ] + used
         yield from map(settings_digest, filter(_is_constant, constants))
         for helper in used:
             if isinstance(helper, types.FunctionType) and helper.__module__ == function.__module__:
@@ -133,4 +135,4 @@ def _is_constant(value: Any) -> bool:
     """Mutable values are passed over: a predicate may well keep notes in them."""
     if isinstance(value, (tuple, frozenset)):
         return len(value) <= _MOST_ITEMS and all(map(_is_constant, value))
-    return isinstance(value, (int, float, complex, str, bytes, re.Pattern))
+    return isinstance(value, (int, float, complex, str, bytes, re.Pattern, np.number))

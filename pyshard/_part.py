@@ -116,7 +116,10 @@ class Part:
         if not others:
             return None
         sources = ";".join([*field._named, *others])
-        helped = np.setdiff1d(self._lacking([field]), self._lacking([Bytes(others)]), True)
+        lacking, without_others = self._lacking([field]), self._lacking([Bytes(others)])
+        if len(np.union1d(lacking, without_others)) < self.index.size:
+            return None  # A sample has both, so they are different things, as a photo and its mask.
+        helped = np.setdiff1d(lacking, without_others, assume_unique=True)
         if not (count := len(helped) if among is None else int(np.isin(among, helped).sum())):
             return None
         remedy = f"to take {', '.join(map(repr, others))} too, write {sources!r}"

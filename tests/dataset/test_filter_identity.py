@@ -75,6 +75,7 @@ def compiled(source, n):
         "keep = lambda x: any(y in {'a', 'N'} for y in x)",
         "keep = (lambda least: lambda x: x > least)(N)",
         "keep = functools.partial(lambda least, x: x > least, N)",
+        "import numpy\nleast = numpy.float32(N)\nkeep = lambda x: x > least",
         "least = N\nkeep = lambda x: x > least",
         "def helper(x): return x > N and helper(x - 1)\nkeep = lambda x: helper(x)",
         "class Keep:\n def __call__(self, x): return x > self.least\nkeep = Keep()\nkeep.least = N",
@@ -91,6 +92,7 @@ def test_code_is_told_with_its_constants(source):
 @pytest.mark.parametrize(
     "source",
     [
+        "def keep(x):\n 'Version N.'\n return x",
         "count = N\nkeep = lambda text: text.count('a')",
         "calls = N\ndef keep(x):\n global calls\n calls += 1",
         "tree = {'n': N}\ntree['up'] = tree\nkeep = functools.partial(lambda t, x: x in t, tree)",

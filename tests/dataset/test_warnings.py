@@ -32,6 +32,8 @@ def test_a_true_gap_is_only_logged(dataset_of, caplog):
     members = {"a.jpg": JPEG, "a.png": JPEG, "b.png": JPEG, "b.depth.webp": JPEG}
     assert len(dataset_of(members, ["jpg", "png"], on_missing="drop")) == 1
     assert "left out 1 samples" in caplog.text
+    members = {"a.jpg": JPEG, "a.png": JPEG, "b.jpg": JPEG}
+    assert len(dataset_of(members, {"mask": "png"}, on_missing="drop")) == 1
 
 
 def test_views_with_no_samples(dataset_of):
