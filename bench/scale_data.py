@@ -13,10 +13,10 @@ from PIL import Image
 from tqdm import tqdm
 
 from generated import generated_jpeg
-from pyshard._index.names import MANIFEST_NAME, resolve
+from pyshard._storage.names import MANIFEST_NAME, resolve
 from pyshard._index.published import publish
 from pyshard._index.shard_index import ShardIndex
-from pyshard._remote.storage import Storage
+from pyshard._storage.remote.storage import Storage
 
 SHARD_SAMPLES = 1150  # 115 million in 100,000 shards.
 _DISTINCT_SHARDS = 4

@@ -16,7 +16,7 @@ from contenders import with_webdataset
 from contenders.with_pyshard import steps_for
 from isolation import MeasurementError
 from measure import rates
-from pyshard._read_ahead import ReadAhead
+from pyshard._engine.read_ahead import ReadAhead
 from slow_server import SlowServer, serving
 from task import Task
 

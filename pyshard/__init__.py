@@ -1,23 +1,32 @@
 """Load WebDataset tar shards, as they are, into PyTorch."""
 
 import importlib
+import importlib.util
+import pkgutil
+import sys
 from typing import TYPE_CHECKING, Any
 
-from pyshard._build_info import build_info
+if not importlib.util.find_spec("pyshard._core"):
+    # A checkout hides the installed package, but has no compiled extension. It borrows that one.
+    __path__ = pkgutil.extend_path(__path__, __name__)
+    if not importlib.util.find_spec("pyshard._core"):
+        raise ImportError(f"pyshard is not built: run `pip install .` in {__path__[0]}/..")
+
+from pyshard._base.build_info import build_info
+from pyshard._base.errors import ShardError
+from pyshard._base.released import keep_old_paths as _keep_old_paths
 from pyshard._core import VERSION as __version__
-from pyshard._errors import ShardError
 
 if TYPE_CHECKING:
     from pyshard import transforms
-    from pyshard._blocks import Blocks
-    from pyshard._collate import collate
-    from pyshard._dataset import ShardDataset
-    from pyshard._fields import Array, Bytes, Geometry, Json, Key, Label, Text, Valid
-    from pyshard._image import Image
-    from pyshard._iterable import IterableShardDataset
-    from pyshard._loader import Loader
-    from pyshard._mix import mix
-    from pyshard._sampler import ShardSampler
+    from pyshard._datasets.dataset import ShardDataset
+    from pyshard._datasets.mix import mix
+    from pyshard._engine.collate import collate
+    from pyshard._fields import Array, Bytes, Geometry, Image, Json, Key, Label, Text, Valid
+    from pyshard._loading.iterable import IterableShardDataset
+    from pyshard._loading.loader import Loader
+    from pyshard._loading.sampler import ShardSampler
+    from pyshard._order.blocks import Blocks
 
 __all__ = [
     "Array",
@@ -43,28 +52,26 @@ __all__ = [
 ]
 
 # Most import torch, which takes seconds. They load on first use, so the command line starts fast.
-_HOMES = {
-    **dict.fromkeys(
-        ["Array", "Bytes", "Geometry", "Json", "Key", "Label", "Text", "Valid"], "_fields"
-    ),
-    "Blocks": "_blocks",
-    "Image": "_image",
-    "IterableShardDataset": "_iterable",
-    "Loader": "_loader",
-    "ShardDataset": "_dataset",
-    "ShardSampler": "_sampler",
-    "collate": "_collate",
-    "mix": "_mix",
+_HOMES = {  # The other names are fields.
+    "Blocks": "_order.blocks",
+    "IterableShardDataset": "_loading.iterable",
+    "Loader": "_loading.loader",
+    "ShardDataset": "_datasets.dataset",
+    "ShardSampler": "_loading.sampler",
+    "collate": "_engine.collate",
+    "mix": "_datasets.mix",
 }
+_keep_old_paths(sys.modules[__name__])
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        if name in ("lightning", "transforms"):
+        if name in ("lightning", "transforms", "_fields"):
             return importlib.import_module(f"pyshard.{name}")
-        if name not in _HOMES:
+        if name not in __all__:
             raise AttributeError(f"module 'pyshard' has no attribute {name!r}")
-        value = globals()[name] = getattr(importlib.import_module(f"pyshard.{_HOMES[name]}"), name)
+        home = importlib.import_module(f"pyshard.{_HOMES.get(name, '_fields')}")
+        value = globals()[name] = getattr(home, name)
         return value
 
 

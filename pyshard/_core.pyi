@@ -16,6 +16,7 @@ COMPILER: str
 SIMD: str
 FAST_JPEG: bool
 SEEK_VERSION: int
+JPEG_EXTENSIONS: tuple[str, ...]
 CODECS: dict[str, str]
 INDEX_VERSION: int
 IMAGE_SIDE_LIMIT: int
@@ -42,6 +43,11 @@ def scan_source(
     /,
 ) -> bytes:
     """A segment with the entry of one shard, whose bytes `read` gives by begin and end."""
+
+class SeekFileEncoder:
+    def head(self) -> bytes: ...
+    def add(self, key: int, section: bytes, /) -> None: ...
+    def tail(self) -> bytes: ...
 
 class SeekFile:
     def __init__(self, path: bytes, /) -> None: ...
@@ -255,13 +261,13 @@ class SeekJob(Job):
     def bytes_done(self) -> int: ...
     def section(self) -> bytes: ...
 
-class Plan:
+class ReadSpec:
     def __init__(
         self, index: Index, columns: Sequence[tuple[Sequence[bytes], Pipeline | None]], /
     ) -> None: ...
 
-class Stretch(Job):
-    def __init__(self, plan: Plan, samples: _Ints, indices: _Ints, pool: BufferPool, /) -> None:
+class Fetch(Job):
+    def __init__(self, spec: ReadSpec, samples: _Ints, indices: _Ints, pool: BufferPool, /) -> None:
         """With no indices, each member is a piece of its own."""
     def size(self) -> int: ...
     def reads(self) -> int: ...
@@ -270,23 +276,23 @@ class Stretch(Job):
     def needs(self, shard: int, begin: int, end: int, /) -> bool: ...
     def fill(self, piece: int, buffer: Any, /) -> None: ...
     def fail(self, piece: int, cause: bytes, code: int, /) -> None: ...
-    def copy_out(self, sources: Sequence[Stretch], /) -> tuple[bytes, list[tuple[int, bytes, int]]]:
-        """The arguments for `fill_all` and `fail` that make another stretch like this one."""
+    def copy_out(self, sources: Sequence[Fetch], /) -> tuple[bytes, list[tuple[int, bytes, int]]]:
+        """The arguments for `fill_all` and `fail` that make another fetch like this one."""
     def fill_all(self, content: bytes, /) -> None: ...
     def wait_for_all(self, timeout_ms: int, /) -> bool: ...
 
 class BatchJob(Job):
     def __init__(
         self,
-        plan: Plan,
+        spec: ReadSpec,
         samples: _Ints,
         seeds: _Seeds,
         rows: _Ints,
         slots: tuple[Any, ...],
-        stretches: Sequence[Stretch],
+        fetches: Sequence[Fetch],
         /,
     ) -> None: ...
-    def effort(self) -> tuple[float, float, int]:
+    def timings(self) -> tuple[float, float, int]:
         """Its threads' seconds, those of them spent reading, and the slow reads."""
     def sample_with_bad_seek_table(self) -> int:
         """-1 if there is none."""

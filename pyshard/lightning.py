@@ -7,14 +7,16 @@ from functools import cached_property
 from importlib import metadata, util
 from typing import TYPE_CHECKING, Any, Literal
 
-from pyshard import _checks, _split
-from pyshard._blocks import Blocks
-from pyshard._dataset import ShardDataset
-from pyshard._errors import warn
-from pyshard._index.cache import PathLike
-from pyshard._index.names import Shards
-from pyshard._loader import CollateFn, Loader
-from pyshard._schema import KEY, Fields
+from pyshard._base import checks
+from pyshard._base.errors import warn
+from pyshard._datasets.dataset import ShardDataset
+from pyshard._fields.schema import KEY, Fields
+from pyshard._loading.loader import CollateFn, Loader
+from pyshard._order.blocks import Blocks
+from pyshard._order.state import place_of
+from pyshard._storage.cache import PathLike
+from pyshard._storage.names import Shards
+from pyshard._table.split import check_fractions
 
 __all__ = ["ShardDataModule"]
 
@@ -39,7 +41,7 @@ else:
 
 class _TrainingLoader(Loader):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._order.place_of(state)
+        place_of(self._order, state)
         before, now = state["global_batch_size"], self._order.global_batch_size()
         # Also at an epoch's last step: Lightning would carry its count over into the next epoch.
         if before != now and state["position"] > 0:
@@ -102,9 +104,9 @@ class ShardDataModule(_DataModule):
         collate_fn: CollateFn | None = None,
     ) -> None:
         super().__init__()
-        self.batch_size = _checks.integer("batch_size", batch_size, 1)
-        self.eval_batch_size = _checks.optional_integer("eval_batch_size", eval_batch_size, 1)
-        self._split = None if split is None else _split.check_fractions(split)
+        self.batch_size = checks.integer("batch_size", batch_size, 1)
+        self.eval_batch_size = checks.optional_integer("eval_batch_size", eval_batch_size, 1)
+        self._split = None if split is None else check_fractions(split)
         if self._split is not None and (len(self._split) not in (2, 3) or not self._split[0]):
             raise ValueError(f"split must be like (0.9, 0.1) or (0.8, 0.1, 0.1), not {split!r}")
         self._shards = shards, val_shards, test_shards
@@ -187,7 +189,7 @@ class ShardDataModule(_DataModule):
 
     def _for_evaluation(self, number: int) -> ShardDataset:
         dataset = self._samples(number).with_fields(self._eval_fields or self._fields)
-        if self._eval_fields is None and dataset._contents.draws:
+        if self._eval_fields is None and dataset._table.draws:
             warn("evaluation uses the training fields, whose images are random; give eval_fields=")
         return dataset
 

@@ -42,6 +42,6 @@ void bind_image(py::module_& module);
 void bind_index(py::module_& module);
 void bind_order(py::module_& module);
 void bind_steps(py::module_& module);
-void bind_stretch(py::module_& module);
+void bind_fetch(py::module_& module);
 
 }  // namespace pyshard::bindings

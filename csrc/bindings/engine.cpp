@@ -53,52 +53,53 @@ class PoolHandle {
   std::unique_ptr<ThreadPool> pool_;
 };
 
-using ColumnTuple = std::pair<index::Sources, std::shared_ptr<image::Pipeline>>;
+using FieldTuple = std::pair<index::Sources, std::shared_ptr<image::Pipeline>>;
 
-std::shared_ptr<Plan> make_plan(std::shared_ptr<index::Index> index,
-                                const std::vector<ColumnTuple>& columns) {
-  auto plan = std::make_shared<Plan>();
-  plan->index = std::move(index);
-  for (const auto& [sources, pipeline] : columns) plan->columns.push_back({sources, pipeline});
-  return plan;
+std::shared_ptr<ReadSpec> make_spec(std::shared_ptr<index::Index> index,
+                                    const std::vector<FieldTuple>& fields) {
+  auto spec = std::make_shared<ReadSpec>();
+  spec->index = std::move(index);
+  for (const auto& [sources, pipeline] : fields) spec->fields.push_back({sources, pipeline});
+  return spec;
 }
 
-std::unique_ptr<BatchHandle> make_batch(std::shared_ptr<Plan> plan, const Array<int64_t>& samples,
-                                        const Array<uint64_t>& seeds, const Array<int64_t>& rows,
-                                        const py::tuple& slots, const py::sequence& stretches) {
+std::unique_ptr<BatchHandle> make_batch(std::shared_ptr<ReadSpec> spec,
+                                        const Array<int64_t>& samples, const Array<uint64_t>& seeds,
+                                        const Array<int64_t>& rows, const py::tuple& slots,
+                                        const py::sequence& fetches) {
   std::vector<Request> requests;
   requests.reserve(samples.size());
   for (py::ssize_t i = 0; i < samples.size(); ++i) {
     requests.push_back({samples.at(i), seeds.at(i), static_cast<size_t>(rows.at(i))});
   }
   std::vector<Slots> spans;
-  for (const py::handle column : slots) {
+  for (const py::handle field : slots) {
     Slots& views = spans.emplace_back();
-    for (const py::handle view : column.cast<py::tuple>()) views.push_back(writable_bytes(view));
+    for (const py::handle view : field.cast<py::tuple>()) views.push_back(writable_bytes(view));
   }
   return std::make_unique<BatchHandle>(
-      std::make_shared<BatchJob>(std::move(plan), std::move(requests), std::move(spans),
-                                 stretches_of(stretches)),
+      std::make_shared<BatchJob>(std::move(spec), std::move(requests), std::move(spans),
+                                 fetches_of(fetches)),
       slots);
 }
 
-// Lists, by request, what `convert` makes of each cell of a column.
+// Lists, by request, what `convert` makes of each cell of a field.
 template <typename Convert>
 auto over_cells(Convert convert) {
-  return [convert](const BatchHandle& handle, size_t column) {
+  return [convert](const BatchHandle& handle, size_t field) {
     auto& job = handle.as<BatchJob>();
     py::list values;
-    for (Cell& cell : job.cells(column)) values.append(convert(cell, job.plan().columns[column]));
+    for (Cell& cell : job.cells(field)) values.append(convert(cell, job.spec().fields[field]));
     return values;
   };
 }
 
 // Bytes for a member, a str for an error, None where it is missing; for a decoded image, its
 // values, or True if they are in the slot.
-py::object take_outcome(Cell& cell, const Column& column) {
+py::object take_outcome(Cell& cell, const FieldSpec& field) {
   if (cell.error) return to_text(*cell.error);
   if (const auto bytes = std::exchange(cell.bytes, std::nullopt)) return py::bytes(*bytes);
-  return cell.views.empty() ? py::none() : take_values(cell.views, *column.pipeline);
+  return cell.views.empty() ? py::none() : take_values(cell.views, *field.pipeline);
 }
 
 bool has_ended(const JobHandle& handle, int timeout_ms) {
@@ -142,27 +143,27 @@ void bind_jobs(py::module_& module) {
         return py::bytes(without_gil([&] { return job.section(); }));
       });
 
-  py::class_<Plan, std::shared_ptr<Plan>>(module, "Plan").def(py::init(&make_plan));
+  py::class_<ReadSpec, std::shared_ptr<ReadSpec>>(module, "ReadSpec").def(py::init(&make_spec));
   py::class_<BatchHandle, JobHandle>(module, "BatchJob")
       .def(py::init(&make_batch))
       .def("sample_with_bad_seek_table",
            [](const BatchHandle& self) { return self.as<BatchJob>().sample_with_bad_seek_table(); })
-      .def("effort",
+      .def("timings",
            [](const BatchHandle& self) {
-             const Effort effort = self.as<BatchJob>().effort();
-             return py::make_tuple(effort.seconds, effort.reading_seconds, effort.slow_reads);
+             const Timings timings = self.as<BatchJob>().timings();
+             return py::make_tuple(timings.seconds, timings.reading_seconds, timings.slow_reads);
            })
       .def("take_outcomes", over_cells(take_outcome))
-      .def("sources", over_cells([](const Cell& cell, const Column&) { return cell.source; }))
+      .def("sources", over_cells([](const Cell& cell, const FieldSpec&) { return cell.source; }))
       .def("geometry",
-           over_cells([](const Cell& cell, const Column&) { return geometry_of(cell.views); }));
+           over_cells([](const Cell& cell, const FieldSpec&) { return geometry_of(cell.views); }));
 }
 
 }  // namespace
 
 void bind_engine(py::module_& module) {
   bind_jobs(module);
-  bind_stretch(module);
+  bind_fetch(module);
   py::class_<PoolHandle>(module, "ThreadPool")
       .def(py::init<int>())
       .def("submit", &PoolHandle::submit)

@@ -13,6 +13,7 @@ namespace {
 using index::Index;
 using index::KeySet;
 using index::SeekFile;
+using index::SeekFileEncoder;
 using index::Segment;
 
 // Segment, entry, name and path.
@@ -189,6 +190,12 @@ void bind_key_set(py::module_& module) {
 
 void bind_seek_files(py::module_& module) {
   module.attr("SEEK_VERSION") = index::kSeekVersion;
+  module.attr("JPEG_EXTENSIONS") = py::tuple(py::cast(engine::kJpegExtensions));
+  py::class_<SeekFileEncoder>(module, "SeekFileEncoder")
+      .def(py::init())
+      .def("head", [](const SeekFileEncoder&) { return py::bytes(SeekFileEncoder::head()); })
+      .def("add", &SeekFileEncoder::add)
+      .def("tail", [](const SeekFileEncoder& self) { return py::bytes(self.tail()); });
   py::class_<SeekFile, std::shared_ptr<SeekFile>>(module, "SeekFile")
       .def(py::init([](const std::string& path) {
         return without_gil([&] { return std::make_shared<SeekFile>(path); });

@@ -8,7 +8,7 @@
 #include "base/fork.h"
 #include "bindings/bindings.h"
 #include "bindings/gil.h"
-#include "engine/stretch.h"
+#include "engine/fetch.h"
 
 namespace pyshard::bindings {
 
@@ -53,11 +53,11 @@ class JobHandle {
   py::object memory_;
 };
 
-struct StretchHandle final : JobHandle {
+struct FetchHandle final : JobHandle {
   using JobHandle::JobHandle;
 };
 
-// From a sequence of StretchHandles.
-engine::Stretches stretches_of(const py::handle& handles);
+// From a sequence of FetchHandles.
+engine::Fetches fetches_of(const py::handle& handles);
 
 }  // namespace pyshard::bindings

@@ -4,6 +4,7 @@
 #include "base/fork.h"
 #include "base/limits.h"
 #include "bindings/bindings.h"
+#include "image/codecs/registry.h"
 
 namespace pyshard::bindings {
 namespace {

@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "base/limits.h"
 #include "engine/member_reader.h"
+#include "image/codecs/registry.h"
 #include "tar/header.h"
 
 namespace pyshard::engine {
@@ -20,24 +21,24 @@ int64_t now() {
 
 }  // namespace
 
-BatchJob::BatchJob(std::shared_ptr<const Plan> plan, std::vector<Request> requests,
-                   std::vector<Slots> slots, Stretches stretches)
+BatchJob::BatchJob(std::shared_ptr<const ReadSpec> spec, std::vector<Request> requests,
+                   std::vector<Slots> slots, Fetches fetches)
     : Job(requests.size()),
-      plan_(std::move(plan)),
+      spec_(std::move(spec)),
       requests_(std::move(requests)),
       slots_(std::move(slots)),
-      stretches_(std::move(stretches)),
+      fetches_(std::move(fetches)),
       cells_(slots_.size()) {
-  if (slots_.size() != plan_->columns.size()) throw std::invalid_argument("one slot per column");
-  for (size_t column = 0; column < slots_.size(); ++column) {
-    cells_[column].resize(requests_.size());
-    if (slots_[column].empty()) continue;
-    const auto& pipeline = plan_->columns[column].pipeline;
-    if (!pipeline || slots_[column].size() != pipeline->shapes().size()) {
+  if (slots_.size() != spec_->fields.size()) throw std::invalid_argument("one slot per field");
+  for (size_t field = 0; field < slots_.size(); ++field) {
+    cells_[field].resize(requests_.size());
+    if (slots_[field].empty()) continue;
+    const auto& pipeline = spec_->fields[field].pipeline;
+    if (!pipeline || slots_[field].size() != pipeline->shapes().size()) {
       throw std::invalid_argument("slots are for images, one for each view");
     }
-    for (size_t view = 0; view < slots_[column].size(); ++view) {
-      const size_t rows = slots_[column][view].size() / pipeline->slot_bytes(view);
+    for (size_t view = 0; view < slots_[field].size(); ++view) {
+      const size_t rows = slots_[field][view].size() / pipeline->slot_bytes(view);
       for (const Request& request : requests_) {
         if (request.row >= rows) throw std::invalid_argument("the batch is too small");
       }
@@ -50,21 +51,21 @@ void BatchJob::cancel() {
   Job::cancel();
 }
 
-Effort BatchJob::effort() const {
+Timings BatchJob::timings() const {
   return {1e-9 * static_cast<double>(nanoseconds_),
           1e-9 * static_cast<double>(reading_nanoseconds_), slow_reads_};
 }
 
-std::span<Cell> BatchJob::cells(size_t column) {
+std::span<Cell> BatchJob::cells(size_t field) {
   check();
-  return cells_.at(column);
+  return cells_.at(field);
 }
 
 void BatchJob::run(size_t task) {
   const int64_t start = now();
-  const auto sample = plan_->index->locate(requests_[task].sample);
+  const auto sample = spec_->index->locate(requests_[task].sample);
   const auto fail = [&](const std::string& cause, int code) {
-    throw IoError(plan_->index->shard(sample.shard).name, cause, code,
+    throw IoError(spec_->index->shard(sample.shard).name, cause, code,
                   std::string(sample.record.key));
   };
   try {
@@ -78,45 +79,45 @@ void BatchJob::run(size_t task) {
     fail(error.what() + std::string(kMemoryAdvice), ENOMEM);
   } catch (const std::bad_alloc&) {
     uint64_t bytes = 0;
-    for (const Wanted& wanted : plan_->members_of(sample)) bytes += wanted.extent.size;
+    for (const Wanted& wanted : spec_->members_of(sample)) bytes += wanted.extent.size;
     fail("out of memory with members of " + std::to_string(bytes) + " bytes" + kMemoryAdvice,
          ENOMEM);
   }
 }
 
 void BatchJob::read_sample(size_t task, const index::Index::Located& sample) {
-  std::vector<size_t> columns;
+  std::vector<size_t> fields;
   std::vector<tar::Extent> extents;
   std::vector<std::string> seek_tables;
-  for (const auto& [column, match, extent] : plan_->members_of(sample)) {
-    Cell& cell = cells_[column][task];
+  for (const auto& [field, match, extent] : spec_->members_of(sample)) {
+    Cell& cell = cells_[field][task];
     cell.source = match.source;
     if (extent.size > limits::kMemberBytes) {
       cell.error = "it has " + std::to_string(extent.size) +
                    " bytes, over the member size limit of " + std::to_string(limits::kMemberBytes);
       continue;
     }
-    columns.push_back(column);
+    fields.push_back(field);
     extents.push_back(extent);
-    const bool decodes = plan_->columns[column].pipeline && image::fast_jpeg_enabled();
+    const bool decodes = spec_->fields[field].pipeline && image::fast_jpeg_enabled();
     seek_tables.push_back(decodes ? seek_table(task, sample, match.member) : std::string());
   }
 
   thread_local Buffer buffer;
-  const auto bytes = fetch(sample.shard, extents, buffer);
-  for (size_t i = 0; i < columns.size(); ++i) fill(task, columns[i], bytes[i], seek_tables[i]);
+  const auto bytes = read(sample.shard, extents, buffer);
+  for (size_t i = 0; i < fields.size(); ++i) fill(task, fields[i], bytes[i], seek_tables[i]);
   buffer.trim();
 }
 
-std::vector<std::string_view> BatchJob::fetch(size_t shard, std::span<const tar::Extent> extents,
-                                              Buffer& buffer) {
-  const index::Index& index = *plan_->index;
+std::vector<std::string_view> BatchJob::read(size_t shard, std::span<const tar::Extent> extents,
+                                             Buffer& buffer) {
+  const index::Index& index = *spec_->index;
   const int64_t start = now();
   std::vector<std::string_view> members;
-  if (stretches_.empty()) members = read_members(index, shard, extents, buffer);
+  if (fetches_.empty()) members = read_members(index, shard, extents, buffer);
   for (const tar::Extent& extent : extents.subspan(members.size())) {
     const uint64_t begin = extent.offset - tar::kBlockBytes;
-    const auto bytes = wait_for(stretches_, shard, begin, extent.offset + extent.size, cancelled_);
+    const auto bytes = wait_for(fetches_, shard, begin, extent.offset + extent.size, cancelled_);
     members.push_back(checked_member(index, shard, extent, bytes));
   }
   const int64_t taken = now() - start;
@@ -131,7 +132,7 @@ std::vector<std::string_view> BatchJob::fetch(size_t shard, std::span<const tar:
 
 std::string BatchJob::seek_table(size_t task, const index::Index::Located& sample, size_t member) {
   try {
-    return index::find_seek_table(plan_->index->seek_section(sample.shard), sample.sample_in_shard,
+    return index::find_seek_table(spec_->index->seek_section(sample.shard), sample.sample_in_shard,
                                   member);
   } catch (const DataError&) {
     bad_seek_table_ = requests_[task].sample;
@@ -139,10 +140,10 @@ std::string BatchJob::seek_table(size_t task, const index::Index::Located& sampl
   }
 }
 
-void BatchJob::fill(size_t task, size_t column, std::string_view member,
+void BatchJob::fill(size_t task, size_t field, std::string_view member,
                     std::string_view seek_table) {
-  Cell& cell = cells_[column][task];
-  const auto& pipeline = plan_->columns[column].pipeline;
+  Cell& cell = cells_[field][task];
+  const auto& pipeline = spec_->fields[field].pipeline;
   try {
     const auto decoder =
         pipeline ? image::open_image(member, pipeline->options(), seek_table) : nullptr;
@@ -152,9 +153,9 @@ void BatchJob::fill(size_t task, size_t column, std::string_view member,
     }
     const Request& request = requests_[task];
     if (!seek_table.empty() && !decoder->has_seek_table()) bad_seek_table_ = request.sample;
-    std::vector<uint8_t*> slots(slots_[column].size());
+    std::vector<uint8_t*> slots(slots_[field].size());
     for (size_t view = 0; view < slots.size(); ++view) {
-      slots[view] = &slots_[column][view][request.row * pipeline->slot_bytes(view)];
+      slots[view] = &slots_[field][view][request.row * pipeline->slot_bytes(view)];
     }
     cell.views = pipeline->run(*decoder, request.seed, slots);
   } catch (const DataError& error) {

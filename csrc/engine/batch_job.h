@@ -8,9 +8,9 @@
 #include <string>
 #include <vector>
 
+#include "engine/fetch.h"
 #include "engine/job.h"
-#include "engine/plan.h"
-#include "engine/stretch.h"
+#include "engine/read_spec.h"
 
 namespace pyshard::engine {
 
@@ -20,10 +20,10 @@ struct Request {
   size_t row;  // In the batch's slots.
 };
 
-// One column's memory: none, or for each view of its images, room for every requested row.
+// One field's memory: none, or for each view of its images, room for every requested row.
 using Slots = std::vector<std::span<uint8_t>>;
 
-// One column of one sample. With none of its three outcomes, the member is missing.
+// One field of one sample. With none of its three outcomes, the member is missing.
 struct Cell {
   size_t source = 0;
   std::optional<std::string> bytes;  // Also of an image that is left to Pillow.
@@ -32,7 +32,7 @@ struct Cell {
 };
 
 // Summed over a job's threads.
-struct Effort {
+struct Timings {
   double seconds;
   double reading_seconds;  // With waiting for what is read ahead.
   int64_t slow_reads;      // The samples that took longer to read than from the page cache.
@@ -45,32 +45,32 @@ struct Effort {
 // after cancelling it. The job itself may live longer, in a pool's queue, but writes no more.
 class BatchJob final : public Job {
  public:
-  // With `stretches`, all members come from those. Without, it reads them itself.
-  BatchJob(std::shared_ptr<const Plan> plan, std::vector<Request> requests,
-           std::vector<Slots> slots, Stretches stretches = {});
+  // With `fetches`, all members come from those. Without, it reads them itself.
+  BatchJob(std::shared_ptr<const ReadSpec> spec, std::vector<Request> requests,
+           std::vector<Slots> slots, Fetches fetches = {});
 
   void cancel() override;
 
-  const Plan& plan() const { return *plan_; }
+  const ReadSpec& spec() const { return *spec_; }
   // After `wait`: one for each request.
-  std::span<Cell> cells(size_t column);
+  std::span<Cell> cells(size_t field);
   // After `wait`: a sample whose seek table was damaged or made for other bytes, or -1.
   int64_t sample_with_bad_seek_table() const { return bad_seek_table_; }
-  Effort effort() const;
+  Timings timings() const;
 
  private:
   void run(size_t task) override;
   void read_sample(size_t task, const index::Index::Located& sample);
-  std::vector<std::string_view> fetch(size_t shard, std::span<const tar::Extent> extents,
-                                      Buffer& buffer);
+  std::vector<std::string_view> read(size_t shard, std::span<const tar::Extent> extents,
+                                     Buffer& buffer);
   std::string seek_table(size_t task, const index::Index::Located& sample, size_t member);
-  void fill(size_t task, size_t column, std::string_view member, std::string_view seek_table);
+  void fill(size_t task, size_t field, std::string_view member, std::string_view seek_table);
 
-  std::shared_ptr<const Plan> plan_;
+  std::shared_ptr<const ReadSpec> spec_;
   std::vector<Request> requests_;
   std::vector<Slots> slots_;
-  Stretches stretches_;
-  std::vector<std::vector<Cell>> cells_;  // By column, then by request.
+  Fetches fetches_;
+  std::vector<std::vector<Cell>> cells_;  // By field, then by request.
   std::atomic<int64_t> bad_seek_table_ = -1;
   std::atomic<bool> cancelled_ = false;
   std::atomic<int64_t> nanoseconds_ = 0;

@@ -1,10 +1,11 @@
 #include "engine/seek_job.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "base/limits.h"
 #include "engine/member_reader.h"
-#include "image/codecs/decoder.h"
+#include "image/codecs/registry.h"
 #include "image/jpeg/seek_table.h"
 
 namespace pyshard::engine {
@@ -17,7 +18,7 @@ struct Jpegs {
 
 bool named_as_jpeg(std::string_view field) {
   const std::string_view last = field.substr(field.rfind('.') + 1);
-  return last == "jpg" || last == "jpeg" || last == "jpe" || last == "jfif";
+  return std::ranges::find(kJpegExtensions, last) != kJpegExtensions.end();
 }
 
 Jpegs jpegs_of(const index::Index& index, size_t shard, uint64_t sample) {

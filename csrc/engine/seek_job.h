@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <memory>
 #include <string>
@@ -9,6 +10,8 @@
 #include "index/index.h"
 
 namespace pyshard::engine {
+
+inline constexpr std::array<std::string_view, 4> kJpegExtensions{"jpg", "jpeg", "jpe", "jfif"};
 
 // Makes the seek tables of one shard's JPEGs. An image that can't have one is passed over.
 class SeekJob final : public Job {

@@ -4,9 +4,9 @@
 #include <span>
 #include <vector>
 
-#include "image/codecs/decoder.h"
-#include "image/orientation.h"
-#include "image/resampler.h"
+#include "image/core/decoder.h"
+#include "image/core/orientation.h"
+#include "image/ops/resampler.h"
 
 namespace pyshard::image {
 

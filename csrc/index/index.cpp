@@ -12,10 +12,10 @@ namespace {
 
 // Threads may race to fill `place`. All get the winner's table.
 template <typename Make>
-const Table& made_once(std::atomic<const Table*>& place, Make make) {
-  const Table* winner = place;
+const RecordTable& made_once(std::atomic<const RecordTable*>& place, Make make) {
+  const RecordTable* winner = place;
   if (winner != nullptr) return *winner;
-  std::unique_ptr<const Table> made = make();
+  std::unique_ptr<const RecordTable> made = make();
   return place.compare_exchange_strong(winner, made.get()) ? *made.release() : *winner;
 }
 
@@ -82,7 +82,7 @@ auto Index::with_table(size_t shard, Read read) const {
   if (state.rebuilt == nullptr) {
     try {
       return read(made_once(state.stored, [&] {
-        return std::make_unique<const Table>(stored.summary, stored.table);
+        return std::make_unique<const RecordTable>(stored.summary, stored.table);
       }));
     } catch (const DataError&) {
       shards_[shard].segment->discard();
@@ -91,7 +91,7 @@ auto Index::with_table(size_t shard, Read read) const {
   return read(made_once(state.rebuilt, [&] { return rebuild_table(shard); }));
 }
 
-std::unique_ptr<const Table> Index::rebuild_table(size_t shard) const {
+std::unique_ptr<const RecordTable> Index::rebuild_table(size_t shard) const {
   if (shards_[shard].is_remote()) {
     throw IoError(shards_[shard].name, "its index is damaged; open the dataset again");
   }
@@ -100,17 +100,18 @@ std::unique_ptr<const Table> Index::rebuild_table(size_t shard) const {
   if (fresh.summary.table_hash != summary(shard).table_hash) {
     throw IoError(shards_[shard].name, "its index is damaged, and it has changed since indexing");
   }
-  return std::make_unique<const Table>(summary(shard),
-                                       std::make_unique<const std::string>(std::move(fresh.table)));
+  return std::make_unique<const RecordTable>(
+      summary(shard), std::make_unique<const std::string>(std::move(fresh.table)));
 }
 
 std::string Index::table(size_t shard) const {
-  return with_table(shard, [](const Table& table) { return table.bytes(); });
+  return with_table(shard, [](const RecordTable& table) { return table.bytes(); });
 }
 
 Record Index::record(size_t shard, uint64_t sample_in_shard) const {
   try {
-    return with_table(shard, [&](const Table& table) { return table.record(sample_in_shard); });
+    return with_table(shard,
+                      [&](const RecordTable& table) { return table.record(sample_in_shard); });
   } catch (const DataError& error) {
     throw IoError(shards_[shard].name, error.what());
   }

@@ -9,9 +9,9 @@
 #include <vector>
 
 #include "index/first_seen.h"
+#include "index/record_table.h"
 #include "index/seek_file.h"
 #include "index/segment.h"
-#include "index/table.h"
 #include "io/open_files.h"
 
 namespace pyshard::index {
@@ -78,8 +78,8 @@ class Index {
  private:
   struct TableState {
     std::atomic<bool> announced = false;
-    std::atomic<const Table*> stored = nullptr;   // Owned.
-    std::atomic<const Table*> rebuilt = nullptr;  // Owned.
+    std::atomic<const RecordTable*> stored = nullptr;   // Owned.
+    std::atomic<const RecordTable*> rebuilt = nullptr;  // Owned.
   };
 
   const EntryView& entry(size_t number) const {
@@ -90,7 +90,7 @@ class Index {
   // What `read` gives for the stored table or, once that has failed, for one from a new scan.
   template <typename Read>
   auto with_table(size_t shard, Read read) const;
-  std::unique_ptr<const Table> rebuild_table(size_t shard) const;
+  std::unique_ptr<const RecordTable> rebuild_table(size_t shard) const;
 
   std::vector<ShardRef> shards_;
   std::vector<int64_t> starts_;

@@ -8,6 +8,8 @@
 
 namespace pyshard::index {
 
+constexpr std::string_view kMagic = "PYSHSEEK";
+
 uint64_t seek_key(const Summary& summary, bool published) {
   return combine(summary.table_hash, summary.stamp.size, published ? 0 : summary.stamp.modified);
 }
@@ -51,8 +53,25 @@ std::string find_seek_table(std::string_view section, uint64_t sample, size_t me
   return {};
 }
 
+std::string SeekFileEncoder::head() {
+  std::string out(kMagic);
+  put_fixed(out, kSeekVersion);
+  return out;
+}
+
+void SeekFileEncoder::add(uint64_t key, std::string_view section) {
+  for (const uint64_t word : {key, hash_bytes(section), uint64_t{section.size()}})
+    put_fixed(directory_, word);
+}
+
+std::string SeekFileEncoder::tail() const {
+  std::string out = directory_;
+  put_fixed(out, uint64_t{directory_.size()});
+  put_fixed(out, hash_bytes(directory_));
+  return out;
+}
+
 std::vector<SeekFile::Section> SeekFile::parse(std::string_view bytes) {
-  constexpr std::string_view kMagic = "PYSHSEEK";
   constexpr size_t kFooterBytes = 2 * sizeof(uint64_t);
   Cursor file(bytes);
   const std::string start = io::copy_mapped(file.take(kMagic.size() + sizeof kSeekVersion));

@@ -1,5 +1,5 @@
 // Seek tables as the index stores them: a section for each shard, and many sections to a file.
-// docs/jpeg.md has the format, and pyshard/_index/seek_files.py writes the files.
+// docs/jpeg.md has the format.
 #pragma once
 
 #include <cstdint>
@@ -24,6 +24,17 @@ void add_seek_table(std::string& sample, size_t member, std::string_view table);
 std::string encode_seek_section(std::span<const std::string> samples);
 // Empty if there is none. Throws DataError on a malformed section, which may be mapped.
 std::string find_seek_table(std::string_view section, uint64_t sample, size_t member);
+
+// A file is `head`, the sections as they were added, and then `tail`.
+class SeekFileEncoder {
+ public:
+  static std::string head();
+  void add(uint64_t key, std::string_view section);
+  std::string tail() const;
+
+ private:
+  std::string directory_;
+};
 
 // Opening checks the directory, or throws DataError. Each table checks itself when it is used.
 class SeekFile {

@@ -8,11 +8,20 @@ import warnings
 from collections.abc import Sequence
 
 from pyshard import _core
+from pyshard._base.errors import ShardError
 from pyshard._cli import bench, check, index, info, pack, show
 from pyshard._cli.arguments import add_output, add_shards
-from pyshard._errors import ShardError
-from pyshard._index.cache import cache_folder
-from pyshard._remote.storage import Storage
+from pyshard._storage.cache import cache_folder
+from pyshard._storage.remote.storage import Storage
+
+_COMMANDS = {
+    "info": info,
+    "show": show,
+    "check": check,
+    "index": index,
+    "pack": pack,
+    "bench": bench,
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -24,8 +33,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"pyshard {_core.VERSION}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (info, show, check, index, pack, bench):
-        name = command.__name__.rpartition(".")[2]
+    for name, command in _COMMANDS.items():
         own = commands.add_parser(
             name,
             help=command.__doc__,

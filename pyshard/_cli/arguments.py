@@ -8,8 +8,8 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from pyshard._remote.options import Options
-from pyshard._remote.urls import is_url
+from pyshard._storage.remote.options import Options
+from pyshard._storage.remote.urls import is_url
 
 _JSON_OPTIONS = {*Options.names(), "client_options"} - {"disk_cache_dir"}
 

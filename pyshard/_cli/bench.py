@@ -7,15 +7,16 @@ import time
 from typing import Any
 
 import pyshard
+from pyshard._base.cpus import default_threads
+from pyshard._base.member_names import JPEG_EXTENSIONS
+from pyshard._base.progress import Progress
 from pyshard._cli.arguments import add_image, positive, whole
-from pyshard._cli.members import JPEG_EXTENSIONS, open_index
+from pyshard._cli.members import open_index
 from pyshard._cli.opening import caption_fields, dataset_of, image_fields
 from pyshard._cli.wording import counted
-from pyshard._cpus import default_threads
 from pyshard._index import published, seek_files
-from pyshard._index.names import Manifest
 from pyshard._index.shard_index import ShardIndex
-from pyshard._progress import Progress
+from pyshard._storage.names import Manifest
 
 EXAMPLES = """examples:
   pyshard bench laion

@@ -3,12 +3,12 @@
 import argparse
 import json
 
+from pyshard._base.cpus import default_threads
+from pyshard._base.errors import ShardError
+from pyshard._base.progress import Progress
 from pyshard._cli.wording import counted
-from pyshard._cpus import default_threads
-from pyshard._errors import ShardError
-from pyshard._index.names import Manifest, Tar, resolve
 from pyshard._index.shard_index import ShardIndex
-from pyshard._progress import Progress
+from pyshard._storage.names import Manifest, Tar, resolve
 
 EXAMPLES = """examples:
   pyshard check 'laion/{00000..00999}.tar'
@@ -23,7 +23,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from pyshard._audit import audit  # It imports torch, which some other commands do without.
+    from pyshard._datasets.audit import (
+        audit,  # It imports torch, which some other commands do without.
+    )
 
     threads = options.threads or default_threads()
     sources = resolve(options.shards, options.storage)

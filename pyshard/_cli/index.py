@@ -5,16 +5,16 @@ import json
 import os
 import sys
 
+from pyshard._base.cpus import default_threads
+from pyshard._base.errors import ShardError
 from pyshard._cli.arguments import local
 from pyshard._cli.wording import counted
-from pyshard._cpus import default_threads
-from pyshard._errors import ShardError
-from pyshard._index.cache import write_atomically
-from pyshard._index.names import resolve
 from pyshard._index.published import publish
 from pyshard._index.seek import SeekTables
 from pyshard._index.shard_index import ShardIndex
-from pyshard._remote.urls import is_http
+from pyshard._storage.cache import write_atomically
+from pyshard._storage.names import resolve
+from pyshard._storage.remote.urls import is_http
 
 EXAMPLES = """examples:
   pyshard index 'laion/{00000..00999}.tar'       fill the cache

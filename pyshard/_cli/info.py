@@ -11,10 +11,11 @@ from typing import Any
 
 import numpy as np
 
+from pyshard._base.member_names import pillow_formats
+from pyshard._base.progress import Progress
 from pyshard._cli.arguments import add_seed, whole
 from pyshard._cli.members import Member, at_random, is_image, open_index, read_members
 from pyshard._cli.wording import counted, printable, size_of
-from pyshard._progress import Progress
 
 EXAMPLES = """examples:
   pyshard info 'laion/{00000..00999}.tar'
@@ -107,11 +108,9 @@ def _header_of(data: bytes) -> tuple[str, tuple[int, int] | None, bool]:
     """The format, the width and height, and whether it is a progressive JPEG."""
     import PIL.Image
 
-    PIL.Image.init()
-    formats = [name for name in PIL.Image.ID if name != "EPS"]  # As in the loader.
     limit, PIL.Image.MAX_IMAGE_PIXELS = PIL.Image.MAX_IMAGE_PIXELS, None  # Nothing is decoded.
     try:
-        with PIL.Image.open(io.BytesIO(data), formats=formats) as image:
+        with PIL.Image.open(io.BytesIO(data), formats=pillow_formats()) as image:
             name = "jpeg" if image.format == "MPO" else str(image.format).lower()
             return name, image.size, name == "jpeg" and "progressive" in image.info
     except Exception:  # Pillow's plugins raise many kinds.

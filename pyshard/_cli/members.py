@@ -1,24 +1,19 @@
-"""Chooses samples, and reads their members as bytes, without torch."""
+"""Chooses samples, and reads their members as bytes. `stream_batches` would need torch."""
 
 import argparse
-import functools
+import types
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pyshard import _core
-from pyshard._cpus import default_threads
-from pyshard._index.names import resolve
+from pyshard._base.cpus import default_threads
+from pyshard._base.member_names import IMAGE_EXTENSIONS, to_bytes
+from pyshard._engine.fetch import on_demand
 from pyshard._index.shard_index import ShardIndex
+from pyshard._storage.names import resolve
 
-# Those of pyshard.Image, less "img" and "image", which name no format.
-IMAGE_EXTENSIONS = (
-    *("jpg", "jpeg", "png", "webp", "jfif", "jpe", "gif", "bmp", "tif", "tiff"),
-    *("avif", "jp2", "ppm", "pgm", "pbm", "pnm"),
-)
-JPEG_EXTENSIONS = ("jpg", "jpeg", "jpe", "jfif")
 _LOT_BYTES = 64_000_000
 _LOT_SAMPLES = 256
 
@@ -31,7 +26,7 @@ def open_index(options: argparse.Namespace) -> ShardIndex:
 
 
 def is_image(field: str) -> bool:
-    return field.rpartition(".")[2] in (*IMAGE_EXTENSIONS, "img", "image")
+    return field.rpartition(".")[2] in IMAGE_EXTENSIONS
 
 
 def at_random(size: int, count: int, seed: int) -> NDArray[np.int64]:
@@ -44,41 +39,21 @@ def read_members(
     index: ShardIndex, samples: NDArray[np.int64], fields: Sequence[str], threads: int | None
 ) -> Iterator[tuple[Member, ...]]:
     """Yield each sample's members, one for each field. It holds only a few samples at a time."""
-    names = [field.encode(errors="surrogateescape") for field in fields]
-    plan = _core.Plan(index.native, [([name], None) for name in names])
+    spec = _core.ReadSpec(index.native, [([to_bytes(field)], None) for field in fields])
+    source = types.SimpleNamespace(index=index, spec=spec)
     bytes_per_sample = int(index.native.sizes().sum()) // max(index.size, 1) + 1
     step = min(_LOT_BYTES // bytes_per_sample + 1, _LOT_SAMPLES)
     pool = _core.ThreadPool(threads or default_threads())
     try:
         for first in range(0, len(samples), step):
             lot = samples[first : first + step]
-            stretches = [_download(index, plan, lot, pool)] if index.is_remote else []
+            fetches = [on_demand(source, lot)] if index.is_remote else []
             seeds, rows = np.zeros(len(lot), np.uint64), np.arange(len(lot))
-            job = _core.BatchJob(plan, lot, seeds, rows, ((),) * len(fields), stretches)
+            natives = [fetch.native for fetch in fetches]
+            job = _core.BatchJob(spec, lot, seeds, rows, ((),) * len(fields), natives)
             pool.submit(job)
             while not job.wait(100):  # Python handles signals in between.
                 pass
             yield from zip(*map(job.take_outcomes, range(len(fields))), strict=True)
     finally:
         pool.close()
-
-
-def _download(
-    index: ShardIndex, plan: _core.Plan, samples: NDArray[np.int64], pool: _core.ThreadPool
-) -> _core.Stretch:
-    stretch = _core.Stretch(plan, samples, samples, _core.BufferPool(1))
-    pool.submit(stretch)  # For the local shards among them.
-    storage = index.storage
-    with storage.interruptible() as stop:
-
-        def fetch(shard: int, begin: int, end: int) -> Any:
-            needs = functools.partial(stretch.needs, shard)
-            (data,) = storage.read_each(index.remote(shard), [(begin, end)], stop, needs)
-            return data
-
-        reads = [
-            (p, storage.threads.submit(fetch, *place)) for p, *place in stretch.remote_pieces()
-        ]
-        for piece, read in reads:
-            stretch.fill(piece, read.result())
-    return stretch

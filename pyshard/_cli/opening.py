@@ -4,12 +4,12 @@ import argparse
 from typing import TYPE_CHECKING, Any
 
 import pyshard
+from pyshard._base.errors import ShardError
 from pyshard._cli.members import is_image
-from pyshard._errors import ShardError
 from pyshard._index.shard_index import ShardIndex
 
 if TYPE_CHECKING:
-    from pyshard._schema import Fields
+    from pyshard._fields.schema import Fields
 
 
 def named_field(index: ShardIndex, option: str, name: str) -> str:

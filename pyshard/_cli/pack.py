@@ -5,18 +5,19 @@ import json
 import os
 from pathlib import Path
 
+from pyshard._base.errors import ShardError
+from pyshard._base.member_names import as_utf8
+from pyshard._base.progress import Progress
 from pyshard._cli.arguments import add_seed, local, positive, whole
-from pyshard._cli.pack_folder import staged
-from pyshard._cli.pack_sources import LAYOUTS, Sources
-from pyshard._cli.pack_tars import write_shards
-from pyshard._cli.wording import as_utf8, counted, printable, size_of
-from pyshard._errors import ShardError
-from pyshard._index.cache import write_atomically
-from pyshard._index.names import Tar
+from pyshard._cli.wording import counted, printable, size_of
 from pyshard._index.published import publish
 from pyshard._index.shard_index import ShardIndex
-from pyshard._progress import Progress
-from pyshard._remote.storage import Storage
+from pyshard._storage.cache import write_atomically
+from pyshard._storage.names import Tar
+from pyshard._storage.remote.storage import Storage
+from pyshard._writing.image_folder import LAYOUTS, ImageFolder
+from pyshard._writing.staging import staged
+from pyshard._writing.tars import write_shards
 
 EXAMPLES = """examples:
   pyshard pack imagenet/train --out shards       a folder for each class, as for ImageFolder
@@ -61,7 +62,7 @@ def run(options: argparse.Namespace) -> int:
         raise ValueError(f"--out lies within {options.folder}; choose a folder outside it")
 
     with staged(out, options.force) as (new, scratch), open(scratch / "list", "w+b") as spool:
-        sources = Sources(folder, options.layout, spool, options.show)
+        sources = ImageFolder(folder, options.layout, spool, options.show)
         most_bytes = None if options.shard_samples else options.shard_mb * 1e6
         with Progress("Packing", sources.size, " samples", options.show) as progress:
             samples = sources.shuffled(options.seed)

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import PIL.Image
 import PIL.ImageDraw
 
+from pyshard._base.errors import warn
 from pyshard._cli.lettering import LINE_HEIGHT, Lettering
-from pyshard._errors import warn
 
 _GAP = 12
 _INSET = 8
@@ -36,9 +36,9 @@ def fitted(picture: PIL.Image.Image, side: int) -> PIL.Image.Image:
     return picture.resize(size, resampling.NEAREST if scale >= 4 else resampling.LANCZOS)
 
 
-def draw_sheet(tiles: list[Tile], side: int) -> bytes:
+def draw_sheet(tiles: list[Tile], side: int, font: str | None) -> bytes:
     """A PNG. Each row is as high as its longest caption needs."""
-    lettering = Lettering()
+    lettering = Lettering(font)
     width = max(side, _NARROWEST)
     columns = min(len(tiles), math.ceil(math.sqrt(len(tiles) * 1.5)))
     drawn = [_draw_tile(tile, width, side, lettering) for tile in tiles]
@@ -50,8 +50,8 @@ def draw_sheet(tiles: list[Tile], side: int) -> bytes:
             sheet.paste(tile, (_GAP + column * (width + _GAP), _GAP + sum(heights[:number])))
     if lettering.lacking:
         warn(
-            f"no font here has some characters, as {''.join(lettering.lacking[:5])!r}, so they are "
-            "drawn as boxes; install the Noto fonts, or read the captions with --json"
+            f"the font lacks some characters, as {''.join(sorted(lettering.lacking)[:5])!r}, and "
+            "draws boxes; give --font one that has them, or read the captions with --json"
         )
     content = io.BytesIO()
     sheet.save(content, "PNG", compress_level=3)

@@ -12,16 +12,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 import pyshard
-from pyshard import _core
+from pyshard._base.errors import ShardError, warn
+from pyshard._base.member_names import as_utf8
+from pyshard._base.progress import Progress
 from pyshard._cli.arguments import add_image, add_seed, local, whole
 from pyshard._cli.members import Member, at_random, open_index, read_members
 from pyshard._cli.opening import caption_fields, dataset_of, image_fields, named_field
 from pyshard._cli.pack import CLASSES_NAME
-from pyshard._cli.wording import as_utf8, counted, printable
-from pyshard._errors import ShardError, warn
-from pyshard._index.cache import write_atomically
+from pyshard._cli.wording import counted, printable
+from pyshard._index.keys import key_set, lots_of
 from pyshard._index.shard_index import ShardIndex
-from pyshard._progress import Progress
+from pyshard._storage.cache import write_atomically
 
 if TYPE_CHECKING:
     from pyshard._cli.sheet import Tile
@@ -36,7 +37,6 @@ A bad sample shows its error in its tile, and makes the exit status 1.
 """
 
 _MOST_TILES = 400
-_KEYS_AT_ONCE = 1 << 20
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -66,6 +66,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--caption", metavar="FIELD", help="the field to print under it (default: cls and txt)"
     )
+    parser.add_argument(
+        "--font", metavar="FILE", help="a TrueType font that has the captions' script"
+    )
 
 
 def run(options: argparse.Namespace) -> int:
@@ -84,7 +87,7 @@ def run(options: argparse.Namespace) -> int:
     from pyshard._cli.sheet import draw_sheet
 
     tiles = list(_tiles(index, samples, images, captions, options))
-    content = draw_sheet(tiles, options.size)
+    content = draw_sheet(tiles, options.size, options.font)
     _check_out(options)
     write_atomically(options.out, content)
 
@@ -119,12 +122,11 @@ def _check_out(options: argparse.Namespace) -> None:
 def _with_keys(index: ShardIndex, keys: list[str]) -> NDArray[np.int64]:
     """In the order of the keys. A key that several shards have gives all its samples."""
     found: dict[str, list[int]] = {as_utf8(key): [] for key in keys}
-    wanted = np.array([_core.hash_bytes(os.fsencode(key)) for key in keys], np.uint64)
-    for first in range(0, index.size, _KEYS_AT_ONCE):
-        lot = np.arange(first, min(first + _KEYS_AT_ONCE, index.size))
-        hits = lot[np.isin(index.native.hash_keys(lot), wanted)]
-        for sample, key in zip(hits.tolist(), index.native.keys(hits), strict=True):
-            found.get(key, []).append(sample)
+    wanted, _ = key_set(found)
+    for lot in lots_of(index.size):
+        numbers = wanted.match(index.native, lot)
+        for sample, number in zip(lot[numbers >= 0], numbers[numbers >= 0], strict=True):
+            found[wanted.key(number)].append(sample)
     if missing := [key for key, samples in found.items() if not samples]:
         examples = index.native.keys(np.arange(min(3, index.size)))
         raise ShardError(f"no sample has the key {missing[0]!r}; the first keys are {examples}")
@@ -144,8 +146,8 @@ def _tiles(
     """Images go through a dataset, so that they look, and fail, as they would in training."""
     import torch
 
-    from pyshard import _pillow
     from pyshard._cli.sheet import Tile, fitted
+    from pyshard.transforms._pillow import from_pixels
 
     T = pyshard.transforms
     steps = [T.RandomResizedCrop(options.size), T.RandomHorizontalFlip()] if options.crop else None
@@ -170,7 +172,7 @@ def _tiles(
                 pixels, geometry = dataset[sample]
                 if pixels is None:
                     raise ShardError(f"it has no member {' or '.join(map(repr, images))}")
-                picture = _pillow.from_pixels(pixels.permute(1, 2, 0).numpy())
+                picture = from_pixels(pixels.permute(1, 2, 0).numpy())
                 tile.picture = fitted(picture, options.size)
                 tile.resolution = f"{int(geometry[1])}x{int(geometry[0])}"
             except ShardError as error:
@@ -180,7 +182,7 @@ def _tiles(
 
 
 def _caption(fields: list[str], members: tuple[Member, ...], shard: str) -> str | None:
-    from pyshard import _decoding
+    from pyshard._fields import decoding
 
     lines = []
     for field, member in zip(fields, members, strict=True):
@@ -189,9 +191,9 @@ def _caption(fields: list[str], members: tuple[Member, ...], shard: str) -> str 
                 raise ShardError(member)
             if member is None:
                 continue
-            data = _decoding.gunzip(member) if field.endswith(".gz") else member
+            data = decoding.gunzip(member) if field.endswith(".gz") else member
             is_label = field.removesuffix(".gz") == "cls"
-            lines.append(_named(_decoding.label(data), shard) if is_label else _decoding.text(data))
+            lines.append(_named(decoding.label(data), shard) if is_label else decoding.text(data))
         except ShardError as error:
             raise ShardError(f"member {field!r}: {error.cause}") from None
     return "\n".join(lines) if lines else None

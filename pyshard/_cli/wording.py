@@ -1,7 +1,5 @@
 """Numbers and names, as the commands print them."""
 
-import os
-
 
 def counted(count: int, noun: str) -> str:
     plural = "es" if noun.endswith("s") else "s"
@@ -19,8 +17,3 @@ def size_of(size: float) -> str:
 def printable(text: str) -> str:
     """Names and captions can hold control characters and lone surrogates."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-
-
-def as_utf8(name: str) -> str:
-    """A file's name or an argument, read as a shard's keys are, whatever the locale."""
-    return os.fsencode(name).decode(errors="surrogateescape")

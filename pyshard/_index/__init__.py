@@ -1,1 +1,1 @@
-"""From the names of shards to their index. Nothing here imports torch."""
+"""Which samples a shard holds. Nothing here imports torch."""

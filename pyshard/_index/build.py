@@ -8,9 +8,11 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
 from pyshard import _core
-from pyshard._index.cache import Claims, digest
-from pyshard._index.catalog import Catalog, Version, native_index
-from pyshard._progress import Progress, Show
+from pyshard._base.progress import Progress, Show
+from pyshard._index.catalog import Catalog, native_index
+from pyshard._storage.cache import digest
+from pyshard._storage.claims import Claims
+from pyshard._storage.files import Version
 
 T = TypeVar("T")
 

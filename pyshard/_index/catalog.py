@@ -9,29 +9,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pyshard import _core
-from pyshard._errors import ShardError, warn
-from pyshard._index.cache import digest, remove, write_atomically
-from pyshard._remote.urls import is_url
+from pyshard._base.errors import ShardError, warn
+from pyshard._storage.cache import digest, remove, write_atomically
+from pyshard._storage.files import Version
+from pyshard._storage.remote.urls import is_url
 
 SUFFIX = ".idx"
 _MOST_OPEN = 2048
 # By segment. It saves a process that opens many datasets from reading each one's segments again.
 _PATHS_IN: dict[str, frozenset[str]] = {}
-
-
-class Version(NamedTuple):
-    """One version of one file."""
-
-    path: str
-    size: int
-    modified: int
-    changed: int  # 0 for a remote one, whose `modified` is a hash of all that tells its version.
-
-    def is_stored_as(self, stored: tuple[str, int, int, int]) -> bool:
-        """A packed remote shard is stored with the size of its plain tar."""
-        return self == stored or (
-            self.changed == 0 and self[2:] == stored[2:] and is_url(self.path)
-        )
 
 
 class Entry(NamedTuple):
@@ -133,7 +119,7 @@ class Catalog:
         outdated = 0
         for number, shard in enumerate(shards):
             wanted = self._wanted.get(shard[0])
-            if wanted and wanted.is_stored_as(shard) and shard[0] not in self._places:
+            if wanted and _is_same(wanted, shard) and shard[0] not in self._places:
                 self._places[shard[0]] = (name, number)
                 if len(self._open) < _MOST_OPEN:
                     self._open[name] = segment
@@ -141,3 +127,10 @@ class Catalog:
                 outdated += 1
         if outdated == len(shards):
             remove(self.folder / name)
+
+
+def _is_same(shard: Version, stored: tuple[str, int, int, int]) -> bool:
+    """A packed remote shard is stored with the size of its plain tar."""
+    return shard == stored or (
+        shard.changed == 0 and shard[2:] == stored[2:] and is_url(shard.path)
+    )

@@ -8,17 +8,17 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pyshard import _core
-from pyshard._errors import ShardError, warn
+from pyshard._base.errors import ShardError, warn
+from pyshard._base.progress import Show
 from pyshard._index import remote, seek_files
 from pyshard._index.build import grouped
-from pyshard._index.cache import remove, write_atomically
 from pyshard._index.catalog import SUFFIX, Entry, native_index, segment_name
-from pyshard._index.files import version_of
-from pyshard._index.names import MANIFEST_FORMAT, MANIFEST_NAME, listed_url, read_json
 from pyshard._index.seek import SeekTables
-from pyshard._progress import Show
-from pyshard._remote import urls
-from pyshard._remote.storage import Storage
+from pyshard._storage.cache import remove, write_atomically
+from pyshard._storage.files import version_of
+from pyshard._storage.names import MANIFEST_FORMAT, MANIFEST_NAME, listed_url, read_json
+from pyshard._storage.remote import urls
+from pyshard._storage.remote.storage import Storage
 
 _SHARDS_CHECKED = 256
 

@@ -10,14 +10,17 @@ from pathlib import Path
 from typing import Any
 
 from pyshard import _core
-from pyshard._errors import CancelledError, DataError, ShardError, ShardNotFoundError, warn
-from pyshard._index import build, unpack
-from pyshard._index.cache import Claims, digest, temporary_beside
-from pyshard._index.catalog import Catalog, Entry, Version, native_index
-from pyshard._progress import Progress, Show
-from pyshard._remote import urls
-from pyshard._remote.storage import Remote, Storage, read_at, version_of
-from pyshard._remote.threads import Stop
+from pyshard._base.errors import CancelledError, DataError, ShardError, ShardNotFoundError, warn
+from pyshard._base.progress import Progress, Show
+from pyshard._index import build
+from pyshard._index.catalog import Catalog, Entry, native_index
+from pyshard._storage import compression
+from pyshard._storage.cache import digest, temporary_beside
+from pyshard._storage.claims import Claims
+from pyshard._storage.files import Version
+from pyshard._storage.remote import urls
+from pyshard._storage.remote.storage import RemoteShard, Storage, read_at, remote_version
+from pyshard._storage.remote.threads import Stop
 
 _CHUNK_BYTES = 8 << 20
 _MOST_SCANS = 16
@@ -27,8 +30,8 @@ Read = Callable[[int, int], Any]  # From a begin and an end to a buffer.
 
 def entries_of(names: list[str], storage: Storage, show: Show) -> dict[str, Entry]:
     """Find or make the entry of each shard."""
-    facts = storage.facts(names)
-    shards = [Version(n, f.size, version_of(f), 0) for n, f in zip(names, facts, strict=True)]
+    info = storage.info(names)
+    shards = [Version(n, f.size, remote_version(f), 0) for n, f in zip(names, info, strict=True)]
     catalog = Catalog(storage.cache, shards)
     if catalog.missing(shards):
         catalog.refresh()
@@ -71,12 +74,12 @@ class _Scan:
         name, size, modified, _ = version
         with contextlib.ExitStack() as stack:
             if self._storage.is_packed(name):
-                file, damage = self._storage.open_whole(Remote(name, 0, modified), self._stop)
+                file, damage = self._storage.open_whole(RemoteShard(name, 0, modified), self._stop)
                 stack.enter_context(file)
                 size = os.fstat(file.fileno()).st_size
                 read: Read = functools.partial(read_at, file)
             else:
-                read, damage = self._reader(Remote(name, size, modified)), ""
+                read, damage = self._reader(RemoteShard(name, size, modified)), ""
             try:
                 segment = _core.scan_source(os.fsencode(name), size, modified, 0, damage, read)
             except DataError as error:
@@ -84,7 +87,7 @@ class _Scan:
         self._done[name] = version.size
         return segment
 
-    def _reader(self, shard: Remote) -> Read:
+    def _reader(self, shard: RemoteShard) -> Read:
         """Serves a scan's small reads from large ones."""
         start, held = 0, memoryview(b"")
 
@@ -96,7 +99,7 @@ class _Scan:
                 last = min(max(end, begin + _CHUNK_BYTES), shard.size)
                 start, held = begin, memoryview(self._storage.read(shard, begin, last, self._stop))
                 self._done[shard.name] = last
-                if begin == 0 and unpack.opener_for(bytes(held[:16]), shard.name):
+                if begin == 0 and compression.opener_for(bytes(held[:16]), shard.name):
                     raise ShardError(
                         "it is compressed, and its name doesn't say so; rename it, or give it as "
                         "a pipe: command",

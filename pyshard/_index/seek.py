@@ -1,16 +1,16 @@
 """Makes the seek tables that a cache lacks, sharing the work with other processes."""
 
-import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from pyshard import _core
-from pyshard._errors import ShardError
+from pyshard._base.errors import ShardError
+from pyshard._base.progress import Progress, Show
 from pyshard._index import seek_files
 from pyshard._index.build import grouped
-from pyshard._index.cache import Claims, digest, remove, remove_abandoned
-from pyshard._progress import Progress, Show
+from pyshard._storage.cache import digest, remove, remove_abandoned
+from pyshard._storage.claims import Claims
 
 
 class SeekTables:
@@ -37,24 +37,19 @@ class SeekTables:
     def complete(self, threads: int, show: Show) -> None:
         if "jpeg" not in _core.CODECS:
             raise ShardError("seek tables need a pyshard that was built with libjpeg-turbo")
-        waiting = deque(filter(self._missing, grouped(range(len(self._keys)))))
+        groups = {digest(self._keys[n] for n in g): g for g in grouped(range(len(self._keys)))}
+        groups = {claim: group for claim, group in groups.items() if self._missing(group)}
         pool = _core.ThreadPool(threads)
         folder = seek_files.folder_in(self._cache)
         remove_abandoned(folder.glob(".*.part"))
         with Progress("Seek tables", self._total, "B", show) as bar, Claims(folder) as claims:
             try:
-                while waiting:
-                    group = waiting.popleft()
-                    claim = digest(self._keys[shard] for shard in group)
-                    if not claims.take(claim):
-                        waiting.append(group)
-                        time.sleep(0.05 / len(waiting))
-                        continue
-                    self._refresh()
-                    if missing := self._missing(group):
-                        seek_files.write(folder, self._make(missing, pool, claims, bar))
+                for group, is_mine in claims.in_turn(groups, self._has_all):
+                    if is_mine:
+                        seek_files.write(
+                            folder, self._make(self._missing(group), pool, claims, bar)
+                        )
                         self._refresh()
-                    claims.release(claim)
                     bar.set(self._total - self._bytes_left())
             except OSError as error:
                 if isinstance(error, ShardError):
@@ -65,6 +60,11 @@ class SeekTables:
                 ) from error
             finally:
                 pool.close()
+
+    def _has_all(self, shards: Sequence[int]) -> bool:
+        if self._missing(shards):
+            self._refresh()
+        return not self._missing(shards)
 
     def _missing(self, shards: Sequence[int]) -> list[int]:
         return [shard for shard in shards if self._keys[shard] not in self._found]

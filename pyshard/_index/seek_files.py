@@ -3,13 +3,12 @@
 import contextlib
 import hashlib
 import os
-import struct
 from collections.abc import Container, Iterable
 from pathlib import Path
 
 from pyshard import _core
-from pyshard._errors import DataError, ShardError, ShardNotFoundError, warn
-from pyshard._index.cache import flush_to_disk, hold, remove, temporary_beside
+from pyshard._base.errors import DataError, ShardError, ShardNotFoundError, warn
+from pyshard._storage.cache import flush_to_disk, hold, remove, temporary_beside
 
 SUFFIX = ".seek"
 
@@ -20,17 +19,16 @@ def folder_in(cache: Path) -> Path:
 
 def write(folder: Path, sections: Iterable[tuple[int, bytes]]) -> str:
     """Store sections under their keys, holding one at a time. Returns the file's name."""
-    directory = bytearray()
+    encoder = _core.SeekFileEncoder()
     with temporary_beside(folder / SUFFIX) as temporary, open(temporary, "wb") as file:
         hold(file)
-        file.write(b"PYSHSEEK" + struct.pack("<I", _core.SEEK_VERSION))
+        file.write(encoder.head())
         for key, section in sections:
             file.write(section)
-            directory += struct.pack("<3Q", key, _core.hash_bytes(section), len(section))
-        file.write(directory)
-        file.write(struct.pack("<2Q", len(directory), _core.hash_bytes(bytes(directory))))
+            encoder.add(key, section)
+        file.write(tail := encoder.tail())
         flush_to_disk(file)
-        name = hashlib.blake2b(directory, digest_size=12).hexdigest() + SUFFIX
+        name = hashlib.blake2b(tail, digest_size=12).hexdigest() + SUFFIX
         os.replace(temporary, folder / name)
     return name
 

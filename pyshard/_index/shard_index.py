@@ -11,15 +11,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pyshard import _core
-from pyshard._cpus import default_threads
-from pyshard._errors import ShardError, warn
-from pyshard._index import build, published, remote, seek_files, unpack
+from pyshard._base.cpus import default_threads
+from pyshard._base.errors import ShardError, warn
+from pyshard._base.progress import Show
+from pyshard._index import build, published, remote, seek_files
 from pyshard._index.catalog import Catalog, Entry, native_index
-from pyshard._index.files import for_each, version_of
-from pyshard._index.names import Manifest, Tar
-from pyshard._progress import Show
-from pyshard._remote.storage import Remote, Storage
-from pyshard._remote.urls import is_url
+from pyshard._storage import compression, unpack
+from pyshard._storage.files import for_each, version_of
+from pyshard._storage.names import Manifest, Tar
+from pyshard._storage.remote.storage import RemoteShard, Storage
+from pyshard._storage.remote.urls import is_url
 
 
 class Opened(NamedTuple):
@@ -79,8 +80,8 @@ class ShardIndex:
     def __deepcopy__(self, memo: object) -> "ShardIndex":
         return self
 
-    def remote(self, shard: int) -> Remote:
-        return Remote(self.names[shard], *self.native.stamp(shard))
+    def remote(self, shard: int) -> RemoteShard:
+        return RemoteShard(self.names[shard], *self.native.stamp(shard))
 
     def counts(self) -> dict[str, int]:
         return dict(zip(self.names, np.diff(self.starts).tolist(), strict=True))
@@ -186,7 +187,7 @@ def _from_cache(
     if catalog.missing(shards):
         catalog.refresh()
     unknown = catalog.missing(shards)
-    openers = for_each(unpack.opener_of, [shard.path for shard in unknown])
+    openers = for_each(compression.opener_of, [shard.path for shard in unknown])
     if packed := [shard for shard, opener in zip(unknown, openers, strict=True) if opener]:
         plain = unpack.Unpacker(cache).unpack(packed, threads, show)
         shards = [version_of(plain[s.path]) if s.path in plain else s for s in shards]

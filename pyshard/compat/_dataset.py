@@ -7,14 +7,16 @@ from typing import Any
 
 from torch.utils.data import IterableDataset, get_worker_info
 
-from pyshard import _checks, _core
-from pyshard._blocks import Blocks
-from pyshard._board import MOST_WORKERS, Board
-from pyshard._dataset import ShardDataset
-from pyshard._errors import ShardError
-from pyshard._index.cache import PathLike
-from pyshard._index.names import Shards
-from pyshard._order import Order
+from pyshard import _core
+from pyshard._base import checks
+from pyshard._base.errors import ShardError
+from pyshard._base.released import public
+from pyshard._datasets.dataset import ShardDataset
+from pyshard._order.blocks import Blocks
+from pyshard._order.order import Order
+from pyshard._order.shared_epochs import SharedEpochs
+from pyshard._storage.cache import PathLike
+from pyshard._storage.names import Shards
 from pyshard.compat import _handlers, _refusals
 from pyshard.compat._fluent import Fluent
 from pyshard.compat._grouping import Batched
@@ -27,6 +29,7 @@ _DEALT_TOGETHER = 16  # Where the batch size is unknown.
 _ENDLESS = 2**40
 
 
+@public
 class WebDataset(Fluent, IterableDataset[Any]):
     """This rank's samples as dicts of bytes, with "__key__" and "__url__".
 
@@ -73,7 +76,7 @@ class WebDataset(Fluent, IterableDataset[Any]):
             )
         if isinstance(urls, Mapping) or str(urls).endswith((".yaml", ".yml")):
             raise ValueError(f"a specification of several datasets is not read; {_refusals.MIX}")
-        mode = _checks.choice("mode", mode, (None, "resampled"))
+        mode = checks.choice("mode", mode, (None, "resampled"))
         self._endless = bool(resampled or mode)
         self._splits_ranks = splits_ranks(nodesplitter, workersplitter, self._endless)
         self._shuffles = bool(self._endless or shardshuffle)
@@ -88,7 +91,7 @@ class WebDataset(Fluent, IterableDataset[Any]):
         self._loader_batch_size: int | None = None
         # It is there to carry the ranks into spawned workers.
         self._job = Order(self._dataset, 1, False, 0, False, None, None, None)
-        self._board = Board()
+        self._epochs = SharedEpochs()
 
     def __enter__(self) -> "WebDataset":
         return self
@@ -120,13 +123,11 @@ class WebDataset(Fluent, IterableDataset[Any]):
         worker = get_worker_info()
         if worker is None:
             return self._items(None, 0, 1)
-        if worker.num_workers > MOST_WORKERS:
-            raise ValueError(f"num_workers must be at most {MOST_WORKERS}")
         # Claimed now, not at the first sample, which a worker may never be asked for.
-        return self._items(self._board.claim(), worker.id, worker.num_workers)
+        return self._items(self._epochs.claim(), worker.id, worker.num_workers)
 
     def _items(self, ticket: int | None, worker: int, workers: int) -> Iterator[Any]:
-        epoch = self._board.epoch_of(self._board.claim() if ticket is None else ticket)
+        epoch = self._epochs.epoch_of(self._epochs.claim() if ticket is None else ticket)
         order = self._order(workers)
         order.warn_if_empty()
         order.warn_if_split_again("WebDataset")
@@ -154,7 +155,7 @@ class WebDataset(Fluent, IterableDataset[Any]):
         elif size and self._endless:
             samples = _ENDLESS // size * size  # Each pass starts a permutation of its own.
 
-        shuffle = Blocks() if self._shuffles and self._dataset._contents.is_remote else None
+        shuffle = Blocks() if self._shuffles and self._dataset._table.is_remote else None
         drop_last = batching is not None and not batching.partial
         order = Order(
             self._dataset,
@@ -166,7 +167,7 @@ class WebDataset(Fluent, IterableDataset[Any]):
             rank,
             world_size,
         )
-        order.notes = self._board
+        order.epochs = self._epochs
         return order
 
     def _true_length(self) -> int | None:
@@ -177,7 +178,7 @@ class WebDataset(Fluent, IterableDataset[Any]):
 
     def _copy(self) -> "WebDataset":
         result = copy.copy(self)
-        result._board = Board()  # Its passes are counted apart.
+        result._epochs = SharedEpochs()  # Its passes are counted apart.
         return result
 
     def _then(self, stage: Stage | Batched) -> "WebDataset":
@@ -195,7 +196,7 @@ class WebDataset(Fluent, IterableDataset[Any]):
 
 
 def _seed(value: int) -> int:
-    return _checks.integer("seed", value, 0, 2**64 - 1)
+    return checks.integer("seed", value, 0, 2**64 - 1)
 
 
 def _open(urls: Shards, handler: Handler, cache_dir: PathLike | None) -> ShardDataset:

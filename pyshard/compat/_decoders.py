@@ -10,17 +10,20 @@ import numpy as np
 import PIL.Image
 import torch
 
-from pyshard import _checks, _decoding, _pillow
-from pyshard._errors import DataError, describe, warn
-from pyshard._image import Image
+from pyshard._base import checks
+from pyshard._base.errors import DataError, describe, warn
+from pyshard._base.member_names import FORMAT_EXTENSIONS, pillow_formats
+from pyshard._fields import decoding
+from pyshard._fields.image import Image
 from pyshard.compat._handlers import Handler
 from pyshard.compat._stages import Names, Stage
+from pyshard.transforms._pillow import from_pixels
 
 Decoder = Callable[[str, bytes], Any]  # Gives None for a member that is not its kind.
 
 _IMAGES = {
-    *("jpg", "jpeg", "jpe", "jfif", "png", "apng", "webp", "gif", "bmp", "dib", "tif", "tiff"),
-    *("ppm", "pgm", "pbm", "pnm", "jp2", "j2k", "j2c", "jpc", "jpf", "jpx", "ico", "icns", "cur"),
+    *(extension for extension in FORMAT_EXTENSIONS if extension != "avif"),  # As in webdataset.
+    *("apng", "dib", "j2k", "j2c", "jpc", "jpf", "jpx", "ico", "icns", "cur"),
     *("tga", "pcx", "dcx", "dds", "psd", "sgi", "rgb", "rgba", "bw", "ras", "xbm", "xpm", "blp"),
     *("fit", "fits", "fli", "flc", "im", "msp", "pcd", "icb", "vda", "vst", "pxr", "gbr", "iim"),
     *("ftc", "ftu"),
@@ -46,18 +49,18 @@ class ImageSpec:
     """A decoder such as "pilrgb". On its own it uses Pillow."""
 
     def __init__(self, spec: str) -> None:
-        self._kind, self.mode, self._as_uint8 = _SPECS[_checks.choice("image spec", spec, _SPECS)]
+        self._kind, self.mode, self._as_uint8 = _SPECS[checks.choice("image spec", spec, _SPECS)]
 
     def __call__(self, name: str, data: bytes) -> Any:
         if _extension(name).lower() not in _IMAGES:
             return None
-        image = PIL.Image.open(io.BytesIO(data), formats=_pillow._formats()).convert(self.mode)
+        image = PIL.Image.open(io.BytesIO(data), formats=pillow_formats()).convert(self.mode)
         return image if self._kind == "pil" else self._from_pixels(np.array(image))
 
     def from_native(self, image: torch.Tensor) -> Any:
         pixels = image.permute(1, 2, 0).numpy()
         if self._kind == "pil":
-            return _pillow.from_pixels(pixels)
+            return from_pixels(pixels)
         return self._from_pixels(pixels[:, :, 0] if self.mode == "L" else pixels)
 
     def _from_pixels(self, pixels: Any) -> Any:
@@ -158,7 +161,7 @@ class Decode(Stage):
                 raise DataError("it is decoded already; pass decode(partial=True)")
             key = f".{name}"
             if self._unpacks and key.endswith(".gz"):
-                key, value = key.removesuffix(".gz"), _decoding.gunzip(value)
+                key, value = key.removesuffix(".gz"), decoding.gunzip(value)
             results = (decoder(key, value) for decoder in self._decoders)
             return next((result for result in results if result is not None), value)
         except Exception as error:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from pyshard import _checks
+from pyshard._base import checks
 from pyshard.compat import _refusals
 from pyshard.compat._decoders import Decode, Decoder
 from pyshard.compat._grouping import Batched, Collation, default_collation_fn
@@ -93,10 +93,10 @@ class Fluent:
 
     def with_epoch(self: Self, nsamples: int = -1, nbatches: int = -1) -> Self:
         """End each pass after so many items: per worker for a dataset, per rank for a loader."""
-        self._epoch_items = _checks.integer("with_epoch's count", max(nsamples, nbatches), 1, 2**40)
+        self._epoch_items = checks.integer("with_epoch's count", max(nsamples, nbatches), 1, 2**40)
         return self
 
     def with_length(self: Self, n: int, silent: bool = False) -> Self:
         """Set what `len` says, and nothing else."""
-        self._stated_length = _checks.integer("with_length's n", n, 0)
+        self._stated_length = checks.integer("with_length's n", n, 0)
         return self

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from pyshard import _checks
+from pyshard._base import checks
 
 Collation = Callable[[list[Any]], Any]
 
@@ -43,9 +43,9 @@ def _column(name: object, values: list[Any]) -> Any:
 
 class Batched:
     def __init__(self, size: int, collation: Collation | None, partial: bool) -> None:
-        self.size = _checks.integer("batchsize", size, 1, 2**31)
+        self.size = checks.integer("batchsize", size, 1, 2**31)
         self.partial = bool(partial)
-        self._collation = _checks.optional_callable("collation_fn", collation)
+        self._collation = checks.optional_callable("collation_fn", collation)
 
     def over(self, items: Iterable[Any]) -> Iterator[Any]:
         items = iter(items)

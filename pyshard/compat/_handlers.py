@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from pyshard._errors import ShardError, describe, warn
+from pyshard._base.errors import ShardError, describe, warn
 from pyshard.compat._refusals import UNEQUAL
 
 Handler = Callable[[Exception], object]

@@ -7,7 +7,8 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from pyshard._errors import ShardError
+from pyshard._base.errors import ShardError
+from pyshard._base.released import public
 from pyshard.compat._dataset import WebDataset
 from pyshard.compat._fluent import Fluent
 from pyshard.compat._grouping import Batched, Shuffled, Unbatched
@@ -17,6 +18,7 @@ from pyshard.compat._stages import Stage
 Step = Stage | Batched | Shuffled | Unbatched
 
 
+@public
 class WebLoader(Fluent):
     """Takes the arguments of a DataLoader. Its chained calls run in the consumer's process."""
 

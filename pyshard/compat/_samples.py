@@ -6,17 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from pyshard._batch import FAILURES_IN_A_ROW_LIMIT, Batch
-from pyshard._cpus import default_threads
-from pyshard._dataset import ShardDataset
-from pyshard._errors import ShardError, describe
-from pyshard._fields import ABSENT, Bytes, Field, Key
-from pyshard._memory import Memory
-from pyshard._modes import plain_modes
-from pyshard._order import Order, Place
-from pyshard._picks import Picks
-from pyshard._remote.urls import is_url
-from pyshard._stream import stream_here
+from pyshard._base.errors import ShardError, describe
+from pyshard._base.modes import plain_modes
+from pyshard._datasets.dataset import ShardDataset
+from pyshard._engine.batch import Batch
+from pyshard._engine.replacing import stand_ins
+from pyshard._engine.stream import stream_batches
+from pyshard._fields.bytes import Bytes
+from pyshard._fields.field import ABSENT, Field
+from pyshard._fields.key import Key
+from pyshard._order.order import Order
+from pyshard._order.plans import Place
+from pyshard._storage.remote.urls import is_url
 from pyshard.compat._decoders import Decode
 from pyshard.compat._handlers import Handler, consult
 from pyshard.compat._stages import Names, Stage, not_none
@@ -58,63 +59,52 @@ class Samples:
         for stage in reversed(stages):
             needed = stage.needs(needed)
         fields: dict[str, Field] = {"__key__": Key()}
-        for member in dataset._contents.parts[0].index.native.field_counts():
+        for member in dataset._table.bindings[0].index.native.field_counts():
             if needed is None or member in needed:
                 native = None if decode is None else decode.native_field(member, ABSENT)
                 fields[member] = native or Bytes([member], default=ABSENT)
-        self._contents = dataset.with_fields(fields)._contents
-        self._shards = self._contents.shard_names()
-        self._bounds = self._contents.shard_bounds()
+        self._table = dataset.with_fields(fields)._table
+        self._shards = self._table.shard_names()
+        self._bounds = self._table.shard_bounds()
 
     def of_worker(self, order: Order, epoch: int, worker: int, workers: int) -> Iterator[Any]:
         """The order's batches are dealt to the workers in turn."""
-        share = order.share(Place(epoch, 0))
-        steps = range(worker, share.steps, workers)
-        stream = stream_here(
-            self._contents,
-            order,
-            share,
-            steps,
-            self._finish,
-            memory=Memory(),
-            threads=default_threads(),
-            depth=1,  # The images are at their full size.
-        )
-        with contextlib.closing(stream):
-            for made in stream:
-                made.value.reverse()
-                while made.value:
-                    yield self._staged(*made.value.pop())
+        plans = order.plans(Place(epoch, 0))
+        plans = plans.over(plans.steps[worker::workers])
+        # Only one batch is made ahead, because the images are at their full size.
+        with contextlib.closing(
+            stream_batches(self._table, plans, self._finish, depth=1)
+        ) as stream:
+            for result in stream:
+                result.value.reverse()
+                while result.value:
+                    yield self._staged(*result.value.pop())
 
     def _finish(self, batch: Batch) -> list[Read]:
-        failures, indices = batch.failures(), batch.picks.indices
-        shards = np.searchsorted(self._bounds, self._contents.view.samples(indices), "right") - 1
+        failures, indices = batch.failures(), batch.plan.indices
+        shards = np.searchsorted(self._bounds, self._table.selection.samples(indices), "right") - 1
         reads: list[Read] = []
-        for row, sample in enumerate(batch._samples()):
+        for row, sample in enumerate(batch.unreplaced()):
             url = sample["__url__"] = self._shards[shards[row]]
             if not is_url(url):
                 sample["__local_path__"] = url
             reads.append((int(indices[row]), failures.get(row, sample)))
         return reads
 
-    def _read(self, index: int) -> dict[str, Any] | ShardError:
-        picks = Picks(np.array([index], np.int64), np.zeros(1, np.uint64), np.zeros(1, np.bool_))
-        return self._finish(Batch(self._contents, picks, Memory()))[0][1]
-
     @plain_modes()
     def _staged(self, index: int, read: dict[str, Any] | ShardError) -> Any:
         """What the stages make of this sample, or else of the next one that works."""
-        size = self._contents.view.size
-        tries = min(FAILURES_IN_A_ROW_LIMIT, size)
-        for step in range(tries):
-            value, error = self._attempt(self._read((index + step) % size) if step else read)
-            if error is None:
-                return value
-        assert error is not None
-        raise ShardError(
-            f"{tries} samples in a row failed, so none can replace a bad one; "
-            f"the last with {describe(error)}"
-        ) from error
+        value, error = self._attempt(read)
+        plans, bad = stand_ins(index, 0, (0, self._table.selection.size)), 1
+        while error is not None:
+            if (plan := next(plans, None)) is None:
+                raise ShardError(
+                    f"{bad} samples in a row failed, so none can replace a bad one; "
+                    f"the last with {describe(error)}"
+                ) from error
+            value, error = self._attempt(self._finish(Batch(self._table, plan))[0][1])
+            bad += 1
+        return value
 
     def _attempt(self, value: Any) -> tuple[Any, Exception | None]:
         if isinstance(value, ShardError):

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from pyshard._errors import ShardError, describe
+from pyshard._base.errors import ShardError, describe
 from pyshard.compat import _handlers
 from pyshard.compat._handlers import Handler
 from pyshard.compat._refusals import FILTER, UNEQUAL

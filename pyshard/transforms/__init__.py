@@ -4,6 +4,7 @@ In an ``Image`` field they run in C++. They can also be called on a PIL image or
 draw from torch's generator.
 """
 
+from pyshard._base.released import public as _public
 from pyshard.transforms._augment import RandAugment, RandomErasing, TrivialAugmentWide
 from pyshard.transforms._colour import (
     ColorJitter,
@@ -63,3 +64,6 @@ __all__ = [
     "TrivialAugmentWide",
     "Views",
 ]
+
+for _name in __all__:
+    _public(globals()[_name])

@@ -3,14 +3,15 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 
-from pyshard import _checks, _core
+from pyshard import _core
+from pyshard._base import checks
 from pyshard.transforms._colour import PixelStep
 from pyshard.transforms._functional import draw_seed, happens, size_of
+from pyshard.transforms._program import Program
 from pyshard.transforms._step import (
     Interpolation,
     InterpolationMode,
@@ -22,9 +23,6 @@ from pyshard.transforms._step import (
     probability,
 )
 
-if TYPE_CHECKING:
-    from pyshard.transforms._program import Program
-
 
 class _AutoAugment(PixelStep):
     # The strongest shear, shift in pixels, shift as a share of the side, turn and enhancement.
@@ -34,12 +32,12 @@ class _AutoAugment(PixelStep):
     def __init__(
         self, bins: int, interpolation: Interpolation, fill: int | Sequence[int] | None
     ) -> None:
-        self.num_magnitude_bins = _checks.integer("num_magnitude_bins", bins, 2, 10_000)
+        self.num_magnitude_bins = checks.integer("num_magnitude_bins", bins, 2, 10_000)
         self.interpolation = interpolation_mode(interpolation)
-        _checks.choice("interpolation", self.interpolation.value, ("nearest", "bilinear"))
+        checks.choice("interpolation", self.interpolation.value, ("nearest", "bilinear"))
         self.fill = fill_levels(fill)
 
-    def _add_bins(self, program: "Program", count: int, chosen: slice, as_v2: bool) -> bool:
+    def _add_bins(self, program: Program, count: int, chosen: slice, as_v2: bool) -> bool:
         """The bins are computed as torchvision computes them, whose rounding shows in pixels."""
         bins = self.num_magnitude_bins
         spaced = functools.partial(torch.linspace, steps=bins, dtype=torch.float32, device="cpu")
@@ -77,10 +75,10 @@ class RandAugment(_AutoAugment):
         fill: int | Sequence[int] | None = None,
     ) -> None:
         super().__init__(num_magnitude_bins, interpolation, fill)
-        self.num_ops = _checks.integer("num_ops", num_ops, 0, 10_000)
-        self.magnitude = _checks.integer("magnitude", magnitude, 0, self.num_magnitude_bins - 1)
+        self.num_ops = checks.integer("num_ops", num_ops, 0, 10_000)
+        self.magnitude = checks.integer("magnitude", magnitude, 0, self.num_magnitude_bins - 1)
 
-    def _compile(self, program: "Program", as_v2: bool = False) -> bool:
+    def _compile(self, program: Program, as_v2: bool = False) -> bool:
         return self._add_bins(
             program, self.num_ops, slice(self.magnitude, self.magnitude + 1), as_v2
         )
@@ -100,7 +98,7 @@ class TrivialAugmentWide(_AutoAugment):
     ) -> None:
         super().__init__(num_magnitude_bins, interpolation, fill)
 
-    def _compile(self, program: "Program", as_v2: bool = False) -> bool:
+    def _compile(self, program: Program, as_v2: bool = False) -> bool:
         return self._add_bins(program, 1, slice(None), as_v2)
 
 
@@ -124,7 +122,7 @@ class RandomErasing(Step):
         self.ratio = number_range("ratio", ratio, 1e-6, 1e6)
         self.value: list[float] | None = None
         if isinstance(value, str):
-            _checks.choice("value", value, ("random",))
+            checks.choice("value", value, ("random",))
         else:
             self.value = np.ravel(np.asarray(value, float)).tolist()
         self.inplace = inplace
@@ -143,7 +141,7 @@ class RandomErasing(Step):
         )
         return image
 
-    def _compile(self, program: "Program") -> bool:
+    def _compile(self, program: Program) -> bool:
         self._check(program.is_tensor and program.channels)
         values = self.value and (self.value * 3)[:3]
         if program.dtype == torch.uint8 and not (values and all(0 <= v <= 255 for v in values)):

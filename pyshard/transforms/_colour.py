@@ -2,18 +2,18 @@
 
 from collections.abc import Sequence
 from numbers import Real
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import PIL.Image
 import torch
 
-from pyshard import _checks, _core, _pillow
+from pyshard import _core
+from pyshard._base import checks
+from pyshard.transforms import _pillow
 from pyshard.transforms._functional import Picture, draw_seed
+from pyshard.transforms._program import Program
 from pyshard.transforms._step import Step, number_range, probability, sides
-
-if TYPE_CHECKING:
-    from pyshard.transforms._program import Program
 
 _LARGE = 1e6
 
@@ -22,18 +22,17 @@ class PixelStep(Step):
     """A step that exists only natively, for 8-bit pixels. Calling it runs that code."""
 
     def __call__(self, image: Picture) -> Picture:
-        from pyshard.transforms._program import Program
-
         pixels = self._pixels_of(image)
         options = _core.DecodeOptions(pixels.shape[2], False, None, 0.0, 2**62)
-        pipeline = Program(self, pixels.shape[2], channels_last=True).pipeline(options, 0)
+        program = Program(self, pixels.shape[2], True, lambda program, _: self._compile(program))
+        pipeline = program.pipeline(options, 0)
         ((flat, height, width),), _ = pipeline.run_on_pixels(pixels, 1, draw_seed(), ())
         pixels = flat.reshape(height, width, -1)
         if isinstance(image, PIL.Image.Image):
             return _pillow.from_pixels(pixels)
         return torch.from_numpy(pixels).permute(2, 0, 1).contiguous()
 
-    def _add(self, program: "Program", step: _core.Step) -> bool:
+    def _add(self, program: Program, step: _core.Step) -> bool:
         if program.dtype != torch.uint8:
             raise self._wrong_input()
         return program.add(step)
@@ -57,11 +56,9 @@ class Grayscale(PixelStep):
     """Convert to grey, in one channel or in three equal ones."""
 
     def __init__(self, num_output_channels: int = 1) -> None:
-        self.num_output_channels = _checks.choice(
-            "num_output_channels", num_output_channels, (1, 3)
-        )
+        self.num_output_channels = checks.choice("num_output_channels", num_output_channels, (1, 3))
 
-    def _compile(self, program: "Program") -> bool:
+    def _compile(self, program: Program) -> bool:
         if not self._add(program, _core.grayscale(self.num_output_channels)):
             return False
         program.channels = self.num_output_channels
@@ -74,7 +71,7 @@ class RandomGrayscale(PixelStep):
     def __init__(self, p: float = 0.1) -> None:
         self.p = probability(p)
 
-    def _compile(self, program: "Program") -> bool:
+    def _compile(self, program: Program) -> bool:
         return self._add(program, _core.either(self.p, [_core.grayscale(program.channels)], []))
 
 
@@ -97,7 +94,7 @@ class ColorJitter(PixelStep):
         self.saturation = _jitter("saturation", saturation, 1, 0, _LARGE)
         self.hue = _jitter("hue", hue, 0, -0.5, 0.5)
 
-    def _compile(self, program: "Program") -> bool:
+    def _compile(self, program: Program) -> bool:
         ranges = self.brightness, self.contrast, self.saturation, self.hue
         return self._add(program, _core.color_jitter(ranges))
 
@@ -125,7 +122,7 @@ class GaussianBlur(PixelStep):
         ends = (sigma, sigma) if isinstance(sigma, Real) else sigma
         self.sigma = number_range("sigma", ends, 1e-9, _LARGE)
 
-    def _compile(self, program: "Program") -> bool:
+    def _compile(self, program: Program) -> bool:
         return self._add(
             program, _core.gaussian_blur(_core.Size(*self.kernel_size[::-1]), self.sigma)
         )
@@ -138,5 +135,5 @@ class RandomSolarize(PixelStep):
         self.threshold = number_range("threshold", (threshold, threshold), -_LARGE, _LARGE)[0]
         self.p = probability(p)
 
-    def _compile(self, program: "Program") -> bool:
+    def _compile(self, program: Program) -> bool:
         return self._add(program, _core.either(self.p, [_core.solarize(self.threshold)], []))

@@ -1,16 +1,13 @@
 """Steps that hold other steps."""
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 from pyshard import _core
+from pyshard._base.types import Transform
 from pyshard.transforms._functional import happens
+from pyshard.transforms._program import Program
 from pyshard.transforms._step import Compose, Step, probability
-
-if TYPE_CHECKING:
-    from pyshard.transforms._program import Program
-
-Transform = Callable[[Any], Any]
 
 
 class RandomApply(Step):
@@ -23,7 +20,7 @@ class RandomApply(Step):
     def __call__(self, image: Any) -> Any:
         return Compose(self.transforms)(image) if happens(self.p) else image
 
-    def _compile(self, program: "Program") -> bool:
+    def _compile(self, program: Program) -> bool:
         inner = program.branch(self.transforms)
         same_kind = (
             (inner.channels, inner.is_tensor, inner.dtype, inner.wrap)
@@ -52,7 +49,7 @@ class Views(Step):
     def __call__(self, image: Any) -> list[Any]:
         return [view(image) for view in self.transforms]
 
-    def _compile(self, program: "Program") -> bool:
+    def _compile(self, program: Program) -> bool:
         if program.is_branch:
             return False
         program.views = [program.branch(view) for view in self.transforms]

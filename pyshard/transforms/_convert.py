@@ -2,18 +2,18 @@
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import PIL.Image
 import torch
 
-from pyshard import _checks, _core, _pillow
+from pyshard import _core
+from pyshard._base import checks
+from pyshard.transforms import _pillow
 from pyshard.transforms._functional import Picture
-from pyshard.transforms._step import DTYPES, Step
-
-if TYPE_CHECKING:
-    from pyshard.transforms._program import Program
+from pyshard.transforms._program import DTYPES, Program
+from pyshard.transforms._step import Step
 
 
 class RGB(Step):
@@ -24,7 +24,7 @@ class RGB(Step):
             return image.convert("RGB")
         return image.repeat_interleave(3, dim=-3) if image.shape[-3] == 1 else image
 
-    def _compile(self, program: "Program") -> bool:
+    def _compile(self, program: Program) -> bool:
         if program.channels == 1 and program.add(_core.rgb(), on_tensors=True):
             program.channels = 3
         return program.channels == 3
@@ -40,7 +40,7 @@ class PILToTensor(Step):
             )
         return _pillow.to_tensor(image)
 
-    def _compile(self, program: "Program") -> bool:
+    def _compile(self, program: Program) -> bool:
         if program.is_tensor:
             raise ValueError("the image is converted to a tensor twice; remove one conversion")
         program.is_tensor = True
@@ -57,7 +57,7 @@ class ToTensor(Step):
             tensor = PILToTensor()(image)
         return tensor.float() / 255 if tensor.dtype == torch.uint8 else tensor
 
-    def _compile(self, program: "Program") -> bool:
+    def _compile(self, program: Program) -> bool:
         return PILToTensor()._compile(program) and ToDtype(torch.float32, scale=True)._compile(
             program
         )
@@ -69,7 +69,7 @@ class ToImage(Step):
     def __call__(self, image: Picture) -> torch.Tensor:
         return image if isinstance(image, torch.Tensor) else PILToTensor()(image)
 
-    def _compile(self, program: "Program") -> bool:
+    def _compile(self, program: Program) -> bool:
         program.is_tensor = True
         return True
 
@@ -80,7 +80,7 @@ class ToPureTensor(Step):
     def __call__(self, image: Picture) -> Picture:
         return image.as_subclass(torch.Tensor) if isinstance(image, torch.Tensor) else image
 
-    def _compile(self, program: "Program") -> bool:
+    def _compile(self, program: Program) -> bool:
         program.wrap = None
         return True
 
@@ -102,7 +102,7 @@ class ToDtype(_TensorStep):
         if scale and not dtype.is_floating_point and dtype != torch.uint8:
             raise ValueError(f"scale=True needs uint8 or a floating-point dtype, not {dtype}")
         self.dtype = dtype
-        self.scale = _checks.flag("scale", scale)
+        self.scale = checks.flag("scale", scale)
 
     def __call__(self, image: torch.Tensor) -> torch.Tensor:
         self._require_tensor(isinstance(image, torch.Tensor))
@@ -112,7 +112,7 @@ class ToDtype(_TensorStep):
             image = image.float() * 255.999
         return image.to(self.dtype)
 
-    def _compile(self, program: "Program") -> bool:
+    def _compile(self, program: Program) -> bool:
         self._require_tensor(program.is_tensor)
         if self.dtype == program.dtype:
             return True
@@ -152,7 +152,7 @@ class Normalize(_TensorStep):
         mean, std = (image.new_tensor(values).view(-1, 1, 1) for values in (self.mean, self.std))
         return (image.sub_(mean) if self.inplace else image - mean).div_(std)
 
-    def _compile(self, program: "Program") -> bool:
+    def _compile(self, program: Program) -> bool:
         self._require_tensor(program.is_tensor)
         self._check(program.dtype, program.channels)
         if program.erased:

@@ -1,14 +1,16 @@
 """Steps that crop, resize and flip."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import torch
 
-from pyshard import _checks, _core
-from pyshard._pillow import PASS_ORDER
+from pyshard import _core
+from pyshard._base import checks
 from pyshard.transforms import _functional as F
 from pyshard.transforms._functional import Picture
+from pyshard.transforms._pillow import PASS_ORDER
+from pyshard.transforms._program import Program
 from pyshard.transforms._step import (
     Interpolation,
     InterpolationMode,
@@ -21,9 +23,6 @@ from pyshard.transforms._step import (
     probability,
     sides,
 )
-
-if TYPE_CHECKING:
-    from pyshard.transforms._program import Program
 
 PaddingMode = Literal["constant", "edge", "reflect", "symmetric"]
 
@@ -45,7 +44,7 @@ class Resize(Step):
         self.interpolation = interpolation_mode(interpolation)
         if max_size is not None and len(self.size) == 2:
             raise ValueError("max_size needs size to be one number, the short side")
-        self.max_size = _checks.optional_integer("max_size", max_size, self.size[0] + 1, 2**31 - 1)
+        self.max_size = checks.optional_integer("max_size", max_size, self.size[0] + 1, 2**31 - 1)
         self.antialias = antialias
 
     def __call__(self, image: Picture) -> Picture:
@@ -55,7 +54,7 @@ class Resize(Step):
             height, width = size.height, size.width
         return F.resize(image, (height, width), self.interpolation, self.antialias)
 
-    def _compile(self, program: "Program") -> bool:
+    def _compile(self, program: Program) -> bool:
         how = _core.Interpolation[self.interpolation.value], PASS_ORDER
         if len(self.size) == 1:
             return program.add(_core.resize_short_side(self.size[0], self.max_size, *how))
@@ -79,7 +78,7 @@ class CenterCrop(Step):
         )
         return F.crop(image, top, left, *self.size)
 
-    def _compile(self, program: "Program") -> bool:
+    def _compile(self, program: Program) -> bool:
         return program.add(_core.center_crop(_core.Size(*self.size)))
 
 
@@ -92,19 +91,19 @@ class _Padding(Step):
     ) -> None:
         self.padding = (sides("padding", padding, (1, 2, 4), least=0) * 4)[:4]
         self.fill = fill_levels(fill)
-        self.padding_mode = _checks.choice("padding_mode", padding_mode, _core.PadMode.__members__)
+        self.padding_mode = checks.choice("padding_mode", padding_mode, _core.PadMode.__members__)
 
     def __call__(self, image: Picture) -> Picture:
         return F.pad(image, self.padding, self.fill, self.padding_mode)
 
-    def _filling(self, program: "Program") -> tuple[list[int], _core.PadMode]:
+    def _filling(self, program: Program) -> tuple[list[int], _core.PadMode]:
         return colour_for(self.fill, program.channels), _core.PadMode[self.padding_mode]
 
 
 class Pad(_Padding):
     """Add a border: one number, (left and right, top and bottom) or (left, top, right, bottom)."""
 
-    def _compile(self, program: "Program") -> bool:
+    def _compile(self, program: Program) -> bool:
         return program.add(_core.padding(_core.Padding(*self.padding), *self._filling(program)))
 
 
@@ -121,7 +120,7 @@ class RandomCrop(_Padding):
     ) -> None:
         self.size = height_and_width(size)
         super().__init__(padding or 0, fill, padding_mode)
-        self.pad_if_needed = _checks.flag("pad_if_needed", pad_if_needed)
+        self.pad_if_needed = checks.flag("pad_if_needed", pad_if_needed)
 
     def __call__(self, image: Picture) -> Picture:
         image = super().__call__(image)
@@ -139,7 +138,7 @@ class RandomCrop(_Padding):
         top, left = (int(torch.randint(most + 1, (), device="cpu")) for most in room)
         return F.crop(image, top, left, *self.size)
 
-    def _compile(self, program: "Program") -> bool:
+    def _compile(self, program: Program) -> bool:
         size, padding = _core.Size(*self.size), _core.Padding(*self.padding)
         step = _core.random_crop(size, padding, self.pad_if_needed, *self._filling(program))
         return program.add(step, on_tensors=not self.pad_if_needed and not any(self.padding))
@@ -167,7 +166,7 @@ class RandomResizedCrop(Step):
         box = _core.draw_resized_crop(size, self.scale, self.ratio, F.draw_seed())
         return F.resize(F.crop(image, *box), self.size, self.interpolation, self.antialias)
 
-    def _compile(self, program: "Program") -> bool:
+    def _compile(self, program: Program) -> bool:
         how = _core.Interpolation[self.interpolation.value], PASS_ORDER
         size = _core.Size(*self.size)
         return program.add(_core.random_resized_crop(size, self.scale, self.ratio, *how))
@@ -182,7 +181,7 @@ class RandomHorizontalFlip(Step):
     def __call__(self, image: Picture) -> Picture:
         return F.flip(image) if F.happens(self.p) else image
 
-    def _compile(self, program: "Program") -> bool:
+    def _compile(self, program: Program) -> bool:
         return program.add(_core.random_horizontal_flip(self.p), on_tensors=True)
 
 
@@ -195,5 +194,5 @@ class RandomVerticalFlip(Step):
     def __call__(self, image: Picture) -> Picture:
         return F.turn_over(image) if F.happens(self.p) else image
 
-    def _compile(self, program: "Program") -> bool:
+    def _compile(self, program: Program) -> bool:
         return program.add(_core.random_vertical_flip(self.p), on_tensors=True)

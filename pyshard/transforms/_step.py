@@ -4,21 +4,11 @@ import enum
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from numbers import Real
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import torch
-
-from pyshard import _checks, _core
-
-if TYPE_CHECKING:
-    from pyshard.transforms._program import Program
-
-DTYPES = {
-    torch.uint8: _core.Dtype.uint8,
-    torch.float32: _core.Dtype.float32,
-    torch.float16: _core.Dtype.float16,
-    torch.bfloat16: _core.Dtype.bfloat16,
-}
+from pyshard import _core
+from pyshard._base import checks
+from pyshard.transforms._program import Program
 
 
 class Step(ABC):
@@ -26,7 +16,7 @@ class Step(ABC):
     def __call__(self, image: Any) -> Any: ...
 
     @abstractmethod
-    def _compile(self, program: "Program") -> bool:
+    def _compile(self, program: Program) -> bool:
         """Add this step to `program`, unless the native path cannot do exactly the same."""
 
     def __repr__(self) -> str:
@@ -78,7 +68,7 @@ def sides(
     values = list(value) if isinstance(value, Sequence) else [value]
     if len(values) not in lengths:
         raise ValueError(f"{name} must be {' or '.join(map(str, lengths))} integers, not {value!r}")
-    return [_checks.integer(name, side, least, _core.IMAGE_SIDE_LIMIT) for side in values]
+    return [checks.integer(name, side, least, _core.IMAGE_SIDE_LIMIT) for side in values]
 
 
 def height_and_width(size: int | Sequence[int]) -> tuple[int, int]:
@@ -91,7 +81,7 @@ def fill_levels(fill: int | Sequence[int] | None) -> list[int]:
     whole = [
         int(level) if isinstance(level, float) and level.is_integer() else level for level in given
     ]
-    return [_checks.integer("fill", level, 0, 255) for level in sides("fill", whole, (1, 3), 0)]
+    return [checks.integer("fill", level, 0, 255) for level in sides("fill", whole, (1, 3), 0)]
 
 
 def colour_for(fill: list[int], channels: int) -> list[int]:

@@ -7,7 +7,8 @@ import sys
 import pytest
 
 from pyshard import Bytes, Key, ShardDataset, _core
-from pyshard._cli import main, pack_tars
+from pyshard._cli import main
+from pyshard._writing import tars as pack_tars
 from shards import encode, picture, run
 
 

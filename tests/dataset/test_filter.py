@@ -9,10 +9,11 @@ import numpy as np
 import pytest
 
 import pyshard
-from pyshard import Json, Loader, ShardDataset, ShardError, _filter
+from pyshard import Json, Loader, ShardDataset, ShardError
+from pyshard._datasets import filter as _filter
 from pyshard import transforms as T
 from pyshard._cli import main
-from pyshard._views import Masked, Whole
+from pyshard._table.selection import Masked, Whole
 from shards import numbered_shards, run, write_tar
 
 KEPT = [n for n in range(70) if n % 3]
@@ -85,7 +86,7 @@ def test_only_the_filters_fields_are_decoded_and_no_transform_runs(dataset_of):
 
 def test_filters_compose_with_other_views(dataset):
     view = dataset.filter(Predicate(), "cls")
-    assert view._contents.view.ascending
+    assert view._table.selection.ascending
     assert list(view.shard_counts().values()) == [20, 0, 4, 22]
     assert labels(Loader(pickle.loads(pickle.dumps(view)), 8)) == KEPT
     assert view["000004"] == (4,)

@@ -9,7 +9,7 @@ import torch
 from torchvision import transforms as torchvision
 
 import pyshard
-from pyshard._identity import code_digest, settings_digest
+from pyshard._datasets.digests import code_digest, settings_digest
 from shards import run_script
 
 pytestmark = pytest.mark.filterwarnings("error:.*stored under")

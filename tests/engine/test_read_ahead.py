@@ -5,30 +5,30 @@ import os
 import pytest
 
 import pyshard
-from pyshard import _read_ahead
-from pyshard._batch import Batch, Effort
+from pyshard._engine import read_ahead as _read_ahead
+from pyshard._engine.batch import Batch, Timings
 from shards import numbered_shards, same
 
 
 @pytest.fixture
 def stretches(monkeypatch):
     """The reads and the bytes of each stretch that is started."""
-    started, start = [], _read_ahead.Stretch.start
+    started, start = [], _read_ahead.Fetch.start
 
     def note(self, *arguments):
         started.append((self.native.reads(), self.size))
         return start(self, *arguments)
 
-    monkeypatch.setattr(_read_ahead.Stretch, "start", note)
+    monkeypatch.setattr(_read_ahead.Fetch, "start", note)
     return started
 
 
 def pretend(monkeypatch, reading_share, slow_share):
     def effort(batch, _):
         size = len(batch.picks.indices)
-        return Effort(size, 1.0, reading_share, size * slow_share)
+        return Timings(size, 1.0, reading_share, size * slow_share)
 
-    monkeypatch.setattr(Batch, "effort", effort)
+    monkeypatch.setattr(Batch, "timings", effort)
 
 
 @pytest.mark.parametrize("workers", [0, 2])

@@ -5,8 +5,8 @@ import time
 import pytest
 
 import pyshard
-from pyshard._batch import Effort
-from pyshard._stats import Stats
+from pyshard._engine.batch import Timings
+from pyshard._engine.stats import Stats
 
 
 @pytest.mark.parametrize(
@@ -15,7 +15,7 @@ from pyshard._stats import Stats
 )
 def test_the_limit(reading, python, away, limit):
     stats = Stats()
-    effort = Effort(8, 4.0, reading, 0, python, threads=4)
+    effort = Timings(8, 4.0, reading, 0, python, threads=4)
     stats.add(8, effort, waited=100, away=None)
     assert stats.as_dict()["limit"] is None
     stats.add(8, effort, waited=1, away=away)

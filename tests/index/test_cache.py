@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from pyshard import Loader, ShardDataset, ShardError, _core
-from pyshard._index.cache import Claims, digest
+from pyshard._storage.cache import Claims, digest
 from shards import numbered_shards, run_script, write_tar
 
 
@@ -57,7 +57,7 @@ def test_shards_indexed_one_by_one_are_merged(tmp_path, scanned):
     dataset = ShardDataset(paths, ("cls",))
     assert dataset[:][0].tolist() == list(range(32))
     assert len(scanned) == 32
-    assert len({entry.segment for entry in dataset._contents.parts[0].index.opened.entries}) == 2
+    assert len({entry.segment for entry in dataset._table.bindings[0].index.opened.entries}) == 2
 
 
 def test_the_index_is_small(tmp_path, cache):

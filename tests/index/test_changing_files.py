@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 import pyshard
 from pyshard._cli import main
 from pyshard._index import published
-from pyshard._index.cache import hold, temporary_beside
+from pyshard._storage.cache import hold, temporary_beside
 from shards import encode, picture, run_script, tar_bytes, write_tar
 
 
@@ -105,7 +105,7 @@ def test_the_parts_of_killed_jobs_make_room(packed, tmp_path):
     script = """
         import os, signal, sys
         from pyshard._cli import main
-        from pyshard._index import unpack
+        from pyshard._storage import unpack
 
         unpack.flush_to_disk = lambda _: os.kill(os.getpid(), signal.SIGKILL)
         main(["index", sys.argv[1]])

@@ -83,7 +83,7 @@ TEST_CASE("a segment that Python wrote is read once its hash is right") {
   const Segment segment(bytes);
   auto [summary, table] = segment.entries().at(0);
   summary.table_hash = hash_bytes(table);
-  const Record record = Table(summary, table).record(0);
+  const Record record = RecordTable(summary, table).record(0);
   CHECK(record.key == "key0");
   CHECK(record.extents(summary.stamp.size).at(1).offset == 1536);
 }

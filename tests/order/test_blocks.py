@@ -14,7 +14,7 @@ from ordering import WAYS, epochs, make, numbered, take, valid_labels
 
 import pyshard
 from pyshard import Blocks
-from pyshard._order import Order, Place
+from pyshard._order.order import Order, Place
 from shards import ROOT, run, same
 
 SMALL = Blocks(run=3, window=2)

@@ -10,7 +10,8 @@ from ordering import LABELS, epochs, flat, labels, make, numbered, take, valid_l
 from torch.utils.data import DataLoader
 
 import pyshard
-from pyshard import _core, _read_ahead
+from pyshard import _core
+from pyshard._engine import read_ahead as _read_ahead
 from remote.server import Server
 from shards import same, write_tar
 

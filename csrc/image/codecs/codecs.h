@@ -12,9 +12,10 @@
 #include <csetjmp>
 #include <cstdio>
 #include <string>
+#include <string_view>
 
 #include "base/error.h"
-#include "image/codecs/decoder.h"
+#include "image/core/decoder.h"
 
 namespace pyshard::image {
 

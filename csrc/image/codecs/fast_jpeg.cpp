@@ -1,4 +1,6 @@
 // Puts the fast path in front of libjpeg, which takes over wherever that gives up.
+#include "image/codecs/fast_jpeg.h"
+
 #include <cstdlib>
 #include <stdexcept>
 

@@ -5,8 +5,8 @@
 #include <optional>
 #include <string_view>
 
+#include "image/core/pixels.h"
 #include "image/kernels/dct.h"
-#include "image/pixels.h"
 
 namespace pyshard::image::jpeg {
 

@@ -10,8 +10,8 @@
 #include <span>
 #include <vector>
 
-#include "image/filter.h"
 #include "image/kernels/jpeg.h"
+#include "image/ops/filter.h"
 
 namespace pyshard::image {
 

@@ -2,9 +2,9 @@
 #include <cmath>
 #include <utility>
 
-#include "image/adjust.h"
+#include "image/ops/adjust.h"
+#include "image/ops/warp.h"
 #include "image/steps/steps.h"
-#include "image/warp.h"
 
 namespace pyshard::image::steps {
 namespace {

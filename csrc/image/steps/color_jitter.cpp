@@ -1,6 +1,6 @@
 #include <utility>
 
-#include "image/adjust.h"
+#include "image/ops/adjust.h"
 #include "image/steps/steps.h"
 
 namespace pyshard::image::steps {

@@ -1,4 +1,4 @@
-#include "image/adjust.h"
+#include "image/ops/adjust.h"
 #include "image/steps/steps.h"
 
 namespace pyshard::image::steps {

@@ -6,6 +6,7 @@
 
 #include "engine/scan_job.h"
 #include "engine/thread_pool.h"
+#include "image/codecs/registry.h"
 #include "support.h"
 
 namespace pyshard::engine {
@@ -38,8 +39,8 @@ struct Dataset {
       requests.push_back({static_cast<int64_t>(first + 7 * i) % index->size(), i, kRows - 1 - i});
     }
     batch.assign(kRows * row_bytes, 0);
-    const Plan plan{index, {{{"jpg", "img"}, pipeline}, {{"txt"}, nullptr}}};
-    return std::make_shared<BatchJob>(std::make_shared<Plan>(plan), requests,
+    const ReadSpec spec{index, {{{"jpg", "img"}, pipeline}, {{"txt"}, nullptr}}};
+    return std::make_shared<BatchJob>(std::make_shared<ReadSpec>(spec), requests,
                                       std::vector<Slots>{{batch}, {}});
   }
 
@@ -131,9 +132,9 @@ TEST_CASE_FIXTURE(Dataset, "a missing shard fails the job, with the first key th
 }
 
 TEST_CASE_FIXTURE(Dataset, "a row outside the batch is refused") {
-  const auto plan = std::make_shared<Plan>(Plan{index_of(tars), {{{"img"}, pipeline}}});
+  const auto spec = std::make_shared<ReadSpec>(ReadSpec{index_of(tars), {{{"img"}, pipeline}}});
   std::vector<uint8_t> batch(2 * row_bytes - 1);
-  CHECK_THROWS_AS(BatchJob(plan, {{0, 0, 1}}, {Slots{batch}}), std::invalid_argument);
+  CHECK_THROWS_AS(BatchJob(spec, {{0, 0, 1}}, {Slots{batch}}), std::invalid_argument);
 }
 
 }  // namespace

@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "fuzz/harnesses.h"
+#include "image/codecs/registry.h"
 #include "image/pipeline.h"
 
 namespace pyshard::fuzz {

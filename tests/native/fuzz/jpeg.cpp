@@ -1,4 +1,5 @@
 // Whatever the fast path accepts, libjpeg must accept too, and decode to the same pixels.
+#include "image/codecs/registry.h"
 #include "jpeg_comparison.h"
 
 namespace pyshard::fuzz {

@@ -3,8 +3,8 @@
 #include <set>
 
 #include "fuzz/harnesses.h"
+#include "index/record_table.h"
 #include "index/segment.h"
-#include "index/table.h"
 #include "tar/header.h"
 
 namespace pyshard::fuzz {
@@ -65,7 +65,7 @@ void check_tar(std::string_view input) {
   const auto& [summary, table] = segment.entries().at(0);
   expect(summary.samples == shard.samples.size(), "every sample is stored");
 
-  const index::Table records(summary, table);
+  const index::RecordTable records(summary, table);
   std::set<std::string> keys;
   for (size_t i = 0; i < shard.samples.size(); ++i) {
     const index::Record record = records.record(i);

@@ -1,4 +1,5 @@
 #include "image/codecs/jpeg_markers.h"
+#include "image/codecs/registry.h"
 #include "image/pipeline.h"
 #include "support.h"
 

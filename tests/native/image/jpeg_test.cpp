@@ -7,6 +7,7 @@
 #include <jpeglib.h>
 // clang-format on
 
+#include "image/codecs/registry.h"
 #include "io/mapping.h"
 #include "jpeg_comparison.h"
 #include "support.h"

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+
+#include "image/core/colour.h"
+#include "image/core/pixels.h"
+
+namespace pyshard::image {
+
+struct DecodeOptions {
+  int channels = 3;
+  bool exif_orientation = false;
+  std::optional<Colour> background;
+  double reducing_gap = 0;  // 0 never reduces.
+  int64_t max_pixels = INT64_MAX;
+};
+
+// One encoded image, whose header has been read. It borrows the bytes, and decodes once.
+class Decoder {
+ public:
+  virtual ~Decoder() = default;
+
+  virtual Size size() const = 0;
+  // The EXIF orientation, from 1 to 8. It is only looked for if the options ask.
+  virtual int orientation() const { return 1; }
+  // The largest of 1, 2, 4 and 8 by which `decode` can divide the size, rounding up.
+  virtual int max_reduction() const { return 1; }
+  // Decodes `region` of the reduced image into `buffer`, as RGB or grey. Throws DataError.
+  virtual Pixels decode(Rect region, int reduction, Buffer& buffer) = 0;
+  // Whether it was given a seek table that fits the image.
+  virtual bool has_seek_table() const { return false; }
+};
+
+// For pixels that Pillow decoded. They are borrowed, and need not lie in a Buffer.
+std::unique_ptr<Decoder> open_pixels(const Pixels& pixels, int orientation);
+
+// Throws DataError, naming the limit, if an image is too large to decode.
+void check_size(int64_t height, int64_t width, const DecodeOptions& options);
+
+}  // namespace pyshard::image

@@ -1,0 +1,55 @@
+#pragma once
+
+#include "base/bytes.h"
+#include "image/core/pixels.h"
+#include "image/ops/filter.h"
+#include "image/ops/output.h"
+
+namespace pyshard::image {
+
+// Pillow rounds and clips between its two passes, so their order shows in the result, and its
+// releases choose that order differently.
+enum class PassOrder : uint8_t {
+  kHorizontalFirst,  // Before 12.2.
+  kByAspect,         // 12.2 to 13: vertical first for a very tall image.
+  kByShrinkage,      // From 13: vertical first where the height shrinks by much more.
+};
+
+struct Resampling {
+  Axis vertical;
+  Axis horizontal;
+  Interpolation interpolation = Interpolation::kNearest;
+  PassOrder pass_order = PassOrder::kHorizontalFirst;
+  bool flip = false;       // Left to right, after the resize.
+  bool turn_over = false;  // Top to bottom, likewise.
+
+  static Resampling identity(Size size) {
+    return {Axis::identity(size.height), Axis::identity(size.width)};
+  }
+  Size size() const { return {vertical.count, horizontal.count}; }
+};
+
+// Resizes, flips and writes an image. One thread reuses it from image to image.
+class Resampler {
+ public:
+  // Returns the part of the input that `run` needs.
+  Rect prepare(const Resampling& resampling);
+  void run(const Pixels& part, const Output& output);
+  void trim();
+
+ private:
+  // Takes up to kStrip rows, and writes kStrip.
+  void resize_strip(const Pixels& strip, const Output& output, uint8_t* out, ptrdiff_t out_stride);
+  void resize_height(const uint8_t* in, ptrdiff_t in_stride, size_t bytes, int first_row,
+                     int row_count, uint8_t* out, ptrdiff_t out_stride) const;
+
+  Filter vertical_;
+  Filter horizontal_;
+  bool vertical_first_ = false;
+  Buffer columns_;
+  Buffer resized_columns_;
+  Buffer between_;
+  Buffer finished_;
+};
+
+}  // namespace pyshard::image

@@ -1,0 +1,1 @@
+"""Errors, argument checks, CPUs and progress bars."""

@@ -1,0 +1,33 @@
+"""What this build of the extension can do."""
+
+from importlib import metadata
+from typing import Any
+
+from pyshard import _core
+from pyshard._base.released import public
+
+
+@public
+def build_info() -> dict[str, Any]:
+    """Report the version, the native codecs with their libraries, and the SIMD kernels in use.
+
+    Formats that are not in ``"codecs"`` are decoded by Pillow. ``"fast_jpeg"`` tells whether
+    baseline JPEGs take pyshard's own decoder.
+    """
+    return {
+        "version": _core.VERSION,
+        "codecs": dict(_core.CODECS),
+        "simd": _core.SIMD,
+        "fast_jpeg": _core.FAST_JPEG,
+        "compiler": _core.COMPILER,
+        "libraries": {name: _version(name) for name in ("torch", "numpy", "Pillow")},
+    }
+
+
+def _version(package: str) -> str | None:
+    for name in (f"{package}-SIMD", package):
+        try:
+            return metadata.version(name)
+        except metadata.PackageNotFoundError:
+            continue
+    return None

@@ -1,0 +1,30 @@
+"""The names of a tar's members, and the image formats that they stand for."""
+
+import functools
+import os
+
+from pyshard import _core
+
+JPEG_EXTENSIONS = _core.JPEG_EXTENSIONS
+FORMAT_EXTENSIONS = (
+    *("jpg", "jpeg", "png", "webp", "jfif", "jpe", "gif", "bmp", "tif", "tiff"),
+    *("avif", "jp2", "ppm", "pgm", "pbm", "pnm"),
+)
+IMAGE_EXTENSIONS = (*FORMAT_EXTENSIONS, "img", "image")
+
+
+def to_bytes(name: str) -> bytes:
+    return name.encode(errors="surrogateescape")
+
+
+def as_utf8(name: str) -> str:
+    """A file's name or an argument, read as a shard's keys are, whatever the locale."""
+    return os.fsencode(name).decode(errors="surrogateescape")
+
+
+@functools.cache
+def pillow_formats() -> tuple[str, ...]:
+    import PIL.Image
+
+    PIL.Image.init()
+    return tuple(name for name in PIL.Image.ID if name != "EPS")  # EPS is a program to be run.

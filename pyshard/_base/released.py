@@ -1,0 +1,51 @@
+"""The paths under which pickles name pyshard's classes, now and in earlier releases."""
+
+import functools
+import sys
+import types
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+# Where 5fccafe kept them. The other fields and the steps are still found under their old paths.
+_MOVED = {
+    "_blocks": ["Blocks"],
+    "_collate": ["collate"],
+    "_dataset": ["ShardDataset"],
+    "_errors": ["CancelledError", "DataError", "ShardError", "ShardNotFoundError"],
+    "_image": ["Image"],
+    "_iterable": ["IterableShardDataset"],
+    "_loader": ["Loader"],
+    "_mix": ["mix"],
+    "_sampler": ["ShardSampler"],
+}
+
+
+def public(value: T) -> T:
+    """Give a class or a function the path that users import it by. It may then move freely."""
+    named: Any = value
+    home, named.__module__ = named.__module__, named.__module__.partition("._")[0]
+    if home.startswith("pyshard._fields") or named.__name__ == "Blocks":
+        home = {"Image": "pyshard._image", "Blocks": "pyshard._blocks"}.get(
+            named.__name__, "pyshard._fields"
+        )
+    elif not home.startswith("pyshard.transforms"):
+        return value
+    import torch
+
+    # Users allow a class for weights_only=True by its path, so that would now miss the old one.
+    if torch.__version__ >= "2.6":
+        torch.serialization.add_safe_globals([(named, f"{home}.{named.__name__}")])
+    return value
+
+
+def keep_old_paths(package: types.ModuleType) -> None:
+    def find(old: str, name: str) -> Any:
+        if name not in _MOVED[old]:
+            raise AttributeError(f"module 'pyshard.{old}' has no attribute {name!r}")
+        return getattr(sys.modules["pyshard._base.errors"] if old == "_errors" else package, name)
+
+    for old in _MOVED:
+        module = sys.modules[f"pyshard.{old}"] = types.ModuleType(f"pyshard.{old}")
+        vars(module)["__getattr__"] = functools.partial(find, old)
+        setattr(package, old, module)

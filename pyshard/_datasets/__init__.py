@@ -1,0 +1,1 @@
+"""What users open and combine: datasets, filters and mixes."""

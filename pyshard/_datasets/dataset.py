@@ -1,0 +1,347 @@
+"""The map-style dataset."""
+
+import copy
+import itertools
+import operator
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset, get_worker_info
+
+from pyshard import _core
+from pyshard._base import checks
+from pyshard._base.cpus import default_threads
+from pyshard._base.errors import warn
+from pyshard._base.modes import plain_modes
+from pyshard._base.released import public
+from pyshard._base.types import Ints
+from pyshard._datasets.filter import select
+from pyshard._datasets.ignored import WarnsOfTransform
+from pyshard._engine.batch import Batch
+from pyshard._engine.memory import PooledMemory
+from pyshard._engine.replacing import ReplacementLog
+from pyshard._fields.field import Field
+from pyshard._fields.schema import Fields, Schema
+from pyshard._index.shard_index import ShardIndex
+from pyshard._order.plans import plan_of
+from pyshard._order.population import Population
+from pyshard._storage.cache import PathLike, cache_folder
+from pyshard._storage.names import Shards, resolve
+from pyshard._storage.remote.storage import Storage
+from pyshard._table import lookup, split
+from pyshard._table.binding import Binding
+from pyshard._table.selection import Picked, Whole
+from pyshard._table.table import Keys, Table
+from pyshard.transforms._step import Step
+
+
+@public
+class ShardDataset(WarnsOfTransform, Dataset[Any]):
+    """The samples of WebDataset tar shards, with a length and random access.
+
+    The shards are indexed once, and the index is cached.
+
+    Args:
+        shards: A path, URL, folder, glob, brace pattern or ``a::b``; a list of these; a manifest
+            written by ``pyshard index``; or a JSON file that maps shard paths to sample counts.
+        fields: A dict gives dict samples, and a tuple gives tuples. Each entry is a field object,
+            or extensions such as "jpg;png". None gives every member, and "__key__".
+        transform: A Python callable over the whole decoded sample. Image transforms belong in the
+            image field, where they run natively.
+        on_missing: What to do about a sample that lacks a field.
+        on_bad_shard: What to do about a damaged tar. "salvage" keeps its whole samples.
+        on_error: What to do when decoding or a transform fails. "replace" takes the next sample
+            that works.
+        cache_dir: Where the index is kept. By default $PYSHARD_CACHE_DIR, or the user's cache.
+        num_threads: For indexing and decoding. By default, this process's share of the CPUs.
+        storage_options: Credentials, timeouts and caching for remote shards, and how far to read
+            ahead. docs/remote.md lists them.
+    """
+
+    def __init__(
+        self,
+        shards: Shards,
+        fields: Fields | None = None,
+        *,
+        transform: Callable[[Any], Any] | None = None,
+        on_missing: Literal["raise", "drop"] = "raise",
+        on_bad_shard: Literal["raise", "salvage"] = "raise",
+        on_error: Literal["raise", "replace"] = "raise",
+        cache_dir: PathLike | None = None,
+        num_threads: int | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        if isinstance(transform, (list, tuple, Step)):
+            raise TypeError(
+                "transform is one callable over the whole sample; "
+                "an image transform belongs in pyshard.Image(transform=...)"
+            )
+        checks.optional_callable("transform", transform)
+        checks.choice("on_missing", on_missing, ("raise", "drop"))
+        checks.choice("on_bad_shard", on_bad_shard, ("raise", "salvage"))
+        checks.choice("on_error", on_error, ("raise", "replace"))
+        self._num_threads = checks.thread_count(num_threads)
+        schema = None if fields is None else Schema(fields)
+
+        storage = Storage(storage_options, cache_folder(cache_dir))
+        index = ShardIndex(resolve(shards, storage), storage, self._num_threads)
+        index.report(salvage=on_bad_shard == "salvage", remedy='on_bad_shard="salvage"')
+        storage.options.warn_of_unused(index.names)
+        schema = schema or Schema.of_members(index.native.field_counts())
+        binding = Binding(index, schema, transform, on_missing == "drop", on_error == "replace")
+        self._table = Table([binding], Whole(index.size, index.fingerprint)).settle_missing()
+        self._reader = _Reader(self._num_threads)
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        # A DataLoader prefers __getitems__, and would pass by a subclass's own __getitem__.
+        for base in cls.__mro__:
+            if "__getitems__" in vars(base):
+                break
+            if "__getitem__" in vars(base):
+                cls.__getitems__ = None  # type: ignore[assignment, method-assign]
+                break
+
+    def __len__(self) -> int:
+        return self._table.selection.size
+
+    def __getitem__(self, index: Any) -> Any:
+        """A sample, by index or key. A list of those, or a slice, gives a collated batch."""
+        if isinstance(index, slice):
+            index = range(len(self))[index]
+        if (
+            isinstance(index, (str, bytes))
+            or not isinstance(index, Iterable)
+            or getattr(index, "ndim", 1) == 0
+        ):
+            return self._read([index], Batch.samples)[0]
+        if len(index := _as_sequence(index)) == 0:
+            raise ValueError("a batch needs at least one index")
+        return self._read(index, Batch.collated)
+
+    def __getitems__(self, indices: Iterable[Any]) -> list[Any]:
+        """A list of samples, decoded together into one batch buffer."""
+        indices = _as_sequence(indices)
+        samples: list[Any] = self._read(indices, Batch.samples) if len(indices) else []
+        return samples
+
+    def __add__(self, other: Dataset[Any]) -> Any:
+        if not isinstance(other, ShardDataset):
+            return super().__add__(other)
+        mine, theirs = self._table.schema, other._table.schema
+        if mine.kinds() != theirs.kinds():
+            raise ValueError(
+                f"datasets with the fields {mine!r} and {theirs!r} cannot be added; give them the "
+                "same names and types, in the same order, through with_fields()"
+            )
+        if type(self).__getitem__ is not type(other).__getitem__:
+            return super().__add__(other)
+        return self._with(self._table.followed_by(other._table))
+
+    def __repr__(self) -> str:
+        bindings = self._table.bindings
+        shards = sum(len(binding.index.names) for binding in bindings)
+        fields = " + ".join(dict.fromkeys(repr(binding.schema) for binding in bindings))
+        return f"{type(self).__name__}({len(self)} samples, {shards} shards, fields={fields})"
+
+    def keys(self) -> Sequence[str]:
+        """The samples' keys, in order. They are read from the index as they are asked for."""
+        return Keys(self._table)
+
+    def shard_counts(self) -> dict[str, int]:
+        """How many of this dataset's samples each shard holds, by absolute path."""
+        counts = dict.fromkeys(names := self._table.shard_names(), 0)
+        found = self._table.selection.count_between(self._table.shard_bounds())
+        for name, count in zip(names, found.tolist(), strict=True):
+            counts[name] += count
+        return counts
+
+    def subset(
+        self, indices_or_keys: Iterable[int] | Iterable[str] | Iterable[bytes]
+    ) -> "ShardDataset":
+        """A view of these samples, in this order. A set gives them in the dataset's order.
+
+        There may be millions. An array of dtype "u8,u8" stands for keys of 32 hex digits.
+        """
+        if isinstance(indices_or_keys, (str, bytes)):
+            raise TypeError(f"subset takes a list of keys; write [{indices_or_keys!r}]")
+        if not isinstance(indices_or_keys, Iterable) or getattr(indices_or_keys, "ndim", 1) == 0:
+            raise TypeError(
+                f"subset takes a list of indices or keys, not {indices_or_keys!r}; "
+                "for the first n samples, write subset(range(n))"
+            )
+        given, are_keys = _peek(indices_or_keys)
+        indices = (
+            lookup.find(self._table, given) if are_keys else self._indices(_as_sequence(given))
+        )
+        if isinstance(indices_or_keys, (set, frozenset)):
+            indices.sort()
+        if len(indices) == 0:
+            warn("subset() was given no indices or keys, so the view has no samples")
+        return self._with(self._table.through(Picked(self._table.selection, indices)))
+
+    def filter(
+        self,
+        predicate: Callable[[Any], Any],
+        fields: Fields | Field | str | None,
+        *,
+        cache_key: str | None = None,
+    ) -> "ShardDataset":
+        """A view of the samples for which `predicate` is true, with this dataset's own fields.
+
+        Every sample is judged now, so the view has an exact length. `on_missing` applies to
+        `fields` too. With on_error="replace", a sample that fails to decode is left out.
+
+        Args:
+            predicate: Takes one sample of `fields`, without the dataset's `transform`. It must
+                give the same answer in every process.
+            fields: All that is read. A dict or a tuple, as for the dataset; or one field or
+                extension, and then the predicate takes its bare value.
+            cache_key: A name under which the result is stored beside the index, for later
+                launches and other ranks. Change it whenever the predicate changes.
+        """
+        if not callable(predicate):
+            raise TypeError(f"predicate must be a callable that takes a sample, not {predicate!r}")
+        if cache_key is not None and not (isinstance(cache_key, str) and cache_key):
+            raise TypeError(f'cache_key must be a name, as "long-captions-v1", not {cache_key!r}')
+        is_bare = isinstance(fields, (str, Field))
+        judged = self.with_fields((fields,) if isinstance(fields, (str, Field)) else fields)
+        view = select(judged._table, predicate, is_bare, cache_key, self._num_threads)
+        if len(judged) and not view.size:
+            warn(
+                f"filter() kept none of the {len(judged)} samples; check that the predicate "
+                "returns its answer, since None counts as false"
+            )
+        return self._with(self._table.through(view))
+
+    def split(
+        self,
+        fractions: Sequence[float],
+        *,
+        by: Literal["sample", "shard"] = "sample",
+        seed: int | None = 0,
+    ) -> list["ShardDataset"]:
+        """Disjoint views that together hold every sample.
+
+        Args:
+            fractions: Each view's share. They add up to 1.
+            by: With "shard", shards stay whole, and the shares are of the number of shards.
+            seed: Decides the assignment. None keeps the listed order.
+        """
+        seed = checks.optional_integer("seed", seed, 0, 2**64 - 1)
+        table = self._table
+        if checks.choice("by", by, ("sample", "shard")) == "sample":
+            views = split.by_sample(table.selection, fractions, seed)
+        else:
+            views = split.by_shard(table.selection, table.shard_bounds(), fractions, seed)
+        return [self._with(table.through(view)) for view in views]
+
+    def with_fields(self, fields: Fields | None) -> "ShardDataset":
+        """A view of the same samples with other fields. `on_missing` applies to those too."""
+        if fields is None:
+            bindings = self._table.bindings
+            members = {
+                member for binding in bindings for member in binding.index.native.field_counts()
+            }
+            return self._with(self._table.with_schema(Schema.of_members(sorted(members))))
+        return self._with(self._table.with_schema(Schema(fields)))
+
+    def _population(self) -> Population:
+        return self._table.population(len(self))
+
+    def _with(self, table: Table) -> "ShardDataset":
+        view = copy.copy(self)
+        view._table = table
+        return view
+
+    def _indices(self, given: Sequence[Any]) -> Ints:
+        if len(given) and all(isinstance(key, (str, bytes)) for key in given):
+            return lookup.find(self._table, given, is_one_of_many=True)
+        if isinstance(given, np.ndarray) and given.ndim == 1 and given.dtype.kind in "iu":
+            numbers = given
+        else:
+            numbers = np.array(list(map(_index, given)), object)
+        size = len(self)
+        if (outside := (numbers < -size) | (numbers >= size)).any():
+            raise IndexError(f"index {numbers[outside][0]} is out of range for {size} samples")
+        return numbers.astype(np.int64) % max(size, 1)
+
+    @plain_modes()
+    def _read(self, given: Sequence[Any], finish: Callable[[Batch], Any]) -> Any:
+        plan = plan_of(self._indices(given), given, self._table.draws)
+        reader = self._reader
+        pool, threads = reader.threads() if len(given) > 1 else (None, 1)
+        batch = Batch(self._table, plan, None, reader.memory, pool, threads)
+        if get_worker_info() is not None:
+            plan.seed_generators()
+        result = finish(batch)
+        reader.log.add(batch.replaced)
+        return result
+
+
+class _Reader:
+    """The threads and buffers with which a dataset and its views make batches in this process."""
+
+    def __init__(self, num_threads: int | None) -> None:
+        self._num_threads = num_threads
+        self._pool: tuple[int, _core.ThreadPool, int] | None = None
+        self.memory = PooledMemory(most_kept=2)
+        self.log = ReplacementLog()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Reader, (self._num_threads,)
+
+    def threads(self) -> tuple[_core.ThreadPool, int]:
+        if self._pool is None or self._pool[0] != os.getpid():
+            threads = self._num_threads or default_threads()
+            self._pool = os.getpid(), _core.ThreadPool(threads), threads
+        return self._pool[1:]
+
+
+def _peek(given: Iterable[Any]) -> tuple[Iterable[Any], bool]:
+    """The same values, and whether they are keys rather than indices."""
+    if isinstance(given, torch.Tensor):
+        return given, False
+    if isinstance(given, np.ndarray) and given.dtype != object:
+        return given, given.dtype.kind in "SUTV"
+    rest = iter(given)
+    head = list(itertools.islice(rest, 1))
+    return itertools.chain(head, rest), bool(head) and isinstance(head[0], (str, bytes))
+
+
+def _as_sequence(values: Iterable[Any]) -> Any:
+    if isinstance(values, torch.Tensor):
+        return values.cpu().numpy()
+    return values if isinstance(values, np.ndarray) else list(values)
+
+
+def _index(value: Any) -> int:
+    try:
+        if isinstance(value, (bool, np.bool_)):
+            raise TypeError
+        return operator.index(value)
+    except TypeError:
+        raise TypeError(
+            f"samples are named by integers or by keys, not by {value!r}; "
+            "for a mask, pass its nonzero()"
+        ) from None
+
+
+def require_native_access(dataset: object, user: str) -> None:
+    """Check that `user` may decode the dataset's samples without calling its __getitem__."""
+    if not isinstance(dataset, ShardDataset):
+        raise TypeError(
+            f"{user} needs a pyshard.ShardDataset, not {type(dataset).__name__}; in place of "
+            "torch's Subset, random_split and ConcatDataset, use its subset(), split() and +"
+        )
+    if any(
+        getattr(type(dataset), name) is not getattr(ShardDataset, name)
+        for name in ("__getitem__", "__getitems__", "__len__")
+    ):
+        raise TypeError(
+            f"{user} would pass by the methods that {type(dataset).__name__} overrides; move that "
+            "code to transform=, or use a DataLoader with a ShardSampler"
+        )

@@ -1,0 +1,42 @@
+"""Which samples stand in for a bad one, and telling the user."""
+
+import bisect
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from pyshard._base.errors import ShardError, logger
+from pyshard._order.plans import BatchPlan
+
+FAILURES_IN_A_ROW_LIMIT = 100
+
+
+def stand_ins(index: int, seed: int, bounds: Sequence[int]) -> Iterator[BatchPlan]:
+    """A plan for each sample to try: the next ones of the view or, in a mix, of its source."""
+    following = bisect.bisect_right(bounds, index)
+    first, size = bounds[following - 1], bounds[following] - bounds[following - 1]
+    for step in range(1, min(FAILURES_IN_A_ROW_LIMIT, size)):
+        indices = np.array([first + (index - first + step) % size])
+        yield BatchPlan(indices, np.array([seed], np.uint64), np.zeros(1, np.bool_))
+
+
+class ReplacementLog:
+    """Logs the first replacements, and then ever fewer."""
+
+    _ALL_UP_TO = 20
+
+    def __init__(self, verb: str = "replaced") -> None:
+        self.count = 0
+        self._verb = verb
+
+    def add(self, failures: Sequence[ShardError]) -> None:
+        for failure in failures:
+            self.count += 1
+            if self.count <= self._ALL_UP_TO:
+                logger.warning("%s a bad sample: %s", self._verb, failure)
+            elif self.count.bit_count() == 1:
+                logger.warning(
+                    "%s %d bad samples so far; the latest: %s", self._verb, self.count, failure
+                )
+            else:
+                logger.debug("%s a bad sample: %s", self._verb, failure)

@@ -1,0 +1,13 @@
+"""A file for each kind of field. Pickles name these paths, so none may go."""
+
+from pyshard._fields.array import Array as Array
+from pyshard._fields.bytes import Bytes as Bytes
+from pyshard._fields.bytes import UnpackedBytes as UnpackedBytes
+from pyshard._fields.field import Unset as Unset
+from pyshard._fields.geometry import Geometry as Geometry
+from pyshard._fields.image import Image as Image
+from pyshard._fields.json import Json as Json
+from pyshard._fields.key import Key as Key
+from pyshard._fields.label import Label as Label
+from pyshard._fields.text import Text as Text
+from pyshard._fields.valid import Valid as Valid

@@ -1,0 +1,86 @@
+"""Members that are not images, from bytes to values. Failures are DataErrors."""
+
+import codecs
+import gzip
+import io
+import json
+import re
+import zlib
+from typing import Any
+
+import numpy as np
+import torch
+
+from pyshard._base.errors import DataError
+
+JSON_DEPTH_LIMIT = 200
+UNPACKED_MEMBER_LIMIT = 1 << 30
+
+_BOMS = (  # UTF-32's first, because UTF-16's is the start of one.
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF8, "utf-8-sig"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_ANY_BOM = tuple(bom for bom, _ in _BOMS)
+_INTEGER = re.compile(r"[+-]?[0-9]{1,19}")
+_JSON_STRING = re.compile(r'"(?:[^"\\]+|\\.)*"?', re.DOTALL)
+
+
+def text(data: bytes, encoding: str = "utf-8", remedy: str = "") -> str:
+    if data.startswith(_ANY_BOM):
+        encoding = next(name for bom, name in _BOMS if data.startswith(bom))
+    try:
+        decoded = data.decode(encoding)
+    except UnicodeError as error:
+        raise DataError(f"it is not valid {encoding} ({error}){remedy}") from error
+    if "\0" in decoded and decoded.count("\0") * 3 > len(decoded):
+        raise DataError(f"it is full of NULs, like UTF-16 without a byte-order mark{remedy}")
+    return decoded
+
+
+def label(data: bytes) -> int:
+    if len(data) < 19 and data.isdigit():
+        return int(data)
+    digits = text(data).strip()
+    if not _INTEGER.fullmatch(digits) or not -(2**63) <= int(digits) < 2**63:
+        raise DataError(f"a label must be a 64-bit integer, not {digits[:40]!r}")
+    return int(digits)
+
+
+def json_value(data: bytes) -> Any:
+    source = text(data)
+    if source.count("[") + source.count("{") > JSON_DEPTH_LIMIT:
+        marks = np.frombuffer(_JSON_STRING.sub("", source).encode(), np.uint8) | 0x20  # [ is {
+        steps = (marks == ord("{")).view(np.int8) - (marks == ord("}")).view(np.int8)
+        if np.cumsum(steps[steps != 0]).max(initial=0) > JSON_DEPTH_LIMIT:
+            raise DataError(f"it is nested over the JSON depth limit of {JSON_DEPTH_LIMIT}")
+    try:
+        return json.loads(source)
+    except ValueError as error:
+        raise DataError(f"it is not valid JSON ({error})") from error
+
+
+def array(data: bytes) -> torch.Tensor:
+    try:
+        values = np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
+        return torch.from_numpy(values.astype(values.dtype.newbyteorder("="), "C", copy=False))
+    except (ValueError, TypeError, MemoryError) as error:
+        raise DataError(f"it is not an .npy array of numbers ({error})") from error
+
+
+def gunzip(data: bytes) -> bytes:
+    chunks, size = [], 0
+    try:
+        with gzip.open(io.BytesIO(data)) as stream:
+            while chunk := stream.read(1 << 20):
+                chunks.append(chunk)
+                size += len(chunk)
+                if size > UNPACKED_MEMBER_LIMIT:
+                    raise DataError(
+                        f"it unpacks to over the limit of {UNPACKED_MEMBER_LIMIT} bytes"
+                    )
+    except (OSError, EOFError, zlib.error) as error:
+        raise DataError(f"it is not valid gzip ({error})") from error
+    return b"".join(chunks)

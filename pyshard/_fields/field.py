@@ -1,0 +1,152 @@
+"""The protocol of a field: what a dataset takes from each sample."""
+
+import copy
+import enum
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from pyshard import _core
+from pyshard._base.errors import DataError
+from pyshard._base.member_names import to_bytes
+from pyshard._fields import decoding
+
+
+class Unset(enum.Enum):
+    __module__ = "pyshard._fields"
+
+    NO_DEFAULT = enum.auto()
+    ABSENT = enum.auto()  # As a default: the sample goes without this field.
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+NO_DEFAULT = Unset.NO_DEFAULT
+ABSENT = Unset.ABSENT
+
+BY_EXTENSION: dict[str, Any] = {}  # The kinds of field that an extension is short for.
+IN_SLOT = object()  # As a value: the native job has written it into the batch.
+
+
+class SlotShape(NamedTuple):
+    """Of a field whose values are all alike, and are decoded straight into the batch."""
+
+    views: tuple[tuple[tuple[int, int, int], torch.dtype], ...]
+    is_list: bool
+    channels_last: bool
+
+
+class NativeWork(NamedTuple):
+    """What a field asks of the native job, beyond reading its member."""
+
+    pipeline: _core.Pipeline | None = None
+    slots: SlotShape | None = None
+    draws: bool = False
+
+
+class Rows(Protocol):
+    """The samples of a batch that one native job has read. A list has an item for each."""
+
+    fields: Mapping[Any, "Field"]
+    native: Mapping[Any, NativeWork]
+    seeds: NDArray[np.uint64]  # Functions of the seed, the epoch and the position.
+    valid: NDArray[np.bool_]
+    threads: int  # How many a field may use.
+
+    def keys(self) -> list[str]: ...
+
+    def outcomes(self, name: Any) -> list[Any]:
+        """Bytes; None if missing; an error's text; a pipeline's values, or True if in the slot."""
+
+    def sources(self, name: Any) -> list[str]:
+        """The extensions of the members that were read."""
+
+    def slots(self, name: Any, i: int) -> tuple[NDArray[np.uint8], ...]:
+        """The bytes of a sample's place in the batch, for each view."""
+
+    def geometry(self, name: Any) -> list[list[tuple[int, ...]]]:
+        """By view. Empty where the job decoded nothing; the field may fill those in."""
+
+    def fail(self, i: int, where: str, error: Exception) -> None:
+        """Note why a sample is bad. Its value is then ignored."""
+
+    def check_cancelled(self) -> None: ...
+
+
+class Field(ABC):
+    """All that the rest of pyshard knows of a field. docs/architecture.md tells how to add one.
+
+    Fields are pickled, and shared by threads and datasets, so they keep nothing of a batch.
+    """
+
+    _sources: tuple[str, ...] = ()  # The members that can supply it, the most wanted first.
+    _batches_as_list = False  # Otherwise, values that can be are stacked.
+    _channels_last = False
+
+    def __init_subclass__(cls, extensions: Sequence[str] = ()) -> None:
+        BY_EXTENSION.update(dict.fromkeys(extensions, cls))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}()"
+
+    def _check(self, name: Any, fields: Mapping[Any, "Field"]) -> None:
+        """Raise or warn if it does not fit the dataset's other fields."""
+        return
+
+    def _follows(self) -> Sequence[Any]:
+        """The names of the fields that must finish before it."""
+        return ()
+
+    def _native_work(self, stream: int) -> NativeWork:
+        """`stream` counts the pipelines before it, so that each has draws of its own."""
+        return NativeWork()
+
+    @abstractmethod
+    def _finish(self, rows: Rows, name: Any) -> list[Any]:
+        """Its value for each sample, once the native job is done."""
+
+    def _identity(self) -> object:
+        """All that its values depend on, for caches."""
+        return sorted(vars(copy.copy(self)).items())  # A copy is without what was compiled.
+
+
+class MemberField(Field):
+    """A field that reads a member."""
+
+    _unpacks = True
+    _takes_any = ""  # What it takes without a source, if that is more than one extension.
+
+    def __init__(self, source: str | Sequence[str], default: Any) -> None:
+        self._named = parse_source(source)
+        self._sources = self._named
+        if self._unpacks:
+            self._sources += tuple(f"{name}.gz" for name in self._named if not name.endswith(".gz"))
+        self._default = default
+
+    def _unpacked(self, source: str, outcome: Any) -> Any:
+        if isinstance(outcome, str):
+            raise DataError(outcome)
+        if isinstance(outcome, bytes) and self._unpacks and source.endswith(".gz"):
+            return decoding.gunzip(outcome)
+        return outcome
+
+
+def parse_source(source: str | Sequence[str]) -> tuple[str, ...]:
+    names = source.split(";") if isinstance(source, str) else source
+    if not isinstance(names, Sequence) or not all(isinstance(name, str) for name in names):
+        raise TypeError(f'source must be an extension, as "jpg" or "jpg;png", not {source!r}')
+    if not names or (isinstance(source, str) and not all(name.strip(". ") for name in names)):
+        raise ValueError(f'source must be an extension, as "jpg" or "jpg;png", not {source!r}')
+    if isinstance(source, str):
+        names = [name.strip().removeprefix(".") for name in names]
+    # Only ASCII is folded, as in the index.
+    return tuple(to_bytes(name).lower().decode(errors="surrogateescape") for name in names)
+
+
+def step_name(step: object) -> str:
+    return getattr(step, "__name__", None) or type(step).__name__

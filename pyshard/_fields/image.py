@@ -1,0 +1,228 @@
+"""The image field."""
+
+import copy
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from numbers import Real
+from typing import Any, Literal
+
+import numpy as np
+import PIL.Image
+import PIL.ImageColor
+import torch
+from numpy.typing import NDArray
+
+from pyshard import _core
+from pyshard._base import checks
+from pyshard._base.errors import warn
+from pyshard._base.member_names import IMAGE_EXTENSIONS
+from pyshard._base.released import public
+from pyshard._base.types import Transform
+from pyshard._fields import pillow
+from pyshard._fields.field import (
+    IN_SLOT,
+    NO_DEFAULT,
+    MemberField,
+    NativeWork,
+    Rows,
+    SlotShape,
+    step_name,
+)
+from pyshard.transforms._compiler import compile_transform, snapshot
+from pyshard.transforms._pillow import from_pixels
+from pyshard.transforms._program import Program
+from pyshard.transforms._step import Compose
+
+DEFAULT_MAX_PIXELS = 178_956_970  # Where Pillow refuses too.
+
+Values = list[tuple[NDArray[np.uint8], int, int]]  # Each view's bytes, height and width.
+
+
+@public
+class Image(MemberField, extensions=IMAGE_EXTENSIONS):
+    """An image, told by its content, as a channels x height x width tensor.
+
+    Args:
+        source: The member's extension, or several as "jpg;png". By default, any image extension.
+        transform: A list of steps, a Compose or any callable. It means what it would do to a PIL
+            image. The steps that pyshard knows run natively, up to the first that it does not.
+        mode: "RGB", or "L" for grey.
+        exif_orientation: Turn the image upright first.
+        background: The colour behind transparent pixels. Without it, alpha is ignored.
+        reducing_gap: Lets a JPEG be decoded at 1/2, 1/4 or 1/8 size, while the crop stays this
+            many times the output. It is faster, and changes pixels.
+        max_pixels: Larger images are refused before they are decoded.
+        channels_last: Lay batches out as ``torch.channels_last``. Shapes stay NCHW.
+        native: What to do about a step that runs in Python: None warns, True raises, and False
+            says nothing.
+        default: Stands in for a missing member. A PIL image goes through the transform; any other
+            value is used as it is.
+    """
+
+    _takes_any = "image extension"
+
+    def __init__(
+        self,
+        source: str | Sequence[str] = IMAGE_EXTENSIONS,
+        *,
+        transform: Transform | Sequence[Transform] | None = None,
+        mode: Literal["RGB", "L"] = "RGB",
+        exif_orientation: bool = False,
+        background: int | str | Sequence[int] | None = None,
+        reducing_gap: float | None = None,
+        max_pixels: int = DEFAULT_MAX_PIXELS,
+        channels_last: bool = False,
+        native: bool | None = None,
+        default: Any = NO_DEFAULT,
+    ) -> None:
+        # A copy is loaded, so threads can share it.
+        super().__init__(
+            source, default.copy() if isinstance(default, PIL.Image.Image) else default
+        )
+        if reducing_gap is not None and not (isinstance(reducing_gap, Real) and reducing_gap >= 1):
+            raise ValueError(f"reducing_gap must be None or at least 1, not {reducing_gap!r}")
+        self._steps = transform
+        self._mode = checks.choice("mode", mode, ("RGB", "L"))
+        self._exif_orientation = checks.flag("exif_orientation", exif_orientation)
+        self._background = None if background is None else _colour(background)
+        self._reducing_gap = reducing_gap
+        self._max_pixels = checks.integer("max_pixels", max_pixels, 1)
+        self._channels_last = checks.flag("channels_last", channels_last)
+
+        self._steps = snapshot(self._program)  # Later changes must not reach only the workers.
+
+        python = self._program.first_python_step
+        if native is not None:
+            native = checks.flag("native", native)
+        if native is not False and python is not None:
+            problem = f"the image step {step_name(python)} cannot run natively here"
+            if self._program.is_tensor:
+                problem += " (most steps can only before the conversion to a tensor)"
+            if native:
+                raise ValueError(f"{problem}; replace it, or leave out native=True")
+            warn(
+                f"{problem}, so it and the steps after it run in Python, which is slower. Use "
+                "num_workers= to spread them over processes and to make their random draws "
+                "reproducible, and native=False to silence this."
+            )
+        pillow.warn_if_jpeg_is_slow()
+
+    @cached_property
+    def _program(self) -> Program:
+        return compile_transform(self._steps, len(self._mode), self._channels_last)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in self.__dict__.items() if name != "_program"}
+
+    def __repr__(self) -> str:
+        parts = [] if self._named == IMAGE_EXTENSIONS else [repr(";".join(self._named))]
+        return f"Image({', '.join(parts + _where(self._program))})"
+
+    def _native_work(self, stream: int) -> NativeWork:
+        options = _core.DecodeOptions(
+            len(self._mode),
+            self._exif_orientation,
+            self._background,
+            self._reducing_gap or 0.0,
+            self._max_pixels,
+        )
+        program = self._program
+        pipeline = program.pipeline(options, stream)
+        views = tuple(
+            ((shape.channels, shape.size.height, shape.size.width), output.dtype)
+            for shape, output in zip(pipeline.shapes, program.outputs, strict=True)
+            if shape.size is not None
+        )
+        is_fixed = len(views) == len(program.outputs) and program.first_python_step is None
+        slots = SlotShape(views, bool(program.views), self._channels_last) if is_fixed else None
+        return NativeWork(pipeline, slots, program.draws)
+
+    def _finish(self, rows: Rows, name: Any) -> list[Any]:
+        outcomes = rows.outcomes(name)
+        if all(outcome is True for outcome in outcomes):
+            return [IN_SLOT] * len(outcomes)
+        sources = rows.sources(name)
+        self._decode_the_rest(rows, name, sources, outcomes)
+        for i, outcome in enumerate(outcomes):
+            rows.check_cancelled()
+            if outcome is True:
+                outcomes[i] = IN_SLOT
+            elif outcome is None:
+                outcomes[i] = copy.deepcopy(self._default)
+            elif isinstance(outcome, list):
+                try:
+                    outcomes[i] = self._value(outcome)
+                except Exception as error:
+                    rows.fail(i, f"the transform of member {sources[i]!r}", error)
+        return outcomes
+
+    def _decode_the_rest(
+        self, rows: Rows, name: Any, sources: list[str], outcomes: list[Any]
+    ) -> None:
+        """Pillow decodes what the job did not, and the native steps follow."""
+        kinds = (
+            (bytes, str, type(None)) if isinstance(self._default, PIL.Image.Image) else (bytes, str)
+        )
+        left = [i for i, outcome in enumerate(outcomes) if isinstance(outcome, kinds)]
+        pipeline, geometry = rows.native[name].pipeline, rows.geometry(name) if left else []
+        assert pipeline is not None
+
+        def decode(i: int) -> None:
+            rows.check_cancelled()
+            try:
+                data = self._unpacked(sources[i], outcomes[i])
+                image = self._default if data is None else pillow.load(data, pipeline)
+                orientation = pillow.orientation_of(image) if self._exif_orientation else 1
+                pixels = pillow.to_pixels(image, self._mode, self._background)
+                outcomes[i], geometry[i] = pipeline.run_on_pixels(
+                    pixels, orientation, int(rows.seeds[i]), rows.slots(name, i)
+                )
+            except Exception as error:
+                rows.fail(i, f"member {sources[i]!r}", error)
+
+        if len(left) > 1 and rows.threads > 1:  # Pillow decodes without the GIL.
+            with ThreadPoolExecutor(rows.threads) as pool:
+                list(pool.map(decode, left))
+        else:
+            list(map(decode, left))
+
+    def _value(self, values: Values) -> Any:
+        """Make tensors of what the native steps gave, and run the Python steps."""
+        program = self._program
+        views: list[Any] = []
+        for output, (flat, height, width) in zip(program.outputs, values, strict=True):
+            if program.gives_pil(output):
+                views.append(from_pixels(flat.reshape(height, width, -1)))
+                continue
+            tensor = torch.from_numpy(flat).view(output.dtype)
+            if self._channels_last:
+                tensor = tensor.view(height, width, -1).permute(2, 0, 1)
+            else:
+                tensor = tensor.view(-1, height, width)
+            for_python = output.python or program.python
+            views.append(output.wrap(tensor) if output.wrap and for_python else tensor)
+        value = views[0]
+        if program.views:
+            value = [Compose(part.python)(v) for part, v in zip(program.views, views, strict=True)]
+        return pillow.tensors_for_images(Compose(program.python)(value))
+
+
+def _where(program: Program) -> list[str]:
+    """Which steps run where."""
+    native = [step_name(step) for step in program.native]
+    if program.views:
+        views = (f"({', '.join(_where(view))})" for view in program.views)
+        native[-1] += f"[{', '.join(views)}]"
+    places = {"native": native, "python": [step_name(step) for step in program.python]}
+    return [f"{place}=[{', '.join(names)}]" for place, names in places.items() if names]
+
+
+def _colour(value: int | str | Sequence[int]) -> tuple[int, int, int]:
+    levels: Any = PIL.ImageColor.getrgb(value) if isinstance(value, str) else value
+    if not isinstance(levels, Sequence):
+        levels = [levels] * 3
+    if len(levels) != 3:
+        raise ValueError(f'background must be like 255, (255, 255, 255) or "white", not {value!r}')
+    red, green, blue = (checks.integer("background", level, 0, 255) for level in levels)
+    return red, green, blue

@@ -1,0 +1,27 @@
+"""The label field."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from pyshard._base.released import public
+from pyshard._base.types import Transform
+from pyshard._fields import decoding
+from pyshard._fields.field import NO_DEFAULT
+from pyshard._fields.value import ValueField
+
+
+@public
+class Label(ValueField, extensions=("cls", "cls2", "index", "inx", "id")):
+    """A member that holds one integer."""
+
+    def __init__(
+        self,
+        source: str | Sequence[str] = "cls",
+        *,
+        transform: Transform | None = None,
+        default: Any = NO_DEFAULT,
+    ) -> None:
+        super().__init__(source, transform, default)
+
+    def _decode(self, data: bytes) -> int:
+        return decoding.label(data)

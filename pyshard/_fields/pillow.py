@@ -1,0 +1,111 @@
+"""Images that have no native codec."""
+
+import functools
+import io
+import sys
+from typing import Any
+
+import numpy as np
+import PIL.Image
+import PIL.ImageFile
+import torch
+from numpy.typing import NDArray
+
+from pyshard import _core
+from pyshard._base.errors import DataError, ShardError, describe, warn
+from pyshard._base.member_names import pillow_formats
+from pyshard.transforms._pillow import to_tensor
+
+_ORIENTATION_TAG = 0x0112
+
+
+@functools.cache
+def warn_if_jpeg_is_slow() -> None:
+    if "jpeg" in _core.CODECS:
+        return
+    install = (
+        "brew install jpeg-turbo"
+        if sys.platform == "darwin"
+        else "sudo apt-get install libjpeg-dev` (Debian, Ubuntu), `sudo dnf install "
+        "libjpeg-turbo-devel` (Fedora, RHEL) or `conda install -c conda-forge libjpeg-turbo"
+    )
+    warn(
+        "pyshard was built without libjpeg-turbo, so JPEGs go through Pillow, several times "
+        f"slower. Run `{install}`, and then, in pyshard's source folder, "
+        "`pip install --force-reinstall --no-deps --no-cache-dir .`"
+    )
+
+
+class _Stream(io.BytesIO):
+    """Notes a read at the end, of which Pillow says nothing under LOAD_TRUNCATED_IMAGES."""
+
+    starved = False
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        data = super().read(size)
+        self.starved = self.starved or (not data and size != 0)
+        return data
+
+
+def load(data: bytes, pipeline: _core.Pipeline) -> PIL.Image.Image:
+    """Decode the first frame, if its size is within the pipeline's limits."""
+    stream = _Stream(data)
+    try:
+        image = PIL.Image.open(stream, formats=pillow_formats())
+        pipeline.check_size(image.height, image.width)
+        stream.starved = False
+        image.load()
+    except PIL.UnidentifiedImageError:
+        raise DataError(f"it is not an image in a known format; it starts {data[:24]!r}") from None
+    except PIL.Image.DecompressionBombError as error:
+        raise DataError(f"{error} For this format, PIL.Image.MAX_IMAGE_PIXELS sets that") from error
+    except (ShardError, MemoryError):
+        raise
+    except Exception as error:
+        raise DataError(f"Pillow cannot decode it ({describe(error)})") from error
+    if stream.starved and PIL.ImageFile.LOAD_TRUNCATED_IMAGES:
+        raise DataError("its data ends before the image does")
+    return image
+
+
+def orientation_of(image: PIL.Image.Image) -> int:
+    try:
+        orientation = image.getexif().get(_ORIENTATION_TAG, 1)
+    except Exception:  # Broken metadata does not spoil good pixels.
+        return 1
+    return int(orientation) if orientation in range(1, 9) else 1
+
+
+def to_pixels(
+    image: PIL.Image.Image, mode: str, background: tuple[int, int, int] | None
+) -> NDArray[np.uint8]:
+    """Height x width x channels."""
+    if image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PNG", "PPM")):
+        levels = np.asarray(image)  # Pillow would clip these at 255.
+        transparent = image.info.get("transparency")
+        image = PIL.Image.fromarray((levels >> 8).astype(np.uint8))
+        if transparent is not None:
+            image.putalpha(PIL.Image.fromarray((levels != transparent) * np.uint8(255)))
+    transparent = "transparency" in image.info or image.mode in ("RGBA", "LA", "PA", "RGBa", "La")
+    if background is not None and (transparent or image.mode == "P"):
+        front = image.convert("RGBA")
+        image = PIL.Image.new("RGB", front.size, background)
+        image.paste(front, mask=front)
+    elif image.mode == "P" and transparent:
+        image = image.convert("RGBA")  # Pillow warns on the direct way.
+    if image.mode != mode:
+        image = image.convert(mode)
+    return np.asarray(image).reshape(image.height, image.width, -1)
+
+
+def tensors_for_images(value: Any) -> Any:
+    """Replace each PIL image, also inside plain containers, with its tensor."""
+    if isinstance(value, PIL.Image.Image):
+        return to_tensor(value)
+    if isinstance(value, torch.Tensor) and type(value).__module__.startswith("torchvision."):
+        return value.as_subclass(torch.Tensor)  # As on the native path.
+    if type(value) in (list, tuple):
+        return type(value)(map(tensors_for_images, value))
+    if type(value) is dict:
+        return {name: tensors_for_images(item) for name, item in value.items()}
+    return value

@@ -1,0 +1,203 @@
+"""The loader: native threads, and no worker processes unless they are asked for."""
+
+import functools
+import time
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.utils.data import get_worker_info
+
+from pyshard._base import checks
+from pyshard._base.errors import warn
+from pyshard._base.released import public
+from pyshard._datasets.dataset import ShardDataset
+from pyshard._datasets.mix import Mix, require_loadable
+from pyshard._engine.batch import Batch, Timings
+from pyshard._engine.stats import Stats
+from pyshard._engine.stream import BatchStream
+from pyshard._loading.base import LoaderBase
+from pyshard._loading.sampler import LoaderSampler, ShardSampler
+from pyshard._order.blocks import Blocks
+from pyshard._order.order import Order
+from pyshard._order.state import batch_size_change
+
+CollateFn = Callable[[list[Any]], Any]
+
+
+@public
+class Loader(LoaderBase):
+    """Batches of this rank's share of a dataset, decoded ahead by native threads.
+
+    Args:
+        dataset: What to load: a dataset, or a `mix` of several.
+        batch_size: On each rank.
+        shuffle: Permute the whole dataset, anew in each epoch. `Blocks` is for network storage.
+        seed: Decides the order and the native augmentation. The same on every rank.
+        drop_last: Leave out the tail that does not fill a batch on every rank. Otherwise the epoch
+            is padded to a multiple of the world size.
+        samples_per_epoch: The length of an epoch over all ranks, if it is not the dataset's.
+        rank: By default from ``torch.distributed``, or else $RANK.
+        world_size: By default from ``torch.distributed``, or else $WORLD_SIZE.
+        num_threads: Decoding threads, in each worker if there are workers. By default the
+            dataset's, or else this process's share of the CPUs.
+        num_workers: Processes, for Python transforms that one thread cannot keep up with. The
+            batches and the state are the same.
+        prefetch_batches: How many batches are made ahead, by each worker if there are workers.
+        pin_memory: By default, pin if CUDA is available.
+        collate_fn: Makes a batch from a list of samples. It runs ahead of the consumer too.
+    """
+
+    batch_sampler = None
+
+    def __init__(
+        self,
+        dataset: ShardDataset | Mix,
+        batch_size: int,
+        *,
+        shuffle: bool | Blocks = False,
+        seed: int = 0,
+        drop_last: bool = False,
+        samples_per_epoch: int | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        num_threads: int | None = None,
+        num_workers: int = 0,
+        prefetch_batches: int = 2,
+        pin_memory: bool | None = None,
+        collate_fn: CollateFn | None = None,
+    ) -> None:
+        require_loadable(dataset, "Loader")
+        order = Order(
+            dataset, batch_size, shuffle, seed, drop_last, samples_per_epoch, rank, world_size
+        )
+        self._set_up(dataset, order, num_threads, prefetch_batches)
+        self._sampler = LoaderSampler(order, self._passes)
+        self._num_workers = checks.integer("num_workers", num_workers, 0)
+        self._pin_memory = None if pin_memory is None else checks.flag("pin_memory", pin_memory)
+        self.collate_fn = checks.optional_callable("collate_fn", collate_fn)
+        self._stats = Stats()
+        self._streams: weakref.WeakSet[BatchStream] = weakref.WeakSet()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_streams": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state, _streams=weakref.WeakSet())
+
+    @property
+    def sampler(self) -> ShardSampler:
+        """Its `set_epoch` drives this loader."""
+        return self._sampler
+
+    def __len__(self) -> int:
+        """The steps of a full epoch, also while a resumed one has fewer left."""
+        return self._order.full_share().steps
+
+    def __iter__(self) -> Iterator[Any]:
+        return _Batches(self)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch. Until this is called, each pass is the next epoch."""
+        self._sampler.set_epoch(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where the batches handed out so far end: a few plain values, equal on every rank."""
+        return self._sampler.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next pass go on from `state`, on any number of ranks and workers."""
+        self._sampler.load_state_dict(state)
+        if change := batch_size_change(self._order, state):
+            warn(f"{change}; no sample is lost or repeated, but the number of steps differs")
+
+    def stats(self) -> dict[str, Any]:
+        """Totals on this rank, and under "limit" what the consumer waits for.
+
+        That is "reading", "decoding" or "python", or None while the loader keeps ahead.
+        """
+        return {**self._stats.as_dict(), "replaced": self._log.count}
+
+    def close(self) -> None:
+        """Stop the passes under way, and free threads and buffers. A new pass can follow."""
+        for stream in list(self._streams):
+            stream.close()
+        self._memory.clear()
+
+    def _pins(self) -> bool:
+        if self._pin_memory is False or get_worker_info() is not None:
+            return False
+        available = torch.cuda.is_available()
+        if self._pin_memory and not available:
+            warn("pin_memory=True has no effect, because CUDA is not available")
+        return available
+
+
+def _finish(collate_fn: CollateFn | None, batch: Batch) -> Any:
+    try:
+        return batch.collated() if collate_fn is None else collate_fn(batch.samples())
+    except StopIteration as error:  # It would end the epoch in silence.
+        raise RuntimeError("collate_fn raised StopIteration") from error
+
+
+class _Batches(Iterator[Any]):
+    """One pass. It does nothing before the first `next`, as Lightning calls set_epoch() late.
+
+    The position moves only as a batch is handed out. BatchStream says what follows an error.
+    """
+
+    def __init__(self, loader: Loader) -> None:
+        self._loader = loader
+        self._stream: BatchStream | None = None
+        self._step = 0
+        self._left: float | None = None  # When the consumer last had an answer.
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __next__(self) -> Any:
+        loader = self._loader
+        started = time.perf_counter()
+        stream = self._stream or self._begin()
+        try:
+            result = stream.take(self._step)
+        except Exception:
+            self._record(0, Timings(), started)
+            self._reached(stream.failed_step)
+            raise
+        if result is None:
+            loader._passes.count(self._cursor)
+            raise StopIteration
+
+        plan = result.plan
+        self._reached(plan.step)
+        self._record(len(plan.indices), result.timings, started)
+        loader._log.add(result.replaced)
+        # No call may follow: it would let signals in.
+        self._step, self._cursor.place = plan.step + 1, plan.end
+        return result.value
+
+    def _reached(self, step: int) -> None:
+        if step >= self._counts_from:
+            self._loader._passes.count(self._cursor)
+
+    def _record(self, samples: int, timings: Timings, started: float) -> None:
+        away = None if self._left is None else started - self._left
+        self._left = time.perf_counter()
+        self._loader._stats.add(samples, timings, self._left - started, away)
+
+    def _begin(self) -> BatchStream:
+        loader = self._loader
+        loader._order.warn_if_empty()
+        self._cursor = loader._passes.begin()
+        plans = loader._order.plans(self._cursor.place)
+        # A peek at one batch is not a pass, unless that is all that a resumed epoch has left.
+        self._counts_from = 0 if len(plans.steps) == 1 and self._cursor.place.position else 1
+        finish = functools.partial(_finish, loader.collate_fn)
+        stream = loader._stream(
+            plans, finish, workers=loader._num_workers, in_background=True, pin=loader._pins()
+        )
+        loader._streams.add(stream)
+        self._stream = stream
+        return stream

@@ -1,0 +1,188 @@
+"""The settings that decide the order, and the rank that they apply to."""
+
+import dataclasses
+import itertools
+import math
+import os
+import sys
+from collections.abc import Sized
+from types import FrameType
+from typing import Any
+
+import torch.distributed
+from torch.utils.data import get_worker_info
+
+from pyshard import _core
+from pyshard._base import checks
+from pyshard._base.errors import warn
+from pyshard._order.blocks import Blocks, check_shuffle, completed, default_run
+from pyshard._order.epochs import NOT_NEIGHBOURS, SHARED_LANES, Epochs
+from pyshard._order.plans import Place, Plans
+from pyshard._order.population import Population, population_of
+
+
+class Order:
+    def __init__(
+        self,
+        dataset: Sized,
+        batch_size: int,
+        shuffle: bool | Blocks,
+        seed: int,
+        drop_last: bool,
+        samples_per_epoch: int | None,
+        rank: int | None,
+        world_size: int | None,
+    ) -> None:
+        self.dataset = dataset
+        self.batch_size = checks.integer("batch_size", batch_size, 1, 2**31)
+        self.shuffle = check_shuffle(shuffle)
+        self.seed = checks.integer("seed", seed, 0, 2**64 - 1)
+        self.drop_last = checks.flag("drop_last", drop_last)
+        self.samples_per_epoch = checks.optional_integer("samples_per_epoch", samples_per_epoch, 1)
+        if samples_per_epoch is not None and len(dataset) == 0:
+            raise ValueError("samples_per_epoch needs a dataset with at least one sample")
+        self._world_size = checks.optional_integer("world_size", world_size, 1, 2**24)
+        self._rank = checks.optional_integer("rank", rank, 0, (self._world_size or 2**24) - 1)
+        self._parent_ranks: tuple[int, int] | None = None
+        self.epochs = Epochs()
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A spawned worker has no process group, so it learns the ranks from its parent.
+        return {**self.__dict__, "_parent_ranks": _ranks_of_group()}
+
+    @property
+    def population(self) -> Population:
+        return population_of(self.dataset)
+
+    def ranks(self) -> tuple[int, int]:
+        """This rank and the world size. They are asked anew each time: the group may come late."""
+        rank, world_size = self._rank, self._world_size
+        if rank is None or world_size is None:
+            from_parent = self._parent_ranks if get_worker_info() is not None else None
+            found = _ranks_of_group() or from_parent or _ranks_of_environment()
+            if rank is None and world_size not in (None, 1, found[1]):
+                raise ValueError(
+                    f"world_size={world_size} is not the job's, {found[1]}, so give rank= too"
+                )
+            world_size = world_size or found[1]
+            rank = min(found[0], world_size - 1) if rank is None else rank
+        if rank >= world_size:
+            raise ValueError(f"rank={rank} is not below the world size, {world_size}; give both")
+        return rank, world_size
+
+    @property
+    def blocks(self) -> Blocks | None:
+        """The blocks with all their values: as given, else as loaded, else by default."""
+        if not isinstance(self.shuffle, Blocks):
+            return None
+        saved = self.epochs.saved_blocks
+        return completed(
+            self.shuffle,
+            saved
+            or Blocks(run=default_run(self.population.bytes_per_sample), lanes=self.ranks()[1]),
+        )
+
+    def share(self, place: Place) -> _core.Share:
+        """This rank's part of the epoch from `place` on."""
+        rank, world_size = self.ranks()
+        blocks = self.blocks
+        population = self.population
+        return _core.Share(
+            dataset_size=population.size,
+            epoch_size=self.epoch_size,
+            shuffle=bool(self.shuffle),
+            seed=self.seed,
+            drop_last=self.drop_last,
+            batch_size=self.batch_size,
+            rank=rank,
+            world_size=world_size,
+            epoch=place.epoch,
+            consumed=place.position,
+            blocks=None if blocks is None else dataclasses.astuple(blocks),
+            sources=population.sources,
+        )
+
+    def plans(self, place: Place) -> Plans:
+        """This rank's batches from `place` on."""
+        share, population = self.share(place), self.population
+        sizes = [size for size, _ in population.sources] or [population.size]
+        bounds = 0, *itertools.accumulate(sizes)
+        return Plans(range(share.steps), share, place.epoch, self.batch_size, bounds, self.shuffle)
+
+    def full_share(self) -> _core.Share:
+        return self.share(Place(0, 0))
+
+    def is_end(self, place: Place) -> bool:
+        return place.position > 0 and self.share(place).samples == 0
+
+    def global_batch_size(self) -> int:
+        return self.batch_size * self.ranks()[1]
+
+    def warn_if_empty(self) -> None:
+        self.warn_if_scattered()
+        if self.epoch_size == 0:
+            warn("the dataset has no samples, so the epoch is empty")
+        elif self.drop_last and self.full_share().samples == 0:
+            warn(
+                f"there are no steps: drop_last=True, and {self.epoch_size} samples do not "
+                f"fill a global batch of {self.global_batch_size()}"
+            )
+
+    def warn_if_scattered(self) -> None:
+        """Say, once, what keeps blocks from being read whole and by one rank."""
+        if (blocks := self.blocks) is None:
+            return
+        assert blocks.lanes is not None
+        world_size = self.ranks()[1]
+        readers = world_size // math.gcd(blocks.lanes, world_size)
+        if readers > 1 and self.epochs.is_first(SHARED_LANES):
+            warn(
+                f"with lanes={blocks.lanes} on {world_size} ranks, {readers} ranks read each lane, "
+                f"so its bytes may be fetched {readers} times. Use a world size that divides the "
+                "lanes, or start a new epoch, without a saved state, with lanes=None"
+            )
+        if not self.population.is_in_stored_order and self.epochs.is_first(NOT_NEIGHBOURS):
+            warn(
+                "this dataset's samples are not in the order in which they are stored, so the "
+                'runs of Blocks are not neighbours, and reads are small. Use split(by="shard"), '
+                "or a subset of sorted indices"
+            )
+
+    def warn_if_split_again(self, what: str) -> None:
+        """accelerate's prepare() leaves no mark on what it wraps, except on the call stack."""
+        if "accelerate.data_loader" not in sys.modules or self.ranks()[1] == 1:
+            return
+        frame: FrameType | None = sys._getframe()
+        while frame is not None:
+            if frame.f_globals.get("__name__") == "accelerate.data_loader":
+                warn(
+                    f"accelerator.prepare() splits this {what} over the ranks a second time, so "
+                    f"only 1/{self.ranks()[1]} of the data arrives. Use pyshard.Loader, or leave "
+                    "this DataLoader out of prepare(), or pass rank=0, world_size=1"
+                )
+                return
+            frame = frame.f_back
+
+    @property
+    def epoch_size(self) -> int:
+        return self.samples_per_epoch or len(self.dataset)
+
+
+def in_sequence(size: int, batch_size: int) -> Plans:
+    """All samples, unshuffled, for one process."""
+    return Order(range(size), batch_size, False, 0, False, None, 0, 1).plans(Place(0, 0))
+
+
+def _ranks_of_group() -> tuple[int, int] | None:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_rank(), torch.distributed.get_world_size()
+    return None
+
+
+def _ranks_of_environment() -> tuple[int, int]:
+    rank, world_size = os.environ.get("RANK"), os.environ.get("WORLD_SIZE")
+    if not rank or not world_size:
+        return 0, 1
+    if not (rank.isdigit() and world_size.isdigit() and int(rank) < int(world_size)):
+        raise ValueError(f"RANK={rank} and WORLD_SIZE={world_size} do not name a rank")
+    return int(rank), int(world_size)

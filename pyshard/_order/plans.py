@@ -1,0 +1,107 @@
+"""What an order yields: plans of batches, and indices that know their place."""
+
+import dataclasses
+import random
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from pyshard import _core
+from pyshard._base.types import Ints
+from pyshard._order.blocks import Blocks
+
+
+class Place(NamedTuple):
+    epoch: int
+    position: int  # How many of the epoch's positions all ranks together have been handed.
+
+
+class BatchPlan(NamedTuple):
+    """Which samples make a batch. Nothing downstream works out a position again."""
+
+    indices: Ints
+    seeds: NDArray[np.uint64]  # Of each sample's augmentation.
+    valid: NDArray[np.bool_]
+    from_order: bool = True  # Whether the seeds come from positions in an epoch.
+    source_bounds: tuple[int, ...] | None = None  # A replacement stays between two of these.
+    step: int = 0
+    end: Place = Place(0, 0)  # Where the epoch stands once every rank has had its batch.
+
+    def seed_generators(self) -> None:
+        """Make Python transforms reproducible too. Only for a process that does nothing else."""
+        if self.from_order:
+            seed = int(self.seeds[0])
+            random.seed(seed)
+            np.random.seed([seed & 0xFFFFFFFF, seed >> 32])
+            torch.default_generator.manual_seed(seed)
+
+
+class PlacedIndex(int):
+    """An index that knows its place in an epoch, from which its augmentation is drawn."""
+
+    seed: int
+    epoch: int
+    position: int
+    valid: bool
+
+    def __new__(
+        cls, index: int, seed: int, epoch: int, position: int, valid: bool
+    ) -> "PlacedIndex":
+        self = super().__new__(cls, index)
+        self.seed, self.epoch, self.position, self.valid = seed, epoch, position, valid
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PlacedIndex, (int(self), self.seed, self.epoch, self.position, self.valid)
+
+
+@dataclasses.dataclass(frozen=True)
+class Plans:
+    """Some steps of a rank's share of an epoch. A batch's plan is made when it is asked for."""
+
+    steps: range
+    share: _core.Share
+    epoch: int
+    batch_size: int
+    source_bounds: tuple[int, ...]  # The index of each source's first sample, and then the length.
+    shuffle: bool | Blocks
+
+    def over(self, steps: range) -> "Plans":
+        return dataclasses.replace(self, steps=steps)
+
+    def at(self, step: int) -> BatchPlan:
+        indices, _, seeds, valid = self.share.picks(step * self.batch_size, self.batch_size)
+        return BatchPlan(
+            indices, seeds, valid, True, self.source_bounds, step, self.place(step + 1)
+        )
+
+    def windows_at(self, step: int) -> Ints:
+        """Under Blocks, a number for each sample that names its round and its window."""
+        return self.share.windows(step * self.batch_size, self.batch_size)
+
+    def place(self, step: int, taken: int = 0) -> Place:
+        """Where the epoch stands after the steps before `step`, and `taken` more samples."""
+        samples = min(step * self.batch_size + taken, self.share.samples)
+        return Place(self.epoch, self.share.consumed_after(samples))
+
+    def placed_indices(self, seed: int) -> Iterator[int]:
+        for first in range(0, self.share.samples, 1024):
+            indices, positions, _, valid = (x.tolist() for x in self.share.picks(first, 1024))
+            for index, position, is_valid in zip(indices, positions, valid, strict=True):
+                yield PlacedIndex(index, seed, self.epoch, position, is_valid)
+
+
+def plan_of(indices: Ints, given: Sequence[Any], draws: bool) -> BatchPlan:
+    """For `indices`, as the user or a sampler `given` them. Plain ones draw from torch."""
+    count = len(indices)
+    placed = [(row, index) for row, index in enumerate(given) if isinstance(index, PlacedIndex)]
+    seeds, valid = np.zeros(count, np.uint64), np.ones(count, np.bool_)
+    if draws and len(placed) < count:
+        seeds[:] = torch.randint(2**63 - 1, (count,), device="cpu").numpy()
+    for row, index in placed:
+        seeds[row] = _core.draw_seed(index.seed, index.epoch, index.position)
+        valid[row] = index.valid
+    return BatchPlan(indices, seeds, valid, from_order=len(placed) == count)

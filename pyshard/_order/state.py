@@ -1,0 +1,95 @@
+"""The resume state. docs/many-gpus.md lists its keys."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from pyshard._base import checks
+from pyshard._order.blocks import Blocks, completed, shuffle_of
+from pyshard._order.epochs import LAST_EPOCH
+from pyshard._order.order import Order
+from pyshard._order.plans import Place
+
+STATE_VERSION = 1
+
+
+def state_of(order: Order, place: Place) -> dict[str, Any]:
+    blocks = order.blocks
+    return {
+        "version": STATE_VERSION,
+        "fingerprint": order.population.fingerprint(),
+        "shuffle": order.shuffle if blocks is None else dataclasses.asdict(blocks),
+        "seed": order.seed,
+        "drop_last": order.drop_last,
+        "samples_per_epoch": order.samples_per_epoch,
+        "global_batch_size": order.global_batch_size(),
+        "epoch": place.epoch,
+        "position": place.position,
+    }
+
+
+def place_of(order: Order, state: Mapping[str, Any]) -> Place:
+    """Check that `state` belongs to this dataset and order, and adopt its blocks."""
+    mine = state_of(order, Place(0, 0))
+    if not isinstance(state, Mapping) or "version" not in state:
+        raise ValueError("this is not a pyshard state; pass what state_dict() returned")
+    if state["version"] != STATE_VERSION:
+        raise ValueError(
+            f"the state has version {state['version']!r}, and this pyshard reads version "
+            f"{STATE_VERSION}; upgrade pyshard"
+        )
+    if lacking := mine.keys() - state.keys():
+        raise ValueError(f"the state lacks {sorted(lacking)}; pass what state_dict() returned")
+    if state["fingerprint"] != mine["fingerprint"]:
+        if order.population.sources:
+            raise ValueError(
+                "the state is from another dataset or mix: the sources, their order or their "
+                "weights differ. Use the same ones, or start a new epoch without the state"
+            )
+        raise ValueError(
+            "the state is from another dataset: the samples' keys, their order or the view "
+            "differ. Use the same shards, or start a new epoch without the state"
+        )
+    shuffle = shuffle_of(state)
+    if not _allows(order.shuffle, shuffle):
+        raise _mismatch("shuffle", shuffle, order.shuffle)
+    for name in ("seed", "samples_per_epoch"):
+        if state[name] != mine[name]:
+            raise _mismatch(name, state[name], mine[name])
+    checks.integer("the state's global_batch_size", state["global_batch_size"], 1)
+    place = Place(
+        checks.integer("the state's epoch", state["epoch"], 0, LAST_EPOCH),
+        checks.integer("the state's position", state["position"], 0, order.epoch_size),
+    )
+    if isinstance(shuffle, Blocks):
+        order.epochs.saved_blocks = shuffle
+    # A finished epoch stays finished, even if its dropped tail would now fill a batch.
+    if _was_end(order, state) and not order.is_end(place):
+        return Place(place.epoch, order.epoch_size)
+    return place
+
+
+def batch_size_change(order: Order, state: Mapping[str, Any]) -> str | None:
+    """Describe it, if the global batch size changes in the middle of the state's epoch."""
+    before, now = state["global_batch_size"], order.global_batch_size()
+    if before == now or state["position"] == 0 or _was_end(order, state):
+        return None
+    return f"the global batch size changes from {before} to {now} in mid-epoch"
+
+
+def _was_end(order: Order, state: Mapping[str, Any]) -> bool:
+    smallest_step = state["global_batch_size"] if state["drop_last"] else 1
+    return bool(state["position"] and order.epoch_size - state["position"] < smallest_step)
+
+
+def _allows(given: bool | Blocks, saved: object) -> bool:
+    if isinstance(given, Blocks) and isinstance(saved, Blocks):
+        return completed(given, saved) == saved
+    return given == saved
+
+
+def _mismatch(name: str, saved: object, given: object) -> ValueError:
+    return ValueError(
+        f"the state was saved with {name}={saved!r}, not {given!r}; "
+        "use the same value, or start a new epoch without the state"
+    )

@@ -1,0 +1,1 @@
+"""Where bytes live: names, the cache and servers. Nothing here imports torch."""

@@ -1,0 +1,273 @@
+"""A dataset's remote shards: their names, their versions, and their bytes."""
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from io import FileIO
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pyshard._base.errors import CancelledError, ShardError, warn
+from pyshard._storage import compression
+from pyshard._storage.cache import digest
+from pyshard._storage.remote import pipes, urls
+from pyshard._storage.remote.client import ObjectInfo
+from pyshard._storage.remote.ledger import Ledger
+from pyshard._storage.remote.objects import Objects
+from pyshard._storage.remote.options import Options
+from pyshard._storage.remote.range_cache import Needs, RangeCache
+from pyshard._storage.remote.threads import Stop, Threads
+from pyshard._storage.remote.whole_cache import Sink, WholeCache
+
+DEFAULT_WHOLE_GB = 100.0
+_PIPE_INFO = ObjectInfo(0, "")
+_TAR_HEADER_BYTES = 512
+
+
+class RemoteShard(NamedTuple):
+    """One version of one remote shard."""
+
+    name: str
+    size: int  # Of its plain tar. 0 before a packed one has been scanned.
+    version: int  # 0 if its index was published.
+
+
+def remote_version(info: ObjectInfo) -> int:
+    return int(digest(info)[:15], 16) + 1
+
+
+class Storage:
+    """Pickled or forked, it keeps what it knows, and makes new connections."""
+
+    def __init__(self, options: Mapping[str, Any] | None, cache: Path) -> None:
+        self.options = Options.parse(options)
+        self.cache = cache
+        self._urls: dict[str, str] = {}  # By name, where they differ from that.
+        self._info: dict[str, ObjectInfo] = {}
+        self._first_versions: dict[str, int] = {}  # Of shards whose index was published.
+        self._opened = time.time()
+        self._own: _Connections | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_own": None, "_first_versions": dict(self._first_versions)}
+
+    @property
+    def _connections(self) -> "_Connections":
+        if self._own is None or self._own.pid != os.getpid():
+            self._own = _Connections(self.options, self.cache, self._opened)
+        return self._own
+
+    @property
+    def threads(self) -> Threads:
+        return self._connections.threads
+
+    def register(self, url: str) -> str:
+        """Return its name. Only a command that was registered can run."""
+        name = urls.name_of(url)
+        if name != url and self._urls.setdefault(name, url) != url:
+            raise ShardError(
+                "two URLs differ only in a password, a token or a signature, so they can't be "
+                "told apart; give each file one URL, or add a parameter such as &n=2",
+                name,
+            )
+        return name
+
+    def url_of(self, name: str) -> str:
+        return self._urls.get(name, name)
+
+    def is_packed(self, name: str) -> bool:
+        return urls.is_packed(self.url_of(name))
+
+    def files_in(self, url: str, recursive: bool) -> list[str]:
+        """Sorted."""
+        with self.interruptible() as stop:
+            objects = self._connections.objects
+            found = self.threads.submit(objects.files_in, url, recursive, stop).result()
+        self._info.update((name, info) for name, info in found.items() if info)
+        return sorted(found)
+
+    def info(self, names: Iterable[str]) -> list[ObjectInfo]:
+        """As they were when they were first asked for."""
+        names = list(names)
+        ask = self._connections.objects.info
+        with self.interruptible() as stop:
+            asked = {
+                name: self.threads.submit(ask, self.url_of(name), stop)
+                for name in dict.fromkeys(names)
+                if name not in self._info and not name.startswith(urls.PIPE)
+            }
+            self._info.update((name, future.result()) for name, future in asked.items())
+        return [self._info.get(name, _PIPE_INFO) for name in names]
+
+    @staticmethod
+    @contextlib.contextmanager
+    def interruptible() -> Iterator[Stop]:
+        """It stops the calls that were given it, however the block ends."""
+        stop = Stop()
+        try:
+            yield stop
+        finally:
+            stop.set()
+
+    def small_file(self, name: str) -> bytes:
+        """The latest one is remembered, because a manifest is read twice in a row."""
+        own = self._connections
+        if own.small_file[0] != name:
+            with self.interruptible() as stop:
+                own.small_file = name, self.threads.submit(self.download, name, stop).result()
+        return own.small_file[1]
+
+    def download(self, name: str, stop: Stop) -> bytes:
+        objects = self._connections.objects
+        return objects.read_whole(self.url_of(name), lambda _, c: b"".join(_until(stop, c)), stop)
+
+    def read(
+        self, shard: RemoteShard, begin: int, end: int, stop: Stop, needs: Needs | None = None
+    ) -> Any:
+        """A buffer with these bytes of a shard that is not packed, or with all that are needed."""
+        own, url = self._connections, self.url_of(shard.name)
+
+        def download(begin: int, end: int) -> Any:
+            if (found := own.objects.read(url, begin, end, stop)) is None:
+                return None
+            self._check(shard, found[0])
+            if len(found[1]) != end - begin:
+                raise ShardError("the server sent other bytes than were asked for", shard.name)
+            return found[1]
+
+        if self.options.disk_cache_gb is None:
+            data = download(begin, end)
+        else:
+            data = own.ranges.read(self._key(shard, stop), begin, end, download, needs)
+        if data is not None:
+            return data
+        with self.open_whole(shard, stop)[0] as file:
+            return read_at(file, begin, end)
+
+    def read_each(
+        self,
+        shard: RemoteShard,
+        ranges: list[tuple[int, int]],
+        stop: Stop,
+        needs: Needs | None = None,
+    ) -> Iterator[Any]:
+        if stop.is_set():
+            raise CancelledError
+        if not self.is_packed(shard.name):
+            yield from (self.read(shard, begin, end, stop, needs) for begin, end in ranges)
+            return
+        with self.open_whole(shard, stop)[0] as file:
+            yield from (read_at(file, begin, end) for begin, end in ranges)
+
+    def open_whole(self, shard: RemoteShard, stop: Stop) -> tuple[FileIO, str]:
+        """The plain tar in the disk cache, and what went wrong in unpacking it."""
+        own, url = self._connections, self.url_of(shard.name)
+
+        def store(sink: Sink, chunks: Iterator[bytes]) -> str:
+            sink.restart()
+            suffix = compression.unpack_stream(shard.name, _until(stop, chunks), sink.write)
+            if suffix == compression.CORRUPT:
+                sink.restart()
+            return suffix
+
+        def download(sink: Sink) -> str:
+            def consume(info: ObjectInfo, chunks: Iterator[bytes]) -> str:
+                self._check(shard, info)
+                return store(sink, chunks)
+
+            if not url.startswith(urls.PIPE):
+                return own.objects.read_whole(url, consume, stop)
+            command = self._urls[shard.name]
+            with contextlib.closing(
+                pipes.output_of(command, self.options.timeout_seconds, stop)
+            ) as out:
+                suffix = store(sink, out)
+            # Such as the error page that curl, without --fail, reports as a success.
+            head = sink.head(_TAR_HEADER_BYTES)
+            if suffix == compression.WHOLE and (len(head) < _TAR_HEADER_BYTES or b"\0" not in head):
+                raise ShardError("the command succeeded, but its output is no tar", shard.name)
+            return suffix
+
+        def download_once(sink: Sink) -> str:
+            own.note_download(shard.name)
+            suffix = download(sink)
+            own.downloaded.add(shard.name)
+            return suffix
+
+        key = self._key(shard, stop)
+        file, damage = own.whole.open(shard.name, key, shard.size, download_once, stop)
+        if shard.size and os.fstat(file.fileno()).st_size != shard.size:
+            file.close()
+            raise ShardError(
+                "the command's output has changed since it was indexed; change the command, if "
+                f"only by a comment, or delete the cache in {self.cache}",
+                shard.name,
+            )
+        return file, damage
+
+    def _key(self, shard: RemoteShard, stop: Stop) -> str:
+        """Its name in the disk cache. A published index can't tell new bytes from old ones."""
+        own, versions = self._connections, self._first_versions
+        if not shard.version and shard.name not in versions:
+            with own.asking.setdefault(shard.name, threading.Lock()):
+                if shard.name not in versions:
+                    self._check(shard, own.objects.info(self.url_of(shard.name), stop))
+        return digest([shard.name, shard.version or versions[shard.name]])
+
+    def _check(self, shard: RemoteShard, info: ObjectInfo) -> None:
+        """A published index has no versions, so there the first one that is seen counts."""
+        version = remote_version(info)
+        if shard.version:
+            same = version == shard.version
+        else:
+            versions = self._first_versions
+            same = info.size == shard.size and version == versions.setdefault(shard.name, version)
+        if not same:
+            raise ShardError(
+                "the shard has changed since it was indexed; open the dataset again or, if its "
+                "index was published, run `pyshard index` again",
+                shard.name,
+            )
+
+
+class _Connections:
+    """What belongs to one process."""
+
+    def __init__(self, options: Options, cache: Path, opened: float) -> None:
+        self.pid = os.getpid()
+        self.objects = Objects(options)
+        self.threads = Threads(options.connections)
+        self.asking: dict[str, threading.Lock] = {}  # For a shard's version.
+        self.downloaded: set[str] = set()
+        self.small_file = "", b""
+        self._warned = False
+        folder = Path(options.disk_cache_dir or cache) / "remote-v1"
+        ledger = Ledger(folder, int((options.disk_cache_gb or DEFAULT_WHOLE_GB) * 1e9))
+        self.ranges = RangeCache(ledger, opened)
+        self.whole = WholeCache(ledger)
+
+    def note_download(self, name: str) -> None:
+        if name in self.downloaded and not self._warned:
+            self._warned = True
+            warn(
+                f"{name}: it is downloaded again, because the disk cache is too small for all "
+                "shards. A shuffle then downloads each many times an epoch; raise disk_cache_gb "
+                "in storage_options, or serve plain tars with ranges"
+            )
+
+
+def read_at(file: FileIO, begin: int, end: int) -> bytes:
+    parts = []
+    while begin < end and (part := os.pread(file.fileno(), end - begin, begin)):
+        parts.append(part)
+        begin += len(part)
+    return b"".join(parts)
+
+
+def _until(stop: Stop, chunks: Iterator[bytes]) -> Iterator[bytes]:
+    for chunk in chunks:
+        if stop.is_set():
+            raise CancelledError
+        yield chunk

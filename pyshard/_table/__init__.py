@@ -1,0 +1,1 @@
+"""Samples bound to fields, and selections of them."""

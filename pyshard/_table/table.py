@@ -1,0 +1,163 @@
+"""What a dataset holds: its bindings, and a selection of their samples."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any, overload
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pyshard._base.errors import warn
+from pyshard._base.types import Ints
+from pyshard._fields.field import SlotShape
+from pyshard._fields.schema import Schema
+from pyshard._index.keys import lots_of
+from pyshard._order.population import Population
+from pyshard._table.binding import Binding
+from pyshard._table.missing import MissingMembers
+from pyshard._table.selection import Concatenated, Selection, Without
+
+
+class Table:
+    """Samples are numbered through the bindings in turn. Immutable."""
+
+    def __init__(self, bindings: list[Binding], selection: Selection) -> None:
+        self.bindings = bindings
+        self.selection = selection
+        self._starts = np.cumsum([0, *(binding.index.size for binding in bindings)])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Table, (self.bindings, self.selection)
+
+    @property
+    def schema(self) -> Schema:
+        """The bindings agree on its names."""
+        return self.bindings[0].schema
+
+    @cached_property
+    def slot_shapes(self) -> dict[Any, SlotShape]:
+        """Of the fields that all bindings decode straight into the batch, and to one shape."""
+        first, *others = (
+            {name: work.slots for name, work in b.native.items()} for b in self.bindings
+        )
+        return {
+            n: shape for n, shape in first.items() if shape and all(o[n] == shape for o in others)
+        }
+
+    @cached_property
+    def draws(self) -> bool:
+        return any(work.draws for binding in self.bindings for work in binding.native.values())
+
+    @cached_property
+    def bytes_per_sample(self) -> float:
+        """The mean over the whole shards, with their headers."""
+        total = sum(int(binding.index.native.sizes().sum()) for binding in self.bindings)
+        return total / max(int(self._starts[-1]), 1)
+
+    @cached_property
+    def is_remote(self) -> bool:
+        return any(binding.index.is_remote for binding in self.bindings)
+
+    def population(self, size: int) -> Population:
+        selection = self.selection
+        return Population(
+            size, lambda: selection.fingerprint, self.bytes_per_sample, selection.ascending
+        )
+
+    def through(self, selection: Selection) -> "Table":
+        return Table(self.bindings, selection)
+
+    def followed_by(self, other: "Table") -> "Table":
+        selection = Concatenated([(self.selection, 0), (other.selection, int(self._starts[-1]))])
+        return Table(self.bindings + other.bindings, selection)
+
+    def with_schema(self, schema: Schema) -> "Table":
+        bindings = [dataclasses.replace(binding, schema=schema) for binding in self.bindings]
+        return Table(bindings, self.selection).settle_missing()
+
+    def settle_missing(self) -> "Table":
+        """Drop the selection's samples that lack a field, or raise, as each binding says."""
+        lacking = [
+            start + MissingMembers(binding).samples()
+            for binding, start in zip(self.bindings, self._starts, strict=False)
+        ]
+        indices = self.selection.indices_of(np.concatenate(lacking))
+        for binding, samples, _ in self.locate(indices):
+            if not binding.drops_missing:
+                raise MissingMembers(binding).error(int(samples[0]))
+            MissingMembers(binding).report_dropped(samples)
+        if 0 < len(indices) == self.selection.size:
+            warn(f"all {len(indices)} samples lack a field, so the view has no samples")
+        return self.through(Without(self.selection, indices)) if len(indices) else self
+
+    def locate_bindings(self, indices: Ints) -> Iterator[tuple[int, Ints, Ints]]:
+        """For each binding concerned: its number, its samples, and their places in `indices`."""
+        if len(indices) == 0:
+            return
+        samples = self.selection.samples(indices)
+        if len(self.bindings) == 1:
+            yield 0, samples, np.arange(len(samples))
+            return
+        owners = np.searchsorted(self._starts, samples, "right") - 1
+        for owner in np.unique(owners).tolist():
+            rows = np.flatnonzero(owners == owner)
+            yield owner, samples[rows] - self._starts[owner], rows
+
+    def locate(self, indices: Ints) -> Iterator[tuple[Binding, Ints, Ints]]:
+        return (
+            (self.bindings[n], samples, rows) for n, samples, rows in self.locate_bindings(indices)
+        )
+
+    def shard_bounds(self) -> Ints:
+        """The number of each shard's first sample, and then the number of samples."""
+        firsts = [
+            start + binding.index.starts[:-1]
+            for binding, start in zip(self.bindings, self._starts, strict=False)
+        ]
+        return np.concatenate([*firsts, self._starts[-1:]])
+
+    def shard_names(self) -> list[str]:
+        return [name for binding in self.bindings for name in binding.index.names]
+
+    def keys_at(self, indices: Ints) -> list[str]:
+        keys = np.empty(len(indices), object)
+        for binding, samples, rows in self.locate(indices):
+            keys[rows] = binding.index.native.keys(samples)
+        return list(keys)
+
+    @cached_property
+    def _key_table(self) -> tuple[NDArray[np.uint64], Ints]:
+        """The keys' hashes in ascending order, with their indices. Made at the first look-up."""
+        hashes = np.empty(self.selection.size, np.uint64)
+        for lot in lots_of(self.selection.size):
+            for binding, samples, rows in self.locate(lot):
+                hashes[lot[rows]] = binding.index.native.hash_keys(samples)
+        order = np.argsort(hashes, kind="stable")
+        return hashes[order], order
+
+
+class Keys(Sequence[str]):
+    """A dataset's keys, read as they are asked for."""
+
+    def __init__(self, table: Table) -> None:
+        self._table = table
+
+    def __len__(self) -> int:
+        return self._table.selection.size
+
+    @overload
+    def __getitem__(self, index: int) -> str: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[str]: ...
+    def __getitem__(self, index: int | slice) -> str | list[str]:
+        if isinstance(index, slice):
+            return self._table.keys_at(np.arange(*index.indices(len(self))))
+        return self._table.keys_at(np.array([range(len(self))[index]]))[0]
+
+    def __iter__(self) -> Iterator[str]:
+        for start in range(0, len(self), 4096):
+            yield from self[start : start + 4096]
+
+    def __repr__(self) -> str:
+        return f"<{len(self)} keys: {', '.join(map(repr, self[:3]))}{', ...' * (len(self) > 3)}>"

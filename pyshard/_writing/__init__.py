@@ -1,0 +1,1 @@
+"""Writing tars. Nothing here imports torch."""

@@ -1,0 +1,68 @@
+"""Run on two ranks by torchrun. Each rank writes down what it was given."""
+
+import json
+import multiprocessing
+import os
+import warnings
+from importlib import util
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import torch.distributed.nn  # Before the group is made: see examples/imagenet_ddp.py.
+from ordering import LABELS, WAYS, flat, labels, make
+from torch.utils.data import DataLoader
+
+import pyshard
+
+
+def under_accelerate(dataset):
+    from accelerate import Accelerator
+
+    accelerator = Accelerator(cpu=True)
+    loaders = {
+        "loader": make("loader", dataset, 4)[0],
+        "map": DataLoader(dataset, 4, shuffle=True, collate_fn=pyshard.collate),
+        "iterable": make("iterable", dataset, 4)[0],
+        "sampler": make("sampler", dataset, 4)[0],
+        "unsplit iterable": make("iterable", dataset, 4, rank=0, world_size=1)[0],
+        "unsplit sampler": make("sampler", dataset, 4, rank=0, world_size=1)[0],
+    }
+    results = {}
+    for name, loader in [*loaders.items(), ("unprepared", loaders["iterable"])]:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            seen = flat(labels(loader if name == "unprepared" else accelerator.prepare(loader)))
+        results[name] = {"seen": seen, "warned": any("a second time" in str(w) for w in caught)}
+    return results
+
+
+def main():
+    # Only the process group tells the rank here, as under Lightning, and it comes last.
+    launched = {name: os.environ.pop(name) for name in ("RANK", "WORLD_SIZE")}
+    rank = int(launched["RANK"])
+    torch.manual_seed(rank)
+    multiprocessing.set_forkserver_preload(["pyshard._loading.iterable"])
+    dataset = pyshard.ShardDataset("shards", LABELS)
+    loaders = {way: make(way, dataset, 4)[0] for way in WAYS}
+    for method in ("fork", "spawn", "forkserver"):
+        options = {"multiprocessing_context": method}
+        loaders[method] = make("iterable", dataset, 4, workers=1, outer_options=options)[0]
+    early = len(loaders["loader"])
+    dist.init_process_group("gloo", rank=rank, world_size=2)
+
+    report = {"steps before the group": early, "hash": hash("pyshard")}
+    report["labels"] = {name: labels(loader) for name, loader in loaders.items()}
+    report["state"] = loaders["loader"].state_dict()
+    if rank == 0:
+        report["alone"] = flat(labels(pyshard.Loader(dataset, 4, rank=0, world_size=1)))
+    os.environ.update(launched)
+    if util.find_spec("accelerate"):
+        report["accelerate"] = under_accelerate(dataset)
+    Path(f"rank{rank}.json").write_text(json.dumps(report))
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,102 @@
+"""Compressed shards and members."""
+
+import bz2
+import gzip
+import lzma
+import os
+import random
+from pathlib import Path
+
+import pytest
+
+import pyshard
+from pyshard import ShardDataset, ShardError
+from pyshard._fields import decoding as _decoding
+from pyshard._storage import unpack
+from shards import chw, encode, picture, same, tar_bytes
+
+MEMBERS = {f"{n}.bin": random.Random(n).randbytes(40000) for n in range(10)}
+
+
+def unpacked():
+    return list(Path(os.environ["PYSHARD_CACHE_DIR"]).glob("unpacked/*/*"))
+
+
+def blobs(path, **options):
+    return [sample["bin"] for sample in ShardDataset(path, **options)]
+
+
+@pytest.mark.parametrize("codec", [gzip, bz2, lzma])
+@pytest.mark.parametrize("name", ["a.tar", "a.tar.gz"])
+def test_a_shard_is_told_by_content_and_unpacked_once(tmp_path, codec, name):
+    (tmp_path / name).write_bytes(codec.compress(tar_bytes(MEMBERS)))
+    assert blobs(tmp_path) == list(MEMBERS.values())
+    (copy,) = unpacked()
+    made = copy.stat()
+    assert ShardDataset(tmp_path).shard_counts() == {str(tmp_path / name): 10}
+    assert (copy.stat().st_ino, copy.stat().st_mtime_ns) == (made.st_ino, made.st_mtime_ns)
+
+
+def test_a_changed_shard_replaces_its_copy(tmp_path):
+    for value in (b"old", b"newer"):
+        (tmp_path / "a.tgz").write_bytes(gzip.compress(tar_bytes({"a.bin": value})))
+        assert blobs(tmp_path / "a.tgz") == [value]
+    assert len(unpacked()) == 1
+
+
+def test_a_shard_beside_its_compressed_copy_warns(tmp_path):
+    (tmp_path / "a.tar").write_bytes(tar_bytes(MEMBERS))
+    (tmp_path / "a.tar.gz").write_bytes(gzip.compress(tar_bytes(MEMBERS)))
+    with pytest.warns(UserWarning, match="samples may repeat"):
+        ShardDataset(tmp_path)
+
+
+def test_a_cut_shard(tmp_path):
+    data = gzip.compress(tar_bytes(MEMBERS))
+    (path := tmp_path / "a.tgz").write_bytes(data[: len(data) * 55 // 100])
+    with pytest.raises(ShardError, match=r"a\.tgz: the compressed file is cut short"):
+        ShardDataset(path)
+    with pytest.warns(UserWarning, match="cut short"):
+        assert blobs(path, on_bad_shard="salvage") == list(MEMBERS.values())[:5]
+
+
+def test_a_corrupt_shard_gives_no_samples(tmp_path):
+    data = bytearray(gzip.compress(tar_bytes(MEMBERS)))
+    data[len(data) // 2] ^= 1
+    (path := tmp_path / "a.tgz").write_bytes(data)
+    with pytest.raises(ShardError, match=r"a\.tgz: the compressed data is corrupt"):
+        ShardDataset(path)
+    with pytest.warns(UserWarning, match="data is corrupt"):
+        assert blobs(path, on_bad_shard="salvage") == []
+
+
+def test_the_limits_on_unpacking(tmp_path, monkeypatch):
+    (path := tmp_path / "a.tbz").write_bytes(bz2.compress(tar_bytes({"a.bin": bytes(4 << 20)})))
+    with monkeypatch.context() as patch:
+        patch.setenv("PYSHARD_UNPACK_LIMIT_GB", "0.001")
+        with pytest.raises(ShardError, match=r"PYSHARD_UNPACK_LIMIT_GB=0\.001"):
+            ShardDataset(path)
+    monkeypatch.setattr(unpack, "GROWTH_FLOOR_BYTES", 1 << 20)
+    with pytest.raises(ShardError, match="limit of 500 times its size"):
+        ShardDataset(path)
+    assert unpacked() == []
+
+
+def test_gzipped_members(dataset_of):
+    image = picture(9, 7)
+    plain = {"txt": "é".encode(), "json": b"[1]", "png": encode(image, "PNG"), "bin": b"raw"}
+    members = {f"a.{field}.gz": gzip.compress(data) for field, data in plain.items()}
+    values = ["é", [1], chw(image), b"raw"]
+    every = dataset_of(members)[0]
+    assert same([every[f"{field}.gz"] for field in plain], values)
+    assert same(dataset_of(members, ("txt", "json", pyshard.Image(), "bin.gz"))[0], values)
+    assert dataset_of(members, (pyshard.Bytes("bin.gz"),))[0] == (members["a.bin.gz"],)
+
+
+def test_bad_gzipped_members(dataset_of, monkeypatch):
+    monkeypatch.setattr(_decoding, "UNPACKED_MEMBER_LIMIT", 1 << 20)
+    big = gzip.compress(b"a" * (2 << 20))
+    dataset = dataset_of({"a.txt.gz": big, "b.txt.gz": big[:99], "c.txt.gz": b"plain"})
+    for key, cause in {"a": "over the limit", "b": "not valid gzip", "c": "not valid gzip"}.items():
+        with pytest.raises(ShardError, match=rf"sample '{key}': member 'txt\.gz': .*{cause}"):
+            dataset[key]
