@@ -1,79 +1,10 @@
-"""Measures people's own transforms in pyshard, beside webdataset with the very same object."""
+"""The same as `python -m bench augment`."""
 
-from __future__ import annotations
-
-import argparse
 import sys
-from typing import Any
+from pathlib import Path
 
-from isolation import MeasurementError, Server
-from options import chosen_workloads, common_parser, output_folder, positive
-from summary import alternated, median_ratio, medians, new_report, publish, table, workload_title
-from task import COLUMNS, Task
-
-# Each transform's title, and the workload that it is usually met on.
-CASES = {
-    "open_clip": ("open_clip, training", "laion"),
-    "timm": ("timm, training", "imagenet"),
-    "trivial-augment": ("torchvision with TrivialAugmentWide", "imagenet"),
-    "dino": ("DINO, 2 + 8 views", "imagenet"),
-}
-LOADERS = ("pyshard", "webdataset")
-
-
-def compare(server: Server, transform: str, task: Task, args: argparse.Namespace) -> dict[str, Any]:
-    rounds: dict[str, list[dict[str, float]]] = {loader: [] for loader in LOADERS}
-    for number in range(args.rounds):
-        for loader in alternated(LOADERS, number):
-            figures = server.call("augment_probes:measure", loader, transform, task, args.seconds)
-            rounds[loader].append(figures)
-    ratio = median_ratio(*([r["images_per_s"] for r in rounds[loader]] for loader in LOADERS))
-    return {
-        "transform": transform,
-        "workload": task.workload.name,
-        **{loader: medians(rounds[loader]) for loader in LOADERS},
-        "ratio": ratio,
-        "rounds": rounds,
-    }
-
-
-def main() -> None:
-    parser = common_parser(__doc__)
-    parser.add_argument("--threads", type=positive, default=2, help="or worker processes")
-    parser.add_argument("--transforms", nargs="+", choices=CASES, default=list(CASES), help="which")
-    args = parser.parse_args()
-
-    with Server("augment_probes", timeout_s=args.timeout) as server:
-        workloads = chosen_workloads(args, workers=args.threads)
-        report = new_report(
-            workloads, threads=args.threads, rounds=args.rounds, seconds=args.seconds
-        )
-        report["versions"] = {"all": server.call("augment_probes:versions")}
-        report["results"] = [
-            compare(server, name, Task(workload, COLUMNS["train-float32"], args.threads), args)
-            for name in args.transforms
-            for workload in workloads
-            if args.shards or workload.name == CASES[name][1]
-        ]
-    rows = (
-        [
-            CASES[result["transform"]][0],
-            workload_title(report, result["workload"]),
-            *(
-                "{images_per_s:,.0f} ({cpu_us_per_image:,.0f})".format(**result[loader])
-                for loader in LOADERS
-            ),
-            f"{result['ratio']:.1f}x",
-        ]
-        for result in report["results"]
-    )
-    title = "Images a second (and CPU microseconds an image)"
-    section = table(title, ["Transform", "Workload", *LOADERS, "Ratio"], rows)
-    publish(output_folder(args), "augment", report, [section])
-
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+from bench.cli import main
 
 if __name__ == "__main__":
-    try:
-        main()
-    except MeasurementError as error:
-        sys.exit(f"Cannot measure: {error}")
+    main("augment")

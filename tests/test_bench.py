@@ -1,20 +1,45 @@
-"""The benchmark's one command runs, and writes its table, JSON and chart. Nothing is timed."""
+"""The benchmarks' command runs, and writes its tables, JSON and chart. Nothing is timed."""
 
 import json
-import subprocess
+import re
+import shutil
 import sys
 from pathlib import Path
 
 import pytest
 from PIL import Image
 
+import pyshard
 from pixels import needs_plain_pillow
+from pyshard import _core
+from shards import ROOT, run
 
-RUN = Path(__file__).parents[1] / "bench" / "run.py"
+TINY = ("--samples", 16, "--threads", 1, "--rounds", 1, "--seconds", 0)
+
+needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="the benchmark reads /proc")
+
+
+def bench(*arguments, **options):
+    return run("-m", "bench", *arguments, cwd=ROOT, **options)
+
+
+def folders(tmp_path):
+    return "--work-dir", tmp_path / "work", "--out", tmp_path / "out"
+
+
+@pytest.fixture
+def earlier(tmp_path):
+    """A copy of the package, which calls itself 0.0.1."""
+    package = tmp_path / "earlier" / "pyshard"
+    shutil.copytree(Path(pyshard.__file__).parent, package)
+    shutil.copy(_core.__file__, package)
+    with (package / "__init__.py").open("a") as file:
+        file.write("_info = build_info()\nbuild_info = lambda: {**_info, 'version': '0.0.1'}\n")
+    return package.parent
 
 
 @pytest.mark.timeout(120)
-@pytest.mark.skipif(sys.platform != "linux", reason="the benchmark reads /proc")
+@needs_linux
 @needs_plain_pillow
 def test_run_compares_loader_with_webdataset(tmp_path: Path) -> None:
     options = (
@@ -22,13 +47,8 @@ def test_run_compares_loader_with_webdataset(tmp_path: Path) -> None:
         "--samples 16 --threads 1 --rounds 1 --seconds 0 --index-members 100"
     )
     out = tmp_path / "out"
-    finished = subprocess.run(
-        [sys.executable, RUN, *options.split(), "--work-dir", tmp_path / "work", "--out", out],
-        capture_output=True,
-        text=True,
-        check=False,
-    )
-    assert finished.returncode == 0, finished.stderr
+    script = ROOT / "bench" / "run.py"
+    finished = run(script, *options.split(), *folders(tmp_path), cwd=tmp_path, timeout=120)
 
     text = (out / "run.json").read_text()
     assert str(tmp_path) not in text
@@ -71,3 +91,61 @@ def test_run_compares_loader_with_webdataset(tmp_path: Path) -> None:
         assert expected in table
     with Image.open(out / "run.png") as chart:
         assert chart.format == "PNG"
+
+
+def test_the_entry_point_lists_every_suite():
+    listing = bench().stdout
+    modules = {path.stem for path in (ROOT / "bench" / "suites").glob("[a-z]*")}
+    assert set(re.findall(r"^  (\w+)  +\w", listing, re.MULTILINE)) == modules
+    assert bench("--help").stdout == listing
+    assert bench("engine", "--help").stdout.startswith("usage: python -m bench")
+
+    unknown = bench("rnu", check=False)
+    assert unknown.returncode != 0
+    assert "no suite 'rnu'" in unknown.stderr
+    assert listing in unknown.stderr
+
+
+@needs_linux
+def test_run_compares_with_an_earlier_build(earlier, tmp_path):
+    options = "--contenders loader seek --workloads laion --columns train-uint8 --index-members 0"
+    printed = bench("run", "--earlier", earlier, *options.split(), *TINY, *folders(tmp_path)).stdout
+    assert "Against the earlier build" in printed
+
+    text = (tmp_path / "out" / "run.json").read_text()
+    assert str(tmp_path) not in text
+    report = json.loads(text)
+    assert report["versions"]["pyshard"]["pyshard"] == pyshard.__version__
+    assert report["versions"]["pyshard, earlier build"]["pyshard"] == "0.0.1"
+    results = {result["contender"]: result for result in report["results"]}
+    assert list(results) == ["loader", "earlier", "seek", "earlier-seek"]
+    for current, before in (("loader", "earlier"), ("seek", "earlier-seek")):
+        ours, theirs = results[current]["median"], results[before]["median"]
+        assert results[current]["against_earlier"] == {
+            "speed": ours["images_per_s"] / theirs["images_per_s"],
+            "cpu": ours["cpu_us_per_image"] / theirs["cpu_us_per_image"],
+        }
+
+
+@needs_linux
+def test_an_earlier_build_must_be_built(earlier):
+    for extension in earlier.glob("pyshard/_core*.so"):
+        extension.unlink()
+    refused = bench("run", "--earlier", earlier, check=False)
+    assert refused.returncode != 0
+    assert "holds no pyshard that is built" in refused.stderr
+    assert "pass --earlier DIR" in bench("run", "--contenders", "earlier", check=False).stderr
+
+
+@needs_linux
+def test_an_earlier_build_must_be_the_one_imported(earlier, tmp_path):
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site" / "sitecustomize.py").write_text(
+        f"import sys\nsys.path.insert(0, {str(Path(pyshard.__file__).parents[1])!r})\n"
+        "import pyshard\n"
+    )
+    options = "--earlier", earlier, "--contenders", "earlier", "--workloads", "laion"
+    shadowing = {"PYTHONPATH": str(tmp_path / "site")}
+    refused = bench("run", *options, *TINY, *folders(tmp_path), env=shadowing, check=False)
+    assert refused.returncode != 0
+    assert f"was imported, not the pyshard in {earlier.resolve()}" in refused.stderr

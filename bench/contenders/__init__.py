@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from task import REDUCING_GAP
+from bench.data.task import REDUCING_GAP
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,7 @@ class Contender:
     usual_columns: tuple[str, ...] | None = None
     shortcuts: str | None = None  # what it does that changes pixels
     centre_crops: bool = True
+    earlier: str | None = None  # the contender that does the same in the build of --earlier
 
     @property
     def is_peer(self) -> bool:
@@ -49,23 +50,24 @@ class Contender:
         )
 
 
-PYSHARD = Library("pyshard", "contenders.with_pyshard", ("pyshard",))
+PYSHARD = Library("pyshard", "bench.contenders.with_pyshard", ("pyshard",))
 PYSHARD_LIBJPEG = replace(
     PYSHARD, name="pyshard, libjpeg only", environment=(("PYSHARD_FAST_JPEG", "0"),)
 )
-WEBDATASET = Library("webdataset", "contenders.with_webdataset", ("webdataset",))
+EARLIER = replace(PYSHARD, name="pyshard, earlier build", needs=())
+WEBDATASET = Library("webdataset", "bench.contenders.with_webdataset", ("webdataset",))
 PILLOW_SIMD = replace(WEBDATASET, name="pillow-simd", versions="simd_versions")
-DALI = Library("dali", "contenders.with_dali", ("nvidia.dali",))
+DALI = Library("dali", "bench.contenders.with_dali", ("nvidia.dali",))
 FFCV = Library(
     "ffcv",
-    "contenders.with_ffcv",
+    "bench.contenders.with_ffcv",
     ("ffcv", "numba", "cv2"),
     # Or OpenCV would resize on a pool of its own, beyond the threads that were given.
     environment=(("OPENCV_FOR_THREADS_NUM", "1"),),
     # Importing ffcv starts numba's OpenMP layer, which then ends any forked child that uses it.
-    preload="contenders.ffcv_imports",
+    preload="bench.contenders.ffcv_imports",
 )
-TURBOLOADER = Library("turboloader", "contenders.with_turboloader", ("turboloader",))
+TURBOLOADER = Library("turboloader", "bench.contenders.with_turboloader", ("turboloader",))
 
 _NOT_LARGE = ("imagenet", "laion", "custom")
 _REDUCED = "decodes a JPEG at 1/2, 1/4 or 1/8 size where the crop is large enough"
@@ -78,8 +80,18 @@ def _under_data_loader(label: str, function: str) -> Contender:
 
 
 CONTENDERS = {
-    "loader": Contender("pyshard Loader", PYSHARD, "loader"),
-    "seek": Contender("pyshard Loader, seek tables", PYSHARD, "loader", prepare="seek_tables"),
+    "loader": Contender("pyshard Loader", PYSHARD, "loader", earlier="earlier"),
+    "earlier": Contender("pyshard Loader, earlier build", EARLIER, "loader"),
+    "seek": Contender(
+        "pyshard Loader, seek tables",
+        PYSHARD,
+        "loader",
+        prepare="seek_tables",
+        earlier="earlier-seek",
+    ),
+    "earlier-seek": Contender(
+        "pyshard Loader, earlier build, seek tables", EARLIER, "loader", prepare="seek_tables"
+    ),
     "libjpeg": Contender("pyshard Loader, libjpeg only", PYSHARD_LIBJPEG, "loader"),
     "gap": Contender(
         f"pyshard Loader, reducing_gap={REDUCING_GAP}",

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.utils.dlpack import from_dlpack
 
-from task import CROP, EVAL_RESIZE, MEAN, SHUFFLE_BUFFER, STD, Batches, Column, Task
+from bench.data.task import CROP, EVAL_RESIZE, MEAN, SHUFFLE_BUFFER, STD, Batches, Column, Task
 
 # DALI makes much of its API at run time, and its stubs describe only part of it.
 dali: Any = importlib.import_module("nvidia.dali")

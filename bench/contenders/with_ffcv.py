@@ -21,9 +21,9 @@ from ffcv.pipeline.operation import Operation
 from ffcv.reader import Reader
 from PIL import Image
 
-from isolation import MeasurementError
-from task import CROP, EVAL_RESIZE, MEAN, STD, Batches, Column, Task, Workload
-from workloads import read_samples
+from bench.data.task import CROP, EVAL_RESIZE, MEAN, STD, Batches, Column, Task, Workload
+from bench.data.workloads import read_samples
+from bench.harness.isolation import MeasurementError
 
 BETON = "samples.beton"
 # Each epoch allocates its buffers anew, so the stream is one epoch that repeats the samples.

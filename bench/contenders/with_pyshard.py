@@ -10,10 +10,8 @@ import torch
 from torch.utils.data import DataLoader
 
 import pyshard
-import seek_cost
-from isolation import MeasurementError
-from pyshard import transforms as T
-from task import (
+from bench.contenders import seek_cost
+from bench.data.task import (
     BATCH_SIZE,
     CROP,
     EVAL_RESIZE,
@@ -25,6 +23,8 @@ from task import (
     Task,
     Workload,
 )
+from bench.harness.isolation import MeasurementError
+from pyshard import transforms as T
 
 # The peers' streams have no epochs, so pyshard's is one epoch that no measurement finishes.
 ENDLESS = BATCH_SIZE * 2**24

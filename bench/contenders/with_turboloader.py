@@ -12,9 +12,9 @@ from pathlib import Path
 import torch
 import turboloader
 
-from isolation import MeasurementError
-from task import CROP, Batches, Task, Workload
-from workloads import read_samples
+from bench.data.task import CROP, Batches, Task, Workload
+from bench.data.workloads import read_samples
+from bench.harness.isolation import MeasurementError
 
 IMAGES, TARGETS = "images.tar", "targets.json"
 

@@ -15,9 +15,9 @@ from PIL import Image, features
 from torch.utils.data import DataLoader
 from torchvision import transforms as T
 
-from isolation import MeasurementError
-from task import CROP, EVAL_RESIZE, MEAN, SHUFFLE_BUFFER, STD, Batches, Column, Task
-from workloads import field_of
+from bench.data.task import CROP, EVAL_RESIZE, MEAN, SHUFFLE_BUFFER, STD, Batches, Column, Task
+from bench.data.workloads import field_of
+from bench.harness.isolation import MeasurementError
 
 TARGET_DECODERS: dict[str, Callable[[bytes], object]] = {"cls": int, "txt": bytes.decode}
 

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import pyshard
-from task import Workload
+from bench.data.task import Workload
 
 
 def measure(workload: Workload, *, least_members: int, rounds: int) -> dict[str, object]:

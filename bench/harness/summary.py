@@ -1,4 +1,4 @@
-"""What the scripts' reports share: medians, ratios, Markdown, and the machine."""
+"""What the suites' reports share: medians, ratios, Markdown, and the machine."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from typing import Any, TypeVar
 
 import psutil
 
-from task import BATCH_SIZE, Workload
-from workloads import describe
+from bench.data.task import BATCH_SIZE, Workload
+from bench.data.workloads import describe
 
 Item = TypeVar("Item")
 Report = dict[str, Any]
@@ -34,6 +34,16 @@ def medians(rounds: Sequence[Mapping[str, float]]) -> dict[str, float]:
 def median_ratio(numerators: Iterable[float], denominators: Iterable[float]) -> float:
     """Ratios are taken within a round, where the two ran side by side."""
     return statistics.median(a / b for a, b in zip(numerators, denominators, strict=True))
+
+
+def against_earlier(
+    current: Sequence[Mapping[str, float]], earlier: Sequence[Mapping[str, float]]
+) -> dict[str, float]:
+    """The ratios of speed and of CPU time an image, given each build's rounds."""
+    return {
+        ratio: median_ratio((f[name] for f in current), (f[name] for f in earlier))
+        for ratio, name in (("speed", "images_per_s"), ("cpu", "cpu_us_per_image"))
+    }
 
 
 def new_report(workloads: Sequence[Workload], **settings: object) -> Report:

@@ -1,4 +1,4 @@
-"""The Markdown tables for the report that run.py makes."""
+"""The Markdown tables for the report of the suite run."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ import statistics
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from summary import Report, marked_labels, measured_columns, table, workload_title
-from task import REDUCING_GAP
+from bench.data.task import REDUCING_GAP
+from bench.harness.summary import Report, marked_labels, measured_columns, table, workload_title
 
 Result = dict[str, Any]
 
@@ -40,6 +40,10 @@ def sections(report: Report) -> Iterator[str]:
                 "With seek tables",
             ],
             rows,
+        )
+    if rows := [_earlier_row(report, r) for r in report["results"] if r["against_earlier"]]:
+        yield table(
+            "Against the earlier build", ["Loader", "Column", "Speed", "CPU time an image"], rows
         )
     if report["seek_tables"]:
         yield table(
@@ -110,6 +114,14 @@ def _summary_rows(report: Report) -> Iterator[list[str]]:
             ratios += [r.get("against_fastest_peer") for r in pair]
             cells = ("" if ratio is None else f"{ratio:.2f}x" for ratio in ratios)
             yield [_column_title(report, *column) + suffix, marked_labels(report)[fastest], *cells]
+
+
+def _earlier_row(report: Report, result: Result) -> list[str]:
+    return [
+        report["contenders"][result["contender"]],
+        _column_title(report, result["workload"], result["column"]),
+        *(f"{result['against_earlier'][ratio]:.2f}x" for ratio in ("speed", "cpu")),
+    ]
 
 
 def _seek_row(report: Report, workload: str, cost: dict[str, float]) -> list[str]:

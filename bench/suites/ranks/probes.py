@@ -1,4 +1,4 @@
-"""The measurement behind ranks.py. Runs in a process forked by `isolation.Server`."""
+"""The measurement of the suite ranks. Runs in a process forked by `isolation.Server`."""
 
 from __future__ import annotations
 
@@ -15,10 +15,10 @@ from typing import Any
 
 import torch.distributed as dist
 
-import recipe
-from contenders.with_pyshard import open_dataset, open_loader
-from isolation import MeasurementError
-from task import Task
+from bench.contenders.with_pyshard import open_dataset, open_loader
+from bench.data.task import Task
+from bench.harness.isolation import MeasurementError
+from bench.suites.ranks import recipe
 
 WARM_UP_BATCHES = 6
 

@@ -11,8 +11,8 @@ import sys
 import time
 from pathlib import Path
 
-from isolation import MeasurementError
-from task import Workload
+from bench.data.task import Workload
+from bench.harness.isolation import MeasurementError
 
 
 def build(workload: Workload, cache_dir: Path, threads: int) -> dict[str, float]:

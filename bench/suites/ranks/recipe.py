@@ -1,4 +1,4 @@
-"""The baseline for ranks.py: a common hand-written way to spread webdataset over ranks.
+"""The baseline for the suite ranks: a common hand-written way to spread webdataset over ranks.
 
 Its faults are what is being measured. Each rank decodes every sample, and keeps every W-th of an
 order that it shuffled on its own, so the ranks' shares overlap and leave gaps.
@@ -17,8 +17,8 @@ import torch.distributed as dist
 import webdataset as wds
 from torch.utils.data import DataLoader, IterableDataset
 
-from contenders.with_webdataset import image_transform
-from task import BATCH_SIZE, Task
+from bench.contenders.with_webdataset import image_transform
+from bench.data.task import BATCH_SIZE, Task
 
 
 def write_counts(shards: Sequence[str], path: Path) -> None:

@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from PIL import Image
 
-from isolation import MeasurementError, resolve
-from task import BATCH_SIZE, CROP, EVAL_RESIZE, MEAN, STD, Batches, Task
-from usage import PeakMemory, cpu_seconds, memory_bytes
-from workloads import field_of
+from bench.data.task import BATCH_SIZE, CROP, EVAL_RESIZE, MEAN, STD, Batches, Task
+from bench.data.workloads import field_of
+from bench.harness.isolation import MeasurementError, resolve
+from bench.harness.usage import PeakMemory, cpu_seconds, memory_bytes
 
 # Resamplers that round the crop's position differently stay well below this mean difference. A
 # wrong crop, channel order or normalisation does not.

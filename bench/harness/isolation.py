@@ -21,7 +21,14 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+from bench.harness.imports import ROOT, prefer_folder, prefer_installed_packages
+
 IMPORT_TIMEOUT_S = 300
+# The checkout replaces the working directory on the path.
+_START = (
+    f"import sys; sys.path[:] = [{str(ROOT)!r}, *filter(None, sys.path)]; "
+    f"from {__name__} import _serve; _serve(*sys.argv[1:])"
+)
 
 
 class MeasurementError(Exception):
@@ -45,13 +52,13 @@ class Server:
         self._scratch = tempfile.TemporaryDirectory(prefix="bench-")
         env = dict(os.environ, TMPDIR=self._scratch.name, OMP_NUM_THREADS="1")
         env.update(environment)
-        if packages is not None:
+        if packages is not None:  # for the interpreters that a measurement starts
             ahead = [str(packages), env.get("PYTHONPATH")]
             env["PYTHONPATH"] = os.pathsep.join(filter(None, ahead))
         self._connection, theirs = multiprocessing.Pipe()
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, __file__, module, str(theirs.fileno())],
+                [sys.executable, "-c", _START, str(theirs.fileno()), str(packages or ""), module],
                 env=env,
                 pass_fds=[theirs.fileno()],
             )
@@ -117,7 +124,11 @@ def _fork(function: str, args: tuple[Any, ...], kwargs: dict[str, Any], timeout_
         replies.close()
 
 
-def _serve(module: str, connection: Connection) -> None:
+def _serve(descriptor: str, packages: str, module: str) -> None:
+    connection = Connection(int(descriptor))
+    prefer_installed_packages()
+    if packages:
+        prefer_folder(Path(packages))
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: sys.exit(0))
     multiprocessing.set_start_method("fork")
@@ -126,8 +137,3 @@ def _serve(module: str, connection: Connection) -> None:
     with contextlib.suppress(EOFError):
         while True:
             connection.send(_fork(*connection.recv()))
-
-
-if __name__ == "__main__":
-    # Under its own name, so that MeasurementError is the class that the measurements import.
-    resolve("isolation:_serve")(sys.argv[1], Connection(int(sys.argv[2])))

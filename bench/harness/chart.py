@@ -1,15 +1,19 @@
-"""Draws the report that run.py makes. `python bench/chart.py run.json chart.png` draws it again."""
+"""Draws the report of the suite run."""
 
 from __future__ import annotations
 
-import argparse
-import json
 from pathlib import Path
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from summary import Report, conditions, marked_labels, measured_columns, workload_title
+from bench.harness.summary import (
+    Report,
+    conditions,
+    marked_labels,
+    measured_columns,
+    workload_title,
+)
 
 OURS, OURS_LIGHT, PEERS, TEXT = "#1a5fb4", "#86b3e6", "#b3b8bf", "#3d444d"
 
@@ -73,12 +77,3 @@ def _bars(axes: Axes, labels: dict[str, str], speeds: dict[str, float | None]) -
     axes.tick_params(length=0, labelsize=9.5, labelcolor=TEXT)
     axes.spines[["top", "right", "bottom"]].set_visible(False)
     axes.spines["left"].set_color(PEERS)
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("report", type=Path)
-    parser.add_argument("png", type=Path)
-    parser.add_argument("--columns", nargs="+", help="draw only these, such as train-float32")
-    args = parser.parse_args()
-    draw(json.loads(args.report.read_text()), args.png, args.columns)

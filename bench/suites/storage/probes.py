@@ -1,4 +1,4 @@
-"""The measurements behind storage.py. Each runs in a process forked by `isolation.Server`."""
+"""The measurements of the suite storage. Each runs in a process forked by `isolation.Server`."""
 
 from __future__ import annotations
 
@@ -10,15 +10,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import page_cache
 import pyshard
-from contenders import with_webdataset
-from contenders.with_pyshard import steps_for
-from isolation import MeasurementError
-from measure import rates
+from bench.contenders import with_webdataset
+from bench.contenders.with_pyshard import steps_for
+from bench.data.task import Task
+from bench.harness import page_cache
+from bench.harness.isolation import MeasurementError
+from bench.harness.measure import rates
+from bench.suites.storage.slow_server import SlowServer, serving
 from pyshard._engine.read_ahead import ReadAhead
-from slow_server import SlowServer, serving
-from task import Task
 
 MANIFEST = "index/pyshard-index.json"
 RANKS = 4

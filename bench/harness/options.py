@@ -1,4 +1,4 @@
-"""The command-line options that the scripts share."""
+"""The command-line options that the suites share."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-import page_cache
-from task import Workload
-from workloads import build_workloads, given_workload
+from bench.data.task import Workload
+from bench.data.workloads import build_workloads, given_workload
+from bench.harness import page_cache
 
 
 def positive(text: str) -> int:

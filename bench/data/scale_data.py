@@ -1,4 +1,4 @@
-"""Generated datasets for scale.py. They are kept in the work folder."""
+"""Generated datasets for the suite scale. They are kept in the work folder."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ import numpy as np
 from PIL import Image
 from tqdm import tqdm
 
-from generated import generated_jpeg
-from pyshard._storage.names import MANIFEST_NAME, resolve
+from bench.data.generated import generated_jpeg
 from pyshard._index.published import publish
 from pyshard._index.shard_index import ShardIndex
+from pyshard._storage.names import MANIFEST_NAME, resolve
 from pyshard._storage.remote.storage import Storage
 
 SHARD_SAMPLES = 1150  # 115 million in 100,000 shards.

@@ -16,9 +16,9 @@ from pathlib import Path
 
 from PIL import Image
 
-import mosaics
-from generated import generated_jpeg
-from task import Workload
+from bench.data import mosaics
+from bench.data.generated import generated_jpeg
+from bench.data.task import Workload
 
 TARGET_FIELDS = {"imagenet": "cls", "laion": "txt", "large": "cls"}
 IMAGE_FIELDS = ("jpg", "jpeg", "png", "webp")

@@ -1,4 +1,4 @@
-"""The measurements behind engine.py. Each runs in a process forked by `isolation.Server`."""
+"""The measurements of the suite engine. Each runs in a process forked by `isolation.Server`."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from contenders.with_pyshard import ENDLESS, open_dataset, open_loader
-from task import Task
-from usage import PeakMemory, memory_bytes
+from bench.contenders.with_pyshard import ENDLESS, open_dataset, open_loader
+from bench.data.task import Task
+from bench.harness.usage import PeakMemory, memory_bytes
 
 TIMED_BATCHES = 8
 

@@ -1,4 +1,4 @@
-"""The transforms and the measurement behind augment.py."""
+"""The transforms and the measurement of the suite augment."""
 
 from __future__ import annotations
 
@@ -10,11 +10,11 @@ import timm.data
 import torch
 from torchvision import transforms as V
 
-from contenders import with_pyshard, with_webdataset
-from isolation import MeasurementError
-from measure import rates
+from bench.contenders import with_pyshard, with_webdataset
+from bench.data.task import BATCH_SIZE, CROP, MEAN, STD, Task
+from bench.harness.isolation import MeasurementError
+from bench.harness.measure import rates
 from pyshard.transforms import Views
-from task import BATCH_SIZE, CROP, MEAN, STD, Task
 
 
 def _trivial_augment() -> Any:

@@ -1,4 +1,4 @@
-"""The measurements behind scale.py. Each runs in a process forked by `isolation.Server`."""
+"""The measurements of the suite scale. Each runs in a process forked by `isolation.Server`."""
 
 from __future__ import annotations
 
@@ -9,13 +9,13 @@ import tempfile
 import time
 from pathlib import Path
 
-import page_cache
 import pyshard
-from contenders.with_pyshard import steps_for
-from isolation import MeasurementError
+from bench.contenders.with_pyshard import steps_for
+from bench.data.task import BATCH_SIZE, COLUMNS
+from bench.harness import page_cache
+from bench.harness.isolation import MeasurementError
+from bench.harness.usage import PeakMemory, memory_bytes
 from pyshard._cli import main
-from task import BATCH_SIZE, COLUMNS
-from usage import PeakMemory, memory_bytes
 
 _LABEL_BATCH = 1024
 _LABEL_BATCHES = 200

@@ -1,0 +1,1 @@
+"""Benchmarks of pyshard. `python -m bench` lists them."""

@@ -1,0 +1,1 @@
+"""What the suites share: isolated processes, measuring, options and reports."""

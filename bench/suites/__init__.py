@@ -1,0 +1,19 @@
+"""The suites. Each is a module with `main()`, which may return an exit status.
+
+A folder's `main` plans and reports, and its `probes` run in the measured processes. Its
+`__init__.py` stays empty, or those processes would import what only `main` needs.
+"""
+
+# Each name's module under this package, and its line in the list.
+SUITES = {
+    "run": ("run.main", "pyshard beside other loaders, and beside an earlier build"),
+    "augment": ("augment.main", "people's own transforms, beside webdataset"),
+    "accuracy": ("accuracy", "a pretrained model's predictions, through PIL and through pyshard"),
+    "ranks": ("ranks.main", "cost and coverage on several ranks"),
+    "storage": ("storage.main", "an epoch from a cold disk, and over slow HTTP"),
+    "scale": ("scale.main", "indexing and opening millions of samples"),
+    "engine": ("engine.main", "scaling with threads, decoding under a held GIL, and memory"),
+    "shuffle": ("shuffle", "how well each shuffle mixes data that is stored in class order"),
+    "soak": ("soak", "memory, threads and descriptors over many epochs"),
+    "chart": ("chart", "draws the chart of a run.json again"),
+}
