@@ -89,7 +89,7 @@ def same(a, b):
 
 
 def run(*arguments, cwd, env=None, timeout=90, check=True):
-    """Run Python in `cwd`, away from the checkout, whose pyshard/ has no compiled extension."""
+    """Run Python in `cwd`."""
     result = subprocess.run(
         [sys.executable, *map(str, arguments)],
         cwd=cwd,

@@ -10,8 +10,8 @@ import pytest
 import pyshard
 import pyshard.compat
 from pyshard._cli import main
-from remote.server import Server
 from shards import ROOT, encode, picture, run, write_tar
+from storage.remote.server import Server
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

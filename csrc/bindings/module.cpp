@@ -23,7 +23,7 @@ const char* python_name(const IoError& error) {
 // The one place where the core's errors become Python's.
 void translate(std::exception_ptr thrown) {
   const auto raise = [](const char* type, auto&&... arguments) {
-    const py::object error = py::module_::import("pyshard._errors").attr(type)(arguments...);
+    const py::object error = py::module_::import("pyshard._base.errors").attr(type)(arguments...);
     py::set_error(py::type::handle_of(error), error);
   };
   try {

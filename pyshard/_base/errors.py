@@ -67,7 +67,7 @@ def describe(error: BaseException) -> str:
 
 def warn(message: str) -> None:
     """Warn, naming the nearest line outside this package."""
-    package = os.path.dirname(__file__) + os.sep
+    package = os.path.dirname(os.path.dirname(__file__)) + os.sep
     frame: FrameType | None = sys._getframe()
     level = 1
     while frame is not None and frame.f_code.co_filename.startswith(package):

@@ -19,23 +19,23 @@ _MOVED = {
     "_mix": ["mix"],
     "_sampler": ["ShardSampler"],
 }
+_SETTINGS = {  # From where they are to where they were, if that differs.
+    "pyshard._fields.image": "pyshard._image",
+    "pyshard._fields.": "pyshard._fields",
+    "pyshard._order.blocks": "pyshard._blocks",
+    "pyshard.transforms.": "",
+}
 
 
 def public(value: T) -> T:
     """Give a class or a function the path that users import it by. It may then move freely."""
     named: Any = value
-    home, named.__module__ = named.__module__, named.__module__.partition("._")[0]
-    if home.startswith("pyshard._fields") or named.__name__ == "Blocks":
-        home = {"Image": "pyshard._image", "Blocks": "pyshard._blocks"}.get(
-            named.__name__, "pyshard._fields"
-        )
-    elif not home.startswith("pyshard.transforms"):
-        return value
-    import torch
-
-    # Users allow a class for weights_only=True by its path, so that would now miss the old one.
-    if torch.__version__ >= "2.6":
-        torch.serialization.add_safe_globals([(named, f"{home}.{named.__name__}")])
+    home, name = named.__module__, named.__name__
+    named.__module__ = home.partition("._")[0]
+    # Users allow a setting's class for weights_only=True by its path, which misses the old one.
+    old = next((old for prefix, old in _SETTINGS.items() if home.startswith(prefix)), None)
+    if old is not None and (torch := sys.modules.get("torch")) and torch.__version__ >= "2.6":
+        torch.serialization.add_safe_globals([(named, f"{old or home}.{name}")])
     return value
 
 

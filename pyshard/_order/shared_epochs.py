@@ -122,4 +122,5 @@ class SharedEpochs(Epochs):
 
 
 def _numbers(words: Ints) -> Ints:
-    return words & np.int64((1 << _TICKET_BITS) - 1)  # type: ignore[no-any-return]
+    numbers: Ints = words & np.int64((1 << _TICKET_BITS) - 1)
+    return numbers

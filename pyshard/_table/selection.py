@@ -159,7 +159,7 @@ class Masked(Selection):
         return self._parent.samples(64 * word + 8 * byte + bit)
 
     def _identity(self) -> tuple[object, ...]:
-        return "masked", self._parent.fingerprint, self._words.reshape(-1).selection("<i8")
+        return "masked", self._parent.fingerprint, self._words.reshape(-1).view("<i8")
 
 
 class Ranges(Selection):

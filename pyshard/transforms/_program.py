@@ -39,9 +39,7 @@ class Program:
         self.scale = np.ones(3)
         self.bias = np.zeros(3)
         self.erased = False  # Erasing happens after the writing, so only more of it can follow.
-        self.wrap: Callable[[Any], Any] | None = (
-            None  # Gives a tensor the class that it would have.
-        )
+        self.wrap: Callable[[Any], Any] | None = None  # Gives a tensor its subclass.
         self.is_branch = False
         self._start(transform)
 

@@ -10,8 +10,8 @@ import PIL.Image
 import pytest
 
 from pyshard._cli import main
-from remote.server import Server
 from shards import encode, picture, run, write_tar
+from storage.remote.server import Server
 
 RED, BLUE = (255, 0, 0), (0, 0, 255)
 
@@ -188,3 +188,12 @@ def test_bench_takes_any_labels_and_captions(tmp_path, report):
     members = {"a.jpg": encode(picture(8, 8)), "a.cls": "n0123", "a.txt": b"caf\xe9"}
     write_tar(tmp_path / "0.tar", members)
     assert report("bench", "0.tar", "--seconds", 0.01, "--size", 8)["replaced"] == 0
+
+
+def test_show_draws_with_the_given_font(tmp_path, report, refusal):
+    font = pytest.importorskip("matplotlib.font_manager").findfont("STIXGeneral")
+    write_tar(tmp_path / "0.tar", {"a.jpg": encode(picture(8, 8)), "a.txt": "an owl"})
+    report("show", "0.tar", "--out", "usual.png")
+    report("show", "0.tar", "--out", "given.png", "--font", font)
+    assert (tmp_path / "usual.png").read_bytes() != (tmp_path / "given.png").read_bytes()
+    assert "is not a font" in refusal("show", "0.tar", "--font", "0.tar")

@@ -8,8 +8,8 @@ from torch.utils.data import DataLoader
 
 import pyshard
 from pyshard import compat as wds
-from remote.server import Server
 from shards import encode, picture, write_tar
+from storage.remote.server import Server
 
 pytestmark = [pytest.mark.timeout(60), pytest.mark.filterwarnings("ignore:This DataLoader will")]
 

@@ -10,9 +10,9 @@ import pytest
 
 import pyshard
 from pyshard import Json, Loader, ShardDataset, ShardError
-from pyshard._datasets import filter as _filter
 from pyshard import transforms as T
 from pyshard._cli import main
+from pyshard._datasets import filter as _filter
 from pyshard._table.selection import Masked, Whole
 from shards import numbered_shards, run, write_tar
 

@@ -49,7 +49,7 @@ def test_prefetch_is_bounded_and_runs_python_ahead(image_shards):
 def test_decoding_goes_on_while_python_holds_the_gil(augmented):
     batches = iter(Loader(augmented, 32, samples_per_epoch=96))
     next(batches)
-    job = batches._stream._source._pending[-1].batch._readings[0].job
+    job = batches._stream._producer._pending[-1].batch._rows[0].job
     interval = sys.getswitchinterval()
     sys.setswitchinterval(100)
     try:

@@ -11,7 +11,7 @@ from shards import numbered_shards, same
 
 
 @pytest.fixture
-def stretches(monkeypatch):
+def fetches(monkeypatch):
     """The reads and the bytes of each stretch that is started."""
     started, start = [], _read_ahead.Fetch.start
 
@@ -25,14 +25,14 @@ def stretches(monkeypatch):
 
 def pretend(monkeypatch, reading_share, slow_share):
     def effort(batch, _):
-        size = len(batch.picks.indices)
+        size = len(batch.plan.indices)
         return Timings(size, 1.0, reading_share, size * slow_share)
 
     monkeypatch.setattr(Batch, "timings", effort)
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_slow_reads_turn_it_on_and_change_no_batch(augmented, monkeypatch, stretches, workers):
+def test_slow_reads_turn_it_on_and_change_no_batch(augmented, monkeypatch, fetches, workers):
     def epoch():
         options = {"samples_per_epoch": 200, "num_workers": workers}
         return list(pyshard.Loader(augmented, 8, shuffle=True, **options))
@@ -40,20 +40,20 @@ def test_slow_reads_turn_it_on_and_change_no_batch(augmented, monkeypatch, stret
     for shares in ((0.9, 0.01), (0.1, 0.9)):
         pretend(monkeypatch, *shares)
         expected = epoch()
-        assert stretches == []
+        assert fetches == []
     pretend(monkeypatch, 0.9, 0.9)
     assert same(epoch(), expected)
-    assert stretches != []
+    assert fetches != []
 
 
-def test_a_run_of_blocks_takes_one_read(tmp_path, stretches):
+def test_a_run_of_blocks_takes_one_read(tmp_path, fetches):
     (path,) = numbered_shards(tmp_path, [1000])
     dataset = pyshard.ShardDataset(path, ("cls", "txt"))
     loader = pyshard.Loader(dataset, 7, shuffle=pyshard.Blocks(run=50, window=4))
     assert sorted(n for labels, _ in loader for n in labels.tolist()) == list(range(1000))
-    assert len(stretches) == 5
-    assert sum(reads for reads, _ in stretches) <= 21
-    assert sum(size for _, size in stretches) < path.stat().st_size
+    assert len(fetches) == 5
+    assert sum(reads for reads, _ in fetches) <= 21
+    assert sum(size for _, size in fetches) < path.stat().st_size
 
 
 def test_a_failed_read_is_raised_by_its_own_batch(tmp_path):

@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 
 from pyshard import Loader, ShardDataset, ShardError, _core
-from pyshard._storage.cache import Claims, digest
+from pyshard._storage.cache import digest
+from pyshard._storage.claims import Claims
 from shards import numbered_shards, run_script, write_tar
 
 

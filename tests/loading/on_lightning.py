@@ -6,9 +6,9 @@ from pathlib import Path
 
 import lightning.pytorch as package
 from lightning_parts import progress_bar, recorder, trainer
-from ordering import LABELS, WAYS, labels, make, valid_labels
 
 import pyshard
+from ordering import LABELS, WAYS, labels, make, valid_labels
 from pyshard.lightning import ShardDataModule
 
 

@@ -10,10 +10,10 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 import torch.distributed.nn  # Before the group is made: see examples/imagenet_ddp.py.
-from ordering import LABELS, WAYS, flat, labels, make
 from torch.utils.data import DataLoader
 
 import pyshard
+from ordering import LABELS, WAYS, flat, labels, make
 
 
 def under_accelerate(dataset):

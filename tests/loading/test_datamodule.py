@@ -5,9 +5,9 @@ import pickle
 
 import pytest
 from lightning_parts import progress_bar, recorder, trainer
-from ordering import LABELS, epochs, flat, labels, make, numbered
 
 import pyshard
+from ordering import LABELS, epochs, flat, labels, make, numbered
 from pyshard import transforms as T
 from shards import numbered_shards, same
 

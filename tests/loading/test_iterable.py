@@ -6,10 +6,10 @@ import pickle
 
 import pytest
 import torch
-from ordering import epochs, labels, make, numbered, take
 from torch.utils.data import DataLoader
 
 import pyshard
+from ordering import epochs, labels, make, numbered, take
 from shards import same
 
 
@@ -24,7 +24,7 @@ def with_workers(dataset, **options):
 
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
 def test_every_start_method_gives_the_loaders_epochs_persistent_or_not(augmented, method):
-    multiprocessing.set_forkserver_preload(["pyshard._loading.iterable"])  # To import torch only once.
+    multiprocessing.set_forkserver_preload(["pyshard._loading.iterable"])
     expected = epochs(augmented, 8, 3)
     stream = pyshard.IterableShardDataset(augmented, 8, shuffle=True)
     options = {"num_workers": 2, "collate_fn": pyshard.collate, "multiprocessing_context": method}

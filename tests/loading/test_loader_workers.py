@@ -8,9 +8,9 @@ import random
 import numpy as np
 import pytest
 import torch
-from ordering import WAYS, epochs, flat, labels, make, numbered, take
 
 import pyshard
+from ordering import WAYS, epochs, flat, labels, make, numbered, take
 from shards import same
 
 

@@ -11,9 +11,9 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-from ordering import LABELS, WAYS, epochs, flat, labels
 
 import pyshard
+from ordering import LABELS, WAYS, epochs, flat, labels
 from shards import ROOT, encode, numbered_shards, picture, same, write_tar
 
 HERE, EXAMPLES = Path(__file__).parent, ROOT / "examples"

@@ -3,8 +3,8 @@
 import copy
 
 import pytest
-from ordering import epochs, flat, labels, make, numbered, take
 
+from ordering import epochs, flat, labels, make, numbered, take
 from shards import same
 
 torchdata = pytest.importorskip("torchdata.stateful_dataloader")

@@ -10,11 +10,12 @@ import warnings
 
 import numpy as np
 import pytest
-from ordering import WAYS, epochs, make, numbered, take, valid_labels
 
 import pyshard
+from ordering import WAYS, epochs, make, numbered, take, valid_labels
 from pyshard import Blocks
-from pyshard._order.order import Order, Place
+from pyshard._order.order import Order
+from pyshard._order.plans import Place
 from shards import ROOT, run, same
 
 SMALL = Blocks(run=3, window=2)

@@ -1,9 +1,9 @@
 """Which epoch a pass is."""
 
 import pytest
-from ordering import WAYS, epochs, flat, labels, make, numbered, take
 
 import pyshard
+from ordering import WAYS, epochs, flat, labels, make, numbered, take
 from shards import same
 
 PERSISTENT = {"workers": 2, "outer_options": {"persistent_workers": True}}

@@ -1,9 +1,9 @@
 """Literal values that saved states depend on. To change one is to make a new state version."""
 
 import pytest
-from ordering import WAYS, make, take
 
 import pyshard
+from ordering import WAYS, make, take
 from pyshard import transforms as T
 
 VERSION_1_STATE = {

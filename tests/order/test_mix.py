@@ -6,14 +6,14 @@ from fractions import Fraction
 import numpy as np
 import pytest
 import torch
-from ordering import LABELS, epochs, flat, labels, make, numbered, take, valid_labels
 from torch.utils.data import DataLoader
 
 import pyshard
+from ordering import LABELS, epochs, flat, labels, make, numbered, take, valid_labels
 from pyshard import _core
 from pyshard._engine import read_ahead as _read_ahead
-from remote.server import Server
 from shards import same, write_tar
+from storage.remote.server import Server
 
 BLOCKS = pyshard.Blocks(run=2, window=2, lanes=2)
 SHUFFLES = [False, True, BLOCKS]

@@ -6,9 +6,9 @@ import random
 import shutil
 
 import pytest
-from ordering import LABELS, WAYS, epochs, flat, labels, make, numbered, take, valid_labels
 
 import pyshard
+from ordering import LABELS, WAYS, epochs, flat, labels, make, numbered, take, valid_labels
 from pyshard import transforms as T
 from shards import numbered_shards, same, write_tar
 

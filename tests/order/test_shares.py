@@ -4,10 +4,10 @@ import random
 
 import pytest
 import torch
-from ordering import WAYS, epochs, flat, labels, make, numbered, valid_labels
 from torch.utils.data import DistributedSampler
 
 import pyshard
+from ordering import WAYS, epochs, flat, labels, make, numbered, valid_labels
 from pyshard import transforms as T
 from shards import encode, picture, same
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import scenarios
+import torch
 from torch.utils.data import DataLoader
 
 import pyshard
@@ -163,3 +164,17 @@ def test_commands_take_what_they_took(release, name, entry):
         assert now[flag]["choices"] is None or set(was["choices"]) <= set(now[flag]["choices"])
     required = [flag for flag in now if now[flag]["required"]]
     assert all(flag in entry and entry[flag]["required"] for flag in required)
+
+
+def test_a_checkpoint_loads_with_weights_only_once_its_classes_are_allowed(tmp_path):
+    """Users allow the class, and an old checkpoint names it by its old path."""
+    step = pyshard.transforms.CenterCrop(5)
+    torch.save([step, pyshard.Key()], tmp_path / "new.pt", _use_new_zipfile_serialization=False)
+    data = (tmp_path / "new.pt").read_bytes()
+    old = data.replace(b"transforms\nCenterCrop", b"transforms._geometry\nCenterCrop")
+    old = old.replace(b"pyshard\nKey", b"pyshard._fields\nKey")
+    assert len(old) == len(data) + len("._geometry._fields")
+    (tmp_path / "old.pt").write_bytes(old)
+    with torch.serialization.safe_globals([type(step), pyshard.Key]):
+        for name in ("old.pt", "new.pt"):
+            assert repr(torch.load(tmp_path / name, weights_only=True)) == f"[{step!r}, Key()]"

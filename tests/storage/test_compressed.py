@@ -12,7 +12,7 @@ import pytest
 import pyshard
 from pyshard import ShardDataset, ShardError
 from pyshard._fields import decoding as _decoding
-from pyshard._storage import unpack
+from pyshard._storage import compression
 from shards import chw, encode, picture, same, tar_bytes
 
 MEMBERS = {f"{n}.bin": random.Random(n).randbytes(40000) for n in range(10)}
@@ -76,7 +76,7 @@ def test_the_limits_on_unpacking(tmp_path, monkeypatch):
         patch.setenv("PYSHARD_UNPACK_LIMIT_GB", "0.001")
         with pytest.raises(ShardError, match=r"PYSHARD_UNPACK_LIMIT_GB=0\.001"):
             ShardDataset(path)
-    monkeypatch.setattr(unpack, "GROWTH_FLOOR_BYTES", 1 << 20)
+    monkeypatch.setattr(compression, "GROWTH_FLOOR_BYTES", 1 << 20)
     with pytest.raises(ShardError, match="limit of 500 times its size"):
         ShardDataset(path)
     assert unpacked() == []

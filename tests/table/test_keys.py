@@ -12,7 +12,7 @@ KEYS = ["000017", "000002", "000017", "000011"]
 
 @pytest.fixture
 def dataset(tmp_path, monkeypatch):
-    monkeypatch.setattr(_keys, "_CHUNK", 3)
+    monkeypatch.setattr(_keys, "CHUNK", 3)
     return ShardDataset(numbered_shards(tmp_path, [10, 0, 30]), ("cls",))
 
 

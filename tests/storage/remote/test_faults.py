@@ -12,9 +12,9 @@ from server import Server
 
 import pyshard
 from pyshard import ShardError
+from pyshard._engine.fetch import on_demand
 from pyshard._storage.remote import retry
 from pyshard._storage.remote.retry import RequestError
-from pyshard._engine.fetch import on_demand
 
 PASSING = ["drop", 408, 429, 503]
 
