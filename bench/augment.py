@@ -1,4 +1,4 @@
-"""The same as `python -m bench augment`."""
+"""Four rows of `python -m bench recipes`, in batches of 64."""
 
 import sys
 from pathlib import Path
@@ -7,4 +7,4 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from bench.cli import main
 
 if __name__ == "__main__":
-    main("augment")
+    main("recipes", "--recipes", "open_clip", "timm", "trivial-augment", "dino", "--batch-size=64")

@@ -149,3 +149,27 @@ def test_an_earlier_build_must_be_the_one_imported(earlier, tmp_path):
     refused = bench("run", *options, *TINY, *folders(tmp_path), env=shadowing, check=False)
     assert refused.returncode != 0
     assert f"was imported, not the pyshard in {earlier.resolve()}" in refused.stderr
+
+
+@needs_linux
+@needs_plain_pillow
+def test_recipes_outlive_rows_that_fail_or_are_skipped(earlier, tmp_path):
+    with (earlier / "pyshard" / "__init__.py").open("a") as file:
+        file.write("Loader = None\n")
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site" / "sitecustomize.py").write_text("import sys\nsys.modules['timm'] = None\n")
+    options = "--recipes", "plain", "deit", "user-blur", "--earlier", earlier
+    without_timm = {"PYTHONPATH": str(tmp_path / "site")}
+    printed = bench("recipes", *options, *TINY, *folders(tmp_path), env=without_timm).stdout
+    assert "Batches of 16," in printed
+    assert "failed" in printed
+    assert "Not run: deit (timm is not installed)." in printed
+
+    results = json.loads((tmp_path / "out" / "recipes.json").read_text())["results"]
+    assert [result["recipe"] for result in results] == ["plain", "user-blur"]
+    for result in results:
+        assert result["failed"] == ["earlier"]
+        ours, theirs = result["median"]["pyshard"], result["median"]["webdataset"]
+        ratio = ours["images_per_s"] / theirs["images_per_s"]
+        assert result["against_webdataset"] == {"pyshard": ratio}
+        assert 0 < ours["serial_us_per_image"] <= ours["cpu_us_per_image"]

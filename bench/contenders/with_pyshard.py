@@ -50,12 +50,11 @@ def open_dataset(
     *,
     num_threads: int,
     keys: bool = False,
-    transform: Any = None,
     reducing_gap: float | None = None,
 ) -> pyshard.ShardDataset:
     """Indexes the shards anew in an empty folder, unless the task comes with seek tables."""
     workload = task.workload
-    steps = transform or steps_for(task.column)
+    steps = steps_for(task.column)
     image = pyshard.Image(
         workload.image_field, transform=steps, native=True, reducing_gap=reducing_gap
     )
@@ -79,9 +78,24 @@ def open_loader(dataset: pyshard.ShardDataset, task: Task, **options: Any) -> py
     )
 
 
-def loader(task: Task, transform: Any = None) -> Batches:
-    dataset = open_dataset(task, num_threads=task.threads, transform=transform)
+def loader(task: Task) -> Batches:
+    dataset = open_dataset(task, num_threads=task.threads)
     yield from open_loader(dataset, task, samples_per_epoch=ENDLESS)
+
+
+def default_loader(task: Task, transform: Any, **options: Any) -> Batches:
+    """Takes any transform, and chooses its own number of threads."""
+    workload = task.workload
+    image = pyshard.Image(workload.image_field, transform=transform)
+    fields: tuple[Any, ...] = (image, *workload.fields[1:])
+    yield from pyshard.Loader(
+        pyshard.ShardDataset(list(workload.shards), fields, cache_dir=tempfile.mkdtemp()),
+        workload.batch_size,
+        shuffle=task.column.train,
+        samples_per_epoch=ENDLESS,
+        pin_memory=False,
+        **options,
+    )
 
 
 def reducing_loader(task: Task) -> Batches:

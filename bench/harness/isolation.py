@@ -36,7 +36,10 @@ class MeasurementError(Exception):
 
 
 class Server:
-    """Starts importing `module` at once. `packages` goes ahead of the installed packages."""
+    """Starts importing `module` at once. `packages` goes ahead of the installed packages.
+
+    The `optional` modules are imported too. One that cannot be fails only the calls that need it.
+    """
 
     def __init__(
         self,
@@ -45,6 +48,7 @@ class Server:
         timeout_s: float,
         packages: Path | None = None,
         environment: Iterable[tuple[str, str]] = (),
+        optional: Iterable[str] = (),
     ) -> None:
         self._module = module
         self._timeout_s = timeout_s
@@ -56,9 +60,10 @@ class Server:
             ahead = [str(packages), env.get("PYTHONPATH")]
             env["PYTHONPATH"] = os.pathsep.join(filter(None, ahead))
         self._connection, theirs = multiprocessing.Pipe()
+        arguments = [str(theirs.fileno()), str(packages or ""), module, *optional]
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-c", _START, str(theirs.fileno()), str(packages or ""), module],
+                [sys.executable, "-c", _START, *arguments],
                 env=env,
                 pass_fds=[theirs.fileno()],
             )
@@ -124,7 +129,7 @@ def _fork(function: str, args: tuple[Any, ...], kwargs: dict[str, Any], timeout_
         replies.close()
 
 
-def _serve(descriptor: str, packages: str, module: str) -> None:
+def _serve(descriptor: str, packages: str, module: str, *optional: str) -> None:
     connection = Connection(int(descriptor))
     prefer_installed_packages()
     if packages:
@@ -133,6 +138,9 @@ def _serve(descriptor: str, packages: str, module: str) -> None:
         signal.signal(number, lambda *_: sys.exit(0))
     multiprocessing.set_start_method("fork")
     importlib.import_module(module)
+    for name in optional:
+        with contextlib.suppress(Exception):
+            importlib.import_module(name)
     gc.freeze()  # or each child's first collection would copy the imports' pages while it is timed
     with contextlib.suppress(EOFError):
         while True:

@@ -15,7 +15,7 @@ from PIL import Image
 from bench.data.task import BATCH_SIZE, CROP, EVAL_RESIZE, MEAN, STD, Batches, Task
 from bench.data.workloads import field_of
 from bench.harness.isolation import MeasurementError, resolve
-from bench.harness.usage import PeakMemory, cpu_seconds, memory_bytes
+from bench.harness.usage import PeakMemory, cpu_seconds, memory_bytes, serial_seconds
 
 # Resamplers that round the crop's position differently stay well below this mean difference. A
 # wrong crop, channel order or normalisation does not.
@@ -58,19 +58,27 @@ def measure(
 
 
 def rates(
-    batches: Batches, threads: int, seconds: float, batch_size: int = BATCH_SIZE
+    batches: Batches,
+    threads: int,
+    seconds: float,
+    batch_size: int = BATCH_SIZE,
+    *,
+    serial: bool = False,
 ) -> dict[str, float]:
-    """Times a stream whose first batch has been taken."""
+    """Times a stream whose first batch has been taken. `serial` adds Python's share of the CPU."""
     # The warm-up has every contender allocate its buffers: two batches a worker, and some spare.
     _take(batches, threads - 1)
     _consume(batches, threads, least_batches=max(threads, 4), seconds=seconds / 5)
 
     cpu_start, start = cpu_seconds(), time.perf_counter()
+    serial_start = serial_seconds()
     count = _consume(batches, threads, least_batches=threads, seconds=seconds)
+    serial_s = serial_seconds() - serial_start
     elapsed, cpu = time.perf_counter() - start, cpu_seconds() - cpu_start
     return {
         "images_per_s": count * batch_size / elapsed,
         "cpu_us_per_image": cpu / (count * batch_size) * 1e6,
+        **({"serial_us_per_image": serial_s / (count * batch_size) * 1e6} if serial else {}),
     }
 
 

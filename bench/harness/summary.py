@@ -105,6 +105,10 @@ def table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -
     return f"### {title}\n\n" + "\n".join(f"| {line} |" for line in lines)
 
 
+def not_run(skipped: Mapping[str, str]) -> str:
+    return "Not run: " + "; ".join(f"{name} ({why})" for name, why in skipped.items()) + "."
+
+
 def publish(folder: Path, name: str, report: Report, sections: Iterable[str]) -> None:
     markdown = "\n\n".join([conditions(report), *sections]) + "\n"
     (folder / f"{name}.json").write_text(json.dumps(report, indent=1) + "\n")

@@ -8,7 +8,14 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from bench.data.task import REDUCING_GAP
-from bench.harness.summary import Report, marked_labels, measured_columns, table, workload_title
+from bench.harness.summary import (
+    Report,
+    marked_labels,
+    measured_columns,
+    not_run,
+    table,
+    workload_title,
+)
 
 Result = dict[str, Any]
 
@@ -78,7 +85,7 @@ def sections(report: Report) -> Iterator[str]:
             (_indexing_row(report, timing) for timing in report["indexing"]),
         )
     if report["skipped"]:
-        yield "Not run: " + "; ".join(f"{k} ({why})" for k, why in report["skipped"].items()) + "."
+        yield not_run(report["skipped"])
 
 
 def _against(peer: str) -> Callable[[Result], str]:

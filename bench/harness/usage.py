@@ -19,6 +19,13 @@ def cpu_seconds() -> float:
     return time.process_time() + float(sum(times.user + times.system for times in children))
 
 
+def serial_seconds() -> float:
+    """CPU time of the calling thread and of the Loader's background thread, which share the GIL."""
+    threads = (t for t in threading.enumerate() if t.name == "pyshard")
+    clocks = [time.pthread_getcpuclockid(thread.ident) for thread in threads if thread.ident]
+    return time.thread_time() + sum(map(time.clock_gettime, clocks))
+
+
 def memory_bytes() -> int:
     """Anonymous and shared PSS, for a process forked by `isolation.Server`.
 

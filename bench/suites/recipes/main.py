@@ -3,79 +3,139 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
+import sys
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
+from tqdm import tqdm
+
+from bench.contenders import earlier
 from bench.data.task import COLUMNS, Task
-from bench.harness.isolation import Server
+from bench.harness.imports import is_installed
+from bench.harness.isolation import MeasurementError, Server
 from bench.harness.options import chosen_workloads, common_parser, output_folder, positive
 from bench.harness.summary import (
+    against_earlier,
     alternated,
     median_ratio,
     medians,
     new_report,
+    not_run,
     publish,
-    table,
-    workload_title,
 )
+from bench.suites.recipes import tables
+from bench.suites.recipes.rows import RECIPES, Recipe
 
-# Each transform's title, and the workload that it is usually met on.
-CASES = {
-    "open_clip": ("open_clip, training", "laion"),
-    "timm": ("timm, training", "imagenet"),
-    "trivial-augment": ("torchvision with TrivialAugmentWide", "imagenet"),
-    "dino": ("DINO, 2 + 8 views", "imagenet"),
-}
-LOADERS = ("pyshard", "webdataset")
+PROBES = "bench.suites.recipes.probes"
 
 
-def compare(server: Server, transform: str, task: Task, args: argparse.Namespace) -> dict[str, Any]:
-    rounds: dict[str, list[dict[str, float]]] = {loader: [] for loader in LOADERS}
+def parse_arguments() -> argparse.Namespace:
+    parser = common_parser(__doc__)
+    add = parser.add_argument
+    add(
+        "--recipes",
+        "--transforms",
+        nargs="+",
+        choices=RECIPES,
+        default=list(RECIPES),
+        help="which to run",
+    )
+    add("--threads", type=positive, default=2, help="webdataset's workers, and each loader's CPUs")
+    add("--batch-size", type=positive, default=16, help="of every loader")
+    earlier.add_option(parser)
+    return parser.parse_args()
+
+
+def packages_of(recipe: Recipe) -> list[str]:
+    return [module.partition(".")[0] for module in recipe.needs]
+
+
+def why_skipped(recipe: Recipe, args: argparse.Namespace) -> str | None:
+    for package in ("torchvision", "webdataset", *packages_of(recipe)):
+        if not is_installed(package):
+            return f"{package} is not installed"
+    if not args.shards and recipe.workload not in args.workloads:
+        return f"--workloads leaves out {recipe.workload}"
+    return None
+
+
+def compare(
+    servers: Mapping[str, Server], name: str, task: Task, args: argparse.Namespace
+) -> dict[str, Any]:
+    """A loader that fails is left out of the later rounds, and of the figures."""
+    rounds: dict[str, list[dict[str, float]]] = {loader: [] for loader in servers}
     for number in range(args.rounds):
-        for loader in alternated(LOADERS, number):
-            figures = server.call(
-                "bench.suites.augment.probes:measure", loader, transform, task, args.seconds
-            )
-            rounds[loader].append(figures)
-    ratio = median_ratio(*([r["images_per_s"] for r in rounds[loader]] for loader in LOADERS))
+        for loader in alternated(list(rounds), number):
+            try:
+                figures = servers[loader].call(
+                    f"{PROBES}:measure", loader, RECIPES[name], task, args.seconds
+                )
+            except MeasurementError as error:
+                tqdm.write(f"{loader} failed on {name}: {error}", file=sys.stderr)
+                del rounds[loader]
+            else:
+                rounds[loader].append(figures)
+
+    speeds = {loader: [figures["images_per_s"] for figures in rounds[loader]] for loader in rounds}
+    has_earlier = "pyshard" in rounds and "earlier" in rounds
     return {
-        "transform": transform,
+        "recipe": name,
         "workload": task.workload.name,
-        **{loader: medians(rounds[loader]) for loader in LOADERS},
-        "ratio": ratio,
+        "failed": [loader for loader in servers if loader not in rounds],
+        "median": {loader: medians(rounds[loader]) for loader in rounds},
+        "against_webdataset": {
+            loader: median_ratio(speeds[loader], speeds["webdataset"])
+            for loader in rounds
+            if loader != "webdataset" and "webdataset" in rounds
+        },
+        "against_earlier": against_earlier(rounds["pyshard"], rounds["earlier"])
+        if has_earlier
+        else None,
         "rounds": rounds,
     }
 
 
 def main() -> None:
-    parser = common_parser(__doc__)
-    parser.add_argument("--threads", type=positive, default=2, help="or worker processes")
-    parser.add_argument("--transforms", nargs="+", choices=CASES, default=list(CASES), help="which")
-    args = parser.parse_args()
+    args = parse_arguments()
+    skipped = {name: why for name in args.recipes if (why := why_skipped(RECIPES[name], args))}
+    recipes = {name: RECIPES[name] for name in args.recipes if name not in skipped}
+    if not recipes:
+        sys.exit(not_run(skipped))
+    args.workloads = list(dict.fromkeys(recipe.workload for recipe in recipes.values()))
+    modules = [module for recipe in recipes.values() for module in recipe.needs]
+    packages = [package for recipe in recipes.values() for package in packages_of(recipe)]
 
-    with Server("bench.suites.augment.probes", timeout_s=args.timeout) as server:
-        workloads = chosen_workloads(args, workers=args.threads)
+    with contextlib.ExitStack() as stack:
+        folders = {"pyshard": None} | ({"earlier": args.earlier} if args.earlier else {})
+        builds = {
+            build: stack.enter_context(
+                Server(PROBES, timeout_s=args.timeout, packages=folder, optional=modules)
+            )
+            for build, folder in folders.items()
+        }
+        workloads = {
+            workload.name: replace(workload, batch_size=args.batch_size)
+            for workload in chosen_workloads(args, workers=args.threads)
+        }
         report = new_report(
-            workloads, threads=args.threads, rounds=args.rounds, seconds=args.seconds
+            list(workloads.values()),
+            threads=args.threads,
+            rounds=args.rounds,
+            seconds=args.seconds,
+            batch_size=args.batch_size,
         )
-        report["versions"] = {"all": server.call("bench.suites.augment.probes:versions")}
-        report["results"] = [
-            compare(server, name, Task(workload, COLUMNS["train-float32"], args.threads), args)
-            for name in args.transforms
-            for workload in workloads
-            if args.shards or workload.name == CASES[name][1]
-        ]
-    rows = (
-        [
-            CASES[result["transform"]][0],
-            workload_title(report, result["workload"]),
-            *(
-                "{images_per_s:,.0f} ({cpu_us_per_image:,.0f})".format(**result[loader])
-                for loader in LOADERS
-            ),
-            f"{result['ratio']:.1f}x",
-        ]
-        for result in report["results"]
-    )
-    title = "Images a second (and CPU microseconds an image)"
-    section = table(title, ["Transform", "Workload", *LOADERS, "Ratio"], rows)
-    publish(output_folder(args), "augment", report, [section])
+        if args.earlier:
+            earlier.verify(builds["earlier"], args.earlier)
+        report["versions"] = {
+            build: server.call(f"{PROBES}:versions", packages) for build, server in builds.items()
+        }
+        report["skipped"] = skipped
+        report["results"] = []
+        servers = builds | {"webdataset": builds["pyshard"]}
+        for name, recipe in tqdm(recipes.items(), unit="recipe", disable=None):
+            workload = workloads["custom" if args.shards else recipe.workload]
+            task = Task(workload, COLUMNS["train-float32"], args.threads)
+            report["results"].append(compare(servers, name, task, args))
+    publish(output_folder(args), "recipes", report, tables.sections(report))

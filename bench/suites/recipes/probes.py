@@ -1,74 +1,47 @@
-"""The transforms and the measurement of the suite augment."""
+"""The measurement of the suite recipes. Runs in a process forked by `isolation.Server`."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import os
+import sys
+import warnings
+from collections.abc import Iterable
 from typing import Any
 
-import open_clip
-import timm.data
 import torch
-from torchvision import transforms as V
 
 from bench.contenders import with_pyshard, with_webdataset
-from bench.data.task import BATCH_SIZE, CROP, MEAN, STD, Task
+from bench.data.task import Batches, Task
 from bench.harness.isolation import MeasurementError
 from bench.harness.measure import rates
-from pyshard.transforms import Views
+from bench.suites.recipes import transforms
+from bench.suites.recipes.rows import Recipe
 
 
-def _trivial_augment() -> Any:
-    """torchvision's own recipe for its best ImageNet weights."""
-    return V.Compose(
-        [
-            V.RandomResizedCrop(CROP),
-            V.RandomHorizontalFlip(),
-            V.TrivialAugmentWide(interpolation=V.InterpolationMode.BILINEAR),
-            V.ToTensor(),
-            V.Normalize(MEAN, STD, inplace=True),
-        ]
-    )
-
-
-def _dino() -> Any:
-    def view(size: int, scale: tuple[float, float], blur: float, solarize: float = 0) -> Any:
-        return V.Compose(
-            [
-                V.RandomResizedCrop(size, scale, interpolation=V.InterpolationMode.BICUBIC),
-                V.RandomHorizontalFlip(),
-                V.RandomApply([V.ColorJitter(0.4, 0.4, 0.2, 0.1)], 0.8),
-                V.RandomGrayscale(0.2),
-                V.RandomApply([V.GaussianBlur(9)], blur),
-                V.RandomSolarize(128, solarize),
-                V.ToTensor(),
-                V.Normalize(MEAN, STD, inplace=True),
-            ]
-        )
-
-    large = [view(CROP, (0.4, 1), blur=1), view(CROP, (0.4, 1), blur=0.1, solarize=0.2)]
-    return Views(large + [view(96, (0.05, 0.4), blur=0.5)] * 8)
-
-
-TRANSFORMS: dict[str, Callable[[], Any]] = {
-    "open_clip": lambda: open_clip.image_transform(CROP, is_train=True),
-    "timm": lambda: timm.data.create_transform(CROP, is_training=True),
-    "trivial-augment": _trivial_augment,
-    "dino": _dino,
-}
-STREAMS = {"pyshard": with_pyshard.loader, "webdataset": with_webdataset.stream}
-
-
-def versions() -> dict[str, Any]:
-    others = {"open_clip": open_clip.__version__, "timm": timm.__version__}
+def versions(packages: Iterable[str]) -> dict[str, Any]:
+    others = {name: sys.modules[name].__version__ for name in packages if name in sys.modules}
     return {**with_pyshard.versions(), **with_webdataset.versions(), **others}
 
 
-def measure(loader: str, transform: str, task: Task, seconds: float) -> dict[str, float]:
-    batches = STREAMS[loader](task, TRANSFORMS[transform]())
+def measure(loader: str, recipe: Recipe, task: Task, seconds: float) -> dict[str, float]:
+    # A default Loader sizes itself to its CPUs, so it must have no more than webdataset can use.
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: task.threads])
+    warnings.filterwarnings("ignore", ".*cannot run natively")
+    transform = getattr(transforms, recipe.transform)()
+    is_ours = loader != "webdataset"
+    if is_ours:
+        options = dict(recipe.loader_options)
+        batches = with_pyshard.default_loader(task, transforms.for_pyshard(transform), **options)
+    else:
+        batches = with_webdataset.stream(task, transform)
+    _check_first_batch(batches, recipe, task.workload.batch_size)
+    return rates(batches, task.threads, seconds, task.workload.batch_size, serial=is_ours)
+
+
+def _check_first_batch(batches: Batches, recipe: Recipe, size: int) -> None:
     images = next(batches)[0]
-    sides = [CROP] * 2 + [96] * 8 if transform == "dino" else [CROP]
-    found = [(view.shape, view.dtype) for view in (images if transform == "dino" else [images])]
-    if found != [((BATCH_SIZE, 3, side, side), torch.float32) for side in sides]:
-        raise MeasurementError(f"{loader} gave {found}")
-    del images
-    return rates(batches, task.threads, seconds)
+    views = images if len(recipe.sides) > 1 else [images]
+    found = [(tuple(view.shape), view.dtype) for view in views]
+    expected = [((size, 3, side, side), torch.float32) for side in recipe.sides]
+    if found != expected:
+        raise MeasurementError(f"the batch is {found}, not {expected}")
