@@ -123,16 +123,59 @@ class Share:
 
 # Images.
 
+class Arithmetic(enum.Enum):
+    pillow = 0
+    torch_v1 = 1
+    torch_v2 = 2
+
+class ErasedWith(enum.Enum):
+    zeros = 0
+    random_colour = 1
+    noise = 2
+
 class Interpolation(enum.Enum):
     nearest = 0
-    bilinear = 1
-    bicubic = 2
-    lanczos = 3
+    nearest_exact = 1
+    box = 2
+    bilinear = 3
+    hamming = 4
+    bicubic = 5
+    lanczos = 6
 
-class PassOrder(enum.Enum):
+class Mixing(enum.Enum):
+    torchvision = 0
+    timm = 1
+    timm_blended = 2
+
+class Operation(enum.Enum):
+    identity = 0
+    shear_x = 1
+    shear_y = 2
+    shift_x = 3
+    shift_y = 4
+    rotate = 5
+    brightness = 6
+    saturation = 7
+    contrast = 8
+    sharpness = 9
+    posterize = 10
+    solarize = 11
+    lift_shadows = 12
+    autocontrast = 13
+    equalize = 14
+    blur = 15
+
+class Placement(enum.Enum):
+    centre = 0
+    centre_down = 1
+    random = 2
+
+class ResizeRule(enum.Enum):
     horizontal_first = 0
     by_aspect = 1
     by_shrinkage = 2
+    torch_bytes = 3
+    torch_floats = 4
 
 class PadMode(enum.Enum):
     constant = 0
@@ -156,7 +199,13 @@ class Padding:
 
 class Format:
     def __init__(
-        self, dtype: Dtype, channels_last: bool, scale: Sequence[float], bias: Sequence[float], /
+        self,
+        dtype: Dtype,
+        channels_last: bool,
+        scale: Sequence[float],
+        bias: Sequence[float],
+        padded: bool,
+        /,
     ) -> None: ...
 
 class DecodeOptions:
@@ -174,48 +223,75 @@ class Step:
     @property
     def draws(self) -> bool: ...
 
-class Magnitudes:
+_Range: TypeAlias = Sequence[float]
+_Point: TypeAlias = Sequence[float]
+_Colour: TypeAlias = Sequence[int]
+_Steps: TypeAlias = Sequence[Step]
+
+class Amount:
+    def __init__(self, *members: Any) -> None:
+        """Those of transforms._operations.Amount."""
+
+class Jitter:
+    def __init__(self, probability: float, range: _Range, of_area: bool, /) -> None: ...
+
+class Resizing:
+    def __init__(self, interpolation: Interpolation, rule: ResizeRule, /) -> None: ...
+
+class Style:
     def __init__(
-        self,
-        shear: float,
-        shift_pixels: float,
-        shift_share: float,
-        degrees: float,
-        enhance: float,
-        bits: int,
-        threshold: float,
-        /,
+        self, arithmetic: Arithmetic, interpolation: Interpolation, fill: _Colour | None, /
     ) -> None: ...
 
-_Range: TypeAlias = Sequence[float]
-_Colour: TypeAlias = Sequence[int]
-
-def auto_augment(
-    count: int, bins: Sequence[Magnitudes], bilinear: bool, fill: _Colour, /
+def aug_mix(chain: Step, width: int, alpha: float, mixing: Mixing, /) -> Step: ...
+def choose(
+    options: Sequence[_Steps], weights: _Range, count: Sequence[int], may_repeat: bool, /
 ) -> Step: ...
-def center_crop(size: Size, /) -> Step: ...
-def color_jitter(ranges: Sequence[_Range | None], /) -> Step: ...
-def either(probability: float, first: Sequence[Step], second: Sequence[Step], /) -> Step: ...
+def color_jitter(ranges: Sequence[_Range | None], arithmetic: Arithmetic, /) -> Step: ...
+def crop_or_pad(size: Size, placement: Placement, fill: _Colour, mode: PadMode, /) -> Step: ...
+def either(probability: float, first: _Steps, second: _Steps, /) -> Step: ...
+def erase_several(
+    scale: _Range, ratio: _Range, count: Sequence[int], by: ErasedWith, /
+) -> Step: ...
+def fixed_operation(operation: Operation, amount: float, style: Style, /) -> Step: ...
 def gaussian_blur(kernel: Size, sigma: _Range, /) -> Step: ...
-def grayscale(channels: int, /) -> Step: ...
+def grayscale(channels: int, arithmetic: Arithmetic, /) -> Step: ...
+def operation(operation: Operation, amount: Amount, style: Style, /) -> Step: ...
 def padding(padding: Padding, fill: _Colour, mode: PadMode, /) -> Step: ...
+def random_affine(
+    degrees: _Range,
+    translate: _Point,
+    scale: _Range,
+    shear: Sequence[_Range],
+    centre: _Point | None,
+    style: Style,
+    /,
+) -> Step: ...
+def random_area_crop(scale: _Range, ratio: _Range, /) -> Step: ...
 def random_crop(
     size: Size, padding: Padding, pad_if_needed: bool, fill: _Colour, mode: PadMode, /
 ) -> Step: ...
-def random_erasing(scale: _Range, ratio: _Range, values: Sequence[float] | None, /) -> Step: ...
+def random_erasing(
+    scale: _Range, ratio: _Range, values: _Range | None, in_pixels: bool, /
+) -> Step: ...
 def random_horizontal_flip(probability: float, /) -> Step: ...
-def random_resized_crop(
-    size: Size, scale: _Range, ratio: _Range, interpolation: Interpolation, order: PassOrder, /
+def random_perspective(distortion: float, style: Style, /) -> Step: ...
+def random_resized_crop(size: Size, scale: _Range, ratio: _Range, how: Resizing, /) -> Step: ...
+def random_rotation(
+    degrees: _Range, expand: bool, centre: _Point | None, style: Style, /
 ) -> Step: ...
+def random_shortest_size(sides: Sequence[int], max_size: int | None, how: Resizing, /) -> Step: ...
 def random_vertical_flip(probability: float, /) -> Step: ...
-def resize(size: Size, interpolation: Interpolation, order: PassOrder, /) -> Step: ...
-def resize_short_side(
-    side: int, max_size: int | None, interpolation: Interpolation, order: PassOrder, /
+def resize(size: Size, how: Resizing, /) -> Step: ...
+def resize_keep_ratio(
+    frame: Size, longest: float, scale: Jitter, aspect: Jitter, how: Resizing, /
 ) -> Step: ...
-def resize_to_cover(frame: Size, interpolation: Interpolation, order: PassOrder, /) -> Step: ...
+def resize_short_side(side: int | None, max_size: int | None, how: Resizing, /) -> Step: ...
+def resize_to_patches(patch: Size, count: int, how: Resizing, /) -> Step: ...
 def rgb() -> Step: ...
-def solarize(threshold: float, /) -> Step: ...
-def short_side_size(size: Size, side: int, max_size: int | None, /) -> Size: ...
+def scale_jitter(frame: Size, scale: _Range, how: Resizing, /) -> Step: ...
+def trim(border: int, /) -> Step: ...
+def short_side_size(size: Size, side: int | None, max_size: int | None, /) -> Size: ...
 def draw_erased(
     size: Size, scale: _Range, ratio: _Range, seed: int, /
 ) -> tuple[int, int, int, int]: ...
@@ -236,6 +312,7 @@ class Pipeline:
     ) -> None: ...
     @property
     def shapes(self) -> list[Shape]: ...
+    def shapes_from(self, size: Size, /) -> list[Shape]: ...
     def check_size(self, height: int, width: int, /) -> None: ...
     def run_on_pixels(
         self, pixels: _Bytes, orientation: int, seed: int, slots: tuple[_Bytes, ...], /
@@ -301,9 +378,21 @@ class BatchJob(Job):
     def sources(self, column: int, /) -> list[int]: ...
     def geometry(self, column: int, /) -> list[list[tuple[int, ...]]]: ...
 
+class PixelJob(Job):
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        pixels: _Bytes,
+        orientation: int,
+        seed: int,
+        slots: tuple[_Bytes, ...],
+        owners: object,
+        /,
+    ) -> None: ...
+
 class ThreadPool:
     def __init__(self, threads: int, /) -> None: ...
-    def submit(self, job: Job, /) -> None: ...
+    def submit(self, job: Job, first: bool = False) -> None: ...
     def close(self) -> None: ...
 
 class Lease: ...

@@ -98,7 +98,7 @@ class ShardDataModule(_DataModule):
         rank: int | None = None,
         world_size: int | None = None,
         num_threads: int | None = None,
-        num_workers: int = 0,
+        num_workers: int | Literal["auto"] = 0,
         prefetch_batches: int = 2,
         pin_memory: bool | None = None,
         collate_fn: CollateFn | None = None,

@@ -33,10 +33,10 @@ class PoolHandle {
   PoolHandle& operator=(const PoolHandle&) = delete;
 
   // The threads start with the first job in each process. The GIL guards this.
-  void submit(const JobHandle& job) {
+  void submit(const JobHandle& job, bool first) {
     if (origin_.inherited()) close();
     if (!pool_) pool_ = std::make_unique<ThreadPool>(threads_);
-    pool_->submit(job.job());
+    pool_->submit(job.job(), first);
   }
 
   void close() {
@@ -164,9 +164,10 @@ void bind_jobs(py::module_& module) {
 void bind_engine(py::module_& module) {
   bind_jobs(module);
   bind_fetch(module);
+  bind_pixel_job(module);
   py::class_<PoolHandle>(module, "ThreadPool")
       .def(py::init<int>())
-      .def("submit", &PoolHandle::submit)
+      .def("submit", &PoolHandle::submit, py::arg("job"), py::arg("first") = false)
       .def("close", &PoolHandle::close);
 
   py::class_<BufferPool::Lease>(module, "Lease", py::buffer_protocol())

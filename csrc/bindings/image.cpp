@@ -1,55 +1,48 @@
 #include <pybind11/native_enum.h>
 
 #include "bindings/bindings.h"
-#include "bindings/gil.h"
+#include "bindings/jobs.h"
+#include "engine/pixel_job.h"
 
 namespace pyshard::bindings {
 namespace {
 
 using namespace image;
 
-// Runs a pipeline on pixels that Pillow decoded: height x width x channels.
-py::tuple run_on_pixels(const Pipeline& pipeline, const Array<uint8_t>& array, int orientation,
-                        uint64_t seed, const py::tuple& slots) {
-  const int channels = pipeline.options().channels;
-  if (array.ndim() != 3 || array.shape(2) != channels) throw py::value_error("wrong channels");
-  check_size(array.shape(0), array.shape(1), pipeline.options());
+struct PixelHandle final : JobHandle {
+  using JobHandle::JobHandle;
+};
+
+// `array` is height x width x channels. `owners` are those of the slots' memory.
+std::unique_ptr<PixelHandle> make_pixel_job(const std::shared_ptr<Pipeline>& pipeline,
+                                            const Array<uint8_t>& array, int orientation,
+                                            uint64_t seed, const py::tuple& slots,
+                                            const py::object& owners) {
+  const int channels = array.ndim() == 3 ? static_cast<int>(array.shape(2)) : 0;
+  if ((channels == 4 ? 3 : channels) != pipeline->options().channels) {
+    throw py::value_error("wrong channels");
+  }
+  check_size(array.shape(0), array.shape(1), pipeline->options());
   const Size size{static_cast<int>(array.shape(0)), static_cast<int>(array.shape(1))};
   const Pixels pixels{const_cast<uint8_t*>(array.data()), size, channels,
                       array.shape(1) * channels};
+  std::vector<std::span<uint8_t>> spans;
+  for (const py::handle slot : slots) spans.push_back(writable_bytes(slot));
+  return std::make_unique<PixelHandle>(
+      std::make_shared<engine::PixelJob>(pipeline, pixels, orientation, seed, spans),
+      py::make_tuple(array, slots, owners));
+}
 
-  std::vector<uint8_t*> out;
-  for (const py::handle slot : slots) {
-    const std::span<uint8_t> bytes = writable_bytes(slot);
-    if (slots.size() != pipeline.shapes().size() ||
-        bytes.size() != pipeline.slot_bytes(out.size())) {
-      throw py::value_error("the slots do not fit the views");
-    }
-    out.push_back(bytes.data());
-  }
-  auto views =
-      without_gil([&] { return pipeline.run(*open_pixels(pixels, orientation), seed, out); });
-  return py::make_tuple(take_values(views, pipeline), geometry_of(views));
+py::tuple run_on_pixels(const std::shared_ptr<Pipeline>& pipeline, const Array<uint8_t>& array,
+                        int orientation, uint64_t seed, const py::tuple& slots) {
+  const auto handle = make_pixel_job(pipeline, array, orientation, seed, slots, py::none());
+  auto& job = handle->as<engine::PixelJob>();
+  without_gil([&] { job.work(); });
+  job.check();
+  return py::make_tuple(take_values(job.views(), *pipeline), geometry_of(job.views()));
 }
 
 void bind_values(py::module_& module) {
-  py::native_enum<Interpolation>(module, "Interpolation", "enum.Enum")
-      .value("nearest", Interpolation::kNearest)
-      .value("bilinear", Interpolation::kBilinear)
-      .value("bicubic", Interpolation::kBicubic)
-      .value("lanczos", Interpolation::kLanczos)
-      .finalize();
-  py::native_enum<PassOrder>(module, "PassOrder", "enum.Enum")
-      .value("horizontal_first", PassOrder::kHorizontalFirst)
-      .value("by_aspect", PassOrder::kByAspect)
-      .value("by_shrinkage", PassOrder::kByShrinkage)
-      .finalize();
-  py::native_enum<PadMode>(module, "PadMode", "enum.Enum")
-      .value("constant", PadMode::kConstant)
-      .value("edge", PadMode::kEdge)
-      .value("reflect", PadMode::kReflect)
-      .value("symmetric", PadMode::kSymmetric)
-      .finalize();
   py::native_enum<Dtype>(module, "Dtype", "enum.Enum")
       .value("uint8", Dtype::kUint8)
       .value("float32", Dtype::kFloat32)
@@ -60,9 +53,7 @@ void bind_values(py::module_& module) {
       .def(py::init<int, int>())
       .def_readonly("height", &Size::height)
       .def_readonly("width", &Size::width);
-  py::class_<Padding>(module, "Padding").def(py::init<int, int, int, int>());
-  py::class_<Format>(module, "Format")
-      .def(py::init<Dtype, bool, std::array<float, 3>, std::array<float, 3>>());
+  py::class_<Format>(module, "Format").def(py::init<Dtype, bool, Values, Values, bool>());
   py::class_<DecodeOptions>(module, "DecodeOptions")
       .def(py::init<int, bool, std::optional<Colour>, double, int64_t>());
 }
@@ -104,7 +95,12 @@ void bind_image(py::module_& module) {
       .def_property_readonly("shapes", &Pipeline::shapes, py::return_value_policy::copy)
       .def("check_size", [](const Pipeline& self, int64_t height,
                             int64_t width) { check_size(height, width, self.options()); })
+      .def("shapes_from", &Pipeline::shapes_from)
       .def("run_on_pixels", run_on_pixels);
+}
+
+void bind_pixel_job(py::module_& module) {
+  py::class_<PixelHandle, JobHandle>(module, "PixelJob").def(py::init(&make_pixel_job));
 }
 
 }  // namespace pyshard::bindings

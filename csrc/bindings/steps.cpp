@@ -1,5 +1,7 @@
 #include "image/steps/steps.h"
 
+#include <pybind11/native_enum.h>
+
 #include "bindings/bindings.h"
 
 namespace pyshard::bindings {
@@ -14,30 +16,74 @@ py::tuple draw_from_seed(Size size, Range scale, Range ratio, uint64_t seed) {
   return py::make_tuple(rect.top, rect.left, rect.height, rect.width);
 }
 
+// `names` are those of all the values, in their order.
+template <typename Enum>
+void bind_enum(py::module_& module, const char* name, std::initializer_list<const char*> names) {
+  py::native_enum<Enum> values(module, name, "enum.Enum");
+  for (int number = 0; const char* value : names) values.value(value, static_cast<Enum>(number++));
+  values.finalize();
+}
+
+void bind_arguments(py::module_& module) {
+  bind_enum<Arithmetic>(module, "Arithmetic", {"pillow", "torch_v1", "torch_v2"});
+  bind_enum<ErasedWith>(module, "ErasedWith", {"zeros", "random_colour", "noise"});
+  bind_enum<Interpolation>(
+      module, "Interpolation",
+      {"nearest", "nearest_exact", "box", "bilinear", "hamming", "bicubic", "lanczos"});
+  bind_enum<Mixing>(module, "Mixing", {"torchvision", "timm", "timm_blended"});
+  bind_enum<Operation>(module, "Operation",
+                       {"identity", "shear_x", "shear_y", "shift_x", "shift_y", "rotate",
+                        "brightness", "saturation", "contrast", "sharpness", "posterize",
+                        "solarize", "lift_shadows", "autocontrast", "equalize", "blur"});
+  bind_enum<PadMode>(module, "PadMode", {"constant", "edge", "reflect", "symmetric"});
+  bind_enum<Placement>(module, "Placement", {"centre", "centre_down", "random"});
+  bind_enum<ResizeRule>(
+      module, "ResizeRule",
+      {"horizontal_first", "by_aspect", "by_shrinkage", "torch_bytes", "torch_floats"});
+  py::class_<Amount>(module, "Amount")
+      .def(py::init<std::vector<double>, double, double, double, bool, bool, bool, double, Range,
+                    std::optional<double>>());
+  py::class_<Jitter>(module, "Jitter").def(py::init<double, Range, bool>());
+  py::class_<Padding>(module, "Padding").def(py::init<int, int, int, int>());
+  py::class_<Resizing>(module, "Resizing").def(py::init<Interpolation, ResizeRule>());
+  py::class_<Style>(module, "Style")
+      .def(py::init<Arithmetic, Interpolation, std::optional<Colour>>());
+}
+
 }  // namespace
 
 void bind_steps(py::module_& module) {
+  bind_arguments(module);
   py::class_<Step, StepPtr>(module, "Step").def_property_readonly("draws", &Step::draws);
-  py::class_<Magnitudes>(module, "Magnitudes")
-      .def(py::init<double, double, double, double, double, int, double>());
 
-  module.def("auto_augment", steps::auto_augment);
-  module.def("center_crop", steps::center_crop);
+  module.def("aug_mix", steps::aug_mix);
+  module.def("choose", steps::choose);
   module.def("color_jitter", steps::color_jitter);
+  module.def("crop_or_pad", steps::crop_or_pad);
   module.def("either", steps::either);
+  module.def("erase_several", steps::erase_several);
+  module.def("fixed_operation", steps::fixed_operation);
   module.def("gaussian_blur", steps::gaussian_blur);
   module.def("grayscale", steps::grayscale);
+  module.def("operation", steps::operation);
   module.def("padding", steps::padding);
+  module.def("random_affine", steps::random_affine);
+  module.def("random_area_crop", steps::random_area_crop);
   module.def("random_crop", steps::random_crop);
   module.def("random_erasing", steps::random_erasing);
   module.def("random_horizontal_flip", steps::random_horizontal_flip);
+  module.def("random_perspective", steps::random_perspective);
   module.def("random_resized_crop", steps::random_resized_crop);
+  module.def("random_rotation", steps::random_rotation);
+  module.def("random_shortest_size", steps::random_shortest_size);
   module.def("random_vertical_flip", steps::random_vertical_flip);
   module.def("resize", steps::resize);
+  module.def("resize_keep_ratio", steps::resize_keep_ratio);
   module.def("resize_short_side", steps::resize_short_side);
-  module.def("resize_to_cover", steps::resize_to_cover);
+  module.def("resize_to_patches", steps::resize_to_patches);
   module.def("rgb", steps::rgb);
-  module.def("solarize", steps::solarize);
+  module.def("scale_jitter", steps::scale_jitter);
+  module.def("trim", steps::trim);
 
   module.def("short_side_size", steps::short_side_size);
   module.def("draw_resized_crop", draw_from_seed<steps::draw_resized_crop>);

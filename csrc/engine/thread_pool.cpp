@@ -38,11 +38,12 @@ void ThreadPool::stop() {
   for (std::thread& thread : threads_) thread.join();
 }
 
-void ThreadPool::submit(std::shared_ptr<Job> job) {
+void ThreadPool::submit(std::shared_ptr<Job> job, bool first) {
   {
     const std::lock_guard lock(mutex_);
-    jobs_.push_back(std::move(job));
+    jobs_.insert(first ? jobs_.begin() : jobs_.end(), std::move(job));
   }
+  if (first) return wake_.notify_one();
   wake_.notify_all();
 }
 

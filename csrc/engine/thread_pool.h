@@ -21,7 +21,8 @@ class ThreadPool {
   ThreadPool(const ThreadPool&) = delete;
   ThreadPool& operator=(const ThreadPool&) = delete;
 
-  void submit(std::shared_ptr<Job> job);
+  // With `first` it goes ahead of the others, and wakes one thread: it is for a job of one task.
+  void submit(std::shared_ptr<Job> job, bool first = false);
 
  private:
   void serve();

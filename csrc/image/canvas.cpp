@@ -68,13 +68,13 @@ void Canvas::crop(Rect rect) {
   pending_.horizontal.count = rect.width;
 }
 
-void Canvas::resize(Size size, Interpolation interpolation, PassOrder pass_order) {
+void Canvas::resize(Size size, Interpolation interpolation, ResizeRule rule) {
   if (size == this->size()) return;
   if (!defers_resize()) pixels();
   pending_.vertical.out_size = pending_.vertical.count = size.height;
   pending_.horizontal.out_size = pending_.horizontal.count = size.width;
   pending_.interpolation = interpolation;
-  pending_.pass_order = pass_order;
+  pending_.rule = rule;
   resized_ = true;
 }
 

@@ -41,7 +41,7 @@ class Canvas {
 
   // `rect` must lie inside the image.
   void crop(Rect rect);
-  void resize(Size size, Interpolation interpolation, PassOrder pass_order);
+  void resize(Size size, Interpolation interpolation, ResizeRule rule);
   // Rounding keeps a resize from being moved ahead of another resize, or of a flip.
   bool defers_resize() const { return !resized_ && !pending_.flip && !pending_.turn_over; }
   void flip();       // Left to right.
@@ -53,8 +53,8 @@ class Canvas {
   Pixels pixels();
   // Gives the canvas a new, uninitialised image. The result of `pixels` stays valid meanwhile.
   Pixels replace(Size size, int channels);
-  // Goes on with what an in-place conversion made of `pixels`.
-  void adopt(const Pixels& pixels);
+  // After `pixels`: working memory of the same shape, until the canvas is next used.
+  Pixels spare() { return Pixels::allocate((*images_)[current_ ^ 1], size(), channels_); }
 
   void write(const Format& format, void* destination);
 
@@ -65,6 +65,7 @@ class Canvas {
 
  private:
   Buffer& next_buffer() { return (*images_)[current_ ^= 1]; }
+  void adopt(const Pixels& pixels);
   int possible_reduction() const;
   void reduce(int reduction);
   Pixels decode(Rect part);

@@ -41,8 +41,15 @@ Pipeline::Pipeline(const DecodeOptions& options, Steps shared, std::vector<View>
                    uint64_t stream)
     : options_(options), shared_(std::move(shared)), views_(std::move(views)), stream_(stream) {
   if (views_.empty()) throw std::invalid_argument("a pipeline needs a view");
-  const Shape common = shape_after_all(shared_, {std::nullopt, options.channels});
-  for (const View& view : views_) shapes_.push_back(shape_after_all(view.steps, common));
+  shapes_ = shapes_from(std::nullopt);
+}
+
+std::vector<Shape> Pipeline::shapes_from(std::optional<Size> size) const {
+  const Shape common = shape_after_all(shared_, {size, options_.channels});
+  std::vector<Shape> shapes;
+  shapes.reserve(views_.size());
+  for (const View& view : views_) shapes.push_back(shape_after_all(view.steps, common));
+  return shapes;
 }
 
 size_t Pipeline::slot_bytes(size_t view) const {

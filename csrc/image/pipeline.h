@@ -30,13 +30,16 @@ class Pipeline {
   const DecodeOptions& options() const { return options_; }
   // By view.
   const std::vector<Shape>& shapes() const { return shapes_; }
+  // The same, where the size of the input is known.
+  std::vector<Shape> shapes_from(std::optional<Size> size) const;
   size_t bytes_for(size_t view, Size size) const {
-    return size.area() * shapes_[view].channels * bytes_of(views_[view].format.dtype);
+    const Format& format = views_[view].format;
+    return size.area() * format.stored_channels(shapes_[view].channels) * bytes_of(format.dtype);
   }
   // Throws std::invalid_argument unless all images of that view have one size.
   size_t slot_bytes(size_t view) const;
 
-  // `slots` is empty, or has slot_bytes() of room for each view. Throws DataError.
+  // `slots` is empty, or has room for each view's values. Throws DataError.
   std::vector<Transformed> run(Decoder& decoder, uint64_t seed,
                                std::span<uint8_t* const> slots) const;
 

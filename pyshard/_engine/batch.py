@@ -86,6 +86,7 @@ class Batch:
                 plan,
                 self._fields,
                 (fetched or {}).get(n),
+                pool,
                 threads,
             )
             for n, samples, rows in table.locate_bindings(plan.indices)
@@ -115,6 +116,8 @@ class Batch:
     def timings(self, python_seconds: float) -> Timings:
         sums = np.sum([(0, 0, 0), *(rows.job.timings() for rows in self._rows)], axis=0)
         seconds, reading_seconds, slow_reads = sums.tolist()
+        helping = sum(rows.helping_seconds for rows in self._rows)
+        seconds, python_seconds = seconds + helping, max(python_seconds - helping, 0)
         size = len(self.plan.indices)
         return Timings(size, seconds, reading_seconds, slow_reads, python_seconds, self._threads)
 

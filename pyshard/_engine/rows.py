@@ -1,5 +1,8 @@
 """One native job, and the values that the fields make of its results."""
 
+import time
+from collections import deque
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +13,7 @@ from pyshard import _core
 from pyshard._base.errors import CancelledError, DataError, OutOfMemoryError, ShardError, describe
 from pyshard._base.types import Ints
 from pyshard._engine.fetch import Fetch, PackedFetch, on_demand
-from pyshard._engine.memory import Memory
+from pyshard._engine.memory import Memory, RawBytes
 from pyshard._fields.field import IN_SLOT, Rows, SlotShape
 from pyshard._order.plans import BatchPlan
 from pyshard._table.binding import Binding
@@ -21,6 +24,8 @@ class FieldBatch:
 
     def __init__(self, name: Any, size: int, shape: SlotShape | None, memory: Memory) -> None:
         self.values: list[Any] = [None] * size
+        self._name, self._memory = name, memory
+        self._rooms: dict[Hashable, tuple[Sequence[torch.Tensor], RawBytes]] = {}
         self._is_list = shape is not None and shape.is_list
         made = (
             [
@@ -32,6 +37,26 @@ class FieldBatch:
         )
         self._slots = [tensor for tensor, _ in made]
         self.slot_bytes = tuple(memory for _, memory in made)
+
+    def room(
+        self,
+        row: int,
+        key: Hashable | None,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        channels_last: bool,
+    ) -> tuple[torch.Tensor, RawBytes]:
+        """For values whose shape shows only in Python. The first of each key decides it."""
+        if key is not None:
+            if key not in self._rooms:
+                size = len(self.values), *shape
+                batch, memory = self._memory.empty((self._name, key), size, dtype, channels_last)
+                self._rooms[key] = batch.unbind(), memory
+            tensors, memory = self._rooms[key]
+            if tensors[row].shape == shape and tensors[row].dtype == dtype:
+                return tensors[row], memory[row]
+        batch, memory = Memory().empty(None, (1, *shape), dtype, channels_last)
+        return batch[0], memory[0]
 
     def whole(self) -> Any:
         """The field's batch, if all of it is in the slots; otherwise None."""
@@ -65,6 +90,7 @@ class JobRows(Rows):
         plan: BatchPlan,
         batches: dict[Any, FieldBatch],
         ahead: list[Fetch] | PackedFetch | None,
+        pool: _core.ThreadPool | None,
         threads: int,
     ) -> None:
         self.binding, self.samples, self.threads = binding, samples, threads
@@ -72,7 +98,9 @@ class JobRows(Rows):
         self.seeds, self.valid = plan.seeds[rows], plan.valid[rows]
         self.rows: list[int] = rows.tolist()
         self.failures: dict[int, ShardError] = {}  # The first of each row.
-        self._batches = batches
+        self.helping_seconds = 0.0  # What `finish` spent on native work, or waiting for it.
+        self._batches, self._pool = batches, pool
+        self._started: deque[tuple[int, str, _core.Job]] = deque()
         self._numbers = {name: number for number, name in enumerate(self.fields)}
         self._geometry: dict[Any, list[list[tuple[int, ...]]]] = {}
         self._cancelled = False
@@ -106,6 +134,7 @@ class JobRows(Rows):
             column = self._batches[name].values
             for row, value in zip(self.rows, self.fields[name]._finish(self, name), strict=True):
                 column[row] = value
+            self._end_started(0)
 
     def keys(self) -> list[str]:
         return self.binding.index.native.keys(self.samples)
@@ -118,6 +147,33 @@ class JobRows(Rows):
 
     def slots(self, name: Any, i: int) -> tuple[NDArray[np.uint8], ...]:
         return tuple(view[self.rows[i]] for view in self._batches[name].slot_bytes)
+
+    def room(
+        self, name: Any, i: int, key: Hashable | None, shape: Sequence[int], dtype: torch.dtype
+    ) -> tuple[torch.Tensor, RawBytes]:
+        channels_last = self.fields[name]._channels_last
+        return self._batches[name].room(self.rows[i], key, shape, dtype, channels_last)
+
+    def start(self, i: int, where: str, job: _core.Job) -> None:
+        self.check_cancelled()
+        self._started.append((i, where, job))
+        if self._pool is not None:
+            self._pool.submit(job, first=True)
+        self._end_started(0 if self._pool is None else 2 * self.threads)
+
+    def _end_started(self, left: int) -> None:
+        """The oldest are done here, if the pool's threads are busy with another batch."""
+        begin = time.perf_counter()
+        while len(self._started) > left:
+            i, where, job = self._started.popleft()
+            if not job.has_ended(0):
+                job.work()
+            try:
+                while not job.wait(100):
+                    pass
+            except Exception as error:
+                self.fail(i, where, error)
+        self.helping_seconds += time.perf_counter() - begin
 
     def geometry(self, name: Any) -> list[list[tuple[int, ...]]]:
         if name not in self._geometry:

@@ -5,6 +5,8 @@ from typing import Any
 
 from pyshard._engine.batch import Timings
 
+PATIENCE_SECONDS = 5.0
+
 
 @dataclass
 class Stats:
@@ -38,6 +40,10 @@ class Stats:
     def as_dict(self) -> dict[str, Any]:
         totals = {name: value for name, value in vars(self).items() if name[0] != "_"}
         return {**totals, "limit": self._limit()}
+
+    def waits_for_python(self) -> bool:
+        """For long enough to be sure, and to matter."""
+        return self._waited > PATIENCE_SECONDS and self._limit() == "python"
 
     def _limit(self) -> str | None:
         if self._waited <= self._away / 10:

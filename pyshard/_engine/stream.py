@@ -121,6 +121,8 @@ def stream_batches(
     `finish` runs in the workers, or else on a thread of its own with `in_background`, or else on
     the thread that takes the batch. `depth` batches are under way, in each worker if there are any.
     """
+    for field in table.fields():
+        field._begin_pass()
     count = threads or default_threads(workers or None)
     if pin and not workers:
         memory = pinned = PinnedMemory()

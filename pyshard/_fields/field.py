@@ -3,7 +3,7 @@
 import copy
 import enum
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -47,6 +47,7 @@ class NativeWork(NamedTuple):
     pipeline: _core.Pipeline | None = None
     slots: SlotShape | None = None
     draws: bool = False
+    compiled: Any = None  # Whatever else the field wants back in `_finish`.
 
 
 class Rows(Protocol):
@@ -68,6 +69,14 @@ class Rows(Protocol):
 
     def slots(self, name: Any, i: int) -> tuple[NDArray[np.uint8], ...]:
         """The bytes of a sample's place in the batch, for each view."""
+
+    def room(
+        self, name: Any, i: int, key: Hashable | None, shape: Sequence[int], dtype: torch.dtype
+    ) -> tuple[torch.Tensor, NDArray[np.uint8]]:
+        """An uninitialised image, and its bytes. Those of one `key` make a batch without a copy."""
+
+    def start(self, i: int, where: str, job: _core.Job) -> None:
+        """Have a small job done before the field's values are used. It may fail the sample."""
 
     def geometry(self, name: Any) -> list[list[tuple[int, ...]]]:
         """By view. Empty where the job decoded nothing; the field may fill those in."""
@@ -101,6 +110,14 @@ class Field(ABC):
     def _follows(self) -> Sequence[Any]:
         """The names of the fields that must finish before it."""
         return ()
+
+    def _python_step(self) -> object:
+        """The first of the user's steps that runs in Python, if there is one."""
+        return None
+
+    def _begin_pass(self) -> None:
+        """Called where the loader is, before it starts on an epoch."""
+        return
 
     def _native_work(self, stream: int) -> NativeWork:
         """`stream` counts the pipelines before it, so that each has draws of its own."""
@@ -146,7 +163,3 @@ def parse_source(source: str | Sequence[str]) -> tuple[str, ...]:
         names = [name.strip().removeprefix(".") for name in names]
     # Only ASCII is folded, as in the index.
     return tuple(to_bytes(name).lower().decode(errors="surrogateescape") for name in names)
-
-
-def step_name(step: object) -> str:
-    return getattr(step, "__name__", None) or type(step).__name__

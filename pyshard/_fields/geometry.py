@@ -8,10 +8,11 @@ import torch
 
 from pyshard._base.errors import warn
 from pyshard._base.released import public
-from pyshard._fields.field import Field, Rows, step_name
+from pyshard._fields.field import Field, Rows
 from pyshard._fields.image import Image
+from pyshard.transforms._program import step_name
 
-_TURNS = re.compile("Vertical|Augment")
+_TURNS = re.compile("Vertical|Aug|Rotation|Affine|Perspective")
 _KEEPS_PLACES = re.compile(
     "tensor|toimage|topil|dtype|normali[sz]e|colou?r|gr[ae]y|rgb|blur|noise|solari|posteri|equali"
     "|contrast|sharp|invert|photometric|erasing|jpeg|channel|identity",
@@ -47,8 +48,8 @@ class Geometry(Field):
             steps += getattr(step, "transforms", [])
             if re.search("crop|flip", step_name(step), re.IGNORECASE):
                 raise ValueError(
-                    f"field {name!r}: Geometry cannot see {step_name(step)}, which runs in "
-                    f"Python in {image!r}; move it before the first step that does"
+                    f"field {name!r}: Geometry cannot see {step_name(step)}, which runs in or "
+                    f"after Python in {image!r}; move it before the first step that does"
                 )
         if unseen := _unseen_steps(image):
             warn(

@@ -7,11 +7,8 @@ from functools import cached_property
 from numbers import Real
 from typing import Any, Literal
 
-import numpy as np
 import PIL.Image
 import PIL.ImageColor
-import torch
-from numpy.typing import NDArray
 
 from pyshard import _core
 from pyshard._base import checks
@@ -27,16 +24,13 @@ from pyshard._fields.field import (
     NativeWork,
     Rows,
     SlotShape,
-    step_name,
 )
+from pyshard._fields.stages import Sample, Stage, may_draw, where
 from pyshard.transforms._compiler import compile_transform, snapshot
-from pyshard.transforms._pillow import from_pixels
-from pyshard.transforms._program import Program
-from pyshard.transforms._step import Compose
+from pyshard.transforms._containers import Views
+from pyshard.transforms._program import Kind, Program, step_name
 
 DEFAULT_MAX_PIXELS = 178_956_970  # Where Pillow refuses too.
-
-Values = list[tuple[NDArray[np.uint8], int, int]]  # Each view's bytes, height and width.
 
 
 @public
@@ -46,7 +40,7 @@ class Image(MemberField, extensions=IMAGE_EXTENSIONS):
     Args:
         source: The member's extension, or several as "jpg;png". By default, any image extension.
         transform: A list of steps, a Compose or any callable. It means what it would do to a PIL
-            image. The steps that pyshard knows run natively, up to the first that it does not.
+            image. The steps that pyshard knows run natively, and only the others in Python.
         mode: "RGB", or "L" for grey.
         exif_orientation: Turn the image upright first.
         background: The colour behind transparent pixels. Without it, alpha is ignored.
@@ -61,6 +55,7 @@ class Image(MemberField, extensions=IMAGE_EXTENSIONS):
     """
 
     _takes_any = "image extension"
+    _given: Sequence[tuple[Any, str]] = ()  # The user's own native steps, and how they were.
 
     def __init__(
         self,
@@ -90,34 +85,49 @@ class Image(MemberField, extensions=IMAGE_EXTENSIONS):
         self._max_pixels = checks.integer("max_pixels", max_pixels, 1)
         self._channels_last = checks.flag("channels_last", channels_last)
 
-        self._steps = snapshot(self._program)  # Later changes must not reach only the workers.
+        program = self._program
+        self._steps = snapshot(program)  # Later changes must not reach only the workers.
+        given = [step for part in (program, *program.views) for step in part.native]
+        self._given = [(step, repr(step)) for step in given if not isinstance(step, Views)]
 
-        python = self._program.first_python_step
         if native is not None:
             native = checks.flag("native", native)
-        if native is not False and python is not None:
-            problem = f"the image step {step_name(python)} cannot run natively here"
-            if self._program.is_tensor:
-                problem += " (most steps can only before the conversion to a tensor)"
+        if native is not False and (part := program.first_with_python):
+            problem = (
+                f"the image step {step_name(part.python[0])} cannot run natively here, because "
+                f"{part.reason}"
+            )
             if native:
-                raise ValueError(f"{problem}; replace it, or leave out native=True")
+                raise ValueError(f"{problem}. Or leave out native=True")
             warn(
-                f"{problem}, so it and the steps after it run in Python, which is slower. Use "
-                "num_workers= to spread them over processes and to make their random draws "
-                "reproducible, and native=False to silence this."
+                f'{problem}. It runs in Python, which is slower. Use num_workers="auto" to spread '
+                "it over processes and to make its random draws reproducible, and native=False to "
+                "silence this."
             )
         pillow.warn_if_jpeg_is_slow()
 
     @cached_property
     def _program(self) -> Program:
-        return compile_transform(self._steps, len(self._mode), self._channels_last)
+        return compile_transform(self._steps, Kind(len(self._mode)), self._channels_last)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in self.__dict__.items() if name != "_program"}
+        return {k: value for k, value in vars(self).items() if k not in ("_program", "_given")}
 
     def __repr__(self) -> str:
         parts = [] if self._named == IMAGE_EXTENSIONS else [repr(";".join(self._named))]
-        return f"Image({', '.join(parts + _where(self._program))})"
+        return f"Image({', '.join(parts + where(self._program))})"
+
+    def _python_step(self) -> object:
+        part = self._program.first_with_python
+        return part and part.python[0]
+
+    def _begin_pass(self) -> None:
+        if changed := [step_name(step) for step, before in self._given if repr(step) != before]:
+            self._given = ()
+            warn(
+                f"the native image step {changed[0]} was changed after its field was made, which "
+                "has no effect; make a new pyshard.Image, and use dataset.with_fields()"
+            )
 
     def _native_work(self, stream: int) -> NativeWork:
         options = _core.DecodeOptions(
@@ -128,15 +138,15 @@ class Image(MemberField, extensions=IMAGE_EXTENSIONS):
             self._max_pixels,
         )
         program = self._program
-        pipeline = program.pipeline(options, stream)
+        stage = Stage(program, stream, options)
         views = tuple(
             ((shape.channels, shape.size.height, shape.size.width), output.dtype)
-            for shape, output in zip(pipeline.shapes, program.outputs, strict=True)
+            for shape, output in zip(stage.pipeline.shapes, program.outputs, strict=True)
             if shape.size is not None
         )
-        is_fixed = len(views) == len(program.outputs) and program.first_python_step is None
+        is_fixed = len(views) == len(program.outputs) and program.first_with_python is None
         slots = SlotShape(views, bool(program.views), self._channels_last) if is_fixed else None
-        return NativeWork(pipeline, slots, program.draws)
+        return NativeWork(stage.pipeline, slots, may_draw(program), stage)
 
     def _finish(self, rows: Rows, name: Any) -> list[Any]:
         outcomes = rows.outcomes(name)
@@ -144,6 +154,8 @@ class Image(MemberField, extensions=IMAGE_EXTENSIONS):
             return [IN_SLOT] * len(outcomes)
         sources = rows.sources(name)
         self._decode_the_rest(rows, name, sources, outcomes)
+        stage: Stage = rows.native[name].compiled
+        stage.refresh()
         for i, outcome in enumerate(outcomes):
             rows.check_cancelled()
             if outcome is True:
@@ -151,10 +163,11 @@ class Image(MemberField, extensions=IMAGE_EXTENSIONS):
             elif outcome is None:
                 outcomes[i] = copy.deepcopy(self._default)
             elif isinstance(outcome, list):
+                sample = Sample(rows, name, i, f"the transform of member {sources[i]!r}")
                 try:
-                    outcomes[i] = self._value(outcome)
+                    outcomes[i] = stage.finish(outcome, sample)
                 except Exception as error:
-                    rows.fail(i, f"the transform of member {sources[i]!r}", error)
+                    rows.fail(i, sample.where, error)
         return outcomes
 
     def _decode_the_rest(
@@ -186,36 +199,6 @@ class Image(MemberField, extensions=IMAGE_EXTENSIONS):
                 list(pool.map(decode, left))
         else:
             list(map(decode, left))
-
-    def _value(self, values: Values) -> Any:
-        """Make tensors of what the native steps gave, and run the Python steps."""
-        program = self._program
-        views: list[Any] = []
-        for output, (flat, height, width) in zip(program.outputs, values, strict=True):
-            if program.gives_pil(output):
-                views.append(from_pixels(flat.reshape(height, width, -1)))
-                continue
-            tensor = torch.from_numpy(flat).view(output.dtype)
-            if self._channels_last:
-                tensor = tensor.view(height, width, -1).permute(2, 0, 1)
-            else:
-                tensor = tensor.view(-1, height, width)
-            for_python = output.python or program.python
-            views.append(output.wrap(tensor) if output.wrap and for_python else tensor)
-        value = views[0]
-        if program.views:
-            value = [Compose(part.python)(v) for part, v in zip(program.views, views, strict=True)]
-        return pillow.tensors_for_images(Compose(program.python)(value))
-
-
-def _where(program: Program) -> list[str]:
-    """Which steps run where."""
-    native = [step_name(step) for step in program.native]
-    if program.views:
-        views = (f"({', '.join(_where(view))})" for view in program.views)
-        native[-1] += f"[{', '.join(views)}]"
-    places = {"native": native, "python": [step_name(step) for step in program.python]}
-    return [f"{place}=[{', '.join(names)}]" for place, names in places.items() if names]
 
 
 def _colour(value: int | str | Sequence[int]) -> tuple[int, int, int]:

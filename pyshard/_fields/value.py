@@ -7,7 +7,8 @@ from typing import Any
 
 from pyshard._base import checks
 from pyshard._base.types import Transform
-from pyshard._fields.field import ABSENT, MemberField, Rows, step_name
+from pyshard._fields.field import ABSENT, MemberField, Rows
+from pyshard.transforms._program import step_name
 
 NO_VALUE = object()  # From decoding: the default is to stand in.
 
@@ -24,6 +25,9 @@ class ValueField(MemberField):
     def __repr__(self) -> str:
         python = "" if self._transform is None else f", python=[{step_name(self._transform)}]"
         return f"{type(self).__name__}({';'.join(self._named)!r}{python})"
+
+    def _python_step(self) -> object:
+        return self._transform
 
     @abstractmethod
     def _decode(self, data: bytes) -> Any: ...

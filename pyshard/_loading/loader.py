@@ -4,21 +4,23 @@ import functools
 import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch.utils.data import get_worker_info
 
 from pyshard._base import checks
-from pyshard._base.errors import warn
+from pyshard._base.errors import logger, warn
 from pyshard._base.released import public
 from pyshard._datasets.dataset import ShardDataset
 from pyshard._datasets.mix import Mix, require_loadable
 from pyshard._engine.batch import Batch, Timings
+from pyshard._engine.collate import collate
 from pyshard._engine.stats import Stats
 from pyshard._engine.stream import BatchStream
 from pyshard._loading.base import LoaderBase
 from pyshard._loading.sampler import LoaderSampler, ShardSampler
+from pyshard._loading.worker_count import python_advice, useful_workers, worker_count
 from pyshard._order.blocks import Blocks
 from pyshard._order.order import Order
 from pyshard._order.state import batch_size_change
@@ -43,7 +45,8 @@ class Loader(LoaderBase):
         num_threads: Decoding threads, in each worker if there are workers. By default the
             dataset's, or else this process's share of the CPUs.
         num_workers: Processes, for Python transforms that one thread cannot keep up with. The
-            batches and the state are the same.
+            batches and the state are the same. "auto" is none if no transform or `collate_fn` runs
+            in Python, and otherwise one for each of this rank's CPUs.
         prefetch_batches: How many batches are made ahead, by each worker if there are workers.
         pin_memory: By default, pin if CUDA is available.
         collate_fn: Makes a batch from a list of samples. It runs ahead of the consumer too.
@@ -63,7 +66,7 @@ class Loader(LoaderBase):
         rank: int | None = None,
         world_size: int | None = None,
         num_threads: int | None = None,
-        num_workers: int = 0,
+        num_workers: int | Literal["auto"] = 0,
         prefetch_batches: int = 2,
         pin_memory: bool | None = None,
         collate_fn: CollateFn | None = None,
@@ -74,7 +77,8 @@ class Loader(LoaderBase):
         )
         self._set_up(dataset, order, num_threads, prefetch_batches)
         self._sampler = LoaderSampler(order, self._passes)
-        self._num_workers = checks.integer("num_workers", num_workers, 0)
+        self._num_workers = worker_count(num_workers)
+        self._has_advised = False
         self._pin_memory = None if pin_memory is None else checks.flag("pin_memory", pin_memory)
         self.collate_fn = checks.optional_callable("collate_fn", collate_fn)
         self._stats = Stats()
@@ -125,6 +129,23 @@ class Loader(LoaderBase):
             stream.close()
         self._memory.clear()
 
+    def _workers(self) -> int:
+        if self._num_workers != "auto":
+            return self._num_workers
+        return useful_workers() if self._python_steps() else 0
+
+    def _python_steps(self) -> list[object]:
+        is_ours = getattr(self.collate_fn, "func", self.collate_fn) in (None, collate)
+        return self._dataset._table.python_steps() + ([] if is_ours else [self.collate_fn])
+
+    def _advise(self, workers: int) -> None:
+        """Say once that Python is the limit, when that has shown for long enough."""
+        if self._has_advised or not self._stats.waits_for_python():
+            return
+        self._has_advised = True
+        if advice := python_advice(self._python_steps(), workers):
+            logger.warning("%s", advice)
+
     def _pins(self) -> bool:
         if self._pin_memory is False or get_worker_info() is not None:
             return False
@@ -173,6 +194,7 @@ class _Batches(Iterator[Any]):
         plan = result.plan
         self._reached(plan.step)
         self._record(len(plan.indices), result.timings, started)
+        loader._advise(self._workers)
         loader._log.add(result.replaced)
         # No call may follow: it would let signals in.
         self._step, self._cursor.place = plan.step + 1, plan.end
@@ -195,8 +217,9 @@ class _Batches(Iterator[Any]):
         # A peek at one batch is not a pass, unless that is all that a resumed epoch has left.
         self._counts_from = 0 if len(plans.steps) == 1 and self._cursor.place.position else 1
         finish = functools.partial(_finish, loader.collate_fn)
+        self._workers = loader._workers()
         stream = loader._stream(
-            plans, finish, workers=loader._num_workers, in_background=True, pin=loader._pins()
+            plans, finish, workers=self._workers, in_background=True, pin=loader._pins()
         )
         loader._streams.add(stream)
         self._stream = stream

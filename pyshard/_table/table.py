@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from pyshard._base.errors import warn
 from pyshard._base.types import Ints
-from pyshard._fields.field import SlotShape
+from pyshard._fields.field import Field, SlotShape
 from pyshard._fields.schema import Schema
 from pyshard._index.keys import lots_of
 from pyshard._order.population import Population
@@ -34,6 +34,14 @@ class Table:
     def schema(self) -> Schema:
         """The bindings agree on its names."""
         return self.bindings[0].schema
+
+    def fields(self) -> list[Field]:
+        return [field for binding in self.bindings for field in binding.schema.fields.values()]
+
+    def python_steps(self) -> list[object]:
+        """The user's transforms that run in Python."""
+        steps = [field._python_step() for field in self.fields()]
+        return [s for s in (*steps, *(b.transform for b in self.bindings)) if s is not None]
 
     @cached_property
     def slot_shapes(self) -> dict[Any, SlotShape]:

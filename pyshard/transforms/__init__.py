@@ -5,15 +5,27 @@ draw from torch's generator.
 """
 
 from pyshard._base.released import public as _public
-from pyshard.transforms._augment import RandAugment, RandomErasing, TrivialAugmentWide
+from pyshard.transforms._augment import (
+    AugMix,
+    AutoAugment,
+    RandAugment,
+    RandomErasing,
+    TrivialAugmentWide,
+)
 from pyshard.transforms._colour import (
     ColorJitter,
     GaussianBlur,
     Grayscale,
+    PillowGaussianBlur,
+    RandomAdjustSharpness,
+    RandomAutocontrast,
+    RandomEqualize,
     RandomGrayscale,
+    RandomInvert,
+    RandomPosterize,
     RandomSolarize,
 )
-from pyshard.transforms._containers import RandomApply, Views
+from pyshard.transforms._containers import RandomApply, RandomChoice, RandomOrder, Views
 from pyshard.transforms._convert import (
     RGB,
     ConvertImageDtype,
@@ -30,13 +42,21 @@ from pyshard.transforms._geometry import (
     RandomCrop,
     RandomHorizontalFlip,
     RandomResizedCrop,
+    RandomShortestSize,
     RandomVerticalFlip,
     Resize,
+    ScaleJitter,
 )
+from pyshard.transforms._policies import AutoAugmentPolicy
+from pyshard.transforms._processor import Processor
 from pyshard.transforms._step import Compose, InterpolationMode
+from pyshard.transforms._warps import RandomAffine, RandomPerspective, RandomRotation
 
 __all__ = [
     "RGB",
+    "AugMix",
+    "AutoAugment",
+    "AutoAugmentPolicy",
     "CenterCrop",
     "ColorJitter",
     "Compose",
@@ -47,16 +67,30 @@ __all__ = [
     "Normalize",
     "PILToTensor",
     "Pad",
+    "PillowGaussianBlur",
+    "Processor",
     "RandAugment",
+    "RandomAdjustSharpness",
+    "RandomAffine",
     "RandomApply",
+    "RandomAutocontrast",
+    "RandomChoice",
     "RandomCrop",
+    "RandomEqualize",
     "RandomErasing",
     "RandomGrayscale",
     "RandomHorizontalFlip",
+    "RandomInvert",
+    "RandomOrder",
+    "RandomPerspective",
+    "RandomPosterize",
     "RandomResizedCrop",
+    "RandomRotation",
+    "RandomShortestSize",
     "RandomSolarize",
     "RandomVerticalFlip",
     "Resize",
+    "ScaleJitter",
     "ToDtype",
     "ToImage",
     "ToPureTensor",

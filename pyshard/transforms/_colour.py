@@ -4,52 +4,18 @@ from collections.abc import Sequence
 from numbers import Real
 from typing import Any
 
-import numpy as np
-import PIL.Image
-import torch
-
 from pyshard import _core
 from pyshard._base import checks
-from pyshard.transforms import _pillow
-from pyshard.transforms._functional import Picture, draw_seed
+from pyshard.transforms._operations import (
+    MOST_BLUR_RADIUS,
+    Amount,
+    PixelStep,
+    operation,
+    plain_style,
+    sometimes,
+)
 from pyshard.transforms._program import Program
-from pyshard.transforms._step import Step, number_range, probability, sides
-
-_LARGE = 1e6
-
-
-class PixelStep(Step):
-    """A step that exists only natively, for 8-bit pixels. Calling it runs that code."""
-
-    def __call__(self, image: Picture) -> Picture:
-        pixels = self._pixels_of(image)
-        options = _core.DecodeOptions(pixels.shape[2], False, None, 0.0, 2**62)
-        program = Program(self, pixels.shape[2], True, lambda program, _: self._compile(program))
-        pipeline = program.pipeline(options, 0)
-        ((flat, height, width),), _ = pipeline.run_on_pixels(pixels, 1, draw_seed(), ())
-        pixels = flat.reshape(height, width, -1)
-        if isinstance(image, PIL.Image.Image):
-            return _pillow.from_pixels(pixels)
-        return torch.from_numpy(pixels).permute(2, 0, 1).contiguous()
-
-    def _add(self, program: Program, step: _core.Step) -> bool:
-        if program.dtype != torch.uint8:
-            raise self._wrong_input()
-        return program.add(step)
-
-    def _pixels_of(self, image: Any) -> np.ndarray[Any, Any]:
-        if isinstance(image, PIL.Image.Image) and image.mode in ("RGB", "L"):
-            return np.atleast_3d(np.asarray(image))
-        is_bytes = torch.is_tensor(image) and image.dtype == torch.uint8
-        if is_bytes and image.dim() == 3 and len(image) in (1, 3):
-            return np.asarray(image.permute(1, 2, 0).contiguous())
-        raise self._wrong_input()
-
-    def _wrong_input(self) -> TypeError:
-        return TypeError(
-            f"{type(self).__name__} needs an RGB or grey PIL image or uint8 tensor; "
-            "put it before ToTensor(), or use torchvision's"
-        )
+from pyshard.transforms._step import LARGE, number, number_range, probability, sides
 
 
 class Grayscale(PixelStep):
@@ -58,11 +24,9 @@ class Grayscale(PixelStep):
     def __init__(self, num_output_channels: int = 1) -> None:
         self.num_output_channels = checks.choice("num_output_channels", num_output_channels, (1, 3))
 
-    def _compile(self, program: Program) -> bool:
-        if not self._add(program, _core.grayscale(self.num_output_channels)):
-            return False
+    def _compile(self, program: Program) -> None:
+        self._add(program, _core.grayscale(self.num_output_channels, program.arithmetic))
         program.channels = self.num_output_channels
-        return True
 
 
 class RandomGrayscale(PixelStep):
@@ -71,8 +35,8 @@ class RandomGrayscale(PixelStep):
     def __init__(self, p: float = 0.1) -> None:
         self.p = probability(p)
 
-    def _compile(self, program: Program) -> bool:
-        return self._add(program, _core.either(self.p, [_core.grayscale(program.channels)], []))
+    def _compile(self, program: Program) -> None:
+        self._add(program, sometimes(self.p, _core.grayscale(program.channels, program.arithmetic)))
 
 
 class ColorJitter(PixelStep):
@@ -89,14 +53,14 @@ class ColorJitter(PixelStep):
         saturation: float | Sequence[float] | None = 0,
         hue: float | Sequence[float] | None = 0,
     ) -> None:
-        self.brightness = _jitter("brightness", brightness, 1, 0, _LARGE)
-        self.contrast = _jitter("contrast", contrast, 1, 0, _LARGE)
-        self.saturation = _jitter("saturation", saturation, 1, 0, _LARGE)
+        self.brightness = _jitter("brightness", brightness, 1, 0, LARGE)
+        self.contrast = _jitter("contrast", contrast, 1, 0, LARGE)
+        self.saturation = _jitter("saturation", saturation, 1, 0, LARGE)
         self.hue = _jitter("hue", hue, 0, -0.5, 0.5)
 
-    def _compile(self, program: Program) -> bool:
+    def _compile(self, program: Program) -> None:
         ranges = self.brightness, self.contrast, self.saturation, self.hue
-        return self._add(program, _core.color_jitter(ranges))
+        self._add(program, _core.color_jitter(ranges, program.arithmetic))
 
 
 def _jitter(
@@ -120,20 +84,87 @@ class GaussianBlur(PixelStep):
         if not all(side % 2 for side in self.kernel_size):
             raise ValueError(f"kernel_size must be odd, not {kernel_size!r}")
         ends = (sigma, sigma) if isinstance(sigma, Real) else sigma
-        self.sigma = number_range("sigma", ends, 1e-9, _LARGE)
+        self.sigma = number_range("sigma", ends, 1e-9, LARGE)
 
-    def _compile(self, program: Program) -> bool:
-        return self._add(
-            program, _core.gaussian_blur(_core.Size(*self.kernel_size[::-1]), self.sigma)
-        )
+    def _compile(self, program: Program) -> None:
+        self._add(program, _core.gaussian_blur(_core.Size(*self.kernel_size[::-1]), self.sigma))
 
 
-class RandomSolarize(PixelStep):
+class PillowGaussianBlur(PixelStep):
+    """With probability `p`, Pillow's ``GaussianBlur`` filter, as DINO and MoCo use it.
+
+    `radius` is a number, or a range to draw it from.
+    """
+
+    def __init__(self, radius: float | Sequence[float] = (0.1, 2.0), p: float = 1.0) -> None:
+        ends = (radius, radius) if isinstance(radius, Real) else radius
+        self.radius = number_range("radius", ends, 0, MOST_BLUR_RADIUS)
+        self.p = probability(p)
+
+    def _compile(self, program: Program) -> None:
+        radius = Amount([self.radius[1]], uniform_from=self.radius[0])
+        blur = operation("blur", radius, plain_style(program.arithmetic))
+        self._add(program, sometimes(self.p, blur))
+
+
+class _Occasional(PixelStep):
+    def __init__(self, p: float = 0.5) -> None:
+        self.p = probability(p)
+
+    def _add_operation(self, program: Program, name: str, amount: float = 0) -> None:
+        step = _core.fixed_operation(_core.Operation[name], amount, plain_style(program.arithmetic))
+        self._add(program, sometimes(self.p, step))
+
+
+class RandomSolarize(_Occasional):
     """With probability `p`, invert the levels from `threshold` (0 to 255) up."""
 
     def __init__(self, threshold: float, p: float = 0.5) -> None:
-        self.threshold = number_range("threshold", (threshold, threshold), -_LARGE, _LARGE)[0]
-        self.p = probability(p)
+        self.threshold = number("threshold", threshold, -LARGE, LARGE)
+        super().__init__(p)
 
-    def _compile(self, program: Program) -> bool:
-        return self._add(program, _core.either(self.p, [_core.solarize(self.threshold)], []))
+    def _compile(self, program: Program) -> None:
+        self._add_operation(program, "solarize", self.threshold)
+
+
+class RandomInvert(_Occasional):
+    """With probability `p`, invert all levels."""
+
+    def _compile(self, program: Program) -> None:
+        self._add_operation(program, "solarize", 0)
+
+
+class RandomPosterize(_Occasional):
+    """With probability `p`, keep only the highest `bits` of each level."""
+
+    def __init__(self, bits: int, p: float = 0.5) -> None:
+        self.bits = checks.integer("bits", bits, 0, 8)
+        super().__init__(p)
+
+    def _compile(self, program: Program) -> None:
+        self._add_operation(program, "posterize", self.bits)
+
+
+class RandomAdjustSharpness(_Occasional):
+    """With probability `p`, sharpen by a factor: 0 blurs, 1 changes nothing, and 2 doubles."""
+
+    def __init__(self, sharpness_factor: float, p: float = 0.5) -> None:
+        self.sharpness_factor = number("sharpness_factor", sharpness_factor, 0, LARGE)
+        super().__init__(p)
+
+    def _compile(self, program: Program) -> None:
+        self._add_operation(program, "sharpness", self.sharpness_factor)
+
+
+class RandomAutocontrast(_Occasional):
+    """With probability `p`, stretch each channel to the whole range."""
+
+    def _compile(self, program: Program) -> None:
+        self._add_operation(program, "autocontrast")
+
+
+class RandomEqualize(_Occasional):
+    """With probability `p`, flatten each channel's histogram."""
+
+    def _compile(self, program: Program) -> None:
+        self._add_operation(program, "equalize")

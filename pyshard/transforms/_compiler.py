@@ -1,17 +1,25 @@
 """Divides a transform between C++ and Python."""
 
 import copy
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from pyshard.transforms import _adapters
 from pyshard.transforms._containers import Views
-from pyshard.transforms._program import Program
+from pyshard.transforms._program import Dialect, Kind, NotNative, Program
 from pyshard.transforms._step import Compose, Step
 
 
-def compile_transform(transform: Any, channels: int, channels_last: bool) -> Program:
-    return Program(transform, channels, channels_last, _add_steps)
+def compile_transform(transform: Any, kind: Kind, channels_last: bool) -> Program:
+    """Raises if our own steps do not fit together."""
+    return Program(transform, kind, channels_last, functools.partial(_add_steps, (NotNative,)))
+
+
+def compile_rest(steps: Sequence[Any], kind: Kind, channels_last: bool) -> Program:
+    """For what follows a step in Python. One that does not fit says so itself, once it is run."""
+    refusals = NotNative, TypeError, ValueError
+    return Program(steps, kind, channels_last, functools.partial(_add_steps, refusals))
 
 
 def snapshot(program: Program) -> list[Any]:
@@ -22,27 +30,30 @@ def snapshot(program: Program) -> list[Any]:
     return [*copy.deepcopy(program.native[:-1]), views, *program.python]
 
 
-def _add_steps(program: Program, transform: Any) -> None:
-    for step in _flatten(transform):
-        if program.views and not program.python and _is_ours(step):
-            raise TypeError(f"Views gives a list, so put {type(step).__name__} inside each view")
-        compiled = not program.python and not program.views and _compile(step, program)
-        (program.native if compiled else program.python).append(step)
+def _add_steps(refusals: tuple[type[Exception], ...], program: Program, transform: Any) -> None:
+    steps = list(_flatten(transform))
+    for position, step in enumerate(steps):
+        before = dict(vars(program))
+        try:
+            _compile(step, program)
+        except refusals as refusal:
+            vars(program).update(before, python=steps[position:], reason=str(refusal))
+            return
+        program.native.append(step)
 
 
-def _compile(step: Any, program: Program) -> bool:
-    if _is_ours(step):
-        return bool(step._compile(program))
-    before = dict(vars(program))  # Steps replace attributes, and never change them in place.
-    if _adapters.compile_step(step, program):
-        return True
-    vars(program).update(before)
-    return False
-
-
-def _is_ours(step: object) -> bool:
-    """A user's subclass may do anything, so it does not count."""
-    return isinstance(step, Step) and type(step).__module__ == "pyshard.transforms"
+def _compile(step: Any, program: Program) -> None:
+    # A user's subclass may do anything, so it does not count.
+    is_ours = isinstance(step, Step) and type(step).__module__ == "pyshard.transforms"
+    if program.views and is_ours:
+        raise TypeError(f"Views gives a list, so put {type(step).__name__} inside each view")
+    if program.views:
+        raise NotNative("it takes the list that Views gives")
+    if is_ours:
+        program.dialect = Dialect.OURS
+        step._compile(program)
+    else:
+        _adapters.compile_step(step, program)
 
 
 def _flatten(transform: Any) -> Iterator[Any]:

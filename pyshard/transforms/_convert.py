@@ -12,7 +12,7 @@ from pyshard import _core
 from pyshard._base import checks
 from pyshard.transforms import _pillow
 from pyshard.transforms._functional import Picture
-from pyshard.transforms._program import DTYPES, Program
+from pyshard.transforms._program import DTYPES, NotNative, Program
 from pyshard.transforms._step import Step
 
 
@@ -24,10 +24,10 @@ class RGB(Step):
             return image.convert("RGB")
         return image.repeat_interleave(3, dim=-3) if image.shape[-3] == 1 else image
 
-    def _compile(self, program: Program) -> bool:
-        if program.channels == 1 and program.add(_core.rgb(), on_tensors=True):
+    def _compile(self, program: Program) -> None:
+        if program.channels == 1:
+            program.add(_core.rgb(), on_floats=True)
             program.channels = 3
-        return program.channels == 3
 
 
 class PILToTensor(Step):
@@ -40,11 +40,10 @@ class PILToTensor(Step):
             )
         return _pillow.to_tensor(image)
 
-    def _compile(self, program: Program) -> bool:
+    def _compile(self, program: Program) -> None:
         if program.is_tensor:
             raise ValueError("the image is converted to a tensor twice; remove one conversion")
         program.is_tensor = True
-        return True
 
 
 class ToTensor(Step):
@@ -57,10 +56,9 @@ class ToTensor(Step):
             tensor = PILToTensor()(image)
         return tensor.float() / 255 if tensor.dtype == torch.uint8 else tensor
 
-    def _compile(self, program: Program) -> bool:
-        return PILToTensor()._compile(program) and ToDtype(torch.float32, scale=True)._compile(
-            program
-        )
+    def _compile(self, program: Program) -> None:
+        PILToTensor()._compile(program)
+        ToDtype(torch.float32, scale=True)._compile(program)
 
 
 class ToImage(Step):
@@ -69,9 +67,8 @@ class ToImage(Step):
     def __call__(self, image: Picture) -> torch.Tensor:
         return image if isinstance(image, torch.Tensor) else PILToTensor()(image)
 
-    def _compile(self, program: Program) -> bool:
+    def _compile(self, program: Program) -> None:
         program.is_tensor = True
-        return True
 
 
 class ToPureTensor(Step):
@@ -80,9 +77,8 @@ class ToPureTensor(Step):
     def __call__(self, image: Picture) -> Picture:
         return image.as_subclass(torch.Tensor) if isinstance(image, torch.Tensor) else image
 
-    def _compile(self, program: Program) -> bool:
+    def _compile(self, program: Program) -> None:
         program.wrap = None
-        return True
 
 
 class _TensorStep(Step):
@@ -112,18 +108,20 @@ class ToDtype(_TensorStep):
             image = image.float() * 255.999
         return image.to(self.dtype)
 
-    def _compile(self, program: Program) -> bool:
+    def _compile(self, program: Program) -> None:
         self._require_tensor(program.is_tensor)
         if self.dtype == program.dtype:
-            return True
+            return
+        program.require_unerased()
         # From 16 bits, or back to uint8, the rounding in between would show.
         widest = program.dtype in (torch.uint8, torch.float32)
-        if program.erased or not widest or self.dtype not in DTYPES or self.dtype == torch.uint8:
-            return False
+        if not widest or self.dtype not in DTYPES or self.dtype == torch.uint8:
+            raise NotNative(
+                "only uint8 and float32 are converted natively, to float32, float16 or bfloat16"
+            )
         if self.scale and program.dtype == torch.uint8:
             program.scale = program.scale / 255
         program.dtype = self.dtype
-        return True
 
 
 class ConvertImageDtype(ToDtype):
@@ -152,14 +150,12 @@ class Normalize(_TensorStep):
         mean, std = (image.new_tensor(values).view(-1, 1, 1) for values in (self.mean, self.std))
         return (image.sub_(mean) if self.inplace else image - mean).div_(std)
 
-    def _compile(self, program: Program) -> bool:
+    def _compile(self, program: Program) -> None:
         self._require_tensor(program.is_tensor)
         self._check(program.dtype, program.channels)
-        if program.erased:
-            return False
+        program.require_unerased()
         program.scale = program.scale / self.std
         program.bias = (program.bias - self.mean) / self.std
-        return True
 
     def _check(self, dtype: torch.dtype, channels: int) -> None:
         if not dtype.is_floating_point:

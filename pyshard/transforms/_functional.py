@@ -1,5 +1,6 @@
 """The geometric steps in Python, for a PIL image or a tensor whose last two axes are the image."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -7,7 +8,11 @@ import numpy as np
 import PIL.Image
 import PIL.ImageOps
 import torch
+from numpy.typing import NDArray
 
+from pyshard import _core
+from pyshard.transforms import _pillow
+from pyshard.transforms._program import Kind
 from pyshard.transforms._step import PILLOW_FILTERS, InterpolationMode
 
 Picture: TypeAlias = PIL.Image.Image | torch.Tensor
@@ -19,6 +24,28 @@ def size_of(image: Picture) -> tuple[int, int]:
     if not isinstance(image, torch.Tensor):
         raise TypeError(f"expected a PIL image or a tensor, not {type(image).__name__}")
     return image.shape[-2], image.shape[-1]
+
+
+def kind_of(image: Any) -> Kind | None:
+    """None unless native steps can start from it."""
+    if isinstance(image, PIL.Image.Image):
+        kind = Kind(len(image.mode)) if image.mode in ("RGB", "L") else None
+    elif isinstance(image, torch.Tensor) and image.dtype == torch.uint8 and image.dim() == 3:
+        wrap = None if type(image) is torch.Tensor else type(image)
+        # To torchvision, its other subclasses, such as masks, are not images.
+        fits = wrap in (None, getattr(sys.modules.get("torchvision.tv_tensors"), "Image", None))
+        fits = fits and image.is_cpu and image.layout == torch.strided and len(image) in (1, 3)
+        kind = Kind(len(image), True, wrap) if fits else None
+    else:
+        return None
+    return kind if all(0 < side <= _core.IMAGE_SIDE_LIMIT for side in size_of(image)) else None
+
+
+def pixels_of(image: Picture) -> NDArray[np.uint8]:
+    """A copy, as height x width x channels."""
+    if isinstance(image, PIL.Image.Image):
+        return _pillow.to_pixels(image)
+    return np.stack(list(image.numpy()), axis=-1)
 
 
 def crop(image: Picture, top: int, left: int, height: int, width: int) -> Picture:
@@ -40,9 +67,11 @@ def resize(
 ) -> Picture:
     if isinstance(image, PIL.Image.Image):
         return image.resize(size[::-1], PILLOW_FILTERS[mode.value])
-    if mode is InterpolationMode.LANCZOS:
-        raise ValueError("Lanczos is for PIL images; resize before the conversion to a tensor")
-    smooth = bool(antialias) and mode is not InterpolationMode.NEAREST
+    if mode.value in ("lanczos", "box", "hamming"):
+        raise ValueError(
+            f"{mode.value.title()} is for PIL images; resize before the conversion to a tensor"
+        )
+    smooth = bool(antialias) and not mode.value.startswith("nearest")
     planes = image.reshape(-1, 1, *size_of(image))
     planes = planes if planes.dtype == torch.float64 else planes.float()
     resized = torch.nn.functional.interpolate(planes, size, mode=mode.value, antialias=smooth)

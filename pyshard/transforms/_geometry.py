@@ -1,5 +1,6 @@
 """Steps that crop, resize and flip."""
 
+import platform
 from collections.abc import Sequence
 from typing import Literal
 
@@ -9,8 +10,8 @@ from pyshard import _core
 from pyshard._base import checks
 from pyshard.transforms import _functional as F
 from pyshard.transforms._functional import Picture
-from pyshard.transforms._pillow import PASS_ORDER
-from pyshard.transforms._program import Program
+from pyshard.transforms._pillow import RESIZE_RULE
+from pyshard.transforms._program import Dialect, NotNative, Program
 from pyshard.transforms._step import (
     Interpolation,
     InterpolationMode,
@@ -27,38 +28,123 @@ from pyshard.transforms._step import (
 PaddingMode = Literal["constant", "edge", "reflect", "symmetric"]
 
 
-class Resize(Step):
+def resizing(program: Program, mode: InterpolationMode, antialias: bool | None) -> _core.Resizing:
+    """How the step that is being compiled resizes what the image is now."""
+    interpolation = _core.Interpolation[mode.value.replace("-", "_")]
+    if not program.is_tensor or program.dtype != torch.uint8:  # Floats are refused later.
+        return _core.Resizing(interpolation, RESIZE_RULE)
+    if not (antialias or mode.value.startswith("nearest")):
+        raise NotNative("it resizes a tensor without antialiasing; set antialias=True")
+    is_v2 = program.dialect is Dialect.V2
+    if mode.value in ("box", "hamming") or (mode.value == "lanczos" and not is_v2):
+        raise NotNative(f"{mode.value} is a filter for PIL images; resize before making a tensor")
+    has_simd = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    in_bytes = mode.value != "bilinear" or has_simd or platform.machine() in ("aarch64", "arm64")
+    rule = _core.ResizeRule.torch_bytes if is_v2 and in_bytes else _core.ResizeRule.torch_floats
+    return _core.Resizing(interpolation, rule)
+
+
+class _Resizing(Step):
+    def __init__(self, interpolation: Interpolation, antialias: bool | None) -> None:
+        self.interpolation = interpolation_mode(interpolation)
+        self.antialias = antialias
+
+    def _resize(self, image: Picture, height: float, width: float) -> Picture:
+        size = max(int(height), 1), max(int(width), 1)
+        return F.resize(image, size, self.interpolation, self.antialias)
+
+    def _how(self, program: Program) -> _core.Resizing:
+        return resizing(program, self.interpolation, self.antialias)
+
+
+class Resize(_Resizing):
     """Resize to (height, width) or, given one number, so that the short side has that length.
 
-    `max_size` then caps the long side. `antialias` only bears on tensors.
+    `max_size` then caps the long side; with a `size` of None, it is the long side. `antialias` only
+    bears on tensors.
     """
 
     def __init__(
         self,
-        size: int | Sequence[int],
+        size: int | Sequence[int] | None,
         interpolation: Interpolation = InterpolationMode.BILINEAR,
         max_size: int | None = None,
         antialias: bool | None = True,
     ) -> None:
-        self.size = sides("size", size, (1, 2))
-        self.interpolation = interpolation_mode(interpolation)
-        if max_size is not None and len(self.size) == 2:
+        self.size = None if size is None and max_size is not None else sides("size", size, (1, 2))
+        super().__init__(interpolation, antialias)
+        if max_size is not None and self.size and len(self.size) == 2:
             raise ValueError("max_size needs size to be one number, the short side")
-        self.max_size = checks.optional_integer("max_size", max_size, self.size[0] + 1, 2**31 - 1)
-        self.antialias = antialias
+        bounds = (self.size[0] + 1, 2**31 - 1) if self.size else (1, _core.IMAGE_SIDE_LIMIT)
+        self.max_size = checks.optional_integer("max_size", max_size, *bounds)
 
     def __call__(self, image: Picture) -> Picture:
-        height, width = height_and_width(self.size)
-        if len(self.size) == 1:
-            size = _core.short_side_size(_core.Size(*F.size_of(image)), height, self.max_size)
-            height, width = size.height, size.width
-        return F.resize(image, (height, width), self.interpolation, self.antialias)
+        if self.size and len(self.size) == 2:
+            return self._resize(image, *self.size)
+        size = _core.short_side_size(_core.Size(*F.size_of(image)), self._side(), self.max_size)
+        return self._resize(image, size.height, size.width)
 
-    def _compile(self, program: Program) -> bool:
-        how = _core.Interpolation[self.interpolation.value], PASS_ORDER
-        if len(self.size) == 1:
-            return program.add(_core.resize_short_side(self.size[0], self.max_size, *how))
-        return program.add(_core.resize(_core.Size(*self.size), *how))
+    def _compile(self, program: Program) -> None:
+        if self.size and len(self.size) == 2:
+            program.add(_core.resize(_core.Size(*self.size), self._how(program)))
+        else:
+            program.add(_core.resize_short_side(self._side(), self.max_size, self._how(program)))
+
+    def _side(self) -> int | None:
+        return self.size[0] if self.size else None
+
+
+class ScaleJitter(_Resizing):
+    """Resize to fit into `target_size`, times a factor from `scale_range`, keeping the aspect.
+
+    As in torchvision's code, the first of `target_size` bounds the width.
+    """
+
+    def __init__(
+        self,
+        target_size: int | Sequence[int],
+        scale_range: Sequence[float] = (0.1, 2.0),
+        interpolation: Interpolation = InterpolationMode.BILINEAR,
+        antialias: bool | None = True,
+    ) -> None:
+        self.target_size = (sides("target_size", target_size, (1, 2)) * 2)[:2]
+        self.scale_range = number_range("scale_range", scale_range, 0, 1000)
+        super().__init__(interpolation, antialias)
+
+    def __call__(self, image: Picture) -> Picture:
+        height, width = F.size_of(image)
+        zoom = float(torch.empty((), dtype=torch.float32, device="cpu").uniform_(*self.scale_range))
+        zoom *= min(self.target_size[1] / height, self.target_size[0] / width)
+        return self._resize(image, height * zoom, width * zoom)
+
+    def _compile(self, program: Program) -> None:
+        frame = _core.Size(*self.target_size[::-1])
+        program.add(_core.scale_jitter(frame, self.scale_range, self._how(program)))
+
+
+class RandomShortestSize(_Resizing):
+    """Resize so that the short side is one of `min_size`, and the long one at most `max_size`."""
+
+    def __init__(
+        self,
+        min_size: int | Sequence[int],
+        max_size: int | None = None,
+        interpolation: Interpolation = InterpolationMode.BILINEAR,
+        antialias: bool | None = True,
+    ) -> None:
+        given = min_size if isinstance(min_size, Sequence) else [min_size]
+        self.min_size = sides("min_size", given, [max(len(given), 1)])
+        self.max_size = checks.optional_integer("max_size", max_size, 1, 2**31 - 1)
+        super().__init__(interpolation, antialias)
+
+    def __call__(self, image: Picture) -> Picture:
+        size = F.size_of(image)
+        zoom = self.min_size[int(torch.randint(len(self.min_size), (), device="cpu"))] / min(size)
+        zoom = min(zoom, self.max_size / max(size)) if self.max_size else zoom
+        return self._resize(image, size[0] * zoom, size[1] * zoom)
+
+    def _compile(self, program: Program) -> None:
+        program.add(_core.random_shortest_size(self.min_size, self.max_size, self._how(program)))
 
 
 class CenterCrop(Step):
@@ -78,8 +164,9 @@ class CenterCrop(Step):
         )
         return F.crop(image, top, left, *self.size)
 
-    def _compile(self, program: Program) -> bool:
-        return program.add(_core.center_crop(_core.Size(*self.size)))
+    def _compile(self, program: Program) -> None:
+        size, place = _core.Size(*self.size), _core.Placement.centre
+        program.add(_core.crop_or_pad(size, place, (0, 0, 0), _core.PadMode.constant))
 
 
 class _Padding(Step):
@@ -103,8 +190,8 @@ class _Padding(Step):
 class Pad(_Padding):
     """Add a border: one number, (left and right, top and bottom) or (left, top, right, bottom)."""
 
-    def _compile(self, program: Program) -> bool:
-        return program.add(_core.padding(_core.Padding(*self.padding), *self._filling(program)))
+    def _compile(self, program: Program) -> None:
+        program.add(_core.padding(_core.Padding(*self.padding), *self._filling(program)))
 
 
 class RandomCrop(_Padding):
@@ -138,13 +225,13 @@ class RandomCrop(_Padding):
         top, left = (int(torch.randint(most + 1, (), device="cpu")) for most in room)
         return F.crop(image, top, left, *self.size)
 
-    def _compile(self, program: Program) -> bool:
+    def _compile(self, program: Program) -> None:
         size, padding = _core.Size(*self.size), _core.Padding(*self.padding)
         step = _core.random_crop(size, padding, self.pad_if_needed, *self._filling(program))
-        return program.add(step, on_tensors=not self.pad_if_needed and not any(self.padding))
+        program.add(step, on_floats=not self.pad_if_needed and not any(self.padding))
 
 
-class RandomResizedCrop(Step):
+class RandomResizedCrop(_Resizing):
     """Cut out a part of random area (`scale`, as a share) and aspect (`ratio`), and resize it."""
 
     def __init__(
@@ -158,18 +245,16 @@ class RandomResizedCrop(Step):
         self.size = height_and_width(size)
         self.scale = number_range("scale", scale, 0, 1e6)
         self.ratio = number_range("ratio", ratio, 1e-6, 1e6)
-        self.interpolation = interpolation_mode(interpolation)
-        self.antialias = antialias
+        super().__init__(interpolation, antialias)
 
     def __call__(self, image: Picture) -> Picture:
         size = _core.Size(*F.size_of(image))
         box = _core.draw_resized_crop(size, self.scale, self.ratio, F.draw_seed())
-        return F.resize(F.crop(image, *box), self.size, self.interpolation, self.antialias)
+        return self._resize(F.crop(image, *box), *self.size)
 
-    def _compile(self, program: Program) -> bool:
-        how = _core.Interpolation[self.interpolation.value], PASS_ORDER
+    def _compile(self, program: Program) -> None:
         size = _core.Size(*self.size)
-        return program.add(_core.random_resized_crop(size, self.scale, self.ratio, *how))
+        program.add(_core.random_resized_crop(size, self.scale, self.ratio, self._how(program)))
 
 
 class RandomHorizontalFlip(Step):
@@ -181,8 +266,8 @@ class RandomHorizontalFlip(Step):
     def __call__(self, image: Picture) -> Picture:
         return F.flip(image) if F.happens(self.p) else image
 
-    def _compile(self, program: Program) -> bool:
-        return program.add(_core.random_horizontal_flip(self.p), on_tensors=True)
+    def _compile(self, program: Program) -> None:
+        program.add(_core.random_horizontal_flip(self.p), on_floats=True)
 
 
 class RandomVerticalFlip(Step):
@@ -194,5 +279,5 @@ class RandomVerticalFlip(Step):
     def __call__(self, image: Picture) -> Picture:
         return F.turn_over(image) if F.happens(self.p) else image
 
-    def _compile(self, program: Program) -> bool:
-        return program.add(_core.random_vertical_flip(self.p), on_tensors=True)
+    def _compile(self, program: Program) -> None:
+        program.add(_core.random_vertical_flip(self.p), on_floats=True)

@@ -8,22 +8,30 @@ from numpy.typing import NDArray
 from pyshard import _core
 
 
-def _pass_order() -> _core.PassOrder:
+def _resize_rule() -> _core.ResizeRule:
     version = tuple(int(part) for part in PIL.__version__.split(".")[:2])
     if version >= (13, 0):
-        return _core.PassOrder.by_shrinkage
-    return _core.PassOrder.by_aspect if version >= (12, 2) else _core.PassOrder.horizontal_first
+        return _core.ResizeRule.by_shrinkage
+    return _core.ResizeRule.by_aspect if version >= (12, 2) else _core.ResizeRule.horizontal_first
 
 
-PASS_ORDER = _pass_order()
+RESIZE_RULE = _resize_rule()
 
 
 def from_pixels(pixels: NDArray[np.uint8]) -> PIL.Image.Image:
-    image = PIL.Image.fromarray(pixels[:, :, 0] if pixels.shape[2] == 1 else pixels)
-    return image.copy() if image.readonly else image  # In some modes it only borrows the array.
+    """A copy of height x width x channels. A fourth channel is padding, which makes it quicker."""
+    height, width, channels = pixels.shape
+    mode, layout = ("L", "L") if channels == 1 else ("RGB", "RGBX"[:channels])
+    return PIL.Image.frombytes(mode, (width, height), pixels.data, "raw", layout)
 
 
 def to_tensor(image: PIL.Image.Image) -> torch.Tensor:
     """Channels x height x width, in the image's own type."""
     pixels = np.array(image).reshape(image.height, image.width, -1)
     return torch.from_numpy(np.ascontiguousarray(pixels.transpose(2, 0, 1)))
+
+
+def to_pixels(image: PIL.Image.Image) -> NDArray[np.uint8]:
+    """The reverse, for an RGB or grey image."""
+    content = image.tobytes("raw", "RGBX" if image.mode == "RGB" else "L")
+    return np.frombuffer(content, np.uint8).reshape(image.height, image.width, -1)

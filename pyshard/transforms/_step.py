@@ -16,8 +16,8 @@ class Step(ABC):
     def __call__(self, image: Any) -> Any: ...
 
     @abstractmethod
-    def _compile(self, program: Program) -> bool:
-        """Add this step to `program`, unless the native path cannot do exactly the same."""
+    def _compile(self, program: Program) -> None:
+        """Add this step to `program`, or raise NotNative if that would change its meaning."""
 
     def __repr__(self) -> str:
         arguments = ", ".join(f"{name}={value!r}" for name, value in vars(self).items())
@@ -43,28 +43,36 @@ class InterpolationMode(enum.Enum):
     """The filters of a resize. Their names, Pillow's constants and torchvision's also work."""
 
     NEAREST = "nearest"
+    NEAREST_EXACT = "nearest-exact"
+    BOX = "box"
     BILINEAR = "bilinear"
+    HAMMING = "hamming"
     BICUBIC = "bicubic"
     LANCZOS = "lanczos"
 
 
 Interpolation = InterpolationMode | str | int
-PILLOW_FILTERS = {"nearest": 0, "lanczos": 1, "bilinear": 2, "bicubic": 3}
+PILLOW_FILTERS = {
+    "nearest": 0,
+    "lanczos": 1,
+    "bilinear": 2,
+    "bicubic": 3,
+    "box": 4,
+    "hamming": 5,
+    "nearest-exact": 0,  # On a PIL image, that is what nearest means.
+}
+LARGE = 1e6  # A bound on amounts, which keeps the arithmetic finite.
 
 
 def interpolation_mode(value: Any) -> InterpolationMode:
     given = value.value if isinstance(value, enum.Enum) else value
-    if given == "nearest-exact":  # On a PIL image, that is what nearest means.
-        return InterpolationMode.NEAREST
     for name, number in PILLOW_FILTERS.items():
         if given in (name, number):
             return InterpolationMode(name)
     raise ValueError(f"interpolation must be one of {', '.join(PILLOW_FILTERS)}, not {value!r}")
 
 
-def sides(
-    name: str, value: int | Sequence[int], lengths: Sequence[int], least: int = 1
-) -> list[int]:
+def sides(name: str, value: Any, lengths: Sequence[int], least: int = 1) -> list[int]:
     values = list(value) if isinstance(value, Sequence) else [value]
     if len(values) not in lengths:
         raise ValueError(f"{name} must be {' or '.join(map(str, lengths))} integers, not {value!r}")
@@ -101,7 +109,11 @@ def number_range(name: str, value: Any, least: float, most: float) -> tuple[floa
     return float(value[0]), float(value[1])
 
 
-def probability(value: Any) -> float:
-    if not (isinstance(value, Real) and 0 <= float(value) <= 1):
-        raise ValueError(f"p must be between 0 and 1, not {value!r}")
+def number(name: str, value: Any, least: float, most: float) -> float:
+    if not (isinstance(value, Real) and least <= float(value) <= most):
+        raise ValueError(f"{name} must be between {least:g} and {most:g}, not {value!r}")
     return float(value)
+
+
+def probability(value: Any) -> float:
+    return number("p", value, 0, 1)

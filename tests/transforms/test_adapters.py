@@ -73,6 +73,10 @@ def test_torchvision_v2s_own_steps(transformed):
     steps += [v2.Normalize(MEAN, STD), v2.ToPureTensor()]
     rgb = [v2.RGB()] if hasattr(v2, "RGB") else [T.RGB()]
     assert_same_result(transformed, v2.Compose(rgb + steps), IMAGE.convert("L"), mode="L")
+    by_type = v2.ToDtype({torchvision.tv_tensors.Image: torch.float32, "others": None}, scale=True)
+    assert_same_result(transformed, v2.Compose([v2.ToImage(), by_type]))
+    back = [v2.PILToTensor(), v2.Identity(), v2.ToPILImage(), v2.Resize(30)]
+    assert_same_result(transformed, v2.Compose(back))
 
 
 @pytest.mark.parametrize("weights", ["ResNet50_Weights.DEFAULT", "Swin_T_Weights.DEFAULT"])
@@ -124,10 +128,6 @@ def hooked():
     return step
 
 
-def to_float_only_images():
-    return v2.ToDtype({torchvision.tv_tensors.Image: torch.float32, "others": None}, scale=True)
-
-
 class CenterCrop(v1.CenterCrop):
     def forward(self, image):
         return image
@@ -136,18 +136,19 @@ class CenterCrop(v1.CenterCrop):
 @pytest.mark.parametrize(
     "steps",
     [
-        lambda: [v1.Resize(20, v1.InterpolationMode.HAMMING)],
+        lambda: [v2.ToImage(), v2.Resize(20, antialias=False)],
         lambda: [v1.Pad(-2)],
         lambda: [v2.Pad(2, fill={PIL.Image.Image: 9})],
         lambda: [v1.ToTensor(), v1.Resize(20, antialias=True)],
-        lambda: [v1.PILToTensor(), v1.ColorJitter(contrast=(0.5, 0.5))],
+        lambda: [v1.ToTensor(), v1.ColorJitter(contrast=(0.5, 0.5))],
         lambda: [v1.ToTensor(), v1.RandomErasing(0.0), v1.Normalize(MEAN, STD)],
         lambda: [v1.RandomApply([v1.Grayscale()], 1.0)],
         lambda: [v1.ToTensor(), v1.RandomApply([v1.Normalize(MEAN, STD)], 1.0)],
         lambda: [v1.ToTensor(), v1.ConvertImageDtype(torch.uint8)],
         lambda: [v2.ToDtype(torch.float32, scale=True)],
-        lambda: [v2.ToImage(), to_float_only_images()],
-        lambda: [v1.RandAugment(0, interpolation=BICUBIC)],
+        lambda: [v2.ToImage(), v2.RandAugment(0, interpolation=BICUBIC)],
+        lambda: [v1.RandomChoice([v1.Grayscale(), v1.Pad(1)], [0, 1])],
+        lambda: [v1.RandomOrder([PIL.ImageOps.invert])],
         lambda: [hooked()],
         lambda: [CenterCrop(8)],
         lambda: [pytest.importorskip("timm.data.transforms").ToTensor()],
@@ -159,17 +160,36 @@ def test_what_cannot_be_exact_runs_in_python(transformed, steps):
         assert_same_result(transformed, v1.Compose(steps), native=None)
 
 
-def test_timms_rand_augment_is_not_torchvisions():
-    transform = timm_transform(32, is_training=True, auto_augment="rand-m9")
-    with pytest.raises(ValueError, match="RandAugment cannot run natively"):
-        Image(transform=transform, native=True)
+def test_a_version_with_a_new_argument_runs_in_python(monkeypatch):
+    step = v1.CenterCrop(8)
+    monkeypatch.setattr(v1.CenterCrop, "__init__", lambda self, size, anchor="top": None)
+    with pytest.raises(ValueError, match="the version of it that takes anchor="):
+        Image(transform=step, native=True)
+
+
+@pytest.mark.parametrize(
+    ("steps", "advice"),
+    [
+        ([v1.ToTensor(), v1.Resize(9)], "after the conversion to floats; move it before"),
+        ([v2.ToImage(), v2.Resize(9, antialias=False)], "set antialias=True"),
+        ([CenterCrop(8)], "it is a subclass"),
+        ([hooked()], "it has a hook"),
+        ([v1.Pad(-2)], "padding must be"),
+        ([v1.RandomApply([hooked()])], "it holds CenterCrop, which cannot because it has a hook"),
+        ([type("GaussianBlur", (), {"__call__": abs})()], "PillowGaussianBlur is the same"),
+        ([lambda image: image], "leave out a conversion to RGB"),
+    ],
+)
+def test_the_warning_says_why(steps, advice):
+    with pytest.warns(UserWarning, match=advice):
+        Image(transform=steps)
 
 
 def test_no_other_package_is_imported(tmp_path):
     script = """
         import sys, pyshard
         pyshard.Image(transform=[pyshard.transforms.Resize(8), abs], native=False)
-        print({"torchvision", "timm", "open_clip"} & set(sys.modules))
+        print({"torchvision", "timm", "open_clip", "transformers", "albumentations"} & set(sys.modules))
     """
     assert run_script(script, cwd=tmp_path).stdout == "set()\n"
 

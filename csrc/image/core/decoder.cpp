@@ -1,5 +1,6 @@
 #include "image/core/decoder.h"
 
+#include <algorithm>
 #include <cstring>
 #include <string>
 
@@ -19,8 +20,14 @@ class PixelsDecoder final : public Decoder {
 
   Pixels decode(Rect region, int /*reduction*/, Buffer& buffer) override {
     const Pixels from = pixels_.crop(region);
-    const Pixels to = Pixels::allocate(buffer, from.size, from.channels);
-    for (int y = 0; y < to.size.height; ++y) std::memcpy(to.row(y), from.row(y), to.row_bytes());
+    const Pixels to = Pixels::allocate(buffer, from.size, std::min(from.channels, 3));
+    for (int y = 0; y < to.size.height; ++y) {
+      if (from.channels == to.channels) {
+        std::memcpy(to.row(y), from.row(y), to.row_bytes());
+      } else {
+        drop_padding(from.row(y), to.size.width, to.row(y));
+      }
+    }
     return to;
   }
 

@@ -33,7 +33,8 @@ class Decoder {
   virtual bool has_seek_table() const { return false; }
 };
 
-// For pixels that Pillow decoded. They are borrowed, and need not lie in a Buffer.
+// For pixels from Python. They are borrowed, and need not lie in a Buffer. A fourth channel is
+// padding.
 std::unique_ptr<Decoder> open_pixels(const Pixels& pixels, int orientation);
 
 // Throws DataError, naming the limit, if an image is too large to decode.

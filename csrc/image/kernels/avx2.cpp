@@ -181,7 +181,9 @@ const Kernels* avx2_kernels() {
   static constexpr Kernels kAvx2{"avx2",   convolve,          to_columns,        to_rows,
                                  to_float, avx2::inverse_dct, avx2::ycbcr_to_rgb};
   // Every CPU that has AVX2 has F16C.
-  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi2") ? &kAvx2 : nullptr;
+  const bool usable = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi2") &&
+                      __builtin_cpu_supports("fma");
+  return usable ? &kAvx2 : nullptr;
 }
 
 }  // namespace pyshard::image

@@ -6,7 +6,7 @@ namespace pyshard::image {
 
 #ifdef __x86_64__
 template <typename Loop>
-__attribute__((target("avx2,bmi,bmi2"), flatten)) void with_avx2(const Loop& loop) {
+__attribute__((target("avx2,bmi,bmi2,fma"), flatten)) void with_avx2(const Loop& loop) {
   loop();
 }
 #endif

@@ -1,4 +1,4 @@
-// The weights of a resize along one axis, equal to Pillow's to the last bit.
+// The weights of a resize along one axis, equal to Pillow's or torch's to the last bit.
 #pragma once
 
 #include <cstddef>
@@ -7,7 +7,26 @@
 
 namespace pyshard::image {
 
-enum class Interpolation : uint8_t { kNearest, kBilinear, kBicubic, kLanczos };
+// The two nearest filters differ only on tensors.
+enum class Interpolation : uint8_t {
+  kNearest,
+  kNearestExact,
+  kBox,
+  kBilinear,
+  kHamming,
+  kBicubic,
+  kLanczos,
+};
+
+// Whose resize to equal. Pillow rounds and clips between its two passes, so their order shows in
+// the result, and its releases choose that order differently.
+enum class ResizeRule : uint8_t {
+  kHorizontalFirst,  // Pillow before 12.2.
+  kByAspect,         // 12.2 to 13: vertical first for a very tall image.
+  kByShrinkage,      // From 13: vertical first where the height shrinks by much more.
+  kTorchBytes,       // torch on uint8: horizontal first, with weights of 16 bits.
+  kTorchFloats,      // torch by way of floats, which are rounded only at the end.
+};
 
 // Stretches the input between `from` and `to` over `out_size` pixels, of which `count` are wanted,
 // starting at `first`. Nothing outside [0, in_size) is read.
@@ -33,7 +52,7 @@ struct Filter {
     size_t weights;  // Where they start in `high` and `low`. An odd count is followed by a 0.
   };
 
-  void compute(const Axis& axis, Interpolation interpolation);
+  void compute(const Axis& axis, Interpolation interpolation, ResizeRule rule);
   int32_t weight(size_t i) const { return high[i] * (1 << kLowBits) + low[i]; }
 
   std::vector<Taps> outputs;

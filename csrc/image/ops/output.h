@@ -18,6 +18,12 @@ struct Format {
   // For floating-point types: value = level * scale + bias, by channel.
   Values scale{1, 1, 1};
   Values bias{0, 0, 0};
+  // Channels-last uint8 RGB gets a fourth byte of 255, as in Pillow's memory.
+  bool padded = false;
+
+  int stored_channels(int channels) const {
+    return padded && channels == 3 && channels_last && dtype == Dtype::kUint8 ? 4 : channels;
+  }
 };
 
 // A part of the output that is overwritten with `values` or, without them, with standard normal
@@ -26,6 +32,7 @@ struct Erasure {
   Rect rect;
   std::optional<Values> values;
   uint64_t noise_seed;
+  const float* quantiles = nullptr;  // If given, the noise is picked from normal_quantiles().
 };
 
 // Takes rows that are interleaved if the format is channels-last, and otherwise hold one channel
@@ -43,9 +50,12 @@ class Output {
   void erase(const Erasure& erasure) const;
 
  private:
+  size_t stored_per_row() const { return values_per_row_ * stored_channels_ / channels_; }
+
   Dtype dtype_;
   int height_;
   int channels_;
+  int stored_channels_;
   int planes_;
   size_t values_per_row_;
   std::array<Affine, 3> affine_;  // By plane.

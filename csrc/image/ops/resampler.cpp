@@ -1,6 +1,10 @@
 #include "image/ops/resampler.h"
 
 #include <algorithm>
+#include <cmath>
+#include <vector>
+
+#include "image/kernels/vectorize.h"
 
 namespace pyshard::image {
 namespace {
@@ -10,8 +14,8 @@ bool vertical_first(const Resampling& resampling) {
   const Axis& x = resampling.horizontal;
   const int64_t height_lost = int64_t{y.in_size} - y.out_size;
   if (height_lost <= 0) return false;
-  if (resampling.pass_order == PassOrder::kByAspect) return y.in_size > int64_t{100} * x.in_size;
-  return resampling.pass_order == PassOrder::kByShrinkage &&
+  if (resampling.rule == ResizeRule::kByAspect) return y.in_size > int64_t{100} * x.in_size;
+  return resampling.rule == ResizeRule::kByShrinkage &&
          height_lost > 2 * (int64_t{x.in_size} - x.out_size);
 }
 
@@ -21,11 +25,12 @@ ptrdiff_t stride_for(size_t bytes) { return static_cast<ptrdiff_t>(round_up(byte
 }  // namespace
 
 Rect Resampler::prepare(const Resampling& resampling) {
-  vertical_.compute(resampling.vertical, resampling.interpolation);
-  horizontal_.compute(resampling.horizontal, resampling.interpolation);
+  vertical_.compute(resampling.vertical, resampling.interpolation, resampling.rule);
+  horizontal_.compute(resampling.horizontal, resampling.interpolation, resampling.rule);
   if (resampling.flip) std::ranges::reverse(horizontal_.outputs);
   if (resampling.turn_over) std::ranges::reverse(vertical_.outputs);
   vertical_first_ = vertical_first(resampling);
+  unrounded_ = resampling.rule == ResizeRule::kTorchFloats;
   return {vertical_.in_first, horizontal_.in_first, vertical_.in_count, horizontal_.in_count};
 }
 
@@ -34,6 +39,7 @@ void Resampler::run(const Pixels& part, const Output& output) {
   const ptrdiff_t stride = stride_for(output.row_bytes());
   uint8_t* finished = finished_.reserve(stride * kStrip);
 
+  if (unrounded_) return run_unrounded(part, output, finished);
   if (vertical_first_) {
     Pixels strip = part;
     strip.stride = stride_for(part.row_bytes());
@@ -58,6 +64,57 @@ void Resampler::run(const Pixels& part, const Output& output) {
     resize_height(between, stride, output.row_bytes(), y, rows, finished, stride);
     output.write(finished, stride, y, rows);
   }
+}
+
+void Resampler::run_unrounded(const Pixels& part, const Output& output, uint8_t* finished) const {
+  const auto floats = [](const Filter& filter) {
+    std::vector<float> weights(filter.high.size());
+    for (size_t i = 0; i < weights.size(); ++i) {
+      weights[i] = static_cast<float>(filter.weight(i)) / (1 << kWeightBits);
+    }
+    return weights;
+  };
+  const std::vector<float> down = floats(vertical_);
+  const std::vector<float> across = floats(horizontal_);
+  constexpr size_t kLanes = 4;  // A pixel's channels, and what follows them.
+  using Lanes = float __attribute__((vector_size(kLanes * sizeof(float))));
+  const size_t bytes = part.row_bytes();
+  const size_t channels = part.channels;
+  const size_t pixel_step = output.planar() ? 1 : channels;
+  const size_t channel_step = output.planar() ? output.plane_pitch() : 1;
+  std::vector<float> line(bytes + kLanes);
+  std::vector<float> sums(horizontal_.outputs.size() * kLanes);
+  std::vector<uint8_t> levels(sums.size());
+
+  vectorized([&] {
+    for (int y = 0; y < std::ssize(vertical_.outputs); ++y) {
+      const Filter::Taps rows = vertical_.outputs[y];
+      std::ranges::fill(line, 0);
+      for (int k = 0; k < rows.count; ++k) {
+        const uint8_t* in = part.row(rows.first + k);
+        const float weight = down[rows.weights + k];
+        float* __restrict to = line.data();
+        for (size_t i = 0; i < bytes; ++i) to[i] += weight * static_cast<float>(in[i]);
+      }
+      for (size_t x = 0; x < horizontal_.outputs.size(); ++x) {
+        const Filter::Taps taps = horizontal_.outputs[x];
+        Lanes sum{};
+        for (int k = 0; k < taps.count; ++k) {
+          sum += across[taps.weights + k] * load<Lanes>(&line[(taps.first + k) * channels]);
+        }
+        std::memcpy(&sums[x * kLanes], &sum, sizeof sum);
+      }
+      std::ranges::transform(sums, levels.begin(), [](float sum) {
+        return static_cast<uint8_t>(std::clamp(static_cast<int>(std::nearbyint(sum)), 0, 255));
+      });
+      for (size_t c = 0; c < channels; ++c) {
+        const uint8_t* from = levels.data() + c;
+        uint8_t* __restrict to = finished + c * channel_step;
+        for (size_t x = 0; x < levels.size() / kLanes; ++x) to[x * pixel_step] = from[x * kLanes];
+      }
+      output.write(finished, 0, y, 1);
+    }
+  });
 }
 
 void Resampler::resize_height(const uint8_t* in, ptrdiff_t in_stride, size_t bytes, int first_row,

@@ -7,19 +7,11 @@
 
 namespace pyshard::image {
 
-// Pillow rounds and clips between its two passes, so their order shows in the result, and its
-// releases choose that order differently.
-enum class PassOrder : uint8_t {
-  kHorizontalFirst,  // Before 12.2.
-  kByAspect,         // 12.2 to 13: vertical first for a very tall image.
-  kByShrinkage,      // From 13: vertical first where the height shrinks by much more.
-};
-
 struct Resampling {
   Axis vertical;
   Axis horizontal;
   Interpolation interpolation = Interpolation::kNearest;
-  PassOrder pass_order = PassOrder::kHorizontalFirst;
+  ResizeRule rule = ResizeRule::kHorizontalFirst;
   bool flip = false;       // Left to right, after the resize.
   bool turn_over = false;  // Top to bottom, likewise.
 
@@ -38,6 +30,7 @@ class Resampler {
   void trim();
 
  private:
+  void run_unrounded(const Pixels& part, const Output& output, uint8_t* finished) const;
   // Takes up to kStrip rows, and writes kStrip.
   void resize_strip(const Pixels& strip, const Output& output, uint8_t* out, ptrdiff_t out_stride);
   void resize_height(const uint8_t* in, ptrdiff_t in_stride, size_t bytes, int first_row,
@@ -46,6 +39,7 @@ class Resampler {
   Filter vertical_;
   Filter horizontal_;
   bool vertical_first_ = false;
+  bool unrounded_ = false;
   Buffer columns_;
   Buffer resized_columns_;
   Buffer between_;

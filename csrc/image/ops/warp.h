@@ -1,20 +1,25 @@
-// Affine warps that keep the image's size, with the sampling of Pillow's Image.transform.
+// Affine and perspective warps.
 #pragma once
 
-#include <array>
+#include <optional>
 
 #include "image/core/colour.h"
-#include "image/core/pixels.h"
+#include "image/ops/filter.h"
+#include "image/ops/matrix.h"
 
 namespace pyshard::image {
 
-// The output's point (x, y) shows the input's (m[0] x + m[1] y + m[2], m[3] x + m[4] y + m[5]).
-using Matrix = std::array<double, 6>;
+// How an operation is carried out. Only warps need more than the arithmetic.
+struct Style {
+  Arithmetic arithmetic = Arithmetic::kPillow;
+  // Nearest, bilinear or, with Pillow's arithmetic, bicubic.
+  Interpolation interpolation = Interpolation::kNearest;
+  // For what lies outside the input. None is black too, but has torch fade the edge less.
+  std::optional<Colour> fill;
+};
 
-// Anticlockwise, about the centre.
-Matrix rotation(double degrees, Size size);
-
-// `fill` is for the points that lie outside the input.
-void warp(const Pixels& in, const Matrix& matrix, bool bilinear, Colour fill, const Pixels& out);
+// `out` is all of a Buffer's image.
+void warp_as_pillow(const Pixels& in, const Matrix& matrix, const Style& style, const Pixels& out);
+void warp_as_torch(const Pixels& in, const Matrix& matrix, const Style& style, const Pixels& out);
 
 }  // namespace pyshard::image

@@ -1,3 +1,4 @@
+#include "image/ops/adjust.h"
 #include "image/steps/steps.h"
 
 namespace pyshard::image::steps {
@@ -5,25 +6,32 @@ namespace {
 
 class Channels final : public Step {
  public:
-  Channels(bool through_grey, int channels) : through_grey_(through_grey), channels_(channels) {}
+  // With an arithmetic for it, the image goes through grey.
+  Channels(int channels, std::optional<Arithmetic> grey) : channels_(channels), grey_(grey) {}
 
   Shape shape_after(Shape before) const override { return {before.size, channels_}; }
 
   void apply(Canvas& canvas, Random& /*random*/) const override {
-    if (through_grey_ && canvas.channels() == 3) canvas.adopt(rgb_to_grey(canvas.pixels()));
-    if (canvas.channels() == channels_) return;
-    const Pixels grey = canvas.pixels();
-    grey_to_rgb(grey, canvas.replace(grey.size, 3));
+    if (canvas.channels() == 3 && grey_) {
+      const Pixels colour = canvas.pixels();
+      make_grey(colour, *grey_, canvas.replace(colour.size, channels_));
+    } else if (canvas.channels() != channels_) {
+      const Pixels grey = canvas.pixels();
+      grey_to_rgb(grey, canvas.replace(grey.size, 3));
+    }
   }
 
  private:
-  bool through_grey_;
   int channels_;
+  std::optional<Arithmetic> grey_;
 };
 
 }  // namespace
 
-StepPtr rgb() { return std::make_shared<Channels>(false, 3); }
-StepPtr grayscale(int channels) { return std::make_shared<Channels>(true, channels); }
+StepPtr rgb() { return std::make_shared<Channels>(3, std::nullopt); }
+
+StepPtr grayscale(int channels, Arithmetic arithmetic) {
+  return std::make_shared<Channels>(channels, arithmetic);
+}
 
 }  // namespace pyshard::image::steps

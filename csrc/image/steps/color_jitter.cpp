@@ -8,7 +8,8 @@ namespace {
 
 class ColorJitter final : public Step {
  public:
-  explicit ColorJitter(const std::array<std::optional<Range>, 4>& ranges) : ranges_(ranges) {}
+  ColorJitter(const std::array<std::optional<Range>, 4>& ranges, Arithmetic arithmetic)
+      : ranges_(ranges), arithmetic_(arithmetic) {}
 
   bool draws() const override { return true; }
 
@@ -19,19 +20,20 @@ class ColorJitter final : public Step {
     for (int i = 3; i > 0; --i) std::swap(order[i], order[random.below(i + 1)]);
     for (const int which : order) {
       if (const auto& range = ranges_[which]) {
-        kChanges[which](canvas.pixels(), random.uniform((*range)[0], (*range)[1]));
+        kChanges[which](canvas.pixels(), random.uniform((*range)[0], (*range)[1]), arithmetic_);
       }
     }
   }
 
  private:
   std::array<std::optional<Range>, 4> ranges_;
+  Arithmetic arithmetic_;
 };
 
 }  // namespace
 
-StepPtr color_jitter(const std::array<std::optional<Range>, 4>& ranges) {
-  return std::make_shared<ColorJitter>(ranges);
+StepPtr color_jitter(const std::array<std::optional<Range>, 4>& ranges, Arithmetic arithmetic) {
+  return std::make_shared<ColorJitter>(ranges, arithmetic);
 }
 
 }  // namespace pyshard::image::steps

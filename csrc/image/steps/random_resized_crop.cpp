@@ -9,13 +9,8 @@ namespace {
 
 class RandomResizedCrop final : public Step {
  public:
-  RandomResizedCrop(Size size, Range scale, Range ratio, Interpolation interpolation,
-                    PassOrder pass_order)
-      : size_(size),
-        scale_(scale),
-        ratio_(ratio),
-        interpolation_(interpolation),
-        pass_order_(pass_order) {}
+  RandomResizedCrop(Size size, Range scale, Range ratio, Resizing how)
+      : size_(size), scale_(scale), ratio_(ratio), how_(how) {}
 
   Shape shape_after(Shape before) const override { return {size_, before.channels}; }
   bool draws() const override { return true; }
@@ -24,15 +19,35 @@ class RandomResizedCrop final : public Step {
   void apply(Canvas& canvas, Random& random) const override {
     canvas.geometry().crop = draw_resized_crop(canvas.size(), scale_, ratio_, random);
     canvas.crop(canvas.geometry().crop);
-    canvas.resize(size_, interpolation_, pass_order_);
+    canvas.resize(size_, how_.interpolation, how_.rule);
   }
 
  private:
   Size size_;
   Range scale_;
   Range ratio_;
-  Interpolation interpolation_;
-  PassOrder pass_order_;
+  Resizing how_;
+};
+
+class RandomAreaCrop final : public Step {
+ public:
+  RandomAreaCrop(Range scale, Range ratio) : scale_(scale), ratio_(ratio) {}
+
+  Shape shape_after(Shape before) const override { return {std::nullopt, before.channels}; }
+  bool draws() const override { return true; }
+  bool defers(const Canvas& /*canvas*/) const override { return true; }
+
+  void apply(Canvas& canvas, Random& random) const override {
+    const Size size = canvas.size();
+    const double aspect = 1.0 * size.width / size.height;
+    const Range ratio{aspect * ratio_[0], aspect * ratio_[1]};
+    canvas.geometry().crop = draw_resized_crop(size, scale_, ratio, random);
+    canvas.crop(canvas.geometry().crop);
+  }
+
+ private:
+  Range scale_;
+  Range ratio_;
 };
 
 }  // namespace
@@ -51,9 +66,12 @@ Rect draw_resized_crop(Size size, Range scale, Range ratio, Random& random) {
   return {(size.height - height) / 2, (size.width - width) / 2, height, width};
 }
 
-StepPtr random_resized_crop(Size size, Range scale, Range ratio, Interpolation interpolation,
-                            PassOrder pass_order) {
-  return std::make_shared<RandomResizedCrop>(size, scale, ratio, interpolation, pass_order);
+StepPtr random_resized_crop(Size size, Range scale, Range ratio, Resizing how) {
+  return std::make_shared<RandomResizedCrop>(size, scale, ratio, how);
+}
+
+StepPtr random_area_crop(Range scale, Range ratio) {
+  return std::make_shared<RandomAreaCrop>(scale, ratio);
 }
 
 }  // namespace pyshard::image::steps

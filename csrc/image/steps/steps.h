@@ -1,5 +1,6 @@
-// The native steps of an image transform. Each has the meaning, and takes the arguments, of
-// torchvision's step of the same name; the Python layer has checked them.
+// The native steps of an image transform. Those with the name of one of torchvision's have its
+// meaning and arguments. The Python layer has checked the arguments, and builds the automatic
+// augmentations from `operation`, `choose` and `either`.
 #pragma once
 
 #include <array>
@@ -9,6 +10,7 @@
 
 #include "base/hash.h"
 #include "image/canvas.h"
+#include "image/ops/warp.h"
 
 namespace pyshard::image {
 
@@ -52,49 +54,122 @@ struct Padding {
   bool operator==(const Padding&) const = default;
 };
 
-// How strong each operation of an automatic augmentation is, in one of its bins.
-struct Magnitudes {
-  double shear;
-  double shift_pixels;
-  double shift_share;  // Of the image's side.
-  double degrees;
-  double enhance;
-  int bits;
-  double threshold;
+// What the automatic augmentations draw from. Each takes one number.
+enum class Operation : uint8_t {
+  kIdentity,
+  kShearX,
+  kShearY,
+  kShiftX,  // In pixels, to the left.
+  kShiftY,
+  kRotate,
+  kBrightness,
+  kSaturation,
+  kContrast,
+  kSharpness,
+  kPosterize,
+  kSolarize,
+  kLiftShadows,
+  kAutoContrast,
+  kEqualize,
+  kBlur,  // Pillow's.
+};
+
+// How an operation's number is drawn. The members apply in their order.
+struct Amount {
+  std::vector<double> levels;  // One is picked.
+  double deviation;            // Of a normal draw about it. Infinite: a uniform draw up to it.
+  double most_level;
+  double slope;  // The level is multiplied by this,
+  bool by_side;  // and by the side along which a shift goes.
+  bool whole;    // Truncated.
+  bool either_sign;
+  double base;  // Added.
+  Range limits;
+  std::optional<double> from;  // A uniform draw between this and the result so far.
+};
+
+// How AugMix joins its chains.
+enum class Mixing : uint8_t { kTorchvision, kTimm, kTimmBlended };
+// Where a crop lies. Halves round to even, as in Python, or down.
+enum class Placement : uint8_t { kCentre, kCentreDown, kRandom };
+enum class ErasedWith : uint8_t { kZeros, kRandomColour, kNoise };
+
+struct Resizing {
+  Interpolation interpolation;
+  ResizeRule rule;
+};
+
+// With that probability, a factor from the range. With `of_area`, it is that of the area and not of
+// the sides, and an aspect is drawn log-uniformly.
+struct Jitter {
+  double probability;
+  Range range;
+  bool of_area;
 };
 
 namespace steps {
 
-StepPtr resize(Size size, Interpolation interpolation, PassOrder pass_order);
-StepPtr resize_short_side(int side, std::optional<int> max_size, Interpolation interpolation,
-                          PassOrder pass_order);
-// To the smallest size of the same aspect that covers `frame`.
-StepPtr resize_to_cover(Size frame, Interpolation interpolation, PassOrder pass_order);
-StepPtr center_crop(Size size);
+StepPtr resize(Size size, Resizing how);
+// Without a `side`, the long side becomes `max_size`.
+StepPtr resize_short_side(std::optional<int> side, std::optional<int> max_size, Resizing how);
+// To the same aspect, so as to cover `frame` if `longest` is 0, and to fit into it if that is 1.
+StepPtr resize_keep_ratio(Size frame, double longest, Jitter scale, Jitter aspect, Resizing how);
+// To the largest size of about the same aspect that has at most `count` whole patches.
+StepPtr resize_to_patches(Size patch, int count, Resizing how);
+StepPtr scale_jitter(Size frame, Range scale, Resizing how);
+StepPtr random_shortest_size(std::vector<int> sides, std::optional<int> max_size, Resizing how);
+
+// Pads where the image is smaller.
+StepPtr crop_or_pad(Size size, Placement placement, Colour fill, PadMode mode);
+StepPtr trim(int border);
 StepPtr random_crop(Size size, Padding padding, bool pad_if_needed, Colour fill, PadMode mode);
-StepPtr random_resized_crop(Size size, Range scale, Range ratio, Interpolation interpolation,
-                            PassOrder pass_order);
+StepPtr random_resized_crop(Size size, Range scale, Range ratio, Resizing how);
+// The crop of that step alone, with a `ratio` that is relative to the image's own.
+StepPtr random_area_crop(Range scale, Range ratio);
 StepPtr random_horizontal_flip(double probability);
 StepPtr random_vertical_flip(double probability);
 StepPtr padding(Padding padding, Colour fill, PadMode mode);
+
+StepPtr random_rotation(Range degrees, bool expand, std::optional<Point> centre, Style style);
+StepPtr random_affine(Range degrees, Point translate, Range scale, std::array<Range, 2> shear,
+                      std::optional<Point> centre, Style style);
+StepPtr random_perspective(double distortion, Style style);
+
 StepPtr rgb();
-StepPtr grayscale(int channels);
+StepPtr grayscale(int channels, Arithmetic arithmetic);
 // Brightness, contrast, saturation and hue.
-StepPtr color_jitter(const std::array<std::optional<Range>, 4>& ranges);
+StepPtr color_jitter(const std::array<std::optional<Range>, 4>& ranges, Arithmetic arithmetic);
 StepPtr gaussian_blur(Size kernel, Range sigma);
-StepPtr solarize(double threshold);
-// Without `values`, it erases with noise.
-StepPtr random_erasing(Range scale, Range ratio, const std::optional<Values>& values);
-// `count` times, one of torchvision's fourteen operations, in one of the `bins`.
-StepPtr auto_augment(int count, std::vector<Magnitudes> bins, bool bilinear, Colour fill);
+StepPtr operation(Operation operation, Amount amount, Style style);
+// An operation by a fixed amount, which draws nothing.
+StepPtr fixed_operation(Operation operation, double amount, Style style);
+// Mixes the image with `width` results of the `chain`, which must keep its shape.
+StepPtr aug_mix(StepPtr chain, int width, double alpha, Mixing mixing);
+
+// Without `values`, it erases with noise. With `in_pixels` they are levels, and any step may
+// follow.
+StepPtr random_erasing(Range scale, Range ratio, const std::optional<Values>& values,
+                       bool in_pixels);
+// timm's: several rectangles, which share the area.
+StepPtr erase_several(Range scale, Range ratio, std::array<int, 2> count, ErasedWith with);
+
 // With that probability the `first` steps, and otherwise the `second`.
 StepPtr either(double probability, Steps first, Steps second);
+// Applies a number of the `options` that is within `count`. No `weights` means equal ones.
+StepPtr choose(std::vector<Steps> options, std::vector<double> weights, std::array<int, 2> count,
+               bool may_repeat);
 
 // Parts of the above, which other steps and the Python versions of these share.
-Size short_side_size(Size size, int side, std::optional<int> max_size);
+Size short_side_size(Size size, std::optional<int> side, std::optional<int> max_size);
 Rect draw_resized_crop(Size size, Range scale, Range ratio, Random& random);
 Rect draw_erased(Size size, Range scale, Range ratio, Random& random);  // May be empty.
 void pad(Canvas& canvas, Padding padding, Colour fill, PadMode mode);
+void warp(Canvas& canvas, const Matrix& matrix, Size size, const Style& style);
+
+// From count[0] to count[1]. It draws nothing if they are equal.
+inline int draw_count(std::array<int, 2> count, Random& random) {
+  return count[0] + (count[0] == count[1] ? 0 : random.below(count[1] - count[0] + 1));
+}
 
 }  // namespace steps
 }  // namespace pyshard::image

@@ -1,41 +1,61 @@
 """The steps of other packages, restated as ours. Each package has a file of rules.
 
-They are told by their exact module and name, and those packages are never imported. Each rule takes
-a step and a program, and returns whether it could add the step with exactly its meaning. Arguments
-that our steps refuse send the step to Python.
+They are told by their exact module and name, and those packages are never imported. A rule takes a
+step and a program, and adds the step with exactly its meaning, or raises NotNative. Arguments that
+our steps refuse send the step to Python too.
 """
 
-import inspect
 from typing import Any
 
-from pyshard.transforms._adapters import open_clip, timm, torchvision
-from pyshard.transforms._program import Program
+from pyshard.transforms._adapters import albumentations, open_clip, timm, timm_augment, torchvision
+from pyshard.transforms._adapters.rule import name_of
+from pyshard.transforms._program import Dialect, NotNative, Program, step_name
 
-_RULES = {**torchvision.RULES, **open_clip.RULES, **timm.RULES}
+_RULES = {**torchvision.RULES, **open_clip.RULES, **timm.RULES, **timm_augment.RULES}
 
 
-def compile_step(step: Any, program: Program) -> bool:
-    """The program may be left half changed if this fails."""
-    rule = _RULES.get(_name_of(step))
+def compile_step(step: Any, program: Program) -> None:
+    """The program may be left half changed if this raises."""
+    name = name_of(step)
+    if name not in _RULES:
+        raise NotNative(_why_unknown(step, name))
+    # The other packages call the functions of the first version.
+    program.dialect = Dialect.V2 if name.startswith(torchvision.V2) else Dialect.V1
     try:
-        return rule is not None and rule(step, program)
-    except (AttributeError, TypeError, ValueError):
-        return False
+        _RULES[name](step, program)
+    except (AttributeError, LookupError) as error:
+        raise NotNative(f"pyshard does not know this version of it ({error})") from None
+    except (TypeError, ValueError, ArithmeticError) as error:
+        raise NotNative(f"the native step is narrower: {error}") from None
 
 
 def steps_inside(step: Any) -> list[Any] | None:
     """The steps of a container that only runs them in turn."""
-    name = _name_of(step)
+    name = name_of(step)
     if name in torchvision.COMPOSERS:
         return list(step.transforms)
     return list(step) if name == "torch.nn.modules.container.Sequential" else None
 
 
-def _name_of(step: Any) -> str:
-    own = getattr(step, "__dict__", {})
-    if any(
-        map(own.get, ("forward", "transform", "get_params", "_forward_hooks", "_forward_pre_hooks"))
-    ):
-        return ""  # This instance has been altered.
-    named = step if inspect.isfunction(step) else type(step)
-    return f"{named.__module__}.{named.__qualname__}"
+def _why_unknown(step: Any, name: str) -> str:
+    bases = [f"{base.__module__}.{base.__qualname__}" for base in type(step).__mro__]
+    if not name:
+        return "it has a hook or a replaced method; make that a step of its own"
+    if any(base.startswith("transformers.") for base in bases):
+        return (
+            "it is a bare Hugging Face processor; pyshard.transforms.Processor(processor) gives "
+            "its pixel_values, natively for the common ones"
+        )
+    if albumentations.is_pipeline(step):
+        return "albumentations runs in Python; torchvision's steps of the same meaning are native"
+    if any(base in _RULES or base.startswith("pyshard.transforms.") for base in bases[1:]):
+        return "it is a subclass, which may do anything; use the base class if that is enough"
+    if "blur" in step_name(step).lower():
+        return (
+            "pyshard does not know it; if it is Pillow's GaussianBlur filter, "
+            "pyshard.transforms.PillowGaussianBlur is the same"
+        )
+    return (
+        "pyshard does not know it; use a step of pyshard.transforms if one does the same, and "
+        'leave out a conversion to RGB, which mode="RGB" has made'
+    )

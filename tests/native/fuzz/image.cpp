@@ -46,7 +46,7 @@ DecodeOptions draw_options(Random& random) {
 StepPtr draw_step(Random& random) {
   const Size size{1 + random.below(24), 1 + random.below(24)};
   const auto interpolation = static_cast<Interpolation>(random.below(4));
-  const auto order = static_cast<PassOrder>(random.below(3));
+  const auto order = static_cast<ResizeRule>(random.below(3));
   switch (random.below(15)) {
     case 0:
       return steps::resize(size, interpolation, order);

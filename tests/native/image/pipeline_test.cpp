@@ -107,11 +107,11 @@ struct Picture {
             }};
   }
 
-  Picture resize(Size to, Interpolation how, PassOrder order) const {
+  Picture resize(Size to, Interpolation how, ResizeRule order) const {
     const int lost = size.height - to.height;
     const bool vertical_first =
-        lost > 0 && ((order == PassOrder::kByAspect && size.height > 100 * size.width) ||
-                     (order == PassOrder::kByShrinkage && lost > 2 * (size.width - to.width)));
+        lost > 0 && ((order == ResizeRule::kByAspect && size.height > 100 * size.width) ||
+                     (order == ResizeRule::kByShrinkage && lost > 2 * (size.width - to.width)));
     if (vertical_first) {
       return transpose().resize_width(to.height, how).transpose().resize_width(to.width, how);
     }
@@ -163,7 +163,7 @@ StepPtr draw_step(Picture& picture, Random& random) {
     }
     default: {
       const auto interpolation = static_cast<Interpolation>(random.below(4));
-      const auto order = static_cast<PassOrder>(random.below(3));
+      const auto order = static_cast<ResizeRule>(random.below(3));
       picture = picture.resize(size, interpolation, order);
       return steps::resize(size, interpolation, order);
     }

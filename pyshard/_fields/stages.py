@@ -1,0 +1,177 @@
+"""Takes an image through the steps in Python, and back to the native threads after them.
+
+What a step in Python gives is only known once it has run. So the steps after it are compiled then,
+for each kind of image that comes up.
+"""
+
+import pickle
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from pyshard import _core
+from pyshard._fields import pillow
+from pyshard._fields.field import Rows
+from pyshard.transforms._adapters import albumentations
+from pyshard.transforms._compiler import compile_rest
+from pyshard.transforms._functional import kind_of, pixels_of
+from pyshard.transforms._program import Kind, Program, Values, step_name
+
+
+class Sample(NamedTuple):
+    rows: Rows
+    name: Any  # The field's.
+    i: int
+    where: str  # For its errors.
+
+
+class _Place(NamedTuple):
+    """Of a value on which no more Python will run, and which may so go straight into the batch."""
+
+    views: tuple[int, ...]
+    has_one_size: bool  # As far as the native steps show.
+
+
+_WHOLE = _Place((), False)
+
+
+class Stage:
+    """A program's native steps, and all that follows them."""
+
+    def __init__(
+        self, program: Program, stream: int, options: _core.DecodeOptions | None = None
+    ) -> None:
+        self.program, self._stream = program, stream
+        self.pipeline = program.pipeline(stream, options)
+        self._has_one_size = [shape.size is not None for shape in self.pipeline.shapes]
+        self._ends_natively = program.first_with_python is None
+        # By view, position and kind: the stage, if it has a native step, and those steps' state.
+        self._next: dict[tuple[int, int, Kind], tuple[Stage | None, bytes]] = {}
+
+    def refresh(self) -> None:
+        """A step that follows one in Python may be changed at any time, as if it ran there too."""
+        for key, (stage, state) in list(self._next.items()):
+            if stage is not None and _state_of(stage.program) != state:
+                self._next.pop(key, None)
+            elif stage is not None:
+                stage.refresh()
+
+    def finish(self, values: Values, sample: Sample, place: _Place | None = _WHOLE) -> Any:
+        """The value for what the pipeline gave. Native threads may still be writing its tensors."""
+        program, images = self.program, self.program.images(values)
+        if not program.views:
+            return self._run_python(0, images[0], sample, self._inside(place, 0))
+        inner = None if program.python else place
+        images = [
+            self._run_python(view + 1, image, sample, self._inside(inner, view))
+            for view, image in enumerate(images)
+        ]
+        return self._run_python(0, images, sample, place) if program.python else images
+
+    def _inside(self, place: _Place | None, view: int) -> _Place | None:
+        return place and _Place(
+            (*place.views, view), place.has_one_size or self._has_one_size[view]
+        )
+
+    def _run_python(self, part: int, value: Any, sample: Sample, place: _Place | None) -> Any:
+        """`part` is 0 for the program's own steps, and counts its views from 1."""
+        steps = (self.program.views[part - 1] if part else self.program).python
+        for position, step in enumerate(steps, 1):
+            is_last = position == len(steps)
+            if albumentations.is_pipeline(step):
+                seed = _core.draw_seed(
+                    int(sample.rows.seeds[sample.i]) ^ self._stream, part, position
+                )
+                value = albumentations.call(step, value, seed, is_last and place is not None)
+            else:
+                value = step(value)
+            if not is_last and (kind := kind_of(value)):
+                if (key := (part, position, kind)) not in self._next:
+                    self._next[key] = self._compile(steps[position:], *key, place is None)
+                if stage := self._next.get(key, (None,))[0]:
+                    return stage._run(value, sample, place)
+        if place is None:
+            return value
+        value = pillow.tensors_for_images(value)
+        return _copy_into_batch(value, sample, place) if steps else value
+
+    def _compile(
+        self, steps: list[Any], part: int, position: int, kind: Kind, feeds_python: bool
+    ) -> "tuple[Stage | None, bytes]":
+        program = compile_rest(steps, kind, self.program.channels_last)
+        program.feeds_python = feeds_python
+        if not program.native:
+            return None, b""
+        return Stage(program, _core.draw_seed(self._stream, part, position)), _state_of(program)
+
+    def _run(self, image: Any, sample: Sample, place: _Place | None) -> Any:
+        """Only the last native steps are left to other threads, so Python sees samples in turn."""
+        rows, name, i, where = sample
+        pixels, seed = pixels_of(image), int(rows.seeds[i])
+        shapes = self.pipeline.shapes_from(_core.Size(*pixels.shape[:2]))
+        sizes = [(s.channels, size.height, size.width) for s in shapes if (size := s.size)]
+        if place is None or not self._ends_natively or len(sizes) < len(shapes):
+            values, _ = self.pipeline.run_on_pixels(pixels, 1, seed, ())
+            return self.finish(values, sample, place)
+        rooms = [
+            rows.room(name, i, self._key(place, view), size, output.dtype)
+            for view, (size, output) in enumerate(zip(sizes, self.program.outputs, strict=True))
+        ]
+        tensors, slots = zip(*rooms, strict=True)
+        rows.start(i, where, _core.PixelJob(self.pipeline, pixels, 1, seed, slots, tensors))
+        return list(tensors) if self.program.views else tensors[0]
+
+    def _key(self, place: _Place, view: int) -> tuple[int, ...] | None:
+        return (*place.views, view) if place.has_one_size or self._has_one_size[view] else None
+
+
+def _copy_into_batch(value: Any, sample: Sample, place: _Place) -> Any:
+    """Now, while it is in the cache, and so that its memory serves the next sample."""
+    is_plain = type(value) is torch.Tensor and value.is_cpu and value.layout == torch.strided
+    if not (is_plain and place.has_one_size and value.dim() == 3 and value.numel()):
+        return value
+    if value.requires_grad or value.is_quantized:
+        return value
+    room, _ = sample.rows.room(sample.name, sample.i, place.views, value.shape, value.dtype)
+    return room.copy_(value)
+
+
+def _state_of(program: Program) -> bytes:
+    parts = [program.native[:-1], *(view.native for view in program.views)]
+    return pickle.dumps(parts if program.views else program.native)
+
+
+def _resumptions(program: Program, kind: Kind) -> Iterator[tuple[int, Program]]:
+    """Where its Python steps would give way to native ones, if they gave that kind of image."""
+    for position in range(1, len(program.python)):
+        if (rest := compile_rest(program.python[position:], kind, False)).native:
+            yield position, rest
+
+
+def may_draw(program: Program) -> bool:
+    """Whether anything in it may need the sample's seed."""
+    parts, kinds = (program, *program.views), (Kind(3), Kind(3, True))
+    if program.draws or any(albumentations.is_pipeline(s) for part in parts for s in part.python):
+        return True
+    return any(
+        may_draw(rest) for part in parts for kind in kinds for _, rest in _resumptions(part, kind)
+    )
+
+
+def where(program: Program) -> list[str]:
+    """Which steps run where, if those in Python give the kind of image that they are given."""
+    native = [step_name(step) for step in program.native]
+    if program.views:
+        native[-1] += f"[{', '.join(f'({describe(view)})' for view in program.views)}]"
+    may_resume = program.dtype == torch.uint8 and not program.views
+    end, rest = (
+        next(_resumptions(program, program.kind), (None, None)) if may_resume else (None, None)
+    )
+    places = {"native": native, "python": [step_name(step) for step in program.python[:end]]}
+    parts = [f"{place}=[{', '.join(names)}]" for place, names in places.items() if names]
+    return parts + (where(rest) if rest else [])
+
+
+def describe(program: Program) -> str:
+    return ", ".join(where(program))
