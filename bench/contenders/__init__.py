@@ -38,6 +38,7 @@ class Contender:
     usual_columns: tuple[str, ...] | None = None
     shortcuts: str | None = None  # what it does that changes pixels
     centre_crops: bool = True
+    needs_jpeg: bool = False
     earlier: str | None = None  # the contender that does the same in the build of --earlier
 
     @property
@@ -70,6 +71,7 @@ FFCV = Library(
 TURBOLOADER = Library("turboloader", "bench.contenders.with_turboloader", ("turboloader",))
 
 _NOT_LARGE = ("imagenet", "laion", "custom")
+_BASELINE = (*_NOT_LARGE, "large", "megapixels")
 _REDUCED = "decodes a JPEG at 1/2, 1/4 or 1/8 size where the crop is large enough"
 
 
@@ -87,12 +89,15 @@ CONTENDERS = {
         PYSHARD,
         "loader",
         prepare="seek_tables",
+        usual_workloads=_BASELINE,
         earlier="earlier-seek",
     ),
     "earlier-seek": Contender(
         "pyshard Loader, earlier build, seek tables", EARLIER, "loader", prepare="seek_tables"
     ),
-    "libjpeg": Contender("pyshard Loader, libjpeg only", PYSHARD_LIBJPEG, "loader"),
+    "libjpeg": Contender(
+        "pyshard Loader, libjpeg only", PYSHARD_LIBJPEG, "loader", needs_jpeg=True
+    ),
     "gap": Contender(
         f"pyshard Loader, reducing_gap={REDUCING_GAP}",
         PYSHARD,
@@ -118,7 +123,7 @@ CONTENDERS = {
         WEBDATASET,
         "stream_normalised_last",
         dtypes=("float32",),
-        usual_workloads=_NOT_LARGE,
+        usual_workloads=(*_NOT_LARGE, "progressive", "png", "webp"),
     ),
     "pillow-simd": Contender("webdataset + pillow-simd", PILLOW_SIMD, "stream"),
     "dali": Contender("DALI on the CPU", DALI, "stream"),
@@ -127,6 +132,7 @@ CONTENDERS = {
         FFCV,
         "stream",
         prepare="write_beton",
+        needs_jpeg=True,
         shortcuts="uses libjpeg's fast, less exact inverse DCT and OpenCV's area resize. It reads "
         "a copy of the JPEGs in its own format, and its batches are channels-last",
     ),

@@ -13,9 +13,9 @@ SIZES = ((2048, 1536), (4000, 3000), (1944, 2592), (3264, 2448), (3000, 2000))
 DISTINCT = 2 * len(SIZES)
 
 
-def mosaic_jpeg(jpegs: Sequence[bytes], seed: int) -> bytes:
+def mosaic_jpeg(jpegs: Sequence[bytes], seed: int, sizes: Sequence[tuple[int, int]]) -> bytes:
     rng = random.Random(seed)
-    mosaic = Image.new("RGB", SIZES[seed % len(SIZES)])
+    mosaic = Image.new("RGB", sizes[seed % len(sizes)])
     top = 0
     while top < mosaic.height:
         left, heights = 0, []

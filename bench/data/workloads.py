@@ -13,6 +13,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from PIL import Image
 
@@ -20,7 +21,23 @@ from bench.data import mosaics
 from bench.data.generated import generated_jpeg
 from bench.data.task import Workload
 
-TARGET_FIELDS = {"imagenet": "cls", "laion": "txt", "large": "cls"}
+TARGET_FIELDS = {
+    "imagenet": "cls",
+    "laion": "txt",
+    "progressive": "cls",
+    "png": "txt",
+    "webp": "txt",
+    "large": "cls",
+    "megapixels": "cls",
+}
+MOSAICS = ("large", "megapixels")
+# The member's extension, and Pillow's options.
+ENCODINGS: dict[str, tuple[str, dict[str, Any]]] = {
+    "laion": ("jpg", {"format": "JPEG", "quality": 95, "subsampling": "4:2:0"}),
+    "progressive": ("jpg", {"format": "JPEG", "quality": 85, "progressive": True}),
+    "png": ("png", {"format": "PNG"}),
+    "webp": ("webp", {"format": "WEBP", "quality": 95}),
+}
 IMAGE_FIELDS = ("jpg", "jpeg", "png", "webp")
 GENERATED_IMAGES = 64
 MIN_SHARDS = 4
@@ -47,7 +64,7 @@ def build_workloads(
 
     workloads = []
     for name in names:
-        count = max(samples // LARGE_COST, LARGE_BATCH_SIZE) if name == "large" else samples
+        count = max(samples // LARGE_COST, LARGE_BATCH_SIZE) if name in MOSAICS else samples
         shard_samples = math.ceil(count / shard_count)
         folder = work_dir / f"{name}-{shard_count}x{shard_samples}-{digest.hexdigest()[:12]}"
         if not folder.exists():
@@ -59,9 +76,12 @@ def build_workloads(
                 built.rename(folder)
         shards = tuple(str(path) for path in sorted(folder.resolve().glob("*.tar")))
         source = "generated images" if images is None else "given images"
-        workload = Workload(name, shards, source, "jpg", TARGET_FIELDS[name])
-        if name == "large":
-            workload = replace(workload, batch_size=LARGE_BATCH_SIZE, columns=("train-float32",))
+        extension = ENCODINGS.get(name, ("jpg",))[0]
+        workload = Workload(name, shards, source, extension, TARGET_FIELDS[name])
+        if name not in ("imagenet", "laion"):
+            workload = replace(workload, columns=("train-float32",))
+        if name in MOSAICS:
+            workload = replace(workload, batch_size=LARGE_BATCH_SIZE)
         workloads.append(workload)
     return workloads
 
@@ -139,12 +159,15 @@ def _read_jpegs(folder: Path, *, limit: int) -> list[bytes]:
 def _write_shards(
     folder: Path, name: str, jpegs: Sequence[bytes], shard_count: int, shard_samples: int
 ) -> None:
-    laion = name == "laion"
-    if name == "large":
-        jpegs = [mosaics.mosaic_jpeg(jpegs, seed) for seed in range(mosaics.DISTINCT)]
+    laion = TARGET_FIELDS[name] == "txt"
+    if name in MOSAICS:
+        sizes = mosaics.SIZES if name == "large" else mosaics.SIZES[:1]
+        jpegs = [mosaics.mosaic_jpeg(jpegs, seed, sizes) for seed in range(mosaics.DISTINCT)]
+    elif name == "progressive":
+        jpegs = [_encoded(Image.open(io.BytesIO(jpeg)).convert("RGB"), name) for jpeg in jpegs]
     samples = [
-        _laion_sample(jpeg, number) if laion else {"cls": b"%d" % (number % 1000), "jpg": jpeg}
-        for number, jpeg in enumerate(jpegs)
+        _laion_sample(jpeg, n, name) if laion else {"cls": b"%d" % (n % 1000), "jpg": jpeg}
+        for n, jpeg in enumerate(jpegs)
     ]
     tar_format = tarfile.PAX_FORMAT if laion else tarfile.USTAR_FORMAT
     folder.mkdir()
@@ -159,15 +182,18 @@ def _write_shards(
                     tar.addfile(member, io.BytesIO(data))
 
 
-def _laion_sample(jpeg: bytes, number: int) -> dict[str, bytes]:
-    """As img2dataset stores a download: short side 256, quality 95, 4:2:0, caption and metadata."""
+def _encoded(image: Image.Image, name: str) -> bytes:
+    encoded = io.BytesIO()
+    image.save(encoded, **ENCODINGS[name][1])
+    return encoded.getvalue()
+
+
+def _laion_sample(jpeg: bytes, number: int, name: str) -> dict[str, bytes]:
+    """As img2dataset stores a download: short side 256, with a caption and metadata."""
     original = Image.open(io.BytesIO(jpeg)).convert("RGB")
     scale = 256 / min(original.size)
     width, height = round(original.width * scale), round(original.height * scale)
-    encoded = io.BytesIO()
-    original.resize((width, height), Image.Resampling.LANCZOS).save(
-        encoded, "JPEG", quality=95, subsampling="4:2:0"
-    )
+    resized = original.resize((width, height), Image.Resampling.LANCZOS)
     caption = f"Picture number {number}, {width} by {height} pixels, with a caption of usual length"
     metadata = {
         "url": f"https://example.com/images/{number}.jpg",
@@ -181,7 +207,7 @@ def _laion_sample(jpeg: bytes, number: int) -> dict[str, bytes]:
         "sha256": hashlib.sha256(jpeg).hexdigest(),
     }
     return {
-        "jpg": encoded.getvalue(),
+        ENCODINGS[name][0]: _encoded(resized, name),
         "json": json.dumps(metadata, indent=4).encode(),
         "txt": caption.encode(),
     }

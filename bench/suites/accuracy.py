@@ -6,7 +6,9 @@ import argparse
 import sys
 import tarfile
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import PIL.Image
 import timm
@@ -15,6 +17,20 @@ import torch
 from tqdm import tqdm
 
 import pyshard
+
+
+def from_timm(name: str) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    model = timm.create_model(name, pretrained=True).eval()
+    return model, timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+
+
+def from_hugging_face(name: str) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    from transformers import AutoImageProcessor, AutoModelForImageClassification
+
+    model = AutoModelForImageClassification.from_pretrained(name).eval()
+    # Called from Python, the step only calls the processor.
+    step = pyshard.transforms.Processor(AutoImageProcessor.from_pretrained(name))
+    return lambda batch: model(batch).logits, step
 
 
 def main() -> None:
@@ -26,7 +42,11 @@ def main() -> None:
         metavar="DIR",
         help="ImageNet JPEGs whose names start with their synset, as n01440764_tench.JPEG",
     )
-    parser.add_argument("--model", default="resnet50.a1_in1k", help="timm's name for it")
+    parser.add_argument(
+        "--model",
+        default="resnet50.a1_in1k",
+        help="timm's name for it, or Hugging Face's, with a slash",
+    )
     args = parser.parse_args()
 
     classes = {name: n for n, name in enumerate(timm.data.ImageNetInfo().label_names())}
@@ -34,8 +54,7 @@ def main() -> None:
     if not photos or not all(photo.name[:9] in classes for photo in photos):
         sys.exit(f"{args.images} must hold JPEGs whose names start with an ImageNet synset")
     labels = torch.tensor([classes[photo.name[:9]] for photo in photos])
-    model = timm.create_model(args.model, pretrained=True).eval()
-    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+    model, transform = (from_hugging_face if "/" in args.model else from_timm)(args.model)
 
     with tempfile.TemporaryDirectory() as folder, torch.inference_mode():
         with tarfile.open(Path(folder, "photos.tar"), "w", dereference=True) as tar:

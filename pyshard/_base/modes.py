@@ -1,8 +1,9 @@
 """Keeps the thread-local modes of the consumer away from the making of batches."""
 
 import contextlib
+import ctypes
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -32,3 +33,23 @@ def plain_modes() -> Iterator[None]:
         if torch.overrides.has_torch_function((None,)):
             stack.enter_context(torch.device("cpu"))
         yield
+
+
+@contextlib.contextmanager
+def one_torch_thread() -> Iterator[None]:
+    """For work on single images, after which torch's idle threads would spin on the decoders' CPUs.
+
+    OpenMP's setting is the calling thread's own, where ``torch.set_num_threads`` reaches others.
+    """
+    threads, set_threads = torch.get_num_threads(), _openmp_setter()
+    set_threads(1)
+    try:
+        yield
+    finally:
+        set_threads(threads)
+
+
+@functools.cache
+def _openmp_setter() -> Callable[[int], object]:
+    """Some builds of torch have no OpenMP."""
+    return getattr(ctypes.PyDLL(torch._C.__file__), "omp_set_num_threads", lambda count: None)

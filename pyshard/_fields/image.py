@@ -14,6 +14,7 @@ from pyshard import _core
 from pyshard._base import checks
 from pyshard._base.errors import warn
 from pyshard._base.member_names import IMAGE_EXTENSIONS
+from pyshard._base.modes import one_torch_thread
 from pyshard._base.released import public
 from pyshard._base.types import Transform
 from pyshard._fields import pillow
@@ -154,6 +155,11 @@ class Image(MemberField, extensions=IMAGE_EXTENSIONS):
             return [IN_SLOT] * len(outcomes)
         sources = rows.sources(name)
         self._decode_the_rest(rows, name, sources, outcomes)
+        with one_torch_thread():
+            self._make_values(rows, name, sources, outcomes)
+        return outcomes
+
+    def _make_values(self, rows: Rows, name: Any, sources: list[str], outcomes: list[Any]) -> None:
         stage: Stage = rows.native[name].compiled
         stage.refresh()
         for i, outcome in enumerate(outcomes):
@@ -168,7 +174,6 @@ class Image(MemberField, extensions=IMAGE_EXTENSIONS):
                     outcomes[i] = stage.finish(outcome, sample)
                 except Exception as error:
                     rows.fail(i, sample.where, error)
-        return outcomes
 
     def _decode_the_rest(
         self, rows: Rows, name: Any, sources: list[str], outcomes: list[Any]

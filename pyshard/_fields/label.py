@@ -25,3 +25,9 @@ class Label(ValueField, extensions=("cls", "cls2", "index", "inx", "id")):
 
     def _decode(self, data: bytes) -> int:
         return decoding.label(data)
+
+    def _decode_all(self, outcomes: list[Any]) -> list[Any] | None:
+        are_bytes = set(map(type, outcomes)) == {bytes}
+        if are_bytes and all(map(bytes.isdigit, outcomes)) and max(map(len, outcomes)) < 19:
+            return list(map(int, outcomes))
+        return None

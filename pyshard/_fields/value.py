@@ -32,8 +32,14 @@ class ValueField(MemberField):
     @abstractmethod
     def _decode(self, data: bytes) -> Any: ...
 
+    def _decode_all(self, outcomes: list[Any]) -> list[Any] | None:
+        """A whole batch at once, where that is quicker. None leaves them to `_decode`."""
+        return None
+
     def _finish(self, rows: Rows, name: Any) -> list[Any]:
         values = rows.outcomes(name)
+        if self._transform is None and (quick := self._decode_all(values)) is not None:
+            return quick
         for i, source in enumerate(rows.sources(name)):
             rows.check_cancelled()
             try:

@@ -25,8 +25,11 @@ class Grayscale(PixelStep):
         self.num_output_channels = checks.choice("num_output_channels", num_output_channels, (1, 3))
 
     def _compile(self, program: Program) -> None:
-        self._add(program, _core.grayscale(self.num_output_channels, program.arithmetic))
-        program.channels = self.num_output_channels
+        channels = self.num_output_channels
+        if program.arithmetic == _core.Arithmetic.torch_v1:  # It never adds channels.
+            channels = min(channels, program.channels)
+        self._add(program, _core.grayscale(channels, program.arithmetic))
+        program.channels = channels
 
 
 class RandomGrayscale(PixelStep):

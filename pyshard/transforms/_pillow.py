@@ -22,7 +22,9 @@ def from_pixels(pixels: NDArray[np.uint8]) -> PIL.Image.Image:
     """A copy of height x width x channels. A fourth channel is padding, which makes it quicker."""
     height, width, channels = pixels.shape
     mode, layout = ("L", "L") if channels == 1 else ("RGB", "RGBX"[:channels])
-    return PIL.Image.frombytes(mode, (width, height), pixels.data, "raw", layout)
+    image = PIL.Image.new(mode, (width, height), None)  # Not filled first.
+    image.frombytes(pixels.data, "raw", layout)
+    return image
 
 
 def to_tensor(image: PIL.Image.Image) -> torch.Tensor:

@@ -189,7 +189,8 @@ def test_no_other_package_is_imported(tmp_path):
     script = """
         import sys, pyshard
         pyshard.Image(transform=[pyshard.transforms.Resize(8), abs], native=False)
-        print({"torchvision", "timm", "open_clip", "transformers", "albumentations"} & set(sys.modules))
+        others = {"torchvision", "timm", "open_clip", "transformers", "albumentations"}
+        print(others & set(sys.modules))
     """
     assert run_script(script, cwd=tmp_path).stdout == "set()\n"
 

@@ -218,7 +218,7 @@ def test_repr_shows_which_steps_run_where(dataset_of):
     field = Image(transform=[T.Resize(8), invert, T.ToTensor()], native=False)
     assert repr(dataset_of({"a.jpg": b""}, {"image": field})) == (
         "ShardDataset(1 samples, 1 shards, "
-        "fields={'image': Image(native=[Resize], python=[invert, ToTensor])})"
+        "fields={'image': Image(native=[Resize], python=[invert], native=[ToTensor])})"
     )
 
 

@@ -32,7 +32,7 @@ PROBES = "bench.suites.recipes.probes"
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = common_parser(__doc__)
+    parser = common_parser(__doc__, workloads=("imagenet", "laion", "megapixels"))
     add = parser.add_argument
     add(
         "--recipes",

@@ -36,6 +36,7 @@ RECIPES = {
         "user_blur",
         loader_options=(("num_workers", "auto"),),
     ),
+    "to-1024": Recipe("3 megapixels to 1024, bicubic", "to_1024", "megapixels", (1024,)),
     "open_clip": Recipe("open_clip, training", "open_clip_training", "laion", needs=("open_clip",)),
     "timm": Recipe("timm, training", "timm_training", needs=("timm.data",)),
     "trivial-augment": Recipe("torchvision with TrivialAugmentWide", "trivial_augment"),

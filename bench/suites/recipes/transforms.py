@@ -47,6 +47,11 @@ def plain() -> Any:
     return _normalised(*_crop_and_flip())
 
 
+def to_1024() -> Any:
+    crop = V.RandomResizedCrop(1024, interpolation=V.InterpolationMode.BICUBIC)
+    return _normalised(crop, V.RandomHorizontalFlip())
+
+
 def deit() -> Any:
     import timm.data
 

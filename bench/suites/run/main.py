@@ -62,7 +62,7 @@ class Cell:
 
 def parse_arguments() -> argparse.Namespace:
     parser = common_parser(__doc__, workloads=list(TARGET_FIELDS))
-    parser.set_defaults(seconds=1.0)
+    parser.set_defaults(seconds=1.0, workloads=[w for w in TARGET_FIELDS if w != "megapixels"])
     add = parser.add_argument
     add(
         "--contenders",
@@ -124,6 +124,7 @@ def plan(
             Cell(name, workload, column)
             for name in names
             if COLUMNS[column].dtype in CONTENDERS[name].dtypes
+            and (workload.image_field in ("jpg", "jpeg") or not CONTENDERS[name].needs_jpeg)
             and (args.contenders or CONTENDERS[name].is_usual(workload.name, column))
         ]
         for workload, column in itertools.product(workloads, dict.fromkeys(args.columns))
@@ -256,7 +257,9 @@ def main() -> int:
         groups = plan(names, workloads, args)
         cells = [cell for group in groups for cell in group]
         if not cells:
-            sys.exit("Nothing to run: large has only train-float32, and some peers have no uint8")
+            sys.exit(
+                "Nothing to run: only imagenet and laion have every column, and some loaders need JPEG"
+            )
         report = new_report(
             workloads,
             threads=args.threads,
@@ -274,7 +277,7 @@ def main() -> int:
         report["indexing"] = [
             time_indexing(servers[PYSHARD], workload, args)
             for workload in workloads
-            if PYSHARD in servers and args.index_members > 0 and workload.name != "large"
+            if PYSHARD in servers and args.index_members > 0 and workload.columns is None
         ]
         # In the work folder, so that every loader reads from the same kind of file system.
         args.work_dir.mkdir(parents=True, exist_ok=True)

@@ -2,8 +2,6 @@
 
 #include <cstring>
 
-#include "image/kernels/vectorize.h"
-
 namespace pyshard::image {
 namespace {
 
@@ -24,13 +22,6 @@ Pixels narrow(Pixels pixels, Convert convert) {
   }
   pixels.channels = kOut;
   return pixels;
-}
-
-template <size_t kIn, size_t kOut>
-void repack(const uint8_t* __restrict in, size_t count, uint8_t* __restrict out) {
-  for (size_t x = 0; x < count; ++x) {
-    for (size_t c = 0; c < kOut; ++c) out[kOut * x + c] = c < kIn ? in[kIn * x + c] : 255;
-  }
 }
 
 }  // namespace
@@ -62,14 +53,6 @@ void grey_to_rgb(const Pixels& grey, const Pixels& rgb) {
     uint8_t* out = rgb.row(y);
     for (int x = 0; x < grey.size.width; ++x, out += 3) out[0] = out[1] = out[2] = in[x];
   }
-}
-
-void add_padding(const uint8_t* rgb, size_t count, uint8_t* padded) {
-  vectorized([&] { repack<3, 4>(rgb, count, padded); });
-}
-
-void drop_padding(const uint8_t* padded, size_t count, uint8_t* rgb) {
-  vectorized([&] { repack<4, 3>(padded, count, rgb); });
 }
 
 }  // namespace pyshard::image

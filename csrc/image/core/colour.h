@@ -20,8 +20,5 @@ Pixels rgb_to_grey(const Pixels& rgb);
 Pixels cmyk_to_rgb(const Pixels& cmyk);
 Pixels blend_onto(const Pixels& rgba, Colour background);
 void grey_to_rgb(const Pixels& grey, const Pixels& rgb);
-// Between RGB and Pillow's four bytes a pixel. They touch nothing beyond the `count` pixels.
-void add_padding(const uint8_t* rgb, size_t count, uint8_t* padded);
-void drop_padding(const uint8_t* padded, size_t count, uint8_t* rgb);
 
 }  // namespace pyshard::image

@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "base/limits.h"
+#include "image/kernels/layout.h"
 
 namespace pyshard::image {
 namespace {

@@ -149,7 +149,7 @@ void pick_as_torch(const Axis& axis, bool centres, Filter& filter) {
 
 void Filter::compute(const Axis& axis, Interpolation interpolation, ResizeRule rule) {
   outputs.resize(axis.count);
-  const bool unchanged = axis.from == 0 && axis.to == static_cast<float>(axis.out_size);
+  const bool unchanged = axis.only_crops();
   switch (unchanged ? Interpolation::kNearest : interpolation) {
     case Interpolation::kNearest:
     case Interpolation::kNearestExact:

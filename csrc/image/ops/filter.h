@@ -39,6 +39,7 @@ struct Axis {
   int count;
 
   static Axis identity(int size) { return {size, 0, static_cast<float>(size), size, 0, size}; }
+  bool only_crops() const { return from == 0 && to == static_cast<float>(out_size); }
 };
 
 // A weight has 22 fractional bits. It is kept as high * 2^11 + low, for 16-bit multipliers.

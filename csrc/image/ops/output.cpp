@@ -2,7 +2,7 @@
 
 #include <cstring>
 
-#include "image/core/colour.h"
+#include "image/kernels/layout.h"
 #include "image/ops/distributions.h"
 
 namespace pyshard::image {

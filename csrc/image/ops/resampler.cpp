@@ -4,6 +4,7 @@
 #include <cmath>
 #include <vector>
 
+#include "image/kernels/layout.h"
 #include "image/kernels/vectorize.h"
 
 namespace pyshard::image {
@@ -30,6 +31,8 @@ Rect Resampler::prepare(const Resampling& resampling) {
   if (resampling.flip) std::ranges::reverse(horizontal_.outputs);
   if (resampling.turn_over) std::ranges::reverse(vertical_.outputs);
   vertical_first_ = vertical_first(resampling);
+  copies_ =
+      resampling.vertical.only_crops() && resampling.horizontal.only_crops() && !resampling.flip;
   unrounded_ = resampling.rule == ResizeRule::kTorchFloats;
   return {vertical_.in_first, horizontal_.in_first, vertical_.in_count, horizontal_.in_count};
 }
@@ -39,6 +42,14 @@ void Resampler::run(const Pixels& part, const Output& output) {
   const ptrdiff_t stride = stride_for(output.row_bytes());
   uint8_t* finished = finished_.reserve(stride * kStrip);
 
+  if (copies_) {
+    for (int y = 0; y < height; ++y) {
+      const uint8_t* row = part.row(vertical_.outputs[y].first);
+      if (output.planar()) to_planes(row, part.size.width, finished, output.plane_pitch());
+      output.write(output.planar() ? finished : row, 0, y, 1);
+    }
+    return;
+  }
   if (unrounded_) return run_unrounded(part, output, finished);
   if (vertical_first_) {
     Pixels strip = part;

@@ -39,6 +39,7 @@ class Resampler {
   Filter vertical_;
   Filter horizontal_;
   bool vertical_first_ = false;
+  bool copies_ = false;  // It only crops, and perhaps turns over.
   bool unrounded_ = false;
   Buffer columns_;
   Buffer resized_columns_;

@@ -51,7 +51,7 @@ struct Dataset {
   std::shared_ptr<const Pipeline> pipeline = std::make_shared<Pipeline>(
       DecodeOptions{},
       std::vector{steps::random_resized_crop({13, 17}, {0.1, 1}, {0.75, 1.33},
-                                             Interpolation::kBicubic, ResizeRule::kByShrinkage),
+                                             {Interpolation::kBicubic, ResizeRule::kByShrinkage}),
                   steps::random_horizontal_flip(0.5)},
       std::vector<View>{{{}, {Dtype::kFloat16}}}, 0);
   size_t row_bytes = pipeline->slot_bytes(0);

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 #include <vector>
 
@@ -43,43 +44,64 @@ DecodeOptions draw_options(Random& random) {
   return options;
 }
 
+Style draw_style(Random& random) {
+  using enum Interpolation;
+  Style style{static_cast<Arithmetic>(random.below(3))};
+  const int filters = style.arithmetic == Arithmetic::kPillow ? 3 : 2;
+  style.interpolation = std::array{kNearest, kBilinear, kBicubic}[random.below(filters)];
+  if (random.below(2) == 0) style.fill = Colour{1, 2, 3};
+  return style;
+}
+
+StepPtr draw_operation(Random& random) {
+  constexpr std::array kMost{0.0, 3.0, 3.0, 99.0,  99.0,  360.0, 3.0, 3.0,
+                             3.0, 3.0, 8.0, 256.0, 255.0, 0.0,   0.0, 9.0};
+  const int which = random.below(kMost.size());
+  const bool has_sign = which <= static_cast<int>(Operation::kRotate);
+  const Amount amount{{kMost[which]}, INFINITY, kMost[which], 1, false, false,
+                      has_sign,       0,        {-1e3, 1e3},  {}};
+  return steps::operation(static_cast<Operation>(which), amount, draw_style(random));
+}
+
 StepPtr draw_step(Random& random) {
   const Size size{1 + random.below(24), 1 + random.below(24)};
-  const auto interpolation = static_cast<Interpolation>(random.below(4));
-  const auto order = static_cast<ResizeRule>(random.below(3));
-  switch (random.below(15)) {
-    case 0:
-      return steps::resize(size, interpolation, order);
-    case 1:
-      return steps::resize_short_side(size.width, 64, interpolation, order);
-    case 2:
-      return steps::center_crop(size);
-    case 3:
-      return steps::random_crop(size, {random.below(2), 0, 0, 0}, random.below(2) == 0, {},
-                                static_cast<PadMode>(random.below(4)));
-    case 4:
-      return steps::random_resized_crop(size, {0.01, 1}, {0.5, 2}, interpolation, order);
-    case 5:
-      return steps::random_horizontal_flip(0.5);
-    case 6:
-      return steps::random_vertical_flip(0.5);
-    case 7:
-      return steps::padding({random.below(9), 0, 1, random.below(9)}, {},
-                            static_cast<PadMode>(random.below(4)));
-    case 8:
-      return steps::grayscale(1 + 2 * random.below(2));
-    case 9:
-      return steps::color_jitter({Range{0, 1e6}, Range{0, 2}, Range{0, 2}, Range{-0.5, 0.5}});
-    case 10:
-      return steps::gaussian_blur({1 + 2 * random.below(4), 1 + 2 * random.below(4)}, {0.1, 3});
-    case 11:
-      return steps::either(0.5, {steps::solarize(128)}, {steps::center_crop(size)});
-    case 12:
-    case 13:
-      return steps::auto_augment(3, {{0.9, 3, 0.3, 100, 0.9, 3, 99}}, random.below(2) == 0, {});
-    default:
-      return steps::rgb();
-  }
+  const Resizing how{static_cast<Interpolation>(random.below(7)),
+                     static_cast<ResizeRule>(random.below(5))};
+  const auto pad_mode = static_cast<PadMode>(random.below(4));
+  const Style style = draw_style(random);
+  const Jitter jitter{0.5, {0.5, 2}, random.below(2) == 0};
+  const std::array choices{
+      steps::resize(size, how),
+      steps::resize_short_side(size.width, 64, how),
+      steps::resize_short_side({}, size.width, how),
+      steps::resize_keep_ratio(size, 1, jitter, jitter, how),
+      steps::resize_to_patches({4, 4}, size.width, how),
+      steps::scale_jitter(size, {0.1, 2}, how),
+      steps::random_shortest_size({size.height, size.width}, 64, how),
+      steps::crop_or_pad(size, static_cast<Placement>(random.below(3)), {}, pad_mode),
+      steps::trim(random.below(4)),
+      steps::random_crop(size, {random.below(2), 0, 0, 0}, random.below(2) == 0, {}, pad_mode),
+      steps::random_resized_crop(size, {0.01, 1}, {0.5, 2}, how),
+      steps::random_area_crop({0.01, 1}, {0.5, 2}),
+      steps::random_horizontal_flip(0.5),
+      steps::random_vertical_flip(0.5),
+      steps::padding({random.below(9), 0, 1, random.below(9)}, {}, pad_mode),
+      steps::random_rotation({-180, 180}, random.below(2) == 0, {}, style),
+      steps::random_affine({-180, 180}, {1, 1}, {0.01, 9}, {Range{-89, 89}, Range{-89, 89}}, {},
+                           style),
+      steps::random_perspective(1, style),
+      steps::grayscale(1 + 2 * random.below(2), style.arithmetic),
+      steps::color_jitter({Range{0, 1e6}, Range{0, 2}, Range{0, 2}, Range{-0.5, 0.5}},
+                          style.arithmetic),
+      steps::gaussian_blur({1 + 2 * random.below(4), 1 + 2 * random.below(4)}, {0.1, 3}),
+      steps::either(0.5, {draw_operation(random)}, {steps::resize(size, how)}),
+      steps::choose({{draw_operation(random)}, {draw_operation(random)}}, {}, {0, 3}, true),
+      steps::aug_mix(draw_operation(random), 3, 1, static_cast<Mixing>(random.below(3))),
+      steps::random_erasing({0, 1}, {0.2, 5}, Values{1}, true),
+      steps::rgb(),
+      draw_operation(random),
+  };
+  return choices[random.below(choices.size())];
 }
 
 Steps draw_steps(Random& random) {
@@ -92,8 +114,13 @@ void check_pipeline(std::string_view bytes, const DecodeOptions& options, Random
   std::vector<View> views(1 + random.below(3));
   for (auto& [steps, format] : views) {
     steps = draw_steps(random);
-    if (random.below(2) == 0) steps.push_back(steps::random_erasing({0, 1}, {0.2, 5}, Values{1}));
     format = {static_cast<Dtype>(random.below(4)), random.below(2) == 0};
+    format.padded = random.below(2) == 0;
+    if (format.stored_channels(3) == 4 || random.below(2) == 0) continue;
+    const auto with = static_cast<ErasedWith>(random.below(3));
+    steps.push_back(format.dtype == Dtype::kUint8
+                        ? steps::random_erasing({0, 1}, {0.2, 5}, Values{1}, false)
+                        : steps::erase_several({0, 1}, {0.2, 5}, {1, 3}, with));
   }
   const Pipeline pipeline(options, draw_steps(random), views, 0);
   std::vector<std::vector<uint8_t>> memory;

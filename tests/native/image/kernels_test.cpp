@@ -8,6 +8,7 @@
 #include <string>
 
 #include "base/hash.h"
+#include "image/kernels/layout.h"
 
 namespace pyshard::image {
 namespace {
@@ -55,7 +56,7 @@ TEST_CASE("convolve equals the scalar reference") {
     const int first = random.below(out_size);
     Filter filter;
     filter.compute({in_size, 0, static_cast<float>(in_size), out_size, first, out_size - first},
-                   static_cast<Interpolation>(round % 4));
+                   static_cast<Interpolation>(round % 7), static_cast<ResizeRule>(random.below(5)));
     const size_t bytes = 1 + random.below(100);
     const size_t padded = round_up(bytes, kStrip);
     const size_t in_stride = bytes + random.below(9);
@@ -85,6 +86,25 @@ TEST_CASE("the transposes equal the scalar reference") {
     check_against_scalar((kStrip - 1) * out_stride + padded, [&](const Kernels& k, uint8_t* out) {
       k.to_rows(in.data(), in_stride, count, out, out_stride);
     });
+  }
+}
+
+TEST_CASE("changes of layout keep every level") {
+  Random random(5);
+  for (size_t count = 1; count <= 70; ++count) {
+    CAPTURE(count);
+    const Bytes rgb = noise(3 * count, random);
+    Bytes padded(4 * count);
+    Bytes planes(3 * count);
+    Bytes again(3 * count);
+    add_padding(rgb.data(), count, padded.data());
+    drop_padding(padded.data(), count, again.data());
+    to_planes(rgb.data(), count, planes.data(), count);
+    REQUIRE(again == rgb);
+    for (size_t i = 0; i < rgb.size(); ++i) {
+      REQUIRE((padded[i / 3 * 4 + i % 3] == rgb[i] && padded[i / 3 * 4 + 3] == 255));
+      REQUIRE(planes[i % 3 * count + i / 3] == rgb[i]);
+    }
   }
 }
 

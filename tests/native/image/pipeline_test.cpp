@@ -10,6 +10,9 @@
 namespace pyshard::image {
 namespace {
 
+constexpr std::array kFilters{Interpolation::kNearest, Interpolation::kBilinear,
+                              Interpolation::kBicubic, Interpolation::kLanczos};
+
 double textbook_kernel(Interpolation interpolation, double x) {
   x = std::abs(x);
   if (interpolation == Interpolation::kBilinear) return x < 1 ? 1 - x : 0;
@@ -24,7 +27,8 @@ double textbook_kernel(Interpolation interpolation, double x) {
 
 Filter whole_filter(int from, int to, Interpolation interpolation) {
   Filter filter;
-  filter.compute({from, 0, static_cast<float>(from), to, 0, to}, interpolation);
+  filter.compute({from, 0, static_cast<float>(from), to, 0, to}, interpolation,
+                 ResizeRule::kByAspect);
   return filter;
 }
 
@@ -32,7 +36,7 @@ TEST_CASE("a filter has the textbook's weights") {
   Random random(1);
   for (int round = 0; round < 400; ++round) {
     CAPTURE(round);
-    const auto interpolation = static_cast<Interpolation>(round % 4);
+    const auto interpolation = kFilters[round % 4];
     const int from = 1 + random.below(50);
     const int to = 1 + random.below(50);
     const double scale = 1.0 * from / to;
@@ -146,7 +150,7 @@ StepPtr draw_step(Picture& picture, Random& random) {
                    const bool inside = y >= 0 && y < have.height && x >= 0 && x < have.width;
                    return inside ? picture.at(y, x, c) : 0;
                  }};
-      return steps::center_crop(crop);
+      return steps::crop_or_pad(crop, Placement::kCentre, {}, PadMode::kConstant);
     }
     case 3: {
       struct Crop final : Step {
@@ -162,10 +166,10 @@ StepPtr draw_step(Picture& picture, Random& random) {
       return step;
     }
     default: {
-      const auto interpolation = static_cast<Interpolation>(random.below(4));
+      const auto interpolation = static_cast<Interpolation>(random.below(7));
       const auto order = static_cast<ResizeRule>(random.below(3));
       picture = picture.resize(size, interpolation, order);
-      return steps::resize(size, interpolation, order);
+      return steps::resize(size, {interpolation, order});
     }
   }
 }

@@ -1,0 +1,183 @@
+"""A user's own step runs in Python, and the steps around it natively."""
+
+import logging
+import multiprocessing
+import time
+
+import numpy as np
+import PIL.ImageOps
+import pytest
+import torch
+
+import pyshard
+from pixels import needs_plain_pillow
+from pyshard import transforms as T
+from pyshard._base.modes import one_torch_thread
+from pyshard._engine import stats
+from pyshard._loading import worker_count
+from shards import encode, picture
+
+pytestmark = needs_plain_pillow
+IMAGE = picture(61, 47)
+NORMALIZE = T.Normalize((0.4, 0.5, 0.6), (0.2, 0.3, 0.4))
+invert = PIL.ImageOps.invert
+
+
+def grey(image):
+    return image.convert("L")
+
+
+def with_alpha(image):
+    return image.convert("RGBA")
+
+
+def halve(tensor):
+    return tensor // 2
+
+
+def dataset_with(shards, steps, **options):
+    return pyshard.ShardDataset(shards, (pyshard.Image(transform=steps, native=False),), **options)
+
+
+def images_of(loader):
+    return torch.cat([images for (images,) in loader])
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [invert, T.Resize((20, 30)), T.ToTensor(), NORMALIZE],
+        [T.Resize(30), invert, T.CenterCrop(21), invert, T.Pad(2), T.PILToTensor()],
+        [grey, T.Resize(19), T.ToTensor()],
+        [with_alpha, T.Resize(19), T.PILToTensor()],
+        [T.PILToTensor(), halve, T.CenterCrop(20), T.ToDtype(torch.float32, True), NORMALIZE],
+        [T.CenterCrop(20), T.ToTensor(), torch.sqrt, NORMALIZE],
+        [T.CenterCrop(20), T.ToTensor(), torch.flatten],
+    ],
+)
+def test_the_result_is_pythons(transformed, steps, channels_last):
+    batch, _ = transformed(IMAGE, steps, 5, native=False, channels_last=channels_last)
+    expected = T.Compose(steps)(IMAGE)
+    torch.testing.assert_close(batch, expected.expand(5, *expected.shape))
+    if batch.dim() == 4 and channels_last:
+        assert batch.is_contiguous(memory_format=torch.channels_last)
+
+
+def test_known_steps_after_it_are_not_called(transformed, monkeypatch):
+    steps = [invert, T.Resize((20, 30)), T.ToTensor()]
+    expected = T.Compose(steps)(IMAGE)
+    for step in steps[1:]:
+        monkeypatch.setattr(type(step), "__call__", None)
+    torch.testing.assert_close(transformed(IMAGE, steps, native=False)[0][0], expected)
+
+
+def test_a_mask_is_not_resized_as_an_image(transformed):
+    v2 = pytest.importorskip("torchvision.transforms.v2")
+    from torchvision import tv_tensors
+
+    for wrap in (tv_tensors.Mask, tv_tensors.Image):
+        steps = [T.PILToTensor(), lambda t, wrap=wrap: wrap(t), v2.Resize((9, 11))]
+        batch, _ = transformed(IMAGE, steps, native=False)
+        assert torch.equal(batch[0], T.Compose(steps)(IMAGE))
+
+
+def test_views_with_python_before_and_inside(transformed):
+    views = [[T.CenterCrop(8), invert, T.ToTensor()], [T.Resize((5, 6)), T.ToTensor()]]
+    steps = [PIL.ImageOps.mirror, T.Views(views)]
+    batch, _ = transformed(IMAGE, steps, 3, native=False)
+    for view, expected in zip(batch, T.Compose(steps)(IMAGE), strict=True):
+        torch.testing.assert_close(view, expected.expand(3, *expected.shape))
+
+
+@pytest.mark.timeout(120)
+def test_draws_after_it_depend_on_the_position_alone(image_shards):
+    dataset = dataset_with(image_shards, [invert, T.RandomResizedCrop(16), T.PILToTensor()])
+    first = images_of(pyshard.Loader(dataset, 8, num_threads=1))
+    assert torch.equal(first, images_of(pyshard.Loader(dataset, 5, num_threads=3)))
+    assert torch.equal(first, images_of(pyshard.Loader(dataset, 8, num_workers=2)))
+    assert not torch.equal(first, images_of(pyshard.Loader(dataset, 8, seed=1)))
+
+
+def test_a_step_after_it_may_be_changed(image_shards):
+    resize = T.Resize((8, 8))
+    loader = pyshard.Loader(dataset_with(image_shards, [invert, resize]), 8)
+    assert images_of(loader).shape[-1] == 8
+    resize.size = (12, 12)
+    assert images_of(loader).shape[-1] == 12
+
+
+def test_changing_a_native_step_warns(image_shards):
+    resize = T.Resize((8, 8))
+    loader = pyshard.Loader(dataset_with(image_shards, [resize]), 8)
+    resize.size = (12, 12)
+    with pytest.warns(UserWarning, match="Resize was changed after.*with_fields"):
+        assert images_of(loader).shape[-1] == 8
+
+
+def test_a_step_after_it_can_fail_a_sample(dataset_of):
+    members = {f"{n}.png": encode(picture(n, n), "PNG") for n in (30, 4, 31, 32)}
+    fields = pyshard.Image(transform=[invert, T.RandomCrop(16)], native=False), "__key__"
+    with pytest.raises(pyshard.ShardError, match=r"'4'.*the transform of member 'png'"):
+        list(pyshard.Loader(dataset_of(members, fields), 4))
+    ((images, keys),) = pyshard.Loader(dataset_of(members, fields, on_error="replace"), 4)
+    assert images.shape == (4, 3, 16, 16)
+    assert "4" not in keys
+
+
+def test_albumentations_is_taken_as_it_is(image_shards):
+    A = pytest.importorskip("albumentations")
+    plain = images_of(pyshard.Loader(dataset_with(image_shards, []), 8))
+    fixed = A.Compose([A.VerticalFlip(p=1), A.ToFloat()])
+    floats = images_of(pyshard.Loader(dataset_with(image_shards, fixed), 8))
+    torch.testing.assert_close(floats, plain.flip(2) / 255)
+
+    dataset = dataset_with(image_shards, [A.Compose([A.HorizontalFlip()]), T.PILToTensor()])
+    first = images_of(pyshard.Loader(dataset, 8))
+    flipped = (first == plain.flip(3)).flatten(1).all(1)
+    assert torch.equal(first[~flipped], plain[~flipped])
+    assert 8 < flipped.sum() < 38
+    np.random.seed(5)
+    assert torch.equal(first, images_of(pyshard.Loader(dataset, 7)))
+
+
+@pytest.mark.timeout(120)
+def test_auto_workers_are_for_python_only(image_shards, monkeypatch):
+    def worker_of(_):
+        info = torch.utils.data.get_worker_info()
+        return torch.tensor(info.id if info else -1)
+
+    monkeypatch.setattr(worker_count, "rank_cpus", lambda: 3)
+    native = pyshard.Loader(dataset_with(image_shards, [T.Resize(8)]), 8, num_workers="auto")
+    children = set(multiprocessing.active_children())
+    for _ in native:
+        assert set(multiprocessing.active_children()) <= children
+    loader = pyshard.Loader(dataset_with(image_shards, [worker_of]), 8, num_workers="auto")
+    assert set(images_of(loader).tolist()) == {0, 1, 2}
+    with pytest.raises(TypeError, match='an integer or "auto"'):
+        pyshard.Loader(loader.dataset, 8, num_workers="all")
+
+
+def test_waiting_for_python_is_told_once(image_shards, monkeypatch, caplog):
+    def slow(image):
+        time.sleep(0.003)
+        return image
+
+    monkeypatch.setattr(worker_count, "rank_cpus", lambda: 4)
+    monkeypatch.setattr(stats, "PATIENCE_SECONDS", 0.01)
+    loader = pyshard.Loader(dataset_with(image_shards, [slow]), 4)
+    with caplog.at_level(logging.WARNING, "pyshard"):
+        images_of(loader), images_of(loader)
+    (message,) = caplog.messages
+    assert "slow" in message
+    assert 'num_workers="auto" would spread it over 4' in message
+
+
+def test_torchs_threads_are_given_back():
+    torch.set_num_threads(2)
+    try:
+        with one_torch_thread():
+            assert torch.get_num_threads() == 1 or not torch.backends.openmp.is_available()
+        assert torch.get_num_threads() == 2
+    finally:
+        torch.set_num_threads(1)
