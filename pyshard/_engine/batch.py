@@ -74,8 +74,9 @@ class Batch:
         self.replaced: list[ShardError] = []
         self._table, self._memory, self._threads = table, memory, threads
         self._transformed: dict[int, Any] = {}
+        shapes = table.slot_shapes()
         self._fields = {
-            name: FieldBatch(name, len(plan.indices), table.slot_shapes.get(name), memory)
+            name: FieldBatch(name, len(plan.indices), shapes.get(name), memory)
             for name in table.schema.fields
         }
         self._rows = [

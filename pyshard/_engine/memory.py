@@ -45,12 +45,18 @@ class Memory:
 
     def _flat(self, key: Hashable, size: int, dtype: torch.dtype) -> tuple[torch.Tensor, RawBytes]:
         if get_worker_info() is None:
-            flat = torch.empty(size // dtype.itemsize, dtype=dtype, device="cpu")
-        elif size >= _SMALLEST_POOLED_BYTES and (lent := _shared.take(size)):
+            return _private(size, dtype)
+        if size >= _SMALLEST_POOLED_BYTES and (lent := _shared.take(size)):
             return torch.empty(0, dtype=dtype, device="cpu").set_(lent[0]), lent[1]
-        else:
-            flat = new_shared(size, dtype)
+        flat = new_shared(size, dtype)
         return flat, _bytes_of(flat)
+
+
+class PrivateMemory(Memory):
+    """For single samples, which would each take a file descriptor if they were shared."""
+
+    def _flat(self, key: Hashable, size: int, dtype: torch.dtype) -> tuple[torch.Tensor, RawBytes]:
+        return _private(size, dtype)
 
 
 class PooledMemory(Memory):
@@ -124,6 +130,11 @@ def rebuild(like: Sequence[Any], items: list[Any]) -> Any:
 def is_batch_buffer(storage: torch.UntypedStorage) -> bool:
     """Whether a Memory made it. Other storage may be something that a user's dataset keeps."""
     return hasattr(storage, "_pyshard_batch")
+
+
+def _private(size: int, dtype: torch.dtype) -> tuple[torch.Tensor, RawBytes]:
+    flat = torch.empty(size // dtype.itemsize, dtype=dtype, device="cpu")
+    return flat, _bytes_of(flat)
 
 
 def _marked(batch: torch.Tensor) -> torch.Tensor:

@@ -87,7 +87,7 @@ class Prefetcher:
         self.upcoming = step + self._requests.steps.step
         return result
 
-    def close(self, wait_seconds: float = 1.0) -> None:
+    def close(self) -> None:
         """Stop. A Python step that is under way is waited for only briefly."""
         if self._closed or os.getpid() != self._pid:
             return
@@ -98,7 +98,7 @@ class Prefetcher:
         self._requests.close()
         self._pool.close()
         if self._thread is not None and self._thread is not threading.current_thread():
-            self._thread.join(wait_seconds)
+            self._thread.join(1)
         self._pending = deque()
 
     def __del__(self) -> None:

@@ -13,7 +13,7 @@ from pyshard import _core
 from pyshard._base.errors import CancelledError, DataError, OutOfMemoryError, ShardError, describe
 from pyshard._base.types import Ints
 from pyshard._engine.fetch import Fetch, PackedFetch, on_demand
-from pyshard._engine.memory import Memory, RawBytes
+from pyshard._engine.memory import Memory, PrivateMemory, RawBytes
 from pyshard._fields.field import IN_SLOT, Rows, SlotShape
 from pyshard._order.plans import BatchPlan
 from pyshard._table.binding import Binding
@@ -48,6 +48,7 @@ class FieldBatch:
     ) -> tuple[torch.Tensor, RawBytes]:
         """For values whose shape shows only in Python. The first of each key decides it."""
         if key is not None:
+            key = key, channels_last
             if key not in self._rooms:
                 size = len(self.values), *shape
                 batch, memory = self._memory.empty((self._name, key), size, dtype, channels_last)
@@ -55,7 +56,7 @@ class FieldBatch:
             tensors, memory = self._rooms[key]
             if tensors[row].shape == shape and tensors[row].dtype == dtype:
                 return tensors[row], memory[row]
-        batch, memory = Memory().empty(None, (1, *shape), dtype, channels_last)
+        batch, memory = PrivateMemory().empty(None, (1, *shape), dtype, channels_last)
         return batch[0], memory[0]
 
     def whole(self) -> Any:

@@ -119,6 +119,10 @@ class Field(ABC):
         """Called where the loader is, before it starts on an epoch."""
         return
 
+    def _version(self) -> object:
+        """Asked before each batch. When it changes, so may `_native_work`."""
+        return None
+
     def _native_work(self, stream: int) -> NativeWork:
         """`stream` counts the pipelines before it, so that each has draws of its own."""
         return NativeWork()

@@ -1,7 +1,7 @@
 """The image field."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from numbers import Real
@@ -30,6 +30,7 @@ from pyshard._fields.stages import Sample, Stage, may_draw, where
 from pyshard.transforms._compiler import compile_transform, snapshot
 from pyshard.transforms._containers import Views
 from pyshard.transforms._program import Kind, Program, step_name
+from pyshard.transforms._watch import Watch
 
 DEFAULT_MAX_PIXELS = 178_956_970  # Where Pillow refuses too.
 
@@ -56,7 +57,7 @@ class Image(MemberField, extensions=IMAGE_EXTENSIONS):
     """
 
     _takes_any = "image extension"
-    _given: Sequence[tuple[Any, str]] = ()  # The user's own native steps, and how they were.
+    _given: Sequence[tuple[Any, Watch]] = ()  # The originals of the steps that were copied.
 
     def __init__(
         self,
@@ -87,9 +88,10 @@ class Image(MemberField, extensions=IMAGE_EXTENSIONS):
         self._channels_last = checks.flag("channels_last", channels_last)
 
         program = self._program
-        self._steps = snapshot(program)  # Later changes must not reach only the workers.
-        given = [step for part in (program, *program.views) for step in part.native]
-        self._given = [(step, repr(step)) for step in given if not isinstance(step, Views)]
+        self._steps, originals = snapshot(program)  # Changes must not reach only the workers.
+        self._given = [(step, Watch([step])) for step in originals]
+        fixed = set(map(id, originals))
+        self._compiled = program, _watch_of(program, fixed)
 
         if native is not None:
             native = checks.flag("native", native)
@@ -108,11 +110,21 @@ class Image(MemberField, extensions=IMAGE_EXTENSIONS):
         pillow.warn_if_jpeg_is_slow()
 
     @cached_property
+    def _compiled(self) -> tuple[Program, Watch]:
+        program = compile_transform(self._steps, Kind(len(self._mode)), self._channels_last)
+        return program, _watch_of(program)
+
+    @property
     def _program(self) -> Program:
-        return compile_transform(self._steps, Kind(len(self._mode)), self._channels_last)
+        return self._compiled[0]
+
+    def _version(self) -> object:
+        if self._compiled[1].sees_change():
+            vars(self).pop("_compiled", None)
+        return self._program
 
     def __getstate__(self) -> dict[str, Any]:
-        return {k: value for k, value in vars(self).items() if k not in ("_program", "_given")}
+        return {k: value for k, value in vars(self).items() if k not in ("_compiled", "_given")}
 
     def __repr__(self) -> str:
         parts = [] if self._named == IMAGE_EXTENSIONS else [repr(";".join(self._named))]
@@ -123,7 +135,7 @@ class Image(MemberField, extensions=IMAGE_EXTENSIONS):
         return part and part.python[0]
 
     def _begin_pass(self) -> None:
-        if changed := [step_name(step) for step, before in self._given if repr(step) != before]:
+        if changed := [step_name(step) for step, watch in self._given if watch.sees_change()]:
             self._given = ()
             warn(
                 f"the native image step {changed[0]} was changed after its field was made, which "
@@ -204,6 +216,11 @@ class Image(MemberField, extensions=IMAGE_EXTENSIONS):
                 list(pool.map(decode, left))
         else:
             list(map(decode, left))
+
+
+def _watch_of(program: Program, fixed: Container[int] = ()) -> Watch:
+    steps = [step for part in (program, *program.views) for step in part.native]
+    return Watch(step for step in steps if id(step) not in fixed and not isinstance(step, Views))
 
 
 def _colour(value: int | str | Sequence[int]) -> tuple[int, int, int]:

@@ -4,7 +4,6 @@ What a step in Python gives is only known once it has run. So the steps after it
 for each kind of image that comes up.
 """
 
-import pickle
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -15,8 +14,9 @@ from pyshard._fields import pillow
 from pyshard._fields.field import Rows
 from pyshard.transforms._adapters import albumentations
 from pyshard.transforms._compiler import compile_rest
-from pyshard.transforms._functional import kind_of, pixels_of
+from pyshard.transforms._functional import all_kinds, kind_of, pixels_of
 from pyshard.transforms._program import Kind, Program, Values, step_name
+from pyshard.transforms._watch import Watch
 
 
 class Sample(NamedTuple):
@@ -46,13 +46,13 @@ class Stage:
         self.pipeline = program.pipeline(stream, options)
         self._has_one_size = [shape.size is not None for shape in self.pipeline.shapes]
         self._ends_natively = program.first_with_python is None
-        # By view, position and kind: the stage, if it has a native step, and those steps' state.
-        self._next: dict[tuple[int, int, Kind], tuple[Stage | None, bytes]] = {}
+        # By view, position and kind: the stage, if it has a native step.
+        self._next: dict[tuple[int, int, Kind], tuple[Stage | None, Watch]] = {}
 
     def refresh(self) -> None:
         """A step that follows one in Python may be changed at any time, as if it ran there too."""
-        for key, (stage, state) in list(self._next.items()):
-            if stage is not None and _state_of(stage.program) != state:
+        for key, (stage, watch) in list(self._next.items()):
+            if watch.sees_change():
                 self._next.pop(key, None)
             elif stage is not None:
                 stage.refresh()
@@ -79,7 +79,7 @@ class Stage:
         steps = (self.program.views[part - 1] if part else self.program).python
         for position, step in enumerate(steps, 1):
             is_last = position == len(steps)
-            if albumentations.is_pipeline(step):
+            if albumentations.is_step(step):
                 seed = _core.draw_seed(
                     int(sample.rows.seeds[sample.i]) ^ self._stream, part, position
                 )
@@ -98,12 +98,11 @@ class Stage:
 
     def _compile(
         self, steps: list[Any], part: int, position: int, kind: Kind, feeds_python: bool
-    ) -> "tuple[Stage | None, bytes]":
+    ) -> "tuple[Stage | None, Watch]":
         program = compile_rest(steps, kind, self.program.channels_last)
         program.feeds_python = feeds_python
-        if not program.native:
-            return None, b""
-        return Stage(program, _core.draw_seed(self._stream, part, position)), _state_of(program)
+        stream = _core.draw_seed(self._stream, part, position)
+        return Stage(program, stream) if program.native else None, Watch(program.native)
 
     def _run(self, image: Any, sample: Sample, place: _Place | None) -> Any:
         """Only the last native steps are left to other threads, so Python sees samples in turn."""
@@ -137,11 +136,6 @@ def _copy_into_batch(value: Any, sample: Sample, place: _Place) -> Any:
     return room.copy_(value)
 
 
-def _state_of(program: Program) -> bytes:
-    parts = [program.native[:-1], *(view.native for view in program.views)]
-    return pickle.dumps(parts if program.views else program.native)
-
-
 def _resumptions(program: Program, kind: Kind) -> Iterator[tuple[int, Program]]:
     """Where its Python steps would give way to native ones, if they gave that kind of image."""
     for position in range(1, len(program.python)):
@@ -151,11 +145,12 @@ def _resumptions(program: Program, kind: Kind) -> Iterator[tuple[int, Program]]:
 
 def may_draw(program: Program) -> bool:
     """Whether anything in it may need the sample's seed."""
-    parts, kinds = (program, *program.views), (Kind(3), Kind(3, True))
-    if program.draws or any(albumentations.is_pipeline(s) for part in parts for s in part.python):
-        return True
-    return any(
-        may_draw(rest) for part in parts for kind in kinds for _, rest in _resumptions(part, kind)
+    rests = (rest for kind in all_kinds() for _, rest in _resumptions(program, kind))
+    return (
+        program.draws
+        or any(map(albumentations.is_step, program.python))
+        or any(map(may_draw, program.views))
+        or any(rest.draws or any(map(may_draw, rest.views)) for rest in rests)
     )
 
 
@@ -163,7 +158,8 @@ def where(program: Program) -> list[str]:
     """Which steps run where, if those in Python give the kind of image that they are given."""
     native = [step_name(step) for step in program.native]
     if program.views:
-        native[-1] += f"[{', '.join(f'({describe(view)})' for view in program.views)}]"
+        views = (", ".join(where(view)) for view in program.views)
+        native[-1] += f"[{', '.join(f'({view})' for view in views)}]"
     may_resume = program.dtype == torch.uint8 and not program.views
     end, rest = (
         next(_resumptions(program, program.kind), (None, None)) if may_resume else (None, None)
@@ -171,7 +167,3 @@ def where(program: Program) -> list[str]:
     places = {"native": native, "python": [step_name(step) for step in program.python[:end]]}
     parts = [f"{place}=[{', '.join(names)}]" for place, names in places.items() if names]
     return parts + (where(rest) if rest else [])
-
-
-def describe(program: Program) -> str:
-    return ", ".join(where(program))

@@ -23,6 +23,14 @@ class Binding:
     def __getstate__(self) -> dict[str, Any]:
         return {name: self.__dict__[name] for name in self.__dataclass_fields__}
 
+    def refresh(self) -> None:
+        """Forget the native work if a field has changed since."""
+        versions = [field._version() for field in self.schema.fields.values()]
+        if versions != vars(self).get("_versions"):
+            vars(self).pop("native", None)
+            vars(self).pop("spec", None)
+            self._versions = versions
+
     @cached_property
     def native(self) -> dict[Any, NativeWork]:
         return self.schema.native_work()

@@ -43,9 +43,10 @@ class Table:
         steps = [field._python_step() for field in self.fields()]
         return [s for s in (*steps, *(b.transform for b in self.bindings)) if s is not None]
 
-    @cached_property
     def slot_shapes(self) -> dict[Any, SlotShape]:
-        """Of the fields that all bindings decode straight into the batch, and to one shape."""
+        """Of the fields that all bindings now decode straight into the batch, and to one shape."""
+        for binding in self.bindings:
+            binding.refresh()
         first, *others = (
             {name: work.slots for name, work in b.native.items()} for b in self.bindings
         )
@@ -53,7 +54,7 @@ class Table:
             n: shape for n, shape in first.items() if shape and all(o[n] == shape for o in others)
         }
 
-    @cached_property
+    @property
     def draws(self) -> bool:
         return any(work.draws for binding in self.bindings for work in binding.native.values())
 

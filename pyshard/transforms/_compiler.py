@@ -2,12 +2,14 @@
 
 import copy
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from pyshard._base.released import FIRST_NATIVE_STEPS
 from pyshard.transforms import _adapters
 from pyshard.transforms._containers import Views
-from pyshard.transforms._program import Dialect, Kind, NotNative, Program
+from pyshard.transforms._program import Dialect, Kind, NotNative, Program, step_name
 from pyshard.transforms._step import Compose, Step
 
 
@@ -22,12 +24,27 @@ def compile_rest(steps: Sequence[Any], kind: Kind, channels_last: bool) -> Progr
     return Program(steps, kind, channels_last, functools.partial(_add_steps, refusals))
 
 
-def snapshot(program: Program) -> list[Any]:
-    """The same transform, with the native steps copied as they are now."""
-    if not program.views:
-        return [*copy.deepcopy(program.native), *program.python]
-    views = Views(map(snapshot, program.views))
-    return [*copy.deepcopy(program.native[:-1]), views, *program.python]
+def snapshot(program: Program) -> tuple[list[Any], list[Any]]:
+    """The same transform with its fixed steps copied as they are now, and those steps' originals.
+
+    The rest stays the user's: from the first step on that a released version ran in Python, a
+    change in place has an effect.
+    """
+    own = program.native[:-1] if program.views else program.native
+    fixed = list(itertools.takewhile(_was_always_native, own))
+    steps = [*copy.deepcopy(fixed), *program.native[len(fixed) :], *program.python]
+    if program.views and len(fixed) == len(own):
+        views, originals = zip(*map(snapshot, program.views), strict=True)
+        steps[len(own)] = Views(views)
+        fixed += itertools.chain(*originals)
+    return steps, fixed
+
+
+def _was_always_native(step: Any) -> bool:
+    if step_name(step) == "RandomApply":
+        return all(map(_was_always_native, _flatten(list(step.transforms))))
+    is_timms = type(step).__module__.startswith(("timm.data.auto_", "timm.data.random_"))
+    return step_name(step) in FIRST_NATIVE_STEPS and not is_timms
 
 
 def _add_steps(refusals: tuple[type[Exception], ...], program: Program, transform: Any) -> None:

@@ -66,6 +66,8 @@ class Views(Step):
     """
 
     def __init__(self, transforms: Iterable[Transform | Sequence[Transform]]) -> None:
+        if not isinstance(transforms, Iterable):
+            raise TypeError("Views takes a list, with a transform for each view")
         self.transforms = [view if callable(view) else Compose(view) for view in transforms]
         if not self.transforms:
             raise ValueError("Views needs at least one transform")

@@ -84,9 +84,7 @@ class ToPureTensor(Step):
 class _TensorStep(Step):
     def _require_tensor(self, is_tensor: bool) -> None:
         if not is_tensor:
-            raise TypeError(
-                f"{type(self).__name__} needs a tensor; put ToTensor() or PILToTensor() before it"
-            )
+            raise TypeError(f"{type(self).__name__} needs a tensor; put ToTensor() before it")
 
 
 class ToDtype(_TensorStep):

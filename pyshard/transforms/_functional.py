@@ -26,6 +26,16 @@ def size_of(image: Picture) -> tuple[int, int]:
     return image.shape[-2], image.shape[-1]
 
 
+def _v2_image() -> Any:
+    return getattr(sys.modules.get("torchvision.tv_tensors"), "Image", None)
+
+
+def all_kinds() -> set[Kind]:
+    """Those that `kind_of` can give."""
+    forms = (False, None), (True, None), (True, _v2_image())
+    return {Kind(channels, *form) for channels in (3, 1) for form in forms}
+
+
 def kind_of(image: Any) -> Kind | None:
     """None unless native steps can start from it."""
     if isinstance(image, PIL.Image.Image):
@@ -33,7 +43,7 @@ def kind_of(image: Any) -> Kind | None:
     elif isinstance(image, torch.Tensor) and image.dtype == torch.uint8 and image.dim() == 3:
         wrap = None if type(image) is torch.Tensor else type(image)
         # To torchvision, its other subclasses, such as masks, are not images.
-        fits = wrap in (None, getattr(sys.modules.get("torchvision.tv_tensors"), "Image", None))
+        fits = wrap in (None, _v2_image())
         fits = fits and image.is_cpu and image.layout == torch.strided and len(image) in (1, 3)
         kind = Kind(len(image), True, wrap) if fits else None
     else:

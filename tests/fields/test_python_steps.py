@@ -181,3 +181,52 @@ def test_torchs_threads_are_given_back():
         assert torch.get_num_threads() == 2
     finally:
         torch.set_num_threads(1)
+
+
+def same(image):
+    return image
+
+
+def test_a_sum_may_mix_layouts(image_shards):
+    steps = [same, T.Resize((16, 16)), T.ToTensor()]
+    field = pyshard.Image(transform=steps, native=False, channels_last=True)
+    both = dataset_with(image_shards, steps) + pyshard.ShardDataset(image_shards, (field,))
+    first, second = images_of(pyshard.Loader(both, len(both))).chunk(2)
+    assert torch.equal(first, second)
+
+
+def test_samples_of_unknown_size_take_no_shared_memory(image_shards):
+    def count_shared(samples):
+        return sum(image.is_shared() for (image,) in samples), len(samples)
+
+    dataset = dataset_with(image_shards, [same, T.ToTensor()])
+    loader = torch.utils.data.DataLoader(
+        dataset, 4, collate_fn=count_shared, num_workers=1, timeout=60
+    )
+    assert list(next(iter(loader))) == [0, 4]
+
+
+def test_steps_that_are_native_only_on_grey_draw_anew(image_shards):
+    steps = [same, T.RandomApply([T.Grayscale(1), T.RandomInvert(1)])]
+    field = pyshard.Image(transform=steps, mode="L", native=False)
+    dataset = pyshard.ShardDataset(image_shards, (field,))
+    assert len({int(dataset[0][0].sum()) for _ in range(40)}) == 2
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_change_to_a_step_that_once_ran_in_python_takes_effect(image_shards, workers):
+    erasing = pytest.importorskip("timm.data.random_erasing").RandomErasing(1, device="cpu")
+    start = [T.Resize((16, 16)), T.ToTensor(), T.Normalize([-1.0], [1.0])]
+    dataset = dataset_with(image_shards, [*start, erasing])
+    assert "python" not in repr(dataset)
+    loader = pyshard.Loader(dataset, 8, num_workers=workers)
+    assert images_of(loader).min() == 0
+    erasing.probability = 0
+    assert images_of(loader).min() >= 1
+    assert dataset[0][0].min() >= 1
+
+
+def test_a_step_after_it_need_not_pickle(image_shards):
+    resize = T.Resize((8, 8))
+    resize.note = lambda: None
+    assert dataset_with(image_shards, [same, resize])[0][0].shape == (3, 8, 8)

@@ -176,7 +176,10 @@ def test_a_version_with_a_new_argument_runs_in_python(monkeypatch):
         ([hooked()], "it has a hook"),
         ([v1.Pad(-2)], "padding must be"),
         ([v1.RandomApply([hooked()])], "it holds CenterCrop, which cannot because it has a hook"),
-        ([type("GaussianBlur", (), {"__call__": abs})()], "PillowGaussianBlur is the same"),
+        (
+            [type("GaussianBlur", (), {"__call__": abs})()],
+            "PillowGaussianBlur.radius=.* is the same",
+        ),
         ([lambda image: image], "leave out a conversion to RGB"),
     ],
 )

@@ -258,7 +258,8 @@ def main() -> int:
         cells = [cell for group in groups for cell in group]
         if not cells:
             sys.exit(
-                "Nothing to run: only imagenet and laion have every column, and some loaders need JPEG"
+                "Nothing to run: only imagenet and laion have every column, "
+                "and some loaders need JPEG"
             )
         report = new_report(
             workloads,

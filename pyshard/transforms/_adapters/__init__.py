@@ -18,7 +18,7 @@ def compile_step(step: Any, program: Program) -> None:
     """The program may be left half changed if this raises."""
     name = name_of(step)
     if name not in _RULES:
-        raise NotNative(_why_unknown(step, name))
+        raise NotNative(_why_unknown(step, name, program))
     # The other packages call the functions of the first version.
     program.dialect = Dialect.V2 if name.startswith(torchvision.V2) else Dialect.V1
     try:
@@ -37,7 +37,7 @@ def steps_inside(step: Any) -> list[Any] | None:
     return list(step) if name == "torch.nn.modules.container.Sequential" else None
 
 
-def _why_unknown(step: Any, name: str) -> str:
+def _why_unknown(step: Any, name: str, program: Program) -> str:
     bases = [f"{base.__module__}.{base.__qualname__}" for base in type(step).__mro__]
     if not name:
         return "it has a hook or a replaced method; make that a step of its own"
@@ -46,16 +46,16 @@ def _why_unknown(step: Any, name: str) -> str:
             "it is a bare Hugging Face processor; pyshard.transforms.Processor(processor) gives "
             "its pixel_values, natively for the common ones"
         )
-    if albumentations.is_pipeline(step):
+    if albumentations.is_step(step):
         return "albumentations runs in Python; torchvision's steps of the same meaning are native"
     if any(base in _RULES or base.startswith("pyshard.transforms.") for base in bases[1:]):
         return "it is a subclass, which may do anything; use the base class if that is enough"
     if "blur" in step_name(step).lower():
         return (
             "pyshard does not know it; if it is Pillow's GaussianBlur filter, "
-            "pyshard.transforms.PillowGaussianBlur is the same"
+            "pyshard.transforms.PillowGaussianBlur(radius=(0.1, 2.0), p=...) is the same"
         )
-    return (
-        "pyshard does not know it; use a step of pyshard.transforms if one does the same, and "
-        'leave out a conversion to RGB, which mode="RGB" has made'
-    )
+    advice = "pyshard does not know it; use a step of pyshard.transforms if one does the same"
+    if program.native or program.is_tensor:
+        return advice
+    return f'{advice}, and leave out a conversion to RGB, which mode="RGB" has made'

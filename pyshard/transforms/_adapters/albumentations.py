@@ -10,8 +10,8 @@ from pyshard.transforms._functional import pixels_of
 from pyshard.transforms._pillow import from_pixels
 
 
-def is_pipeline(step: Any) -> bool:
-    return type(step).__module__ == "albumentations.core.composition"
+def is_step(step: Any) -> bool:
+    return any(base.__module__.startswith("albumentations.core.") for base in type(step).__mro__)
 
 
 def call(pipeline: Any, image: Any, seed: int, is_last: bool) -> Any:

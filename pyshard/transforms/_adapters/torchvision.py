@@ -72,7 +72,9 @@ def _v2_random_resize(step: Any, program: Program) -> None:
 
 
 def _v2_to_dtype(step: Any, program: Program) -> None:
-    dtype = step.dtype[program.wrap] if isinstance(step.dtype, dict) else step.dtype
+    dtype = step.dtype
+    if isinstance(dtype, dict):
+        dtype = dtype[program.wrap if program.wrap in dtype or not program.wrap else "others"]
     add_all(program, _restate(_convert.ToDtype, step, dtype=dtype))
 
 
