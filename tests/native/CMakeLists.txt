@@ -47,5 +47,5 @@ add_executable(engine_tests ${engine_test_sources} io_test.cpp)
 target_link_libraries(engine_tests PRIVATE test_support)
 
 add_executable(parser_tests fuzz_test.cpp image/codecs_test.cpp image/jpeg_test.cpp
-  index_test.cpp tar_test.cpp)
+  image/short_cuts_test.cpp index_test.cpp tar_test.cpp)
 target_link_libraries(parser_tests PRIVATE test_support harnesses)

@@ -50,11 +50,20 @@ inline bool decodes_as_libjpeg(image::jpeg::CropReader& reader, std::string_view
   using namespace image;
   std::array<Buffer, 2> buffers;
   const Pixels ours = Pixels::allocate(buffers[0], crop.region.size(), crop.channels);
-  if (!reader.decode(jpeg::read_frame(jpeg).value(), table, crop.region, crop.reduction, ours)) {
+  const jpeg::Frame frame = jpeg::read_frame(jpeg).value();
+  if (!reader.decode(frame, table, crop.region, crop.reduction, ours)) {
     return false;
   }
   const DecodeOptions options{.channels = crop.channels, .background = {}};
-  const Pixels theirs = open_jpeg(jpeg, options)->decode(crop.region, crop.reduction, buffers[1]);
+  Pixels theirs;
+  try {
+    theirs = open_jpeg(jpeg, options)->decode(crop.region, crop.reduction, buffers[1]);
+  } catch (const DataError&) {
+    // libjpeg reads progressive scans to their ends, so that damage must lie below the crop.
+    const Pixels all = Pixels::allocate(buffers[1], frame.size, crop.channels);
+    if (!frame.progressive || reader.decode(frame, {}, Rect::all_of(all.size), 1, all)) throw;
+    return true;
+  }
   fuzz::expect(theirs.channels == ours.channels, "the channels are libjpeg's");
   for (int y = 0; y < ours.size.height; ++y) {
     fuzz::expect(std::memcmp(ours.row(y), theirs.row(y), ours.row_bytes()) == 0,

@@ -3,7 +3,14 @@
 
 #include <cstring>
 
+#include "base/at_exit.h"
 #include "image/codecs/codecs.h"
+#include "image/codecs/png_rows.h"
+#include "image/kernels/layout.h"
+
+#ifdef PYSHARD_DEFLATE
+#include <libdeflate.h>
+#endif
 
 namespace pyshard::image {
 namespace {
@@ -40,6 +47,11 @@ class PngDecoder final : public Decoder {
     const auto& background = options_.background;
     const bool blend = background && ((type & PNG_COLOR_MASK_ALPHA) != 0 ||
                                       png_get_valid(png_, info_, PNG_INFO_tRNS) != 0);
+#ifdef PYSHARD_DEFLATE
+    if (const auto pixels = options_.fast ? decode_quickly(region, blend, buffer) : std::nullopt) {
+      return blend ? blend_onto(*pixels, *background) : *pixels;
+    }
+#endif
     int passes = 0;
     jump_.guard([&] {
       png_set_expand(png_);
@@ -65,6 +77,73 @@ class PngDecoder final : public Decoder {
   }
 
  private:
+#ifdef PYSHARD_DEFLATE
+  // Gives what libpng would, with the settings in `decode`. Nothing for the rarer kinds of PNG.
+  std::optional<Pixels> decode_quickly(Rect region, bool blend, Buffer& buffer) {
+    constexpr size_t kChunkHeader = 8;  // libpng has read the first IDAT's.
+    const int type = png_get_color_type(png_, info_);
+    const int depth = png_get_bit_depth(png_, info_);
+    const bool has_colour_key =
+        blend && (type == PNG_COLOR_TYPE_RGB || type == PNG_COLOR_TYPE_GRAY);
+    if (depth > 8 || has_colour_key || png_get_interlace_type(png_, info_) != PNG_INTERLACE_NONE) {
+      return std::nullopt;
+    }
+    const int channels =
+        blend ? 4 : ((type & PNG_COLOR_MASK_COLOR) != 0 || options_.channels == 3 ? 3 : 1);
+    const int stored = png_get_channels(png_, info_);
+    const bool as_stored = type != PNG_COLOR_TYPE_PALETTE && depth == 8 && stored == channels;
+
+    thread_local Buffer spare;
+    const AtExit trimming([] { spare.trim(); });
+    const auto rows = read_png_rows({rest_.data() - kChunkHeader, rest_.size() + kChunkHeader},
+                                    size(), depth * stored, region, as_stored ? buffer : spare);
+    if (!rows) return std::nullopt;
+    if (as_stored) return rows->crop(region);
+
+    const Pixels out = Pixels::allocate(buffer, region.size(), channels);
+    const Palette palette = stored > 2 ? Palette() : read_palette();
+    const int step = depth * stored;
+    for (int y = 0; y < region.height; ++y) {
+      const uint8_t* in = rows->row(region.top + y);
+      uint8_t* to = out.row(y);
+      if (stored == 4) {
+        drop_padding(in + ptrdiff_t{4} * region.left, region.width, to);
+        continue;
+      }
+      for (int bit = region.left * step; bit < region.right() * step; bit += step, to += channels) {
+        const int index = in[bit / 8] >> (8 - depth - bit % 8) & ((1 << depth) - 1);
+        std::memcpy(to, &palette[index], sizeof palette[index]);
+        if (stored == 2) to[3] = in[bit / 8 + 1];
+      }
+    }
+    return out;
+  }
+
+  // RGBA for each index, or for each level of grey.
+  using Palette = std::array<std::array<uint8_t, 4>, 256>;
+
+  Palette read_palette() const {
+    Palette palette;
+    if (png_get_color_type(png_, info_) != PNG_COLOR_TYPE_PALETTE) {
+      const int scale = 255 / ((1 << png_get_bit_depth(png_, info_)) - 1);
+      for (int i = 0; i < 256; ++i) palette[i].fill(static_cast<uint8_t>(i * scale));
+      return palette;
+    }
+    png_colorp colours = nullptr;
+    png_bytep alphas = nullptr;
+    int colour_count = 0;
+    int alpha_count = 0;
+    png_get_PLTE(png_, info_, &colours, &colour_count);
+    png_get_tRNS(png_, info_, &alphas, &alpha_count, nullptr);
+    for (int i = 0; i < 256; ++i) {
+      const png_color colour = i < colour_count ? colours[i] : png_color{};
+      palette[i] = {colour.red, colour.green, colour.blue,
+                    i < alpha_count ? alphas[i] : uint8_t{255}};
+    }
+    return palette;
+  }
+#endif
+
   [[noreturn]] static void on_error(png_structp png, const char* message) {
     static_cast<PngDecoder*>(png_get_error_ptr(png))->jump_.fail(message);
   }
@@ -104,6 +183,13 @@ std::unique_ptr<Decoder> open_png(std::string_view bytes, const DecodeOptions& o
   return decoder;
 }
 
-std::string png_version() { return std::string("libpng ") + png_get_libpng_ver(nullptr); }
+std::string png_version() {
+  std::string version = std::string("libpng ") + png_get_libpng_ver(nullptr);
+#ifdef PYSHARD_DEFLATE
+  return version + ", libdeflate " LIBDEFLATE_VERSION_STRING;
+#else
+  return version + ", without libdeflate";
+#endif
+}
 
 }  // namespace pyshard::image

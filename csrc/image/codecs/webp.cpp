@@ -21,20 +21,40 @@ class WebpDecoder final : public Decoder {
 
   Size size() const override { return {config_.input.height, config_.input.width}; }
 
-  // libwebp's own cropping changes the chroma at the crop's edges, so all of it is decoded.
   Pixels decode(Rect region, int /*reduction*/, Buffer& buffer) override {
     const auto& background = options_.background;
     const bool blend = background && config_.input.has_alpha != 0;
-    const Pixels all = Pixels::allocate(buffer, size(), blend ? 4 : 3);
+    const Rect part = options_.fast ? with_margin(region) : Rect::all_of(size());
+    WebPDecoderOptions& crop = config_.options;
+    crop.use_cropping = 1;
+    crop.crop_top = part.top;
+    crop.crop_left = part.left;
+    crop.crop_height = part.height;
+    crop.crop_width = part.width;
+    const Pixels all = Pixels::allocate(buffer, part.size(), blend ? 4 : 3);
     config_.output.colorspace = blend ? MODE_RGBA : MODE_RGB;
     config_.output.is_external_memory = 1;
     config_.output.u.RGBA = {all.data, static_cast<int>(all.stride),
                              all.row_bytes() * all.size.height};
     check(WebPDecode(unsigned_data(bytes_), bytes_.size(), &config_));
-    return blend ? blend_onto(all.crop(region), *background) : all.crop(region);
+    const Pixels pixels =
+        all.crop({region.top - part.top, region.left - part.left, region.height, region.width});
+    return blend ? blend_onto(pixels, *background) : pixels;
   }
 
  private:
+  // Chroma is interpolated from its neighbours, and libwebp takes a crop's edge for the image's.
+  // A crop starts at even coordinates, as a chroma sample does.
+  Rect with_margin(Rect region) const {
+    const int top = std::max(region.top - 1, 0) & ~1;
+    const int left = std::max(region.left - 1, 0) & ~1;
+    // Zeros are valid codes, but a file whose tail was never written often fails further down.
+    const bool may_be_unfinished = bytes_.ends_with(std::string_view("\0\0\0\0\0\0\0\0", 8));
+    const int bottom = may_be_unfinished ? size().height : region.bottom() + 1;
+    return {top, left, std::min(bottom, size().height) - top,
+            std::min(region.right() + 1, size().width) - left};
+  }
+
   std::string_view bytes_;
   WebPDecoderConfig config_;
   const DecodeOptions& options_;

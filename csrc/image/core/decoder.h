@@ -15,6 +15,7 @@ struct DecodeOptions {
   std::optional<Colour> background;
   double reducing_gap = 0;  // 0 never reduces.
   int64_t max_pixels = INT64_MAX;
+  bool fast = true;  // Tests turn the short cuts off, to compare them with the library alone.
 };
 
 // One encoded image, whose header has been read. It borrows the bytes, and decodes once.

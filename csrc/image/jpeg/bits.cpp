@@ -4,34 +4,30 @@
 
 namespace pyshard::image::jpeg {
 
-bool Bits::unstuff(const Frame& frame) {
-  constexpr size_t kMostBytes = size_t{1} << 28;  // Positions have 32 bits.
-  constexpr size_t kPadding = 32;
-  constexpr uint8_t kFirstRestart = 0xd0;
-  constexpr uint8_t kEndOfImage = 0xd9;
-  std::string_view rest = frame.scan;
-  if (rest.size() > kMostBytes) return false;
-  const int64_t intervals =
-      frame.restart_interval == 0 ? 1 : (frame.mcus.area() - 1) / frame.restart_interval + 1;
+namespace {
+constexpr size_t kPadding = 64;
+}
 
-  uint8_t* const first = buffer_.reserve(rest.size() + kPadding);
-  uint8_t* out = first;
+bool Bits::reset(const Frame& frame) {
+  constexpr size_t kMostBytes = size_t{1} << 28;  // Positions have 32 bits.
+  if (frame.scan.size() > kMostBytes) return false;
+  buffer_.reserve(frame.scan.size() + kPadding);
   bounds_.assign(1, 0);
-  while (true) {
-    const size_t plain = rest.find('\xff');
-    if (plain == std::string_view::npos || plain + 1 == rest.size()) return false;
-    std::memcpy(out, rest.data(), plain + 1);
-    const auto marker = static_cast<uint8_t>(rest[plain + 1]);
-    rest.remove_prefix(plain + 2);
-    out += plain;
-    if (marker == 0) {
-      ++out;
-      continue;
-    }
-    const bool last = std::ssize(bounds_) == intervals;
-    if (marker != (last ? kEndOfImage : kFirstRestart + (bounds_.size() - 1) % 8)) return false;
-    bounds_.push_back(static_cast<uint32_t>(out - first) * 8);
-    if (last) break;
+  return true;
+}
+
+bool Bits::append(std::string_view& rest, int64_t mcus, int restart_interval,
+                  const Kernels& kernels) {
+  constexpr uint8_t kFirstRestart = 0xd0;
+  const int64_t restarts = restart_interval == 0 ? 0 : (mcus - 1) / restart_interval;
+  uint8_t* out = buffer_.data() + size() / 8;
+  for (int64_t restart = 0;; ++restart) {
+    out = kernels.unstuff(rest, out);
+    if (rest.size() < 2) return false;
+    bounds_.push_back(static_cast<uint32_t>(out - buffer_.data()) * 8);
+    if (restart == restarts) break;
+    if (unsigned_data(rest)[1] != kFirstRestart + restart % 8) return false;
+    rest.remove_prefix(2);
   }
   std::memset(out, 0xff, kPadding);
   return true;

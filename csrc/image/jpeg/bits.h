@@ -5,18 +5,22 @@
 
 #include "base/bytes.h"
 #include "image/jpeg/frame.h"
+#include "image/kernels/kernels.h"
 
 namespace pyshard::image::jpeg {
 
-// A scan's coded bits, without stuffed bytes and restart markers, so that reading can start at any
-// position and needs no checks. Ones follow them. No Huffman code is all ones, so a reader that
-// starts inside and stops at a bad code stays in bounds.
+// The coded bits of an image's scans, without stuffed bytes and restart markers, so that reading
+// can start at any position and needs no checks. Ones follow them. No Huffman code is all ones, so
+// a reader that starts inside and stops at a bad code stays in bounds.
 class Bits {
  public:
   static constexpr int kPeeked = 57;
 
-  // False unless the scan has the markers that the frame promises, and then the end of the image.
-  bool unstuff(const Frame& frame);
+  // Forgets all, and makes room for the frame's scans. False if they are too long.
+  bool reset(const Frame& frame);
+  // Takes a scan from `rest`, up to the marker that follows it. False unless it has the restart
+  // markers that its count of MCUs asks for.
+  bool append(std::string_view& rest, int64_t mcus, int restart_interval, const Kernels& kernels);
   void trim();
 
   const uint8_t* data() const { return buffer_.data(); }

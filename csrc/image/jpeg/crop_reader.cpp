@@ -12,11 +12,33 @@ namespace {
 constexpr int kBlocksPerRun = 64;
 constexpr size_t kKeptPoints = size_t{1} << 16;
 
+// A DecodeLane stores each DC as the difference from its component's last one.
+void add_up_dc(const Frame& frame, const Predictors& predictors, int mcus, int16_t* values) {
+  const size_t mcu_values = size_t{1} * frame.blocks() * kBlockValues;
+  const int luma_blocks = frame.luma_blocks();
+  for (int c = 0; c < frame.component_count; ++c) {
+    const int blocks = c == 0 ? luma_blocks : 1;
+    int16_t* dc = values + ptrdiff_t{kBlockValues} * (c == 0 ? 0 : luma_blocks + c - 1);
+    int16_t predictor = predictors[c];
+    for (int mcu = 0; mcu < mcus; ++mcu) {
+      for (int block = 0; block < blocks; ++block) {
+        int16_t& value = dc[mcu * mcu_values + size_t{kBlockValues} * block];
+        value = predictor = static_cast<int16_t>(predictor + value);
+      }
+    }
+  }
+}
+
 }  // namespace
 
 bool CropReader::open(const Frame& frame) {
   frame_ = &frame;
-  return codebook_.assign(frame) && bits_.unstuff(frame);
+  if (!bits_.reset(frame)) return false;
+  if (frame.progressive) return progression_.open(frame, bits_, *kernels_);
+  std::string_view rest = frame.scan;
+  return codebook_.assign(frame) &&
+         bits_.append(rest, frame.mcus.area(), frame.restart_interval, *kernels_) &&
+         rest.starts_with(kEndOfImage);
 }
 
 void CropReader::trim() {
@@ -31,14 +53,18 @@ bool CropReader::decode(const Frame& frame, const std::optional<SeekTable>& tabl
   if (!open(frame)) return false;
   planes_.assign(frame, region, reduction, *kernels_);
   // libjpeg works on pairs of rows, and the same damage should be noticed.
-  if (!find_points(table, (region.bottom() - 1) | 1)) return false;
+  if (!frame.progressive && !find_points(table, (region.bottom() - 1) | 1)) return false;
 
   for (Runner& runner : runners_) runner.point = nullptr;
   next_point_ = 0;
   whole_rows_ = planes_.mcus().top;
   for (int y = region.top; y < region.bottom(); ++y) {
     const int last_row = planes_.last_row_for(y);
-    if (last_row >= whole_rows_ && !decode_rows(planes_.first_row_for(y), last_row)) return false;
+    if (last_row >= whole_rows_ &&
+        !(frame.progressive ? decode_progressive_rows(last_row)
+                            : decode_rows(planes_.first_row_for(y), last_row))) {
+      return false;
+    }
     planes_.write_row(y, out.channels, out.row(y - region.top));
   }
   return true;
@@ -112,9 +138,20 @@ bool CropReader::decode_rows(int first_row, int last_row) {
       }
       const ptrdiff_t values = ptrdiff_t{kBlockValues} * runner.count * frame_->blocks();
       if (runner.lane.out - runner.values() < values) return false;
-      if (!planes_.add(*runner.point, runner.count, runner.values())) return false;
+      const Point& point = *runner.point;
+      add_up_dc(*frame_, point.predictors, runner.count, runner.values());
+      if (!planes_.add(point.row, point.column, runner.count, runner.values())) return false;
       runner.point = nullptr;
     }
+  }
+  return true;
+}
+
+bool CropReader::decode_progressive_rows(int last_row) {
+  const Rect mcus = planes_.mcus();
+  for (; whole_rows_ <= last_row; ++whole_rows_) {
+    const int16_t* values = progression_.decode(whole_rows_, mcus.left, mcus.right());
+    if (values == nullptr || !planes_.add(whole_rows_, mcus.left, mcus.width, values)) return false;
   }
   return true;
 }

@@ -1,4 +1,4 @@
-// The fast path: decodes a part of a baseline JPEG to the same bytes as libjpeg-turbo.
+// The fast path: decodes a part of a JPEG to the same bytes as libjpeg-turbo.
 // It never reports an error. Where a method returns false, libjpeg has to judge the image.
 #pragma once
 
@@ -7,6 +7,7 @@
 #include <string>
 
 #include "image/jpeg/planes.h"
+#include "image/jpeg/progression.h"
 #include "image/jpeg/seek_table.h"
 #include "image/jpeg/survey.h"
 
@@ -22,7 +23,8 @@ class CropReader {
   bool decode(const Frame& frame, const std::optional<SeekTable>& table, Rect region, int reduction,
               const Pixels& out);
 
-  // Empty for an image that is too small to afford one, or that is not flawless to its end.
+  // Empty for an image that is progressive, too small to afford one, or that is not flawless to its
+  // end.
   std::string make_seek_table(std::string_view jpeg, const Frame& frame);
 
  private:
@@ -42,12 +44,14 @@ class CropReader {
   void plan_runs(const std::optional<SeekTable>& table);
   void begin_run(Runner& runner);
   bool decode_rows(int first_row, int last_row);
+  bool decode_progressive_rows(int last_row);
 
   Codebook codebook_;
   Planes planes_;
   const Kernels* kernels_;
   const Frame* frame_ = nullptr;
   Bits bits_;
+  Progression progression_;
   Survey survey_;
   Points points_;
   std::array<Runner, kDecodeLanes> runners_;

@@ -31,7 +31,9 @@ struct Frame {
   Size mcus;                 // Those of the image.
   int restart_interval = 0;  // In MCUs. 0 if there is none.
   int rows_together = 1;     // Of MCUs, that libjpeg reads in one go.
-  std::string_view scan;     // From the first coded byte to the end of the file.
+  bool progressive = false;  // Then each scan has Huffman tables of its own.
+  std::string_view file;
+  std::string_view scan;  // From the first coded byte to the end of the file.
 
   int luma_blocks() const { return luma.height * luma.width; }
   int blocks() const { return luma_blocks() + component_count - 1; }

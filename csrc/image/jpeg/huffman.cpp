@@ -39,23 +39,39 @@ bool Code::assign(std::string_view table) {
   return true;
 }
 
-Symbol Code::symbol(uint32_t code, int length, bool positive) const {
+Plain Code::plain(uint32_t code, int length) const {
   const int byte = static_cast<uint8_t>(table_[places_[length - 1] + static_cast<int>(code)]);
-  const int zeros = byte >> 4;
-  const int extra = byte & 15;
+  return {static_cast<uint8_t>(length), static_cast<uint8_t>(byte >> 4),
+          static_cast<uint8_t>(byte & 15), static_cast<uint8_t>(length + (byte & 15))};
+}
+
+Symbol Code::symbol(uint32_t code, int length, bool positive) const {
+  const Plain found = plain(code, length);
+  const int zeros = found.zeros;
+  const int extra = found.extra;
   const bool ends_block = !dc_ && extra == 0 && zeros != 15;
   const uint32_t bias = positive ? 0 : (1U << extra) - 1;
   return {static_cast<uint8_t>(length + extra), static_cast<uint16_t>(0 - (code << extra) - bias),
           static_cast<uint8_t>(ends_block ? kEndOfBlock : zeros + 1)};
 }
 
-Symbol Code::read(uint64_t bits) const {
+int Code::length_of(uint64_t bits) const {
   const auto first = static_cast<uint16_t>(bits >> (64 - kLongest));
   uint16_t length = 1;
 #pragma GCC unroll 1
   for (const uint16_t limit : limits_) length += first >= limit ? 1 : 0;
+  return length;
+}
+
+Symbol Code::read(uint64_t bits) const {
+  const int length = length_of(bits);
   if (length > kLongest) return {};
-  return symbol(first >> (kLongest - length), length, (bits << length) >> 63 != 0);
+  return symbol(bits >> (64 - length), length, (bits << length) >> 63 != 0);
+}
+
+Plain Code::read_plain(uint64_t bits) const {
+  const int length = length_of(bits);
+  return length > kLongest ? Plain{} : plain(bits >> (64 - length), length);
 }
 
 // In the order of their bits.
@@ -65,6 +81,15 @@ void Code::for_each_code(int longest, Visit visit) const {
   for (int length = 1; length <= longest; ++length, code *= 2) {
     for (int n = static_cast<uint8_t>(table_[length - 1]); n > 0; --n) visit(code++, length);
   }
+}
+
+void Code::fill(std::span<Plain> entries) const {
+  const int width = std::min(std::countr_zero(entries.size()), kLongest);
+  Plain* out = entries.data();
+  for_each_code(width, [&](uint32_t code, int length) {
+    out = repeat(out, 1 << (width - length), plain(code, length));
+  });
+  repeat(out, entries.data() + entries.size() - out, Plain{});
 }
 
 void Code::fill(std::span<Symbol> entries) const {

@@ -34,6 +34,14 @@ struct Skip {
   uint8_t advance = kNotInTable;
 };
 
+// A symbol as the file has it, for progressive scans.
+struct Plain {
+  uint8_t length = 0;  // Of the code alone. 0 if there is none.
+  uint8_t zeros = 0;
+  uint8_t extra = 0;  // The bits of the value.
+  uint8_t total = 0;  // length + extra
+};
+
 // It is indexed by the next kBits bits. The low bits of the entries' address are the shift that
 // leaves those, which spares the inner loops an instruction and lets tables differ in size.
 template <typename Entry, int kBits>
@@ -62,7 +70,9 @@ class Code {
 
   // The symbol that `bits` start with, however long it is. Its length is 0 if there is none.
   Symbol read(uint64_t bits) const;
+  Plain read_plain(uint64_t bits) const;
 
+  void fill(std::span<Plain> entries) const;
   void fill(std::span<Symbol> entries) const;
   void fill(std::span<Skip> entries) const;
   // Each entry skips as many symbols as its index tells, up to the end of the block.
@@ -71,6 +81,9 @@ class Code {
  private:
   static constexpr int kLongest = 16;
 
+  // Over kLongest if `bits` start with no code.
+  int length_of(uint64_t bits) const;
+  Plain plain(uint32_t code, int length) const;
   // `code` has `length` bits, and `positive` is the bit after it.
   Symbol symbol(uint32_t code, int length, bool positive) const;
   template <typename Visit>

@@ -74,31 +74,18 @@ int Planes::last_row_for(int y) const {
   return std::min(y + reach, planes_[0].size.height - 1) / planes_[0].mcu.height;
 }
 
-bool Planes::add(const Point& first, int count, int16_t* values) {
+bool Planes::add(int row, int first_column, int count, const int16_t* values) {
   const size_t mcu_values = size_t{1} * frame_->blocks() * kBlockValues;
-  const int luma_blocks = frame_->luma_blocks();
-  for (int c = 0; c < frame_->component_count; ++c) {
-    const int blocks = c == 0 ? luma_blocks : 1;
-    int16_t* dc = values + ptrdiff_t{kBlockValues} * (c == 0 ? 0 : luma_blocks + c - 1);
-    int16_t predictor = first.predictors[c];
-    for (int mcu = 0; mcu < count; ++mcu) {
-      for (int block = 0; block < blocks; ++block) {
-        int16_t& value = dc[mcu * mcu_values + size_t{kBlockValues} * block];
-        value = predictor = static_cast<int16_t>(predictor + value);
-      }
-    }
-  }
-
-  const int column = std::max(first.column, mcus_.left);
-  const int end_column = first.column + count;
+  const int column = std::max(first_column, mcus_.left);
+  const int end_column = first_column + count;
   if (column >= end_column) return true;
-  values += (column - first.column) * mcu_values;
+  values += (column - first_column) * mcu_values;
   for (int block = 0; block < frame_->blocks(); ++block, values += kBlockValues) {
     const int component = frame_->component_of(block);
     const Plane& plane = planes_[component];
     const int y = component == 0 ? block / frame_->luma.width * plane.side : 0;
     const int x = component == 0 ? block % frame_->luma.width * plane.side : 0;
-    uint8_t* out = plane.row(first.row * plane.mcu.height + y) + x +
+    uint8_t* out = plane.row(row * plane.mcu.height + y) + x +
                    ptrdiff_t{column - mcus_.left} * plane.mcu.width;
     if (!transform({values, mcu_values, static_cast<size_t>(end_column - column),
                     plane.quantisation.data(), plane.side, out,
@@ -106,7 +93,7 @@ bool Planes::add(const Point& first, int count, int16_t* values) {
       return false;
     }
   }
-  if (smoothed_) extend_edges(first.row, column, end_column);
+  if (smoothed_) extend_edges(row, column, end_column);
   return true;
 }
 

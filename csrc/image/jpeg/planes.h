@@ -5,7 +5,6 @@
 #include <array>
 
 #include "image/jpeg/frame.h"
-#include "image/jpeg/points.h"
 #include "image/kernels/kernels.h"
 
 namespace pyshard::image::jpeg {
@@ -23,9 +22,9 @@ class Planes {
   int first_row_for(int y) const;
   int last_row_for(int y) const;
 
-  // Takes `count` MCUs as a DecodeLane stored them, of which the first few may be left of mcus().
+  // Takes the blocks of `count` MCUs, of which the first few may be left of mcus().
   // They replace those kKeptRows above. False if a block is beyond kLargestColumn.
-  bool add(const Point& first, int count, int16_t* values);
+  bool add(int row, int first_column, int count, const int16_t* values);
   // Writes the region's part of row `y`, and up to Buffer::kSlack bytes after it.
   void write_row(int y, int channels, uint8_t* out);
 

@@ -50,7 +50,7 @@ Points SeekTable::plan(std::string_view jpeg, const Frame& frame) {
   const int64_t room =
       std::ssize(jpeg) * kPercentOfJpeg / 100 - kBytesToFileIt - int64_t{kHeaderBytes};
   const int64_t per_row = std::min(room / int64_t{kPointBytes} / frame.mcus.height, kMostPerRow);
-  if (per_row < 1) return {};
+  if (per_row < 1 || frame.progressive) return {};
   const int spacing = divide_up(frame.mcus.width, static_cast<int>(per_row));
   Points points;
   for (int row = 0; row < frame.mcus.height; ++row) {

@@ -178,8 +178,8 @@ AVX2 void to_float(const uint8_t* in, size_t count, const Affine& affine, Dtype 
 }  // namespace
 
 const Kernels* avx2_kernels() {
-  static constexpr Kernels kAvx2{"avx2",   convolve,          to_columns,        to_rows,
-                                 to_float, avx2::inverse_dct, avx2::ycbcr_to_rgb};
+  static constexpr Kernels kAvx2{"avx2",   convolve,      to_columns,        to_rows,
+                                 to_float, avx2::unstuff, avx2::inverse_dct, avx2::ycbcr_to_rgb};
   // Every CPU that has AVX2 has F16C.
   const bool usable = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi2") &&
                       __builtin_cpu_supports("fma");

@@ -1,6 +1,8 @@
 // The kernels of the JPEG fast path. Kernels has their contracts, and is the way to call them.
 #pragma once
 
+#include <string_view>
+
 #include "image/kernels/dct.h"
 
 namespace pyshard::image {
@@ -12,16 +14,19 @@ inline constexpr int16_t kGreenPerCb = -11277;
 inline constexpr int16_t kGreenPerCr = -23401;
 inline constexpr int16_t kBluePerCb = 25297;
 
+using Unstuff = uint8_t*(std::string_view& rest, uint8_t* out);
 using InverseDct = bool(const BlockRow& row);
 using YcbcrToRgb = void(const uint8_t* y, const uint8_t* cb, const uint8_t* cr, size_t count,
                         uint8_t* out);
 
 namespace scalar {
+Unstuff unstuff;
 InverseDct inverse_dct;
 YcbcrToRgb ycbcr_to_rgb;
 }  // namespace scalar
 
 namespace avx2 {
+Unstuff unstuff;
 InverseDct inverse_dct;
 YcbcrToRgb ycbcr_to_rgb;
 }  // namespace avx2

@@ -2,6 +2,7 @@
 
 #ifdef __x86_64__
 
+#include <bit>
 #include <cstring>
 
 #include "image/kernels/avx2.h"
@@ -151,6 +152,33 @@ AVX2_INLINE void add_colour(__m256i y, __m256i cb, __m256i cr, __m256i (&rgb)[3]
 }
 
 }  // namespace
+
+AVX2 uint8_t* unstuff(std::string_view& rest, uint8_t* out) {
+  constexpr size_t kStep = 64;
+  const __m256i ones = _mm256_set1_epi8(-1);
+  const char* in = rest.data();
+  const char* const end = in + rest.size();
+  while (end - in > ptrdiff_t{kStep}) {
+    uint64_t found = 0;
+    for (size_t half = 0; half < kStep; half += 32) {
+      const __m256i bytes = load256(in + half);
+      store256(out + half, bytes);
+      found |= uint64_t{static_cast<uint32_t>(_mm256_movemask_epi8(_mm256_cmpeq_epi8(bytes, ones)))}
+               << half;
+    }
+    if (found == 0) {
+      in += kStep;
+      out += kStep;
+      continue;
+    }
+    const size_t plain = std::countr_zero(found);
+    if (in[plain + 1] != 0) break;
+    in += plain + 2;
+    out += plain + 1;
+  }
+  rest = {in, end};
+  return scalar::unstuff(rest, out);
+}
 
 AVX2 bool inverse_dct(const BlockRow& row) {
   if (row.side == 8) return transform<8>(row);

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cstdlib>
 
+#include "base/bytes.h"
 #include "image/kernels/jpeg.h"
 
 namespace pyshard::image::scalar {
@@ -45,6 +46,17 @@ bool transform(const int16_t* values, const int16_t* quantisation, uint8_t* out,
 }
 
 }  // namespace
+
+uint8_t* unstuff(std::string_view& rest, uint8_t* out) {
+  while (true) {
+    const size_t plain = std::min(rest.find('\xff'), rest.size());
+    out = std::copy_n(unsigned_data(rest), plain, out);
+    rest.remove_prefix(plain);
+    if (rest.size() < 2 || rest[1] != 0) return out;
+    *out++ = 0xff;
+    rest.remove_prefix(2);
+  }
+}
 
 bool inverse_dct(const BlockRow& row) {
   const auto one = row.side == 8 ? transform<8> : (row.side == 4 ? transform<4> : transform<2>);

@@ -48,6 +48,9 @@ struct Kernels {
                   ptrdiff_t out_stride);
   // Writes exactly `count` values of a floating-point type.
   void (*to_float)(const uint8_t* in, size_t count, const Affine& affine, Dtype dtype, void* out);
+  // Takes coded bytes from `rest` up to a marker or the end, and writes them without the zero that
+  // follows each 0xff. Returns the end of those. It may write up to 64 bytes more.
+  Unstuff* unstuff;
   // Dequantises and transforms blocks. False, with any pixels, if one is beyond kLargestColumn.
   InverseDct* inverse_dct;
   // From planes to interleaved pixels. It may read and write `count` rounded up to 32.

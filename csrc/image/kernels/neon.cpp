@@ -116,8 +116,8 @@ void to_float(const uint8_t* in, size_t count, const Affine& affine, Dtype dtype
 }  // namespace
 
 const Kernels* neon_kernels() {
-  static constexpr Kernels kNeon{"neon",   convolve,          to_columns,        to_rows,
-                                 to_float, neon::inverse_dct, neon::ycbcr_to_rgb};
+  static constexpr Kernels kNeon{"neon",   convolve,        to_columns,        to_rows,
+                                 to_float, scalar::unstuff, neon::inverse_dct, neon::ycbcr_to_rgb};
   return &kNeon;
 }
 

@@ -89,7 +89,8 @@ void finish_to_float(const uint8_t* in, size_t first, size_t count, const Affine
 
 const Kernels& scalar_kernels() {
   static constexpr Kernels kScalar{
-      "scalar", convolve, to_columns, to_rows, to_float, scalar::inverse_dct, scalar::ycbcr_to_rgb};
+      "scalar", convolve,        to_columns,          to_rows,
+      to_float, scalar::unstuff, scalar::inverse_dct, scalar::ycbcr_to_rgb};
   return kScalar;
 }
 

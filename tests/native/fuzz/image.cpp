@@ -46,7 +46,8 @@ DecodeOptions draw_options(Random& random) {
 
 Style draw_style(Random& random) {
   using enum Interpolation;
-  Style style{static_cast<Arithmetic>(random.below(3))};
+  Style style{};
+  style.arithmetic = static_cast<Arithmetic>(random.below(3));
   const int filters = style.arithmetic == Arithmetic::kPillow ? 3 : 2;
   style.interpolation = std::array{kNearest, kBilinear, kBicubic}[random.below(filters)];
   if (random.below(2) == 0) style.fill = Colour{1, 2, 3};
@@ -141,7 +142,9 @@ void check_pipeline(std::string_view bytes, const DecodeOptions& options, Random
 }
 
 void check_region(std::string_view bytes, const DecodeOptions& options, Random& random) {
-  const auto decoder = open_image(bytes, options);
+  DecodeOptions plain = options;
+  plain.fast = false;
+  const auto decoder = open_image(bytes, plain);
   if (!decoder) return;
   const int reduction = std::min(1 << random.below(4), decoder->max_reduction());
   const Size size{(decoder->size().height + reduction - 1) / reduction,

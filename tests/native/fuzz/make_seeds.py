@@ -132,6 +132,7 @@ def images() -> Seeds:
         for mode in ("L", "CMYK"):
             yield f"{name}_{mode}.jpg", encode(pattern(mode), "JPEG", progressive=progressive)
     yield "restarts.jpg", encode(pattern(), "JPEG", restart_marker_blocks=2)
+    yield "scan_restarts.jpg", encode(pattern(), "JPEG", restart_marker_blocks=2, progressive=True)
     yield "large.jpg", encode(pattern(size=(211, 150)), "JPEG", quality=10)
     yield "tall.jpg", encode(pattern(size=(2, 300)), "JPEG")
     jpeg = encode(pattern(), "JPEG")

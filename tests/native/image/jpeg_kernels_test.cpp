@@ -62,6 +62,30 @@ TEST_CASE("the inverse DCT refuses a column that is one too large, or overflows"
   }
 }
 
+TEST_CASE("unstuffing drops the zero after each 0xff, and stops at a marker or the end") {
+  Random random(2);
+  for (int round = 0; round < 3000; ++round) {
+    Bytes plain(random.below(400));
+    std::string stuffed;
+    for (uint8_t& byte : plain) {
+      byte = random.below(1 << round % 8) == 0 ? 0xff : random.below(3);
+      stuffed += static_cast<char>(byte);
+      if (byte == 0xff) stuffed += '\0';
+    }
+    const std::string tail =
+        std::array<std::string, 3>{"", "\xff", "\xff\xd9" + stuffed}[round % 3];
+    const std::string whole = stuffed + tail;
+    const std::vector<char> exact(whole.begin(), whole.end());
+    for (const Kernels* kernels : available_kernels()) {
+      std::string_view rest(exact.data(), exact.size());
+      Bytes out(plain.size() + 64);
+      out.resize(kernels->unstuff(rest, out.data()) - out.data());
+      REQUIRE(out == plain);
+      REQUIRE(rest == tail);
+    }
+  }
+}
+
 TEST_CASE("colour conversion equals the scalar reference for every chroma") {
   Bytes y(256);
   Bytes cr(256);

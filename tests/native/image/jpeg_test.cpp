@@ -27,8 +27,9 @@ struct Recipe {
   bool optimised = false;
   int restart_interval = 0;
   Content content = Content::kSmooth;
-  std::array<int, 3> tables{0, 1, 1};  // Huffman's, by component.
-  bool grey_in_twos = false;           // A sampling of 2x2, which changes none of its bits.
+  std::array<int, 3> tables{0, 1, 1};   // Huffman's, by component.
+  bool grey_in_twos = false;            // A sampling of 2x2, which changes none of its bits.
+  std::vector<jpeg_scan_info> scans{};  // It is progressive if there are any.
 };
 
 uint8_t level_at(const Recipe& recipe, int y, size_t i, Random& random) {
@@ -68,6 +69,10 @@ std::string encode(const Recipe& recipe, Random& random) {
   }
   info.optimize_coding = recipe.optimised ? TRUE : FALSE;
   info.restart_interval = recipe.restart_interval;
+  if (!recipe.scans.empty()) {
+    info.scan_info = recipe.scans.data();
+    info.num_scans = static_cast<int>(recipe.scans.size());
+  }
   jpeg_start_compress(&info, TRUE);
   std::vector<uint8_t> row(size_t{1} * recipe.size.width * info.input_components);
   for (int y = 0; y < recipe.size.height; ++y) {
@@ -80,6 +85,38 @@ std::string encode(const Recipe& recipe, Random& random) {
   const std::string jpeg(reinterpret_cast<char*>(bytes), size);
   std::free(bytes);
   return jpeg;
+}
+
+// Any regular order: bands of any width, up to three refinements, and DC scans of any components.
+std::vector<jpeg_scan_info> draw_scans(int components, Random& random) {
+  std::vector<std::vector<jpeg_scan_info>> series;
+  const auto add = [&](int component, int count, int first, int last) {
+    auto& scans = series.emplace_back();
+    for (int shift = random.below(4), earlier = 0; shift >= 0; earlier = shift--) {
+      scans.push_back(
+          {count, {component, component + 1, component + 2}, first, last, earlier, shift});
+    }
+  };
+  for (int c = 0, count = 0; c < components; c += count) {
+    add(c, count = 1 + random.below(components - c), 0, 0);
+  }
+  const size_t dc_series = series.size();
+  for (int c = 0; c < components; ++c) {
+    for (int first = 1, band = 0, last = 0; first < kBlockValues; first = last + 1, ++band) {
+      last = band == 2 || random.below(2) == 0 ? 63 : first + random.below(kBlockValues - first);
+      add(c, 1, first, last);
+    }
+  }
+  std::vector<jpeg_scan_info> all;
+  for (size_t taken = 0; !series.empty(); ++taken) {
+    // Each component's first DC scan comes before its others.
+    const size_t i =
+        taken < dc_series ? dc_series - 1 - taken : random.below(static_cast<int>(series.size()));
+    all.push_back(series[i].front());
+    series[i].erase(series[i].begin());
+    if (series[i].empty()) series.erase(series.begin() + i);
+  }
+  return all;
 }
 
 // Returns whether the image has a seek table.
@@ -108,10 +145,10 @@ TEST_CASE("every small size") {
     for (int height = 1; height <= 19; ++height) {
       for (int width = 1; width <= 19; ++width) {
         INFO(width, "x", height, " in sampling ", sampling);
-        check_crops(
-            encode({.size = {height, width}, .sampling = sampling, .content = Content::kNoise},
-                   random),
-            2, random);
+        Recipe recipe{.size = {height, width}, .sampling = sampling, .content = Content::kNoise};
+        check_crops(encode(recipe, random), 2, random);
+        recipe.scans = draw_scans(sampling == 0 ? 1 : 3, random);
+        check_crops(encode(recipe, random), 1, random);
       }
     }
   }
@@ -131,6 +168,9 @@ TEST_CASE("qualities, samplings, tables, restart intervals and crops") {
     if (round % 3 == 0) recipe.tables = {random.below(2), random.below(2), random.below(2)};
     INFO("round ", round);
     with_table += check_crops(encode(recipe, random), 3, random) ? 1 : 0;
+    recipe.scans = draw_scans(recipe.sampling == 0 ? 1 : 3, random);
+    recipe.grey_in_twos = recipe.sampling == 0 && round % 2 == 0;
+    REQUIRE(!check_crops(encode(recipe, random), 2, random));
   }
   CHECK(with_table > 100);
 }
@@ -168,8 +208,19 @@ TEST_CASE("what looks wrong is left to libjpeg") {
     CHECK(!test::decodes_as_libjpeg(reader, jpeg, {}, {Rect::all_of(recipe.size)}));
     CHECK(reader.make_seek_table(jpeg, read_frame(jpeg).value()).empty());
   }
-  for (const char* name : {"progressive0.jpg", "baseline_CMYK.jpg"}) {
-    CHECK(!read_frame(test::seed(std::string("image/") + name)));
+  CHECK(!read_frame(test::seed("image/baseline_CMYK.jpg")));
+}
+
+TEST_CASE("a progressive image that lacks a scan, or part of one, is left to libjpeg") {
+  Random random(9);
+  Recipe recipe{.size = {40, 40}, .sampling = 3, .content = Content::kNoise};
+  recipe.scans = draw_scans(3, random);
+  const std::string whole = encode(recipe, random);
+  const size_t first = whole.size() - read_frame(whole).value().scan.size();
+  for (size_t size = first; size + 3 < whole.size(); ++size) {
+    INFO("cut at ", size);
+    const std::string cut = whole.substr(0, size) + "\xff\xd9";
+    REQUIRE(!test::decodes_as_libjpeg(*test::readers().front(), cut, {}, {{0, 0, 40, 40}}));
   }
 }
 
