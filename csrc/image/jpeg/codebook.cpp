@@ -36,13 +36,13 @@ bool Codebook::assign(const Frame& frame) {
 template <typename Entry, typename TableFor>
 void Codebook::build(Machine<Entry>& machine, TableFor table_for) const {
   for (int block = 0; block < shape_.blocks; ++block) {
-    const size_t next = (block + 1) % shape_.blocks * kStatesPerBlock;
-    for (int values = 0; values < int{kStatesPerBlock}; ++values) {
-      const size_t state = block * kStatesPerBlock + values;
-      const bool ended = values >= kBlockValues && values < kNotInTable;
+    const size_t next = first_state((block + 1) % shape_.blocks);
+    for (int values = kLowestValues; values < kEndOfBlock + kBlockValues; ++values) {
+      const size_t state = first_state(block) + values;
+      const bool ended = values >= kBlockValues;
       machine.settled[state] = static_cast<uint16_t>(ended ? next : state);
       machine.ended[state] = ended ? 1 : 0;
-      if (values >= kEndOfBlock) {
+      if (values >= kEndOfBlock || values < kEscape) {
         machine.table[state] = kIdle<Entry, 0>.entries.data();
         machine.place[state] = kBlockValues;
         continue;
@@ -51,7 +51,7 @@ void Codebook::build(Machine<Entry>& machine, TableFor table_for) const {
       machine.table[state] = ended ? kIdle<Entry, kEndOfBlock - kBlockValues>.entries.data()
                                    : table_for(codes_[shape_.codes[block]], values);
       // As in libjpeg, a run of zeros that leaves the block puts its value in the last place.
-      machine.place[state] = kPlaceOfValue[std::clamp(values, 1, kBlockValues) - 1];
+      machine.place[state] = values < 0 ? kBlockValues : kPlaceOfValue[std::clamp(values, 1, kBlockValues) - 1];
     }
   }
 }
@@ -62,10 +62,12 @@ const Machine<Skip>& Codebook::skip_machine() {
     codes.dc_code.fill(codes.dc_skip.entries);
     codes.ac_code.fill(codes.ac_skip.entries);
     codes.ac_code.fill_with_several(codes.several_ac_skips);
+    codes.ac_code.fill_second(codes.second_skip);
     codes.can_skip = true;
   }
   if (std::exchange(skip_shape_, shape_) == shape_) return skip_;
   build(skip_, [](const Codes& codes, int values) {
+    if (values < 0) return codes.second_skip.entries.data();
     if (values == 0) return codes.dc_skip.entries.data();
     // A block whose last value is not zero has no end symbol, so near there each symbol counts.
     return values + kMostSkipped < kBlockValues ? codes.several_ac_skips.entries.data()
@@ -79,10 +81,12 @@ const Machine<Symbol>& Codebook::decode_machine() {
     if (codes.can_decode) continue;
     codes.dc_code.fill(codes.dc.entries);
     codes.ac_code.fill(codes.ac.entries);
+    codes.ac_code.fill_second(codes.second);
     codes.can_decode = true;
   }
   if (std::exchange(decode_shape_, shape_) == shape_) return decode_;
   build(decode_, [](const Codes& codes, int values) {
+    if (values < 0) return codes.second.entries.data();
     return values == 0 ? codes.dc.entries.data() : codes.ac.entries.data();
   });
   return decode_;
@@ -90,7 +94,7 @@ const Machine<Symbol>& Codebook::decode_machine() {
 
 Symbol Codebook::read(size_t state, uint64_t bits) const {
   const Codes& codes = codes_[shape_.codes[state / kStatesPerBlock]];
-  return (state % kStatesPerBlock == 0 ? codes.dc_code : codes.ac_code).read(bits);
+  return (values_in(state) == 0 ? codes.dc_code : codes.ac_code).read(bits);
 }
 
 }  // namespace pyshard::image::jpeg

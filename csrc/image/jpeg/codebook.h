@@ -10,13 +10,18 @@
 
 namespace pyshard::image::jpeg {
 
-// A state is block * kStatesPerBlock + the values of that block, within its MCU, that have been
-// read. Each entry's advance is added to it. From kBlockValues on the block has ended, and from
-// kNotInTable on it is stalled. Either way, its entries take no bits until it has been settled.
-inline constexpr size_t kStatesPerBlock = 256;
+// A state is first_state(block) + the values of that block, within its MCU, that have been read.
+// Each entry's advance is added to it. From kBlockValues on the block has ended, and below kEscape
+// it is stalled. Either way, its entries take no bits until it has been settled.
+inline constexpr size_t kStatesPerBlock = 512;
+inline constexpr int kLowestValues = kEscape + kNotInTable;
 
-// Of a settled state, or of several of them ORed together.
-constexpr bool is_stalled(size_t state) { return (state & 128) != 0; }
+constexpr size_t first_state(size_t block) { return block * kStatesPerBlock - kLowestValues; }
+constexpr int values_in(size_t state) {
+  return static_cast<int>(state % kStatesPerBlock) + kLowestValues;
+}
+// Of a settled state, or of several of them ANDed together.
+constexpr bool is_stalled(size_t state) { return (state & 128) == 0; }
 
 template <typename Entry>
 struct Machine {
@@ -55,6 +60,8 @@ class Codebook {
     bool can_skip = false;
     Table<Symbol, kDcBits> dc;
     Table<Symbol, kAcBits> ac;
+    Table<Symbol, kSecondBits> second;
+    Table<Skip, kSecondBits> second_skip;
     Table<Skip, kDcBits> dc_skip;
     Table<Skip, kAcBits> ac_skip;
     Table<Skip, kSeveralBits> several_ac_skips;

@@ -112,7 +112,7 @@ void CropReader::begin_run(Runner& runner) {
   const size_t values = size_t{kBlockValues} * runner.count * frame_->blocks();
   runner.buffer.reserve((values + 1) * sizeof(int16_t));
   std::memset(runner.values(), 0, values * sizeof(int16_t));
-  runner.lane = {point.position, 0, runner.values(), runner.values() + values};
+  runner.lane = {point.position, first_state(0), runner.values(), runner.values() + values};
 }
 
 // Brings these rows of MCUs into the planes. Lanes work ahead, as far as the planes have room.

@@ -18,6 +18,29 @@ Entry* repeat(Entry* out, ptrdiff_t count, Entry entry) {
   return out + count;
 }
 
+// The entry for a symbol, of whose bits an escape has taken `ones`.
+template <typename Entry>
+Entry entry_for(Symbol symbol, int ones) {
+  const auto length = static_cast<uint8_t>(symbol.length - ones);
+  const int advance = ones == 0 ? symbol.advance : symbol.advance - kEscape;
+  if (length > Entry::kLongestInTable || advance > INT8_MAX) return {};
+  if constexpr (std::is_same_v<Entry, Skip>) {
+    return {length, static_cast<int8_t>(advance)};
+  } else {
+    const auto delta = static_cast<uint16_t>(symbol.delta + (((1U << ones) - 1) << length));
+    return {length, delta, static_cast<int8_t>(advance)};
+  }
+}
+
+template <typename Entry>
+void add_escapes(std::span<Entry> entries) {
+  for (Entry& entry : entries.last(entries.size() >> kEscapeBits)) {
+    if (entry.advance != kNotInTable) continue;
+    entry.length = kEscapeBits;
+    entry.advance = kEscape;
+  }
+}
+
 }  // namespace
 
 bool Code::assign(std::string_view table) {
@@ -52,7 +75,7 @@ Symbol Code::symbol(uint32_t code, int length, bool positive) const {
   const bool ends_block = !dc_ && extra == 0 && zeros != 15;
   const uint32_t bias = positive ? 0 : (1U << extra) - 1;
   return {static_cast<uint8_t>(length + extra), static_cast<uint16_t>(0 - (code << extra) - bias),
-          static_cast<uint8_t>(ends_block ? kEndOfBlock : zeros + 1)};
+          static_cast<int8_t>(ends_block ? kEndOfBlock : zeros + 1)};
 }
 
 int Code::length_of(uint64_t bits) const {
@@ -92,30 +115,37 @@ void Code::fill(std::span<Plain> entries) const {
   repeat(out, entries.data() + entries.size() - out, Plain{});
 }
 
-void Code::fill(std::span<Symbol> entries) const {
-  const int width = std::min(std::countr_zero(entries.size()), kLongest);
-  Symbol* out = entries.data();
-  for_each_code(width, [&](uint32_t code, int length) {
-    const auto entry = [&](bool positive) {
-      const Symbol found = symbol(code, length, positive);
-      const bool has_sign = length < width || found.length == length;
-      return has_sign && found.length <= Symbol::kLongestInTable ? found : Symbol{};
-    };
+// With the codes that start with so many ones.
+template <typename Entry>
+void Code::fill(std::span<Entry> entries, int ones) const {
+  const int width = std::countr_zero(entries.size()) + ones;
+  Entry* out = entries.data();
+  for_each_code(std::min(width, kLongest), [&](uint32_t code, int length) {
+    if (length <= ones || code >> (length - ones) != (1U << ones) - 1) return;
+    const Symbol positive = symbol(code, length, true);
     const int count = 1 << (width - length);
-    out = repeat(repeat(out, count / 2, entry(false)), count - count / 2, entry(true));
+    if (std::is_same_v<Entry, Skip> || positive.length == length) {
+      out = repeat(out, count, entry_for<Entry>(positive, ones));
+    } else if (count == 1) {  // The index lacks the sign.
+      *out++ = {};
+    } else {
+      out = repeat(out, count / 2, entry_for<Entry>(symbol(code, length, false), ones));
+      out = repeat(out, count / 2, entry_for<Entry>(positive, ones));
+    }
   });
-  repeat(out, entries.data() + entries.size() - out, Symbol{});
+  repeat(out, entries.data() + entries.size() - out, Entry{});
+  if (ones == 0 && !dc_) add_escapes(entries);
 }
 
-void Code::fill(std::span<Skip> entries) const {
-  const int width = std::min(std::countr_zero(entries.size()), kLongest);
-  Skip* out = entries.data();
-  for_each_code(width, [&](uint32_t code, int length) {
-    const Symbol found = symbol(code, length, true);
-    const bool fits = found.length <= Skip::kLongestInTable;
-    out = repeat(out, 1 << (width - length), fits ? Skip{found.length, found.advance} : Skip{});
-  });
-  repeat(out, entries.data() + entries.size() - out, Skip{});
+void Code::fill(std::span<Symbol> entries) const { fill(entries, 0); }
+void Code::fill(std::span<Skip> entries) const { fill(entries, 0); }
+
+void Code::fill_second(Table<Symbol, kSecondBits>& table) const {
+  fill<Symbol>(table.entries, kEscapeBits);
+}
+
+void Code::fill_second(Table<Skip, kSecondBits>& table) const {
+  fill<Skip>(table.entries, kEscapeBits);
 }
 
 void Code::fill_with_several(Table<Skip, kSeveralBits>& table) const {
@@ -151,6 +181,7 @@ void Code::fill_with_several(Table<Skip, kSeveralBits>& table) const {
   }
   std::memcpy(static_cast<void*>(&table.entries), &tables[table.entries.size()],
               sizeof table.entries);
+  add_escapes<Skip>(table.entries);
 }
 
 }  // namespace pyshard::image::jpeg

@@ -12,9 +12,12 @@
 namespace pyshard::image::jpeg {
 
 inline constexpr int kMostSkipped = 8;  // Values in a Skip of several symbols.
-// Two advances that are no counts of values.
+// Three advances that are no counts of values.
 inline constexpr int kEndOfBlock = 96;
-inline constexpr int kNotInTable = 192;
+inline constexpr int kEscape = -64;
+inline constexpr int kNotInTable = -128;
+// Long codes start with ones. An escape takes these, and leaves the rest to a second table.
+inline constexpr int kEscapeBits = 7;
 
 // A symbol with its extra bits.
 struct __attribute__((packed)) Symbol {
@@ -23,7 +26,7 @@ struct __attribute__((packed)) Symbol {
 
   uint8_t length = 0;             // In bits.
   uint16_t delta = 0;             // Added to all its bits, it gives its value, modulo 2^16.
-  uint8_t advance = kNotInTable;  // The values that it stands for. All but the last are zero.
+  int8_t advance = kNotInTable;  // The values that it stands for. All but the last are zero.
 };
 
 struct Skip {
@@ -31,7 +34,7 @@ struct Skip {
   static constexpr int kLongestInTable = 15;  // Of the last one, only the index has to be there.
 
   uint8_t length = 0;
-  uint8_t advance = kNotInTable;
+  int8_t advance = kNotInTable;
 };
 
 // A symbol as the file has it, for progressive scans.
@@ -58,6 +61,7 @@ const Entry& look_up(const Entry* entries, uint64_t bits) {
 inline constexpr int kDcBits = 9;
 inline constexpr int kAcBits = 11;
 inline constexpr int kSeveralBits = 11;
+inline constexpr int kSecondBits = 10;
 
 class Code {
  public:
@@ -75,6 +79,9 @@ class Code {
   void fill(std::span<Plain> entries) const;
   void fill(std::span<Symbol> entries) const;
   void fill(std::span<Skip> entries) const;
+  // The second table, for what follows an escape.
+  void fill_second(Table<Symbol, kSecondBits>& table) const;
+  void fill_second(Table<Skip, kSecondBits>& table) const;
   // Each entry skips as many symbols as its index tells, up to the end of the block.
   void fill_with_several(Table<Skip, kSeveralBits>& table) const;
 
@@ -86,6 +93,8 @@ class Code {
   Plain plain(uint32_t code, int length) const;
   // `code` has `length` bits, and `positive` is the bit after it.
   Symbol symbol(uint32_t code, int length, bool positive) const;
+  template <typename Entry>
+  void fill(std::span<Entry> entries, int ones) const;
   template <typename Visit>
   void for_each_code(int longest, Visit visit) const;
 

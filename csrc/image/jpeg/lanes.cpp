@@ -39,6 +39,10 @@ template <typename Lane, typename Entry>
 void unstall(Lane& lane, const Machine<Entry>& machine, const uint8_t* data,
              const Codebook& codebook) {
   lane.state -= kNotInTable;
+  if (values_in(lane.state) < 0) {
+    lane.state -= kEscape;
+    lane.position -= kEscapeBits;
+  }
   uint64_t bits = Bits::peek(data, lane.position);
   const Symbol symbol = codebook.read(lane.state, bits);
   if (symbol.length == 0) {
@@ -75,12 +79,12 @@ void run_rounds(std::array<Lane, kCount>& lanes, const Machine<Entry>& machine,
         take(look_up(machine.table[states[i]], bits[i]), machine, lanes[i].out, bits[i], states[i]);
       }
     }
-    size_t all_states = 0;
+    size_t all_states = SIZE_MAX;
 #pragma GCC unroll 8
     for (size_t i = 0; i < kCount; ++i) {
       lanes[i].position += __builtin_ctzll(bits[i]);
       settle(lanes[i], machine, states[i]);
-      all_states |= states[i];
+      all_states &= states[i];
     }
     bool leave = is_stalled(all_states);
 #pragma GCC unroll 8

@@ -11,8 +11,7 @@ namespace {
 
 constexpr size_t kMargin = 64;  // Bytes on either side of a plane's row.
 
-// Doubles a row with libjpeg's triangle filter. `far` is the row on the other side of the new one,
-// or `near` again. The two biases alternate, so that rounding has no drift.
+// Doubles a row with libjpeg's triangle filter.
 void smooth(const uint8_t* __restrict near, const uint8_t* __restrict far, size_t count,
             uint16_t left_bias, uint16_t right_bias, uint16_t* __restrict pairs) {
   for (size_t i = 0; i < count; ++i) {
@@ -120,31 +119,41 @@ void Planes::extend_edges(int row, int first_column, int end_column) const {
   }
 }
 
-const uint8_t* Planes::chroma_row(int component, int y) {
-  const Plane& plane = planes_[component];
+ChromaRows Planes::chroma_rows(int y) const {
   const int left = region_.left - mcus_.left * planes_[0].mcu.width;
-  if (upsampling_.width == 1) return plane.row(y) + left;
+  const bool tall = upsampling_.height == 2;
+  const int near = y / upsampling_.height;
+  const int far = tall ? std::clamp(near + (y % 2 == 0 ? -1 : 1), 0, planes_[1].size.height - 1) : near;
+  const auto rows = [&](int row) {
+    return std::array<const uint8_t*, 2>{planes_[1].row(row) + left / 2 - 1, planes_[2].row(row) + left / 2 - 1};
+  };
+  // The two biases alternate, so that rounding has no drift.
+  return {rows(near), rows(far), tall ? std::array<int16_t, 2>{8, 7} : std::array<int16_t, 2>{4, 8}, left % 2 == 1};
+}
 
+const uint8_t* Planes::doubled(const ChromaRows& rows, size_t c) {
   const size_t count = round_up(region_.width / 2 + 1, 32);
-  auto* pairs = reinterpret_cast<uint16_t*>(upsampled_[component].reserve(2 * count));
-  const int near_y = y / upsampling_.height;
-  const uint8_t* near = plane.row(near_y) + left / 2;
-  if (!smoothed_) {
-    for (size_t i = 0; i < count; ++i) pairs[i] = static_cast<uint16_t>(near[i] * 0x101);
+  auto* pairs = reinterpret_cast<uint16_t*>(upsampled_[c].reserve(2 * count));
+  const uint8_t* near = rows.near[c];
+  if (smoothed_) {
+    vectorized([=] { smooth(near, rows.far[c], count, rows.biases[0], rows.biases[1], pairs); });
   } else {
-    const bool tall = upsampling_.height == 2;
-    const int far_y = std::clamp(near_y + (y % 2 == 0 ? -1 : 1), 0, plane.size.height - 1);
-    const uint8_t* far = tall ? plane.row(far_y) + left / 2 : near;
-    vectorized([=] { smooth(near - 1, far - 1, count, tall ? 8 : 4, tall ? 7 : 8, pairs); });
+    for (size_t i = 0; i < count; ++i) pairs[i] = static_cast<uint16_t>(near[i + 1] * 0x101);
   }
-  return reinterpret_cast<const uint8_t*>(pairs) + left % 2;
+  return reinterpret_cast<const uint8_t*>(pairs) + (rows.starts_right ? 1 : 0);
 }
 
 void Planes::write_row(int y, int channels, uint8_t* out) {
-  const uint8_t* luma = planes_[0].row(y) + (region_.left - mcus_.left * planes_[0].mcu.width);
+  const int left = region_.left - mcus_.left * planes_[0].mcu.width;
+  const uint8_t* luma = planes_[0].row(y) + left;
   const size_t width = region_.width;
-  if (frame_->component_count == 3) {
-    kernels_->ycbcr_to_rgb(luma, chroma_row(1, y), chroma_row(2, y), width, out);
+  if (frame_->component_count == 3 && upsampling_.width == 1) {
+    kernels_->ycbcr_to_rgb(luma, planes_[1].row(y) + left, planes_[2].row(y) + left, width, out);
+  } else if (smoothed_ && kernels_->smooth_to_rgb != nullptr) {
+    kernels_->smooth_to_rgb(luma, chroma_rows(y), width, out);
+  } else if (frame_->component_count == 3) {
+    const ChromaRows rows = chroma_rows(y);
+    kernels_->ycbcr_to_rgb(luma, doubled(rows, 0), doubled(rows, 1), width, out);
   } else if (channels == 1) {
     std::memcpy(out, luma, width);
   } else {

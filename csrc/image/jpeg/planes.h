@@ -43,7 +43,8 @@ class Planes {
 
   bool transform(const BlockRow& blocks) const;
   void extend_edges(int row, int first_column, int end_column) const;
-  const uint8_t* chroma_row(int component, int y);
+  ChromaRows chroma_rows(int y) const;
+  const uint8_t* doubled(const ChromaRows& rows, size_t c);
 
   const Frame* frame_ = nullptr;
   const Kernels* kernels_ = nullptr;
@@ -52,7 +53,7 @@ class Planes {
   Size upsampling_;        // 1 or 2 in each direction.
   bool smoothed_ = false;  // Otherwise upsampling repeats pixels.
   std::array<Plane, kMostComponents> planes_;
-  std::array<Buffer, kMostComponents> upsampled_;
+  std::array<Buffer, 2> upsampled_;
 };
 
 }  // namespace pyshard::image::jpeg

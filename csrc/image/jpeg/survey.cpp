@@ -37,7 +37,7 @@ class Busy {
 void Survey::Walker::start(size_t position, size_t block, size_t stop) {
   const size_t most_bits = stop - std::min(position, stop) + Bits::kPeeked + 2 * kLongestSymbol;
   uint8_t* out = notes.reserve((most_bits / kShortestBlock + 1) * sizeof(uint32_t));
-  lane = {position, block * kStatesPerBlock, reinterpret_cast<uint32_t*>(out), stop};
+  lane = {position, first_state(block), reinterpret_cast<uint32_t*>(out), stop};
 }
 
 std::span<const uint32_t> Survey::Walker::ends() const {
@@ -195,7 +195,7 @@ void Survey::locate(Points& points) const {
         for (size_t i = summed * blocks + block; i < mcu * blocks; i += blocks) {
           const uint64_t bits = Bits::peek(data, starts_[i]);
           Symbol dc = table[bits >> (64 - kDcBits)];
-          if (dc.length == 0) dc = codebook_->read(block * kStatesPerBlock, bits);
+          if (dc.length == 0) dc = codebook_->read(first_state(block), bits);
           sum += (bits >> (64 - dc.length)) + dc.delta;
         }
         int16_t& predictor = predictors[frame_->component_of(static_cast<int>(block))];

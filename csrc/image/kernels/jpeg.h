@@ -14,6 +14,16 @@ inline constexpr int16_t kGreenPerCb = -11277;
 inline constexpr int16_t kGreenPerCr = -23401;
 inline constexpr int16_t kBluePerCb = 25297;
 
+// Two rows each of Cb and Cr, at half the width, for libjpeg's triangle filter. They start one value
+// left of the first pixel's own.
+struct ChromaRows {
+  std::array<const uint8_t*, 2> near;
+  std::array<const uint8_t*, 2> far;  // On the other side of the new row, or `near` again.
+  std::array<int16_t, 2> biases;      // For a value's left and right pixel, in sixteenths.
+  bool starts_right;                  // Whether the first pixel is a right one.
+};
+
+using SmoothToRgb = void(const uint8_t* y, const ChromaRows& chroma, size_t count, uint8_t* out);
 using Unstuff = uint8_t*(std::string_view& rest, uint8_t* out);
 using InverseDct = bool(const BlockRow& row);
 using YcbcrToRgb = void(const uint8_t* y, const uint8_t* cb, const uint8_t* cr, size_t count,
@@ -30,6 +40,12 @@ Unstuff unstuff;
 InverseDct inverse_dct;
 YcbcrToRgb ycbcr_to_rgb;
 }  // namespace avx2
+
+namespace avx512 {
+InverseDct inverse_dct;
+YcbcrToRgb ycbcr_to_rgb;
+SmoothToRgb smooth_to_rgb;
+}  // namespace avx512
 
 namespace neon {
 InverseDct inverse_dct;

@@ -1,7 +1,7 @@
 // The inner loops, once for each CPU family. All give the same bytes as the scalar reference.
 //
-// There is only a vertical convolution, because it needs no shuffles whatever the scale. For the
-// horizontal pass, a strip of kStrip rows is transposed so that its columns become rows.
+// A vertical convolution needs no shuffles, whatever the scale. So for the horizontal pass, a strip
+// of kStrip rows is transposed, unless the CPU has shuffles that are wide enough to do without.
 #pragma once
 
 #include <array>
@@ -10,6 +10,7 @@
 #include <span>
 #include <vector>
 
+#include "image/core/pixels.h"
 #include "image/kernels/jpeg.h"
 #include "image/ops/filter.h"
 
@@ -26,6 +27,7 @@ constexpr size_t bytes_of(Dtype dtype) {
 }
 
 // Value i becomes value * scale[i % kPeriod] + bias[i % kPeriod], rounded after each operation.
+// Both repeat after three values, which are a pixel's channels.
 struct Affine {
   static constexpr size_t kPeriod = 24;
   std::array<float, kPeriod> scale;
@@ -55,6 +57,15 @@ struct Kernels {
   InverseDct* inverse_dct;
   // From planes to interleaved pixels. It may read and write `count` rounded up to 32.
   YcbcrToRgb* ycbcr_to_rgb;
+
+  // The others may be null. Each does in one pass what takes several of those above.
+
+  // The horizontal pass. Rows of `out` have their channels `plane_pitch` apart, or interleaved if
+  // that is 0, and room for a width rounded up to kTile. False if the filter's steps are too wide.
+  bool (*convolve_across)(const Pixels& in, const Filter& filter, uint8_t* out,
+                          ptrdiff_t out_stride, size_t plane_pitch) = nullptr;
+  // `ycbcr_to_rgb` for chroma that has yet to be doubled.
+  SmoothToRgb* smooth_to_rgb = nullptr;
 };
 
 // Those that this CPU can run, the fastest first and the scalar reference last.
@@ -64,6 +75,7 @@ const Kernels& kernels();
 
 const Kernels& scalar_kernels();
 // Null on other CPUs.
+const Kernels* avx512_kernels();
 const Kernels* avx2_kernels();
 const Kernels* neon_kernels();
 

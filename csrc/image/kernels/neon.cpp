@@ -22,7 +22,7 @@ void convolve(const uint8_t* in, ptrdiff_t in_stride, const Filter& filter,
       int32x4_t sums[8] = {};
       const uint8_t* row = in + taps.first * in_stride + x;
       for (int k = 0; k < taps.count; ++k, row += in_stride) {
-        const int32_t weight = filter.weight(taps.weights + k);
+        const int32_t weight = filter.weights[taps.weights + k];
 #pragma GCC unroll 4
         for (size_t i = 0; i < 4; ++i) {
           const int16x8_t levels = vreinterpretq_s16_u16(vmovl_u8(vld1_u8(row + 8 * i)));

@@ -17,7 +17,7 @@ void convolve(const uint8_t* in, ptrdiff_t in_stride, const Filter& filter,
       sums.fill(1 << (kWeightBits - 1));
       for (int k = 0; k < taps.count; ++k) {
         const uint8_t* row = in + (taps.first + k) * in_stride + x;
-        const int32_t weight = filter.weight(taps.weights + k);
+        const int32_t weight = filter.weights[taps.weights + k];
         for (int i = 0; i < kStrip; ++i) sums[i] += row[i] * weight;
       }
       for (int i = 0; i < kStrip; ++i) {

@@ -1,11 +1,13 @@
 #include "image/ops/filter.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <numbers>
 #include <span>
 
 #include "base/bytes.h"
+#include "image/kernels/vectorize.h"
 
 namespace pyshard::image {
 namespace {
@@ -27,8 +29,9 @@ struct Cubic {  // Keys' kernel, with a = -0.5.
   static constexpr double kSupport = 2;
   static double at(double x) {
     x = std::abs(x);
-    if (x < 1) return (1.5 * x - 2.5) * x * x + 1;
-    return x < 2 ? (((x - 5) * x + 8) * x - 4) * -0.5 : 0;
+    const double inner = (1.5 * x - 2.5) * x * x + 1;
+    const double outer = (((x - 5) * x + 8) * x - 4) * -0.5;
+    return x < 1 ? inner : (x < 2 ? outer : 0);
   }
 };
 
@@ -56,43 +59,72 @@ double scale_of(const Axis& axis) {
   return static_cast<double>(axis.to - axis.from) / axis.out_size;
 }
 
-// The weights of one output after another, before they are rounded.
+// The weights of a few outputs at a time, in loops that the compiler vectorises.
 template <typename Kernel>
 class Weigher {
  public:
+  static constexpr int kLot = 16;
+  template <typename T>
+  using Lot = std::array<T, kLot>;
+
   explicit Weigher(const Axis& axis)
       : axis_(axis),
         scale_(scale_of(axis)),
         support_(Kernel::kSupport * std::max(scale_, 1.0)),
         narrowing_(1.0 / std::max(scale_, 1.0)),
-        exact_(round_up(static_cast<size_t>(std::ceil(support_)) * 2 + 2, 2)) {}
+        exact_(std::min(static_cast<int>(2 * support_) + 2, axis.in_size)) {}
 
-  size_t pitch() const { return exact_.size(); }
-  int first() const { return first_; }
+  size_t most_taps() const { return exact_.size(); }
+  const Lot<int>& firsts() const { return firsts_; }
+  const Lot<int>& counts() const { return counts_; }
 
-  std::span<const double> weights_of(int output) {
-    const double centre = axis_.from + (output + 0.5) * scale_;
-    first_ = std::max(nearest_integer(centre - support_), 0);
-    int count = std::min(nearest_integer(centre + support_), axis_.in_size) - first_;
-    double sum = 0;
-    for (int k = 0; k < count; ++k) {
-      exact_[k] = Kernel::at((first_ + k - centre + 0.5) * narrowing_);
-      sum += exact_[k];
+  // Before they are rounded, by tap. Those beyond an output's count are zero.
+  std::span<const Lot<double>> weights_from(int output) {
+    Lot<double> centres;
+    Lot<int> firsts;
+    Lot<int> spans;
+    for (int i = 0; i < kLot; ++i) {
+      centres[i] = axis_.from + (std::min(output + i, axis_.out_size - 1) + 0.5) * scale_;
+      firsts[i] = std::max(nearest_integer(centres[i] - support_), 0);
+      spans[i] = std::min(nearest_integer(centres[i] + support_), axis_.in_size) - firsts[i];
     }
-    while (count > 1 && exact_[count - 1] == 0) --count;
-    for (int k = 0; sum != 0 && k < count; ++k) exact_[k] /= sum;
-    return std::span(exact_).first(count);
+    const std::span taps = std::span(exact_).first(std::ranges::max(spans));
+    const double narrowing = narrowing_;
+    Lot<double> sums{};
+    Lot<int> counts;
+    counts.fill(1);
+    for (int k = 0; k < std::ssize(taps); ++k) {
+      Lot<double> weights;
+#pragma GCC unroll 1
+      for (int i = 0; i < kLot; ++i) {
+        const double weight = Kernel::at((firsts[i] + k - centres[i] + 0.5) * narrowing);
+        weights[i] = k < spans[i] ? weight : 0;
+        sums[i] += weights[i];
+        counts[i] = weights[i] != 0 ? k + 1 : counts[i];
+      }
+      taps[k] = weights;
+    }
+    for (double& sum : sums) sum = sum != 0 ? sum : 1;
+    for (Lot<double>& weights : taps) {
+      for (int i = 0; i < kLot; ++i) weights[i] /= sums[i];
+    }
+    firsts_ = firsts;
+    counts_ = counts;
+    return taps;
   }
 
   // torch keeps as many bits as let the largest weight of any output fit an int16.
   int bits_in_torch() {
     constexpr int kEnough = 1 << 16;  // The weights of further outputs bring nothing new.
-    double largest = 0;
-    for (int i = 0; i < std::min(axis_.out_size, kEnough); ++i) {
-      for (const double weight : weights_of(i)) largest = std::max(largest, weight);
+    Lot<double> largest{};
+    for (int first = 0; first < std::min(axis_.out_size, kEnough); first += kLot) {
+      for (const Lot<double>& weights : weights_from(first)) {
+        for (int i = 0; i < kLot; ++i) largest[i] = std::max(largest[i], weights[i]);
+      }
     }
+    const double most = std::ranges::max(largest);
     int bits = 0;
-    while (bits < kWeightBits && nearest_integer(largest * (2 << bits)) < 1 << 15) ++bits;
+    while (bits < kWeightBits && nearest_integer(most * (2 << bits)) < 1 << 15) ++bits;
     return bits;
   }
 
@@ -101,26 +133,37 @@ class Weigher {
   double scale_;
   double support_;
   double narrowing_;
-  std::vector<double> exact_;
-  int first_ = 0;
+  std::vector<Lot<double>> exact_;
+  Lot<int> firsts_{};
+  Lot<int> counts_{};
 };
 
 template <typename Kernel>
 void weigh(const Axis& axis, ResizeRule rule, Filter& filter) {
+  constexpr int kLot = Weigher<Kernel>::kLot;
   Weigher<Kernel> weigher(axis);
-  const int bits = rule == ResizeRule::kTorchBytes ? weigher.bits_in_torch() : kWeightBits;
-  const size_t pitch = weigher.pitch();
-  filter.high.assign(pitch * axis.count, 0);
-  filter.low.assign(pitch * axis.count, 0);
-  for (int i = 0; i < axis.count; ++i) {
-    const std::span<const double> exact = weigher.weights_of(axis.first + i);
-    for (size_t k = 0; k < exact.size(); ++k) {
-      const int weight = nearest_integer(exact[k] * (1 << bits)) * (1 << (kWeightBits - bits));
-      filter.high[i * pitch + k] = static_cast<int16_t>(weight >> kLowBits);
-      filter.low[i * pitch + k] = static_cast<int16_t>(weight & ((1 << kLowBits) - 1));
+  const size_t pitch = filter.pitch = round_up(weigher.most_taps(), 4);
+  filter.weights.assign(pitch * axis.count, 0);
+  vectorized([&] {
+    const int bits = rule == ResizeRule::kTorchBytes ? weigher.bits_in_torch() : kWeightBits;
+    const double unit = 1 << bits;
+    for (int first = 0; first < axis.count; first += kLot) {
+      const int count = std::min(kLot, axis.count - first);
+      int32_t* out = &filter.weights[first * pitch];
+      for (const auto& exact : weigher.weights_from(axis.first + first)) {
+        std::array<int32_t, kLot> rounded;
+#pragma GCC unroll 1
+        for (int i = 0; i < kLot; ++i) {
+          rounded[i] = nearest_integer(exact[i] * unit) << (kWeightBits - bits);
+        }
+        for (int i = 0; i < count; ++i) out[i * pitch] = rounded[i];
+        ++out;
+      }
+      for (int i = 0; i < count; ++i) {
+        filter.outputs[first + i] = {weigher.firsts()[i], weigher.counts()[i], (first + i) * pitch};
+      }
     }
-    filter.outputs[i] = {weigher.first(), static_cast<int>(exact.size()), i * pitch};
-  }
+  });
 }
 
 void pick(const Axis& axis, int output, double place, Filter& filter) {
@@ -153,8 +196,8 @@ void Filter::compute(const Axis& axis, Interpolation interpolation, ResizeRule r
   switch (unchanged ? Interpolation::kNearest : interpolation) {
     case Interpolation::kNearest:
     case Interpolation::kNearestExact:
-      high = {1 << (kWeightBits - kLowBits), 0};
-      low = {0, 0};
+      weights = {1 << kWeightBits, 0, 0, 0};
+      pitch = weights.size();
       if (unchanged || rule < ResizeRule::kTorchBytes) {
         pick_nearest(axis, *this);
       } else {
@@ -177,12 +220,21 @@ void Filter::compute(const Axis& axis, Interpolation interpolation, ResizeRule r
       weigh<Lanczos>(axis, rule, *this);
       break;
   }
-  in_first = outputs.front().first;
-  in_count = 0;
+  high.resize(weights.size());
+  low.resize(weights.size());
+  vectorized([this] {
+    std::ranges::transform(weights, high.begin(), [](int32_t weight) { return weight >> kLowBits; });
+    std::ranges::transform(weights, low.begin(),
+                           [](int32_t weight) { return weight & ((1 << kLowBits) - 1); });
+  });
+  const int first = outputs.front().first;
+  int end = 0;
   for (Taps& taps : outputs) {
-    taps.first -= in_first;
-    in_count = std::max(in_count, taps.first + taps.count);
+    taps.first -= first;
+    end = std::max(end, taps.first + taps.count);
   }
+  in_first = first;
+  in_count = end;
 }
 
 }  // namespace pyshard::image

@@ -42,7 +42,7 @@ struct Axis {
   bool only_crops() const { return from == 0 && to == static_cast<float>(out_size); }
 };
 
-// A weight has 22 fractional bits. It is kept as high * 2^11 + low, for 16-bit multipliers.
+// A weight has 22 fractional bits. It is also kept as high * 2^11 + low, for 16-bit multipliers.
 inline constexpr int kWeightBits = 22;
 inline constexpr int kLowBits = 11;
 
@@ -50,13 +50,14 @@ struct Filter {
   struct Taps {
     int first;  // Counted from `in_first`.
     int count;
-    size_t weights;  // Where they start in `high` and `low`. An odd count is followed by a 0.
+    size_t weights;  // Where they start. Zeros follow them, up to `pitch`.
   };
 
   void compute(const Axis& axis, Interpolation interpolation, ResizeRule rule);
-  int32_t weight(size_t i) const { return high[i] * (1 << kLowBits) + low[i]; }
 
   std::vector<Taps> outputs;
+  size_t pitch = 0;  // A multiple of 4.
+  std::vector<int32_t> weights;
   std::vector<int16_t> high;
   std::vector<int16_t> low;
   // The inputs that are read.

@@ -39,7 +39,7 @@ Rect Resampler::prepare(const Resampling& resampling) {
 
 void Resampler::run(const Pixels& part, const Output& output) {
   const auto height = static_cast<int>(vertical_.outputs.size());
-  const ptrdiff_t stride = stride_for(output.row_bytes());
+  const ptrdiff_t stride = stride_for(output.row_bytes() + size_t{2} * kTile);
   uint8_t* finished = finished_.reserve(stride * kStrip);
 
   if (copies_) {
@@ -59,29 +59,26 @@ void Resampler::run(const Pixels& part, const Output& output) {
       strip.size.height = std::min(kStrip, height - y);
       resize_height(part.data, part.stride, part.row_bytes(), y, strip.size.height, strip.data,
                     strip.stride);
-      resize_strip(strip, output, finished, stride);
+      resize_width(strip, output, finished, stride);
       output.write(finished, stride, y, strip.size.height);
     }
     return;
   }
 
   uint8_t* between = between_.reserve(stride * round_up(part.size.height, kStrip));
-  for (int y = 0; y < part.size.height; y += kStrip) {
-    const int rows = std::min(kStrip, part.size.height - y);
-    resize_strip(part.crop({y, 0, rows, part.size.width}), output, between + y * stride, stride);
-  }
-  for (int y = 0; y < height; y += kStrip) {
-    const int rows = std::min(kStrip, height - y);
-    resize_height(between, stride, output.row_bytes(), y, rows, finished, stride);
-    output.write(finished, stride, y, rows);
+  resize_width(part, output, between, stride);
+  // Row by row, so that the next one is worked out while the last one is on its way to memory.
+  for (int y = 0; y < height; ++y) {
+    resize_height(between, stride, output.row_bytes(), y, 1, finished, stride);
+    output.write(finished, stride, y, 1);
   }
 }
 
 void Resampler::run_unrounded(const Pixels& part, const Output& output, uint8_t* finished) const {
   const auto floats = [](const Filter& filter) {
-    std::vector<float> weights(filter.high.size());
+    std::vector<float> weights(filter.weights.size());
     for (size_t i = 0; i < weights.size(); ++i) {
-      weights[i] = static_cast<float>(filter.weight(i)) / (1 << kWeightBits);
+      weights[i] = static_cast<float>(filter.weights[i]) / (1 << kWeightBits);
     }
     return weights;
   };
@@ -132,6 +129,17 @@ void Resampler::resize_height(const uint8_t* in, ptrdiff_t in_stride, size_t byt
                               int row_count, uint8_t* out, ptrdiff_t out_stride) const {
   const auto outputs = std::span(vertical_.outputs).subspan(first_row, row_count);
   kernels().convolve(in, in_stride, vertical_, outputs, bytes, out, out_stride);
+}
+
+void Resampler::resize_width(const Pixels& rows, const Output& output, uint8_t* out,
+                             ptrdiff_t out_stride) {
+  const auto across = kernels().convolve_across;
+  const size_t pitch = output.planar() ? output.plane_pitch() : 0;
+  if (across != nullptr && across(rows, horizontal_, out, out_stride, pitch)) return;
+  for (int y = 0; y < rows.size.height; y += kStrip) {
+    const Rect strip{y, 0, std::min(kStrip, rows.size.height - y), rows.size.width};
+    resize_strip(rows.crop(strip), output, out + y * out_stride, out_stride);
+  }
 }
 
 void Resampler::resize_strip(const Pixels& strip, const Output& output, uint8_t* out,

@@ -31,6 +31,8 @@ class Resampler {
 
  private:
   void run_unrounded(const Pixels& part, const Output& output, uint8_t* finished) const;
+  // It may write up to a multiple of kStrip rows.
+  void resize_width(const Pixels& rows, const Output& output, uint8_t* out, ptrdiff_t out_stride);
   // Takes up to kStrip rows, and writes kStrip.
   void resize_strip(const Pixels& strip, const Output& output, uint8_t* out, ptrdiff_t out_stride);
   void resize_height(const uint8_t* in, ptrdiff_t in_stride, size_t bytes, int first_row,

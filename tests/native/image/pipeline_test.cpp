@@ -57,7 +57,7 @@ TEST_CASE("a filter has the textbook's weights") {
       double worst = 0;
       for (int x = 0; x < from; ++x) {
         const bool read = x >= first && x < first + taps.count;
-        const int actual = read ? filter.weight(taps.weights + x - first) : 0;
+        const int actual = read ? filter.weights[taps.weights + x - first] : 0;
         worst = std::max(worst, std::abs(actual - weight(x) / sum * (1 << kWeightBits)));
       }
       REQUIRE(worst <= 0.501);
@@ -105,7 +105,7 @@ struct Picture {
               const Filter::Taps taps = filter.outputs[x];
               double sum = 0;
               for (int k = 0; k < taps.count; ++k) {
-                sum += at(y, filter.in_first + taps.first + k, c) * filter.weight(taps.weights + k);
+                sum += at(y, filter.in_first + taps.first + k, c) * filter.weights[taps.weights + k];
               }
               return std::clamp<int>(std::floor(sum / (1 << kWeightBits) + 0.5), 0, 255);
             }};
