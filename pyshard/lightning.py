@@ -91,6 +91,7 @@ class ShardDataModule(_DataModule):
         on_error: Literal["raise", "replace"] = "raise",
         cache_dir: PathLike | None = None,
         storage_options: Mapping[str, Any] | None = None,
+        seek_tables: bool = False,
         shuffle: bool | Blocks = True,
         seed: int = 0,
         drop_last: bool = False,
@@ -118,6 +119,7 @@ class ShardDataModule(_DataModule):
             "on_error": on_error,
             "cache_dir": cache_dir,
             "storage_options": storage_options,
+            "seek_tables": checks.flag("seek_tables", seek_tables),
             "num_threads": num_threads,
         }
         self._train_options: dict[str, Any] = {

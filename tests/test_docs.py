@@ -108,7 +108,7 @@ def test_the_quick_start_on_real_photographs(real_files, tmp_path):
 def test_build_info():
     info = pyshard.build_info()
     assert info["version"] == pyshard.__version__
-    assert info["simd"] in ("avx2", "neon", "scalar")
+    assert info["simd"] in ("avx512", "avx2", "neon", "scalar")
     assert set(info["codecs"]) <= {"jpeg", "png", "webp"}
     assert all(
         re.search(r"\d\.\d", v) for v in [*info["codecs"].values(), *info["libraries"].values()]

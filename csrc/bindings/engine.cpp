@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <chrono>
 
 #include "bindings/jobs.h"
@@ -6,6 +7,7 @@
 #include "engine/scan_job.h"
 #include "engine/seek_job.h"
 #include "engine/thread_pool.h"
+#include "image/codecs/registry.h"
 
 namespace pyshard::bindings {
 namespace {
@@ -143,7 +145,12 @@ void bind_jobs(py::module_& module) {
         return py::bytes(without_gil([&] { return job.section(); }));
       });
 
-  py::class_<ReadSpec, std::shared_ptr<ReadSpec>>(module, "ReadSpec").def(py::init(&make_spec));
+  py::class_<ReadSpec, std::shared_ptr<ReadSpec>>(module, "ReadSpec")
+      .def(py::init(&make_spec))
+      .def("uses_seek_tables", [](const ReadSpec& self) {
+        const auto decodes = [](const auto& field) { return field.pipeline != nullptr; };
+        return image::fast_jpeg_enabled() && std::ranges::any_of(self.fields, decodes);
+      });
   py::class_<BatchHandle, JobHandle>(module, "BatchJob")
       .def(py::init(&make_batch))
       .def("sample_with_bad_seek_table",

@@ -194,6 +194,7 @@ void bind_seek_files(py::module_& module) {
   py::class_<SeekFileEncoder>(module, "SeekFileEncoder")
       .def(py::init())
       .def("head", [](const SeekFileEncoder&) { return py::bytes(SeekFileEncoder::head()); })
+      .def_static("end_sizes", &SeekFileEncoder::end_sizes)
       .def("add", &SeekFileEncoder::add)
       .def("tail", [](const SeekFileEncoder& self) { return py::bytes(self.tail()); });
   py::class_<SeekFile, std::shared_ptr<SeekFile>>(module, "SeekFile")
@@ -253,6 +254,12 @@ void bind_index(py::module_& module) {
       .def("fingerprint", index::fingerprint)
       .def("field_counts", field_counts)
       .def("seek_keys", seek_keys)
+      .def("attach",
+           [](const Index& index, const std::vector<std::shared_ptr<SeekFile>>& files) {
+             index.attach({files.begin(), files.end()});
+           })
+      .def("has_seek_section",
+           [](const Index& index, size_t shard) { return index.seek_section(shard) != nullptr; })
       .def("jpeg_bytes",
            [](const Index& index, size_t shard) {
              return without_gil([&] { return engine::jpeg_bytes(index, shard); });

@@ -131,9 +131,10 @@ std::vector<std::string_view> BatchJob::read(size_t shard, std::span<const tar::
 }
 
 std::string BatchJob::seek_table(size_t task, const index::Index::Located& sample, size_t member) {
+  const auto* section = spec_->index->seek_section(sample.shard);
+  if (section == nullptr) return {};
   try {
-    return index::find_seek_table(spec_->index->seek_section(sample.shard), sample.sample_in_shard,
-                                  member);
+    return index::find_seek_table(section->bytes, sample.sample_in_shard, member);
   } catch (const DataError&) {
     bad_seek_table_ = requests_[task].sample;
     return {};

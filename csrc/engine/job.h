@@ -16,6 +16,7 @@ class Job {
   Job(const Job&) = delete;
   Job& operator=(const Job&) = delete;
 
+  size_t tasks() const { return tasks_; }
   // Runs tasks on the calling thread until none is left to start.
   void work();
   // Starts no more tasks. Those that are running go on: `wait` for them.

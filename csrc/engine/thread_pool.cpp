@@ -39,12 +39,14 @@ void ThreadPool::stop() {
 }
 
 void ThreadPool::submit(std::shared_ptr<Job> job, bool first) {
+  const size_t tasks = std::max<size_t>(job->tasks(), 1);
   {
     const std::lock_guard lock(mutex_);
     jobs_.insert(first ? jobs_.begin() : jobs_.end(), std::move(job));
   }
-  if (first) return wake_.notify_one();
-  wake_.notify_all();
+  // On a large machine, waking all for a small batch would cost more than its images do.
+  if (tasks >= threads_.size()) return wake_.notify_all();
+  for (size_t i = 0; i < tasks; ++i) wake_.notify_one();
 }
 
 void ThreadPool::serve() {

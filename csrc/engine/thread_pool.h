@@ -21,7 +21,7 @@ class ThreadPool {
   ThreadPool(const ThreadPool&) = delete;
   ThreadPool& operator=(const ThreadPool&) = delete;
 
-  // With `first` it goes ahead of the others, and wakes one thread: it is for a job of one task.
+  // With `first` it goes ahead of the others.
   void submit(std::shared_ptr<Job> job, bool first = false);
 
  private:

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "base/fork.h"
 
 namespace pyshard::index {
 namespace {
@@ -43,19 +44,23 @@ Index::Index(std::vector<ShardRef> shards, const SeekFiles& seek_files)
   if (!seek_files.empty()) attach(seek_files);
 }
 
-void Index::attach(const SeekFiles& seek_files) {
+void Index::attach(const SeekFiles& seek_files) const {
   std::unordered_multimap<uint64_t, size_t> wanted;
   for (size_t shard = 0; shard < shards_.size(); ++shard) {
-    wanted.emplace(seek_key(summary(shard)), shard);
+    if (seek_sections_[shard] == nullptr) wanted.emplace(seek_key(summary(shard)), shard);
   }
+  const auto is_wanted = [&](const auto& section) { return wanted.contains(section.key); };
   for (const auto& file : seek_files) {
-    const size_t before = wanted.size();
+    if (std::ranges::none_of(file->sections(), is_wanted)) continue;
+    {
+      const std::lock_guard lock(shared_state_mutex());
+      seek_files_.push_back(file);
+    }
     for (const SeekFile::Section& section : file->sections()) {
       while (const auto found = wanted.extract(section.key)) {
-        seek_sections_[found.mapped()] = section.bytes;
+        seek_sections_[found.mapped()] = &section;
       }
     }
-    if (wanted.size() < before) seek_files_.push_back(file);
   }
 }
 

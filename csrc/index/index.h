@@ -48,7 +48,6 @@ class Index {
 
   using SeekFiles = std::vector<std::shared_ptr<const SeekFile>>;
 
-  // It keeps those of the seek files that have sections for its shards.
   explicit Index(std::vector<ShardRef> shards, const SeekFiles& seek_files = {});
   ~Index();
   Index(const Index&) = delete;
@@ -61,8 +60,10 @@ class Index {
   const ShardRef& shard(size_t number) const { return shards_.at(number); }
   const Summary& summary(size_t shard) const { return entry(shard).summary; }
   const io::OpenFiles& files() const { return files_; }
-  // Empty if the shard has no seek tables. See Note [Mapped bytes].
-  std::string_view seek_section(size_t shard) const { return seek_sections_.at(shard); }
+  // Takes the sections of shards that have none yet, and keeps the files that those are in.
+  void attach(const SeekFiles& seek_files) const;
+  // Null if no file has the shard. Its bytes are empty if the shard needs no tables.
+  const SeekFile::Section* seek_section(size_t shard) const { return seek_sections_.at(shard); }
 
   // Whether this is the version that was indexed or, without a time in the index, first seen.
   bool is_unchanged(size_t shard, const io::Stamp& now) const;
@@ -86,7 +87,6 @@ class Index {
     return shard(number).segment->entries().at(shard(number).entry);
   }
   size_t shard_of(int64_t sample) const;
-  void attach(const SeekFiles& seek_files);
   // What `read` gives for the stored table or, once that has failed, for one from a new scan.
   template <typename Read>
   auto with_table(size_t shard, Read read) const;
@@ -96,8 +96,8 @@ class Index {
   std::vector<int64_t> starts_;
   mutable std::vector<TableState> tables_;
   FirstSeen first_seen_;
-  SeekFiles seek_files_;
-  std::vector<std::string_view> seek_sections_;
+  mutable SeekFiles seek_files_;  // Guarded by shared_state_mutex().
+  mutable std::vector<std::atomic<const SeekFile::Section*>> seek_sections_;
   io::OpenFiles files_;
 };
 

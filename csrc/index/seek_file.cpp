@@ -1,6 +1,7 @@
 #include "index/seek_file.h"
 
 #include <algorithm>
+#include <atomic>
 #include <limits>
 
 #include "base/hash.h"
@@ -39,6 +40,9 @@ std::string encode_seek_section(std::span<const std::string> samples) {
 std::string find_seek_table(std::string_view section, uint64_t sample, size_t member) {
   if (section.empty()) return {};
   Cursor offsets(section);
+  if (load<uint32_t>(io::copy_mapped(Cursor(section).take(sizeof(uint32_t))).data()) == 0)
+    return {};
+  std::atomic_thread_fence(std::memory_order_acquire);
   offsets.take(sample * sizeof(uint32_t));
   const std::string bounds = io::copy_mapped(offsets.take(2 * sizeof(uint32_t)));
   const auto begin = load<uint32_t>(bounds.data());
@@ -69,6 +73,10 @@ std::string SeekFileEncoder::tail() const {
   put_fixed(out, uint64_t{directory_.size()});
   put_fixed(out, hash_bytes(directory_));
   return out;
+}
+
+std::pair<size_t, size_t> SeekFileEncoder::end_sizes(size_t sections) {
+  return {head().size(), (3 * sections + 2) * sizeof(uint64_t)};
 }
 
 std::vector<SeekFile::Section> SeekFile::parse(std::string_view bytes) {

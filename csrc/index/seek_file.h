@@ -6,6 +6,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "index/entry.h"
@@ -22,7 +23,8 @@ uint64_t seek_key(const Summary& summary, bool published = false);
 void add_seek_table(std::string& sample, size_t member, std::string_view table);
 // Takes what `add_seek_table` made for each of a shard's samples. Empty if all of those are.
 std::string encode_seek_section(std::span<const std::string> samples);
-// Empty if there is none. Throws DataError on a malformed section, which may be mapped.
+// Empty if there is none. Throws DataError on a malformed section, which may be mapped. One whose
+// first offset is 0 is still to be downloaded.
 std::string find_seek_table(std::string_view section, uint64_t sample, size_t member);
 
 // A file is `head`, the sections as they were added, and then `tail`.
@@ -31,6 +33,8 @@ class SeekFileEncoder {
   static std::string head();
   void add(uint64_t key, std::string_view section);
   std::string tail() const;
+  // Of the head and the tail.
+  static std::pair<size_t, size_t> end_sizes(size_t sections);
 
  private:
   std::string directory_;

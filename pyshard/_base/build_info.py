@@ -12,7 +12,7 @@ def build_info() -> dict[str, Any]:
     """Report the version, the native codecs with their libraries, and the SIMD kernels in use.
 
     Formats that are not in ``"codecs"`` are decoded by Pillow. ``"fast_jpeg"`` tells whether
-    baseline JPEGs take pyshard's own decoder.
+    the common kinds of JPEG take pyshard's own decoder.
     """
     return {
         "version": _core.VERSION,

@@ -48,7 +48,7 @@ def run(options: argparse.Namespace) -> int:
     result = {"shards": len(index.names), "samples": index.size}
     seek = _make_seek_tables(index, options) if options.seek else None
     if seek:
-        result.update(seek_bytes=seek.size(), jpeg_bytes=sum(seek.jpeg_bytes))
+        result.update(seek_bytes=seek.size(), jpeg_bytes=sum(seek.jpeg_bytes.values()))
     if not _is_first_task():
         print("done; the first task of this job gives the results", file=sys.stderr)
         return 0

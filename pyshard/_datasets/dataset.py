@@ -59,6 +59,9 @@ class ShardDataset(WarnsOfTransform, Dataset[Any]):
         num_threads: For indexing and decoding. By default, this process's share of the CPUs.
         storage_options: Credentials, timeouts and caching for remote shards, and how far to read
             ahead. docs/remote.md lists them.
+        seek_tables: Decode crops of JPEGs faster, for 3% of their bytes in the cache. The tables
+            that are missing are made now, which reads those shards once. Remote shards get theirs
+            from their published index, as each is first read. The pixels stay the same.
     """
 
     def __init__(
@@ -73,6 +76,7 @@ class ShardDataset(WarnsOfTransform, Dataset[Any]):
         cache_dir: PathLike | None = None,
         num_threads: int | None = None,
         storage_options: Mapping[str, Any] | None = None,
+        seek_tables: bool = False,
     ) -> None:
         if isinstance(transform, (list, tuple, Step)):
             raise TypeError(
@@ -83,6 +87,7 @@ class ShardDataset(WarnsOfTransform, Dataset[Any]):
         checks.choice("on_missing", on_missing, ("raise", "drop"))
         checks.choice("on_bad_shard", on_bad_shard, ("raise", "salvage"))
         checks.choice("on_error", on_error, ("raise", "replace"))
+        checks.flag("seek_tables", seek_tables)
         self._num_threads = checks.thread_count(num_threads)
         schema = None if fields is None else Schema(fields)
 
@@ -94,6 +99,8 @@ class ShardDataset(WarnsOfTransform, Dataset[Any]):
         binding = Binding(index, schema, transform, on_missing == "drop", on_error == "replace")
         self._table = Table([binding], Whole(index.size, index.fingerprint)).settle_missing()
         self._reader = _Reader(self._num_threads)
+        if seek_tables:
+            index.get_seek_tables()
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)

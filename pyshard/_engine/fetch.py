@@ -44,6 +44,9 @@ class Fetch:
     ) -> None:
         self._stop = Stop()
         self._index = binding.index
+        self.seek_tables = (
+            binding.index.remote_seek_tables() if binding.spec.uses_seek_tables() else None
+        )
         try:
             self.native = _core.Fetch(binding.spec, samples, indices, memory)
         except MemoryError as error:
@@ -66,6 +69,8 @@ class Fetch:
         download = _Download(index.storage, self.native, self._stop)
         for (shard, _), ranges in by_task.items():
             index.storage.threads.submit(download, shard, shards[shard][0], ranges)
+        if self.seek_tables:
+            self.seek_tables.download(shards)
         if len(pieces) < self.native.reads():
             if readers is None:
                 self.native.work()
@@ -133,6 +138,8 @@ class PackedFetch(NamedTuple):
         for failure in self.failures:
             fetch.native.fail(*failure)
         fetch.native.fill_all(self.content)
+        if fetch.seek_tables:
+            fetch.seek_tables.attach(shard for _, shard, _, _ in fetch.native.remote_pieces())
         return fetch
 
 

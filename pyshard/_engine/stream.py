@@ -15,6 +15,8 @@ from pyshard._order.plans import Plans
 from pyshard._table.table import Table
 
 MOST_TRIES = 10
+# One that it decodes, one to go on with, and one in a batch that waits for its slowest image.
+_SAMPLES_A_THREAD = 3
 
 
 class Producer(Protocol):
@@ -120,6 +122,7 @@ def stream_batches(
 
     `finish` runs in the workers, or else on a thread of its own with `in_background`, or else on
     the thread that takes the batch. `depth` batches are under way, in each worker if there are any.
+    Without workers there are more, if so few would leave threads idle.
     """
     for field in table.fields():
         field._begin_pass()
@@ -132,7 +135,8 @@ def stream_batches(
         requests = ReadAhead(table, plans.over(steps), for_workers=workers > 0)
         if workers:
             return Workers(table, requests, finish, workers, count, depth, pin)
-        return Prefetcher(table, requests, finish, memory or Memory(), count, depth, in_background)
+        ahead = max(depth, _SAMPLES_A_THREAD * count // plans.batch_size)
+        return Prefetcher(table, requests, finish, memory or Memory(), count, ahead, in_background)
 
     return BatchStream(plans.steps, start)
 

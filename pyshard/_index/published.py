@@ -13,6 +13,7 @@ from pyshard._base.progress import Show
 from pyshard._index import remote, seek_files
 from pyshard._index.build import grouped
 from pyshard._index.catalog import SUFFIX, Entry, native_index, segment_name
+from pyshard._index.remote_seek import Place
 from pyshard._index.seek import SeekTables
 from pyshard._storage.cache import remove, write_atomically
 from pyshard._storage.files import version_of
@@ -32,6 +33,7 @@ class _Listing(NamedTuple):
 class Published(NamedTuple):
     shards: list[tuple[str, Entry | None]]  # Those of a damaged segment have no entries.
     seek_files: list[_core.SeekFile]
+    remote_seek: dict[int, Place]  # By the shard's place in `shards`.
     times: dict[str, int]  # Of modification, for the shards that were looked at.
 
 
@@ -91,7 +93,8 @@ def read(manifest: str, storage: Storage, show: Show) -> Published:
     shards: list[tuple[str, Entry | None]] = []
     sizes: list[tuple[str, int]] = []
     step = sum(len(listing.shards) for listing in listings) // _SHARDS_CHECKED + 1
-    for (file, names, _), segment in zip(listings, segments, strict=True):
+    remote_seek: dict[int, Place] = {}
+    for (file, names, tables), segment in zip(listings, segments, strict=True):
         paths = list(map(locate, names))
         stored = [] if isinstance(segment, ShardError) else segment.shards()
         if isinstance(segment, ShardError) or [shard[0] for shard in stored] != names:
@@ -99,6 +102,8 @@ def read(manifest: str, storage: Storage, show: Show) -> Published:
             warn(f"{manifest}: the shards of {file} are scanned again: {cause}")
             shards.extend((path, None) for path in paths)
             continue
+        if is_remote and tables and (url := listed_url(manifest, tables, storage)):
+            remote_seek |= {len(shards) + n: Place(url, n, len(names)) for n in range(len(names))}
         shards.extend((path, Entry(segment, number)) for number, path in enumerate(paths))
         sizes.extend((paths[n], stored[n][1]) for n in range(0, len(paths), step))
     # Every read checks its shard. Checking some now tells early of data that was left behind.
@@ -113,7 +118,7 @@ def read(manifest: str, storage: Storage, show: Show) -> Published:
             )
         times[path] = version.modified
     seek = [os.path.join(folder, name) for *_, name in listings if name and not is_remote]
-    return Published(shards, seek_files.published(seek), times)
+    return Published(shards, seek_files.published(seek), remote_seek, times)
 
 
 def _open_segment(path: str) -> _core.Segment | ShardError:

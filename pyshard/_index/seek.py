@@ -1,7 +1,7 @@
 """Makes the seek tables that a cache lacks, sharing the work with other processes."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from pyshard import _core
@@ -13,18 +13,28 @@ from pyshard._storage.cache import digest, remove, remove_abandoned
 from pyshard._storage.claims import Claims
 
 
-class SeekTables:
-    """Those of an index's shards in a cache."""
+class NoSeekTablesError(ShardError):
+    """They can't be made here. The shards can be read all the same."""
 
-    def __init__(self, index: _core.Index, cache: Path) -> None:
+
+class SeekTables:
+    """Those of an index's shards in a cache: of all, or of `shards`."""
+
+    def __init__(
+        self, index: _core.Index, cache: Path, shards: Iterable[int] | None = None
+    ) -> None:
         self._index = index
         self._cache = cache
         self._keys = index.seek_keys(False)
         self._found: dict[int, tuple[_core.SeekFile, int]] = {}
         self._seen: set[Path] = set()
-        self.jpeg_bytes = [index.jpeg_bytes(shard) for shard in range(len(self._keys))]
+        wanted = range(len(self._keys)) if shards is None else shards
+        self.jpeg_bytes = {shard: index.jpeg_bytes(shard) for shard in wanted}
         self._refresh()
         self._total = self._bytes_left()
+
+    def files(self) -> list[_core.SeekFile]:
+        return list({file for file, _ in self._found.values()})
 
     def section(self, shard: int) -> bytes:
         file, number = self._found[self._keys[shard]]
@@ -36,7 +46,7 @@ class SeekTables:
 
     def complete(self, threads: int, show: Show) -> None:
         if "jpeg" not in _core.CODECS:
-            raise ShardError("seek tables need a pyshard that was built with libjpeg-turbo")
+            raise NoSeekTablesError("seek tables need a pyshard that was built with libjpeg-turbo")
         groups = {digest(self._keys[n] for n in g): g for g in grouped(range(len(self._keys)))}
         groups = {claim: group for claim, group in groups.items() if self._missing(group)}
         pool = _core.ThreadPool(threads)
@@ -54,9 +64,9 @@ class SeekTables:
             except OSError as error:
                 if isinstance(error, ShardError):
                     raise
-                raise ShardError(
-                    f"seek tables cannot be stored in {folder} ({error.strerror}); set --cache-dir "
-                    "or PYSHARD_CACHE_DIR to a folder with room"
+                raise NoSeekTablesError(
+                    f"seek tables cannot be stored in {folder} ({error.strerror}); set cache_dir=, "
+                    "--cache-dir or PYSHARD_CACHE_DIR to a folder with room"
                 ) from error
             finally:
                 pool.close()
@@ -67,7 +77,7 @@ class SeekTables:
         return not self._missing(shards)
 
     def _missing(self, shards: Sequence[int]) -> list[int]:
-        return [shard for shard in shards if self._keys[shard] not in self._found]
+        return [n for n in shards if n in self.jpeg_bytes and self._keys[n] not in self._found]
 
     def _bytes_left(self) -> int:
         return sum(self.jpeg_bytes[shard] for shard in self._missing(range(len(self._keys))))
@@ -92,7 +102,7 @@ class SeekTables:
 
     def _refresh(self) -> None:
         """Take in new files. One with a damaged section goes, and its tables are made again."""
-        wanted = set(self._keys)
+        wanted = {self._keys[shard] for shard in self.jpeg_bytes}
         for path, file in seek_files.cached(self._cache, self._seen).items():
             self._seen.add(path)
             numbers = {key: n for n, key in enumerate(file.keys()) if key in wanted}

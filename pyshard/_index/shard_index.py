@@ -1,5 +1,6 @@
 """The index of a list of shards."""
 
+import os
 from collections import Counter
 from collections.abc import Iterator
 from functools import cached_property
@@ -16,6 +17,8 @@ from pyshard._base.errors import ShardError, warn
 from pyshard._base.progress import Show
 from pyshard._index import build, published, remote, seek_files
 from pyshard._index.catalog import Catalog, Entry, native_index
+from pyshard._index.remote_seek import Place, RemoteSeekTables
+from pyshard._index.seek import NoSeekTablesError, SeekTables
 from pyshard._storage import compression, unpack
 from pyshard._storage.files import for_each, version_of
 from pyshard._storage.names import Manifest, Tar
@@ -28,6 +31,7 @@ class Opened(NamedTuple):
     paths: list[str]  # Other than the name where a shard was unpacked. Empty for a remote one.
     entries: list[Entry]
     native: _core.Index
+    remote_seek: dict[int, Place]  # By shard.
 
 
 class ShardIndex:
@@ -48,6 +52,8 @@ class ShardIndex:
         self.size = int(self.starts[-1])
         self.is_remote = "" in self.opened.paths
         self._warned_of_seek_table = False
+        self._downloads_seek_tables = False
+        self._remote_seek: RemoteSeekTables | None = None
         self._times_of_parent: dict[int, int] = {}
 
     @cached_property
@@ -75,7 +81,7 @@ class ShardIndex:
         state = {k: v for k, v in self.__dict__.items() if k not in ("opened", "starts")}
         # Any other pickle may go to a machine with its own copy of the shards.
         times = self.native.times_seen() if get_spawning_popen() else {}
-        return {**state, "_times_of_parent": times}
+        return {**state, "_times_of_parent": times, "_remote_seek": None}
 
     def __deepcopy__(self, memo: object) -> "ShardIndex":
         return self
@@ -89,6 +95,30 @@ class ShardIndex:
     def error(self, sample: int, cause: str, kind: type[ShardError] = ShardError) -> ShardError:
         shard = int(np.searchsorted(self.starts, sample, side="right")) - 1
         return kind(cause, self.names[shard], self.native.keys(np.array([sample]))[0])
+
+    def get_seek_tables(self) -> None:
+        """Make those that local shards lack, and download those of remote ones from now on."""
+        paths, published = self.opened.paths, self.opened.remote_seek
+        self._downloads_seek_tables = bool(published)
+        lacking = [n for n in range(len(paths)) if not self.native.has_seek_section(n)]
+        if far := [n for n in lacking if not paths[n] and n not in published]:
+            warn(
+                f"seek_tables=True has no effect on {len(far):,} remote shards, such as "
+                f"{self.names[far[0]]}. Run `pyshard index --seek --out` where they are on a disk, "
+                "upload that index with them, and open its manifest"
+            )
+        if near := [n for n in lacking if paths[n]]:
+            tables = SeekTables(self.native, self.storage.cache, near)
+            try:
+                tables.complete(self._threads or default_threads(), "if slow")
+            except NoSeekTablesError as error:
+                warn(f"{error}. Images are decoded without them, which is only slower")
+            self.native.attach(tables.files())
+
+    def remote_seek_tables(self) -> RemoteSeekTables | None:
+        if self._downloads_seek_tables and getattr(self._remote_seek, "pid", 0) != os.getpid():
+            self._remote_seek = RemoteSeekTables(self.native, self.opened.remote_seek, self.storage)
+        return self._remote_seek
 
     def warn_of_seek_table(self, sample: int) -> None:
         if not self._warned_of_seek_table:
@@ -151,12 +181,14 @@ def _warn_briefly(opening: str, errors: list[ShardError], most: int = 5) -> None
 def _open(sources: list[Tar | Manifest], storage: Storage, threads: int, show: Show) -> Opened:
     listed: list[tuple[str, Entry | None]] = []
     seek: list[_core.SeekFile] = []
+    remote_seek: dict[int, Place] = {}
     times: dict[str, int] = {}
     for source in sources:
         if isinstance(source, Tar):
             listed.append((source.path, None))
         else:
             manifest = published.read(source.path, storage, show)
+            remote_seek |= {len(listed) + n: place for n, place in manifest.remote_seek.items()}
             listed += manifest.shards
             seek += manifest.seek_files
             times |= manifest.times
@@ -173,7 +205,7 @@ def _open(sources: list[Tar | Manifest], storage: Storage, threads: int, show: S
     entries = [entry or found[name][1] for name, entry in listed]
     native = native_index(entries, names, paths, seek)
     native.expect_times({n: times[name] for n, name in enumerate(names) if name in times})
-    return Opened(names, paths, entries, native)
+    return Opened(names, paths, entries, native, remote_seek)
 
 
 def _from_cache(

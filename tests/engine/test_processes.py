@@ -35,15 +35,18 @@ def test_the_bytes_do_not_depend_on_threads_or_prefetch(augmented):
     )
 
 
-def test_prefetch_is_bounded_and_runs_python_ahead(image_shards):
+@pytest.mark.parametrize(("threads", "depth", "ahead"), [(2, 3, 12), (2, 1, 4), (8, 2, 24)])
+def test_prefetch_is_bounded_and_keeps_the_threads_busy(image_shards, threads, depth, ahead):
     seen = []
     dataset = ShardDataset(image_shards, (Label(transform=seen.append),))
-    batches = iter(Loader(dataset, 4, prefetch_batches=3))
+    batches = iter(
+        Loader(dataset, 4, num_threads=threads, prefetch_batches=depth, samples_per_epoch=99)
+    )
     assert seen == []
     next(batches)
-    eventually(lambda: len(seen) >= 16)
+    eventually(lambda: len(seen) >= 4 + ahead)
     time.sleep(0.1)
-    assert seen == list(range(16))
+    assert seen == list(range(4 + ahead))
 
 
 def test_decoding_goes_on_while_python_holds_the_gil(augmented):

@@ -195,4 +195,53 @@ def test_a_cache_without_room_for_them(data, tmp_path, capsys):
     main(["index", "data"])
     Path(os.environ["PYSHARD_CACHE_DIR"], "seek-v1").touch()
     assert main(["index", "data", "--seek"]) == 1
-    assert "set --cache-dir or PYSHARD_CACHE_DIR" in capsys.readouterr().err
+    assert "--cache-dir or PYSHARD_CACHE_DIR" in capsys.readouterr().err
+    with pytest.warns(UserWarning, match="cannot be stored.*cache_dir=.*only slower"):
+        assert len(epoch(dataset_of(data, seek_tables=True))) == 2
+
+
+def test_a_dataset_makes_and_uses_the_commands_tables(data, expected, tmp_path):
+    dataset = dataset_of(data, seek_tables=True)
+    assert same(epoch(dataset), expected)
+    (path,) = seek_files()
+    main(["index", "data", "--seek", "--cache-dir", "other"])
+    assert [other.read_bytes() for other in seek_files(tmp_path / "other")] == [path.read_bytes()]
+    spoil_tables(path)
+    with pytest.warns(UserWarning, match="its seek table is damaged"):
+        assert same(epoch(dataset), expected)
+
+
+def test_a_dataset_makes_only_what_is_missing(data, monkeypatch):
+    main(["index", "data", "--seek", "--out", "data/index", "--cache-dir", "other"])
+    write_tar(data / "3.tar", members(50))
+    shards = [data / "index" / "pyshard-index.json", data / "3.tar"]
+    dataset_of(shards, seek_tables=True)
+    assert [len(pyshard._core.SeekFile(bytes(path)).keys()) for path in seek_files()] == [1]
+    monkeypatch.setattr(pyshard._index.shard_index, "SeekTables", None)
+    dataset_of(shards, seek_tables=True)
+
+
+def test_processes_share_the_making(tmp_path):
+    for shard in range(40):
+        write_tar(tmp_path / "data" / f"{shard}.tar", members(shard, 1))
+    script = """
+        import os, pyshard
+        made, job = [], pyshard._core.SeekJob
+        pyshard._core.SeekJob = lambda index, shard: made.append(shard) or job(index, shard)
+        child = os.fork()
+        native = pyshard.ShardDataset("data", ("jpg",), seek_tables=True)._table.bindings[0].index.native
+        assert all(map(native.has_seek_section, range(40)))
+        os.write(1, "".join(f"{shard} " for shard in made).encode())
+        assert not child or os.waitpid(child, 0)[1] == 0
+    """
+    assert sorted(map(int, run_script(script, cwd=tmp_path).stdout.split())) == list(range(40))
+
+
+def test_the_data_module_passes_the_option_on(data):
+    pytest.importorskip("lightning")
+    from pyshard.lightning import ShardDataModule
+
+    module = ShardDataModule(data / "*.tar", ("jpg",), batch_size=2, seek_tables=True)
+    assert seek_files() == []
+    assert len(module.train_dataset) == 16
+    assert len(seek_files()) == 1

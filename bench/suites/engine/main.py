@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -26,21 +27,33 @@ PROBES = "bench.suites.engine.probes"
 MEMORY_ALLOWANCE_MB = 100  # beyond prefetch_batches + 2 batches
 
 
-def scaling(server: Server, task: Task, args: argparse.Namespace) -> dict[str, Any]:
-    one: list[dict[str, float]] = []
-    many: list[dict[str, float]] = []
+def thread_counts(most: int) -> list[int]:
+    return [*(1 << power for power in range((most - 1).bit_length())), most]
+
+
+def scaling(server: Server, task: Task, args: argparse.Namespace) -> list[dict[str, Any]]:
+    """For each batch size and number of threads. A ratio is against one thread."""
+    rounds: dict[tuple[int, int], list[dict[str, float]]] = {
+        (size, threads): [] for size in args.batch_sizes for threads in thread_counts(task.threads)
+    }
     for number in range(args.rounds):
-        for threads, rounds in alternated([(1, one), (task.threads, many)], number):
-            figures = server.call(
-                "bench.harness.measure:measure",
-                PYSHARD.function("loader"),
-                replace(task, threads=threads),
-                seconds=args.seconds,
-                memory=False,
-            )
-            rounds.append(figures)
-    ratio = median_ratio((r["images_per_s"] for r in many), (r["images_per_s"] for r in one))
-    return {"one": medians(one), "many": medians(many), "ratio": ratio, "rounds": [one, many]}
+        for size, threads in alternated(list(rounds), number):
+            sized = replace(task, workload=replace(task.workload, batch_size=size), threads=threads)
+            rounds[size, threads].append(server.call(f"{PROBES}:rate", sized, seconds=args.seconds))
+
+    def speeds(size: int, threads: int) -> list[float]:
+        return [figures["images_per_s"] for figures in rounds[size, threads]]
+
+    return [
+        {
+            "batch_size": size,
+            "threads": threads,
+            "ratio": median_ratio(speeds(size, threads), speeds(size, 1)),
+            "rounds": found,
+            **medians(found),
+        }
+        for (size, threads), found in rounds.items()
+    ]
 
 
 def gil(server: Server, task: Task, args: argparse.Namespace) -> dict[str, float]:
@@ -74,17 +87,23 @@ def sections(report: Report) -> Iterator[str]:
     def part(name: str) -> list[tuple[str, Any]]:
         return [(workload_title(report, w), found[name]) for w, found in report["results"].items()]
 
-    threads, prefetch = report["settings"]["threads"], report["settings"]["prefetch_batches"]
+    prefetch = report["settings"]["prefetch_batches"]
     yield table(
-        "Scaling: images a second, train float32",
-        ["Workload", "1 thread", f"{threads} threads", "Ratio"],
+        "Scaling, train float32. Times are microseconds an image",
+        ["Workload", "Batch", "Threads", "Images a second", "Ratio", "CPU", "Serial", "Its share"],
         (
             [
                 title,
-                *(f"{s[n]['images_per_s']:,.0f}" for n in ("one", "many")),
+                str(s["batch_size"]),
+                str(s["threads"]),
+                f"{s['images_per_s']:,.0f}",
                 f"{s['ratio']:.2f}x",
+                f"{s['cpu_us_per_image']:,.0f}",
+                f"{s['serial_us_per_image']:.1f}",
+                f"{s['serial_us_per_image'] / s['cpu_us_per_image']:.1%}",
             ]
-            for title, s in part("scaling")
+            for title, sweep in part("scaling")
+            for s in sweep
         ),
     )
     gil_columns = {
@@ -120,14 +139,18 @@ def sections(report: Report) -> Iterator[str]:
 
 def main() -> None:
     parser = common_parser(__doc__)
-    parser.set_defaults(rounds=5)
-    parser.add_argument("--threads", type=positive, default=2, help="compared with one thread")
+    parser.set_defaults(rounds=3)
+    cpus = len(os.sched_getaffinity(0))
+    parser.add_argument("--threads", type=positive, default=cpus, help="where the sweep ends")
+    parser.add_argument(
+        "--batch-sizes", type=positive, nargs="+", default=[8, 64, 256], help="of the sweep"
+    )
     parser.add_argument("--prefetch-batches", type=positive, default=2, help="Loader's option")
     parser.add_argument("--epochs", type=positive, default=5, help="over which memory is watched")
     args = parser.parse_args()
 
     with Server(PYSHARD.module, timeout_s=args.timeout) as server:
-        workloads = chosen_workloads(args, workers=args.threads)
+        workloads = chosen_workloads(args, workers=1)
         report = new_report(
             workloads,
             threads=args.threads,

@@ -7,11 +7,19 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+from bench.contenders import with_pyshard
 from bench.contenders.with_pyshard import ENDLESS, open_dataset, open_loader
 from bench.data.task import Task
+from bench.harness.measure import rates
 from bench.harness.usage import PeakMemory, memory_bytes
 
 TIMED_BATCHES = 8
+
+
+def rate(task: Task, *, seconds: float) -> dict[str, float]:
+    batches = with_pyshard.loader(task)
+    next(batches)
+    return rates(batches, 1, seconds, task.workload.batch_size, serial=True)
 
 
 def hold_the_gil(task: Task, *, prefetch_batches: int) -> dict[str, float]:

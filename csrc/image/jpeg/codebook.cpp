@@ -51,7 +51,8 @@ void Codebook::build(Machine<Entry>& machine, TableFor table_for) const {
       machine.table[state] = ended ? kIdle<Entry, kEndOfBlock - kBlockValues>.entries.data()
                                    : table_for(codes_[shape_.codes[block]], values);
       // As in libjpeg, a run of zeros that leaves the block puts its value in the last place.
-      machine.place[state] = values < 0 ? kBlockValues : kPlaceOfValue[std::clamp(values, 1, kBlockValues) - 1];
+      machine.place[state] =
+          values < 0 ? kBlockValues : kPlaceOfValue[std::clamp(values, 1, kBlockValues) - 1];
     }
   }
 }

@@ -24,8 +24,8 @@ struct __attribute__((packed)) Symbol {
   static constexpr int kPerPeek = 3;
   static constexpr int kLongestInTable = Bits::kPeeked / kPerPeek;
 
-  uint8_t length = 0;             // In bits.
-  uint16_t delta = 0;             // Added to all its bits, it gives its value, modulo 2^16.
+  uint8_t length = 0;            // In bits.
+  uint16_t delta = 0;            // Added to all its bits, it gives its value, modulo 2^16.
   int8_t advance = kNotInTable;  // The values that it stands for. All but the last are zero.
 };
 
@@ -53,9 +53,15 @@ struct alignas(64) Table {
   std::array<Entry, size_t{1} << kBits> entries;
 };
 
+// Gives the entry for `bits` at each call. Compilers would otherwise work out its address once,
+// which delays the loads of its fields.
 template <typename Entry>
-const Entry& look_up(const Entry* entries, uint64_t bits) {
-  return entries[bits >> reinterpret_cast<uintptr_t>(entries) % 64];
+auto look_up(const Entry* entries, uint64_t bits) {
+  return [entries,
+          index = bits >> reinterpret_cast<uintptr_t>(entries) % 64]() mutable -> const Entry& {
+    asm("" : "+r"(index));
+    return entries[index];
+  };
 }
 
 inline constexpr int kDcBits = 9;

@@ -8,18 +8,18 @@ namespace pyshard::image::jpeg {
 namespace {
 
 // Takes one entry's bits, and leaves what the lane makes of them in its `out`.
-void take(const Skip& skip, const Machine<Skip>& /*machine*/, uint32_t* /*out*/, uint64_t& bits,
+void take(auto skip, const Machine<Skip>& /*machine*/, uint32_t* /*out*/, uint64_t& bits,
           size_t& state) {
-  bits <<= skip.length;
-  state += skip.advance;
+  bits <<= skip().length;
+  state += skip().advance;
 }
 
-void take(const Symbol& symbol, const Machine<Symbol>& machine, int16_t* out, uint64_t& bits,
+void take(auto symbol, const Machine<Symbol>& machine, int16_t* out, uint64_t& bits,
           size_t& state) {
-  const size_t length = symbol.length;
-  const auto value = static_cast<int16_t>((bits >> (-length & 63)) + symbol.delta);
+  const size_t length = symbol().length;
+  state += symbol().advance;
+  const auto value = static_cast<int16_t>((bits >> (-length & 63)) + symbol().delta);
   bits <<= length;
-  state += symbol.advance;
   out[machine.place[state]] = value;
 }
 
@@ -49,11 +49,7 @@ void unstall(Lane& lane, const Machine<Entry>& machine, const uint8_t* data,
     lane.stop = {};
     return;
   }
-  if constexpr (std::is_same_v<Entry, Skip>) {
-    take(Skip{symbol.length, symbol.advance}, machine, lane.out, bits, lane.state);
-  } else {
-    take(symbol, machine, lane.out, bits, lane.state);
-  }
+  take([&] { return symbol; }, machine, lane.out, bits, lane.state);
   lane.position += symbol.length;
   settle(lane, machine, lane.state);
 }

@@ -123,12 +123,15 @@ ChromaRows Planes::chroma_rows(int y) const {
   const int left = region_.left - mcus_.left * planes_[0].mcu.width;
   const bool tall = upsampling_.height == 2;
   const int near = y / upsampling_.height;
-  const int far = tall ? std::clamp(near + (y % 2 == 0 ? -1 : 1), 0, planes_[1].size.height - 1) : near;
+  const int far =
+      tall ? std::clamp(near + (y % 2 == 0 ? -1 : 1), 0, planes_[1].size.height - 1) : near;
   const auto rows = [&](int row) {
-    return std::array<const uint8_t*, 2>{planes_[1].row(row) + left / 2 - 1, planes_[2].row(row) + left / 2 - 1};
+    return std::array<const uint8_t*, 2>{planes_[1].row(row) + left / 2 - 1,
+                                         planes_[2].row(row) + left / 2 - 1};
   };
   // The two biases alternate, so that rounding has no drift.
-  return {rows(near), rows(far), tall ? std::array<int16_t, 2>{8, 7} : std::array<int16_t, 2>{4, 8}, left % 2 == 1};
+  return {rows(near), rows(far), tall ? std::array<int16_t, 2>{8, 7} : std::array<int16_t, 2>{4, 8},
+          left % 2 == 1};
 }
 
 const uint8_t* Planes::doubled(const ChromaRows& rows, size_t c) {

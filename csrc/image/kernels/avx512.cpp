@@ -18,7 +18,8 @@ AVX512_INLINE __m512i to_digits(__m512i weights) {
   return _mm512_xor_si512(_mm512_add_epi32(weights, bias), bias);
 }
 
-// Each 32-bit lane has four taps, and each digit's lanes have their weights' byte, the lowest first.
+// Each 32-bit lane has four taps, and each digit's lanes have their weights' byte, the lowest
+// first.
 template <int kQuads>
 AVX512_INLINE __m512i weigh(const __m512i (&taps)[kQuads], const __m512i (&digits)[kQuads][3]) {
   __m512i sum = _mm512_set1_epi32(kRounding);
@@ -135,8 +136,9 @@ AVX512_INLINE void convolve_tile(const Pixels in, const Filter& filter, const Ti
 #pragma GCC unroll 3
     for (char d = 0; d < 3; ++d) {
       const __m512i bytes = _mm512_add_epi8(load512(&kLowest), _mm512_set1_epi8(d));
-      digits[q][size_t(d)] = _mm512_mask_blend_epi64(0xf0, _mm512_permutex2var_epi8(all[0], bytes, all[1]),
-                                             _mm512_permutex2var_epi8(all[2], bytes, all[3]));
+      digits[q][size_t(d)] =
+          _mm512_mask_blend_epi64(0xf0, _mm512_permutex2var_epi8(all[0], bytes, all[1]),
+                                  _mm512_permutex2var_epi8(all[2], bytes, all[3]));
     }
   }
   __m512i picks[kChannels];
@@ -160,7 +162,8 @@ AVX512_INLINE void convolve_tile(const Pixels in, const Filter& filter, const Ti
     }
     __m512i sums[3];
 #pragma GCC unroll 3
-    for (int c = 0; c < 3; ++c) sums[c] = c < kChannels ? weigh(taps[c % kChannels], digits) : sums[0];
+    for (int c = 0; c < 3; ++c)
+      sums[c] = c < kChannels ? weigh(taps[c % kChannels], digits) : sums[0];
     const __m512i bytes =
         _mm512_permutexvar_epi8(order, to_bytes(sums[0], sums[1], sums[2], sums[2]));
     _mm_storeu_si128(reinterpret_cast<__m128i*>(out), _mm512_castsi512_si128(bytes));
@@ -225,11 +228,10 @@ AVX512 void to_float(const uint8_t* in, size_t count, const Affine& affine, Dtyp
 }  // namespace
 
 const Kernels* avx512_kernels() {
-  static const bool usable = avx2_kernels() != nullptr && __builtin_cpu_supports("avx512bw") &&
-                             __builtin_cpu_supports("avx512dq") &&
-                             __builtin_cpu_supports("avx512vl") &&
-                             __builtin_cpu_supports("avx512vbmi") &&
-                             __builtin_cpu_supports("avx512vnni");
+  static const bool usable =
+      avx2_kernels() != nullptr && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
+      __builtin_cpu_supports("avx512vbmi") && __builtin_cpu_supports("avx512vnni");
   if (!usable) return nullptr;
   static const Kernels kAvx512{"avx512",
                                convolve,

@@ -13,7 +13,10 @@
 #include <cstdint>
 
 // See avx2.h.
-#define AVX512 __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,avx512vbmi,avx512vnni")))
+#ifndef AVX512_FEATURES
+#define AVX512_FEATURES "avx512f,avx512bw,avx512dq,avx512vl,avx512vbmi,avx512vnni"
+#endif
+#define AVX512 __attribute__((target(AVX512_FEATURES)))
 #define AVX512_INLINE AVX512 __attribute__((always_inline)) inline
 
 namespace pyshard::image {

@@ -23,7 +23,8 @@ const Kernels& choose() {
 }  // namespace
 
 std::vector<const Kernels*> available_kernels() {
-  std::vector<const Kernels*> all{avx512_kernels(), avx2_kernels(), neon_kernels(), &scalar_kernels()};
+  std::vector<const Kernels*> all{avx512_kernels(), avx2_kernels(), neon_kernels(),
+                                  &scalar_kernels()};
   std::erase(all, nullptr);
   return all;
 }

@@ -14,8 +14,8 @@ inline constexpr int16_t kGreenPerCb = -11277;
 inline constexpr int16_t kGreenPerCr = -23401;
 inline constexpr int16_t kBluePerCb = 25297;
 
-// Two rows each of Cb and Cr, at half the width, for libjpeg's triangle filter. They start one value
-// left of the first pixel's own.
+// Two rows each of Cb and Cr, at half the width, for libjpeg's triangle filter. They start one
+// value left of the first pixel's own.
 struct ChromaRows {
   std::array<const uint8_t*, 2> near;
   std::array<const uint8_t*, 2> far;  // On the other side of the new row, or `near` again.

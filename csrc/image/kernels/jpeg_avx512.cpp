@@ -145,9 +145,11 @@ AVX512 bool inverse_dct(const BlockRow& given) {
     __m512i magnitudes = _mm512_setzero_si512();
 #pragma GCC unroll 4
     for (size_t i = 0; i < 4; ++i) {
-      const __m512i both = _mm512_inserti64x4(_mm512_castsi256_si512(load_half(values + 16 * i)),
-                                              load_half(values + next * row.value_step + 16 * i), 1);
-      pairs[i] = _mm512_mullo_epi16(both, _mm512_broadcast_i64x4(load_half(row.quantisation + 16 * i)));
+      const __m512i both =
+          _mm512_inserti64x4(_mm512_castsi256_si512(load_half(values + 16 * i)),
+                             load_half(values + next * row.value_step + 16 * i), 1);
+      pairs[i] =
+          _mm512_mullo_epi16(both, _mm512_broadcast_i64x4(load_half(row.quantisation + 16 * i)));
       const __m512i more = _mm512_abs_epi16(pairs[i]);
       magnitudes = i == 0 ? more : _mm512_adds_epu16(magnitudes, more);
     }

@@ -223,7 +223,8 @@ void Filter::compute(const Axis& axis, Interpolation interpolation, ResizeRule r
   high.resize(weights.size());
   low.resize(weights.size());
   vectorized([this] {
-    std::ranges::transform(weights, high.begin(), [](int32_t weight) { return weight >> kLowBits; });
+    std::ranges::transform(weights, high.begin(),
+                           [](int32_t weight) { return weight >> kLowBits; });
     std::ranges::transform(weights, low.begin(),
                            [](int32_t weight) { return weight & ((1 << kLowBits) - 1); });
   });

@@ -40,7 +40,10 @@ void check_against_scalar(size_t out_bytes, Run run) {
 
 TEST_CASE("this CPU family's kernels are among those tested") {
 #if defined(__x86_64__)
-  CHECK(std::string(available_kernels().front()->name) == "avx2");
+  CHECK(std::ranges::count(available_kernels(), avx2_kernels()) == 1);
+  if (__builtin_cpu_supports("avx512bw")) {
+    CHECK(std::string(available_kernels().front()->name) == "avx512");
+  }
 #elif defined(__aarch64__)
   CHECK(std::string(available_kernels().front()->name) == "neon");
 #endif
@@ -66,6 +69,47 @@ TEST_CASE("convolve equals the scalar reference") {
         (filter.outputs.size() - 1) * out_stride + padded, [&](const Kernels& k, uint8_t* out) {
           k.convolve(in.data(), in_stride, filter, filter.outputs, bytes, out, out_stride);
         });
+  }
+}
+
+TEST_CASE("convolve_across equals the scalar reference on each row") {
+  Random random(6);
+  for (const Kernels* kernel : available_kernels()) {
+    if (kernel->convolve_across == nullptr) continue;
+    int taken = 0;
+    for (int round = 0; round < 700; ++round) {
+      CAPTURE(round);
+      const int in_size = 1 + random.below(round % 5 == 0 ? 400 : 90);
+      const int out_size = 1 + random.below(70);
+      const int first = random.below(out_size);
+      Filter filter;
+      filter.compute({in_size, 0, static_cast<float>(in_size), out_size, first, out_size - first},
+                     static_cast<Interpolation>(round % 7),
+                     static_cast<ResizeRule>(random.below(5)));
+      if (random.below(2) == 0) std::ranges::reverse(filter.outputs);  // A flip.
+      const int channels = round % 3 == 0 ? 1 : 3;
+      const int height = round % 50 == 0 ? 70 : 1 + random.below(3);
+      const size_t width = filter.outputs.size();
+      const size_t room = round_up(width, kTile);
+      const size_t pitch = round % 3 == 1 ? room : 0;
+      const ptrdiff_t stride = filter.in_count * channels;
+      Bytes in = noise(height * stride + Buffer::kSlack, random);
+      Bytes out(height * room * channels);
+      const Pixels pixels{in.data(), {height, filter.in_count}, channels, stride};
+      if (!kernel->convolve_across(pixels, filter, out.data(), room * channels, pitch)) continue;
+      ++taken;
+      Bytes expected(width * kStrip);
+      for (int y = 0; y < height; ++y) {  // To the vertical pass, a pixel is a row.
+        scalar_kernels().convolve(pixels.row(y), channels, filter, filter.outputs, channels,
+                                  expected.data(), kStrip);
+        for (size_t i = 0; i < width * channels; ++i) {
+          const size_t x = i / channels, c = i % channels;
+          REQUIRE(out[y * room * channels + (pitch != 0 ? c * pitch + x : i)] ==
+                  expected[x * kStrip + c]);
+        }
+      }
+    }
+    CHECK(taken > 300);
   }
 }
 
@@ -112,11 +156,15 @@ TEST_CASE("changes of layout keep every level") {
 // are common.
 Affine draw_affine(Random& random) {
   Affine affine{};
-  for (size_t i = 0; i < Affine::kPeriod; ++i) {
+  for (size_t i = 0; i < 3; ++i) {
     const int exponent = random.below(50) - 40;
     affine.scale[i] =
         std::ldexp(random.below(2) == 0 ? random.below(64) : random.uniform(-64, 64), exponent);
     affine.bias[i] = std::ldexp(random.below(4096) - 2048, exponent);
+  }
+  for (size_t i = 3; i < Affine::kPeriod; ++i) {
+    affine.scale[i] = affine.scale[i - 3];
+    affine.bias[i] = affine.bias[i - 3];
   }
   return affine;
 }
@@ -128,8 +176,15 @@ TEST_CASE("to_float equals the scalar reference") {
       CAPTURE(count);
       const Affine affine = draw_affine(random);
       const Bytes in = noise(count, random);
-      check_against_scalar(count * bytes_of(dtype), [&](const Kernels& k, uint8_t* out) {
+      const size_t size = count * bytes_of(dtype);
+      check_against_scalar(size, [&](const Kernels& k, uint8_t* out) {
         k.to_float(in.data(), count, affine, dtype, out);
+      });
+      // Whole cache lines are stored in another way.
+      check_against_scalar(size, [&](const Kernels& k, uint8_t* out) {
+        alignas(64) std::array<uint8_t, 1200> aligned{};
+        k.to_float(in.data(), count, affine, dtype, aligned.data());
+        std::copy_n(aligned.data(), size, out);
       });
     }
   }

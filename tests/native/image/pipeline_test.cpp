@@ -105,7 +105,8 @@ struct Picture {
               const Filter::Taps taps = filter.outputs[x];
               double sum = 0;
               for (int k = 0; k < taps.count; ++k) {
-                sum += at(y, filter.in_first + taps.first + k, c) * filter.weights[taps.weights + k];
+                sum +=
+                    at(y, filter.in_first + taps.first + k, c) * filter.weights[taps.weights + k];
               }
               return std::clamp<int>(std::floor(sum / (1 << kWeightBits) + 0.5), 0, 255);
             }};
