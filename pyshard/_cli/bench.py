@@ -14,9 +14,7 @@ from pyshard._cli.arguments import add_image, positive, whole
 from pyshard._cli.members import open_index
 from pyshard._cli.opening import caption_fields, dataset_of, image_fields
 from pyshard._cli.wording import counted
-from pyshard._index import published, seek_files
 from pyshard._index.shard_index import ShardIndex
-from pyshard._storage.names import Manifest
 
 EXAMPLES = """examples:
   pyshard bench laion
@@ -151,15 +149,7 @@ def _advice(
         return f"use more threads: there are cores for {cores}"
     if images[0].rpartition(".")[2] not in JPEG_EXTENSIONS:
         return "use more cores, or store the images as baseline JPEGs, which decode fastest"
-    if not index.is_remote and not _has_seek_tables(index):
+    native = index.native
+    if not index.is_remote and not all(map(native.has_seek_section, range(len(index.names)))):
         return "make seek tables with `pyshard index SHARDS --seek`, or use more cores"
     return "use more cores, or smaller images; `pyshard info` counts the slow, progressive JPEGs"
-
-
-def _has_seek_tables(index: ShardIndex) -> bool:
-    files = list(seek_files.cached(index.storage.cache).values())
-    for source in index.sources:
-        if isinstance(source, Manifest):
-            files += published.read(source.path, index.storage, "never")[1]
-    keys = set().union(*(file.keys() for file in files))
-    return keys.issuperset(index.native.seek_keys(False))

@@ -177,7 +177,7 @@ def _image_lines(images: dict[str, Any], measured: int) -> Iterator[str]:
     yield f"  formats      {shares(images['formats'])}"
     if jpegs := images["formats"].get("jpeg"):
         slow = images["progressive_jpegs"]
-        note = "; only baseline ones take the fast path" if slow else ""
+        note = "; they take about twice as long as baseline ones" if slow else ""
         yield f"  progressive  {_share(slow, jpegs)} of the JPEGs{note}"
     if images["resolutions"]:
         yield f"  width        {_range(images['width'])}"

@@ -229,7 +229,8 @@ def test_processes_share_the_making(tmp_path):
         made, job = [], pyshard._core.SeekJob
         pyshard._core.SeekJob = lambda index, shard: made.append(shard) or job(index, shard)
         child = os.fork()
-        native = pyshard.ShardDataset("data", ("jpg",), seek_tables=True)._table.bindings[0].index.native
+        dataset = pyshard.ShardDataset("data", ("jpg",), seek_tables=True)
+        native = dataset._table.bindings[0].index.native
         assert all(map(native.has_seek_section, range(40)))
         os.write(1, "".join(f"{shard} " for shard in made).encode())
         assert not child or os.waitpid(child, 0)[1] == 0

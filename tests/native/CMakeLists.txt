@@ -2,16 +2,17 @@
 option(PYSHARD_FUZZERS "Build the libFuzzer programs; needs clang" OFF)
 target_compile_definitions(pyshard_core PUBLIC PYSHARD_EXACT_BUFFERS _GLIBCXX_ASSERTIONS)
 
-if(NOT CMAKE_CROSSCOMPILING)
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64 AND NOT CMAKE_CROSSCOMPILING)
   include(CheckCXXSourceRuns)
   check_cxx_source_runs([[
-    int main() { return !__builtin_cpu_supports("avx512bw") || __builtin_cpu_supports("avx512vbmi"); }
-  ]] LACKS_ONLY_VBMI)
-endif()
-if(LACKS_ONLY_VBMI)
-  file(GLOB avx512_sources ${PROJECT_SOURCE_DIR}/csrc/image/kernels/*avx512.cpp)
-  set_source_files_properties(${avx512_sources} TARGET_DIRECTORY pyshard_core
-    PROPERTIES COMPILE_OPTIONS "-include;${CMAKE_CURRENT_SOURCE_DIR}/emulate_vbmi.h")
+    int main() { return !__builtin_cpu_supports("avx512vbmi") || !__builtin_cpu_supports("avx512vnni"); }
+  ]] HAS_AVX512)
+  if(NOT HAS_AVX512)
+    file(GLOB avx512_sources ${PROJECT_SOURCE_DIR}/csrc/image/kernels/*avx512.cpp)
+    set_source_files_properties(${avx512_sources} TARGET_DIRECTORY pyshard_core PROPERTIES
+      COMPILE_OPTIONS "-mavx2;-mfma;-Wno-psabi;-include;${CMAKE_CURRENT_SOURCE_DIR}/emulate_avx512.h")
+  endif()
+  target_compile_definitions(pyshard_core INTERFACE PYSHARD_TESTS_AVX512)
 endif()
 
 set(harnesses tar index image jpeg seek exif)

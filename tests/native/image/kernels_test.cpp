@@ -41,9 +41,9 @@ void check_against_scalar(size_t out_bytes, Run run) {
 TEST_CASE("this CPU family's kernels are among those tested") {
 #if defined(__x86_64__)
   CHECK(std::ranges::count(available_kernels(), avx2_kernels()) == 1);
-  if (__builtin_cpu_supports("avx512bw")) {
-    CHECK(std::string(available_kernels().front()->name) == "avx512");
-  }
+#ifdef PYSHARD_TESTS_AVX512
+  CHECK(std::string(available_kernels().front()->name) == "avx512");
+#endif
 #elif defined(__aarch64__)
   CHECK(std::string(available_kernels().front()->name) == "neon");
 #endif
