@@ -77,8 +77,7 @@ def test_every_public_name_is_documented():
     assert entries("guide.md", r"`pyshard\.__version__`")
 
     steps = re.findall(r"`(\w+)`", "".join(entries("transforms.md", r"^\| (.*?) \|")))
-    arguments = entries("transforms.md", r"^\| `Resize`.*`(InterpolationMode)`")
-    assert set(pyshard.transforms.__all__) - {*steps, *arguments} == set()
+    assert set(pyshard.transforms.__all__) - set(steps) == set()
     assert set(pyshard.compat.__all__) - set(entries("migration.md", r"`(\w+)`")) == set()
 
 

@@ -23,7 +23,7 @@ def from_pixels(pixels: NDArray[np.uint8]) -> PIL.Image.Image:
     height, width, channels = pixels.shape
     mode, layout = ("L", "L") if channels == 1 else ("RGB", "RGBX"[:channels])
     image = PIL.Image.new(mode, (width, height), None)  # Not filled first.
-    image.frombytes(pixels.data, "raw", layout)
+    image.frombytes(np.ascontiguousarray(pixels).data, "raw", layout)
     return image
 
 

@@ -89,6 +89,6 @@ def test_lightning_predicts_every_sample(image_shards, way):
 
     fields = {"image": pyshard.Image(transform=[T.Resize((8, 8)), T.ToTensor()]), "label": "cls"}
     dataset = pyshard.ShardDataset(image_shards, fields, transform=darken, on_error="replace")
-    loader = (pyshard.Loader if way == "loader" else DataLoader)(dataset, 8)
+    loader = (pyshard.Loader if way == "loader" else DataLoader)(dataset, batch_size=8)
     trainer = lightning.Trainer(accelerator="cpu", logger=False, enable_progress_bar=False)
     assert torch.cat(trainer.predict(Model(), loader)).tolist() == list(range(46))

@@ -46,7 +46,7 @@ def test_a_loop_that_catches_every_error_ends(server, manifest, monkeypatch, cap
 
 
 @pytest.mark.parametrize("way", ["threads", "workers", "iterable"])
-def test_the_loop_goes_on_after_ctrl_c(server, manifest, way):
+def test_the_loop_goes_on_after_ctrl_c(server, manifest, way, ctrl_c_raises):
     dataset = opened(manifest, read_ahead_mb=0.2)
     if way == "iterable":
         stream = pyshard.IterableShardDataset(dataset, 4)
