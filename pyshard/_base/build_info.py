@@ -12,7 +12,8 @@ def build_info() -> dict[str, Any]:
     """Report the version, the native codecs with their libraries, and the SIMD kernels in use.
 
     Formats that are not in ``"codecs"`` are decoded by Pillow. ``"fast_jpeg"`` tells whether
-    the common kinds of JPEG take pyshard's own decoder.
+    the common kinds of JPEG take pyshard's own decoder. ``"compiler"`` and ``"libraries"``, the
+    versions of torch, numpy and Pillow, are for bug reports.
     """
     return {
         "version": _core.VERSION,

@@ -59,9 +59,9 @@ class ShardDataset(WarnsOfTransform, Dataset[Any]):
         num_threads: For indexing and decoding. By default, this process's share of the CPUs.
         storage_options: Credentials, timeouts and caching for remote shards, and how far to read
             ahead. docs/remote.md lists them.
-        seek_tables: Decode crops of JPEGs faster, for 3% of their bytes in the cache. The tables
-            that are missing are made now, which reads those shards once. Remote shards get theirs
-            from their published index, as each is first read. The pixels stay the same.
+        seek_tables: Decode crops of baseline JPEGs faster, for 3% of their bytes in the cache. The
+            tables that are missing are made now, which reads those shards once. Remote shards get
+            theirs from their published index, as each is first read. The pixels stay the same.
     """
 
     def __init__(

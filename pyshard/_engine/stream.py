@@ -122,7 +122,7 @@ def stream_batches(
 
     `finish` runs in the workers, or else on a thread of its own with `in_background`, or else on
     the thread that takes the batch. `depth` batches are under way, in each worker if there are any.
-    Without workers there are more, if so few would leave threads idle.
+    Without workers there are more, if so few would leave threads idle, unless `depth` is 1.
     """
     for field in table.fields():
         field._begin_pass()
@@ -135,7 +135,7 @@ def stream_batches(
         requests = ReadAhead(table, plans.over(steps), for_workers=workers > 0)
         if workers:
             return Workers(table, requests, finish, workers, count, depth, pin)
-        ahead = max(depth, _SAMPLES_A_THREAD * count // plans.batch_size)
+        ahead = max(depth, _SAMPLES_A_THREAD * count // plans.batch_size) if depth > 1 else 1
         return Prefetcher(table, requests, finish, memory or Memory(), count, ahead, in_background)
 
     return BatchStream(plans.steps, start)

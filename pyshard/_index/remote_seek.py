@@ -63,6 +63,7 @@ class _Copier:
         self.asked: set[Place] = set()
         self._index, self._storage = index, storage
         self._folder = seek_files.folder_in(storage.cache) / "remote"
+        self._claims = Claims(self._folder)
         self._opened: dict[str, _core.SeekFile] = {}
         self._given_up: set[str] = set()
 
@@ -77,7 +78,7 @@ class _Copier:
         if self.stop.is_set() or place.file in self._given_up:
             return
         try:
-            with Claims(self._folder) as claims:
+            with self._claims.fresh() as claims:
                 for _, is_mine in claims.in_turn({path.stem: path}, Path.exists):
                     if is_mine:
                         self._start_copy(place, path)
@@ -140,3 +141,5 @@ class _Copier:
             copy.flush()
             os.fsync(copy.fileno())
             os.pwrite(copy.fileno(), first_word, begin)
+        if not file.is_intact(place.number):
+            raise DataError("it is damaged")

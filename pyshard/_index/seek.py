@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from pyshard import _core
-from pyshard._base.errors import ShardError
+from pyshard._base.errors import ShardError, logger
 from pyshard._base.progress import Progress, Show
 from pyshard._index import seek_files
 from pyshard._index.build import grouped
@@ -49,6 +49,8 @@ class SeekTables:
             raise NoSeekTablesError("seek tables need a pyshard that was built with libjpeg-turbo")
         groups = {digest(self._keys[n] for n in g): g for g in grouped(range(len(self._keys)))}
         groups = {claim: group for claim, group in groups.items() if self._missing(group)}
+        if self._total:
+            logger.info("making seek tables for %.1f GB of JPEGs", self._total / 1e9)
         pool = _core.ThreadPool(threads)
         folder = seek_files.folder_in(self._cache)
         remove_abandoned(folder.glob(".*.part"))

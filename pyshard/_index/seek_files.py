@@ -65,6 +65,6 @@ def published(paths: Iterable[str]) -> list[_core.SeekFile]:
 def unusable(cause: str) -> str:
     return (
         f"{cause}. Images are decoded without those seek tables, which is only slower; "
-        "`pyshard index --seek` makes them anew, if need be after you delete the cache's "
-        f"{folder_in(Path()).name} folder"
+        f"delete the cache's {folder_in(Path()).name} folder, and seek_tables=True or "
+        "`pyshard index --seek` gets them anew"
     )

@@ -48,7 +48,7 @@ class Loader(LoaderBase):
             batches and the state are the same. "auto" is none if no transform or `collate_fn` runs
             in Python, and otherwise one for each of this rank's CPUs.
         prefetch_batches: How many batches are made ahead, by each worker if there are workers.
-            Small batches are made further ahead, to have three samples for each thread.
+            Unless it is 1, small batches are made further ahead, to keep all threads busy.
         pin_memory: By default, pin if CUDA is available.
         collate_fn: Makes a batch from a list of samples. It runs ahead of the consumer too.
     """

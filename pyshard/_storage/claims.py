@@ -30,6 +30,12 @@ class Claims:
         self._touched = time.monotonic()
         self._host = socket.gethostname()
 
+    def fresh(self) -> "Claims":
+        """Another holder, as for another thread, that knows how long these markers have stood."""
+        other = Claims(self._folder.parent)
+        other._seen = self._seen
+        return other
+
     def __enter__(self) -> "Claims":
         return self
 

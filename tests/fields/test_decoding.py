@@ -183,6 +183,35 @@ def test_a_jpeg_whose_tail_is_zeros(load, optimize):
     assert torch.equal(load(data + bytes(999)), chw(pillow(data)))
 
 
+@pytest.mark.codec("webp")
+def test_a_garbled_webp_is_an_error_wherever_the_crop_lies(dataset_of):
+    data = encode(SOURCE.resize((400, 400)), "WEBP")
+    random = np.random.default_rng(0)
+    members = {
+        f"{at}.jpg": data[:at] + random.bytes(9) + data[at + 9 :] for at in range(99, 2099, 50)
+    }
+
+    def accepted(transform):
+        dataset = dataset_of(members, ("jpg",), on_error="replace")
+        return list(dataset.filter(lambda _: True, Image(transform=transform)).keys())
+
+    assert len(accepted(None)) < len(members)
+    assert accepted(T.CenterCrop(4)) == accepted(None)
+
+
+@pytest.mark.codec("webp")
+@pytest.mark.parametrize("seed", range(8))
+def test_a_crop_of_a_lossy_webp_has_its_alpha(load, crops, seed):
+    image = picture(120, 120, seed)
+    alpha = np.random.default_rng(seed).integers(0, 3, (120, 120), np.uint8)
+    alpha[:, 0] = np.arange(120) * 37 % 200  # Rows that differ favour the horizontal filter.
+    image.putalpha(PIL.Image.fromarray(alpha.cumsum(1, np.uint8)))
+    data = encode(image, "WEBP", method=seed % 7)
+    expected = load(data, background="red")
+    for crop, where in crops(data, (17, 17), 4, background="red"):
+        assert torch.equal(crop, expected[where])
+
+
 @pytest.mark.parametrize(("data", "cause"), [(b"", "empty"), (b"<html>", "starts b'<html>'")])
 def test_what_is_no_image(load, data, cause):
     with pytest.raises(ShardError, match=rf"made-0\.tar: sample 'a': .*{cause}") as caught:

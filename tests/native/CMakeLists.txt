@@ -10,7 +10,7 @@ if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64 AND NOT CMAKE_CROSSCOMPILING)
   if(NOT HAS_AVX512)
     file(GLOB avx512_sources ${PROJECT_SOURCE_DIR}/csrc/image/kernels/*avx512.cpp)
     set_source_files_properties(${avx512_sources} TARGET_DIRECTORY pyshard_core PROPERTIES
-      COMPILE_OPTIONS "-mavx2;-mfma;-Wno-psabi;-include;${CMAKE_CURRENT_SOURCE_DIR}/emulate_avx512.h")
+      COMPILE_OPTIONS "-mavx2;-mfma;-Wno-psabi;-Wno-unused-function;-include;${CMAKE_CURRENT_SOURCE_DIR}/emulate_avx512.h")
   endif()
   target_compile_definitions(pyshard_core INTERFACE PYSHARD_TESTS_AVX512)
 endif()

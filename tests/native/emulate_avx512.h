@@ -8,6 +8,7 @@
 #include <cstring>
 
 #define SIMDE_ENABLE_NATIVE_ALIASES
+#define SIMDE_NO_INLINE  // Or it takes minutes to compile under the sanitizers.
 #include <simde/x86/avx512.h>
 
 #define AVX512_FEATURES "avx2"

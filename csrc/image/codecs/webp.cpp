@@ -24,7 +24,7 @@ class WebpDecoder final : public Decoder {
   Pixels decode(Rect region, int /*reduction*/, Buffer& buffer) override {
     const auto& background = options_.background;
     const bool blend = background && config_.input.has_alpha != 0;
-    const Rect part = options_.fast ? with_margin(region) : Rect::all_of(size());
+    const Rect part = options_.fast ? with_margin(region, blend) : Rect::all_of(size());
     WebPDecoderOptions& crop = config_.options;
     crop.use_cropping = 1;
     crop.crop_top = part.top;
@@ -45,14 +45,12 @@ class WebpDecoder final : public Decoder {
  private:
   // Chroma is interpolated from its neighbours, and libwebp takes a crop's edge for the image's.
   // A crop starts at even coordinates, as a chroma sample does.
-  Rect with_margin(Rect region) const {
-    const int top = std::max(region.top - 1, 0) & ~1;
+  // It goes down to the last row, since damage anywhere may show only when the data runs out there.
+  Rect with_margin(Rect region, bool with_alpha) const {
+    // libwebp gives wrong alpha below a cropped top, if that was stored with the horizontal filter.
+    const int top = with_alpha ? 0 : std::max(region.top - 1, 0) & ~1;
     const int left = std::max(region.left - 1, 0) & ~1;
-    // Zeros are valid codes, but a file whose tail was never written often fails further down.
-    const bool may_be_unfinished = bytes_.ends_with(std::string_view("\0\0\0\0\0\0\0\0", 8));
-    const int bottom = may_be_unfinished ? size().height : region.bottom() + 1;
-    return {top, left, std::min(bottom, size().height) - top,
-            std::min(region.right() + 1, size().width) - left};
+    return {top, left, size().height - top, std::min(region.right() + 1, size().width) - left};
   }
 
   std::string_view bytes_;

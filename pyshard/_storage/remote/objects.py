@@ -76,7 +76,8 @@ class Objects:
         """The URLs of a folder's files, with their info where the listing has those."""
         if urls.is_http(url):
             raise ShardError(
-                "HTTP can't list files; name them with braces, as {0000..0099}.tar",
+                "HTTP can't list files; name them with braces, as {0000..0099}.tar, or name "
+                "an index's pyshard-index.json",
                 urls.name_of(url),
             )
         if url.startswith("hf:"):

@@ -10,6 +10,7 @@ import pytest
 import pyshard
 from pyshard import transforms as T
 from pyshard._cli import main
+from pyshard._storage.claims import Claims
 from shards import encode, picture, same, write_tar
 
 pytestmark = pytest.mark.codec("jpeg")
@@ -103,3 +104,31 @@ def test_shards_without_published_tables_are_named(manifest, data):
     main(["index", str(data / "*.tar"), "--out", str(data / "index")])
     with pytest.warns(UserWarning, match=r"no effect on 3 remote shards.*0\.tar.*--seek --out"):
         assert len(epoch(pyshard.ShardDataset(manifest, FIELDS, seek_tables=True))) == 3
+
+
+def test_a_damaged_download_is_not_kept(manifest, data, recwarn):
+    path = next(data.rglob("*.seek"))
+    content = path.read_bytes()
+    place = content.index(sections(data)[2]) + len(sections(data)[2]) - 1
+    path.write_bytes(content[:place] + bytes([content[place] ^ 1]) + content[place + 1 :])
+    dataset = pyshard.ShardDataset(manifest, FIELDS, seek_tables=True)
+    epoch(dataset.subset(range(8, 12)))
+    deadline = time.monotonic() + 20
+    while not any("it is damaged" in str(warning.message) for warning in recwarn):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+    wait_for(None)
+
+
+def test_the_claim_of_a_dead_node_expires(manifest, data, monkeypatch):
+    monkeypatch.setattr(Claims, "EXPIRY_SECONDS", 0.05)
+    dataset = pyshard.ShardDataset(manifest, FIELDS, seek_tables=True)
+    first, second, third = sections(data)
+    epoch(dataset.subset(range(4)))
+    wait_for([first, bytes(len(second)), bytes(len(third))])
+    [copy] = Path(os.environ["PYSHARD_CACHE_DIR"]).rglob("*.seek")
+    (copy.parent / "claims" / f"{copy.stem}-1").write_text("another-node 1234")
+    for _ in range(5):
+        epoch(dataset)
+        time.sleep(0.1)
+    wait_for([first, second, third])
