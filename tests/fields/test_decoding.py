@@ -185,17 +185,18 @@ def test_a_jpeg_whose_tail_is_zeros(load, optimize):
 
 @pytest.mark.codec("webp")
 def test_a_garbled_webp_is_an_error_wherever_the_crop_lies(dataset_of):
-    data = encode(SOURCE.resize((400, 400)), "WEBP")
+    data = encode(picture(200, 200).resize((400, 400)), "WEBP")
     random = np.random.default_rng(0)
     members = {
-        f"{at}.jpg": data[:at] + random.bytes(9) + data[at + 9 :] for at in range(99, 2099, 50)
+        f"{at}.jpg": data[:at] + random.bytes(64) + data[at + 64 :]
+        for at in range(99, len(data) - 64, len(data) // 60)
     }
 
     def accepted(transform):
         dataset = dataset_of(members, ("jpg",), on_error="replace")
         return list(dataset.filter(lambda _: True, Image(transform=transform)).keys())
 
-    assert len(accepted(None)) < len(members)
+    assert 0 < len(accepted(None)) < len(members)
     assert accepted(T.CenterCrop(4)) == accepted(None)
 
 
