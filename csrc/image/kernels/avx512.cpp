@@ -134,11 +134,11 @@ AVX512_INLINE void convolve_tile(const Pixels in, const Filter& filter, const Ti
     __m512i all[4];
     for (size_t i = 0; i < 4; ++i) all[i] = to_digits(load512(&weights[q][16 * i]));
 #pragma GCC unroll 3
-    for (char d = 0; d < 3; ++d) {
-      const __m512i bytes = _mm512_add_epi8(load512(&kLowest), _mm512_set1_epi8(d));
-      digits[q][size_t(d)] =
-          _mm512_mask_blend_epi64(0xf0, _mm512_permutex2var_epi8(all[0], bytes, all[1]),
-                                  _mm512_permutex2var_epi8(all[2], bytes, all[3]));
+    for (size_t d = 0; d < 3; ++d) {
+      const __m512i bytes =
+          _mm512_add_epi8(load512(&kLowest), _mm512_set1_epi8(static_cast<char>(d)));
+      digits[q][d] = _mm512_mask_blend_epi64(0xf0, _mm512_permutex2var_epi8(all[0], bytes, all[1]),
+                                             _mm512_permutex2var_epi8(all[2], bytes, all[3]));
     }
   }
   __m512i picks[kChannels];

@@ -74,8 +74,9 @@ class Choose final : public Step {
   static size_t draw_weighted(const std::vector<double>& weights, Random& random) {
     double left = random.uniform() * std::accumulate(weights.begin(), weights.end(), 0.0);
     size_t chosen = 0;
-    for (size_t i = 0; i < weights.size() && left >= 0; left -= weights[i++]) {
+    for (size_t i = 0; i < weights.size() && left >= 0; ++i) {
       if (weights[i] > 0) chosen = i;
+      left -= weights[i];
     }
     return chosen;
   }
