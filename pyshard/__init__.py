@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from pyshard import transforms
     from pyshard._datasets.dataset import ShardDataset
     from pyshard._datasets.mix import mix
+    from pyshard._datasets.weighted import weighted
     from pyshard._engine.collate import collate
     from pyshard._fields import Array, Bytes, Geometry, Image, Json, Key, Label, Text, Valid
     from pyshard._loading.iterable import IterableShardDataset
@@ -49,6 +50,7 @@ __all__ = [
     "collate",
     "mix",
     "transforms",
+    "weighted",
 ]
 
 # Most import torch, which takes seconds. They load on first use, so the command line starts fast.
@@ -60,6 +62,7 @@ _HOMES = {  # The other names are fields.
     "ShardSampler": "_loading.sampler",
     "collate": "_engine.collate",
     "mix": "_datasets.mix",
+    "weighted": "_datasets.weighted",
 }
 _keep_old_paths(sys.modules[__name__])
 

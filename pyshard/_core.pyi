@@ -114,6 +114,8 @@ class Share:
         consumed: int,
         blocks: tuple[int, int, int] | None = None,  # Run, window and lanes.
         sources: Sequence[tuple[int, int]] = (),  # A mix's sizes and weights.
+        sample_weights: tuple[_Ints, ...] = (),  # By source, running sums; empty if all are equal.
+        repeats: int = 1,
     ) -> None: ...
     @property
     def samples(self) -> int: ...

@@ -70,8 +70,8 @@ class ShardDataModule(_DataModule):
         val_shards: A validation set of its own.
         test_shards: A test set of its own.
 
-    The rest are the options of `ShardDataset` and `Loader`. `shuffle`, `drop_last` and
-    `samples_per_epoch` apply to training only.
+    The rest are the options of `ShardDataset` and `Loader`. `shuffle`, `drop_last`,
+    `samples_per_epoch` and `repeats` apply to training only.
     """
 
     def __init__(
@@ -96,6 +96,7 @@ class ShardDataModule(_DataModule):
         seed: int = 0,
         drop_last: bool = False,
         samples_per_epoch: int | None = None,
+        repeats: int = 1,
         rank: int | None = None,
         world_size: int | None = None,
         num_threads: int | None = None,
@@ -126,6 +127,7 @@ class ShardDataModule(_DataModule):
             "shuffle": shuffle,
             "drop_last": drop_last,
             "samples_per_epoch": samples_per_epoch,
+            "repeats": repeats,
         }
         self._loader_options: dict[str, Any] = {
             "seed": seed,

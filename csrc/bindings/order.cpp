@@ -57,16 +57,24 @@ void bind_order(py::module_& module) {
                        bool drop_last, int64_t batch_size, int64_t rank, int64_t world_size,
                        uint64_t epoch, int64_t consumed,
                        std::optional<std::array<int64_t, 3>> blocks,
-                       const std::vector<std::array<int64_t, 2>>& sources) {
+                       const std::vector<std::array<int64_t, 2>>& sources,
+                       const py::tuple& sample_weights, int64_t repeats) {
              order::Settings settings{dataset_size, epoch_size, shuffle, seed,
                                       drop_last,    batch_size, rank,    world_size};
              if (blocks) settings.blocks = order::Blocks{(*blocks)[0], (*blocks)[1], (*blocks)[2]};
              for (const auto& [size, weight] : sources) settings.sources.push_back({size, weight});
+             for (const py::handle weights : sample_weights) {
+               if (!Array<int64_t>::check_(weights)) throw py::type_error("weights are int64");
+               const auto ends = py::reinterpret_borrow<Array<int64_t>>(weights);
+               settings.sample_weights.emplace_back(ends.data(), ends.size());
+             }
+             settings.repeats = repeats;
              return Share(settings, epoch, consumed);
            }),
            arg("dataset_size"), arg("epoch_size"), arg("shuffle"), arg("seed"), arg("drop_last"),
            arg("batch_size"), arg("rank"), arg("world_size"), arg("epoch"), arg("consumed"),
-           arg("blocks") = py::none(), arg("sources") = py::tuple())
+           arg("blocks") = py::none(), arg("sources") = py::tuple(),
+           arg("sample_weights") = py::tuple(), arg("repeats") = 1, py::keep_alive<1, 14>())
       .def_property_readonly("samples", &Share::samples)
       .def_property_readonly("steps", &Share::steps)
       .def("consumed_after", &Share::consumed_after)

@@ -5,6 +5,7 @@
 
 #include "base/hash.h"
 #include "order/permutation.h"
+#include "order/weights.h"
 
 namespace pyshard::order {
 namespace {
@@ -14,6 +15,7 @@ constexpr uint64_t kShuffleStream = 1;
 constexpr uint64_t kDrawStream = 2;
 constexpr uint64_t kTurnStream = 3;
 constexpr uint64_t kSourceStream = 4;
+constexpr uint64_t kCombStream = 5;
 
 // Turns in a window of a mix. With blocks, a turn is a sample for every lane.
 constexpr uint64_t kTurnsInWindow = 1024;
@@ -40,15 +42,27 @@ Share::Share(const Settings& settings, uint64_t epoch, int64_t consumed)
     : settings_(settings), epoch_(epoch), consumed_(consumed) {
   const auto& s = settings_;
   if (s.batch_size < 1 || s.rank < 0 || s.rank >= s.world_size || consumed < 0 ||
-      consumed > s.epoch_size || (s.dataset_size < 1 && s.epoch_size > 0) ||
+      consumed > s.epoch_size || (s.dataset_size < 1 && s.epoch_size > 0) || s.repeats < 1 ||
       !add_up(s.sources, s.dataset_size)) {
     throw std::invalid_argument("the order's settings contradict each other");
   }
+  turns_ = s.epoch_size / s.repeats + (s.epoch_size % s.repeats > 0 ? 1 : 0);
+  const auto sources = s.sources.empty() ? std::vector{Source{s.dataset_size, 1}} : s.sources;
+  int64_t all_weights = 0;
+  for (const Source& source : sources) all_weights += source.weight;
   int64_t first_sample = 0;
-  for (const Source& source :
-       s.sources.empty() ? std::vector{Source{s.dataset_size, 1}} : s.sources) {
-    chains_.push_back({first_sample, source.size, std::nullopt});
-    if (s.blocks) chains_.back().blocks.emplace(source.size, *s.blocks);
+  for (const Source& source : sources) {
+    Chain chain{first_sample, source.size, {}, std::nullopt};
+    if (chains_.size() < s.sample_weights.size()) chain.weights = s.sample_weights[chains_.size()];
+    if (!chain.weights.empty()) {
+      if (std::ssize(chain.weights) != source.size || chain.weights.back() < 1) {
+        throw std::invalid_argument("the weights do not fit the samples");
+      }
+      const __int128_t turns = (__int128_t{turns_} * source.weight + all_weights / 2) / all_weights;
+      chain.size = std::max<int64_t>(static_cast<int64_t>(turns), 1);
+    }
+    if (s.blocks) chain.blocks.emplace(chain.size, *s.blocks);
+    chains_.push_back(chain);
     first_sample += source.size;
   }
   const int64_t remaining = s.epoch_size - consumed;
@@ -70,6 +84,9 @@ std::vector<Pick> Share::picks(int64_t first, int64_t count) const {
       sample = chain.blocks->sample_at(in_round, seed);
     } else if (s.shuffle) {
       sample = Permutation(chain.size, seed)(in_round);
+    }
+    if (!chain.weights.empty()) {
+      sample = sample_under_comb(chain.weights, sample, chain.size, combine(kCombStream, seed));
     }
     picks.push_back({chain.first_sample + static_cast<int64_t>(sample), position,
                      draw_seed(s.seed, epoch_, position), position < s.epoch_size});
@@ -97,7 +114,7 @@ int64_t Share::consumed_after(int64_t taken) const {
 Share::Location Share::locate(int64_t taken, Window& window) const {
   const auto& s = settings_;
   const int64_t position = consumed_ + s.rank + taken * s.world_size;
-  const __uint128_t in_chain = __uint128_t{epoch_} * s.epoch_size + position % s.epoch_size;
+  const __uint128_t in_chain = __uint128_t{epoch_} * turns_ + position % s.epoch_size / s.repeats;
   const Turn turn = s.sources.empty() ? Turn{0, in_chain} : turn_at(in_chain, window);
   const int64_t size = chains_[turn.source].size;
   return {position, turn.source, static_cast<uint64_t>(turn.earlier / size),
@@ -112,9 +129,9 @@ Turn Share::turn_at(__uint128_t in_chain, Window& window) const {
   const __uint128_t turn = in_chain / lanes;
   if (turn < window.first || turn >= window.first + window.turns.size()) {
     const uint64_t most = s.blocks ? kTurnsInWindowOfBlocks : kTurnsInWindow;
-    const __uint128_t epoch = turn * lanes / s.epoch_size;
-    const __uint128_t begin = (epoch * s.epoch_size + lanes - 1) / lanes;
-    const __uint128_t end = ((epoch + 1) * s.epoch_size + lanes - 1) / lanes;
+    const __uint128_t epoch = turn * lanes / turns_;
+    const __uint128_t begin = (epoch * turns_ + lanes - 1) / lanes;
+    const __uint128_t end = ((epoch + 1) * turns_ + lanes - 1) / lanes;
     const __uint128_t number = (turn - begin) / most;
     window.first = begin + number * most;
     const auto count = static_cast<size_t>(std::min<__uint128_t>(most, end - window.first));

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "order/blocks.h"
@@ -22,6 +23,10 @@ struct Settings {
   std::optional<Blocks> blocks = std::nullopt;  // In place of the global shuffle.
   // For a mix. Its samples are numbered through the sources, and each source has its own chain.
   std::vector<Source> sources = {};
+  // For each source, the running sums of its samples' weights, or nothing if all are equal. A round
+  // of a weighted source has as many places as the source has turns in an epoch.
+  std::vector<std::span<const int64_t>> sample_weights = {};
+  int64_t repeats = 1;  // The consecutive positions that make one turn, and hold one sample.
 };
 
 struct Pick {
@@ -62,7 +67,8 @@ class Share {
 
   struct Chain {
     int64_t first_sample;
-    int64_t size;
+    int64_t size;  // The places in a round.
+    std::span<const int64_t> weights;
     std::optional<BlockShuffle> blocks;
   };
 
@@ -77,6 +83,7 @@ class Share {
 
   Settings settings_;
   std::vector<Chain> chains_;  // One for each source.
+  int64_t turns_ = 0;          // In an epoch.
   uint64_t epoch_;
   int64_t consumed_;
   int64_t samples_;

@@ -6,14 +6,15 @@ import math
 import numbers
 from collections.abc import Iterable, Mapping, Set
 from fractions import Fraction
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 import torch
 
 from pyshard._base.released import public
+from pyshard._datasets.arrangement import Arrangement
 from pyshard._datasets.dataset import ShardDataset, require_native_access
-from pyshard._datasets.ignored import WarnsOfTransform
+from pyshard._datasets.weighted import Weighted
 from pyshard._order.population import Population
 from pyshard._table.table import Table
 
@@ -22,22 +23,18 @@ from pyshard._table.table import Table
 _PARTS = 10**9 * 3**2 * 7 * 11 * 13
 
 
-class Mix(WarnsOfTransform):
+class Mix(Arrangement):
     """What `mix` returns. Its samples are numbered through the sources in turn."""
 
-    def __init__(self, sources: list[ShardDataset], weights: list[int]) -> None:
+    def __init__(self, sources: list[ShardDataset | Weighted], weights: list[int]) -> None:
         tables = [source._table for source in sources]
         self._table = functools.reduce(Table.followed_by, tables)
         self._selections = [each.selection for each in tables]
         self._sizes = tuple(map(len, sources))
         self._weights = tuple(weights)
+        equal = np.empty(0, np.int64)
+        self._sample_weights = [(s._population().sample_weights or [equal])[0] for s in sources]
         self._num_threads = next(filter(None, (source._num_threads for source in sources)), None)
-
-    def __len__(self) -> int:
-        return sum(self._sizes)
-
-    def __getitem__(self, index: Any) -> NoReturn:
-        raise refusal("indexing, as a plain DataLoader does,")
 
     def __repr__(self) -> str:
         total = sum(self._weights)
@@ -50,7 +47,7 @@ class Mix(WarnsOfTransform):
     def _population(self) -> Population:
         sources = list(zip(self._sizes, self._weights, strict=True))
         return self._table.population(len(self))._replace(
-            fingerprint=self._fingerprint, sources=sources
+            fingerprint=self._fingerprint, sources=sources, sample_weights=self._sample_weights
         )
 
     def _fingerprint(self) -> str:
@@ -58,23 +55,22 @@ class Mix(WarnsOfTransform):
         text = "mix" + "".join(f" {view.fingerprint}:{weight}" for view, weight in pairs)
         return hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
 
-
-def refusal(user: str) -> TypeError:
-    return TypeError(
-        f"{user} does not work on a mix; pass it to pyshard.Loader, or give the DataLoader a "
-        "pyshard.IterableShardDataset of it"
-    )
+    def _refusal(self, user: str) -> TypeError:
+        return TypeError(
+            f"{user} does not work on a mix; pass it to pyshard.Loader, or give the DataLoader a "
+            "pyshard.IterableShardDataset of it"
+        )
 
 
 @public
-def mix(datasets: Iterable[ShardDataset], weights: Iterable[float]) -> Mix:
+def mix(datasets: Iterable[ShardDataset | Weighted], weights: Iterable[float]) -> Mix:
     """Datasets in fixed shares, for `Loader` and `IterableShardDataset` in place of a dataset.
 
     Each source is gone through again and again, at its own pace and across epochs. An epoch is as
     long as the sources together, unless the loader has `samples_per_epoch`.
 
     Args:
-        datasets: The sources. Their fields have the same names and types.
+        datasets: The sources, which may be `weighted`. Their fields have the same names and types.
         weights: Each source's share of the samples, whatever its size. Only their ratios matter.
     """
     sources, given = _listed("datasets", datasets), _listed("weights", weights)
@@ -87,7 +83,8 @@ def mix(datasets: Iterable[ShardDataset], weights: Iterable[float]) -> Mix:
     for number, source in enumerate(sources):
         if isinstance(source, Mix):
             raise TypeError("a mix cannot be mixed again; list all the datasets in one mix")
-        require_native_access(source, "mix")
+        if not isinstance(source, Weighted):
+            require_native_access(source, "mix")
         if len(source) == 0:
             raise ValueError(f"datasets[{number}] has no samples; leave it out of the mix")
         first, own = sources[0]._table.schema, source._table.schema
@@ -97,11 +94,6 @@ def mix(datasets: Iterable[ShardDataset], weights: Iterable[float]) -> Mix:
                 "same names and types, in the same order, through with_fields()"
             )
     return Mix(sources, _whole_numbers(given))
-
-
-def require_loadable(dataset: object, user: str) -> None:
-    if not isinstance(dataset, Mix):
-        require_native_access(dataset, user)
 
 
 def _listed(name: str, values: Any) -> list[Any]:

@@ -213,7 +213,8 @@ class Batch:
     def _replace(self, row: int, failure: ShardError, rows: JobRows) -> None:
         bounds = self.plan.source_bounds or (0, self._table.selection.size)
         bad = 1
-        for plan in stand_ins(int(self.plan.indices[row]), int(self.plan.seeds[row]), bounds):
+        index, seed = int(self.plan.indices[row]), int(self.plan.seeds[row])
+        for plan in stand_ins(self._table.selection, index, seed, bounds):
             rows.check_cancelled()
             if (other := Batch(self._table, plan)).failures():
                 bad += 1

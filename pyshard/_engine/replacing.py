@@ -7,17 +7,23 @@ import numpy as np
 
 from pyshard._base.errors import ShardError, logger
 from pyshard._order.plans import BatchPlan
+from pyshard._table.selection import Selection
 
 FAILURES_IN_A_ROW_LIMIT = 100
 
 
-def stand_ins(index: int, seed: int, bounds: Sequence[int]) -> Iterator[BatchPlan]:
+def stand_ins(
+    selection: Selection, index: int, seed: int, bounds: Sequence[int]
+) -> Iterator[BatchPlan]:
     """A plan for each sample to try: the next ones of the view or, in a mix, of its source."""
     following = bisect.bisect_right(bounds, index)
-    first, size = bounds[following - 1], bounds[following] - bounds[following - 1]
-    for step in range(1, min(FAILURES_IN_A_ROW_LIMIT, size)):
-        indices = np.array([first + (index - first + step) % size])
-        yield BatchPlan(indices, np.array([seed], np.uint64), np.zeros(1, np.bool_))
+    first, stop, other = bounds[following - 1], bounds[following], index
+    for _ in range(1, FAILURES_IN_A_ROW_LIMIT):
+        if other + 1 == stop or (other := selection.first_drawn(other + 1)) == stop:
+            other = selection.first_drawn(first)
+        if other == index:
+            return
+        yield BatchPlan(np.array([other]), np.array([seed], np.uint64), np.zeros(1, np.bool_))
 
 
 class ReplacementLog:

@@ -3,8 +3,8 @@
 from typing import Any
 
 from pyshard._base import checks
+from pyshard._datasets.arrangement import Arrangement
 from pyshard._datasets.dataset import ShardDataset
-from pyshard._datasets.mix import Mix
 from pyshard._engine.batch import Finish
 from pyshard._engine.memory import PooledMemory
 from pyshard._engine.replacing import ReplacementLog
@@ -17,7 +17,7 @@ from pyshard._order.plans import Plans
 class LoaderBase:
     def _set_up(
         self,
-        dataset: ShardDataset | Mix,
+        dataset: ShardDataset | Arrangement,
         order: Order,
         num_threads: int | None,
         prefetch_batches: int,
@@ -31,7 +31,7 @@ class LoaderBase:
         self._log = ReplacementLog()
 
     @property
-    def dataset(self) -> ShardDataset | Mix:
+    def dataset(self) -> ShardDataset | Arrangement:
         return self._dataset
 
     @property

@@ -8,9 +8,9 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from pyshard._base.errors import warn
 from pyshard._base.released import public
+from pyshard._datasets.arrangement import Arrangement, require_loadable
 from pyshard._datasets.dataset import ShardDataset
 from pyshard._datasets.ignored import WarnsOfTransform
-from pyshard._datasets.mix import Mix, require_loadable
 from pyshard._engine.batch import Batch
 from pyshard._engine.stream import BatchStream
 from pyshard._loading.base import LoaderBase
@@ -34,13 +34,14 @@ class IterableShardDataset(LoaderBase, WarnsOfTransform, IterableDataset[Any]):
 
     def __init__(
         self,
-        dataset: ShardDataset | Mix,
+        dataset: ShardDataset | Arrangement,
         batch_size: int,
         *,
         shuffle: bool | Blocks = False,
         seed: int = 0,
         drop_last: bool = False,
         samples_per_epoch: int | None = None,
+        repeats: int = 1,
         rank: int | None = None,
         world_size: int | None = None,
         num_threads: int | None = None,
@@ -48,7 +49,15 @@ class IterableShardDataset(LoaderBase, WarnsOfTransform, IterableDataset[Any]):
     ) -> None:
         require_loadable(dataset, "IterableShardDataset")
         order = Order(
-            dataset, batch_size, shuffle, seed, drop_last, samples_per_epoch, rank, world_size
+            dataset,
+            batch_size,
+            shuffle,
+            seed,
+            drop_last,
+            samples_per_epoch,
+            rank,
+            world_size,
+            repeats,
         )
         self._epochs = order.epochs = SharedEpochs()
         self._set_up(dataset, order, num_threads, prefetch_batches)

@@ -12,8 +12,8 @@ from torch.utils.data import get_worker_info
 from pyshard._base import checks
 from pyshard._base.errors import logger, warn
 from pyshard._base.released import public
+from pyshard._datasets.arrangement import Arrangement, require_loadable
 from pyshard._datasets.dataset import ShardDataset
-from pyshard._datasets.mix import Mix, require_loadable
 from pyshard._engine.batch import Batch, Timings
 from pyshard._engine.collate import collate
 from pyshard._engine.stats import Stats
@@ -33,13 +33,15 @@ class Loader(LoaderBase):
     """Batches of this rank's share of a dataset, decoded ahead by native threads.
 
     Args:
-        dataset: What to load: a dataset, or a `mix` of several.
+        dataset: What to load: a dataset, a `weighted` one, or a `mix` of several.
         batch_size: On each rank.
         shuffle: Permute the whole dataset, anew in each epoch. `Blocks` is for network storage.
         seed: Decides the order and the native augmentation. The same on every rank.
         drop_last: Leave out the tail that does not fill a batch on every rank. Otherwise the epoch
             is padded to a multiple of the world size.
         samples_per_epoch: The length of an epoch over all ranks, if it is not the dataset's.
+        repeats: Repeated augmentation. Each sample fills this many consecutive positions, so its
+            copies go to different ranks, with their own draws. The epoch keeps its length.
         rank: By default from ``torch.distributed``, or else $RANK.
         world_size: By default from ``torch.distributed``, or else $WORLD_SIZE.
         num_threads: Decoding threads, in each worker if there are workers. By default the
@@ -57,13 +59,14 @@ class Loader(LoaderBase):
 
     def __init__(
         self,
-        dataset: ShardDataset | Mix,
+        dataset: ShardDataset | Arrangement,
         batch_size: int,
         *,
         shuffle: bool | Blocks = False,
         seed: int = 0,
         drop_last: bool = False,
         samples_per_epoch: int | None = None,
+        repeats: int = 1,
         rank: int | None = None,
         world_size: int | None = None,
         num_threads: int | None = None,
@@ -74,7 +77,15 @@ class Loader(LoaderBase):
     ) -> None:
         require_loadable(dataset, "Loader")
         order = Order(
-            dataset, batch_size, shuffle, seed, drop_last, samples_per_epoch, rank, world_size
+            dataset,
+            batch_size,
+            shuffle,
+            seed,
+            drop_last,
+            samples_per_epoch,
+            rank,
+            world_size,
+            repeats,
         )
         self._set_up(dataset, order, num_threads, prefetch_batches)
         self._sampler = LoaderSampler(order, self._passes)

@@ -6,7 +6,7 @@ from typing import Any
 from torch.utils.data import DistributedSampler
 
 from pyshard._base.released import public
-from pyshard._datasets.mix import Mix, refusal
+from pyshard._datasets.mix import Mix
 from pyshard._order.blocks import Blocks
 from pyshard._order.order import Order
 from pyshard._order.passes import Passes
@@ -21,12 +21,14 @@ class ShardSampler(DistributedSampler[int]):
     tells ``Valid()`` about padding.
 
     Args:
-        dataset: A ShardDataset, or anything else with a length.
+        dataset: A ShardDataset, a `weighted` one, or anything else with a length.
         shuffle: Permute the whole dataset, anew in each epoch. `Blocks` suits network storage.
         seed: The same on every rank.
         drop_last: Trim the epoch to a multiple of the world size rather than pad it. Set it on the
             DataLoader too.
         samples_per_epoch: The length of an epoch over all ranks, if it is not the dataset's.
+        repeats: Repeated augmentation. Each sample fills this many consecutive positions, so its
+            copies go to different ranks, with their own draws. The epoch keeps its length.
         rank: By default from ``torch.distributed``, or else $RANK.
         world_size: By default from ``torch.distributed``, or else $WORLD_SIZE.
     """
@@ -39,14 +41,15 @@ class ShardSampler(DistributedSampler[int]):
         seed: int = 0,
         drop_last: bool = False,
         samples_per_epoch: int | None = None,
+        repeats: int = 1,
         rank: int | None = None,
         world_size: int | None = None,
     ) -> None:
         if isinstance(dataset, Mix):
-            raise refusal("ShardSampler")
+            raise dataset._refusal("ShardSampler")
         # DistributedSampler's own constructor insists on a process group now.
         self._order = Order(
-            dataset, 1, shuffle, seed, drop_last, samples_per_epoch, rank, world_size
+            dataset, 1, shuffle, seed, drop_last, samples_per_epoch, rank, world_size, repeats
         )
         self._passes = Passes(self._order)
 

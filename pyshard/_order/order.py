@@ -32,6 +32,7 @@ class Order:
         samples_per_epoch: int | None,
         rank: int | None,
         world_size: int | None,
+        repeats: int = 1,
     ) -> None:
         self.dataset = dataset
         self.batch_size = checks.integer("batch_size", batch_size, 1, 2**31)
@@ -41,6 +42,7 @@ class Order:
         self.samples_per_epoch = checks.optional_integer("samples_per_epoch", samples_per_epoch, 1)
         if samples_per_epoch is not None and len(dataset) == 0:
             raise ValueError("samples_per_epoch needs a dataset with at least one sample")
+        self.repeats = checks.integer("repeats", repeats, 1, 2**31)
         self._world_size = checks.optional_integer("world_size", world_size, 1, 2**24)
         self._rank = checks.optional_integer("rank", rank, 0, (self._world_size or 2**24) - 1)
         self._parent_ranks: tuple[int, int] | None = None
@@ -79,8 +81,13 @@ class Order:
         return completed(
             self.shuffle,
             saved
-            or Blocks(run=default_run(self.population.bytes_per_sample), lanes=self.ranks()[1]),
+            or Blocks(run=default_run(self.population.bytes_per_sample), lanes=self._stride()),
         )
+
+    def _stride(self) -> int:
+        """After how many turns the ranks are dealt the same ones again."""
+        world_size = self.ranks()[1]
+        return world_size // math.gcd(world_size, self.repeats)
 
     def share(self, place: Place) -> _core.Share:
         """This rank's part of the epoch from `place` on."""
@@ -100,6 +107,8 @@ class Order:
             consumed=place.position,
             blocks=None if blocks is None else dataclasses.astuple(blocks),
             sources=population.sources,
+            sample_weights=tuple(population.sample_weights),
+            repeats=self.repeats,
         )
 
     def plans(self, place: Place) -> Plans:
@@ -134,7 +143,7 @@ class Order:
             return
         assert blocks.lanes is not None
         world_size = self.ranks()[1]
-        readers = world_size // math.gcd(blocks.lanes, world_size)
+        readers = self._stride() // math.gcd(blocks.lanes, self._stride())
         if readers > 1 and self.epochs.is_first(SHARED_LANES):
             warn(
                 f"with lanes={blocks.lanes} on {world_size} ranks, {readers} ranks read each lane, "

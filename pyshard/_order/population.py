@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence, Sized
 from typing import NamedTuple
 
+from pyshard._base.types import Ints
+
 
 class Population(NamedTuple):
     size: int
@@ -10,6 +12,7 @@ class Population(NamedTuple):
     bytes_per_sample: float = 0  # 0 if unknown.
     is_in_stored_order: bool = True
     sources: Sequence[tuple[int, int]] = ()  # A mix's sizes and weights.
+    sample_weights: Sequence[Ints] = ()  # By source, their running sums; empty if all are equal.
 
 
 def population_of(dataset: Sized) -> Population:

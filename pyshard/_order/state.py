@@ -25,6 +25,7 @@ def state_of(order: Order, place: Place) -> dict[str, Any]:
         "global_batch_size": order.global_batch_size(),
         "epoch": place.epoch,
         "position": place.position,
+        **({"repeats": order.repeats} if order.repeats > 1 else {}),
     }
 
 
@@ -38,7 +39,7 @@ def place_of(order: Order, state: Mapping[str, Any]) -> Place:
             f"the state has version {state['version']!r}, and this pyshard reads version "
             f"{STATE_VERSION}; upgrade pyshard"
         )
-    if lacking := mine.keys() - state.keys():
+    if lacking := mine.keys() - state.keys() - {"repeats"}:
         raise ValueError(f"the state lacks {sorted(lacking)}; pass what state_dict() returned")
     if state["fingerprint"] != mine["fingerprint"]:
         if order.population.sources:
@@ -47,8 +48,8 @@ def place_of(order: Order, state: Mapping[str, Any]) -> Place:
                 "weights differ. Use the same ones, or start a new epoch without the state"
             )
         raise ValueError(
-            "the state is from another dataset: the samples' keys, their order or the view "
-            "differ. Use the same shards, or start a new epoch without the state"
+            "the state is from another dataset: the samples' keys, their order, the view or its "
+            "weights differ. Use the same shards, or start a new epoch without the state"
         )
     shuffle = shuffle_of(state)
     if not _allows(order.shuffle, shuffle):
@@ -56,6 +57,8 @@ def place_of(order: Order, state: Mapping[str, Any]) -> Place:
     for name in ("seed", "samples_per_epoch"):
         if state[name] != mine[name]:
             raise _mismatch(name, state[name], mine[name])
+    if state.get("repeats", 1) != order.repeats:
+        raise _mismatch("repeats", state.get("repeats", 1), order.repeats)
     checks.integer("the state's global_batch_size", state["global_batch_size"], 1)
     place = Place(
         checks.integer("the state's epoch", state["epoch"], 0, LAST_EPOCH),

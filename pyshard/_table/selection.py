@@ -32,15 +32,19 @@ class Selection(ABC):
     @abstractmethod
     def _identity(self) -> tuple[object, ...]: ...
 
+    def first_drawn(self, index: int) -> int:
+        """The first index from this one on whose sample an epoch can hold; else, one past those."""
+        return index
+
     @cached_property
     def fingerprint(self) -> str:
         """Resume states hold this, so it must not change for a given selection."""
         digest = hashlib.blake2b(digest_size=16)
         for part in self._identity():
-            data = (
-                part.astype("<i8").tobytes() if isinstance(part, np.ndarray) else str(part).encode()
-            )
-            digest.update(b"%d:%b" % (len(data), data))
+            is_array = isinstance(part, np.ndarray)
+            data = np.ascontiguousarray(part, "<i8").data if is_array else str(part).encode()
+            digest.update(b"%d:" % memoryview(data).nbytes)
+            digest.update(data)
         return digest.hexdigest()
 
     def chunks(self) -> Iterator[tuple[int, Ints]]:
@@ -191,6 +195,23 @@ class Shuffled(Selection):
         return "shuffled", self._parent.fingerprint, self._seed
 
 
+class Weighed(Selection):
+    """All of the parent's samples, with the running sums of their weights."""
+
+    def __init__(self, parent: Selection, ends: Ints) -> None:
+        self._parent, self._ends = parent, ends
+        self.size, self.ascending = parent.size, parent.ascending
+
+    def samples(self, indices: Ints) -> Ints:
+        return self._parent.samples(indices)
+
+    def first_drawn(self, index: int) -> int:
+        return int(np.searchsorted(self._ends, self._ends[index - 1] if index else 0, "right"))
+
+    def _identity(self) -> tuple[object, ...]:
+        return "weighed", self._parent.fingerprint, self._ends
+
+
 class Concatenated(Selection):
     """Selections one after another. Each one's samples are numbered from its offset."""
 
@@ -210,6 +231,11 @@ class Concatenated(Selection):
             (selection, offset), chosen = self._members[owner], owners == owner
             samples[chosen] = selection.samples(indices[chosen] - self._starts[owner]) + offset
         return samples
+
+    def first_drawn(self, index: int) -> int:
+        owner = int(np.searchsorted(self._starts, index, "right")) - 1
+        start = int(self._starts[owner])
+        return start + self._members[owner][0].first_drawn(index - start)
 
     def _identity(self) -> tuple[object, ...]:
         return "joined", *(selection.fingerprint for selection, _ in self._members)
