@@ -13,9 +13,11 @@ def main() -> None:
     assert set(pyshard.build_info()["codecs"]) == {"jpeg", "png", "webp"}, pyshard.build_info()
     bundled = Path(pyshard.__file__).parents[1] / "pyshard.libs"
     mapped = set(
-        re.findall(r"/\S*/lib(?:jpeg|png|deflate|webp)\S*", Path("/proc/self/maps").read_text())
+        re.findall(
+            r"/\S*/lib(?:jpeg|png|deflate|webp|simdjson)\S*", Path("/proc/self/maps").read_text()
+        )
     )
-    assert len(mapped) == 4, mapped
+    assert len(mapped) == 5, mapped
     assert all(Path(path).parent == bundled for path in mapped), mapped
 
     files = metadata.files("pyshard") or []

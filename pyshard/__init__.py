@@ -23,7 +23,22 @@ if TYPE_CHECKING:
     from pyshard._datasets.mix import mix
     from pyshard._datasets.weighted import weighted
     from pyshard._engine.collate import collate
-    from pyshard._fields import Array, Bytes, Geometry, Image, Json, Key, Label, Text, Valid
+    from pyshard._fields import (
+        Array,
+        Bytes,
+        Column,
+        Geometry,
+        Image,
+        Index,
+        Joined,
+        Json,
+        Key,
+        Label,
+        Seed,
+        Size,
+        Text,
+        Valid,
+    )
     from pyshard._loading.iterable import IterableShardDataset
     from pyshard._loading.loader import Loader
     from pyshard._loading.sampler import ShardSampler
@@ -33,16 +48,21 @@ __all__ = [
     "Array",
     "Blocks",
     "Bytes",
+    "Column",
     "Geometry",
     "Image",
+    "Index",
     "IterableShardDataset",
+    "Joined",
     "Json",
     "Key",
     "Label",
     "Loader",
+    "Seed",
     "ShardDataset",
     "ShardError",
     "ShardSampler",
+    "Size",
     "Text",
     "Valid",
     "__version__",

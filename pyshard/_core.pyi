@@ -14,6 +14,7 @@ _Bytes: TypeAlias = NDArray[np.uint8]
 VERSION: str
 COMPILER: str
 SIMD: str
+JSON_LIBRARY: str
 FAST_JPEG: bool
 SEEK_VERSION: int
 JPEG_EXTENSIONS: tuple[str, ...]
@@ -82,15 +83,23 @@ class Index:
     def hash_keys(self, samples: _Ints, /) -> _Seeds: ...
     def samples_lacking(self, required: Sequence[Sequence[bytes]], /) -> _Ints: ...
 
+# Strings are packed as their bounds, one more than there are of them, and their bytes.
+
+def pack_strings(strings: list[str | bytes], /) -> tuple[_Ints, NDArray[np.uint8]]: ...
+def pack_keys(index: Index, samples: _Ints, /) -> tuple[_Ints, NDArray[np.uint8]]: ...
+def unpack_strings(bounds: _Ints, text: NDArray[np.uint8], /) -> list[str]: ...
+
 class KeySet:
     """Distinct keys, numbered as they first arrive."""
 
+    def __init__(self, by_number: bool = False) -> None:
+        """With `by_number`, the leading zeros of a key that is all digits do not count."""
     def __len__(self) -> int: ...
     def key(self, number: int, /) -> str: ...
-    def add(self, keys: list[str | bytes], /) -> _Ints:
+    def add(self, bounds: _Ints, text: NDArray[np.uint8], /) -> _Ints:
         """The number of each."""
-    def match(self, index: Index, samples: _Ints, /) -> _Ints:
-        """The number of each sample's key, or -1."""
+    def find(self, bounds: _Ints, text: NDArray[np.uint8], /) -> _Ints:
+        """The number of each, or -1."""
 
 # The order.
 
@@ -344,9 +353,19 @@ class SeekJob(Job):
     def bytes_done(self) -> int: ...
     def section(self) -> bytes: ...
 
+class Probe:
+    """Picks a value out of a member."""
+
+def size_probe(exif_orientation: bool, /) -> Probe: ...
+def json_probe(path: Sequence[tuple[bytes, int]], /) -> Probe | None:
+    """Each step is a name, and an index or -1. None in a build without simdjson."""
+
 class ReadSpec:
     def __init__(
-        self, index: Index, columns: Sequence[tuple[Sequence[bytes], Pipeline | None]], /
+        self,
+        index: Index,
+        columns: Sequence[tuple[Sequence[bytes], Pipeline | None, Probe | None]],
+        /,
     ) -> None: ...
     def uses_seek_tables(self) -> bool: ...
 

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any, Literal
 from pyshard._base import checks
 from pyshard._base.errors import warn
 from pyshard._datasets.dataset import ShardDataset
-from pyshard._fields.schema import KEY, Fields
+from pyshard._fields.schema import Fields
+from pyshard._fields.shorthand import KEY
 from pyshard._loading.loader import CollateFn, Loader
 from pyshard._order.blocks import Blocks
 from pyshard._order.state import place_of
@@ -193,7 +194,8 @@ class ShardDataModule(_DataModule):
 
     def _for_evaluation(self, number: int) -> ShardDataset:
         dataset = self._samples(number).with_fields(self._eval_fields or self._fields)
-        if self._eval_fields is None and dataset._table.draws:
+        is_random = any(work.pipeline and work.draws for work in dataset._table.native_work())
+        if self._eval_fields is None and is_random:
             warn("evaluation uses the training fields, whose images are random; give eval_fields=")
         return dataset
 

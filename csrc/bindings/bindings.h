@@ -40,6 +40,7 @@ py::object take_values(std::vector<image::Transformed>& views, const image::Pipe
 void bind_engine(py::module_& module);
 void bind_image(py::module_& module);
 void bind_index(py::module_& module);
+void bind_keys(py::module_& module);
 void bind_order(py::module_& module);
 void bind_pixel_job(py::module_& module);
 void bind_steps(py::module_& module);

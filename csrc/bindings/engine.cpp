@@ -55,13 +55,16 @@ class PoolHandle {
   std::unique_ptr<ThreadPool> pool_;
 };
 
-using FieldTuple = std::pair<index::Sources, std::shared_ptr<image::Pipeline>>;
+using FieldTuple =
+    std::tuple<index::Sources, std::shared_ptr<image::Pipeline>, std::shared_ptr<Probe>>;
 
 std::shared_ptr<ReadSpec> make_spec(std::shared_ptr<index::Index> index,
                                     const std::vector<FieldTuple>& fields) {
   auto spec = std::make_shared<ReadSpec>();
   spec->index = std::move(index);
-  for (const auto& [sources, pipeline] : fields) spec->fields.push_back({sources, pipeline});
+  for (const auto& [sources, pipeline, probe] : fields) {
+    spec->fields.push_back({sources, pipeline, probe});
+  }
   return spec;
 }
 
@@ -96,10 +99,21 @@ auto over_cells(Convert convert) {
   };
 }
 
-// Bytes for a member, a str for an error, None where it is missing; for a decoded image, its
-// values, or True if they are in the slot.
+struct ToPython {
+  py::object operator()(Finding::Absent /*absent*/) const { return py::ellipsis(); }
+  py::object operator()(const std::vector<Finding>& items) const {
+    py::list values;
+    for (const Finding& item : items) values.append(std::visit(*this, item.value));
+    return values;
+  }
+  py::object operator()(const auto& scalar) const { return py::cast(scalar); }
+};
+
+// Bytes for a member, a str for an error, None where it is missing; a probe's finding in a tuple of
+// one; for a decoded image, its values, or True if they are in the slot.
 py::object take_outcome(Cell& cell, const FieldSpec& field) {
   if (cell.error) return to_text(*cell.error);
+  if (cell.finding) return py::make_tuple(std::visit(ToPython{}, cell.finding->value));
   if (const auto bytes = std::exchange(cell.bytes, std::nullopt)) return py::bytes(*bytes);
   return cell.views.empty() ? py::none() : take_values(cell.views, *field.pipeline);
 }
@@ -145,10 +159,21 @@ void bind_jobs(py::module_& module) {
         return py::bytes(without_gil([&] { return job.section(); }));
       });
 
+  const py::class_<Probe, std::shared_ptr<Probe>> probe(module, "Probe");
+  module.def("size_probe", size_probe);
+  module.def("json_probe", [](const std::vector<std::pair<std::string, int64_t>>& steps) {
+    std::vector<JsonStep> path;
+    path.reserve(steps.size());
+    for (const auto& [name, index] : steps) path.push_back({name, index});
+    return json_probe(std::move(path));
+  });
+
   py::class_<ReadSpec, std::shared_ptr<ReadSpec>>(module, "ReadSpec")
       .def(py::init(&make_spec))
       .def("uses_seek_tables", [](const ReadSpec& self) {
-        const auto decodes = [](const auto& field) { return field.pipeline != nullptr; };
+        const auto decodes = [](const auto& field) {
+          return field.pipeline && !field.sources.empty();
+        };
         return image::fast_jpeg_enabled() && std::ranges::any_of(self.fields, decodes);
       });
   py::class_<BatchHandle, JobHandle>(module, "BatchJob")

@@ -4,14 +4,12 @@
 #include "bindings/bindings.h"
 #include "bindings/gil.h"
 #include "engine/seek_job.h"
-#include "index/key_set.h"
 #include "index/query.h"
 
 namespace pyshard::bindings {
 namespace {
 
 using index::Index;
-using index::KeySet;
 using index::SeekFile;
 using index::SeekFileEncoder;
 using index::Segment;
@@ -159,35 +157,6 @@ std::vector<uint64_t> seek_keys(const Index& index, bool published) {
   return keys;
 }
 
-py::bytes key_bytes(py::handle key) {
-  if (py::isinstance<py::bytes>(key)) return py::reinterpret_borrow<py::bytes>(key);
-  if (!py::isinstance<py::str>(key)) {
-    throw py::type_error("keys cannot be mixed with " + py::repr(key).cast<std::string>() +
-                         "; give only keys, or only indices");
-  }
-  PyObject* bytes = PyUnicode_AsEncodedString(key.ptr(), "utf-8", "surrogateescape");
-  if (bytes == nullptr) throw py::error_already_set();
-  return py::reinterpret_steal<py::bytes>(bytes);
-}
-
-void bind_key_set(py::module_& module) {
-  py::class_<KeySet>(module, "KeySet")
-      .def(py::init())
-      .def("__len__", &KeySet::size)
-      .def("key", [](const KeySet& set, size_t number) { return to_text(set.key(number)); })
-      .def("add",
-           [](KeySet& set, const py::list& keys) {
-             std::vector<int64_t> numbers;
-             numbers.reserve(keys.size());
-             for (const py::handle key : keys) numbers.push_back(set.add(key_bytes(key)));
-             return to_array(numbers);
-           })
-      .def("match", [](const KeySet& set, const Index& index, const Array<int64_t>& samples) {
-        const std::span numbers(samples.data(), samples.size());
-        return to_array(without_gil([&] { return set.match(index, numbers); }));
-      });
-}
-
 void bind_seek_files(py::module_& module) {
   module.attr("SEEK_VERSION") = index::kSeekVersion;
   module.attr("JPEG_EXTENSIONS") = py::tuple(py::cast(engine::kJpegExtensions));
@@ -240,7 +209,6 @@ void bind_index(py::module_& module) {
       .def_static("of", [](const std::string& bytes) { return std::make_shared<Segment>(bytes); })
       .def("shards", describe);
 
-  bind_key_set(module);
   bind_seek_files(module);
   py::class_<Index, std::shared_ptr<Index>>(module, "Index")
       .def(py::init(&make_index))

@@ -4,6 +4,7 @@
 #include "base/fork.h"
 #include "base/limits.h"
 #include "bindings/bindings.h"
+#include "engine/probe.h"
 #include "image/codecs/registry.h"
 
 namespace pyshard::bindings {
@@ -70,6 +71,7 @@ PYBIND11_MODULE(_core, module) {
   shared_state_mutex();
   module.attr("SIMD") = image::kernels().name;
   module.attr("FAST_JPEG") = image::fast_jpeg_enabled();
+  module.attr("JSON_LIBRARY") = engine::json_library();
 
   module.attr("VERSION") = PYSHARD_VERSION;
   module.attr("COMPILER") = PYSHARD_COMPILER;
@@ -77,6 +79,7 @@ PYBIND11_MODULE(_core, module) {
   module.attr("IMAGE_SIDE_LIMIT") = limits::kImageSide;
   pybind11::register_local_exception_translator(bindings::translate);
   bindings::bind_index(module);
+  bindings::bind_keys(module);
   bindings::bind_order(module);
   bindings::bind_image(module);
   bindings::bind_engine(module);

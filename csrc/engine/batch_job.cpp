@@ -62,6 +62,7 @@ std::span<Cell> BatchJob::cells(size_t field) {
 }
 
 void BatchJob::run(size_t task) {
+  if (requests_[task].sample < 0) return;
   const int64_t start = now();
   const auto sample = spec_->index->locate(requests_[task].sample);
   const auto fail = [&](const std::string& cause, int code) {
@@ -86,6 +87,7 @@ void BatchJob::run(size_t task) {
 }
 
 void BatchJob::read_sample(size_t task, const index::Index::Located& sample) {
+  thread_local Buffer buffer;
   std::vector<size_t> fields;
   std::vector<tar::Extent> extents;
   std::vector<std::string> seek_tables;
@@ -97,16 +99,28 @@ void BatchJob::read_sample(size_t task, const index::Index::Located& sample) {
                    " bytes, over the member size limit of " + std::to_string(limits::kMemberBytes);
       continue;
     }
+    const auto& probe = spec_->fields[field].probe;
+    if (probe && probe_head(sample.shard, extent, *probe, cell, buffer)) continue;
     fields.push_back(field);
     extents.push_back(extent);
     const bool decodes = spec_->fields[field].pipeline && image::fast_jpeg_enabled();
     seek_tables.push_back(decodes ? seek_table(task, sample, match.member) : std::string());
   }
 
-  thread_local Buffer buffer;
   const auto bytes = read(sample.shard, extents, buffer);
   for (size_t i = 0; i < fields.size(); ++i) fill(task, fields[i], bytes[i], seek_tables[i]);
   buffer.trim();
+}
+
+// Most headers are short. Those of cameras hold a thumbnail and a colour profile.
+bool BatchJob::probe_head(size_t shard, tar::Extent extent, const Probe& probe, Cell& cell,
+                          Buffer& buffer) {
+  if (!probe.takes_heads() || !fetches_.empty()) return false;
+  const uint64_t whole = extent.size;
+  for (extent.size = 1024; extent.size < whole && !cell.finding; extent.size *= 8) {
+    cell.finding = probe.find(read(shard, {&extent, 1}, buffer)[0], false);
+  }
+  return cell.finding.has_value();
 }
 
 std::vector<std::string_view> BatchJob::read(size_t shard, std::span<const tar::Extent> extents,
@@ -144,7 +158,9 @@ std::string BatchJob::seek_table(size_t task, const index::Index::Located& sampl
 void BatchJob::fill(size_t task, size_t field, std::string_view member,
                     std::string_view seek_table) {
   Cell& cell = cells_[field][task];
-  const auto& pipeline = spec_->fields[field].pipeline;
+  const auto& [sources, pipeline, probe] = spec_->fields[field];
+  if (probe) cell.finding = probe->find(member, true);
+  if (cell.finding) return;
   try {
     const auto decoder =
         pipeline ? image::open_image(member, pipeline->options(), seek_table) : nullptr;

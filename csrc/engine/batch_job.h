@@ -15,7 +15,7 @@
 namespace pyshard::engine {
 
 struct Request {
-  int64_t sample;
+  int64_t sample;  // If it is negative, all members are missing.
   uint64_t seed;
   size_t row;  // In the batch's slots.
 };
@@ -23,11 +23,12 @@ struct Request {
 // One field's memory: none, or for each view of its images, room for every requested row.
 using Slots = std::vector<std::span<uint8_t>>;
 
-// One field of one sample. With none of its three outcomes, the member is missing.
+// One field of one sample. With none of its four outcomes, the member is missing.
 struct Cell {
   size_t source = 0;
   std::optional<std::string> bytes;  // Also of an image that is left to Pillow.
   std::vector<image::Transformed> views;
+  std::optional<Finding> finding;
   std::optional<std::string> error;
 };
 
@@ -61,6 +62,7 @@ class BatchJob final : public Job {
  private:
   void run(size_t task) override;
   void read_sample(size_t task, const index::Index::Located& sample);
+  bool probe_head(size_t shard, tar::Extent extent, const Probe& probe, Cell& cell, Buffer& buffer);
   std::vector<std::string_view> read(size_t shard, std::span<const tar::Extent> extents,
                                      Buffer& buffer);
   std::string seek_table(size_t task, const index::Index::Located& sample, size_t member);

@@ -3,6 +3,7 @@
 #include <memory>
 #include <vector>
 
+#include "engine/probe.h"
 #include "image/pipeline.h"
 #include "index/index.h"
 
@@ -11,6 +12,7 @@ namespace pyshard::engine {
 struct FieldSpec {
   index::Sources sources;
   std::shared_ptr<const image::Pipeline> pipeline;  // Null for members that are only read.
+  std::shared_ptr<const Probe> probe = nullptr;
 };
 
 // A member that supplies a field.

@@ -1,5 +1,8 @@
 #include "index/key_set.h"
 
+#include <algorithm>
+#include <bit>
+
 #include "base/hash.h"
 
 namespace pyshard::index {
@@ -10,6 +13,13 @@ constexpr uint64_t kNumberMask = (uint64_t{1} << 40) - 1;
 uint64_t slot_for(uint64_t hash, size_t number) { return (hash & ~kNumberMask) | (number + 1); }
 int64_t number_in(uint64_t slot) { return static_cast<int64_t>(slot & kNumberMask) - 1; }
 
+std::string_view without_leading_zeros(std::string_view key) {
+  if (key.empty() || !std::ranges::all_of(key, [](char c) { return c >= '0' && c <= '9'; })) {
+    return key;
+  }
+  return key.substr(std::min(key.find_first_not_of('0'), key.size() - 1));
+}
+
 }  // namespace
 
 std::string_view KeySet::key(size_t number) const {
@@ -17,41 +27,55 @@ std::string_view KeySet::key(size_t number) const {
   return std::string_view(text_).substr(begin, bounds_.at(number + 1) - begin);
 }
 
-int64_t KeySet::add(std::string_view key) {
-  if (4 * size() >= 3 * slots_.size()) grow();
-  const uint64_t hash = hash_bytes(key);
-  uint64_t& slot = slots_[find(key, hash)];
-  if (slot == 0) {
-    text_ += key;
-    bounds_.push_back(text_.size());
-    slot = slot_for(hash, size() - 1);
+template <typename Use>
+std::vector<int64_t> KeySet::with_slots(Keys keys, Use use) const {
+  constexpr size_t kAhead = 16;
+  const size_t mask = slots_.size() - 1;
+  std::vector<std::pair<std::string_view, uint64_t>> hashed;
+  hashed.reserve(keys.size());
+  for (std::string_view key : keys) {
+    if (by_number_) key = without_leading_zeros(key);
+    hashed.emplace_back(key, hash_bytes(key));
   }
-  return number_in(slot);
-}
-
-std::vector<int64_t> KeySet::match(const Index& index, std::span<const int64_t> samples) const {
-  std::vector<int64_t> numbers;
-  numbers.reserve(samples.size());
-  for (const int64_t sample : samples) {
-    const Record record = index.locate(sample).record;
-    numbers.push_back(number_in(slots_[find(record.key, hash_bytes(record.key))]));
+  std::vector<int64_t> numbers(keys.size());
+  for (size_t i = 0; i < keys.size(); ++i) {
+    if (i + kAhead < keys.size()) __builtin_prefetch(&slots_[hashed[i + kAhead].second & mask]);
+    const auto [wanted, hash] = hashed[i];
+    size_t place = hash & mask;
+    while (slots_[place] != 0 &&
+           ((slots_[place] ^ hash) > kNumberMask || key(number_in(slots_[place])) != wanted)) {
+      place = (place + 1) & mask;
+    }
+    use(wanted, hash, place);
+    numbers[i] = number_in(slots_[place]);
   }
   return numbers;
 }
 
-size_t KeySet::find(std::string_view wanted, uint64_t hash) const {
-  const size_t mask = slots_.size() - 1;
-  for (size_t place = hash & mask;; place = (place + 1) & mask) {
-    const uint64_t slot = slots_[place];
-    if (slot == 0 || ((slot ^ hash) <= kNumberMask && key(number_in(slot)) == wanted)) return place;
-  }
+std::vector<int64_t> KeySet::add(Keys keys) {
+  make_room(size() + keys.size());
+  return with_slots(keys, [&](std::string_view key, uint64_t hash, size_t place) {
+    if (slots_[place] != 0) return;
+    text_ += key;
+    bounds_.push_back(text_.size());
+    slots_[place] = slot_for(hash, size() - 1);
+  });
 }
 
-void KeySet::grow() {
-  slots_ = std::vector<uint64_t>(2 * slots_.size());
-  for (size_t number = 0; number < size(); ++number) {
-    const uint64_t hash = hash_bytes(key(number));
-    slots_[find(key(number), hash)] = slot_for(hash, number);
+std::vector<int64_t> KeySet::find(Keys keys) const {
+  return with_slots(keys, [](std::string_view, uint64_t, size_t) {});
+}
+
+void KeySet::make_room(size_t keys) {
+  constexpr size_t kLot = 4096;
+  if (4 * keys < 3 * slots_.size()) return;
+  slots_ = std::vector<uint64_t>(std::bit_ceil(keys + keys / 3 + 2));
+  for (size_t number = 0; number < size();) {
+    std::vector<std::string_view> lot;
+    for (size_t n = number; n < std::min(number + kLot, size()); ++n) lot.push_back(key(n));
+    with_slots(lot, [&](std::string_view, uint64_t hash, size_t place) {
+      slots_[place] = slot_for(hash, number++);
+    });
   }
 }
 

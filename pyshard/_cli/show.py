@@ -20,7 +20,7 @@ from pyshard._cli.members import Member, at_random, open_index, read_members
 from pyshard._cli.opening import caption_fields, dataset_of, image_fields, named_field
 from pyshard._cli.pack import CLASSES_NAME
 from pyshard._cli.wording import counted, printable
-from pyshard._index.keys import key_set, lots_of
+from pyshard._index.keys import key_set, keys_of, lots_of
 from pyshard._index.shard_index import ShardIndex
 from pyshard._storage.cache import write_atomically
 
@@ -124,7 +124,7 @@ def _with_keys(index: ShardIndex, keys: list[str]) -> NDArray[np.int64]:
     found: dict[str, list[int]] = {as_utf8(key): [] for key in keys}
     wanted, _ = key_set(found)
     for lot in lots_of(index.size):
-        numbers = wanted.match(index.native, lot)
+        numbers = wanted.find(*keys_of(index.native, lot))
         for sample, number in zip(lot[numbers >= 0], numbers[numbers >= 0], strict=True):
             found[wanted.key(number)].append(sample)
     if missing := [key for key, samples in found.items() if not samples]:

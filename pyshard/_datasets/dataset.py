@@ -1,7 +1,6 @@
 """The map-style dataset."""
 
 import copy
-import itertools
 import operator
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -9,6 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch.utils.data import Dataset, get_worker_info
 
 from pyshard import _core
@@ -20,20 +20,25 @@ from pyshard._base.released import public
 from pyshard._base.types import Ints
 from pyshard._datasets.filter import select
 from pyshard._datasets.ignored import WarnsOfTransform
+from pyshard._datasets.joining import with_schema
+from pyshard._datasets.subset import choose
+from pyshard._datasets.values import Values
 from pyshard._engine.batch import Batch
 from pyshard._engine.memory import PooledMemory
 from pyshard._engine.replacing import ReplacementLog
 from pyshard._fields.field import Field
+from pyshard._fields.key import Key
 from pyshard._fields.schema import Fields, Schema
-from pyshard._index.shard_index import ShardIndex
+from pyshard._fields.shorthand import field_of
+from pyshard._fields.side import key_field
 from pyshard._order.plans import plan_of
 from pyshard._order.population import Population
 from pyshard._storage.cache import PathLike, cache_folder
-from pyshard._storage.names import Shards, resolve
+from pyshard._storage.names import Shards
 from pyshard._storage.remote.storage import Storage
 from pyshard._table import lookup, split
-from pyshard._table.binding import Binding
-from pyshard._table.selection import Picked, Whole
+from pyshard._table.binding import Binding, open_shards
+from pyshard._table.selection import Whole
 from pyshard._table.table import Keys, Table
 from pyshard.transforms._step import Step
 
@@ -92,12 +97,24 @@ class ShardDataset(WarnsOfTransform, Dataset[Any]):
         schema = None if fields is None else Schema(fields)
 
         storage = Storage(storage_options, cache_folder(cache_dir))
-        index = ShardIndex(resolve(shards, storage), storage, self._num_threads)
-        index.report(salvage=on_bad_shard == "salvage", remedy='on_bad_shard="salvage"')
-        storage.options.warn_of_unused(index.names)
+        salvages = on_bad_shard == "salvage"
+        index = open_shards(shards, storage, self._num_threads, salvages, seeks=False)
         schema = schema or Schema.of_members(index.native.field_counts())
-        binding = Binding(index, schema, transform, on_missing == "drop", on_error == "replace")
-        self._table = Table([binding], Whole(index.size, index.fingerprint)).settle_missing()
+        binding = Binding(
+            index,
+            schema,
+            transform,
+            on_missing == "drop",
+            on_error == "replace",
+            salvages,
+            seek_tables,
+        )
+        table = Table([binding], Whole(index.size, index.fingerprint))
+        self._table = with_schema(table, schema, self._num_threads).settle_missing()
+        sides = [match.side for match in self._table.bindings[0].matches.values()]
+        storage.options.warn_of_unused(
+            index.names + [name for side in sides for name in side.files]
+        )
         self._reader = _Reader(self._num_threads)
         if seek_tables:
             index.get_seek_tables()
@@ -167,28 +184,44 @@ class ShardDataset(WarnsOfTransform, Dataset[Any]):
         return counts
 
     def subset(
-        self, indices_or_keys: Iterable[int] | Iterable[str] | Iterable[bytes]
+        self,
+        indices_or_keys: Iterable[Any],
+        *,
+        on: Field | str = Key(),  # noqa: B008
+        on_missing: Literal["raise", "drop"] = "raise",
     ) -> "ShardDataset":
-        """A view of these samples, in this order. A set gives them in the dataset's order.
+        """A view of these samples, in this order. There may be millions.
 
-        There may be millions. An array of dtype "u8,u8" stands for keys of 32 hex digits.
+        Args:
+            indices_or_keys: Indices, keys, or a mask of booleans, in a list or in a numpy, torch,
+                Arrow or pandas array. A set gives the samples in the dataset's order. An array of
+                dtype "u8,u8" stands for keys of 32 hex digits.
+            on: A field to match in place of the key, as ``Json(path="uid")``. A value takes all
+                the samples that have it. A "u8,u8" array then counts as having no order.
+            on_missing: "drop" passes over the keys that no sample has, and logs their number.
         """
-        if isinstance(indices_or_keys, (str, bytes)):
-            raise TypeError(f"subset takes a list of keys; write [{indices_or_keys!r}]")
-        if not isinstance(indices_or_keys, Iterable) or getattr(indices_or_keys, "ndim", 1) == 0:
-            raise TypeError(
-                f"subset takes a list of indices or keys, not {indices_or_keys!r}; "
-                "for the first n samples, write subset(range(n))"
-            )
-        given, are_keys = _peek(indices_or_keys)
-        indices = (
-            lookup.find(self._table, given) if are_keys else self._indices(_as_sequence(given))
-        )
-        if isinstance(indices_or_keys, (set, frozenset)):
-            indices.sort()
-        if len(indices) == 0:
-            warn("subset() was given no indices or keys, so the view has no samples")
-        return self._with(self._table.through(Picked(self._table.selection, indices)))
+        drops = checks.choice("on_missing", on_missing, ("raise", "drop")) == "drop"
+        table, threads = self._table, self._num_threads
+        view = choose(table, indices_or_keys, key_field(on), drops, self._indices, threads)
+        return self._with(table.through(view))
+
+    def values(self, field: Field | str, *, cache_key: str | None = None) -> NDArray[Any]:
+        """A read-only array with the value of `field` for each sample, in order.
+
+        Values are numbers, arrays of one shape, or strings, which give an array of objects. A
+        sample that `on_missing` would drop, or `on_error` replace, has NaN, or None among strings.
+        Processes share the work and the result through the cache.
+
+        Args:
+            field: A field or an extension. The dataset's `transform` takes no part.
+            cache_key: A name to cache the result under, if your own code takes part in the field.
+                Change it whenever that code changes.
+        """
+        _check_cache_key(cache_key)
+        schema = Schema({"values": field_of("field", field)})
+        table = with_schema(self._table, schema, self._num_threads)
+        table.settle_missing(quietly=True)
+        return Values(table, cache_key, self._num_threads).array()
 
     def filter(
         self,
@@ -212,8 +245,7 @@ class ShardDataset(WarnsOfTransform, Dataset[Any]):
         """
         if not callable(predicate):
             raise TypeError(f"predicate must be a callable that takes a sample, not {predicate!r}")
-        if cache_key is not None and not (isinstance(cache_key, str) and cache_key):
-            raise TypeError(f'cache_key must be a name, as "long-captions-v1", not {cache_key!r}')
+        _check_cache_key(cache_key)
         is_bare = isinstance(fields, (str, Field))
         judged = self.with_fields((fields,) if isinstance(fields, (str, Field)) else fields)
         view = select(judged._table, predicate, is_bare, cache_key, self._num_threads)
@@ -253,8 +285,8 @@ class ShardDataset(WarnsOfTransform, Dataset[Any]):
             members = {
                 member for binding in bindings for member in binding.index.native.field_counts()
             }
-            return self._with(self._table.with_schema(Schema.of_members(sorted(members))))
-        return self._with(self._table.with_schema(Schema(fields)))
+        schema = Schema.of_members(sorted(members)) if fields is None else Schema(fields)
+        return self._with(with_schema(self._table, schema, self._num_threads).settle_missing())
 
     def _population(self) -> Population:
         return self._table.population(len(self))
@@ -308,15 +340,9 @@ class _Reader:
         return self._pool[1:]
 
 
-def _peek(given: Iterable[Any]) -> tuple[Iterable[Any], bool]:
-    """The same values, and whether they are keys rather than indices."""
-    if isinstance(given, torch.Tensor):
-        return given, False
-    if isinstance(given, np.ndarray) and given.dtype != object:
-        return given, given.dtype.kind in "SUTV"
-    rest = iter(given)
-    head = list(itertools.islice(rest, 1))
-    return itertools.chain(head, rest), bool(head) and isinstance(head[0], (str, bytes))
+def _check_cache_key(cache_key: object) -> None:
+    if cache_key is not None and not (isinstance(cache_key, str) and cache_key):
+        raise TypeError(f'cache_key must be a name, as "long-captions-v1", not {cache_key!r}')
 
 
 def _as_sequence(values: Iterable[Any]) -> Any:
@@ -332,8 +358,7 @@ def _index(value: Any) -> int:
         return operator.index(value)
     except TypeError:
         raise TypeError(
-            f"samples are named by integers or by keys, not by {value!r}; "
-            "for a mask, pass its nonzero()"
+            f"samples are named by integers or by keys, not by {value!r}; for a mask, use subset()"
         ) from None
 
 

@@ -7,14 +7,16 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from pyshard import _core
 from pyshard._base.errors import ShardError
 from pyshard._engine.collate import collate_into, holds_only_arrays, stack
 from pyshard._engine.fetch import Fetched
+from pyshard._engine.field_batch import FieldBatch
 from pyshard._engine.memory import Memory
 from pyshard._engine.replacing import stand_ins
-from pyshard._engine.rows import FieldBatch, JobRows
+from pyshard._engine.rows import JobRows
 from pyshard._fields.field import ABSENT
 from pyshard._order.plans import BatchPlan
 from pyshard._table.table import Table
@@ -86,22 +88,23 @@ class Batch:
                 rows,
                 plan,
                 self._fields,
-                (fetched or {}).get(n),
+                {place: some for (owner, place), some in (fetched or {}).items() if owner == n},
                 pool,
                 threads,
             )
             for n, samples, rows in table.locate_bindings(plan.indices)
         ]
-        for rows in self._rows:
+        self._jobs = [job for rows in self._rows for job in rows.jobs]
+        for job in self._jobs:
             if pool is None:
-                rows.work()
+                job.work()
             else:
-                pool.submit(rows.job)
+                pool.submit(job.native)
 
     def wait(self) -> None:
         """For the native work to end. `samples` and `collated` wait too, and raise its errors."""
-        for rows in self._rows:
-            rows.wait()
+        for job in self._jobs:
+            job.wait()
 
     def make(self, finish: Finish) -> BatchResult:
         try:
@@ -115,7 +118,7 @@ class Batch:
             return BatchResult(self.plan, error=error)
 
     def timings(self, python_seconds: float) -> Timings:
-        sums = np.sum([(0, 0, 0), *(rows.job.timings() for rows in self._rows)], axis=0)
+        sums = np.sum([(0, 0, 0), *(job.native.timings() for job in self._jobs)], axis=0)
         seconds, reading_seconds, slow_reads = sums.tolist()
         helping = sum(rows.helping_seconds for rows in self._rows)
         seconds, python_seconds = seconds + helping, max(python_seconds - helping, 0)
@@ -133,12 +136,26 @@ class Batch:
 
     def good_samples(self) -> dict[int, Any]:
         """By row. Where `samples` would replace a bad one, this leaves it out."""
+        failures = self._left_out()
+        return {row: sample for row, sample in enumerate(self.unreplaced()) if row not in failures}
+
+    def good_values(self, name: Any) -> Any:
+        """One field's, as a tensor or a list. A bad sample that would be replaced has None."""
+        failures, own = self._left_out(), self._fields[name]
+        if not failures and isinstance(whole := own.whole(), torch.Tensor):
+            return whole
+        values = own.by_sample()
+        for row in failures:
+            values[row] = None
+        return values
+
+    def _left_out(self) -> dict[int, ShardError]:
         failures = self.failures()
         for row, failure in failures.items():
             if not any(row in r.failures and r.binding.replaces_bad for r in self._rows):
                 raise self._to_raise(failure)
         self.replaced += failures.values()
-        return {row: sample for row, sample in enumerate(self.unreplaced()) if row not in failures}
+        return failures
 
     def collated(self) -> Any:
         self._finish()

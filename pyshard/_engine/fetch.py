@@ -34,24 +34,24 @@ class Readable(Protocol):
 
 
 class Fetch:
-    """The members that some samples of one binding need. Neighbours take one read.
+    """The members that some samples of one reading need. Neighbours take one read.
 
     Reading stops when nothing refers to it any more.
     """
 
     def __init__(
-        self, binding: Readable, samples: Ints, indices: Ints, memory: _core.BufferPool
+        self, reading: Readable, samples: Ints, indices: Ints, memory: _core.BufferPool
     ) -> None:
         self._stop = Stop()
-        self._index = binding.index
+        self._index = reading.index
         self.seek_tables = (
-            binding.index.remote_seek_tables() if binding.spec.uses_seek_tables() else None
+            reading.index.remote_seek_tables() if reading.spec.uses_seek_tables() else None
         )
         try:
-            self.native = _core.Fetch(binding.spec, samples, indices, memory)
+            self.native = _core.Fetch(reading.spec, samples, indices, memory)
         except MemoryError as error:
             cause = f"{error}, to read ahead; lower read_ahead_mb in storage_options"
-            raise binding.index.error(int(samples[0]), cause, OutOfMemoryError) from None
+            raise reading.index.error(int(samples[0]), cause, OutOfMemoryError) from None
         self.size = self.native.size()
 
     def start(self, readers: _core.ThreadPool | None = None) -> "Fetch":
@@ -122,19 +122,19 @@ class _Download:
 
 
 class PackedFetch(NamedTuple):
-    """One batch's members of one binding, on their way to a worker process."""
+    """One batch's members of one reading, on their way to a worker process."""
 
     content: bytes
     failures: list[tuple[int, bytes, int]]
 
     @classmethod
-    def pack(cls, binding: Readable, samples: Ints, sources: Sequence[Fetch]) -> "PackedFetch":
+    def pack(cls, reading: Readable, samples: Ints, sources: Sequence[Fetch]) -> "PackedFetch":
         for source in sources:
             source.wait()
-        return cls(*_by_member(binding, samples).native.copy_out([s.native for s in sources]))
+        return cls(*_by_member(reading, samples).native.copy_out([s.native for s in sources]))
 
-    def unpack(self, binding: Readable, samples: Ints) -> Fetch:
-        fetch = _by_member(binding, samples)
+    def unpack(self, reading: Readable, samples: Ints) -> Fetch:
+        fetch = _by_member(reading, samples)
         for failure in self.failures:
             fetch.native.fail(*failure)
         fetch.native.fill_all(self.content)
@@ -143,15 +143,15 @@ class PackedFetch(NamedTuple):
         return fetch
 
 
-def on_demand(binding: Readable, samples: Ints) -> Fetch:
+def on_demand(reading: Readable, samples: Ints) -> Fetch:
     """For remote samples that nobody saw coming."""
-    return Fetch(binding, samples, samples, _spare_memory).start()
+    return Fetch(reading, samples, samples, _spare_memory).start()
 
 
-def _by_member(binding: Readable, samples: Ints) -> Fetch:
-    return Fetch(binding, samples, np.empty(0, np.int64), _spare_memory)
+def _by_member(reading: Readable, samples: Ints) -> Fetch:
+    return Fetch(reading, samples, np.empty(0, np.int64), _spare_memory)
 
 
 _spare_memory = _core.BufferPool(1)
 
-Fetched: TypeAlias = Mapping[int, list[Fetch] | PackedFetch]  # By binding.
+Fetched: TypeAlias = Mapping[tuple[int, int], list[Fetch] | PackedFetch]  # By binding and reading.

@@ -32,7 +32,7 @@ class _Request:
 
     def __init__(self, plan: BatchPlan) -> None:
         self.plan = plan
-        self.fetches: dict[int, list[Fetch]] = {}  # By binding.
+        self.fetches: dict[tuple[int, int], list[Fetch]] = {}  # By binding and reading.
 
 
 class _Portion:
@@ -179,8 +179,8 @@ class ReadAhead(Iterator[tuple[BatchPlan, Fetched]]):
         indices = np.concatenate([p.indices[p.fetched :][:count] for p, count in members])
         while True:
             fetches = {
-                number: Fetch(self._table.bindings[number], samples, indices[rows], self._memory)
-                for number, samples, rows in self._table.locate_bindings(indices)
+                number: Fetch(reading, samples, indices[rows], self._memory)
+                for number, reading, samples, rows in self._table.locate_reads(indices)
             }
             size = sum(fetch.size for fetch in fetches.values())
             if size <= self._budget / 2 or len(indices) == 1:
@@ -217,7 +217,7 @@ class ReadAhead(Iterator[tuple[BatchPlan, Fetched]]):
         if not self._for_workers:
             return dict(request.fetches)
         return {  # A worker finds local bytes in the page cache.
-            number: PackedFetch.pack(self._table.bindings[number], samples, request.fetches[number])
-            for number, samples, _ in self._table.locate_bindings(request.plan.indices)
-            if self._table.bindings[number].index.is_remote
+            number: PackedFetch.pack(reading, samples, request.fetches[number])
+            for number, reading, samples, _ in self._table.locate_reads(request.plan.indices)
+            if reading.index.is_remote
         }

@@ -1,8 +1,8 @@
-"""One native job, and the values that the fields make of its results."""
+"""The native jobs of one binding, and the values that the fields make of their results."""
 
 import time
 from collections import deque
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,71 +13,49 @@ from pyshard import _core
 from pyshard._base.errors import CancelledError, DataError, OutOfMemoryError, ShardError, describe
 from pyshard._base.types import Ints
 from pyshard._engine.fetch import Fetch, PackedFetch, on_demand
-from pyshard._engine.memory import Memory, PrivateMemory, RawBytes
-from pyshard._fields.field import IN_SLOT, Rows, SlotShape
+from pyshard._engine.field_batch import FieldBatch
+from pyshard._engine.memory import RawBytes
+from pyshard._fields.field import Rows
 from pyshard._order.plans import BatchPlan
-from pyshard._table.binding import Binding
+from pyshard._table.binding import Binding, Reading
 
 
-class FieldBatch:
-    """One field of a batch. A value that is IN_SLOT is that row of `slots`, one for each view."""
+class ReadingJob:
+    """The native job of one reading. Its samples are those of that reading's index, or -1."""
 
-    def __init__(self, name: Any, size: int, shape: SlotShape | None, memory: Memory) -> None:
-        self.values: list[Any] = [None] * size
-        self._name, self._memory = name, memory
-        self._rooms: dict[Hashable, tuple[Sequence[torch.Tensor], RawBytes]] = {}
-        self._is_list = shape is not None and shape.is_list
-        made = (
-            [
-                memory.empty((name, view), (size, *dimensions), dtype, shape.channels_last)
-                for view, (dimensions, dtype) in enumerate(shape.views)
-            ]
-            if shape
-            else []
-        )
-        self._slots = [tensor for tensor, _ in made]
-        self.slot_bytes = tuple(memory for _, memory in made)
-
-    def room(
+    def __init__(
         self,
-        row: int,
-        key: Hashable | None,
-        shape: Sequence[int],
-        dtype: torch.dtype,
-        channels_last: bool,
-    ) -> tuple[torch.Tensor, RawBytes]:
-        """For values whose shape shows only in Python. The first of each key decides it."""
-        if key is not None:
-            key = key, channels_last
-            if key not in self._rooms:
-                size = len(self.values), *shape
-                batch, memory = self._memory.empty((self._name, key), size, dtype, channels_last)
-                self._rooms[key] = batch.unbind(), memory
-            tensors, memory = self._rooms[key]
-            if tensors[row].shape == shape and tensors[row].dtype == dtype:
-                return tensors[row], memory[row]
-        batch, memory = PrivateMemory().empty(None, (1, *shape), dtype, channels_last)
-        return batch[0], memory[0]
+        reading: Reading,
+        samples: Ints,
+        ahead: list[Fetch] | PackedFetch | None,
+        seeds: NDArray[np.uint64],
+        rows: Ints,
+        slots: tuple[tuple[RawBytes, ...], ...],
+    ) -> None:
+        self.index, self.samples = reading.index, samples
+        if isinstance(ahead, PackedFetch):
+            ahead = [ahead.unpack(reading, samples[samples >= 0])]
+        elif not ahead and reading.index.is_remote:
+            ahead = [on_demand(reading, samples[samples >= 0])]
+        self._fetches = ahead or []
+        natives = [fetch.native for fetch in self._fetches]
+        self.native = _core.BatchJob(reading.spec, samples, seeds, rows, slots, natives)
 
-    def whole(self) -> Any:
-        """The field's batch, if all of it is in the slots; otherwise None."""
-        if not all(value is IN_SLOT for value in self.values):
-            return None
-        return self._slots if self._is_list else self._slots[0]
+    def work(self) -> None:
+        """Do it on this thread. Python handles signals until its bytes are there."""
+        for fetch in self._fetches:
+            fetch.wait()
+        self.native.work()
 
-    def by_sample(self) -> list[Any]:
-        if not self._slots:
-            return self.values
-        rows = zip(self.values, *map(torch.unbind, self._slots), strict=True)
-        return [
-            (views if self._is_list else views[0]) if value is IN_SLOT else value
-            for value, *views in rows
-        ]
+    def wait(self) -> None:
+        while not self.native.has_ended(100):  # Python handles signals in between.
+            pass
 
-    def copy_first_of(self, other: "FieldBatch", row: int) -> None:
-        self.values[row] = other.values[0]
-        for mine, theirs in zip(self.slot_bytes, other.slot_bytes, strict=True):
-            mine[row] = theirs[0]
+    def check(self) -> None:
+        self.wait()
+        self.native.wait(0)  # Raises what the job failed with.
+        if (sample := self.native.sample_with_bad_seek_table()) >= 0:
+            self.index.warn_of_seek_table(sample)
 
 
 class JobRows(Rows):
@@ -90,13 +68,17 @@ class JobRows(Rows):
         rows: Ints,
         plan: BatchPlan,
         batches: dict[Any, FieldBatch],
-        ahead: list[Fetch] | PackedFetch | None,
+        ahead: Mapping[int, list[Fetch] | PackedFetch],
         pool: _core.ThreadPool | None,
         threads: int,
     ) -> None:
         self.binding, self.samples, self.threads = binding, samples, threads
         self.fields, self.native = binding.schema.fields, binding.native
-        self.seeds, self.valid = plan.seeds[rows], plan.valid[rows]
+        self.indices, self.seeds, self.valid = (
+            plan.indices[rows],
+            plan.seeds[rows],
+            plan.valid[rows],
+        )
         self.rows: list[int] = rows.tolist()
         self.failures: dict[int, ShardError] = {}  # The first of each row.
         self.helping_seconds = 0.0  # What `finish` spent on native work, or waiting for it.
@@ -105,46 +87,42 @@ class JobRows(Rows):
         self._numbers = {name: number for number, name in enumerate(self.fields)}
         self._geometry: dict[Any, list[list[tuple[int, ...]]]] = {}
         self._cancelled = False
-        if isinstance(ahead, PackedFetch):
-            ahead = [ahead.unpack(binding, samples)]
-        self._fetches = ahead or ([on_demand(binding, samples)] if binding.index.is_remote else [])
         slots = tuple(batch.slot_bytes for batch in batches.values())
-        natives = [fetch.native for fetch in self._fetches]
-        self.job = _core.BatchJob(binding.spec, samples, self.seeds, rows, slots, natives)
-
-    def work(self) -> None:
-        """Do the native job on this thread. Python handles signals until its bytes are there."""
-        for fetch in self._fetches:
-            fetch.wait()
-        self.job.work()
+        self.jobs = [
+            ReadingJob(reading, reading.samples_for(samples), ahead.get(n), self.seeds, rows, slots)
+            for n, reading in enumerate(binding.readings)
+        ]
+        pairs = zip(binding.readings, self.jobs, strict=True)
+        self._job_of = {name: job for reading, job in pairs for name in reading.names}
+        self._blamed = self.jobs[0]  # Its shards are those that a failure names.
 
     def cancel(self) -> None:
         self._cancelled = True
-        self.job.cancel()
-
-    def wait(self) -> None:
-        while not self.job.has_ended(100):  # Python handles signals in between.
-            pass
+        for job in self.jobs:
+            job.native.cancel()
 
     def finish(self) -> None:
-        self.wait()
-        self.job.wait(0)  # Raises what the job failed with.
-        if (sample := self.job.sample_with_bad_seek_table()) >= 0:
-            self.binding.index.warn_of_seek_table(sample)
+        for job in self.jobs:
+            job.check()
         for name in self.binding.schema.finishing_order:
-            column = self._batches[name].values
-            for row, value in zip(self.rows, self.fields[name]._finish(self, name), strict=True):
-                column[row] = value
+            self._blamed = self._job_of[name]
+            self._batches[name].put(self.rows, self.fields[name]._finish(self, name))
             self._end_started(0)
+        self._blamed = self.jobs[0]
 
     def keys(self) -> list[str]:
         return self.binding.index.native.keys(self.samples)
 
     def outcomes(self, name: Any) -> list[Any]:
-        return self.job.take_outcomes(self._numbers[name])
+        return self._job_of[name].native.take_outcomes(self._numbers[name])
 
     def sources(self, name: Any) -> list[str]:
-        return [self.fields[name]._sources[n] for n in self.job.sources(self._numbers[name])]
+        sources = self.fields[name]._sources
+        return [sources[n] for n in self._job_of[name].native.sources(self._numbers[name])]
+
+    def matched(self, name: Any) -> tuple[Any, Ints]:
+        match = self.binding.matches[name]
+        return match.side, match.rows[self.samples]
 
     def slots(self, name: Any, i: int) -> tuple[NDArray[np.uint8], ...]:
         return tuple(view[self.rows[i]] for view in self._batches[name].slot_bytes)
@@ -178,16 +156,17 @@ class JobRows(Rows):
 
     def geometry(self, name: Any) -> list[list[tuple[int, ...]]]:
         if name not in self._geometry:
-            self._geometry[name] = self.job.geometry(self._numbers[name])
+            self._geometry[name] = self._job_of[name].native.geometry(self._numbers[name])
         return self._geometry[name]
 
     def fail(self, i: int, where: str, error: Exception) -> None:
         self.check_cancelled()
+        job = self._blamed if self._blamed.samples[i] >= 0 else self.jobs[0]
         if isinstance(error, MemoryError):  # That is no fault of the sample's.
             cause = f"{where}: out of memory; allow the process more, or lower num_threads"
-            raise self.binding.index.error(int(self.samples[i]), cause, OutOfMemoryError) from error
+            raise job.index.error(int(job.samples[i]), cause, OutOfMemoryError) from error
         if self.rows[i] not in self.failures:
-            failure = self.binding.index.error(int(self.samples[i]), f"{where}: {describe(error)}")
+            failure = job.index.error(int(job.samples[i]), f"{where}: {describe(error)}")
             # A traceback leads back here, and that cycle would keep the batch's buffers from reuse.
             if not self.binding.replaces_bad:
                 failure.__cause__ = error.__cause__ if isinstance(error, DataError) else error

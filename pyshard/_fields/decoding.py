@@ -62,6 +62,35 @@ def json_value(data: bytes) -> Any:
         raise DataError(f"it is not valid JSON ({error})") from error
 
 
+def typed(value: Any, dtype: torch.dtype) -> torch.Tensor:
+    """Numbers as a tensor. Floats may be rounded; nothing else may change."""
+    try:
+        tensor = torch.as_tensor(value, dtype=dtype)
+    except (TypeError, ValueError, RuntimeError, OverflowError) as error:
+        raise DataError(f"{value!r:.60} cannot become {dtype} ({error})") from error
+    if not tensor.is_complex():
+        exact = torch.as_tensor(value, dtype=torch.double)
+        overflows = not torch.equal(tensor.isinf(), exact.isinf())
+        if overflows or not (tensor.is_floating_point() or torch.equal(tensor.double(), exact)):
+            raise DataError(f"{value!r:.60} does not fit {dtype}")
+    return tensor
+
+
+def all_typed(values: Any, dtype: torch.dtype) -> torch.Tensor | None:
+    """Of a batch's values at once. None if they are unlike, or if one is bad."""
+    try:
+        batch = typed(values, dtype)
+    except DataError:
+        return None
+    return batch if batch.numel() else None  # After an empty first one, torch looks no further.
+
+
+def check_dtype(dtype: torch.dtype | None) -> torch.dtype | None:
+    if dtype is not None and not isinstance(dtype, torch.dtype):
+        raise TypeError(f"dtype must be a torch dtype, as torch.float32, not {dtype!r}")
+    return dtype
+
+
 def array(data: bytes) -> torch.Tensor:
     try:
         values = np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)

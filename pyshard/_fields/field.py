@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from pyshard import _core
 from pyshard._base.errors import DataError
 from pyshard._base.member_names import to_bytes
+from pyshard._base.types import Ints
 from pyshard._fields import decoding
 
 
@@ -48,6 +49,20 @@ class NativeWork(NamedTuple):
     slots: SlotShape | None = None
     draws: bool = False
     compiled: Any = None  # Whatever else the field wants back in `_finish`.
+    probe: _core.Probe | None = None
+
+
+class Stack(NamedTuple):
+    """A tensor for each sample, all alike. They go into the batch without an object for each."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    content: NDArray[np.uint8] | list[NDArray[np.uint8]]  # The bytes of each.
+
+    @classmethod
+    def of(cls, batch: torch.Tensor) -> "Stack":
+        content = batch.reshape(len(batch), -1).view(torch.uint8).numpy()
+        return cls(tuple(batch.shape[1:]), batch.dtype, content)
 
 
 class Rows(Protocol):
@@ -55,6 +70,7 @@ class Rows(Protocol):
 
     fields: Mapping[Any, "Field"]
     native: Mapping[Any, NativeWork]
+    indices: Ints  # In the dataset.
     seeds: NDArray[np.uint64]  # Functions of the seed, the epoch and the position.
     valid: NDArray[np.bool_]
     threads: int  # How many a field may use.
@@ -62,7 +78,11 @@ class Rows(Protocol):
     def keys(self) -> list[str]: ...
 
     def outcomes(self, name: Any) -> list[Any]:
-        """Bytes; None if missing; an error's text; a pipeline's values, or True if in the slot."""
+        """Bytes; None if missing; an error's text; a probe's finding, in a tuple of one; a
+        pipeline's values, or True if they are in the slot."""
+
+    def matched(self, name: Any) -> tuple[Any, Ints]:
+        """Of a KeyedField: its Side, and each sample's row there, or -1."""
 
     def sources(self, name: Any) -> list[str]:
         """The extensions of the members that were read."""
@@ -96,6 +116,8 @@ class Field(ABC):
     _sources: tuple[str, ...] = ()  # The members that can supply it, the most wanted first.
     _batches_as_list = False  # Otherwise, values that can be are stacked.
     _channels_last = False
+    _is_key = False  # Then the index has its values.
+    _default: Any = NO_DEFAULT
 
     def __init_subclass__(cls, extensions: Sequence[str] = ()) -> None:
         BY_EXTENSION.update(dict.fromkeys(extensions, cls))
@@ -115,6 +137,12 @@ class Field(ABC):
         """The first of the user's steps that runs in Python, if there is one."""
         return None
 
+    def _or_none(self) -> "Field":
+        """The same field, with None as its default if it has none."""
+        other = copy.copy(self)
+        other._default = None if self._default is NO_DEFAULT else self._default
+        return other
+
     def _begin_pass(self) -> None:
         """Called where the loader is, before it starts on an epoch."""
         return
@@ -128,7 +156,7 @@ class Field(ABC):
         return NativeWork()
 
     @abstractmethod
-    def _finish(self, rows: Rows, name: Any) -> list[Any]:
+    def _finish(self, rows: Rows, name: Any) -> list[Any] | Stack:
         """Its value for each sample, once the native job is done."""
 
     def _identity(self) -> object:

@@ -5,12 +5,13 @@ from typing import Any
 
 import torch
 
+from pyshard import _core
 from pyshard._base.errors import DataError
 from pyshard._base.released import public
 from pyshard._base.types import Transform
 from pyshard._fields import decoding
-from pyshard._fields.field import NO_DEFAULT
-from pyshard._fields.value import NO_VALUE, ValueField
+from pyshard._fields.field import NO_DEFAULT, NativeWork, Stack
+from pyshard._fields.value import NO_VALUE, ValueField, findings
 
 
 @public
@@ -33,11 +34,21 @@ class Json(ValueField, extensions=("json", "jsn")):
         super().__init__(source, transform, default)
         if path is not None and not (isinstance(path, str) and path):
             raise ValueError(f'path must be like "size.width", not {path!r}')
-        if dtype is not None and not isinstance(dtype, torch.dtype):
-            raise TypeError(f"dtype must be a torch dtype, as torch.float32, not {dtype!r}")
         self._path = [] if path is None else path.split(".")
-        self._dtype = dtype
+        self._dtype = decoding.check_dtype(dtype)
         self._batches_as_list = dtype is None and transform is None
+
+    def _arguments(self) -> list[str]:
+        return super()._arguments() + [f"path={'.'.join(self._path)!r}"] * bool(self._path)
+
+    def _native_work(self, stream: int) -> NativeWork:
+        if not self._path and self._dtype is None:
+            return NativeWork()
+        steps = [
+            (name.encode(errors="surrogatepass"), min(int(name), 2**62) if name.isdecimal() else -1)
+            for name in self._path
+        ]
+        return NativeWork(probe=_core.json_probe(steps))
 
     def _decode(self, data: bytes) -> Any:
         value = decoding.json_value(data)
@@ -47,10 +58,23 @@ class Json(ValueField, extensions=("json", "jsn")):
             elif isinstance(value, list) and name.isdecimal() and int(name) < len(value):
                 value = value[int(name)]
             else:
-                return self._instead(f"it has no {'.'.join(self._path)!r}")
+                return self._found(...)
+        return self._found(value)
+
+    def _found(self, value: Any) -> Any:
+        if value is ...:
+            return self._instead(f"it has no {'.'.join(self._path)!r}")
         if value is None and self._dtype is not None:
             return self._instead(f"null cannot become {self._dtype}")
         return self._typed(value)
+
+    def _decode_all(self, outcomes: list[Any]) -> list[Any] | Stack | None:
+        if (values := findings(outcomes)) is None:
+            return None
+        if self._dtype is None:
+            return None if ... in values else values
+        batch = decoding.all_typed(values, self._dtype)
+        return None if batch is None else Stack.of(batch)
 
     def _instead(self, cause: str) -> Any:
         if self._default is NO_DEFAULT:
@@ -61,15 +85,4 @@ class Json(ValueField, extensions=("json", "jsn")):
         return self._typed(super()._default_value())
 
     def _typed(self, value: Any) -> Any:
-        if self._dtype is None:
-            return value
-        try:
-            tensor = torch.as_tensor(value, dtype=self._dtype)
-        except (TypeError, ValueError, RuntimeError, OverflowError) as error:
-            raise DataError(f"{value!r:.60} cannot become {self._dtype} ({error})") from error
-        if not tensor.is_complex():
-            exact = torch.as_tensor(value, dtype=torch.double)
-            overflows = not torch.equal(tensor.isinf(), exact.isinf())
-            if overflows or not (tensor.is_floating_point() or torch.equal(tensor.double(), exact)):
-                raise DataError(f"{value!r:.60} does not fit {self._dtype}")
-        return tensor
+        return value if self._dtype is None else decoding.typed(value, self._dtype)

@@ -11,6 +11,7 @@ class Key(Field):
     """The sample's key: its members' name up to the first dot of the last component."""
 
     _batches_as_list = True
+    _is_key = True
 
     def _finish(self, rows: Rows, name: Any) -> list[str]:
         return rows.keys()

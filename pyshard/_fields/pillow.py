@@ -1,8 +1,10 @@
 """Images that have no native codec."""
 
+import contextlib
 import functools
 import io
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -50,11 +52,29 @@ class _Stream(io.BytesIO):
 def load(data: bytes, pipeline: _core.Pipeline) -> PIL.Image.Image:
     """Decode the first frame, if its size is within the pipeline's limits."""
     stream = _Stream(data)
-    try:
+    with _as_data_errors(data):
         image = PIL.Image.open(stream, formats=pillow_formats())
         pipeline.check_size(image.height, image.width)
         stream.starved = False
         image.load()
+    if stream.starved and PIL.ImageFile.LOAD_TRUNCATED_IMAGES:
+        raise DataError("its data ends before the image does")
+    return image
+
+
+def size_of(data: bytes, upright: bool) -> tuple[int, int]:
+    """Height and width."""
+    with _as_data_errors(data):
+        image = PIL.Image.open(io.BytesIO(data), formats=pillow_formats())
+    # Pillow turns a TIFF itself, and its size allows for that.
+    is_turned = upright and image.format != "TIFF" and orientation_of(image) >= 5
+    return (image.width, image.height) if is_turned else (image.height, image.width)
+
+
+@contextlib.contextmanager
+def _as_data_errors(data: bytes) -> Iterator[None]:
+    try:
+        yield
     except PIL.UnidentifiedImageError:
         raise DataError(f"it is not an image in a known format; it starts {data[:24]!r}") from None
     except PIL.Image.DecompressionBombError as error:
@@ -63,9 +83,6 @@ def load(data: bytes, pipeline: _core.Pipeline) -> PIL.Image.Image:
         raise
     except Exception as error:
         raise DataError(f"Pillow cannot decode it ({describe(error)})") from error
-    if stream.starved and PIL.ImageFile.LOAD_TRUNCATED_IMAGES:
-        raise DataError("its data ends before the image does")
-    return image
 
 
 def orientation_of(image: PIL.Image.Image) -> int:

@@ -4,21 +4,13 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from pyshard._base.errors import ShardError
-from pyshard._fields.bytes import Bytes, UnpackedBytes
-from pyshard._fields.field import (
-    ABSENT,
-    BY_EXTENSION,
-    NO_DEFAULT,
-    Field,
-    MemberField,
-    NativeWork,
-    parse_source,
-)
+from pyshard._fields.field import ABSENT, NO_DEFAULT, Field, MemberField, NativeWork
 from pyshard._fields.key import Key
+from pyshard._fields.shorthand import KEY, field_of, type_of
+from pyshard._fields.side import KeyedField
 
 Fields: TypeAlias = Mapping[str, Field | str] | Sequence[Field | str]
 
-KEY = "__key__"
 FIELDS_LIMIT = 1000
 
 
@@ -30,7 +22,12 @@ class Schema:
             raise ValueError("fields is empty; leave it out to get every member")
         self.is_dict = isinstance(fields, Mapping)
         entries = fields.items() if isinstance(fields, Mapping) else enumerate(fields)
-        self.fields: dict[Any, Field] = {name: _field(name, entry) for name, entry in entries}
+        self.given: dict[Any, Field] = {
+            name: field_of(f"field {name!r}", entry) for name, entry in entries
+        }
+        self.keyed = {n: field for n, field in self.given.items() if isinstance(field, KeyedField)}
+        # Those that make the values.
+        self.fields = self.given | {name: field._reader() for name, field in self.keyed.items()}
         for name, field in self.fields.items():
             field._check(name, self.fields)
         self.finishing_order = sorted(self.fields, key=self._depth)
@@ -48,7 +45,7 @@ class Schema:
             )
         fields: dict[str, Field] = {KEY: Key()}
         for name in members:
-            field = fields[name] = _type_of(name)([name], default=ABSENT)
+            field = fields[name] = type_of(name)([name], default=ABSENT)
             field._sources = (name,)
         return cls(fields)
 
@@ -56,12 +53,12 @@ class Schema:
         """What two schemas must share for their samples to mix in a batch."""
         return self.is_dict, [(name, type(field)) for name, field in self.fields.items()]
 
+    def own_members(self) -> dict[Any, MemberField]:
+        """The fields that are read from the dataset's own shards."""
+        return {n: field for n, field in self.given.items() if isinstance(field, MemberField)}
+
     def required(self) -> dict[Any, MemberField]:
-        return {
-            name: field
-            for name, field in self.fields.items()
-            if isinstance(field, MemberField) and field._default is NO_DEFAULT
-        }
+        return {n: field for n, field in self.own_members().items() if field._default is NO_DEFAULT}
 
     def native_work(self) -> dict[Any, NativeWork]:
         work: dict[Any, NativeWork] = {}
@@ -79,33 +76,4 @@ class Schema:
         return {name: value for name, value in named if value is not ABSENT}
 
     def __repr__(self) -> str:
-        return repr(self.pack(self.fields.values()))
-
-
-def _field(name: Any, entry: Field | str) -> Field:
-    if isinstance(entry, Field):
-        return entry
-    if not isinstance(entry, str):
-        raise TypeError(
-            f'field {name!r} must be an extension, as "txt", or a field object, as pyshard.Text(), '
-            f"not {entry!r}"
-        )
-    if entry == KEY:
-        return Key()
-    types = {_type_of(source) for source in parse_source(entry)}
-    if len(types) > 1:
-        raise ValueError(
-            f"field {name!r}: the extensions in {entry!r} are of different types; "
-            f"name the one you want, as in pyshard.Bytes({entry!r})"
-        )
-    field: Field = types.pop()(entry)
-    return field
-
-
-def typed_field(member: str) -> Any:
-    """The kind of field that its extension is short for, or None."""
-    return BY_EXTENSION.get(member.removesuffix(".gz").rpartition(".")[2])
-
-
-def _type_of(member: str) -> Any:
-    return typed_field(member) or (UnpackedBytes if member.endswith(".gz") else Bytes)
+        return repr(self.pack(self.given.values()))

@@ -8,32 +8,50 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pyshard import _core
+from pyshard._base.strings import Strings
 from pyshard._base.types import Ints
 
 CHUNK = 1 << 16
 
 
-def key_set(keys: Iterable[Any]) -> tuple[_core.KeySet, Ints]:
+def key_set(keys: Iterable[Any], *, by_number: bool = False) -> tuple[_core.KeySet, Ints]:
     """The distinct keys, and the number that each given one has among them."""
-    wanted = _core.KeySet()
-    return wanted, np.concatenate([np.empty(0, np.int64), *map(wanted.add, _chunks(keys))])
+    wanted = _core.KeySet(by_number)
+    return wanted, np.concatenate(
+        [np.empty(0, np.int64), *(wanted.add(*lot) for lot in _lots(keys))]
+    )
 
 
 def lots_of(size: int) -> Iterator[Ints]:
     return (np.arange(first, min(first + CHUNK, size)) for first in range(0, size, CHUNK))
 
 
-def _chunks(keys: Iterable[Any]) -> Iterator[list[Any]]:
-    if not isinstance(keys, np.ndarray):
+def keys_of(index: _core.Index, samples: Ints) -> Strings:
+    return Strings(*_core.pack_keys(index, samples))
+
+
+def is_arrow(values: object) -> bool:
+    return type(values).__module__.startswith("pyarrow.")
+
+
+def _lots(keys: Any) -> Iterator[Strings]:
+    if is_arrow(keys):
+        for chunk in getattr(keys, "chunks", [keys]):
+            yield from (
+                Strings.of_arrow(chunk.slice(n, CHUNK)) for n in range(0, len(chunk), CHUNK)
+            )
+    elif isinstance(keys, np.ndarray):
+        if keys.ndim != 1:
+            raise ValueError(
+                f"an array of keys must have one dimension, not the shape {keys.shape}"
+            )
+        for lot in (keys[first : first + CHUNK] for first in range(0, len(keys), CHUNK)):
+            text = lot.astype("S") if keys.dtype.kind in "iu" else lot
+            yield Strings.of((_hex_digits(lot) if keys.dtype.kind == "V" else text).tolist())
+    else:
         rest = iter(keys)
         while chunk := list(itertools.islice(rest, CHUNK)):
-            yield chunk
-        return
-    if keys.ndim != 1:
-        raise ValueError(f"an array of keys must have one dimension, not the shape {keys.shape}")
-    for first in range(0, len(keys), CHUNK):
-        lot = keys[first : first + CHUNK]
-        yield (_hex_digits(lot) if keys.dtype.kind == "V" else lot).tolist()
+            yield Strings.of(chunk)
 
 
 def _hex_digits(uids: NDArray[Any]) -> NDArray[np.bytes_]:

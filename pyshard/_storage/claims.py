@@ -3,6 +3,7 @@
 import contextlib
 import os
 import socket
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -85,6 +86,23 @@ class Claims:
         for name in self._held:
             with contextlib.suppress(OSError):
                 os.utime(self._folder / name)
+
+    @contextlib.contextmanager
+    def kept_alive(self) -> Iterator[None]:
+        """For work that takes no claim meanwhile, and has no place to call `keep_alive` from."""
+        done = threading.Event()
+
+        def touch() -> None:
+            while not done.wait(1):
+                self.keep_alive()
+
+        thread = threading.Thread(target=touch, name="pyshard-claims", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
 
     def _expired(self, marker: Path) -> bool:
         try:

@@ -40,19 +40,56 @@ class Manifest:
 
 def resolve(shards: Shards, storage: Storage) -> list[Tar | Manifest]:
     """List what `shards` names, by absolute path or by `storage`'s name. Shards are not checked."""
-    if isinstance(shards, (str, os.PathLike)):
-        shards = [shards]
-    if not isinstance(shards, Iterable) or isinstance(shards, bytes):
-        raise TypeError(f"shards must be a path, a pattern or a list of these, not {shards!r}")
-    found: list[Tar | Manifest] = []
-    for item in shards:
+    return [
+        item
+        for pattern in listed("shards", shards)
+        for name in _expand(pattern)
+        for item in (_resolve_url if urls.is_url(name) else _resolve_one)(name, storage)
+    ]
+
+
+def listed(argument: str, names: Shards) -> tuple[str, ...]:
+    """The paths and patterns that were given."""
+    if isinstance(names, (str, os.PathLike)):
+        names = [names]
+    if not isinstance(names, Iterable) or isinstance(names, bytes):
+        raise TypeError(f"{argument} must be a path, a pattern or a list of these, not {names!r}")
+    for item in (names := list(names)):
         if not isinstance(item, (str, os.PathLike)):
-            raise TypeError(f"each of shards must be a path or a pattern, not {item!r}")
-        for name in _expand(os.fspath(item)):
-            found.extend((_resolve_url if urls.is_url(name) else _resolve_one)(name, storage))
-    if not found:
-        raise ShardNotFoundError("the list of shards is empty")
+            raise TypeError(f"each of {argument} must be a path or a pattern, not {item!r}")
+    if not names:
+        raise ShardNotFoundError(f"the list of {argument} is empty")
+    return tuple(os.fspath(name) for name in names)
+
+
+def files_named(names: Shards, storage: Storage, kind: re.Pattern[str], noun: str) -> list[str]:
+    """As `resolve`, for other files. Of a folder or a glob, it takes those that are of `kind`."""
+    found = []
+    for name in (name for pattern in listed(noun, names) for name in _expand(pattern)):
+        files, is_folder = _files_of(name, storage, kind)
+        fitting = [f for f in files if kind.search(f) and not os.path.basename(f).startswith(".")]
+        if is_folder and not fitting:
+            shown = urls.name_of(name) if urls.is_url(name) else name
+            raise ShardNotFoundError(f"this folder holds no {noun}", shown)
+        found += [storage.register(f) if urls.is_url(f) else f for f in fitting or files]
     return found
+
+
+def _files_of(name: str, storage: Storage, kind: re.Pattern[str]) -> tuple[list[str], bool]:
+    """Those that it may mean, and whether they are a folder's."""
+    if not urls.is_url(name):
+        if os.path.isdir(path := _local(name)):
+            return [os.path.join(path, each) for each in sorted(os.listdir(path))], True
+        return (_glob(name) if _is_glob(name, path) else [path]), False
+    shown = storage.register(name)
+    if name.startswith(urls.PIPE):
+        return [name], False
+    if globs.is_glob(name):
+        return globs.matches(name, storage), False
+    if kind.search(urls.path_of(name)) or (urls.is_http(name) and not shown.endswith("/")):
+        return [name], False
+    files = storage.files_in(name, recursive=False)
+    return (files, True) if files or name.endswith("/") else ([name], False)
 
 
 def _expand(pattern: str) -> Iterator[str]:
@@ -114,7 +151,7 @@ def _resolve_file(url: str, storage: Storage) -> list[Tar | Manifest]:
 
 def _resolve_one(name: str, storage: Storage) -> list[Tar | Manifest]:
     path = _local(name)
-    if re.search(r"[*?[]", name) and not os.path.exists(path):
+    if _is_glob(name, path):
         return _matches(name, storage)
     if not _TAR.search(path):  # Saves a system call for each shard of a long list.
         if os.path.isdir(path):
@@ -124,13 +161,21 @@ def _resolve_one(name: str, storage: Storage) -> list[Tar | Manifest]:
     return [Tar(path)]
 
 
-def _matches(pattern: str, storage: Storage) -> list[Tar | Manifest]:
+def _is_glob(name: str, path: str) -> bool:
+    return bool(re.search(r"[*?[]", name)) and not os.path.exists(path)
+
+
+def _glob(pattern: str) -> list[str]:
     local = _local(pattern) if pattern.startswith("file:") else os.path.expanduser(pattern)
-    paths = sorted(map(_local, glob.glob(local, recursive=True)))
+    if paths := sorted(map(_local, glob.glob(local, recursive=True))):
+        return paths
+    raise ShardNotFoundError("no file matches this pattern", pattern)
+
+
+def _matches(pattern: str, storage: Storage) -> list[Tar | Manifest]:
+    paths = _glob(pattern)
     if tars := [path for path in paths if _TAR.search(path)]:
         return [Tar(path) for path in tars]
-    if not paths:
-        raise ShardNotFoundError("no file matches this pattern", pattern)
     return [item for path in paths for item in _resolve_one(path, storage)]
 
 

@@ -6,13 +6,16 @@ from typing import Any
 import numpy as np
 
 from pyshard import _core
+from pyshard._base.errors import logger
 from pyshard._base.member_names import to_bytes
 from pyshard._base.types import Ints
-from pyshard._index.keys import key_set, lots_of
+from pyshard._index.keys import key_set, keys_of, lots_of
 from pyshard._table.table import Keys, Table
 
 
-def find(table: Table, keys: Iterable[Any], *, is_one_of_many: bool = False) -> Ints:
+def find(
+    table: Table, keys: Iterable[Any], *, is_one_of_many: bool = False, drops_missing: bool = False
+) -> Ints:
     """The first index of each key's sample.
 
     It takes one pass over the index. A look-up that is one of many only tries the samples whose
@@ -29,16 +32,23 @@ def find(table: Table, keys: Iterable[Any], *, is_one_of_many: bool = False) -> 
         if others.any():
             raise _ambiguous(table, wanted.key(int(matches[later][others][0])))
     if len(missing := np.flatnonzero(found == selection.size)):
-        examples = [wanted.key(number) for number in missing[:3].tolist()]
-        known = f"the first keys are {Keys(table)[:3]}"
-        if len(wanted) == 1:
-            raise KeyError(f"no sample has the key {examples[0]!r}; {known}")
-        raise KeyError(
-            f"no sample has {len(missing):,} of the {len(wanted):,} keys, as {examples}; {known}. "
-            "To pass over missing keys, or to match uids in a JSON member, use filter()"
-        )
+        report_absent(wanted, missing, drops_missing, f"the first keys are {Keys(table)[:3]}")
     del wanted
-    return found.take(numbers)
+    found = found.take(numbers)
+    return found[found < selection.size] if len(missing) else found
+
+
+def report_absent(wanted: _core.KeySet, absent: Ints, drops_missing: bool, known: str) -> None:
+    """Raise for keys that no sample has, unless some are there and the rest are to be dropped."""
+    examples = [wanted.key(number) for number in absent[:3].tolist()]
+    if len(wanted) == 1:
+        raise KeyError(f"no sample has the key {examples[0]!r}; {known}")
+    cause = f"no sample has {len(absent):,} of the {len(wanted):,} keys, as {examples}; {known}"
+    if len(absent) == len(wanted):
+        raise KeyError(f"{cause}. To match another field, use subset(..., on=Json(path='uid'))")
+    if not drops_missing:
+        raise KeyError(f"{cause}. To pass over those, use subset(..., on_missing='drop')")
+    logger.warning("subset() passed over keys: %s", cause)
 
 
 def _with_same_hashes(table: Table, wanted: _core.KeySet) -> Ints:
@@ -56,7 +66,7 @@ def _matches(
     """Those indices whose keys are wanted, with the numbers of the keys."""
     for lot in lots:
         for binding, samples, rows in table.locate(lot):
-            numbers = wanted.match(binding.index.native, samples)
+            numbers = wanted.find(*keys_of(binding.index.native, samples))
             yield lot[rows[numbers >= 0]], numbers[numbers >= 0]
 
 

@@ -9,7 +9,7 @@ from pyshard._base.errors import ShardError, logger, warn
 from pyshard._base.member_names import to_bytes
 from pyshard._base.types import Ints
 from pyshard._fields.field import ABSENT, MemberField
-from pyshard._fields.schema import typed_field
+from pyshard._fields.shorthand import typed_field
 from pyshard._table.binding import Binding
 
 
@@ -24,8 +24,8 @@ class MissingMembers:
         for name, field in required.items():
             if self._index.size and not any(source in self._counts for source in field._sources):
                 raise self.error(0, name)
-        for name, other in self._schema.fields.items():
-            if not isinstance(other, MemberField) or other._default is ABSENT or name in required:
+        for name, other in self._schema.own_members().items():
+            if other._default is ABSENT or name in required:
                 continue
             if self._index.size and not any(s in self._counts for s in other._sources):
                 warn(
@@ -66,7 +66,7 @@ class MissingMembers:
 
     def _alike(self, field: MemberField, among: Ints | None = None) -> tuple[int, str] | None:
         """How many have another extension of the field's type in its place, and the remedy."""
-        used = {source for each in self._schema.fields.values() for source in each._sources}
+        used = {source for each in self._schema.own_members().values() for source in each._sources}
         stems = {_stem(source) for source in field._named}
         kinds = {typed_field(source) for source in field._named} - {None}
         others = [

@@ -1,6 +1,5 @@
 """What a dataset holds: its bindings, and a selection of their samples."""
 
-import dataclasses
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any, overload
@@ -8,15 +7,16 @@ from typing import Any, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from pyshard._base.errors import warn
+from pyshard._base.errors import logger, warn
 from pyshard._base.types import Ints
-from pyshard._fields.field import Field, SlotShape
+from pyshard._fields.field import Field, NativeWork, SlotShape
 from pyshard._fields.schema import Schema
 from pyshard._index.keys import lots_of
 from pyshard._order.population import Population
-from pyshard._table.binding import Binding
+from pyshard._table.binding import Binding, Reading
 from pyshard._table.missing import MissingMembers
-from pyshard._table.selection import Concatenated, Selection, Without
+from pyshard._table.selection import Concatenated, Masked, Selection, Without
+from pyshard._table.unmatched import Unmatched
 
 
 class Table:
@@ -54,19 +54,26 @@ class Table:
             n: shape for n, shape in first.items() if shape and all(o[n] == shape for o in others)
         }
 
+    def native_work(self) -> list[NativeWork]:
+        return [work for binding in self.bindings for work in binding.native.values()]
+
     @property
     def draws(self) -> bool:
-        return any(work.draws for binding in self.bindings for work in binding.native.values())
+        return any(work.draws for work in self.native_work())
 
     @cached_property
     def bytes_per_sample(self) -> float:
-        """The mean over the whole shards, with their headers."""
-        total = sum(int(binding.index.native.sizes().sum()) for binding in self.bindings)
+        """The mean over the whole shards, with their headers, and with those that are joined."""
+        total = sum(
+            int(index.native.sizes().sum()) * binding.index.size // max(index.size, 1)
+            for binding in self.bindings
+            for index in binding.indexes()
+        )
         return total / max(int(self._starts[-1]), 1)
 
     @cached_property
     def is_remote(self) -> bool:
-        return any(binding.index.is_remote for binding in self.bindings)
+        return any(index.is_remote for binding in self.bindings for index in binding.indexes())
 
     def population(self, size: int) -> Population:
         selection = self.selection
@@ -81,11 +88,7 @@ class Table:
         selection = Concatenated([(self.selection, 0), (other.selection, int(self._starts[-1]))])
         return Table(self.bindings + other.bindings, selection)
 
-    def with_schema(self, schema: Schema) -> "Table":
-        bindings = [dataclasses.replace(binding, schema=schema) for binding in self.bindings]
-        return Table(bindings, self.selection).settle_missing()
-
-    def settle_missing(self) -> "Table":
+    def settle_missing(self, *, quietly: bool = False) -> "Table":
         """Drop the selection's samples that lack a field, or raise, as each binding says."""
         lacking = [
             start + MissingMembers(binding).samples()
@@ -95,10 +98,36 @@ class Table:
         for binding, samples, _ in self.locate(indices):
             if not binding.drops_missing:
                 raise MissingMembers(binding).error(int(samples[0]))
-            MissingMembers(binding).report_dropped(samples)
-        if 0 < len(indices) == self.selection.size:
-            warn(f"all {len(indices)} samples lack a field, so the view has no samples")
-        return self.through(Without(self.selection, indices)) if len(indices) else self
+            if not quietly:
+                MissingMembers(binding).report_dropped(samples)
+        table = self.through(Without(self.selection, indices)) if len(indices) else self
+        table = table._without_unmatched(quietly)
+        if self.selection.size > table.selection.size == 0 and not quietly:
+            warn(f"all {self.selection.size} samples lack a field, so the view has no samples")
+        return table
+
+    def _without_unmatched(self, quietly: bool) -> "Table":
+        """They may be most of the samples, so it takes a mask rather than a list."""
+        if not any(unmatched := list(map(Unmatched, self.bindings))):
+            return self
+        bits = [np.empty(0, np.uint8)]
+        for lot in lots_of(self.selection.size):
+            kept = np.empty(len(lot), np.bool_)
+            for number, samples, rows in self.locate_bindings(lot):
+                kept[rows] = ~unmatched[number].among(samples)
+            bits.append(np.packbits(kept, bitorder="little"))
+        view = Masked(self.selection, np.concatenate(bits))
+        if (dropped := self.selection.size - view.size) and not quietly:
+            logger.info("left out %d samples that lack a value from elsewhere", dropped)
+        return self.through(view) if dropped else self
+
+    def locate_reads(self, indices: Ints) -> Iterator[tuple[tuple[int, int], Reading, Ints, Ints]]:
+        """For each reading concerned: its binding's number and its own, itself, its samples, and
+        their places in `indices`."""
+        for number, own, rows in self.locate_bindings(indices):
+            for place, reading in enumerate(self.bindings[number].readings):
+                if (there := (samples := reading.samples_for(own)) >= 0).any():
+                    yield (number, place), reading, samples[there], rows[there]
 
     def locate_bindings(self, indices: Ints) -> Iterator[tuple[int, Ints, Ints]]:
         """For each binding concerned: its number, its samples, and their places in `indices`."""

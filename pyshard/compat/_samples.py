@@ -95,7 +95,7 @@ class Samples:
     def _staged(self, index: int, read: dict[str, Any] | ShardError) -> Any:
         """What the stages make of this sample, or else of the next one that works."""
         value, error = self._attempt(read)
-        plans, bad = stand_ins(index, 0, (0, self._table.selection.size)), 1
+        plans, bad = stand_ins(self._table.selection, index, 0, (0, self._table.selection.size)), 1
         while error is not None:
             if (plan := next(plans, None)) is None:
                 raise ShardError(

@@ -12,7 +12,7 @@ import pyshard
 from pyshard import Json, Loader, ShardDataset, ShardError
 from pyshard import transforms as T
 from pyshard._cli import main
-from pyshard._datasets import filter as _filter
+from pyshard._datasets import pieces
 from pyshard._table.selection import Masked, Whole
 from shards import numbered_shards, run, write_tar
 
@@ -21,9 +21,9 @@ KEPT = [n for n in range(70) if n % 3]
 
 @pytest.fixture(autouse=True)
 def _small_pieces(monkeypatch):
-    monkeypatch.setattr(_filter, "_PIECE_UNIT", 16)
-    monkeypatch.setattr(_filter, "_LARGEST_BATCH", 4)
-    monkeypatch.setattr(_filter, "_LARGEST_BATCH_OF_IMAGES", 4)
+    monkeypatch.setattr(pieces, "_PIECE_UNIT", 16)
+    monkeypatch.setattr(pieces, "_LARGEST_BATCH", 4)
+    monkeypatch.setattr(pieces, "_LARGEST_BATCH_OF_IMAGES", 4)
 
 
 @pytest.fixture
@@ -183,7 +183,7 @@ def test_rewritten_contents_are_noticed(tmp_path, published):
 
 def test_damaged_pieces_are_judged_again(dataset, tmp_path):
     judged(dataset)
-    flipped, cut, swapped, other, _ = sorted(tmp_path.glob("cache/filters-v1/*/*.bits"))
+    flipped, cut, swapped, other, _ = sorted(tmp_path.glob("cache/filters-v1/*/*.piece"))
     flipped.write_bytes(flipped.read_bytes()[:-1] + b"\xff")
     cut.write_bytes(b"")
     swapped.write_bytes(other.read_bytes())
@@ -217,7 +217,7 @@ def test_ranks_divide_the_work(dataset):
 
 def test_the_claim_of_a_dead_rank_expires(dataset, tmp_path):
     judged(dataset)
-    (piece,) = tmp_path.glob("cache/filters-v1/*/16-32.bits")
+    (piece,) = tmp_path.glob("cache/filters-v1/*/16-32.piece")
     piece.unlink()
     owner = run("-Sc", "import os, socket; print(socket.gethostname(), os.getpid())", cwd=tmp_path)
     (piece.parent / "claims" / "16").write_text(owner.stdout)

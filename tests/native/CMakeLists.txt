@@ -15,7 +15,7 @@ if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64 AND NOT CMAKE_CROSSCOMPILING)
   target_compile_definitions(pyshard_core INTERFACE PYSHARD_TESTS_AVX512)
 endif()
 
-set(harnesses tar index image jpeg seek exif)
+set(harnesses tar index image jpeg seek exif header)
 list(TRANSFORM harnesses REPLACE ".+" "fuzz/\\0.cpp" OUTPUT_VARIABLE harness_sources)
 add_library(harnesses STATIC ${harness_sources})
 target_include_directories(harnesses PUBLIC .)

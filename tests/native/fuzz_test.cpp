@@ -26,6 +26,7 @@ TEST_CASE("the image harness passes") { try_seeds("image", check_image); }
 TEST_CASE("the JPEG harness passes") { try_seeds("jpeg", check_jpeg); }
 TEST_CASE("the seek file harness passes") { try_seeds("seek", check_seek); }
 TEST_CASE("the EXIF harness passes") { try_seeds("exif", check_exif); }
+TEST_CASE("the header harness passes") { try_seeds("header", check_header); }
 
 }  // namespace
 }  // namespace pyshard::fuzz

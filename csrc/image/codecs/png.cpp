@@ -5,6 +5,7 @@
 
 #include "base/at_exit.h"
 #include "image/codecs/codecs.h"
+#include "image/codecs/headers.h"
 #include "image/codecs/png_rows.h"
 #include "image/kernels/layout.h"
 
@@ -164,20 +165,10 @@ class PngDecoder final : public Decoder {
   png_infop info_ = nullptr;
 };
 
-// EXIF has its own chunk, and also travels in text chunks, as XMP does.
-bool may_have_orientation(std::string_view png) {
-  for (uint64_t at = 8; at + 8 <= png.size();
-       at += uint64_t{12} + png_get_uint_32(unsigned_data(png) + at)) {
-    const std::string_view type = png.substr(at + 4, 4);
-    if (type == "eXIf" || type == "tEXt" || type == "zTXt" || type == "iTXt") return true;
-  }
-  return false;
-}
-
 }  // namespace
 
 std::unique_ptr<Decoder> open_png(std::string_view bytes, const DecodeOptions& options) {
-  if (options.exif_orientation && may_have_orientation(bytes)) return nullptr;
+  if (options.exif_orientation && png_may_have_orientation(bytes)) return nullptr;
   auto decoder = std::make_unique<PngDecoder>(bytes, options);
   decoder->read_header();
   return decoder;

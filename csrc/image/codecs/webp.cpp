@@ -2,6 +2,7 @@
 #include <webp/decode.h>
 
 #include "image/codecs/codecs.h"
+#include "image/codecs/headers.h"
 
 namespace pyshard::image {
 namespace {
@@ -58,11 +59,6 @@ class WebpDecoder final : public Decoder {
   const DecodeOptions& options_;
 };
 
-// The flags of the extended format announce EXIF and XMP.
-bool may_have_orientation(std::string_view webp) {
-  return webp.size() > 20 && webp.substr(12, 4) == "VP8X" && (webp[20] & 0x0c) != 0;
-}
-
 }  // namespace
 
 std::unique_ptr<Decoder> open_webp(std::string_view bytes, const DecodeOptions& options) {
@@ -71,7 +67,7 @@ std::unique_ptr<Decoder> open_webp(std::string_view bytes, const DecodeOptions& 
   check(WebPGetFeatures(unsigned_data(bytes), bytes.size(), &config.input));
   check_size(config.input.height, config.input.width, options);
   if (config.input.has_animation != 0 ||
-      (options.exif_orientation && may_have_orientation(bytes))) {
+      (options.exif_orientation && webp_may_have_orientation(bytes))) {
     return nullptr;
   }
   return std::make_unique<WebpDecoder>(bytes, config, options);

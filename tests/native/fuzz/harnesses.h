@@ -13,6 +13,7 @@ void check_image(std::string_view input);
 void check_jpeg(std::string_view input);
 void check_seek(std::string_view input);
 void check_exif(std::string_view input);
+void check_header(std::string_view input);
 
 inline void expect(bool kept, const char* promise) {
   if (!kept) throw std::logic_error(std::string("broken promise: ") + promise);

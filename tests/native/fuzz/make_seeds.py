@@ -193,6 +193,7 @@ def main() -> None:
         "jpeg": jpegs,
         "seek": seek_files,
         "exif": exifs,
+        "header": images,
     }
     for harness, seeds in harnesses.items():
         folder = Path(sys.argv[1], harness)

@@ -1,0 +1,128 @@
+"""From what `subset` is given to a selection."""
+
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from pyshard._base.errors import warn
+from pyshard._base.types import Ints
+from pyshard._datasets.joining import keys_in
+from pyshard._fields.field import Field
+from pyshard._index.keys import is_arrow, key_set
+from pyshard._table import lookup
+from pyshard._table.selection import Masked, Picked, Selection
+from pyshard._table.table import Table
+
+
+def choose(
+    table: Table,
+    given: Any,
+    on: Field,
+    drops_missing: bool,
+    as_indices: Callable[[Sequence[Any]], Ints],
+    threads: int | None,
+) -> Selection:
+    if isinstance(given, (str, bytes)):
+        raise TypeError(f"subset takes a list of keys; write [{given!r}]")
+    if is_arrow(given) and not hasattr(given, "type"):
+        raise TypeError('subset takes one column of a table, as table["key"]')
+    if not isinstance(given, Iterable) or getattr(given, "ndim", 1) == 0:
+        raise TypeError(
+            f"subset takes a list of indices or keys, not {given!r}; "
+            "for the first n samples, write subset(range(n))"
+        )
+    has_order = not isinstance(given, (set, frozenset))
+    given, kind = _plain(given)
+    if kind == "b":
+        return _masked(table.selection, given)
+    if not on._is_key:
+        has_order = has_order and kind != "V"  # DataComp's lists are sorted by uid.
+        indices = _with_values(table, given, kind, on, drops_missing, threads)
+    elif kind in "SUTV":
+        indices = lookup.find(table, given, drops_missing=drops_missing)
+    else:
+        indices = as_indices(given)
+    if not has_order:
+        indices.sort()
+    if len(indices) == 0:
+        warn("subset() was given no indices or keys, so the view has no samples")
+    return Picked(table.selection, indices)
+
+
+def _plain(given: Any) -> tuple[Any, str]:
+    """The same values, and their kind by numpy's letter."""
+    if isinstance(given, torch.Tensor):
+        given = given.cpu().numpy()
+    elif hasattr(given, "to_numpy") and getattr(given, "ndim", 0) == 1:  # Of pandas.
+        is_mask = given.dtype.kind == "b"
+        given = given.to_numpy(bool, na_value=False) if is_mask else given.to_numpy()
+    elif is_arrow(given):
+        return _from_arrow(given)
+    if isinstance(given, np.ndarray) and given.dtype != object:
+        return given, given.dtype.kind
+    rest = iter(given)
+    head = list(itertools.islice(rest, 1))
+    if head and isinstance(head[0], (str, bytes)):
+        return itertools.chain(head, rest), "U"
+    values = [*head, *rest]
+    if head and all(isinstance(value, (bool, np.bool_)) for value in values):
+        return np.array(values), "b"
+    return values, "O"
+
+
+def _from_arrow(array: Any) -> tuple[Any, str]:
+    import pyarrow as pa
+
+    if pa.types.is_boolean(array.type):
+        return np.asarray(array.fill_null(False)), "b"
+    if array.null_count:
+        raise ValueError(f"subset was given {array.null_count:,} nulls; pass its drop_null()")
+    if pa.types.is_integer(array.type) or pa.types.is_floating(array.type):
+        return _plain(np.asarray(array))
+    return array, "U"
+
+
+def _masked(selection: Selection, mask: NDArray[np.bool_]) -> Selection:
+    if mask.shape != (selection.size,):
+        raise ValueError(
+            f"a mask needs one value for each of the {selection.size:,} samples, and has the shape "
+            f"{mask.shape}; make it from this view's values()"
+        )
+    if selection.size and not mask.any():
+        warn("subset() was given a mask that is all false, so the view has no samples")
+    return Masked(selection, np.packbits(mask, bitorder="little"))
+
+
+def _with_values(
+    table: Table, given: Any, kind: str, on: Field, drops_missing: bool, threads: int | None
+) -> Ints:
+    """For each given value in turn, the indices of all samples that have it."""
+    if kind == "O" and all(isinstance(value, (int, np.integer)) for value in given):
+        given, kind = map(str, given), "i"
+    if kind not in "SUTViu":
+        raise TypeError(f"with on=, subset takes text or integers, not {given[0]!r}")
+    keys = keys_in(table, on, threads)
+    keys.prepare()
+    wanted, asked = key_set(given, by_number=kind in "iu" or keys.are_integers())
+    parts, first = [np.empty((2, 0), np.int64)], 0
+    for lot in keys.lots():
+        numbers = wanted.find(*lot)
+        places = np.flatnonzero((numbers >= 0) & (lot.lengths() > 0))
+        parts.append(np.stack([numbers[places], first + places]))
+        first += len(numbers)
+    numbers, indices = np.concatenate(parts, axis=1)
+    counts = np.bincount(numbers, minlength=len(wanted))
+    if len(absent := np.flatnonzero(counts == 0)):
+        known = next(
+            (own[:3] for lot in keys.lots() if (own := list(filter(None, lot.tolist())))), []
+        )
+        lookup.report_absent(wanted, absent, drops_missing, f"{on!r} first gives {known}")
+    indices = indices[np.argsort(numbers, kind="stable")]
+    starts, counts = (np.cumsum(counts) - counts)[asked], counts[asked]
+    places = np.repeat(starts - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum())
+    chosen: Ints = indices[places]
+    return chosen

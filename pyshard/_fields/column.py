@@ -1,0 +1,200 @@
+"""The field that takes its values from a table."""
+
+import copy
+import functools
+import os
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from pyshard._base import checks
+from pyshard._base.errors import ShardError
+from pyshard._base.released import public
+from pyshard._base.strings import Strings
+from pyshard._base.types import Ints, Transform
+from pyshard._fields import decoding
+from pyshard._fields.field import NO_DEFAULT, Field, Rows, Stack
+from pyshard._fields.key import Key
+from pyshard._fields.side import KeyedField, KeyLot, Opening, Side
+from pyshard._storage.cache import digest
+from pyshard._storage.names import listed
+from pyshard._storage.stored import Stored
+from pyshard._storage.tables.source import InFiles, InMemory, TableSource, require_pyarrow
+from pyshard.transforms._program import step_name
+
+VERSION = 1
+
+
+@public
+class Column(KeyedField):
+    """The value in column `name` of the row whose column `key` equals the sample's `on`.
+
+    A null or an absent row is missing. Rows may come in any order, but no key twice. The match and
+    the values are made once, and mapped from the cache. It needs the ``tables`` extra.
+
+    Args:
+        table: Parquet, Arrow, JSONL, CSV or TSV files, named as shards are; or a pyarrow Table or
+            a pandas DataFrame.
+        name: The column of values. In a batch, numbers give a tensor, and all else a list.
+        key: The column of keys: text or integers. The integer 7 matches the key "000007".
+        on: The field that gives each sample's key in the table, as ``Json(path="uid")``.
+        dtype: Makes a tensor of each value, which may be a list of numbers.
+        transform: Takes the value.
+        default: Stands in for a missing value.
+    """
+
+    def __init__(
+        self,
+        table: Any,
+        name: str,
+        *,
+        key: str = "key",
+        on: Field | str = Key(),  # noqa: B008
+        dtype: torch.dtype | None = None,
+        transform: Transform | None = None,
+        default: Any = NO_DEFAULT,
+    ) -> None:
+        require_pyarrow()
+        super().__init__(on)
+        for argument, column in (("name", name), ("key", key)):
+            if not isinstance(column, str):
+                raise TypeError(f"{argument} must be the name of a column, not {column!r}")
+        if hasattr(table, "__arrow_c_stream__") or hasattr(table, "columns"):
+            self._table: InMemory | tuple[str, ...] = InMemory(table, [key, name])
+        elif isinstance(table, (str, os.PathLike, Iterable)) and not isinstance(table, dict):
+            self._table = listed("table", table)
+        else:
+            raise TypeError(
+                "table must be a path, a pattern, a list of these, a pyarrow Table or a DataFrame, "
+                f"not {type(table).__name__}"
+            )
+        self._name, self._key = name, key
+        self._dtype = decoding.check_dtype(dtype)
+        self._transform = checks.optional_callable("transform", transform)
+        self._default = default
+
+    def __repr__(self) -> str:
+        table = self._table
+        where = f"<{table.name}>" if isinstance(table, InMemory) else repr(table[0])
+        python = [] if self._transform is None else [f"python=[{step_name(self._transform)}]"]
+        return f"Column({', '.join([where, repr(self._name), *self._shown_on(), *python])})"
+
+    def _python_step(self) -> object:
+        return self._transform
+
+    def _identity(self) -> object:
+        return sorted(item for item in vars(self).items() if item[0] != "_table")
+
+    def _open(self, opening: Opening) -> Side:
+        if isinstance(self._table, InMemory):
+            return _Table(self, self._table, opening)
+        if (name := (InFiles, self._table)) not in opening.opened:
+            opening.opened[name] = InFiles(self._table, opening.storage)
+        return _Table(self, opening.opened[name], opening)
+
+    def _finish(self, rows: Rows, name: Any) -> list[Any] | Stack:
+        side, found = rows.matched(name)
+        column = side.values.get()
+        plain = _as_numbers if self._dtype is not None and _is_list(column.type) else _as_python
+        values: list[Any] = [None if row < 0 else plain(column[row]) for row in found.tolist()]
+        if self._transform is None and not any(value is None for value in values):
+            if self._dtype is None:
+                return values
+            are_arrays = all(
+                isinstance(v, np.ndarray) and v.shape == values[0].shape for v in values
+            )
+            batch = decoding.all_typed(np.stack(values) if are_arrays else values, self._dtype)
+            if batch is not None:
+                return Stack.of(batch)
+        for i, value in enumerate(values):
+            rows.check_cancelled()
+            try:
+                values[i] = self._value(value)
+            except Exception as error:
+                rows.fail(i, f"column {self._name!r} of {side.name}", error)
+        return values
+
+    def _value(self, value: Any) -> Any:
+        if value is None and (value := copy.deepcopy(self._default)) is None:
+            return None
+        if self._dtype is not None:
+            value = decoding.typed(value, self._dtype)
+        return value if self._transform is None else self._transform(value)
+
+
+def _as_python(cell: Any) -> Any:
+    return cell.as_py()
+
+
+def _is_list(kind: Any) -> bool:
+    import pyarrow as pa
+
+    return bool(pa.types.is_floating(getattr(kind, "value_type", pa.null())))
+
+
+def _as_numbers(cell: Any) -> Any:
+    """Of a list of floats, such as an embedding."""
+    if not cell.is_valid or cell.values.null_count:
+        return cell.as_py()
+    return cell.values.to_numpy().copy()
+
+
+class _Table(Side):
+    row_noun = "row"
+
+    def __init__(self, field: Column, source: TableSource, opening: Opening) -> None:
+        from pyshard._storage.tables.values import map_values, write_values
+
+        self._source, self._key = source, field._key
+        self._is_plain = field._dtype is None and field._transform is None
+        self.name, self.files = source.name, getattr(source, "files", [])
+        self.keys_identity = source.identity(field._key)
+        self.values_identity = source.identity(field._name)
+        path = opening.storage.cache / f"columns-v{VERSION}" / digest([self.values_identity])
+        write = functools.partial(write_values, source, field._name)
+        self.values = Stored(path.with_suffix(".arrow"), write, map_values)
+        self.values.get()
+
+    def key_lots(self) -> Iterator[KeyLot]:
+        import pyarrow as pa
+        import pyarrow.compute as pc
+
+        for file, array in self._source.read(self._key):
+            kind = array.type
+            is_text = kind in (pa.large_string(), pa.large_binary())
+            if pa.types.is_integer(kind):
+                yield KeyLot(file, Strings.of_arrow(array), "integers")
+            elif self._source.is_delimited and kind == pa.large_string():
+                yield KeyLot(file, Strings.of_arrow(pc.utf8_trim_whitespace(array)), "either")
+            elif is_text or pa.types.is_null(kind) or pa.types.is_fixed_size_binary(kind):
+                yield KeyLot(file, Strings.of_arrow(array), "text")
+            else:
+                raise ShardError(
+                    f"the key column {self._key!r} holds {kind}, and keys are text or integers; "
+                    "convert it, or name another with key=",
+                    file,
+                )
+        pa.default_memory_pool().release_unused()
+
+    def lacks(self) -> Callable[[Ints], NDArray[np.bool_]] | None:
+        column = self.values.get()
+        if not column.null_count:
+            return None
+        parts = [chunk.is_null().to_numpy(zero_copy_only=False) for chunk in column.chunks]
+        return np.concatenate(parts).take
+
+    def numbers(self) -> NDArray[Any] | None:
+        import pyarrow as pa
+
+        column = self.values.get()
+        is_truth = pa.types.is_boolean(column.type)
+        is_number = pa.types.is_integer(column.type) or pa.types.is_floating(column.type)
+        if not (self._is_plain and (is_truth or is_number) and len(column)):
+            return None
+        zero = pa.scalar(0).cast(column.type)
+        return np.concatenate(
+            [c.fill_null(zero).to_numpy(zero_copy_only=False) for c in column.chunks]
+        )

@@ -1,0 +1,225 @@
+"""values(), and the subsets that are made from them."""
+
+import json
+import logging
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+import pytest
+import torch
+
+import pyshard
+from curating import NUMBERS, download, key_of, latents, row_of, uid_of
+from pyshard import Column, Json, Label, ShardDataset, ShardError
+from pyshard._datasets import pieces
+from pyshard._datasets.values import Values
+from shards import run_script
+
+
+@pytest.fixture(autouse=True)
+def _small_pieces(monkeypatch):
+    monkeypatch.setattr(pieces, "_PIECE_UNIT", 4)
+    monkeypatch.setattr(pieces, "_LARGEST_BATCH", 2)
+    monkeypatch.setattr(pieces, "_LARGEST_BATCH_OF_IMAGES", 2)
+
+
+@pytest.fixture(scope="module")
+def laion(tmp_path_factory):
+    return download(tmp_path_factory.mktemp("laion"))
+
+
+@pytest.fixture
+def dataset(laion):
+    return ShardDataset(laion, ("cls",), transform=lambda sample: sample[0])
+
+
+def with_json(dataset_of, values, **options):
+    return dataset_of({f"{n}.json": json.dumps({"v": v}) for n, v in enumerate(values)}, **options)
+
+
+def test_each_kind_of_field(dataset, laion, tmp_path):
+    for view, numbers in ((dataset, NUMBERS), (dataset.subset([5, 0, 5]) + dataset, None)):
+        numbers = numbers or [6, 0, 6, *NUMBERS]
+        rows = list(map(row_of, numbers))
+        cases = [
+            ("cls", "i8", numbers),
+            (Json(path="similarity"), "f8", [row["similarity"] for row in rows]),
+            (Json(path="n", dtype=torch.bfloat16), "f4", numbers),
+            (Json(path="caption"), "O", [row["caption"] for row in rows]),
+            (pyshard.Key(), "O", list(map(key_of, numbers))),
+            (pyshard.Bytes("cls"), "O", [b"%d" % n for n in numbers]),
+            (pyshard.Size(), "i8", [[16, 20 + n] for n in numbers]),
+            (pyshard.Index(), "i8", list(range(len(numbers)))),
+            (Column(laion, "n"), "i8", numbers),
+            (Column(laion, "n", dtype=torch.uint8), "u1", numbers),
+            (Column(laion, "uid"), "O", list(map(uid_of, numbers))),
+            (Label(transform=lambda n: n > 3), "?", [n > 3 for n in numbers]),
+            (
+                pyshard.Joined(latents(tmp_path), "npy"),
+                "f2",
+                [[[[n] * 2] * 2] * 4 for n in numbers],
+            ),
+        ]
+        for field, dtype, expected in cases * 2:
+            found = view.values(field)
+            assert (type(found), found.dtype, found.tolist()) == (np.ndarray, dtype, expected)
+            assert not found.flags.writeable
+
+
+def test_what_is_cached(dataset_of, monkeypatch):
+    dataset, made = dataset_of({f"{n}.cls": str(n) for n in range(4)}), []
+    make = Values._make
+    monkeypatch.setattr(Values, "_make", lambda *given: made.append(1) or make(*given))
+    own = Label(transform=abs)
+    for field, key, passes in (
+        ("cls", None, 1),
+        ("__key__", None, 1),
+        (own, None, 2),
+        (own, "k", 1),
+    ):
+        made.clear()
+        assert (dataset.values(field, cache_key=key) == dataset.values(field, cache_key=key)).all()
+        assert len(made) == passes
+    assert dataset.subset([3, 1]).values("cls").tolist() == [3, 1]
+
+
+def test_a_changed_table_is_noticed(dataset, tmp_path):
+    for score in (1, 2):
+        (table := tmp_path / "t.csv").write_text(f"key,v\n0,{score}\n")
+        assert dataset.values(Column(table, "v", default=0))[:2].tolist() == [score, 0]
+        assert (
+            len(dataset.filter(lambda v: v < 2, Column(table, "v", default=5), cache_key="k"))
+            == 2 - score
+        )
+
+
+def test_gaps_keep_the_array_in_step(dataset_of):
+    members = {"0.cls": "5", "0.txt": "a", "1.jpg": "", "2.cls": "bad", "3.cls": "7"}
+    with pytest.raises(ShardError, match="no member for field"):
+        dataset_of(members).values("cls")
+    with pytest.raises(ShardError, match="a label must be"):
+        dataset_of(members, on_missing="drop").values("cls")
+    dataset = dataset_of(members, on_missing="drop", on_error="replace")
+    np.testing.assert_equal(dataset.values("cls"), [5, np.nan, np.nan, 7])
+    assert dataset.values("txt").tolist() == ["a", None, None, None]
+    table = pa.table({"key": ["3", "0"], "v": pa.array([0.5, None], pa.float32())})
+    np.testing.assert_equal(dataset.values(Column(table, "v")), [np.nan, np.nan, np.nan, 0.5])
+    filled = dataset.values(Column(table, "v", default=0))
+    assert (filled.dtype, filled.tolist()) == ("f4", [0, 0, 0, 0.5])
+
+
+@pytest.mark.parametrize(
+    ("values", "dtype"),
+    [
+        ([1] * 5 + [0.5], "f8"),
+        ([1, 2**64 - 1, 2, 3, 2**63], "u8"),
+        ([1e300, 1, 2], "f8"),
+        ([[1, 2]] * 5, "i8"),
+        ([None] * 5 + ["é\0"], "O"),
+        ([], "f8"),
+    ],
+)
+def test_one_type_holds_all_values(dataset_of, values, dtype):
+    found = with_json(dataset_of, values).values(Json(path="v"))
+    assert (found.dtype, found.tolist()) == (dtype, values)
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ([1, "a"], "all text or all numbers"),
+        ([1] * 4 + ["a"], "all text or all numbers"),
+        ([{"a": 1}], "all text or all numbers"),
+        ([[1], [1, 2]], "one shape"),
+        ([[1]] * 4 + [[1, 2]], "one shape"),
+        ([2**53 + 1, 0.5], "would be rounded"),
+        ([-1, 0, 0, 0, 2**63], "would be rounded"),
+        ([2**53 + 1, None], "would be rounded.*default="),
+    ],
+)
+def test_values_that_fit_no_array_are_refused(dataset_of, values, message):
+    with pytest.raises(TypeError, match=message):
+        with_json(dataset_of, values).values(Json(path="v"))
+
+
+def test_processes_share_the_work(laion, tmp_path):
+    script = """
+        import multiprocessing, os, sys, time, pyshard
+        from pyshard._datasets import pieces
+        pieces._PIECE_UNIT = pieces._LARGEST_BATCH = 2
+
+        def noted(n):
+            time.sleep(0.02)
+            with open("log", "a") as log:
+                print(n, file=log)
+            return n
+
+        def work(_):
+            dataset = pyshard.ShardDataset(sys.argv[1], (pyshard.Column(sys.argv[1], "n"),))
+            found = dataset.values(pyshard.Label(transform=noted), cache_key="k")
+            return found.tolist() == dataset[:][0].tolist()
+
+        with multiprocessing.get_context("fork").Pool(3) as pool:
+            assert all(pool.map(work, range(3), 1))
+    """
+    run_script(script, laion, cwd=tmp_path)
+    assert sorted(map(int, (tmp_path / "log").read_text().split())) == NUMBERS
+
+
+MASKS = [np.array, list, np.ndarray.tolist, torch.tensor, pa.array, pd.Series]
+
+
+@pytest.mark.parametrize("kind", MASKS)
+def test_a_mask(dataset, kind):
+    mask = dataset.values("cls") % 7 == 0
+    view = dataset.subset(kind(mask))
+    assert list(view) == [0, 7, 14, 21, 28]
+    state = pyshard.Loader(view, 1).state_dict()
+    pyshard.Loader(dataset.subset(mask), 1).load_state_dict(state)
+    with pytest.raises(ValueError, match="another dataset"):
+        pyshard.Loader(dataset.subset(np.roll(mask, 1)), 1).load_state_dict(state)
+    with pytest.raises(ValueError, match="each of the 26 samples"):
+        dataset.subset(kind(mask[1:]))
+
+
+def test_arrow_and_pandas_arrays(dataset):
+    keys = [key_of(5), key_of(0)]
+    given = [
+        pa.array(keys),
+        pa.chunked_array([["x", *keys]])[1:],
+        pa.array(keys).dictionary_encode(),
+    ]
+    given += [pd.Series(keys), pd.Index(keys), pd.Series(keys, dtype="category")]
+    given += [pa.array([4, 0]), pd.Series([4, 0], dtype="Int64")]
+    for array in given:
+        assert list(dataset.subset(array)) == [5, 0]
+    scores = [1.0, None, *[0.0] * 24]
+    for mask in (pc.greater(pa.array(scores), 0), pd.Series(scores, dtype="Float64") > 0):
+        assert list(dataset.subset(mask)) == [0]
+    with pytest.raises(ValueError, match="drop_null"):
+        dataset.subset(pa.array([keys[0], None]))
+    with pytest.raises(TypeError, match="one column"):
+        dataset.subset(pa.table({"key": keys}))
+
+
+def test_a_datacomp_list(dataset, caplog):
+    uids = sorted(map(uid_of, [20, 3, 5, 5, 1]))
+    pairs = np.array([(int(uid[:16], 16), int(uid[16:], 16)) for uid in uids], "u8,u8")
+    with pytest.raises(KeyError, match=f"1 of the 4 keys, as ..{uid_of(3)}.*on_missing="):
+        dataset.subset(pairs, on=Json(path="uid"))
+    with caplog.at_level(logging.WARNING, "pyshard"):
+        assert list(dataset.subset(pairs, on=Json(path="uid"), on_missing="drop")) == [1, 5, 5, 20]
+    assert "1 of the 4 keys" in caplog.text
+    with pytest.raises(KeyError, match=r"first keys are \['000000000'.*on="):
+        dataset.subset(pairs, on_missing="drop")
+
+
+def test_a_value_takes_all_samples_that_have_it(dataset):
+    assert list(dataset.subset([uid_of(9), uid_of(2)], on=Json(path="uid"))) == [9, 2]
+    tens = Label(transform=lambda n: n % 10)
+    for given in ([9, 0], np.array([9, 0]), ["09", "0"]):
+        assert list(dataset.subset(given, on=tens)) == [9, 19, 29, 0, 20]
+    assert list(dataset.subset({9, 0}, on=tens)) == [0, 9, 19, 20, 29]
+    assert list(dataset.subset([key_of(4), "absent", key_of(1)], on_missing="drop")) == [4, 1]

@@ -1,0 +1,305 @@
+"""Values from tables."""
+
+import csv
+import gzip
+import io
+import json
+import pickle
+import shutil
+import sys
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.feather
+import pyarrow.parquet as pq
+import pytest
+import torch
+
+import pyshard
+from curating import NUMBERS, download, key_of, row_of
+from ordering import WAYS, make
+from pyshard import Column, Json, ShardDataset, ShardError
+from pyshard._storage.tables import formats, source
+from shards import numbered_shards, run_script, write_tar
+
+ROWS = [row_of(n) for n in reversed(range(30))]
+CAPTIONS = [row_of(n)["caption"] for n in NUMBERS]
+pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader")
+
+
+@pytest.fixture(scope="module")
+def laion(tmp_path_factory):
+    return download(tmp_path_factory.mktemp("laion"))
+
+
+def column_of(shards, field, **options):
+    return ShardDataset(shards, (field,), **options)[:][0]
+
+
+def delimited(rows, **dialect):
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(rows[0]), **dialect)
+    writer.writeheader()
+    writer.writerows(rows)
+    return text.getvalue()
+
+
+def json_lines(rows):
+    return "".join(json.dumps(row) + "\n" for row in rows)
+
+
+def arrow_stream(path):
+    table = pa.Table.from_pylist(ROWS)
+    with pa.ipc.new_stream(path, table.schema) as writer:
+        writer.write_table(table, max_chunksize=7)
+
+
+WRITERS = {
+    "t.parquet": lambda path: pq.write_table(pa.Table.from_pylist(ROWS), path, row_group_size=7),
+    "t.feather": lambda path: pa.feather.write_feather(pa.Table.from_pylist(ROWS), path),
+    "stream.arrow": arrow_stream,
+    "t.jsonl": lambda path: path.write_text(json_lines(ROWS)),
+    "bom.json": lambda path: path.write_text(json_lines(ROWS) + "\n", "utf-8-sig"),
+    "t.jsonl.gz": lambda path: path.write_bytes(gzip.compress(json_lines(ROWS).encode())),
+    "t.csv": lambda path: path.write_bytes(delimited(ROWS).encode()),
+    "T.CSV": lambda path: path.write_bytes(delimited(ROWS, delimiter=";").encode("utf-8-sig")),
+    "all.csv": lambda path: path.write_bytes(delimited(ROWS, quoting=csv.QUOTE_ALL).encode()),
+    "t.tsv": lambda path: path.write_bytes(delimited(ROWS, delimiter="\t").encode()),
+    "pandas.csv.gz": lambda path: pd.DataFrame(ROWS).to_csv(path),
+    "zeros-lost.csv": lambda path: pd.DataFrame(ROWS).astype({"key": int}).to_csv(path),
+    "integers.parquet": lambda path: pd.DataFrame(ROWS).astype({"key": int}).to_parquet(path),
+    "coded.parquet": lambda path: pd.DataFrame(ROWS).astype({"key": "category"}).to_parquet(path),
+}
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_every_format_gives_the_same_batch(laion, tmp_path, name):
+    WRITERS[name](table := tmp_path / name)
+    fields = [Column(table, column) for column in ("caption", "similarity", "n", "width")]
+    captions, scores, numbers, widths = ShardDataset(laion, fields)[:]
+    assert captions == CAPTIONS
+    assert (scores.dtype, scores.tolist()) == (torch.float64, [n / 64 for n in NUMBERS])
+    assert (numbers.dtype, numbers.tolist()) == (torch.int64, NUMBERS)
+    assert widths.tolist() == [20 + n for n in NUMBERS]
+
+
+@pytest.mark.parametrize("names", ["", "*.parquet", "*", "{00000..00002}.parquet", None])
+def test_tables_are_named_as_shards_are(laion, names):
+    table = laion.glob("*.parquet") if names is None else laion / names
+    assert column_of(laion, Column(table, "caption")) == CAPTIONS
+
+
+def test_tables_in_memory(laion):
+    frame = pd.DataFrame(ROWS)
+    for table in (pa.Table.from_pylist(ROWS), frame, frame.set_index("key")):
+        field = pickle.loads(pickle.dumps(Column(table, "caption")))
+        assert column_of(laion, field) == CAPTIONS
+    before = Column(frame, "n")
+    frame.loc[:, "n"] += 1
+    assert column_of(laion, before).tolist() == NUMBERS
+    assert column_of(laion, Column(frame, "n")).tolist() == [n + 1 for n in NUMBERS]
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_it_loads_with_workers(laion, way):
+    dataset = ShardDataset(laion, {"n": "cls", "caption": Column(laion, "caption")})
+    batches = list(make(way, dataset, 4, workers=2)[0])
+    pairs = [pair for b in batches for pair in zip(b["n"].tolist(), b["caption"], strict=True)]
+    assert sorted(pairs) == list(zip(NUMBERS, CAPTIONS, strict=True))
+
+
+def test_a_spawned_worker_is_not_sent_the_table(laion, tmp_path):
+    script = """
+        import multiprocessing, sys, pyarrow as pa, pyshard
+
+        def work(dataset):
+            assert dataset[1][0] == "b" and dataset._table.schema.given[0]._table._columns is None
+
+        if __name__ == "__main__":
+            field = pyshard.Column(pa.table({"key": [0, 1], "v": ["a", "b"]}), "v", default="")
+            arguments = (pyshard.ShardDataset(sys.argv[1], (field,)),)
+            process = multiprocessing.get_context("spawn").Process(target=work, args=arguments)
+            process.start()
+            process.join()
+            sys.exit(process.exitcode)
+    """
+    run_script(script, laion, cwd=tmp_path)
+
+
+def test_on_another_field(laion):
+    by_uid = Column(laion, "caption", key="uid", on=Json(path="uid"))
+    assert column_of(laion, by_uid) == CAPTIONS
+    assert column_of(laion, Column(laion, "caption", key="n", on="cls")) == CAPTIONS
+    uids = Column(laion, "uid")
+    assert column_of(laion, Column(laion, "caption", key="uid", on=uids)) == CAPTIONS
+    names = pa.table({"key": ["00", "01"], "name": ["even", "odd"]})
+    for shift in (0, 1):  # The same code with other results is matched anew.
+        on = pyshard.Label(transform=lambda n, shift=shift: (n + shift) % 2)
+        expected = [("even", "odd")[(n + shift) % 2] for n in NUMBERS]
+        assert column_of(laion, Column(names, "name", on=on)) == expected
+
+
+def test_a_null_or_an_absent_row_is_missing(laion):
+    table = pa.table({"key": [key_of(1), None, key_of(0), "", key_of(4)], "v": [1, 7, None, 8, 4]})
+    with pytest.raises(ShardError, match=r"'000000000': its row in the Table has no value.*3 of"):
+        column_of(laion, Column(table, "v"))
+    view = ShardDataset(laion, ("cls",)).subset([1, 2])
+    with pytest.raises(ShardError, match=r"no row with the key '000000002'.*on_missing"):
+        view.with_fields((Column(table, "v"),))
+    assert view.subset([0]).with_fields((Column(table, "v"),))[0] == (1,)
+    assert column_of(laion, Column(table, "v"), on_missing="drop").tolist() == [1, 4]
+    doubled = Column(table, "v", default=-1, transform=lambda v: 2 * v, dtype=torch.int16)
+    assert column_of(laion, doubled)[:4].tolist() == [-2, 2, -2, 8]
+    assert column_of(laion, Column(table, "v", default=None))[:2] == [None, 1]
+
+
+def test_a_state_knows_which_samples_had_a_row(laion):
+    def loader(keys):
+        field = Column(pa.table({"key": keys, "v": keys}), "v")
+        return pyshard.Loader(ShardDataset(laion, (field,), on_missing="drop"), 1)
+
+    loader([1, 0]).load_state_dict(state := loader([0, 1]).state_dict())
+    with pytest.raises(ValueError, match="another dataset"):
+        loader([0, 2]).load_state_dict(state)
+
+
+def test_lists_of_numbers(laion):
+    keys, lists = list(map(key_of, NUMBERS)), [[n, 0.5] for n in NUMBERS]
+    table = pa.table({"key": keys, "v": pa.array(lists, pa.list_(pa.float32()))})
+    assert column_of(laion, Column(table, "v")) == lists
+    batch = column_of(laion, Column(table, "v", dtype=torch.float16))
+    assert (batch.dtype, batch.tolist()) == (torch.float16, lists)
+    with pytest.raises(ShardError, match=r"'000000000': column 'v'.*does not fit torch.int64"):
+        column_of(laion, Column(table, "v", dtype=torch.int64))
+
+
+def test_if_nothing_matches_a_key_from_each_side_is_shown(laion):
+    message = f"like '000000000', and its rows like '{row_of(9)['uid']}'"
+    for _ in range(2):  # The second time, the match is in the cache.
+        with pytest.raises(ShardError, match=message):
+            column_of(laion, Column(laion, "n", key="uid"), on_missing="drop")
+    with pytest.warns(UserWarning, match=message):
+        assert not column_of(laion, Column(laion, "n", key="uid", default=0)).any()
+
+
+def test_a_repeated_key_names_both_files(laion, tmp_path):
+    shutil.copy(laion / "00001.parquet", again := tmp_path / "again.parquet")
+    with pytest.raises(ShardError, match=r"again.parquet: the key '000010009' .* in .*00001.parq"):
+        column_of(laion, Column([laion, again], "n"))
+
+
+def test_keys_that_differ_in_their_zeros(dataset_of, tmp_path):
+    dataset = dataset_of({"7.cls": "0", "007.cls": "1"}, on_missing="drop")
+    with pytest.raises(ShardError, match="the integer 7 stands for the keys of several"):
+        dataset.with_fields((Column(pa.table({"key": [7], "v": [1]}), "v"),))
+    for text, expected in (("key,v\n007,a\n7,b\n", ["b", "a"]), ("key,v\n7,c\n", ["c"])):
+        (table := tmp_path / f"{len(text)}.csv").write_text(text)
+        assert dataset.with_fields((Column(table, "v"),))[:] == (expected,)
+
+
+def test_samples_that_share_a_key_are_warned_of(tmp_path):
+    shards = [write_tar(tmp_path / f"{n}.tar", {"a.cls": str(n)}) for n in range(2)]
+    with pytest.warns(UserWarning, match="1 samples have the key of another"):
+        column_of(shards, Column(pa.table({"key": ["a"], "v": [1]}), "v"))
+
+
+@pytest.mark.parametrize(
+    ("suffix", "cells", "expected"),
+    [
+        ("csv", ["1", "", "2.5"], [1.0, None, 2.5]),
+        ("csv", ["NA", " 1", "+2"], [None, 1, 2]),
+        ("csv", ["1", "2", str(2**64 - 1)], [1, 2, 2**64 - 1]),
+        ("csv", ["1", "2", str(2**70)], ["1", "2", str(2**70)]),
+        ("csv", ["007", "NA", "a cat"], ["007", "NA", "a cat"]),
+        ("csv", ["True", "false", "TRUE"], [True, False, True]),
+        ("jsonl", [1, None, 2.5], [1.0, None, 2.5]),
+        ("jsonl", [1, 2, 2**64 - 1], [1, 2, 2**64 - 1]),
+        ("jsonl", ["2020-01-01"] * 3, ["2020-01-01"] * 3),
+        ("parquet", [None, 1, 2.5], [None, 1.0, 2.5]),
+    ],
+)
+@pytest.mark.parametrize("files", [1, 3])
+def test_a_column_has_one_type(dataset_of, tmp_path, monkeypatch, suffix, cells, expected, files):
+    monkeypatch.setattr(formats, "_JSON_VALUES_TO_JUDGE", 1)
+    rows = [{"key": key, "v": cell} for key, cell in zip("abc", cells, strict=True)]
+    for number, part in enumerate([rows] if files == 1 else [[row] for row in rows]):
+        path = tmp_path / f"{number}.{suffix}"
+        if suffix == "parquet":
+            pq.write_table(pa.Table.from_pylist(part), path)
+        else:
+            path.write_text((delimited if suffix == "csv" else json_lines)(part))
+    field = Column(tmp_path / f"*.{suffix}", "v", default=None)
+    dataset = dataset_of({f"{key}.cls": "0" for key in "abc"}, (field,))
+    assert repr([value for (value,) in dataset]) == repr(expected)
+
+
+def test_the_table_is_read_once_and_again_when_it_changes(laion, tmp_path, monkeypatch):
+    (table := tmp_path / "t.csv").write_text("key,v\n0,old\n")
+    assert column_of(laion, Column(table, "v", default=""))[0] == "old"
+    with monkeypatch.context() as patch:
+        patch.delattr(formats, "read_column")
+        assert column_of(laion, Column(table, "v", default=""))[0] == "old"
+    table.write_text("key,v\n1,new\n")
+    assert column_of(laion, Column(table, "v", default=""))[:2] == ["", "new"]
+
+
+def test_a_cache_that_is_cut_short_or_gone_is_made_again(laion, tmp_path):
+    field, cache = Column(laion, "caption"), tmp_path / "cache"
+    pickled = pickle.dumps(ShardDataset(laion, (field,), cache_dir=cache))
+    stored = [*cache.glob("columns-v1/*.arrow"), *cache.glob("matches-v1/*.npy")]
+    assert len(stored) == 2
+    for path in stored:
+        path.write_bytes(path.read_bytes()[:-9])
+    assert column_of(laion, field, cache_dir=cache) == CAPTIONS
+    shutil.rmtree(cache)
+    assert pickle.loads(pickled)[:][0] == CAPTIONS
+
+
+def test_without_a_cache_each_process_has_its_own(laion, tmp_path):
+    (tmp_path / "columns-v1").write_text("not a folder")
+    with pytest.warns(UserWarning, match="nothing can be stored"):
+        assert column_of(laion, Column(laion, "caption"), cache_dir=tmp_path) == CAPTIONS
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("t.parquet", b"not parquet", "cannot be read as parquet"),
+        ("t.arrow", b"", "cannot be read as arrow"),
+        ("t.csv", b"id,v\n0,1\n", r"no column 'key', but \['id', 'v'\].*key="),
+        ("t.csv", b"key,v,v\n0,1,2\n", "two columns named 'v'"),
+        ("t.csv", b"key,v\n0,caf\xe9\n", "save it as UTF-8"),
+        ("t.csv", b"key,v\n0,a,b\n", "Expected 2 columns"),
+        ("t.jsonl", b'[{"key": "0", "v": 1}]', "line 1 is not a JSON object"),
+        ("t.jsonl", b'{"key": 0.5, "v": 1}', "key column 'key' holds double"),
+        ("t.jsonl", b'{"key": 0, "v": 1}\n{"key": 1, "v": "a"}', "cannot be read as jsonl"),
+        ("t.xlsx", b"", "name must end in"),
+    ],
+)
+def test_bad_tables_are_named(laion, tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(ShardError, match=f"{name}: .*{message}"):
+        column_of(laion, Column(tmp_path / name, "v", default=0))
+
+
+def test_bad_arguments(laion, tmp_path, monkeypatch):
+    with pytest.raises(FileNotFoundError, match="holds no table"):
+        column_of(laion, Column(tmp_path, "v"))
+    with pytest.raises(TypeError, match="a pyarrow Table or a DataFrame, not dict"):
+        Column({"a": 1}, "v")
+    with pytest.raises(TypeError, match="on must give text or an integer"):
+        Column(laion, "n", on="jpg")
+    with pytest.raises(TypeError, match="keys are text or integers"):
+        column_of(laion, Column(laion, "n", on=Json(path="similarity")))
+    monkeypatch.setitem(sys.modules, "pyarrow", None)
+    with pytest.raises(ImportError, match="`tables` extra"):
+        Column(laion, "n")
+
+
+def test_many_rows_in_many_lots(tmp_path, monkeypatch):
+    monkeypatch.setattr(source, "ROWS", 37)
+    shards = numbered_shards(tmp_path, [300, 1, 400])
+    order = np.random.default_rng(0).permutation(1000)
+    table = pa.table({"key": [f"{n:06}" for n in order], "v": order})
+    assert column_of(shards, Column(table, "v")).tolist() == list(range(701))
