@@ -173,3 +173,13 @@ def test_recipes_outlive_rows_that_fail_or_are_skipped(earlier, tmp_path):
         ratio = ours["images_per_s"] / theirs["images_per_s"]
         assert result["against_webdataset"] == {"pyshard": ratio}
         assert 0 < ours["serial_us_per_image"] <= ours["cpu_us_per_image"]
+
+
+@needs_linux
+def test_curation_measures_every_row(tmp_path):
+    printed = bench("curation", "--rows", 1, *TINY, *folders(tmp_path)).stdout
+    report = json.loads((tmp_path / "out" / "curation.json").read_text())
+    assert list(report["growth"]) == ["1150", "11500"]
+    assert all(figures["json_cpu_us"] > 0 for figures in report["growth"].values())
+    assert all(ratios["speed"] > 0 for ratios in report["loading"]["ratios"].values())
+    assert "`Joined` latent" in printed

@@ -55,6 +55,15 @@ def synthesised(folder: Path, shards: int) -> Path:
         return manifest
     (folder / "real").mkdir(parents=True, exist_ok=True)
     real = [_laion_tar(folder / "real" / f"{n}.tar", n) for n in range(_DISTINCT_SHARDS)]
+    return linked(folder, real, shards)
+
+
+def linked(folder: Path, real: list[str], shards: int) -> Path:
+    """The manifest of so many links to the `real` tars."""
+    manifest = folder / "index" / MANIFEST_NAME
+    if manifest.exists():
+        return manifest
+    folder.mkdir(exist_ok=True)
     storage = Storage(None, folder / "cache")
     entries = ShardIndex(resolve(real, storage), storage).opened.entries
     paths = [str(folder / f"{number:06}.tar") for number in range(shards)]

@@ -20,7 +20,7 @@ from pyshard._fields.field import NO_DEFAULT, Field, Rows, Stack
 from pyshard._fields.key import Key
 from pyshard._fields.side import KeyedField, KeyLot, Opening, Side
 from pyshard._storage.cache import digest
-from pyshard._storage.names import listed
+from pyshard._storage.names import listed, shown
 from pyshard._storage.stored import Stored
 from pyshard._storage.tables.source import InFiles, InMemory, TableSource, require_pyarrow
 from pyshard.transforms._program import step_name
@@ -78,7 +78,7 @@ class Column(KeyedField):
 
     def __repr__(self) -> str:
         table = self._table
-        where = f"<{table.name}>" if isinstance(table, InMemory) else repr(table[0])
+        where = f"<{table.name}>" if isinstance(table, InMemory) else repr(shown(table[0]))
         python = [] if self._transform is None else [f"python=[{step_name(self._transform)}]"]
         return f"Column({', '.join([where, repr(self._name), *self._shown_on(), *python])})"
 

@@ -17,7 +17,7 @@ from pyshard._fields.shorthand import field_of
 from pyshard._fields.side import KeyedField, KeyLot, Opening, Side
 from pyshard._index.keys import keys_of
 from pyshard._index.shard_index import ShardIndex
-from pyshard._storage.names import Shards, listed
+from pyshard._storage.names import Shards, listed, shown
 
 
 @public
@@ -45,7 +45,8 @@ class Joined(KeyedField):
         self._field = inner
 
     def __repr__(self) -> str:
-        return f"Joined({', '.join([repr(self._shards[0]), repr(self._field), *self._shown_on()])})"
+        arguments = repr(shown(self._shards[0])), repr(self._field), *self._shown_on()
+        return f"Joined({', '.join(arguments)})"
 
     def _reader(self) -> Field:
         return self._field

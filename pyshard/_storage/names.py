@@ -62,6 +62,11 @@ def listed(argument: str, names: Shards) -> tuple[str, ...]:
     return tuple(os.fspath(name) for name in names)
 
 
+def shown(pattern: str) -> str:
+    """Without its secrets."""
+    return urls.name_of(pattern) if pattern.startswith(urls.PIPE) else urls.scrub(pattern)
+
+
 def files_named(names: Shards, storage: Storage, kind: re.Pattern[str], noun: str) -> list[str]:
     """As `resolve`, for other files. Of a folder or a glob, it takes those that are of `kind`."""
     found = []
@@ -69,8 +74,7 @@ def files_named(names: Shards, storage: Storage, kind: re.Pattern[str], noun: st
         files, is_folder = _files_of(name, storage, kind)
         fitting = [f for f in files if kind.search(f) and not os.path.basename(f).startswith(".")]
         if is_folder and not fitting:
-            shown = urls.name_of(name) if urls.is_url(name) else name
-            raise ShardNotFoundError(f"this folder holds no {noun}", shown)
+            raise ShardNotFoundError(f"this folder holds no {noun}", shown(name))
         found += [storage.register(f) if urls.is_url(f) else f for f in fitting or files]
     return found
 
@@ -81,12 +85,12 @@ def _files_of(name: str, storage: Storage, kind: re.Pattern[str]) -> tuple[list[
         if os.path.isdir(path := _local(name)):
             return [os.path.join(path, each) for each in sorted(os.listdir(path))], True
         return (_glob(name) if _is_glob(name, path) else [path]), False
-    shown = storage.register(name)
+    registered = storage.register(name)
     if name.startswith(urls.PIPE):
         return [name], False
     if globs.is_glob(name):
         return globs.matches(name, storage), False
-    if kind.search(urls.path_of(name)) or (urls.is_http(name) and not shown.endswith("/")):
+    if kind.search(urls.path_of(name)) or (urls.is_http(name) and not registered.endswith("/")):
         return [name], False
     files = storage.files_in(name, recursive=False)
     return (files, True) if files or name.endswith("/") else ([name], False)

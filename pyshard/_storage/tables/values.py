@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from pyshard._base.errors import ShardError, warn
 from pyshard._storage.tables.source import TableSource
 
-_NO_NUMBER = pa.array(["", "NA", "N/A", "n/a", "#N/A", "null", "NULL", "None"], pa.large_string())
+_NO_NUMBER = ["", "NA", "N/A", "n/a", "#N/A", "null", "NULL", "None"]
 _WHOLE_NUMBER = r"^[+-]?\d+$"
 _NUMBER_AS_TYPED = r"^\s*[+-]?\d[\d.,]*([eE][+-]?\d+)?\s*$"
 
@@ -77,7 +77,7 @@ def _arrays(source: TableSource, column: str, kind: Any) -> Iterator[tuple[str, 
 def _typed(cells: Any) -> Any:
     """Cells of text as numbers or truth values, if all are."""
     trimmed = pc.utf8_trim_whitespace(cells)
-    trimmed = pc.if_else(pc.is_in(trimmed, _NO_NUMBER), None, trimmed)
+    trimmed = pc.if_else(pc.is_in(trimmed, pa.array(_NO_NUMBER, trimmed.type)), None, trimmed)
     if trimmed.null_count == len(cells):
         return trimmed
     is_whole = pc.all(pc.match_substring_regex(trimmed, _WHOLE_NUMBER)).as_py()
