@@ -95,6 +95,7 @@ class KeySet:
     def __init__(self, by_number: bool = False) -> None:
         """With `by_number`, the leading zeros of a key that is all digits do not count."""
     def __len__(self) -> int: ...
+    def make_room(self, keys: int, /) -> None: ...
     def key(self, number: int, /) -> str: ...
     def add(self, bounds: _Ints, text: NDArray[np.uint8], /) -> _Ints:
         """The number of each."""
@@ -399,6 +400,10 @@ class BatchJob(Job):
         """Its threads' seconds, those of them spent reading, and the slow reads."""
     def sample_with_bad_seek_table(self) -> int:
         """-1 if there is none."""
+    def alike_members(self, column: int, most: int, /) -> tuple[bytes, int] | None:
+        """If all are there and of one size: the first, and how many first bytes are equal."""
+    def take_ends(self, column: int, memory: NDArray[np.uint8], rows: list[int], /) -> None:
+        """Fill these rows with the ends of the members."""
     def take_outcomes(self, column: int, /) -> list[Any]:
         """Bytes; an error's text; None if missing; an image's values, or True if in its slot."""
     def sources(self, column: int, /) -> list[int]: ...

@@ -5,10 +5,14 @@ import re
 import runpy
 import shlex
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import pyshard
 import pyshard.compat
+from curating import npy
 from pyshard._cli import main
 from shards import ROOT, encode, picture, run, write_tar
 from storage.remote.server import Server
@@ -22,16 +26,22 @@ def blocks(page):
 
 @pytest.fixture
 def _beside_shards(tmp_path, monkeypatch):
-    """A folder `shards`, of 4 shards with 24 samples each."""
+    """A folder `shards`, of 4 shards with 24 samples and a table each; latents; new captions."""
     for shard in range(4):
-        members = {}
+        members, latents, rows = {}, {}, []
         for n in range(shard * 24, shard * 24 + 24):
             members[f"{n:09}.jpg"] = encode(picture(96, 72, n))
             members[f"{n:09}.cls"] = str(n % 10)
             members[f"{n:09}.txt"] = f"caption {n}"
-            metadata = {"width": 96, "similarity": 0.3, "uid": f"{n:032x}"}
+            metadata = {"width": 96, "similarity": n / 100, "uid": f"{n:032x}"}
             members[f"{n:09}.json"] = json.dumps(metadata)
+            latents[f"{n:09}.npy"] = npy(np.zeros((4, 8, 8), np.float16))
+            rows.append({"key": f"{n:09}", **metadata})
         write_tar(tmp_path / "shards" / f"{shard:05}.tar", members)
+        write_tar(tmp_path / "latents" / f"{shard:05}.tar", latents)
+        pq.write_table(pa.Table.from_pylist(rows), tmp_path / "shards" / f"{shard:05}.parquet")
+    rows = [{"key": n, "uid": f"{n:032x}", "text": f"a better caption {n}"} for n in range(90)]
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "recaptions.parquet")
     monkeypatch.chdir(tmp_path)
     main(["index", "shards", "--out", "shards/index", "--quiet"])
 

@@ -118,6 +118,36 @@ py::object take_outcome(Cell& cell, const FieldSpec& field) {
   return cell.views.empty() ? py::none() : take_values(cell.views, *field.pipeline);
 }
 
+// If a field's members are all there and of one size: the first, and how many of their first bytes
+// are equal, up to `most`.
+py::object alike_members(const BatchHandle& handle, size_t field, size_t most) {
+  const std::span<Cell> cells = handle.as<BatchJob>().cells(field);
+  if (cells.empty() || !cells[0].bytes) return py::none();
+  const std::string& first = cells[0].bytes.value();
+  std::string_view common = std::string_view(first).substr(0, most);
+  for (const Cell& cell : cells) {
+    if (!cell.bytes || cell.bytes->size() != first.size()) return py::none();
+    common = {common.begin(), std::ranges::mismatch(common, *cell.bytes).in1};
+  }
+  return py::make_tuple(py::bytes(first), common.size());
+}
+
+// Fills these rows of `memory` with the ends of the members.
+void take_ends(const BatchHandle& handle, size_t field, Array<uint8_t>& memory,
+               const std::vector<py::ssize_t>& rows) {
+  const auto size = static_cast<size_t>(memory.shape(1));
+  std::vector<uint8_t*> places;
+  places.reserve(rows.size());
+  for (const py::ssize_t row : rows) places.push_back(memory.mutable_data(row));
+  const std::span<Cell> cells = handle.as<BatchJob>().cells(field);
+  without_gil([&] {
+    for (size_t i = 0; i < cells.size(); ++i) {
+      const std::string bytes = std::exchange(cells[i].bytes, std::nullopt).value_or("");
+      std::memcpy(places.at(i), std::string_view(bytes).substr(bytes.size() - size).data(), size);
+    }
+  });
+}
+
 bool has_ended(const JobHandle& handle, int timeout_ms) {
   Job& job = *handle.job();
   const std::chrono::milliseconds timeout(timeout_ms);
@@ -185,6 +215,8 @@ void bind_jobs(py::module_& module) {
              const Timings timings = self.as<BatchJob>().timings();
              return py::make_tuple(timings.seconds, timings.reading_seconds, timings.slow_reads);
            })
+      .def("alike_members", alike_members)
+      .def("take_ends", take_ends, py::arg(), py::arg().noconvert(), py::arg())
       .def("take_outcomes", over_cells(take_outcome))
       .def("sources", over_cells([](const Cell& cell, const FieldSpec&) { return cell.source; }))
       .def("geometry",

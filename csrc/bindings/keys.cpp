@@ -67,6 +67,7 @@ void bind_keys(py::module_& module) {
   py::class_<KeySet>(module, "KeySet")
       .def(py::init<bool>(), py::arg("by_number") = false)
       .def("__len__", &KeySet::size)
+      .def("make_room", &KeySet::make_room)
       .def("key", [](const KeySet& set, size_t number) { return to_text(set.key(number)); })
       .def("add",
            [](KeySet& set, const Array<int64_t>& bounds, const Array<uint8_t>& bytes) {

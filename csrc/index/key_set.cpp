@@ -29,7 +29,7 @@ std::string_view KeySet::key(size_t number) const {
 
 template <typename Use>
 std::vector<int64_t> KeySet::with_slots(Keys keys, Use use) const {
-  constexpr size_t kAhead = 16;
+  constexpr size_t kAhead = 6;
   const size_t mask = slots_.size() - 1;
   std::vector<std::pair<std::string_view, uint64_t>> hashed;
   hashed.reserve(keys.size());
@@ -37,9 +37,19 @@ std::vector<int64_t> KeySet::with_slots(Keys keys, Use use) const {
     if (by_number_) key = without_leading_zeros(key);
     hashed.emplace_back(key, hash_bytes(key));
   }
+  const auto likely = [&](size_t i) {  // The number of the first key with a like hash, or -1.
+    const uint64_t hash = hashed[i].second;
+    size_t place = hash & mask;
+    while (slots_[place] != 0 && (slots_[place] ^ hash) > kNumberMask) place = (place + 1) & mask;
+    return number_in(slots_[place]);
+  };
   std::vector<int64_t> numbers(keys.size());
   for (size_t i = 0; i < keys.size(); ++i) {
-    if (i + kAhead < keys.size()) __builtin_prefetch(&slots_[hashed[i + kAhead].second & mask]);
+    if (i + 3 * kAhead < keys.size()) {
+      __builtin_prefetch(&slots_[hashed[i + 3 * kAhead].second & mask]);
+      if (const int64_t n = likely(i + 2 * kAhead); n >= 0) __builtin_prefetch(&bounds_[n]);
+      if (const int64_t n = likely(i + kAhead); n >= 0) __builtin_prefetch(&text_[bounds_[n]]);
+    }
     const auto [wanted, hash] = hashed[i];
     size_t place = hash & mask;
     while (slots_[place] != 0 &&
@@ -70,6 +80,7 @@ void KeySet::make_room(size_t keys) {
   constexpr size_t kLot = 4096;
   if (4 * keys < 3 * slots_.size()) return;
   slots_ = std::vector<uint64_t>(std::bit_ceil(keys + keys / 3 + 2));
+  bounds_.reserve(keys + 1);
   for (size_t number = 0; number < size();) {
     std::vector<std::string_view> lot;
     for (size_t n = number; n < std::min(number + kLot, size()); ++n) lot.push_back(key(n));

@@ -18,6 +18,8 @@ class KeySet {
   explicit KeySet(bool by_number = false) : by_number_(by_number) {}
 
   size_t size() const { return bounds_.size() - 1; }
+  // For so many in all.
+  void make_room(size_t keys);
   // Valid until the next add().
   std::string_view key(size_t number) const;
   // Each key's number, which is an earlier one if the key is known.
@@ -27,10 +29,9 @@ class KeySet {
 
  private:
   // Calls `use` with each key and its slot: the one that holds it, or the empty one where it
-  // belongs. Slots are fetched ahead, since nearly each is a cache miss.
+  // belongs. Slots and keys are fetched ahead, since nearly each is a cache miss.
   template <typename Use>
   std::vector<int64_t> with_slots(Keys keys, Use use) const;
-  void make_room(size_t keys);
 
   bool by_number_;
   std::string text_;

@@ -26,7 +26,9 @@ class Strings(NamedTuple):
             array = array.dictionary_decode()
         if pa.types.is_integer(array.type):
             array = array.cast(pa.large_string())
-        array = array.cast(pa.large_binary()).fill_null(b"")
+        array = array.cast(pa.large_binary())
+        if array.null_count:
+            array = array.fill_null(b"")
         _, bounds, text = array.buffers()
         return cls(
             np.frombuffer(bounds, np.int64)[array.offset :][: len(array) + 1],

@@ -3,7 +3,6 @@
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
 from pyshard._engine.memory import Memory, PrivateMemory, RawBytes
@@ -46,10 +45,10 @@ class FieldBatch:
             batch, memory = self._memory.empty((self._name, 0), (size, *stack.shape), stack.dtype)
             self._slots, self.slot_bytes = [batch], (memory,)
         if self._forms() == [(stack.shape, stack.dtype)]:
-            _copy(stack, self.slot_bytes[0], rows)
+            stack.fill(self.slot_bytes[0], rows)
             return [IN_SLOT] * len(rows)
         batch, memory = PrivateMemory().empty(None, (len(rows), *stack.shape), stack.dtype)
-        _copy(stack, memory, list(range(len(rows))))
+        stack.fill(memory, list(range(len(rows))))
         return list(batch)
 
     def _forms(self) -> list[tuple[tuple[int, ...], torch.dtype]]:
@@ -96,11 +95,3 @@ class FieldBatch:
         if other.values[0] is IN_SLOT:
             for mine, theirs in zip(self.slot_bytes, other.slot_bytes, strict=True):
                 mine[row] = theirs[0]
-
-
-def _copy(stack: Stack, memory: RawBytes, rows: list[int]) -> None:
-    if isinstance(stack.content, np.ndarray):
-        memory[rows] = stack.content
-        return
-    for row, content in zip(rows, stack.content, strict=True):
-        memory[row] = content

@@ -1,5 +1,6 @@
 """The native jobs of one binding, and the values that the fields make of their results."""
 
+import functools
 import time
 from collections import deque
 from collections.abc import Hashable, Mapping, Sequence
@@ -15,7 +16,7 @@ from pyshard._base.types import Ints
 from pyshard._engine.fetch import Fetch, PackedFetch, on_demand
 from pyshard._engine.field_batch import FieldBatch
 from pyshard._engine.memory import RawBytes
-from pyshard._fields.field import Rows
+from pyshard._fields.field import Fill, Rows
 from pyshard._order.plans import BatchPlan
 from pyshard._table.binding import Binding, Reading
 
@@ -119,6 +120,11 @@ class JobRows(Rows):
     def sources(self, name: Any) -> list[str]:
         sources = self.fields[name]._sources
         return [sources[n] for n in self._job_of[name].native.sources(self._numbers[name])]
+
+    def alike(self, name: Any, most: int) -> tuple[bytes, int, Fill] | None:
+        job, number = self._job_of[name].native, self._numbers[name]
+        found = job.alike_members(number, most)
+        return found and (*found, functools.partial(job.take_ends, number))
 
     def matched(self, name: Any) -> tuple[Any, Ints]:
         match = self.binding.matches[name]

@@ -3,15 +3,16 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
 from pyshard._base.errors import DataError
 from pyshard._base.released import public
 from pyshard._base.types import Transform
 from pyshard._fields import decoding
-from pyshard._fields.field import NO_DEFAULT, Stack
+from pyshard._fields.field import NO_DEFAULT, Fill, Rows, Stack
 from pyshard._fields.value import ValueField
+
+_LONGEST_HEADER = 256
 
 
 @public
@@ -30,22 +31,21 @@ class Array(ValueField, extensions=("npy",)):
     def _decode(self, data: bytes) -> torch.Tensor:
         return decoding.array(data)
 
-    def _decode_all(self, outcomes: list[Any]) -> Stack | None:
+    def _finish(self, rows: Rows, name: Any) -> list[Any] | Stack:
+        alike = rows.alike(name, _LONGEST_HEADER) if self._transform is None else None
+        return (alike and self._stack(*alike)) or super()._finish(rows, name)
+
+    def _stack(self, data: bytes, equal_bytes: int, fill: Fill) -> Stack | None:
         """Arrays with one header are alike, so only the first is parsed."""
-        if set(map(type, outcomes)) != {bytes} or len(set(map(len, outcomes))) > 1:
-            return None
         try:
-            first = self._decode(outcomes[0])
+            first = self._decode(data)
         except DataError:
             return None
-        start = 10 + int.from_bytes(outcomes[0][8:10], "little")
-        header = outcomes[0][:start]
+        header = data[: 10 + int.from_bytes(data[8:10], "little")]
         is_plain = header[6] == 1 and b"'fortran_order': False" in header and b"'>" not in header
-        is_plain = is_plain and 0 < first.nbytes == len(outcomes[0]) - start
-        if not is_plain or not all(data.startswith(header) for data in outcomes):
-            return None
-        content = [np.frombuffer(data, np.uint8, -1, start) for data in outcomes]
-        return Stack(tuple(first.shape), first.dtype, content)
+        if is_plain and len(header) <= equal_bytes and 0 < first.nbytes == len(data) - len(header):
+            return Stack(tuple(first.shape), first.dtype, fill)
+        return None
 
     def _default_value(self) -> torch.Tensor:
         value = super()._default_value()

@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from pyshard._base import checks
-from pyshard._base.errors import ShardError
+from pyshard._base.errors import ShardError, warn
 from pyshard._base.released import public
 from pyshard._base.strings import Strings
 from pyshard._base.types import Ints, Transform
@@ -97,7 +97,7 @@ class Column(KeyedField):
 
     def _finish(self, rows: Rows, name: Any) -> list[Any] | Stack:
         side, found = rows.matched(name)
-        column = side.values.get()
+        column = side.values.get().column
         plain = _as_numbers if self._dtype is not None and _is_list(column.type) else _as_python
         values: list[Any] = [None if row < 0 else plain(column[row]) for row in found.tolist()]
         if self._transform is None and not any(value is None for value in values):
@@ -137,9 +137,11 @@ def _is_list(kind: Any) -> bool:
 
 def _as_numbers(cell: Any) -> Any:
     """Of a list of floats, such as an embedding."""
+    from pyshard._storage.tables.values import numbers_in
+
     if not cell.is_valid or cell.values.null_count:
         return cell.as_py()
-    return cell.values.to_numpy().copy()
+    return np.array(numbers_in(cell.values))
 
 
 class _Table(Side):
@@ -150,24 +152,26 @@ class _Table(Side):
 
         self._source, self._key = source, field._key
         self._is_plain = field._dtype is None and field._transform is None
-        self.name, self.files = source.name, getattr(source, "files", [])
+        self.name, self.files = source.name, list(source.files)
         self.keys_identity = source.identity(field._key)
         self.values_identity = source.identity(field._name)
         path = opening.storage.cache / f"columns-v{VERSION}" / digest([self.values_identity])
         write = functools.partial(write_values, source, field._name)
         self.values = Stored(path.with_suffix(".arrow"), write, map_values)
-        self.values.get()
+        self.size = len(self.values.get().column)
+        if doubt := self.values.get().doubt:
+            warn(doubt)
 
     def key_lots(self) -> Iterator[KeyLot]:
         import pyarrow as pa
         import pyarrow.compute as pc
 
-        for file, array in self._source.read(self._key):
+        for file, array, delimiter in self._source.read(self._key):
             kind = array.type
             is_text = kind in (pa.large_string(), pa.large_binary())
             if pa.types.is_integer(kind):
                 yield KeyLot(file, Strings.of_arrow(array), "integers")
-            elif self._source.is_delimited and kind == pa.large_string():
+            elif delimiter:
                 yield KeyLot(file, Strings.of_arrow(pc.utf8_trim_whitespace(array)), "either")
             elif is_text or pa.types.is_null(kind) or pa.types.is_fixed_size_binary(kind):
                 yield KeyLot(file, Strings.of_arrow(array), "text")
@@ -180,21 +184,18 @@ class _Table(Side):
         pa.default_memory_pool().release_unused()
 
     def lacks(self) -> Callable[[Ints], NDArray[np.bool_]] | None:
-        column = self.values.get()
-        if not column.null_count:
-            return None
-        parts = [chunk.is_null().to_numpy(zero_copy_only=False) for chunk in column.chunks]
-        return np.concatenate(parts).take
+        column = self.values.get().column
+        return _joined(column.is_null()).take if column.null_count else None
 
     def numbers(self) -> NDArray[Any] | None:
-        import pyarrow as pa
+        from pyshard._storage.tables.values import numbers_in
 
-        column = self.values.get()
-        is_truth = pa.types.is_boolean(column.type)
-        is_number = pa.types.is_integer(column.type) or pa.types.is_floating(column.type)
-        if not (self._is_plain and (is_truth or is_number) and len(column)):
-            return None
-        zero = pa.scalar(0).cast(column.type)
-        return np.concatenate(
-            [c.fill_null(zero).to_numpy(zero_copy_only=False) for c in column.chunks]
-        )
+        column = self.values.get().column
+        has_numbers = self._is_plain and len(column) and numbers_in(column.chunk(0)) is not None
+        return _joined(column) if has_numbers else None
+
+
+def _joined(column: Any) -> Any:
+    from pyshard._storage.tables.values import numbers_in
+
+    return np.concatenate([np.asarray(numbers_in(chunk)) for chunk in column.chunks])

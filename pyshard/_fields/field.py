@@ -3,8 +3,8 @@
 import copy
 import enum
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 import torch
@@ -52,17 +52,25 @@ class NativeWork(NamedTuple):
     probe: _core.Probe | None = None
 
 
+# Writes the bytes of each sample into its row of the memory.
+Fill: TypeAlias = Callable[[NDArray[np.uint8], list[int]], None]
+
+
 class Stack(NamedTuple):
     """A tensor for each sample, all alike. They go into the batch without an object for each."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
-    content: NDArray[np.uint8] | list[NDArray[np.uint8]]  # The bytes of each.
+    fill: Fill
 
     @classmethod
     def of(cls, batch: torch.Tensor) -> "Stack":
         content = batch.reshape(len(batch), -1).view(torch.uint8).numpy()
-        return cls(tuple(batch.shape[1:]), batch.dtype, content)
+        return cls(
+            tuple(batch.shape[1:]),
+            batch.dtype,
+            lambda memory, rows: memory.__setitem__(rows, content),
+        )
 
 
 class Rows(Protocol):
@@ -80,6 +88,10 @@ class Rows(Protocol):
     def outcomes(self, name: Any) -> list[Any]:
         """Bytes; None if missing; an error's text; a probe's finding, in a tuple of one; a
         pipeline's values, or True if they are in the slot."""
+
+    def alike(self, name: Any, most: int) -> tuple[bytes, int, Fill] | None:
+        """In place of `outcomes`, if all members are there and of one size: the first; how many
+        of their first bytes are equal, up to `most`; and what takes their ends."""
 
     def matched(self, name: Any) -> tuple[Any, Ints]:
         """Of a KeyedField: its Side, and each sample's row there, or -1."""

@@ -76,7 +76,7 @@ class _OtherShards(Side):
         self.shards, self._sources = shards, field._sources
         self.files = names = shards.names
         self.name = names[0] + (f" and {len(names) - 1:,} more" if names[1:] else "")
-        self.keys_identity = shards.fingerprint
+        self.size, self.keys_identity = shards.size, shards.fingerprint
         members = shards.native.field_counts()
         if shards.size and not any(source in members for source in field._sources):
             cause = (

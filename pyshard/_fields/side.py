@@ -28,6 +28,7 @@ class Side(ABC):
 
     name: str  # For messages.
     row_noun: str
+    size: int
     files: list[str]
     keys_identity: object  # For caches, as is the next.
     values_identity: object = None  # That of `shards` is apart.

@@ -24,7 +24,8 @@ class Blocks:
     Args:
         run: Samples in a run. By default, as many as fill 1.5 MB.
         window: Runs that are shuffled together. More mix better, and take more memory.
-        lanes: By default the world size, so that each rank reads a lane of its own.
+        lanes: By default the world size, so that each rank reads a lane of its own. With
+            `repeats`, ranks that get copies of the same samples share one.
     """
 
     run: int | None = None

@@ -93,6 +93,7 @@ def _write(size: int, keys: SampleKeys, side: Side, file: BinaryIO) -> None:
 
 def _match(size: int, keys: SampleKeys, side: Side, by_number: bool) -> Ints:
     known = _core.KeySet(by_number)
+    known.make_room(side.size)
     row_of = _rows_by_number(known, side, by_number)
     found = np.empty(size + 2, np.int64)
     spelling = np.zeros(len(row_of), np.int32)  # The length of the key that found each.

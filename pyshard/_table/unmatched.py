@@ -68,6 +68,13 @@ def report_mismatches(bindings: Sequence[Binding]) -> None:
                 f"{own!r}, and its {side.row_noun}s like {other!r}; make the two alike with on=, "
                 "which takes a field, or with a Column's key="
             )
+            if own is None or other is None:
+                empty = (
+                    "on= gives no sample a key"
+                    if other
+                    else f"it has no {side.row_noun} with a key"
+                )
+                cause = f"no sample matches, for field {name!r}, {field!r}, because {empty}"
             if field._reader()._default is NO_DEFAULT:
                 raise ShardError(cause, side.name)
             warn(f"{side.name}: {cause}. All get the default")

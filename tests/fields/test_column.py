@@ -212,6 +212,9 @@ def test_samples_that_share_a_key_are_warned_of(tmp_path):
         ("csv", ["1", "2", str(2**64 - 1)], [1, 2, 2**64 - 1]),
         ("csv", ["1", "2", str(2**70)], ["1", "2", str(2**70)]),
         ("csv", ["007", "NA", "a cat"], ["007", "NA", "a cat"]),
+        ("csv", ["7", "007", "10"], ["7", "007", "10"]),
+        ("jsonl", [1.5, float("nan"), 2], [1.5, float("nan"), 2.0]),
+        ("jsonl", [[1], [], [0.5]], [[1.0], [], [0.5]]),
         ("csv", ["True", "false", "TRUE"], [True, False, True]),
         ("jsonl", [1, None, 2.5], [1.0, None, 2.5]),
         ("jsonl", [1, 2, 2**64 - 1], [1, 2, 2**64 - 1]),
@@ -221,7 +224,7 @@ def test_samples_that_share_a_key_are_warned_of(tmp_path):
 )
 @pytest.mark.parametrize("files", [1, 3])
 def test_a_column_has_one_type(dataset_of, tmp_path, monkeypatch, suffix, cells, expected, files):
-    monkeypatch.setattr(formats, "_JSON_VALUES_TO_JUDGE", 1)
+    monkeypatch.setattr(formats, "_JSON_ROWS_TO_JUDGE", 1)
     rows = [{"key": key, "v": cell} for key, cell in zip("abc", cells, strict=True)]
     for number, part in enumerate([rows] if files == 1 else [[row] for row in rows]):
         path = tmp_path / f"{number}.{suffix}"
@@ -232,6 +235,32 @@ def test_a_column_has_one_type(dataset_of, tmp_path, monkeypatch, suffix, cells,
     field = Column(tmp_path / f"*.{suffix}", "v", default=None)
     dataset = dataset_of({f"{key}.cls": "0" for key in "abc"}, (field,))
     assert repr([value for (value,) in dataset]) == repr(expected)
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["key;v\r\n0;0,5\r\n1;2\r\n;\r\n", "key, v\n0, 0.5\n  \n1, 2", "\nv|key\n.5|0\n2.0| 1 \n"],
+)
+def test_csv_as_people_save_it(laion, tmp_path, text):
+    (table := tmp_path / "t.csv").write_bytes(text.encode())
+    assert column_of(laion, Column(table, "v"), on_missing="drop").tolist() == [0.5, 2]
+
+
+def test_numbers_that_are_read_as_text_are_warned_of(laion, tmp_path):
+    (table := tmp_path / "t.tsv").write_text("key\tv\n0\t1\n1\t1,5\n")
+    for _ in range(2):
+        with pytest.warns(UserWarning, match="read as text, because '1,5' is no number"):
+            assert column_of(laion, Column(table, "v"), on_missing="drop") == ["1", "1,5"]
+
+
+@pytest.mark.parametrize("last", [7, float("inf")])
+def test_json_lines_in_many_blocks(laion, tmp_path, monkeypatch, last):
+    monkeypatch.setattr(formats, "_JSON_ROWS_TO_JUDGE", 2)
+    monkeypatch.setattr(formats, "_BLOCK_BYTES", 128)
+    values = [*range(29), last]
+    rows = [{"key": key_of(n), "v": v, "other": [n, "a"]} for n, v in enumerate(values)]
+    (table := tmp_path / "t.jsonl").write_text(json_lines(rows).replace("\n", "\n\n"), "utf-8-sig")
+    assert column_of(laion, Column(table, "v")).tolist() == [values[n] for n in NUMBERS]
 
 
 def test_the_table_is_read_once_and_again_when_it_changes(laion, tmp_path, monkeypatch):
@@ -273,7 +302,8 @@ def test_without_a_cache_each_process_has_its_own(laion, tmp_path):
         ("t.csv", b"key,v\n0,a,b\n", "Expected 2 columns"),
         ("t.jsonl", b'[{"key": "0", "v": 1}]', "line 1 is not a JSON object"),
         ("t.jsonl", b'{"key": 0.5, "v": 1}', "key column 'key' holds double"),
-        ("t.jsonl", b'{"key": 0, "v": 1}\n{"key": 1, "v": "a"}', "cannot be read as jsonl"),
+        ("t.jsonl", b'{"key": 0, "v": 1}\n{"key": 1, "v": "a"}', "must be of one type"),
+        ("t.jsonl", b'{"key": 0, "w": 1}', r"no column 'v', but \['key', 'w'\]"),
         ("t.xlsx", b"", "name must end in"),
     ],
 )

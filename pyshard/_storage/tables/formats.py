@@ -1,13 +1,15 @@
 """One column of one file, in Arrow arrays."""
 
+import contextlib
 import csv
 import io
 import itertools
 import json
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Generator, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import pyarrow as pa
+import pyarrow.compute
 import pyarrow.csv
 import pyarrow.json
 import pyarrow.parquet
@@ -16,24 +18,31 @@ from pyshard._base.errors import ShardError
 
 _ROWS = 1 << 16
 _BLOCK_BYTES = 16 << 20  # No line may be longer.
-_JSON_VALUES_TO_JUDGE = 1000
+_JSON_ROWS_TO_JUDGE = 1000
 _CODECS = {"gz": "gzip", "bz2": "bz2", "zst": "zstd", None: None}
+
+
+class Part(NamedTuple):
+    """Some of a column."""
+
+    file: str  # For messages.
+    array: Any
+    delimiter: str = ""  # Of a CSV or TSV, whose cells all come as text.
 
 
 def read_column(
     file: Any, name: str, kind: str, compression: str | None, column: str
-) -> Iterator[Any]:
-    """`file` is a path or, for Parquet, an open file. The cells of CSV and TSV come as text."""
+) -> Iterator[Part]:
+    """`file` is a path or, for Parquet, an open file."""
     try:
-        if kind in ("parquet", "pq"):
-            arrays = _parquet(file, name, column)
-        elif kind in ("arrow", "feather", "ipc"):
-            arrays = _arrow(file, name, column)
+        if kind in ("csv", "tsv"):
+            yield from _delimited(_Text(file, _CODECS[compression]), name, column)
+            return
+        if kind in ("jsonl", "ndjson"):
+            arrays = _json_lines(_Text(file, _CODECS[compression]), name, column)
         else:
-            arrays = (_delimited if kind in ("csv", "tsv") else _json_lines)(
-                _Text(file, _CODECS[compression]), name, column
-            )
-        yield from map(plain, arrays)
+            arrays = (_parquet if kind in ("parquet", "pq") else _arrow)(file, name, column)
+        yield from (Part(name, plain(array)) for array in arrays)
     except (ShardError, MemoryError):
         raise
     except (pa.ArrowException, OSError, ValueError, csv.Error, RecursionError) as error:
@@ -95,7 +104,7 @@ class _Text:
         return io.TextIOWrapper(self.stream(), "utf-8-sig", newline="")
 
 
-def _delimited(text: _Text, name: str, column: str) -> Iterator[Any]:
+def _delimited(text: _Text, name: str, column: str) -> Iterator[Part]:
     """The delimiter is whichever parts the header most."""
     with text.lines() as lines:
         header = next(
@@ -105,11 +114,16 @@ def _delimited(text: _Text, name: str, column: str) -> Iterator[Any]:
     delimiter = max(parted, key=lambda mark: len(parted[mark]))
     require_column(column, names := [cell.strip() for cell in parted[delimiter]], name)
     column = parted[delimiter][names.index(column)]
+    is_spaced = column.startswith(" ")
     with text.stream() as stream:
         batches = pa.csv.open_csv(
             stream,
             pa.csv.ReadOptions(block_size=_BLOCK_BYTES, use_threads=False),
-            pa.csv.ParseOptions(delimiter=delimiter, newlines_in_values=True),
+            pa.csv.ParseOptions(
+                delimiter=delimiter,
+                newlines_in_values=True,
+                invalid_row_handler=lambda row: "error" if row.text.strip() else "skip",
+            ),
             pa.csv.ConvertOptions(
                 include_columns=[column],
                 column_types={column: pa.large_string()},
@@ -117,45 +131,61 @@ def _delimited(text: _Text, name: str, column: str) -> Iterator[Any]:
                 strings_can_be_null=True,
             ),
         )
-        yield from (batch[column] for batch in batches)
+        for batch in batches:
+            cells = pa.compute.utf8_ltrim(batch[column], " ") if is_spaced else batch[column]
+            yield Part(name, cells, delimiter)
 
 
 def _json_lines(text: _Text, name: str, column: str) -> Iterator[Any]:
-    """pyarrow is told the column's type, so that it passes over the others, and finds no dates."""
-    found: list[Any] = []
-    names: dict[str, None] = {}
+    """pyarrow is told the column's type, so that it passes over the others, and finds no dates.
+
+    Python goes on from where it refuses a NaN, or a wider type than the first rows have.
+    """
+    done = 0
+    with contextlib.closing(_json_rows(text, name)) as rows:
+        first = list(itertools.islice(rows, _JSON_ROWS_TO_JUDGE))
+        kind = _array_of([row.get(column) for row in first], name, column).type
+        if len(first) == _JSON_ROWS_TO_JUDGE and not pa.types.is_null(kind):
+            reading = pa.json.ReadOptions(use_threads=False, block_size=_BLOCK_BYTES)
+            only = pa.json.ParseOptions(
+                pa.schema({column: kind}), unexpected_field_behavior="ignore"
+            )
+            with (
+                contextlib.suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError),
+                text.stream() as stream,
+            ):
+                for batch in pa.json.open_json(stream, reading, only):
+                    yield batch[column]
+                    done += len(batch)
+                return
+        rest = itertools.islice(itertools.chain(first, rows), done, None)
+        values = (row.get(column, ...) for row in rest)
+        has_column = not first or any(column in row for row in first)
+        while lot := list(itertools.islice(values, _ROWS)):
+            has_column = has_column or any(value is not ... for value in lot)
+            yield _array_of([None if value is ... else value for value in lot], name, column)
+    if not has_column:
+        require_column(column, list(first[0]), name)
+
+
+def _json_rows(text: _Text, name: str) -> Generator[dict[str, Any], None, None]:
     with text.lines() as lines:
         for number, line in enumerate(lines, 1):
             try:
-                row = json.loads(line) if line.strip() else {}
+                row = json.loads(line)
             except ValueError:
                 row = None
-            if not isinstance(row, dict):
+            if isinstance(row, dict):
+                yield row
+            elif line.strip():
                 raise ShardError(f"line {number} is not a JSON object, as each must be", name)
-            names.update(dict.fromkeys(itertools.islice(row, 100)))
-            found += [] if row.get(column) is None else [row[column]]
-            if len(found) == _JSON_VALUES_TO_JUDGE:
-                break
-    if not names:
-        return
-    require_column(column, [column] if found else list(names), name)
-    is_large = any(type(value) is int and value >= 2**63 for value in found)
-    kinds = [pa.uint64() if is_large else pa.infer_type(found or [None])]
-    kinds += [pa.uint64(), pa.float64()] if kinds == [pa.int64()] else []
-    done = 0
-    for kind in kinds:  # Whole numbers may only be the start.
-        options = pa.json.ParseOptions(pa.schema({column: kind}), False, "ignore")
-        try:
-            with text.stream() as stream:
-                start = 0
-                for batch in pa.json.open_json(
-                    stream, pa.json.ReadOptions(False, _BLOCK_BYTES), options
-                ):
-                    if start + len(batch) > done:
-                        yield batch[column].slice(done - start)
-                        done = start + len(batch)
-                    start += len(batch)
-            return
-        except pa.ArrowInvalid:
-            if kind is kinds[-1]:
-                raise
+
+
+def _array_of(values: list[Any], name: str, column: str) -> Any:
+    is_large = any(type(value) is int and value >= 2**63 for value in values)
+    try:
+        is_whole = is_large and all(value is None or type(value) is int for value in values)
+        return pa.array(values, pa.uint64() if is_whole else None)
+    except (pa.ArrowException, OverflowError) as error:
+        cause = f"the values of {column!r} must be of one type, and fit 64 bits ({error})"
+        raise ShardError(cause, name) from error

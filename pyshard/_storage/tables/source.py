@@ -8,10 +8,10 @@ import re
 import tempfile
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from multiprocessing.context import get_spawning_popen
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pyshard._base.errors import ShardError
 from pyshard._storage.cache import digest
@@ -19,6 +19,9 @@ from pyshard._storage.files import for_each, version_of
 from pyshard._storage.names import Shards, files_named
 from pyshard._storage.remote import urls
 from pyshard._storage.remote.storage import RemoteShard, Storage, remote_version
+
+if TYPE_CHECKING:
+    from pyshard._storage.tables.formats import Part
 
 ROWS = 1 << 16  # At a time.
 
@@ -38,15 +41,15 @@ def require_pyarrow() -> None:
 
 class TableSource(ABC):
     name: str  # For messages.
-    is_delimited = False  # Then its cells have no types of their own.
+    files: Sequence[str] = ()
 
     @abstractmethod
     def identity(self, column: str) -> str:
         """It changes whenever that column may have."""
 
     @abstractmethod
-    def read(self, column: str) -> Iterator[tuple[str, Any]]:
-        """The column in order, as Arrow arrays, each with the name of its file."""
+    def read(self, column: str) -> Iterator["Part"]:
+        """In order."""
 
 
 class InMemory(TableSource):
@@ -84,14 +87,14 @@ class InMemory(TableSource):
 
         if column not in self._digests:
             content = hashlib.sha256()
-            for _, array in self.read(column):
+            for _, array, _ in self.read(column):
                 content.update(f"{array.type}\0".encode())
                 content.update(pa.record_batch([array], [column]).serialize())
             self._digests[column] = content.hexdigest()
         return self._digests[column]
 
-    def read(self, column: str) -> Iterator[tuple[str, Any]]:
-        from pyshard._storage.tables.formats import plain
+    def read(self, column: str) -> Iterator["Part"]:
+        from pyshard._storage.tables.formats import Part, plain
 
         if self._columns is None:
             raise ShardError(
@@ -100,7 +103,7 @@ class InMemory(TableSource):
             )
         for chunk in self._columns[column].chunks:
             yield from (
-                (self.name, plain(chunk.slice(n, ROWS))) for n in range(0, len(chunk), ROWS)
+                Part(self.name, plain(chunk.slice(n, ROWS))) for n in range(0, len(chunk), ROWS)
             )
 
 
@@ -110,7 +113,6 @@ class InFiles(TableSource):
         self.files = files_named(names, storage, _NAME, "table")
         self.name = self.files[0] + (f" and {len(self.files) - 1:,} more" if self.files[1:] else "")
         self._kinds = {name: self._kind_of(name) for name in self.files}
-        self.is_delimited = any(kind[0] in ("csv", "tsv") for kind in self._kinds.values())
         far = list(filter(urls.is_url, self.files))
         self._remote = {
             name: RemoteShard(name, info.size, remote_version(info))
@@ -123,7 +125,7 @@ class InFiles(TableSource):
     def identity(self, column: str) -> str:
         return digest([self._identity, repr(column)])
 
-    def read(self, column: str) -> Iterator[tuple[str, Any]]:
+    def read(self, column: str) -> Iterator["Part"]:
         ahead: deque[Future[list[Any]]] = deque()
         far = iter([name for name in self.files if name in self._remote])
         with contextlib.ExitStack() as stack:
@@ -134,8 +136,8 @@ class InFiles(TableSource):
                 while len(ahead) < _REMOTE_FILES_AT_ONCE and (following := next(far, None)):
                     remote = _RemoteFile(self._storage, self._remote[following], stop)
                     ahead.append(pool.submit(self._read_remote, following, remote, column))
-                arrays = self._read_local(name, column) if name in self._local else None
-                yield from ((name, array) for array in arrays or ahead.popleft().result())
+                is_local = name in self._local
+                yield from self._read_local(name, column) if is_local else ahead.popleft().result()
 
     def _kind_of(self, name: str) -> tuple[str, str | None]:
         """Its format, and its compression."""

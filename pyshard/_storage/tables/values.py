@@ -1,47 +1,72 @@
 """A table's column as one Arrow file in the cache, which processes map."""
 
-from collections.abc import Iterator
+import json
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
+import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
+from numpy.typing import NDArray
 
-from pyshard._base.errors import ShardError, warn
+from pyshard._base.errors import ShardError
+from pyshard._storage.tables import cells
 from pyshard._storage.tables.source import TableSource
 
-_NO_NUMBER = ["", "NA", "N/A", "n/a", "#N/A", "null", "NULL", "None"]
-_WHOLE_NUMBER = r"^[+-]?\d+$"
-_NUMBER_AS_TYPED = r"^\s*[+-]?\d[\d.,]*([eE][+-]?\d+)?\s*$"
+
+class Mapped(NamedTuple):
+    column: Any  # A ChunkedArray.
+    doubt: str  # To warn of.
 
 
 def write_values(source: TableSource, column: str, file: BinaryIO) -> None:
     """It starts again whenever a later part of the column needs a wider type."""
-    kind: Any = None
-    while (wider := _write_as(kind, source, column, file)) is not None:
-        kind = wider
+    schema = pa.schema({"value": pa.null()})
+    while (schema := _write_as(schema, source, column, file)) is not None:
         file.seek(0)
         file.truncate()
     pa.default_memory_pool().release_unused()
 
 
-def map_values(path: Path) -> Any:
-    """A ChunkedArray."""
+def map_values(path: Path) -> Mapped:
     with pa.memory_map(str(path)) as file:
-        return pa.ipc.open_file(file).read_all().column(0)
+        table = pa.ipc.open_file(file).read_all()
+    return Mapped(table.column(0), json.loads((table.schema.metadata or {}).get(b"doubt", b'""')))
 
 
-def _write_as(kind: Any, source: TableSource, column: str, file: BinaryIO) -> Any:
-    """Returns the type to try next, or None once it is done."""
-    schema = pa.schema({"value": kind or pa.null()})
+def numbers_in(array: Any) -> NDArray[Any] | None:
+    """Of an array of numbers or truth values. Nulls give any value.
+
+    Arrow's own conversion would import pandas, which takes 30 MB and a third of a second.
+    """
+    if pa.types.is_boolean(array.type):
+        return np.asarray(numbers_in(array.cast(pa.uint8())), np.bool_)
+    kinds = {"i": pa.types.is_signed_integer, "u": pa.types.is_integer, "f": pa.types.is_floating}
+    if (kind := next((kind for kind, test in kinds.items() if test(array.type)), None)) is None:
+        return None
+    dtype = np.dtype(f"{kind}{array.type.byte_width}")
+    return np.frombuffer(
+        array.buffers()[1] or b"", dtype, len(array), array.offset * dtype.itemsize
+    )
+
+
+def _write_as(schema: Any, source: TableSource, column: str, file: BinaryIO) -> Any:
+    """Returns the schema to try next, or None once it is done."""
+    kind = schema[0].type
     with pa.ipc.new_file(file, schema) as writer:
-        for name, array in _arrays(source, column, kind):
+        for name, array, delimiter in source.read(column):
+            if delimiter and kind != pa.large_string():
+                array = cells.typed(array, delimiter)
             try:
                 if array.null_count == len(array):
-                    array = pa.nulls(len(array), schema[0].type)
-                elif (wider := _wider(kind, array.type, source.is_delimited)) != kind:
-                    return wider
-                writer.write_batch(pa.record_batch([array.cast(schema[0].type)], schema=schema))
+                    array = pa.nulls(len(array), kind)
+                elif (wider := _wider(kind, array.type, bool(delimiter))) != kind:
+                    odd = delimiter and array.type == pa.large_string() and cells.odd_one(array)
+                    doubt = odd and (
+                        f"{name}: column {column!r} is read as text, because {odd!r:.60} is no "
+                        "number. Mend such cells, or leave them empty"
+                    )
+                    return pa.schema({"value": wider}, {"doubt": json.dumps(doubt or "")})
+                writer.write_batch(pa.record_batch([array.cast(kind)], schema=schema))
             except (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError) as error:
                 raise ShardError(
                     f"column {column!r} holds {array.type} here, which does not go with {kind} "
@@ -52,7 +77,7 @@ def _write_as(kind: Any, source: TableSource, column: str, file: BinaryIO) -> An
 
 
 def _wider(kind: Any, other: Any, is_delimited: bool) -> Any:
-    if kind is None or kind == other:
+    if kind in (pa.null(), other):
         return other
     if {kind, other} == {pa.int64(), pa.uint64()}:  # Such as hashes.
         return pa.uint64()
@@ -60,44 +85,3 @@ def _wider(kind: Any, other: Any, is_delimited: bool) -> Any:
         return pa.large_string()
     schemas = [pa.schema({"value": each}) for each in (kind, other)]
     return pa.unify_schemas(schemas, promote_options="permissive")[0].type
-
-
-def _arrays(source: TableSource, column: str, kind: Any) -> Iterator[tuple[str, Any]]:
-    has_warned = False
-    for name, array in source.read(column):
-        if not source.is_delimited or array.type != pa.large_string():
-            yield name, array
-        elif kind != pa.large_string():
-            yield name, _typed(array)
-        else:
-            has_warned = has_warned or _warn_if_mostly_numbers(array, column, name)
-            yield name, array
-
-
-def _typed(cells: Any) -> Any:
-    """Cells of text as numbers or truth values, if all are."""
-    trimmed = pc.utf8_trim_whitespace(cells)
-    trimmed = pc.if_else(pc.is_in(trimmed, pa.array(_NO_NUMBER, trimmed.type)), None, trimmed)
-    if trimmed.null_count == len(cells):
-        return trimmed
-    is_whole = pc.all(pc.match_substring_regex(trimmed, _WHOLE_NUMBER)).as_py()
-    for kind in (pa.int64(), pa.uint64()) if is_whole else (pa.float64(), pa.bool_()):
-        try:
-            return (pc.utf8_ltrim(trimmed, "+") if is_whole else trimmed).cast(kind)
-        except pa.ArrowInvalid:
-            continue
-    return cells
-
-
-def _warn_if_mostly_numbers(cells: Any, column: str, name: str) -> bool:
-    cells = cells.drop_null()
-    looks_like = pc.match_substring_regex(cells, _NUMBER_AS_TYPED)
-    if 2 * (pc.sum(looks_like).as_py() or 0) <= len(cells):
-        return False
-    odd = cells.filter(pc.or_(pc.invert(looks_like), pc.match_substring(cells, ",")))
-    if len(odd):
-        warn(
-            f"{name}: column {column!r} is read as text, because {odd[0].as_py()!r:.60} is no "
-            "number. Numbers need a decimal point, and no other marks"
-        )
-    return len(odd) > 0
