@@ -125,7 +125,7 @@ def test_reads_in_the_queue_do_not_each_wait_out_the_timeout(server, manifest):
     [part] = opened(manifest, timeout_seconds=0.4, connections=1)._table.bindings
     server.forget()
     server.always = "stall"
-    on_demand(part, np.arange(0, COUNT, 10)).wait()  # As a Loader with workers does.
+    on_demand(part.readings[0], np.arange(0, COUNT, 10)).wait()  # As a Loader with workers does.
     assert 0 < len(server.requests) <= 4
 
 
