@@ -24,7 +24,7 @@ Array<T> to_array(const std::vector<T>& values) {
 }
 
 // Names in tars need not be UTF-8. As in tarfile, other bytes become lone surrogates.
-py::str to_text(std::string_view bytes);
+py::str to_text(std::string_view bytes, const char* errors = "surrogateescape");
 py::str to_path(std::string_view bytes);
 
 // Throws std::invalid_argument unless the buffer is plain bytes. It needs no GIL.

@@ -9,13 +9,13 @@ namespace {
 using index::Index;
 using index::KeySet;
 
-py::bytes key_bytes(py::handle key) {
+py::bytes key_bytes(py::handle key, const char* errors) {
   if (py::isinstance<py::bytes>(key)) return py::reinterpret_borrow<py::bytes>(key);
   if (!py::isinstance<py::str>(key)) {
     throw py::type_error("keys cannot be mixed with " + py::repr(key).cast<std::string>() +
                          "; give only keys, or only indices");
   }
-  PyObject* bytes = PyUnicode_AsEncodedString(key.ptr(), "utf-8", "surrogateescape");
+  PyObject* bytes = PyUnicode_AsEncodedString(key.ptr(), "utf-8", errors);
   if (bytes == nullptr) throw py::error_already_set();
   return py::reinterpret_steal<py::bytes>(bytes);
 }
@@ -24,10 +24,11 @@ py::tuple pack(const std::vector<int64_t>& bounds, const std::string& text) {
   return py::make_tuple(to_array(bounds), Array<uint8_t>(std::ssize(text), unsigned_data(text)));
 }
 
-py::tuple pack_strings(const py::list& keys) {
+py::tuple pack_strings(const py::list& keys, const char* errors) {
   std::vector<int64_t> bounds{0};
   std::string text;
-  for (const py::handle key : keys) bounds.push_back(std::ssize(text.append(key_bytes(key))));
+  for (const py::handle key : keys)
+    bounds.push_back(std::ssize(text.append(key_bytes(key, errors))));
   return pack(bounds, text);
 }
 
@@ -52,9 +53,10 @@ std::vector<std::string_view> unpack(const Array<int64_t>& bounds, const Array<u
   return keys;
 }
 
-py::list unpack_strings(const Array<int64_t>& bounds, const Array<uint8_t>& bytes) {
+py::list unpack_strings(const Array<int64_t>& bounds, const Array<uint8_t>& bytes,
+                        const char* errors) {
   py::list texts;
-  for (const std::string_view text : unpack(bounds, bytes)) texts.append(to_text(text));
+  for (const std::string_view text : unpack(bounds, bytes)) texts.append(to_text(text, errors));
   return texts;
 }
 

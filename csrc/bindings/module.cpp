@@ -41,9 +41,8 @@ void translate(std::exception_ptr thrown) {
 
 }  // namespace
 
-py::str to_text(std::string_view bytes) {
-  return steal_text(
-      PyUnicode_DecodeUTF8(bytes.data(), py::ssize_t_cast(bytes.size()), "surrogateescape"));
+py::str to_text(std::string_view bytes, const char* errors) {
+  return steal_text(PyUnicode_DecodeUTF8(bytes.data(), py::ssize_t_cast(bytes.size()), errors));
 }
 
 py::str to_path(std::string_view bytes) {

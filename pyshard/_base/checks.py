@@ -6,6 +6,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from pyshard._base.errors import warn
+
 T = TypeVar("T")
 
 
@@ -47,3 +49,12 @@ def optional_callable(name: str, value: T) -> T:
     if value is not None and not callable(value):
         raise TypeError(f"{name} must be a callable or None, not {value!r}")
     return value
+
+
+def warn_if_labelled(name: str, values: Any) -> None:
+    """Of values for each sample in turn. A pandas Series looks as if its index counted."""
+    if hasattr(values, "iloc") and not np.array_equal(values.index, np.arange(len(values))):
+        warn(
+            f"{name} must be in the dataset's order, and the index of a Series is ignored. To "
+            "match by key, use dataset.values(pyshard.Column(frame, ...)); else pass to_numpy()"
+        )

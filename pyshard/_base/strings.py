@@ -8,14 +8,16 @@ from numpy.typing import NDArray
 from pyshard import _core
 from pyshard._base.types import Ints
 
+_AS_NAMES = "surrogateescape"
+
 
 class Strings(NamedTuple):
     bounds: Ints  # In `text`. There is one more than there are strings.
     text: NDArray[np.uint8]
 
     @classmethod
-    def of(cls, strings: list[str | bytes]) -> "Strings":
-        return cls(*_core.pack_strings(strings))
+    def of(cls, strings: list[str | bytes], errors: str = _AS_NAMES) -> "Strings":
+        return cls(*_core.pack_strings(strings, errors))
 
     @classmethod
     def of_arrow(cls, array: Any) -> "Strings":
@@ -39,7 +41,7 @@ class Strings(NamedTuple):
         return np.diff(self.bounds)
 
     def at(self, i: int) -> str:
-        return _core.unpack_strings(self.bounds[i : i + 2], self.text)[0]
+        return _core.unpack_strings(self.bounds[i : i + 2], self.text, _AS_NAMES)[0]
 
-    def tolist(self) -> list[str]:
-        return _core.unpack_strings(*self)
+    def tolist(self, errors: str = _AS_NAMES) -> list[str]:
+        return _core.unpack_strings(*self, errors)

@@ -27,6 +27,7 @@ from pyshard._engine.batch import Batch
 from pyshard._engine.memory import PooledMemory
 from pyshard._engine.replacing import ReplacementLog
 from pyshard._fields.field import Field
+from pyshard._fields.index import Index
 from pyshard._fields.key import Key
 from pyshard._fields.schema import Fields, Schema
 from pyshard._fields.shorthand import field_of
@@ -41,6 +42,8 @@ from pyshard._table.binding import Binding, open_shards
 from pyshard._table.selection import Whole
 from pyshard._table.table import Keys, Table
 from pyshard.transforms._step import Step
+
+_NOT_GIVEN = Key()
 
 
 @public
@@ -156,7 +159,7 @@ class ShardDataset(WarnsOfTransform, Dataset[Any]):
         if not isinstance(other, ShardDataset):
             return super().__add__(other)
         mine, theirs = self._table.schema, other._table.schema
-        if mine.kinds() != theirs.kinds():
+        if not mine.goes_with(theirs):
             raise ValueError(
                 f"datasets with the fields {mine!r} and {theirs!r} cannot be added; give them the "
                 "same names and types, in the same order, through with_fields()"
@@ -187,7 +190,7 @@ class ShardDataset(WarnsOfTransform, Dataset[Any]):
         self,
         indices_or_keys: Iterable[Any],
         *,
-        on: Field | str = Key(),  # noqa: B008
+        on: Field | str = _NOT_GIVEN,
         on_missing: Literal["raise", "drop"] = "raise",
     ) -> "ShardDataset":
         """A view of these samples, in this order. There may be millions.
@@ -197,12 +200,14 @@ class ShardDataset(WarnsOfTransform, Dataset[Any]):
                 Arrow or pandas array. A set gives the samples in the dataset's order. An array of
                 dtype "u8,u8" stands for keys of 32 hex digits.
             on: A field to match in place of the key, as ``Json(path="uid")``. A value takes all
-                the samples that have it. A "u8,u8" array then counts as having no order.
+                the samples that have it, and integers are values rather than indices. A "u8,u8"
+                array then counts as having no order.
             on_missing: "drop" passes over the keys that no sample has, and logs their number.
         """
         drops = checks.choice("on_missing", on_missing, ("raise", "drop")) == "drop"
         table, threads = self._table, self._num_threads
-        view = choose(table, indices_or_keys, key_field(on), drops, self._indices, threads)
+        field = None if on is _NOT_GIVEN else key_field(on)
+        view = choose(table, indices_or_keys, field, drops, self._indices, threads)
         return self._with(table.through(view))
 
     def values(self, field: Field | str, *, cache_key: str | None = None) -> NDArray[Any]:
@@ -248,6 +253,11 @@ class ShardDataset(WarnsOfTransform, Dataset[Any]):
         _check_cache_key(cache_key)
         is_bare = isinstance(fields, (str, Field))
         judged = self.with_fields((fields,) if isinstance(fields, (str, Field)) else fields)
+        if len(judged) < len(self) and any(isinstance(f, Index) for f in judged._table.fields()):
+            raise ValueError(
+                "some samples lack one of the fields, and Index() would count without them; give "
+                "those fields a default="
+            )
         view = select(judged._table, predicate, is_bare, cache_key, self._num_threads)
         if len(judged) and not view.size:
             warn(
@@ -358,7 +368,8 @@ def _index(value: Any) -> int:
         return operator.index(value)
     except TypeError:
         raise TypeError(
-            f"samples are named by integers or by keys, not by {value!r}; for a mask, use subset()"
+            f"samples are named by integers or by keys, not by {value!r:.60}; "
+            "subset() also takes a flat mask of booleans"
         ) from None
 
 

@@ -25,8 +25,8 @@ def select(
     cache = None
     if cache_key is not None:
         cache = PieceCache(table, "filters", cache_key, predicate, is_bare)
-    verdicts = _Verdicts(table, cache, threads)
-    verdicts.predicate = (lambda sample: predicate(sample[0])) if is_bare else predicate
+    ask = (lambda sample: predicate(sample[0])) if is_bare else predicate
+    verdicts = _Verdicts(table, cache, threads, ask)
     verdicts.complete()
     bits = b"".join(map(verdicts.content, verdicts.pieces))
     return Masked(table.selection, np.frombuffer(bits, np.uint8))
@@ -36,7 +36,12 @@ class _Verdicts(Pieces):
     """A piece has a bit for each sample."""
 
     _title, _verb = "Filtering", "filter() dropped"
-    predicate: Callable[[Any], Any]
+
+    def __init__(
+        self, table: Table, cache: PieceCache | None, threads: int | None, ask: Callable[[Any], Any]
+    ) -> None:
+        super().__init__(table, cache, threads)
+        self._ask = ask
 
     def _make(self, piece: range, note: Callable[[int], None]) -> bytes:
         kept = np.zeros(len(piece), np.bool_)
@@ -45,7 +50,7 @@ class _Verdicts(Pieces):
                 indices = result.plan.indices.tolist()
                 for row, sample in result.value.items():
                     try:
-                        kept[indices[row] - piece.start] = bool(self.predicate(sample))
+                        kept[indices[row] - piece.start] = bool(self._ask(sample))
                     except Exception as error:
                         raise self._failure(indices[row], error) from error
                     note(0)

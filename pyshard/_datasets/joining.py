@@ -17,38 +17,35 @@ from pyshard._table.unmatched import report_mismatches
 
 def with_schema(table: Table, schema: Schema, threads: int | None) -> Table:
     """Samples that lack a field are still in it."""
-    openings: dict[int, Opening] = {}
-    bindings = []
-    for binding in table.bindings:
-        storage = binding.index.storage
-        shards = functools.partial(
-            open_shards,
-            storage=storage,
-            threads=threads,
-            salvages=binding.salvages,
-            seeks=binding.seeks,
-        )
-        opening = openings.setdefault(id(storage), Opening(storage, shards, {}))
-        matches = _matches(binding, schema, opening, threads)
-        bindings.append(dataclasses.replace(binding, schema=schema, matches=matches))
+    bindings = [
+        dataclasses.replace(binding, schema=schema, matches=_matches(binding, schema, threads))
+        for binding in table.bindings
+    ]
     report_mismatches(bindings)
     return Table(bindings, table.selection)
 
 
 def keys_in(table: Table, on: Field, threads: int | None) -> FieldKeys:
-    """A sample for which `on` is missing or fails has no key."""
-    lenient = [
-        dataclasses.replace(b, drops_missing=True, replaces_bad=True) for b in table.bindings
-    ]
+    """A sample for which `on` is missing has no key, nor has one that would be replaced."""
+    lenient = [dataclasses.replace(b, drops_missing=True) for b in table.bindings]
     table = with_schema(Table(lenient, table.selection), Schema({"on": on}), threads)
     table.settle_missing(quietly=True)
     return FieldKeys(table, threads)
 
 
-def _matches(
-    binding: Binding, schema: Schema, opening: Opening, threads: int | None
-) -> dict[Any, Match]:
+def _matches(binding: Binding, schema: Schema, threads: int | None) -> dict[Any, Match]:
+    if not schema.keyed:
+        return {}
     index, matches = binding.index, {}
+    storage = index.storage.afresh()
+    shards = functools.partial(
+        open_shards,
+        storage=storage,
+        threads=threads,
+        salvages=binding.salvages,
+        seeks=binding.seeks,
+    )
+    opening = Opening(storage, shards, {})
     whole = Table([binding], Whole(index.size, index.fingerprint))
     for name, field in schema.keyed.items():
         side = field._open(opening)

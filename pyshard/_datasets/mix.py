@@ -88,7 +88,7 @@ def mix(datasets: Iterable[ShardDataset | Weighted], weights: Iterable[float]) -
         if len(source) == 0:
             raise ValueError(f"datasets[{number}] has no samples; leave it out of the mix")
         first, own = sources[0]._table.schema, source._table.schema
-        if first.kinds() != own.kinds():
+        if not first.goes_with(own):
             raise ValueError(
                 f"datasets with the fields {first!r} and {own!r} cannot be mixed; give them the "
                 "same names and types, in the same order, through with_fields()"

@@ -89,8 +89,8 @@ def _identity(table: Table, cache_key: str | None) -> Iterator[object]:
     for binding in table.bindings:
         yield binding.replaces_bad
         yield from _versions(binding.index, in_view)
-        for match in binding.matches.values():
-            yield match.identity, match.side.values_identity
+        for name, match in binding.matches.items():
+            yield name, match.identity, match.side.values_identity
             if (shards := match.side.shards) is not None:
                 yield from _versions(shards, set(shards.names))
 

@@ -48,7 +48,7 @@ class Pieces(ABC):
     def _make(self, piece: range, note: Callable[[int], None]) -> bytes:
         """`note` is to be told of the samples that are done, and often."""
 
-    def complete(self, is_needless: Callable[[], bool] = bool) -> None:
+    def complete(self, is_needless: Callable[[], bool] = lambda: False) -> None:
         """Make the pieces that nobody has made, and wait for those that others are making."""
         cache, done = self._cache, 0
         size = self.table.selection.size

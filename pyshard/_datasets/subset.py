@@ -1,13 +1,14 @@
 """From what `subset` is given to a selection."""
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from pyshard._base import checks
 from pyshard._base.errors import warn
 from pyshard._base.types import Ints
 from pyshard._datasets.joining import keys_in
@@ -17,18 +18,20 @@ from pyshard._table import lookup
 from pyshard._table.selection import Masked, Picked, Selection
 from pyshard._table.table import Table
 
+_TRUTHS = bool, np.bool_
+
 
 def choose(
     table: Table,
     given: Any,
-    on: Field,
+    on: Field | None,
     drops_missing: bool,
     as_indices: Callable[[Sequence[Any]], Ints],
     threads: int | None,
 ) -> Selection:
     if isinstance(given, (str, bytes)):
-        raise TypeError(f"subset takes a list of keys; write [{given!r}]")
-    if is_arrow(given) and not hasattr(given, "type"):
+        raise TypeError(f"subset takes a list of keys; write [{given!r}], or load that file")
+    if hasattr(given, "columns"):
         raise TypeError('subset takes one column of a table, as table["key"]')
     if not isinstance(given, Iterable) or getattr(given, "ndim", 1) == 0:
         raise TypeError(
@@ -36,16 +39,27 @@ def choose(
             "for the first n samples, write subset(range(n))"
         )
     has_order = not isinstance(given, (set, frozenset))
-    given, kind = _plain(given)
+    if isinstance(given, Mapping) and any(isinstance(v, _TRUTHS) and not v for v in given.values()):
+        warn("subset() takes all the keys of a dict, also those whose value is False")
+    original, (given, kind) = given, _plain(given)
     if kind == "b":
+        if on is not None:
+            raise TypeError("a mask has a value for each sample in turn, so leave out on=")
+        checks.warn_if_labelled("the mask", original)
         return _masked(table.selection, given)
-    if not on._is_key:
+    if kind in "SUTV" and (on is None or on._is_key):
+        indices = lookup.find(table, given, drops_missing=drops_missing)
+    elif on is not None:
         has_order = has_order and kind != "V"  # DataComp's lists are sorted by uid.
         indices = _with_values(table, given, kind, on, drops_missing, threads)
-    elif kind in "SUTV":
-        indices = lookup.find(table, given, drops_missing=drops_missing)
+    elif drops_missing and len(given):
+        raise TypeError(
+            'on_missing is for keys, and integers are indices; if they are keys, pass on="__key__"'
+        )
     else:
         indices = as_indices(given)
+        if len(indices) == table.selection.size > 2 and indices.max() <= 1:
+            warn("subset() takes these 0s and 1s as indices; for a mask, pass them as booleans")
     if not has_order:
         indices.sort()
     if len(indices) == 0:
@@ -57,9 +71,13 @@ def _plain(given: Any) -> tuple[Any, str]:
     """The same values, and their kind by numpy's letter."""
     if isinstance(given, torch.Tensor):
         given = given.cpu().numpy()
-    elif hasattr(given, "to_numpy") and getattr(given, "ndim", 0) == 1:  # Of pandas.
-        is_mask = given.dtype.kind == "b"
-        given = given.to_numpy(bool, na_value=False) if is_mask else given.to_numpy()
+    elif hasattr(given, "isna"):  # Of pandas.
+        has_gaps = given.isna().any()
+        if given.dtype.kind == "b" or (has_gaps and _are_truths(given.dropna().tolist())):
+            return given.to_numpy(bool, na_value=False), "b"
+        if has_gaps:
+            raise ValueError("subset was given nulls; pass its dropna()")
+        given = given.to_numpy()
     elif is_arrow(given):
         return _from_arrow(given)
     if isinstance(given, np.ndarray) and given.dtype != object:
@@ -69,14 +87,20 @@ def _plain(given: Any) -> tuple[Any, str]:
     if head and isinstance(head[0], (str, bytes)):
         return itertools.chain(head, rest), "U"
     values = [*head, *rest]
-    if head and all(isinstance(value, (bool, np.bool_)) for value in values):
-        return np.array(values), "b"
+    if _are_truths([value for value in values if value is not None]):
+        return np.array(values, np.bool_), "b"
     return values, "O"
+
+
+def _are_truths(values: list[Any]) -> bool:
+    return bool(values) and all(isinstance(value, _TRUTHS) for value in values)
 
 
 def _from_arrow(array: Any) -> tuple[Any, str]:
     import pyarrow as pa
 
+    if pa.types.is_dictionary(array.type):
+        array = array.cast(array.type.value_type)
     if pa.types.is_boolean(array.type):
         return np.asarray(array.fill_null(False)), "b"
     if array.null_count:
@@ -121,6 +145,8 @@ def _with_values(
             (own[:3] for lot in keys.lots() if (own := list(filter(None, lot.tolist())))), []
         )
         lookup.report_absent(wanted, absent, drops_missing, f"{on!r} first gives {known}")
+    if ((np.bincount(asked, minlength=len(wanted)) > 1) & (counts > 2)).any():
+        warn("a value that is given several times takes all its samples each time; pass a set")
     indices = indices[np.argsort(numbers, kind="stable")]
     starts, counts = (np.cumsum(counts) - counts)[asked], counts[asked]
     places = np.repeat(starts - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum())

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from pyshard._base.strings import Strings
 
 _REMEDY = "give the field a path=, a dtype= or a transform= that makes them so"
+_ANY_TEXT = "surrogatepass"  # JSON can hold half an emoji.
 _EXACT_IN_FLOAT = 2**53
 
 
@@ -50,7 +51,7 @@ class Lot(NamedTuple):
             values, types = list(itertools.compress(values, present)), types - {type(None)}
         for base in (str, bytes):
             if types and all(issubclass(kind, base) for kind in types):
-                bounds, text = Strings.of(list(values))
+                bounds, text = Strings.of(list(values), _ANY_TEXT)
                 return cls(text, present, bounds, np.empty(0, base))
         return cls.of_numbers(_numbers(values, types), present)
 
@@ -114,7 +115,7 @@ class Lot(NamedTuple):
         """A gap becomes NaN, or None among objects."""
         values: Any = self.values
         if self.kind.dtype.kind == "U":
-            values = Strings(self.bounds, self.values).tolist()
+            values = Strings(self.bounds, self.values).tolist(_ANY_TEXT)
         elif self.kind.dtype.kind == "S":
             text = self.values.tobytes()
             values = [text[a:b] for a, b in itertools.pairwise(self.bounds.tolist())]
@@ -154,7 +155,11 @@ def array_type(form: Form) -> np.dtype[Any]:
         return np.dtype(object)
     if form.dtype is not None and (form.dtype.kind in "fc" or not form.has_gaps):
         return form.dtype
-    _check_exact(form, np.dtype(np.float64), "the NaN of missing values; give the field a default=")
+    _check_exact(
+        form,
+        np.dtype(np.float64),
+        "the NaN of missing values; give the field a number as its default=",
+    )
     return np.dtype(np.float64)
 
 

@@ -10,6 +10,7 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
+from pyshard._base.errors import warn
 from pyshard._base.strings import Strings
 from pyshard._datasets.piece_cache import PieceCache
 from pyshard._datasets.pieces import Pieces
@@ -42,9 +43,20 @@ class Values(Pieces):
                 table, "values", cache_key, None, [b.drops_missing for b in bindings]
             )
         super().__init__(table, cache, threads)
-        self._numbers: dict[int, Any] = {}
+        self._ready: tuple[Any, Any] | None = None  # A side's numbers, and what it lacks.
 
     def array(self) -> NDArray[Any]:
+        array = self._array()
+        if (
+            array.size
+            and array.dtype.kind == "f"
+            and np.isnan(array.flat[0])
+            and np.isnan(array).all()
+        ):
+            warn(f"no sample has a value for {self._field!r}, so all are NaN")
+        return array
+
+    def _array(self) -> NDArray[Any]:
         """Numbers are mapped from the cache, if they are to be kept there."""
         if self._cache is None:
             self.complete()
@@ -60,7 +72,16 @@ class Values(Pieces):
 
     def forget(self) -> None:
         super().forget()
-        self._numbers.clear()
+        self._ready = None
+
+    def identity(self) -> str:
+        if self._cache is not None:
+            return self._cache.folder.name
+        self.complete()  # What the user's code gives, only running it can tell.
+        content = hashlib.sha256()
+        for piece in self.pieces:
+            content.update(self.content(piece))
+        return content.hexdigest()
 
     def lot(self, piece: range) -> Lot:
         return Lot.loads(self.content(piece))
@@ -106,9 +127,7 @@ class Values(Pieces):
         """Where a side has the numbers ready, there is no need for batches."""
         if not (match := self.table.bindings[0].matches.get(self._name)):
             return None
-        if not self._numbers:
-            self._numbers[0] = match.side.numbers(), match.side.lacks()
-        numbers, lacks = self._numbers[0]
+        numbers, lacks = self._ready = self._ready or (match.side.numbers(), match.side.lacks())
         default = self._field._or_none()._default
         if numbers is None or not isinstance(default, (int, float, type(None))):
             return None
@@ -128,13 +147,7 @@ class FieldKeys(SampleKeys):
         self._field = next(iter(table.schema.given.values()))
 
     def identity(self) -> object:
-        if self._values._cache is not None:
-            return self._values._cache.folder.name
-        self.prepare()  # What the user's code gives, only running it can tell.
-        content = hashlib.sha256()
-        for piece in self._values.pieces:
-            content.update(self._values.content(piece))
-        return content.hexdigest()
+        return self._values.identity()
 
     def prepare(self) -> None:
         self._values.complete()

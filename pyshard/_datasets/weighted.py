@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
 
+from pyshard._base import checks
 from pyshard._base.released import public
 from pyshard._base.types import Ints
 from pyshard._datasets.arrangement import Arrangement
@@ -44,7 +45,7 @@ def weighted(dataset: ShardDataset, weights: ArrayLike) -> Weighted:
 
     In an epoch of n, sample i comes ``n * weights[i] / sum(weights)`` times, rounded down or up.
     Which way is drawn anew in each epoch, without bias. n is the dataset's length, unless the
-    loader has `samples_per_epoch`.
+    loader has `samples_per_epoch`; with `repeats`, it counts the groups of copies.
 
     Args:
         dataset: The samples.
@@ -54,6 +55,7 @@ def weighted(dataset: ShardDataset, weights: ArrayLike) -> Weighted:
     if isinstance(dataset, Arrangement):
         raise TypeError("weighted takes a ShardDataset; in a mix, give weights to each source")
     require_native_access(dataset, "weighted")
+    checks.warn_if_labelled("weights", weights)
     return Weighted(dataset, _running_sums(_checked(weights, len(dataset))))
 
 

@@ -169,10 +169,10 @@ class Batch:
         batch: list[Any] = []
         for name, field in schema.fields.items():
             own = self._fields[name]
-            if (whole := own.whole()) is not None:
+            if field._batches_as_list and all(value is not ABSENT for value in own.values):
+                batch.append(own.by_sample())
+            elif (whole := own.whole()) is not None:
                 batch.append(whole)
-            elif field._batches_as_list and all(value is not ABSENT for value in own.values):
-                batch.append(own.values)
             else:
                 batch.append(stack(self._memory, repr(name), own.by_sample(), field._channels_last))
         return schema.pack(batch)

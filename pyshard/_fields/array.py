@@ -42,7 +42,7 @@ class Array(ValueField, extensions=("npy",)):
         except DataError:
             return None
         header = data[: 10 + int.from_bytes(data[8:10], "little")]
-        is_plain = header[6] == 1 and b"'fortran_order': False" in header and b"'>" not in header
+        is_plain = header[6] == 1 and b"'fortran_order': False" in header and b">" not in header
         if is_plain and len(header) <= equal_bytes and 0 < first.nbytes == len(data) - len(header):
             return Stack(tuple(first.shape), first.dtype, fill)
         return None

@@ -19,6 +19,7 @@ from pyshard._fields import decoding
 from pyshard._fields.field import NO_DEFAULT, Field, Rows, Stack
 from pyshard._fields.key import Key
 from pyshard._fields.side import KeyedField, KeyLot, Opening, Side
+from pyshard._fields.value import ValueField
 from pyshard._storage.cache import digest
 from pyshard._storage.names import listed, shown
 from pyshard._storage.stored import Stored
@@ -38,7 +39,7 @@ class Column(KeyedField):
     Args:
         table: Parquet, Arrow, JSONL, CSV or TSV files, named as shards are; or a pyarrow Table or
             a pandas DataFrame.
-        name: The column of values. In a batch, numbers give a tensor, and all else a list.
+        name: The column of values. Integers and floats give a tensor, and all else a list.
         key: The column of keys: text or integers. The integer 7 matches the key "000007".
         on: The field that gives each sample's key in the table, as ``Json(path="uid")``.
         dtype: Makes a tensor of each value, which may be a list of numbers.
@@ -62,6 +63,9 @@ class Column(KeyedField):
         for argument, column in (("name", name), ("key", key)):
             if not isinstance(column, str):
                 raise TypeError(f"{argument} must be the name of a column, not {column!r}")
+        is_one_column = getattr(table, "ndim", 2) == 1 and hasattr(table, "iloc")
+        if is_one_column:
+            raise TypeError("table must be a DataFrame, not a Series; pass its reset_index()")
         if hasattr(table, "__arrow_c_stream__") or hasattr(table, "columns"):
             self._table: InMemory | tuple[str, ...] = InMemory(table, [key, name])
         elif isinstance(table, (str, os.PathLike, Iterable)) and not isinstance(table, dict):
@@ -85,12 +89,17 @@ class Column(KeyedField):
     def _python_step(self) -> object:
         return self._transform
 
+    def _goes_with(self, other: Field) -> bool:
+        return isinstance(other, (Column, ValueField))
+
     def _identity(self) -> object:
         return sorted(item for item in vars(self).items() if item[0] != "_table")
 
     def _open(self, opening: Opening) -> Side:
         if isinstance(self._table, InMemory):
-            return _Table(self, self._table, opening)
+            side = _Table(self, self._table, opening)
+            self._table.is_cached = {self._name} - {self._key}
+            return side
         if (name := (InFiles, self._table)) not in opening.opened:
             opening.opened[name] = InFiles(self._table, opening.storage)
         return _Table(self, opening.opened[name], opening)
@@ -98,7 +107,9 @@ class Column(KeyedField):
     def _finish(self, rows: Rows, name: Any) -> list[Any] | Stack:
         side, found = rows.matched(name)
         column = side.values.get().column
-        plain = _as_numbers if self._dtype is not None and _is_list(column.type) else _as_python
+        plain = (
+            _as_numbers if self._dtype is not None and _holds_floats(column.type) else _as_python
+        )
         values: list[Any] = [None if row < 0 else plain(column[row]) for row in found.tolist()]
         if self._transform is None and not any(value is None for value in values):
             if self._dtype is None:
@@ -129,7 +140,7 @@ def _as_python(cell: Any) -> Any:
     return cell.as_py()
 
 
-def _is_list(kind: Any) -> bool:
+def _holds_floats(kind: Any) -> bool:
     import pyarrow as pa
 
     return bool(pa.types.is_floating(getattr(kind, "value_type", pa.null())))

@@ -128,7 +128,7 @@ class Field(ABC):
     _sources: tuple[str, ...] = ()  # The members that can supply it, the most wanted first.
     _batches_as_list = False  # Otherwise, values that can be are stacked.
     _channels_last = False
-    _is_key = False  # Then the index has its values.
+    _is_of_place = False  # Whether it tells where the sample stands in a view or an epoch.
     _default: Any = NO_DEFAULT
 
     def __init_subclass__(cls, extensions: Sequence[str] = ()) -> None:
@@ -137,9 +137,18 @@ class Field(ABC):
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"
 
+    @property
+    def _is_key(self) -> bool:
+        """Then the index has its values."""
+        return False
+
     def _check(self, name: Any, fields: Mapping[Any, "Field"]) -> None:
         """Raise or warn if it does not fit the dataset's other fields."""
         return
+
+    def _goes_with(self, other: "Field") -> bool:
+        """Whether their values may meet in a batch. One of the two saying so is enough."""
+        return type(self) is type(other)
 
     def _follows(self) -> Sequence[Any]:
         """The names of the fields that must finish before it."""

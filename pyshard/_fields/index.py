@@ -13,5 +13,7 @@ class Index(Field):
     In a mix, samples are numbered through the sources in turn. A replacement has its own index.
     """
 
+    _is_of_place = True
+
     def _finish(self, rows: Rows, name: Any) -> list[int]:
         return list(rows.indices.tolist())

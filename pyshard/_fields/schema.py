@@ -49,9 +49,11 @@ class Schema:
             field._sources = (name,)
         return cls(fields)
 
-    def kinds(self) -> tuple[bool, list[tuple[Any, type]]]:
-        """What two schemas must share for their samples to mix in a batch."""
-        return self.is_dict, [(name, type(field)) for name, field in self.fields.items()]
+    def goes_with(self, other: "Schema") -> bool:
+        """Whether their samples may meet in a batch."""
+        pairs = zip(self.fields.values(), other.fields.values(), strict=False)
+        has_names = (self.is_dict, list(self.fields)) == (other.is_dict, list(other.fields))
+        return has_names and all(a._goes_with(b) or b._goes_with(a) for a, b in pairs)
 
     def own_members(self) -> dict[Any, MemberField]:
         """The fields that are read from the dataset's own shards."""

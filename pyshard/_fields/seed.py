@@ -16,6 +16,8 @@ class Seed(Field):
     has no position, it comes from torch's generator.
     """
 
+    _is_of_place = True
+
     def _native_work(self, stream: int) -> NativeWork:
         return NativeWork(draws=True)
 

@@ -74,6 +74,8 @@ class KeyedField(Field):
 def key_field(on: Field | str) -> Field:
     """Check an argument `on`."""
     field = field_of("on", on)
+    if field._is_of_place:
+        raise TypeError(f"on={on!r} would differ from view to view; store dataset.keys() instead")
     if field._follows() or field._native_work(0).pipeline:
         raise TypeError(f'on must give text or an integer, as Json(path="uid") may, not {on!r}')
     return field

@@ -10,5 +10,7 @@ from pyshard._fields.field import Field, Rows
 class Valid(Field):
     """False for a sample that pads an epoch or replaces a bad one."""
 
+    _is_of_place = True
+
     def _finish(self, rows: Rows, name: Any) -> list[bool]:
         return list(rows.valid.tolist())

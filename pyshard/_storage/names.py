@@ -74,7 +74,10 @@ def files_named(names: Shards, storage: Storage, kind: re.Pattern[str], noun: st
         files, is_folder = _files_of(name, storage, kind)
         fitting = [f for f in files if kind.search(f) and not os.path.basename(f).startswith(".")]
         if is_folder and not fitting:
-            raise ShardNotFoundError(f"this folder holds no {noun}", shown(name))
+            raise ShardNotFoundError(
+                f"this folder holds no {noun}; for those in folders below it, use a glob with **",
+                shown(name),
+            )
         found += [storage.register(f) if urls.is_url(f) else f for f in fitting or files]
     return found
 

@@ -1,7 +1,8 @@
 """Which row of a side each sample of an index has."""
 
 import functools
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterable, Iterator
 from typing import BinaryIO, Protocol
 
 import numpy as np
@@ -80,21 +81,30 @@ class _AmbiguousError(ShardError):
 
 
 def _write(size: int, keys: SampleKeys, side: Side, file: BinaryIO) -> None:
-    kind = next((lot.kind for lot in side.key_lots() if lot.keys.lengths().any()), "text")
+    lots, head = side.key_lots(), []
+    for lot in lots:
+        head.append(lot)
+        if lot.keys.lengths().any():
+            break
+    kind = head[-1].kind if head else "text"
     try:
-        found = _match(size, keys, side, kind != "text" or keys.are_integers())
+        found = _match(
+            size, keys, side, itertools.chain(head, lots), kind != "text" or keys.are_integers()
+        )
     except _AmbiguousError as error:
         if kind != "either" or keys.are_integers():
             raise ShardError(error.cause, error.shard) from None
         found = None
-    found = _match(size, keys, side, False) if found is None else found
+    found = _match(size, keys, side, side.key_lots(), False) if found is None else found
     np.save(file, found)
 
 
-def _match(size: int, keys: SampleKeys, side: Side, by_number: bool) -> Ints:
+def _match(
+    size: int, keys: SampleKeys, side: Side, lots: Iterable[KeyLot], by_number: bool
+) -> Ints:
     known = _core.KeySet(by_number)
     known.make_room(side.size)
-    row_of = _rows_by_number(known, side, by_number)
+    row_of = _rows_by_number(known, side, lots, by_number)
     found = np.empty(size + 2, np.int64)
     spelling = np.zeros(len(row_of), np.int32)  # The length of the key that found each.
     first = 0
@@ -115,10 +125,12 @@ def _match(size: int, keys: SampleKeys, side: Side, by_number: bool) -> Ints:
     return found
 
 
-def _rows_by_number(known: _core.KeySet, side: Side, by_number: bool) -> Ints:
+def _rows_by_number(
+    known: _core.KeySet, side: Side, lots: Iterable[KeyLot], by_number: bool
+) -> Ints:
     """Adds the side's keys. The result ends with -1, for keys that are not known."""
     parts, first = [], 0
-    for lot in side.key_lots():
+    for lot in lots:
         if lot.kind == "integers" and not by_number:
             cause = "its keys are integers here, and text in an earlier file; give them one type"
             raise ShardError(cause, lot.file)

@@ -49,8 +49,8 @@ class Unmatched:
         return binding.index.error(
             sample,
             f"{cause}, for field {name!r}, {binding.schema.given[name]!r}. "
-            f"{match.matched_samples:,} of the {binding.index.size:,} samples have a "
-            f'{side.row_noun}; pass on_missing="drop", or give the field a default=',
+            f"{match.matched_samples:,} of the {binding.index.size:,} samples are matched"
+            '; pass on_missing="drop", or give the field a default=',
         )
 
 
@@ -65,8 +65,8 @@ def report_mismatches(bindings: Sequence[Binding]) -> None:
             other = next((k for lot in side.key_lots() for k in lot.keys.tolist() if k), None)
             cause = (
                 f"no sample matches, for field {name!r}, {field!r}. The samples have keys like "
-                f"{own!r}, and its {side.row_noun}s like {other!r}; make the two alike with on=, "
-                "which takes a field, or with a Column's key="
+                f"{own!r}, and its {side.row_noun}s like {other!r}; make the two alike, as with "
+                'on=pyshard.Json(path="uid") or on=pyshard.Key(transform=...)'
             )
             if own is None or other is None:
                 empty = (

@@ -15,7 +15,7 @@ from curating import NUMBERS, download, key_of, latents, row_of, uid_of
 from pyshard import Column, Json, Label, ShardDataset, ShardError
 from pyshard._datasets import pieces
 from pyshard._datasets.values import Values
-from shards import run_script
+from shards import run_script, write_tar
 
 
 @pytest.fixture(autouse=True)
@@ -223,3 +223,56 @@ def test_a_value_takes_all_samples_that_have_it(dataset):
         assert list(dataset.subset(given, on=tens)) == [9, 19, 29, 0, 20]
     assert list(dataset.subset({9, 0}, on=tens)) == [0, 9, 19, 20, 29]
     assert list(dataset.subset([key_of(4), "absent", key_of(1)], on_missing="drop")) == [4, 1]
+
+
+def test_integers_are_keys_only_with_on(dataset):
+    assert list(dataset.subset(pd.Series([5, 10002]), on="__key__")) == [5, 12]
+    with pytest.raises(TypeError, match='if they are keys, pass on="__key__"'):
+        dataset.subset([5], on_missing="drop")
+
+
+def test_what_only_looks_like_a_mask(dataset):
+    mask = dataset.values("cls") < 2
+    for given in ([*mask[:-1], None], pd.Series([*mask[:-1].tolist(), None])):
+        assert list(dataset.subset(given)) == [0, 1]
+    doubtful = {
+        "index of a Series is ignored": pd.Series(mask)[::-1],
+        "0s and 1s as indices": mask.astype(int),
+        "also those whose value is False": dict(zip(dataset.keys(), mask, strict=True)),
+    }
+    for message, given in doubtful.items():
+        with pytest.warns(UserWarning, match=message):
+            dataset.subset(given)
+    with pytest.warns(UserWarning, match="index of a Series is ignored"):
+        pyshard.weighted(dataset, pd.Series(mask)[::-1])
+    with pytest.warns(UserWarning, match="takes all its samples each time"):
+        dataset.subset([1, 1], on=Label(transform=lambda n: n % 2))
+    for given, message in (
+        (pd.DataFrame({0: [1]}), "one column"),
+        (pd.Series(["a", None]), "dropna"),
+    ):
+        with pytest.raises((TypeError, ValueError), match=message):
+            dataset.subset(given)
+    with pytest.raises(TypeError, match="leave out on="):
+        dataset.subset(mask, on="cls")
+
+
+def test_odd_text_and_a_path_that_leads_nowhere(dataset_of):
+    dataset = with_json(dataset_of, ["cut \ud83d", "\udc80"], on_missing="drop")
+    assert dataset.values(Json(path="v")).tolist() == ["cut \ud83d", "\udc80"]
+    with pytest.warns(UserWarning, match="so all are NaN"):
+        dataset.values(Json(path="typo"))
+
+
+def test_a_filter_knows_which_field_is_joined(dataset_of, tmp_path):
+    dataset = dataset_of({"a.txt": "own", "b.cls": "1"}, on_missing="drop")
+    joined = pyshard.Joined(write_tar(tmp_path / "other.tar", {"a.txt": "other"}), "txt")
+    assert len(dataset.filter(first_is_own, ("txt", joined), cache_key="k")) == 1
+    with pytest.warns(UserWarning, match="kept none"):
+        dataset.filter(first_is_own, (joined, "txt"), cache_key="k")
+    with pytest.raises(ValueError, match=r"Index\(\) would count without them"):
+        dataset.filter(first_is_own, ("txt", pyshard.Index()))
+
+
+def first_is_own(sample):
+    return sample[0] == "own"

@@ -20,7 +20,7 @@ import pyshard
 from curating import NUMBERS, download, key_of, row_of
 from ordering import WAYS, make
 from pyshard import Column, Json, ShardDataset, ShardError
-from pyshard._storage.tables import formats, source
+from pyshard._storage.tables import formats
 from shards import numbered_shards, run_script, write_tar
 
 ROWS = [row_of(n) for n in reversed(range(30))]
@@ -113,12 +113,14 @@ def test_a_spawned_worker_is_not_sent_the_table(laion, tmp_path):
     script = """
         import multiprocessing, sys, pyarrow as pa, pyshard
 
-        def work(dataset):
-            assert dataset[1][0] == "b" and dataset._table.schema.given[0]._table._columns is None
+        def work(dataset, field, unopened):
+            assert dataset[1][0] == "b" and "v" not in field._table._columns
+            assert pyshard.ShardDataset(sys.argv[1], (field, unopened))[1] == ("b", "c")
 
         if __name__ == "__main__":
             field = pyshard.Column(pa.table({"key": [0, 1], "v": ["a", "b"]}), "v", default="")
-            arguments = (pyshard.ShardDataset(sys.argv[1], (field,)),)
+            unopened = pyshard.Column(pa.table({"key": [1], "v": ["c"]}), "v", default="")
+            arguments = pyshard.ShardDataset(sys.argv[1], (field,)), field, unopened
             process = multiprocessing.get_context("spawn").Process(target=work, args=arguments)
             process.start()
             process.join()
@@ -215,6 +217,7 @@ def test_samples_that_share_a_key_are_warned_of(tmp_path):
         ("csv", ["7", "007", "10"], ["7", "007", "10"]),
         ("jsonl", [1.5, float("nan"), 2], [1.5, float("nan"), 2.0]),
         ("jsonl", [[1], [], [0.5]], [[1.0], [], [0.5]]),
+        ("jsonl", ["a", "cut \ud83d", "é"], ["a", "cut \ufffd", "é"]),
         ("csv", ["True", "false", "TRUE"], [True, False, True]),
         ("jsonl", [1, None, 2.5], [1.0, None, 2.5]),
         ("jsonl", [1, 2, 2**64 - 1], [1, 2, 2**64 - 1]),
@@ -304,6 +307,7 @@ def test_without_a_cache_each_process_has_its_own(laion, tmp_path):
         ("t.jsonl", b'{"key": 0.5, "v": 1}', "key column 'key' holds double"),
         ("t.jsonl", b'{"key": 0, "v": 1}\n{"key": 1, "v": "a"}', "must be of one type"),
         ("t.jsonl", b'{"key": 0, "w": 1}', r"no column 'v', but \['key', 'w'\]"),
+        ("t.csv", b'key,v\n0,a\n1,"Open\n2,b\n', "quote that opens a cell in line 3"),
         ("t.xlsx", b"", "name must end in"),
     ],
 )
@@ -328,8 +332,66 @@ def test_bad_arguments(laion, tmp_path, monkeypatch):
 
 
 def test_many_rows_in_many_lots(tmp_path, monkeypatch):
-    monkeypatch.setattr(source, "ROWS", 37)
+    monkeypatch.setattr(formats, "ROWS", 37)
     shards = numbered_shards(tmp_path, [300, 1, 400])
     order = np.random.default_rng(0).permutation(1000)
     table = pa.table({"key": [f"{n:06}" for n in order], "v": order})
     assert column_of(shards, Column(table, "v")).tolist() == list(range(701))
+
+
+def cells_of(laion, table):
+    return [v for (v,) in ShardDataset(laion, (Column(table, "v"),), on_missing="drop")]
+
+
+@pytest.mark.parametrize("captions", [['"Open', "b", "c"], ['"Hi" she said', '"Up', 'a 12" disc']])
+def test_a_tsv_that_is_only_joined_with_tabs(laion, tmp_path, captions):
+    lines = ["key\tv\ta,b,c,d", *(f"{n}\t{caption}\t" for n, caption in enumerate(captions))]
+    (table := tmp_path / "t.tsv").write_text("\n".join(lines))
+    assert cells_of(laion, table) == captions
+
+
+def test_nothing_is_lost_to_the_type_of_the_first_rows(laion, tmp_path, monkeypatch):
+    monkeypatch.setattr(formats, "_JSON_ROWS_TO_JUDGE", 1)
+    table = tmp_path / "t.jsonl"
+    table.write_text(json_lines([{"key": 0, "v": {"a": 1}}, {"key": 1, "v": {"a": 2, "b": 3}}]))
+    assert cells_of(laion, table) == [{"a": 1, "b": None}, {"a": 2, "b": 3}]
+    table.write_text(json_lines([{"key": 0, "v": 0.5}, {"key": 1, "v": 2**60 + 1}]))
+    with pytest.raises(ShardError, match="one type"):
+        cells_of(laion, table)
+    (table := tmp_path / "t.csv").write_text(f"key,v\n0,nan\n1,{2**60 + 1}\n")
+    assert cells_of(laion, table) == [2**60 + 1]
+    for n, kind in enumerate((pa.uint64(), pa.int32(), pa.uint8())):
+        pq.write_table(pa.table({"key": [n], "v": pa.array([n], kind)}), tmp_path / f"{n}.parquet")
+    assert cells_of(laion, tmp_path / "*.parquet") == [0, 1, 2]
+
+
+def test_a_table_in_memory_is_known_by_all_its_content(laion):
+    for word in ("cat", "dog"):
+        words = pa.ListArray.from_arrays([0, 1], pa.array([word]).dictionary_encode())
+        assert cells_of(laion, pa.table({"key": [0], "v": words})) == [[word]]
+    field = Column(pa.table({"key": [0], "v": (shared := np.zeros(1))}), "v", default=0)
+    for shared[0] in (1, 2):
+        assert column_of(laion, field)[0] == shared[0]
+
+
+def test_on_a_changed_key_and_not_on_a_place(laion):
+    table = pa.table({"key": [f"{key_of(n)}.jpg" for n in NUMBERS], "v": NUMBERS})
+    on = pyshard.Key(transform=lambda key: f"{key}.jpg")
+    assert column_of(laion, Column(table, "v", on=on)).tolist() == NUMBERS
+    with pytest.raises(TypeError, match="would differ from view to view"):
+        Column(table, "v", on=pyshard.Index())
+
+
+def test_a_bad_member_for_on_follows_on_error(dataset_of):
+    field = Column(pa.table({"key": [5], "v": [1]}), "v", on="cls", default=0)
+    with pytest.raises(ShardError, match="'b': member 'cls'"):
+        dataset_of({"a.cls": "5", "b.cls": "bad"}, (field,))
+    assert list(dataset_of({"a.cls": "5", "b.cls": "bad"}, (field,), on_error="replace")) == [
+        (1,),
+        (0,),
+    ]
+
+
+def test_it_meets_members_in_a_batch(laion, dataset_of):
+    both = ShardDataset(laion, (Column(laion, "caption"),)) + dataset_of({"a.txt": "own"}, ("txt",))
+    assert both[:] == ([*CAPTIONS, "own"],)

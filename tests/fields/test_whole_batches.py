@@ -62,6 +62,8 @@ def test_json_of_many_shapes(dataset_of):
     wide = dataset.with_fields((Json(path="v.0", dtype=torch.float32),))
     samples = (dataset + wide).__getitems__([0, 6, 2, 7])
     assert [sample[0].tolist() for sample in samples] == [[0, 0], 1.0, [2, 2], 2.0]
+    plain = dataset.with_fields((Json(path="v.0"),))
+    assert same((plain + wide)[[0, 6, 7]][0], [0, torch.tensor(1.0), torch.tensor(2.0)])
 
 
 BASE = np.arange(6).reshape(2, 3)

@@ -53,6 +53,12 @@ class Storage:
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_own": None, "_first_versions": dict(self._first_versions)}
 
+    def afresh(self) -> "Storage":
+        """With the same options, and no memory of any file's version."""
+        other = Storage(None, self.cache)
+        other.options = self.options
+        return other
+
     @property
     def _connections(self) -> "_Connections":
         if self._own is None or self._own.pid != os.getpid():

@@ -9,6 +9,7 @@ _NO_NUMBER = ["", "NA", "N/A", "n/a", "#N/A", "null", "NULL", "None"]
 _WHOLE = r"^[+-]?\d+$"
 _NUMBER = r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|nan|inf)$"
 _NUMBER_IN_ANY_FORM = r"^\PL*\pN\PL*$"
+_DATE_OR_TIME = r"\d[-/:]\d"
 
 
 def typed(cells: Any, delimiter: str) -> Any:
@@ -22,6 +23,10 @@ def typed(cells: Any, delimiter: str) -> Any:
         trimmed, r"\."
     ):  # Where that parts cells, decimals have commas.
         trimmed = pc.replace_substring(trimmed, ",", ".")
+    if _any(trimmed, r"^[+-]?\d{16,}$"):  # A float might round it.
+        trimmed = pc.if_else(pc.equal(pc.utf8_lower(trimmed), "nan"), None, trimmed)
+        if not pc.all(pc.match_substring_regex(trimmed, _WHOLE)).as_py():
+            return cells
     is_whole = pc.all(pc.match_substring_regex(trimmed, _WHOLE)).as_py()
     for kind in (pa.int64(), pa.uint64()) if is_whole else (pa.float64(), pa.bool_()):
         try:
@@ -36,6 +41,7 @@ def odd_one(cells: Any) -> str:
     cells = _trimmed(cells).drop_null()
     are_numbers = pc.match_substring_regex(cells, _NUMBER)
     look_so = pc.or_(are_numbers, pc.match_substring_regex(cells, _NUMBER_IN_ANY_FORM))
+    look_so = pc.and_not(look_so, pc.match_substring_regex(cells, _DATE_OR_TIME))
     odd = cells.filter(pc.invert(are_numbers))
     return str(odd[0].as_py()) if len(odd) and 2 * pc.sum(look_so).as_py() > len(cells) else ""
 

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import importlib.util
 import io
+import itertools
 import re
 import tempfile
 from abc import ABC, abstractmethod
@@ -22,8 +23,6 @@ from pyshard._storage.remote.storage import RemoteShard, Storage, remote_version
 
 if TYPE_CHECKING:
     from pyshard._storage.tables.formats import Part
-
-ROWS = 1 << 16  # At a time.
 
 _NAME = re.compile(
     r"\.(parquet|pq|arrow|feather|ipc|(jsonl|ndjson|csv|tsv)(\.(gz|bz2|zst))?)$", re.I
@@ -61,7 +60,8 @@ class InMemory(TableSource):
 
         self.name = f"the {type(table).__name__}"
         self._digests: dict[str, str] = {}
-        self._columns: dict[str, Any] | None = {}
+        self._columns: dict[str, Any] = {}
+        self.is_cached: set[str] = set()  # The columns that a worker need not be sent.
         is_pandas = hasattr(table, "iloc")
         table = table if is_pandas else pa.table(table)
         names = [*table.columns, *table.index.names] if is_pandas else table.column_names
@@ -79,32 +79,36 @@ class InMemory(TableSource):
                 self._columns[column] = table[column]
 
     def __getstate__(self) -> dict[str, Any]:
-        """A worker finds the values in the cache."""
-        return {**vars(self), "_columns": None} if get_spawning_popen() else vars(self)
+        left_out = self.is_cached if get_spawning_popen() else ()
+        columns = {name: cells for name, cells in self._columns.items() if name not in left_out}
+        return {**vars(self), "_columns": columns}
 
     def identity(self, column: str) -> str:
+        """It is worked out anew, since Arrow may share its memory with a numpy array."""
         import pyarrow as pa
 
-        if column not in self._digests:
+        if column in self._columns:
             content = hashlib.sha256()
             for _, array, _ in self.read(column):
-                content.update(f"{array.type}\0".encode())
-                content.update(pa.record_batch([array], [column]).serialize())
+                batch = pa.record_batch([array], [column])
+                with pa.ipc.new_stream(sink := pa.BufferOutputStream(), batch.schema) as writer:
+                    writer.write_batch(batch)
+                content.update(sink.getvalue())
             self._digests[column] = content.hexdigest()
         return self._digests[column]
 
     def read(self, column: str) -> Iterator["Part"]:
-        from pyshard._storage.tables.formats import Part, plain
+        from pyshard._storage.tables import formats
 
-        if self._columns is None:
+        if column not in self._columns:
             raise ShardError(
-                "another process is sent only its cached values; there, give the table as a file",
+                "its values are no longer in the cache, and a spawned process is not sent them; "
+                "keep the cache, or give the table as a file",
                 self.name,
             )
         for chunk in self._columns[column].chunks:
-            yield from (
-                Part(self.name, plain(chunk.slice(n, ROWS))) for n in range(0, len(chunk), ROWS)
-            )
+            for first in range(0, len(chunk), formats.ROWS):
+                yield formats.Part(self.name, formats.plain(chunk.slice(first, formats.ROWS)))
 
 
 class InFiles(TableSource):
@@ -126,7 +130,7 @@ class InFiles(TableSource):
         return digest([self._identity, repr(column)])
 
     def read(self, column: str) -> Iterator["Part"]:
-        ahead: deque[Future[list[Any]]] = deque()
+        ahead: deque[Future[Iterator[Any]]] = deque()
         far = iter([name for name in self.files if name in self._remote])
         with contextlib.ExitStack() as stack:
             pool = ThreadPoolExecutor(_REMOTE_FILES_AT_ONCE)
@@ -135,7 +139,7 @@ class InFiles(TableSource):
             for name in self.files:
                 while len(ahead) < _REMOTE_FILES_AT_ONCE and (following := next(far, None)):
                     remote = _RemoteFile(self._storage, self._remote[following], stop)
-                    ahead.append(pool.submit(self._read_remote, following, remote, column))
+                    ahead.append(pool.submit(_begun, self._read_remote(following, remote, column)))
                 is_local = name in self._local
                 yield from self._read_local(name, column) if is_local else ahead.popleft().result()
 
@@ -161,20 +165,26 @@ class InFiles(TableSource):
                 "the table has changed since it was opened; open the dataset again", name
             )
 
-    def _read_remote(self, name: str, file: "_RemoteFile", column: str) -> list[Any]:
+    def _read_remote(self, name: str, file: "_RemoteFile", column: str) -> Iterator[Any]:
         """Of Parquet, only that column is downloaded."""
         from pyshard._storage.tables.formats import read_column
 
         kind, compression = self._kinds[name]
         if kind in ("parquet", "pq"):
-            return list(read_column(file, name, kind, None, column))
+            yield from read_column(file, name, kind, None, column)
+            return
         with tempfile.NamedTemporaryFile() as copy:  # pyarrow reads these on threads of its own.
             if compression:
                 copy.write(self._storage.download(name, file.stop))
             while not compression and (part := file.read(_DOWNLOAD_BYTES)):
                 copy.write(part)
             copy.flush()
-            return list(read_column(copy.name, name, kind, compression, column))
+            yield from read_column(copy.name, name, kind, compression, column)
+
+
+def _begun(parts: Iterator[Any]) -> Iterator[Any]:
+    """With its first part read, which is all of a small file."""
+    return itertools.chain(list(itertools.islice(parts, 1)), parts)
 
 
 class _RemoteFile(io.RawIOBase):

@@ -1,6 +1,9 @@
 """A table's column as one Arrow file in the cache, which processes map."""
 
+import io
+import itertools
 import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -10,6 +13,7 @@ from numpy.typing import NDArray
 
 from pyshard._base.errors import ShardError
 from pyshard._storage.tables import cells
+from pyshard._storage.tables.formats import Part
 from pyshard._storage.tables.source import TableSource
 
 
@@ -20,10 +24,15 @@ class Mapped(NamedTuple):
 
 def write_values(source: TableSource, column: str, file: BinaryIO) -> None:
     """It starts again whenever a later part of the column needs a wider type."""
+    parts = source.read(column)
+    first = list(itertools.islice(parts, 1))
     schema = pa.schema({"value": pa.null()})
-    while (schema := _write_as(schema, source, column, file)) is not None:
+    schema = _write_as(schema, first, column, io.BytesIO()) or schema
+    rest: Iterable[Part] = itertools.chain(first, parts)
+    while (schema := _write_as(schema, rest, column, file)) is not None:
         file.seek(0)
         file.truncate()
+        rest = source.read(column)
     pa.default_memory_pool().release_unused()
 
 
@@ -49,11 +58,11 @@ def numbers_in(array: Any) -> NDArray[Any] | None:
     )
 
 
-def _write_as(schema: Any, source: TableSource, column: str, file: BinaryIO) -> Any:
+def _write_as(schema: Any, parts: Iterable[Part], column: str, file: BinaryIO) -> Any:
     """Returns the schema to try next, or None once it is done."""
     kind = schema[0].type
     with pa.ipc.new_file(file, schema) as writer:
-        for name, array, delimiter in source.read(column):
+        for name, array, delimiter in parts:
             if delimiter and kind != pa.large_string():
                 array = cells.typed(array, delimiter)
             try:
@@ -79,7 +88,9 @@ def _write_as(schema: Any, source: TableSource, column: str, file: BinaryIO) -> 
 def _wider(kind: Any, other: Any, is_delimited: bool) -> Any:
     if kind in (pa.null(), other):
         return other
-    if {kind, other} == {pa.int64(), pa.uint64()}:  # Such as hashes.
+    if (
+        pa.uint64() in (kind, other) and pa.types.is_integer(kind) and pa.types.is_integer(other)
+    ):  # Such as hashes.
         return pa.uint64()
     if is_delimited and {pa.large_string(), pa.bool_()} & {kind, other}:
         return pa.large_string()

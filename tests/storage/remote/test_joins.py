@@ -41,8 +41,10 @@ def test_only_the_columns_are_downloaded_and_only_once(server, data):
     server.forget()
     assert numbers_from(data, f"{server.url}/t.parquet") == NUMBERS
     assert sum(size for *_, size in server.sent) <= 1
+    dataset, field = ShardDataset(data), Column(f"{server.url}/t.parquet", "n")
+    assert dataset.values(field).tolist() == NUMBERS
     pq.write_table(pa.table({"key": NUMBERS[::-1], "n": NUMBERS}), path)
-    assert numbers_from(data, f"{server.url}/t.parquet") == NUMBERS[::-1]
+    assert dataset.values(field).tolist() == NUMBERS[::-1]
     with pytest.raises(FileNotFoundError, match=r"absent\.parquet"):
         numbers_from(data, f"{server.url}/absent.parquet")
     with pytest.raises(ShardError, match="cannot come from a command"):
