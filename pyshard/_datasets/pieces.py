@@ -105,7 +105,9 @@ class Pieces(ABC):
 
 def _batch_size(table: Table) -> int:
     """A power of two, so that it divides a piece."""
-    has_images = any(work.pipeline for work in table.native_work())
-    most = _LARGEST_BATCH_OF_IMAGES if has_images else _LARGEST_BATCH
+    work = table.native_work()
+    most = _LARGEST_BATCH_OF_IMAGES if any(each.pipeline for each in work) else _LARGEST_BATCH
     fitting = int(_BATCH_BYTES / max(table.bytes_per_sample, 1))
-    return min(1 << max(fitting.bit_length() - 1, 0), most)
+    size = min(1 << max(fitting.bit_length() - 1, 0), most)
+    is_small = all(each.probe for each in work)  # A probe seldom keeps its member.
+    return min(4 * size, _PIECE_UNIT) if is_small else size

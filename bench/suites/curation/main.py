@@ -31,7 +31,7 @@ GROWTH = {
     "again_s": "The next launch, in seconds",
     "first_private_mb": "Private memory that it adds while loading, at the first launch, in MB",
     "private_mb": "The same at the next launch",
-    "column_cpu_us": "`values(Column())` of numbers, in CPU microseconds a sample",
+    "column_cpu_us": "`values(Column())` of numbers with its match, in CPU microseconds a sample",
     "json_cpu_us": "`values(Json(path=))`, in CPU microseconds a sample",
     "json_wall_us": "The same by the clock",
     "size_cpu_us": "`values(Size())`, in CPU microseconds a sample",
@@ -71,12 +71,13 @@ def at_scale(
         )
         figures = {
             "match_us": first["seconds"] / curation_data.rows_for(samples) * 1e6,
-            "match_mb": first["peak_mb"],
             "again_s": again["seconds"],
             "first_private_mb": first["private_mb"] - without["private_mb"],
             "private_mb": again["private_mb"] - without["private_mb"],
             **server.call(f"{PROBES}:drawing", samples, tiny, cache),
         }
+        shutil.rmtree(cache / "matches-v1")
+        figures["match_mb"] = server.call(f"{PROBES}:matching_memory", tiny, tables, cache)
         shutil.rmtree(cache / "matches-v1")
         for kind, shards in (("column", tiny), ("json", linked), ("size", linked)):
             found = server.call(f"{PROBES}:values", shards, kind, tables, cache, args.threads)

@@ -29,21 +29,30 @@ def index(shards: list[str], cache: Path) -> None:
 def launch(shards: list[str], tables: Path | None, cache: Path, threads: int) -> dict[str, float]:
     """Gives the shards a text Column, if there are tables, and loads from them."""
     dataset = pyshard.ShardDataset(shards, ("cls",), cache_dir=cache, num_threads=threads)
-    before = memory_bytes()
-    with PeakMemory() as peak:
-        start = time.perf_counter()
-        if tables is not None:
-            dataset = dataset.with_fields(("cls", pyshard.Column(tables, "text")))
-        seconds = time.perf_counter() - start
+    start = time.perf_counter()
+    if tables is not None:
+        dataset = dataset.with_fields(("cls", pyshard.Column(tables, "text")))
+    seconds = time.perf_counter() - start
     batches = iter(pyshard.Loader(dataset, BATCH_SIZE, shuffle=True))
     for labels, *captions in itertools.islice(batches, _BATCHES_FOR_MEMORY):
         if captions and int(captions[0][0].split()[1]) != labels[0]:
             raise MeasurementError("a sample has the caption of another")
-    return {
-        "seconds": seconds,
-        "peak_mb": (peak.bytes - before) / 1e6,
-        "private_mb": (memory_bytes() - before) / 1e6,
-    }
+    return {"seconds": seconds, "private_mb": _private_mb()}
+
+
+def matching_memory(shards: list[str], tables: Path, cache: Path) -> float:
+    """In MB. It is a call of its own, because sampling slows the work down."""
+    dataset = pyshard.ShardDataset(shards, ("cls",), cache_dir=cache)
+    before = memory_bytes()
+    with PeakMemory() as peak:
+        dataset.with_fields((pyshard.Column(tables, "text"),))
+    return (peak.bytes - before) / 1e6
+
+
+def _private_mb() -> float:
+    """All that is resident and not a mapped file."""
+    status = Path("/proc/self/status").read_text()
+    return int(status.partition("RssAnon:")[2].split()[0]) * 1024 / 1e6
 
 
 def values(shards: Any, kind: str, tables: Path, cache: Path, threads: int) -> dict[str, float]:
