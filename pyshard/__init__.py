@@ -29,16 +29,19 @@ if TYPE_CHECKING:
         Column,
         Geometry,
         Image,
+        Images,
         Index,
         Joined,
         Json,
         Key,
         Label,
+        Mask,
         Seed,
         Size,
         Text,
         Valid,
     )
+    from pyshard._loading.buckets import buckets
     from pyshard._loading.iterable import IterableShardDataset
     from pyshard._loading.loader import Loader
     from pyshard._loading.sampler import ShardSampler
@@ -51,6 +54,7 @@ __all__ = [
     "Column",
     "Geometry",
     "Image",
+    "Images",
     "Index",
     "IterableShardDataset",
     "Joined",
@@ -58,6 +62,7 @@ __all__ = [
     "Key",
     "Label",
     "Loader",
+    "Mask",
     "Seed",
     "ShardDataset",
     "ShardError",
@@ -66,6 +71,7 @@ __all__ = [
     "Text",
     "Valid",
     "__version__",
+    "buckets",
     "build_info",
     "collate",
     "mix",
@@ -80,6 +86,7 @@ _HOMES = {  # The other names are fields.
     "Loader": "_loading.loader",
     "ShardDataset": "_datasets.dataset",
     "ShardSampler": "_loading.sampler",
+    "buckets": "_loading.buckets",
     "collate": "_engine.collate",
     "mix": "_datasets.mix",
     "weighted": "_datasets.weighted",

@@ -32,10 +32,10 @@ std::string_view contiguous_bytes(const py::buffer_info& view);
 // The memory of a C-contiguous array of bytes. The caller keeps the array alive.
 std::span<uint8_t> writable_bytes(const py::handle& array);
 
-// For each view: (stored height, stored width, top, left, height, width, flipped).
+// A Geometry for each view.
 py::list geometry_of(const std::vector<image::Transformed>& views);
 // For each view: its values as flat bytes, its height and its width. True if they are in slots.
-py::object take_values(std::vector<image::Transformed>& views, const image::Pipeline& pipeline);
+py::object take_values(std::vector<image::Transformed>& views);
 
 void bind_engine(py::module_& module);
 void bind_image(py::module_& module);

@@ -55,17 +55,16 @@ class PoolHandle {
   std::unique_ptr<ThreadPool> pool_;
 };
 
-using FieldTuple =
-    std::tuple<index::Sources, std::shared_ptr<image::Pipeline>, std::shared_ptr<Probe>>;
-
 std::shared_ptr<ReadSpec> make_spec(std::shared_ptr<index::Index> index,
-                                    const std::vector<FieldTuple>& fields) {
-  auto spec = std::make_shared<ReadSpec>();
-  spec->index = std::move(index);
-  for (const auto& [sources, pipeline, probe] : fields) {
-    spec->fields.push_back({sources, pipeline, probe});
-  }
-  return spec;
+                                    std::vector<FieldSpec> fields) {
+  return std::make_shared<ReadSpec>(ReadSpec{std::move(index), std::move(fields)});
+}
+
+FieldSpec make_field(index::Sources sources, std::shared_ptr<image::Pipeline> pipeline,
+                     std::shared_ptr<Probe> probe, std::shared_ptr<image::MaskPipeline> mask,
+                     std::optional<size_t> leader, bool takes_all) {
+  return {std::move(sources), std::move(pipeline), std::move(probe), std::move(mask), leader,
+          takes_all};
 }
 
 std::unique_ptr<BatchHandle> make_batch(std::shared_ptr<ReadSpec> spec,
@@ -88,15 +87,24 @@ std::unique_ptr<BatchHandle> make_batch(std::shared_ptr<ReadSpec> spec,
       slots);
 }
 
-// Lists, by request, what `convert` makes of each cell of a field.
+// Lists what `convert` makes of each cell of a field: by request, and then by member.
 template <typename Convert>
 auto over_cells(Convert convert) {
   return [convert](const BatchHandle& handle, size_t field) {
-    auto& job = handle.as<BatchJob>();
     py::list values;
-    for (Cell& cell : job.cells(field)) values.append(convert(cell, job.spec().fields[field]));
+    for (Cell& cell : handle.as<BatchJob>().cells(field)) {
+      values.append(convert(cell));
+      for (Cell& further : cell.further) values.append(convert(further));
+    }
     return values;
   };
+}
+
+std::vector<size_t> cell_counts(const BatchHandle& handle, size_t field) {
+  std::vector<size_t> counts;
+  for (const Cell& cell : handle.as<BatchJob>().cells(field))
+    counts.push_back(1 + cell.further.size());
+  return counts;
 }
 
 struct ToPython {
@@ -111,11 +119,11 @@ struct ToPython {
 
 // Bytes for a member, a str for an error, None where it is missing; a probe's finding in a tuple of
 // one; for a decoded image, its values, or True if they are in the slot.
-py::object take_outcome(Cell& cell, const FieldSpec& field) {
+py::object take_outcome(Cell& cell) {
   if (cell.error) return to_text(*cell.error);
   if (cell.finding) return py::make_tuple(std::visit(ToPython{}, cell.finding->value));
   if (const auto bytes = std::exchange(cell.bytes, std::nullopt)) return py::bytes(*bytes);
-  return cell.views.empty() ? py::none() : take_values(cell.views, *field.pipeline);
+  return cell.views.empty() ? py::none() : take_values(cell.views);
 }
 
 // If a field's members are all there and of one size: the first, and how many of their first bytes
@@ -198,6 +206,10 @@ void bind_jobs(py::module_& module) {
     return json_probe(std::move(path));
   });
 
+  py::class_<FieldSpec>(module, "FieldSpec")
+      .def(py::init(&make_field), py::arg("sources"), py::arg("pipeline") = py::none(),
+           py::arg("probe") = py::none(), py::arg("mask") = py::none(),
+           py::arg("leader") = py::none(), py::arg("takes_all") = false);
   py::class_<ReadSpec, std::shared_ptr<ReadSpec>>(module, "ReadSpec")
       .def(py::init(&make_spec))
       .def("uses_seek_tables", [](const ReadSpec& self) {
@@ -215,12 +227,12 @@ void bind_jobs(py::module_& module) {
              const Timings timings = self.as<BatchJob>().timings();
              return py::make_tuple(timings.seconds, timings.reading_seconds, timings.slow_reads);
            })
+      .def("cell_counts", cell_counts)
       .def("alike_members", alike_members)
       .def("take_ends", take_ends, py::arg(), py::arg().noconvert(), py::arg())
       .def("take_outcomes", over_cells(take_outcome))
-      .def("sources", over_cells([](const Cell& cell, const FieldSpec&) { return cell.source; }))
-      .def("geometry",
-           over_cells([](const Cell& cell, const FieldSpec&) { return geometry_of(cell.views); }));
+      .def("sources", over_cells([](const Cell& cell) { return cell.source; }))
+      .def("geometry", over_cells([](const Cell& cell) { return geometry_of(cell.views); }));
 }
 
 }  // namespace

@@ -7,11 +7,12 @@ namespace {
 using namespace engine;
 
 std::unique_ptr<FetchHandle> make_fetch(const ReadSpec& spec, const Array<int64_t>& samples,
-                                        const Array<int64_t>& indices, BufferPool& pool) {
+                                        const Array<int64_t>& indices, BufferPool& pool,
+                                        bool sparing) {
   const std::span numbers(samples.data(), samples.size());
   const std::span places(indices.data(), indices.size());
   return std::make_unique<FetchHandle>(without_gil([&] {
-    return std::make_shared<Fetch>(spec.index, plan_reads(spec, numbers, places), pool);
+    return std::make_shared<Fetch>(spec.index, plan_reads(spec, numbers, places, sparing), pool);
   }));
 }
 

@@ -3,6 +3,7 @@
 #include "bindings/bindings.h"
 #include "bindings/jobs.h"
 #include "engine/pixel_job.h"
+#include "image/mask.h"
 
 namespace pyshard::bindings {
 namespace {
@@ -17,7 +18,8 @@ struct PixelHandle final : JobHandle {
 std::unique_ptr<PixelHandle> make_pixel_job(const std::shared_ptr<Pipeline>& pipeline,
                                             const Array<uint8_t>& array, int orientation,
                                             uint64_t seed, const py::tuple& slots,
-                                            const py::object& owners) {
+                                            const py::object& owners,
+                                            const std::optional<Geometry>& leader) {
   const int channels = array.ndim() == 3 ? static_cast<int>(array.shape(2)) : 0;
   if ((channels == 4 ? 3 : channels) != pipeline->options().channels) {
     throw py::value_error("wrong channels");
@@ -29,17 +31,60 @@ std::unique_ptr<PixelHandle> make_pixel_job(const std::shared_ptr<Pipeline>& pip
   std::vector<std::span<uint8_t>> spans;
   for (const py::handle slot : slots) spans.push_back(writable_bytes(slot));
   return std::make_unique<PixelHandle>(
-      std::make_shared<engine::PixelJob>(pipeline, pixels, orientation, seed, spans),
+      std::make_shared<engine::PixelJob>(pipeline, pixels, orientation, seed, spans, leader),
       py::make_tuple(array, slots, owners));
 }
 
 py::tuple run_on_pixels(const std::shared_ptr<Pipeline>& pipeline, const Array<uint8_t>& array,
-                        int orientation, uint64_t seed, const py::tuple& slots) {
-  const auto handle = make_pixel_job(pipeline, array, orientation, seed, slots, py::none());
+                        int orientation, uint64_t seed, const py::tuple& slots,
+                        const std::optional<Geometry>& leader) {
+  const auto handle = make_pixel_job(pipeline, array, orientation, seed, slots, py::none(), leader);
   auto& job = handle->as<engine::PixelJob>();
   without_gil([&] { job.work(); });
   job.check();
-  return py::make_tuple(take_values(job.views(), *pipeline), geometry_of(job.views()));
+  return py::make_tuple(take_values(job.views()), geometry_of(job.views()));
+}
+
+// `array` is height x width x the bytes of a value.
+py::object run_on_values(const MaskPipeline& mask, const Array<uint8_t>& array,
+                         const Geometry* leader, const py::tuple& slots) {
+  mask.check_size(array.shape(0), array.shape(1));
+  const Size size{static_cast<int>(array.shape(0)), static_cast<int>(array.shape(1))};
+  const Plane plane{array.data(), size, array.shape(1) * array.shape(2),
+                    static_cast<size_t>(array.shape(2))};
+  const std::span<uint8_t> slot = slots.empty() ? std::span<uint8_t>() : writable_bytes(slots[0]);
+  if (!slots.empty() && slot.size() != mask.slot_bytes()) throw py::value_error("wrong slot");
+  std::vector<Transformed> views;
+  views.push_back(without_gil([&] { return mask.run(plane, leader, slot.data()); }));
+  return take_values(views);
+}
+
+// For each height and width, those of the first view, in the halves of a number. It is 0 where
+// the steps refuse the size, and -1 where their result depends on a draw.
+Array<int64_t> shapes_for(const Pipeline& pipeline, const Array<int64_t>& sizes) {
+  const auto in = sizes.unchecked<2>();
+  if (in.shape(1) != 2) throw py::value_error("expected heights and widths");
+  std::vector<int64_t> shapes(in.shape(0));
+  without_gil([&] {
+    for (py::ssize_t i = 0; i < in.shape(0); ++i) {
+      try {
+        if (std::min(in(i, 0), in(i, 1)) < 1) continue;
+        check_size(in(i, 0), in(i, 1), pipeline.options());
+        const Size size{static_cast<int>(in(i, 0)), static_cast<int>(in(i, 1))};
+        const auto shape = pipeline.shapes_from(size).front().size;
+        shapes[i] = shape ? int64_t{shape->height} << 32 | shape->width : -1;
+      } catch (const DataError&) {
+        continue;
+      }
+    }
+  });
+  return to_array(shapes);
+}
+
+py::tuple integers_of(const Geometry& geometry) {
+  const Rect& crop = geometry.crop;
+  return py::make_tuple(geometry.stored.height, geometry.stored.width, crop.top, crop.left,
+                        crop.height, crop.width, geometry.flipped ? 1 : 0);
 }
 
 void bind_values(py::module_& module) {
@@ -53,6 +98,10 @@ void bind_values(py::module_& module) {
       .def(py::init<int, int>())
       .def_readonly("height", &Size::height)
       .def_readonly("width", &Size::width);
+  py::class_<Geometry>(module, "Geometry")
+      .def_readonly("size", &Geometry::size)
+      .def("integers", integers_of)
+      .def("matrix", &Geometry::matrix);
   py::class_<Format>(module, "Format").def(py::init<Dtype, bool, Values, Values, bool>());
   py::class_<DecodeOptions>(module, "DecodeOptions")
       .def(py::init<int, bool, std::optional<Colour>, double, int64_t>());
@@ -62,23 +111,19 @@ void bind_values(py::module_& module) {
 
 py::list geometry_of(const std::vector<Transformed>& views) {
   py::list rows;
-  for (const Transformed& view : views) {
-    const auto& [stored, crop, flipped] = view.geometry;
-    rows.append(py::make_tuple(stored.height, stored.width, crop.top, crop.left, crop.height,
-                               crop.width, flipped ? 1 : 0));
-  }
+  for (const Transformed& view : views)
+    rows.append(py::cast(view.geometry, py::return_value_policy::copy));
   return rows;
 }
 
-py::object take_values(std::vector<Transformed>& views, const Pipeline& pipeline) {
+py::object take_values(std::vector<Transformed>& views) {
   if (views.front().values.data() == nullptr) return py::bool_(true);
   py::list all;
-  for (auto& [geometry, size, values] : views) {
+  for (auto& [geometry, values, bytes] : views) {
     auto owned = std::make_unique<Buffer>(std::move(values));
     const py::capsule owner(owned.get(), [](void* buffer) { delete static_cast<Buffer*>(buffer); });
-    const auto bytes = static_cast<py::ssize_t>(pipeline.bytes_for(all.size(), size));
-    all.append(py::make_tuple(Array<uint8_t>(bytes, owned.release()->data(), owner), size.height,
-                              size.width));
+    const Array<uint8_t> flat(py::ssize_t_cast(bytes), owned.release()->data(), owner);
+    all.append(py::make_tuple(flat, geometry.size.height, geometry.size.width));
   }
   return all;
 }
@@ -96,11 +141,21 @@ void bind_image(py::module_& module) {
       .def("check_size", [](const Pipeline& self, int64_t height,
                             int64_t width) { check_size(height, width, self.options()); })
       .def("shapes_from", &Pipeline::shapes_from)
-      .def("run_on_pixels", run_on_pixels);
+      .def("shapes_for", shapes_for)
+      .def("starting_from", &Pipeline::starting_from)
+      .def("giving", &Pipeline::giving)
+      .def("run_on_pixels", run_on_pixels, py::arg(), py::arg(), py::arg(), py::arg(),
+           py::arg("leader") = py::none());
+  py::class_<MaskPipeline, std::shared_ptr<MaskPipeline>>(module, "MaskPipeline")
+      .def(py::init<std::string, std::string, std::optional<Size>, int64_t>())
+      .def("check_size", &MaskPipeline::check_size)
+      .def("run_on_values", run_on_values);
 }
 
 void bind_pixel_job(py::module_& module) {
-  py::class_<PixelHandle, JobHandle>(module, "PixelJob").def(py::init(&make_pixel_job));
+  py::class_<PixelHandle, JobHandle>(module, "PixelJob")
+      .def(py::init(&make_pixel_job), py::arg(), py::arg(), py::arg(), py::arg(), py::arg(),
+           py::arg(), py::arg("leader") = py::none());
 }
 
 }  // namespace pyshard::bindings

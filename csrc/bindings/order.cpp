@@ -49,6 +49,7 @@ bool compare_exchange(Array<int64_t>& words, py::ssize_t i, int64_t expected, in
 void bind_order(py::module_& module) {
   using py::arg;
   module.def("draw_seed", order::draw_seed);
+  module.def("draw_seeds", py::vectorize(order::draw_seed));
   module.def("permute", permute);
   module.def("compare_exchange", compare_exchange, arg().noconvert(), arg(), arg(), arg());
 

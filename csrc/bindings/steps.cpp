@@ -54,7 +54,10 @@ void bind_arguments(py::module_& module) {
 
 void bind_steps(py::module_& module) {
   bind_arguments(module);
-  py::class_<Step, StepPtr>(module, "Step").def_property_readonly("draws", &Step::draws);
+  py::class_<Step, StepPtr>(module, "Step")
+      .def_property_readonly("draws", &Step::draws)
+      .def("size_after",
+           [](const Step& step, Size size) { return step.shape_after({size, 3}).size; });
 
   module.def("aug_mix", steps::aug_mix);
   module.def("choose", steps::choose);
@@ -80,11 +83,15 @@ void bind_steps(py::module_& module) {
   module.def("resize", steps::resize);
   module.def("resize_keep_ratio", steps::resize_keep_ratio);
   module.def("resize_short_side", steps::resize_short_side);
+  module.def("resize_to_bucket", steps::resize_to_bucket);
+  module.def("resize_to_patch_range", steps::resize_to_patch_range);
   module.def("resize_to_patches", steps::resize_to_patches);
   module.def("rgb", steps::rgb);
   module.def("scale_jitter", steps::scale_jitter);
   module.def("trim", steps::trim);
 
+  module.def("covering_size", steps::covering_size);
+  module.def("nearest_shape", steps::nearest_shape);
   module.def("short_side_size", steps::short_side_size);
   module.def("draw_resized_crop", draw_from_seed<steps::draw_resized_crop>);
   module.def("draw_erased", draw_from_seed<steps::draw_erased>);

@@ -1,5 +1,6 @@
 #include "engine/batch_job.h"
 
+#include <algorithm>
 #include <stdexcept>
 #include <utility>
 
@@ -33,12 +34,11 @@ BatchJob::BatchJob(std::shared_ptr<const ReadSpec> spec, std::vector<Request> re
   for (size_t field = 0; field < slots_.size(); ++field) {
     cells_[field].resize(requests_.size());
     if (slots_[field].empty()) continue;
-    const auto& pipeline = spec_->fields[field].pipeline;
-    if (!pipeline || slots_[field].size() != pipeline->shapes().size()) {
+    if (slots_[field].size() != spec_->fields[field].views()) {
       throw std::invalid_argument("slots are for images, one for each view");
     }
     for (size_t view = 0; view < slots_[field].size(); ++view) {
-      const size_t rows = slots_[field][view].size() / pipeline->slot_bytes(view);
+      const size_t rows = slots_[field][view].size() / spec_->fields[field].slot_bytes(view);
       for (const Request& request : requests_) {
         if (request.row >= rows) throw std::invalid_argument("the batch is too small");
       }
@@ -88,11 +88,22 @@ void BatchJob::run(size_t task) {
 
 void BatchJob::read_sample(size_t task, const index::Index::Located& sample) {
   thread_local Buffer buffer;
-  std::vector<size_t> fields;
+  std::vector<Wanted> members = spec_->members_of(sample);
+  // Followers come after their leaders. A field's own members stay together.
+  const auto follows = [&](const Wanted& each) {
+    return spec_->fields[each.field].leader.has_value();
+  };
+  if (std::ranges::any_of(members, follows)) std::ranges::stable_sort(members, {}, follows);
+
+  std::vector<std::pair<size_t, Cell*>> targets;
   std::vector<tar::Extent> extents;
   std::vector<std::string> seek_tables;
-  for (const auto& [field, match, extent] : spec_->members_of(sample)) {
-    Cell& cell = cells_[field][task];
+  for (size_t i = 0; i < members.size(); ++i) {
+    const auto& [field, match, extent] = members[i];
+    Cell& first = cells_[field][task];
+    const bool is_further = i > 0 && members[i - 1].field == field;
+    if (is_further) first.further.reserve(members.size());  // So that no target moves.
+    Cell& cell = is_further ? first.further.emplace_back() : first;
     cell.source = match.source;
     if (extent.size > limits::kMemberBytes) {
       cell.error = "it has " + std::to_string(extent.size) +
@@ -101,14 +112,16 @@ void BatchJob::read_sample(size_t task, const index::Index::Located& sample) {
     }
     const auto& probe = spec_->fields[field].probe;
     if (probe && probe_head(sample.shard, extent, *probe, cell, buffer)) continue;
-    fields.push_back(field);
+    targets.emplace_back(field, &cell);
     extents.push_back(extent);
     const bool decodes = spec_->fields[field].pipeline && image::fast_jpeg_enabled();
     seek_tables.push_back(decodes ? seek_table(task, sample, match.member) : std::string());
   }
 
   const auto bytes = read(sample.shard, extents, buffer);
-  for (size_t i = 0; i < fields.size(); ++i) fill(task, fields[i], bytes[i], seek_tables[i]);
+  for (size_t i = 0; i < targets.size(); ++i) {
+    fill(task, targets[i].first, *targets[i].second, bytes[i], seek_tables[i]);
+  }
   buffer.trim();
 }
 
@@ -155,26 +168,36 @@ std::string BatchJob::seek_table(size_t task, const index::Index::Located& sampl
   }
 }
 
-void BatchJob::fill(size_t task, size_t field, std::string_view member,
+void BatchJob::fill(size_t task, size_t field, Cell& cell, std::string_view member,
                     std::string_view seek_table) {
-  Cell& cell = cells_[field][task];
-  const auto& [sources, pipeline, probe] = spec_->fields[field];
-  if (probe) cell.finding = probe->find(member, true);
+  const FieldSpec& spec = spec_->fields[field];
+  if (spec.probe) cell.finding = spec.probe->find(member, true);
   if (cell.finding) return;
-  try {
-    const auto decoder =
-        pipeline ? image::open_image(member, pipeline->options(), seek_table) : nullptr;
-    if (!decoder) {
+  const Request& request = requests_[task];
+  std::vector<uint8_t*> slots(slots_[field].size());
+  for (size_t view = 0; view < slots.size(); ++view) {
+    slots[view] = &slots_[field][view][request.row * spec.slot_bytes(view)];
+  }
+  const image::Geometry* leader = nullptr;
+  if (spec.leader) {
+    const auto& views = cells_.at(*spec.leader)[task].views;
+    if (views.empty()) {  // Python follows one that was not decoded here.
       cell.bytes = member;
       return;
     }
-    const Request& request = requests_[task];
-    if (!seek_table.empty() && !decoder->has_seek_table()) bad_seek_table_ = request.sample;
-    std::vector<uint8_t*> slots(slots_[field].size());
-    for (size_t view = 0; view < slots.size(); ++view) {
-      slots[view] = &slots_[field][view][request.row * pipeline->slot_bytes(view)];
+    leader = &views.front().geometry;
+  }
+  try {
+    if (spec.mask) {
+      auto mask = spec.mask->run(member, leader, slots.empty() ? nullptr : slots.front());
+      if (mask) cell.views.push_back(std::move(*mask));
+    } else if (spec.pipeline) {
+      if (const auto decoder = image::open_image(member, spec.pipeline->options(), seek_table)) {
+        if (!seek_table.empty() && !decoder->has_seek_table()) bad_seek_table_ = request.sample;
+        cell.views = spec.pipeline->run(*decoder, request.seed, slots, leader);
+      }
     }
-    cell.views = pipeline->run(*decoder, request.seed, slots);
+    if (cell.views.empty()) cell.bytes = member;
   } catch (const DataError& error) {
     cell.error = error.what();
   }

@@ -30,6 +30,7 @@ struct Cell {
   std::vector<image::Transformed> views;
   std::optional<Finding> finding;
   std::optional<std::string> error;
+  std::vector<Cell> further;  // For a field that takes all its sources.
 };
 
 // Summed over a job's threads.
@@ -66,7 +67,8 @@ class BatchJob final : public Job {
   std::vector<std::string_view> read(size_t shard, std::span<const tar::Extent> extents,
                                      Buffer& buffer);
   std::string seek_table(size_t task, const index::Index::Located& sample, size_t member);
-  void fill(size_t task, size_t field, std::string_view member, std::string_view seek_table);
+  void fill(size_t task, size_t field, Cell& cell, std::string_view member,
+            std::string_view seek_table);
 
   std::shared_ptr<const ReadSpec> spec_;
   std::vector<Request> requests_;

@@ -38,12 +38,19 @@ BufferPool::Lease::~Lease() {
 
 std::unique_ptr<BufferPool::Lease> BufferPool::take(size_t bytes) {
   std::list<Pages> taken;
+  std::list<Pages> too_small;
   {
     const std::lock_guard lock(shared_state_mutex());
     const auto found = std::ranges::find_if(
         free_, [&](const Pages& pages) { return pages.bytes().size() >= bytes; });
-    if (found != free_.end()) taken.splice(taken.end(), free_, found);
+    if (found != free_.end()) {
+      taken.splice(taken.end(), free_, found);
+    } else if (!free_.empty()) {  // The new one takes its place, so many sizes cost no more than
+                                  // one.
+      too_small.splice(too_small.end(), free_, std::prev(free_.end()));
+    }
   }
+  too_small.clear();
   if (taken.empty()) taken.emplace_back(bytes);
   return std::make_unique<Lease>(weak_from_this(), std::move(taken), bytes);
 }

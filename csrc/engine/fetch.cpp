@@ -46,7 +46,7 @@ std::vector<Piece> list_members(const ReadSpec& spec, std::span<const int64_t> s
 }  // namespace
 
 Reads plan_reads(const ReadSpec& spec, std::span<const int64_t> samples,
-                 std::span<const int64_t> indices) {
+                 std::span<const int64_t> indices, bool sparing) {
   if (!indices.empty() && indices.size() != samples.size()) {
     throw std::invalid_argument("one index for each sample");
   }
@@ -57,6 +57,7 @@ Reads plan_reads(const ReadSpec& spec, std::span<const int64_t> samples,
     if (member.range.begin < piece.range.end) return true;
     if (indices.empty() || member.range.end - piece.range.begin > kLargestPiece) return false;
     const bool neighbours = std::abs(indices[member.first_use] - indices[last_use]) <= 1;
+    if (sparing && !neighbours) return false;
     return member.range.begin - piece.range.end <=
            (neighbours ? kLargestGapBetweenNeighbours : kLargestGap);
   };

@@ -32,8 +32,9 @@ struct Reads {
 
 // `indices` are the samples' places in their dataset. Neighbours there share a read even across a
 // gap, which no other rank will need. Without `indices`, each member is a piece of its own.
+// With `sparing`, only neighbours share a read, so that no other sample's bytes are read.
 Reads plan_reads(const ReadSpec& spec, std::span<const int64_t> samples,
-                 std::span<const int64_t> indices);
+                 std::span<const int64_t> indices, bool sparing = false);
 
 // As a job, it reads the pieces of local shards, in the order of their first use. Those of remote
 // shards are for its owner to `fill` or `fail`. Any thread may call it.

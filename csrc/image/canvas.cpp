@@ -40,20 +40,21 @@ void Scratch::trim() {
   resampler.trim();
 }
 
-Canvas::Canvas(Decoder& decoder, const DecodeOptions& options, Scratch& scratch)
+Canvas::Canvas(Decoder& decoder, int orientation, const DecodeOptions& options, Scratch& scratch)
     : decoder_(&decoder),
       options_(&options),
       scratch_(&scratch),
       images_(&scratch.images),
-      orientation_(decoder.orientation()),
+      orientation_(orientation),
       channels_(options.channels),
       source_size_(orientation_.shown(decoder.size())),
       region_(Rect::all_of(source_size_)),
       pending_(Resampling::identity(source_size_)) {
-  geometry_ = {decoder.size(), region_};
+  geometry_ = {decoder.size(), region_, false, orientation};
 }
 
 void Canvas::crop(Rect rect) {
+  geometry_.moves.emplace_back(moves::Crop{rect});
   if (pending_.flip) rect.left = size().width - rect.right();
   if (pending_.turn_over) rect.top = size().height - rect.bottom();
   if (!resized_) {
@@ -70,6 +71,7 @@ void Canvas::crop(Rect rect) {
 
 void Canvas::resize(Size size, Interpolation interpolation, ResizeRule rule) {
   if (size == this->size()) return;
+  geometry_.moves.emplace_back(moves::Resize{size, interpolation, rule});
   if (!defers_resize()) pixels();
   pending_.vertical.out_size = pending_.vertical.count = size.height;
   pending_.horizontal.out_size = pending_.horizontal.count = size.width;
@@ -97,11 +99,15 @@ void Canvas::reduce(int reduction) {
 }
 
 void Canvas::flip() {
+  geometry_.moves.emplace_back(moves::Flip{false});
   pending_.flip = !pending_.flip;
   geometry_.flipped = !geometry_.flipped;
 }
 
-void Canvas::turn_over() { pending_.turn_over = !pending_.turn_over; }
+void Canvas::turn_over() {
+  geometry_.moves.emplace_back(moves::Flip{true});
+  pending_.turn_over = !pending_.turn_over;
+}
 
 Pixels Canvas::decode(Rect part) {
   Pixels pixels =

@@ -6,16 +6,10 @@
 
 #include "image/core/decoder.h"
 #include "image/core/orientation.h"
+#include "image/geometry.h"
 #include "image/ops/resampler.h"
 
 namespace pyshard::image {
-
-// What the Geometry field reports.
-struct Geometry {
-  Size stored;
-  Rect crop;
-  bool flipped = false;
-};
 
 // One thread's working memory, reused from image to image.
 struct Scratch {
@@ -33,7 +27,7 @@ struct Scratch {
 // what has been noted so far. Members that decode throw DataError.
 class Canvas {
  public:
-  Canvas(Decoder& decoder, const DecodeOptions& options, Scratch& scratch);
+  Canvas(Decoder& decoder, int orientation, const DecodeOptions& options, Scratch& scratch);
 
   Size size() const { return pending_.size(); }
   int channels() const { return channels_; }

@@ -1,6 +1,7 @@
 #include "image/pipeline.h"
 
 #include <stdexcept>
+#include <string>
 #include <utility>
 
 #include "base/at_exit.h"
@@ -35,13 +36,53 @@ class Run {
   uint64_t drawn_ = 0;
 };
 
+// Does to a canvas what was done to another.
+struct Replay {
+  Canvas& canvas;
+
+  void operator()(const moves::Crop& m) const { canvas.crop(m.rect); }
+  void operator()(const moves::Resize& m) const { canvas.resize(m.size, m.interpolation, m.rule); }
+  void operator()(const moves::Flip& m) const { m.vertical ? canvas.turn_over() : canvas.flip(); }
+  void operator()(const moves::Pad& m) const { steps::pad(canvas, m.padding, m.fill, m.mode); }
+  void operator()(const moves::Warp& m) const { steps::warp(canvas, m.matrix, m.size, m.style); }
+};
+
+void follow(const Geometry& leader, Canvas& canvas) {
+  leader.check_follower(canvas.geometry().stored);
+  canvas.resize(Orientation(leader.orientation).shown(leader.stored), Interpolation::kBilinear,
+                ResizeRule::kHorizontalFirst);
+  for (const Move& move : leader.moves) std::visit(Replay{canvas}, move);
+  canvas.geometry().crop = leader.crop;
+}
+
 }  // namespace
+
+void check_expected_size(Size size, std::optional<Size> expected) {
+  if (!expected || size == *expected) return;
+  const auto text = [](Size s) {
+    return "(" + std::to_string(s.height) + ", " + std::to_string(s.width) + ")";
+  };
+  throw DataError("it gives the shape " + text(size) + ", and its bucket has " + text(*expected) +
+                  "; sizes= must be heights and widths as the image field sees them");
+}
 
 Pipeline::Pipeline(const DecodeOptions& options, Steps shared, std::vector<View> views,
                    uint64_t stream)
     : options_(options), shared_(std::move(shared)), views_(std::move(views)), stream_(stream) {
   if (views_.empty()) throw std::invalid_argument("a pipeline needs a view");
   shapes_ = shapes_from(std::nullopt);
+}
+
+Pipeline Pipeline::starting_from(Size size) const {
+  Pipeline other = *this;
+  other.shapes_ = shapes_from(size);
+  return other;
+}
+
+Pipeline Pipeline::giving(Size size) const {
+  Pipeline other = *this;
+  other.shapes_.front().size = size;
+  return other;
 }
 
 std::vector<Shape> Pipeline::shapes_from(std::optional<Size> size) const {
@@ -59,11 +100,14 @@ size_t Pipeline::slot_bytes(size_t view) const {
 }
 
 std::vector<Transformed> Pipeline::run(Decoder& decoder, uint64_t seed,
-                                       std::span<uint8_t* const> slots) const {
+                                       std::span<uint8_t* const> slots,
+                                       const Geometry* leader) const {
   thread_local Scratch scratch;
   const AtExit trimming([] { scratch.trim(); });
 
-  Canvas trunk(decoder, options_, scratch);
+  Canvas trunk(decoder, leader != nullptr ? leader->orientation : decoder.orientation(), options_,
+               scratch);
+  if (leader != nullptr) follow(*leader, trunk);
   Run(shared_, combine(seed, stream_)).apply_all(trunk);
 
   // Each view goes as far as it can without pixels, and so tells which it needs.
@@ -82,11 +126,12 @@ std::vector<Transformed> Pipeline::run(Decoder& decoder, uint64_t seed,
     Canvas& canvas = canvases[view];
     runs[view].apply_all(canvas);
     check_transformed_size(canvas.size());
-    auto& [geometry, size, values] = results.emplace_back();
-    geometry = canvas.geometry();
-    size = canvas.size();
-    canvas.write(views_[view].format,
-                 slots.empty() ? values.reserve(bytes_for(view, size)) : slots[view]);
+    check_expected_size(canvas.size(), shapes_[view].size);
+    auto& [geometry, values, bytes] = results.emplace_back();
+    geometry = std::move(canvas.geometry());
+    geometry.size = canvas.size();
+    if (slots.empty()) bytes = bytes_for(view, canvas.size());
+    canvas.write(views_[view].format, slots.empty() ? values.reserve(bytes) : slots[view]);
   }
   return results;
 }

@@ -16,9 +16,12 @@ struct View {
 
 struct Transformed {
   Geometry geometry;
-  Size size;
-  Buffer values;  // Empty if they were written to a slot.
+  Buffer values;
+  size_t bytes = 0;  // Of `values`. None if they were written to a slot.
 };
+
+// Throws DataError unless a result has the size of its batch, if that has one.
+void check_expected_size(Size size, std::optional<Size> expected);
 
 // Everything that happens natively to one image field. Immutable.
 class Pipeline {
@@ -26,6 +29,11 @@ class Pipeline {
   // The `shared` steps come before those of each view. `stream` keeps the draws of a sample's
   // image fields apart.
   Pipeline(const DecodeOptions& options, Steps shared, std::vector<View> views, uint64_t stream);
+
+  // The same, for images that follow one whose results have that size.
+  Pipeline starting_from(Size size) const;
+  // The same, with one view, for the images of one bucket. Any that gives another size is bad.
+  Pipeline giving(Size size) const;
 
   const DecodeOptions& options() const { return options_; }
   // By view.
@@ -39,9 +47,10 @@ class Pipeline {
   // Throws std::invalid_argument unless all images of that view have one size.
   size_t slot_bytes(size_t view) const;
 
-  // `slots` is empty, or has room for each view's values. Throws DataError.
-  std::vector<Transformed> run(Decoder& decoder, uint64_t seed,
-                               std::span<uint8_t* const> slots) const;
+  // `slots` is empty, or has room for each view's values. The moves of a `leader` come before all
+  // steps. Throws DataError.
+  std::vector<Transformed> run(Decoder& decoder, uint64_t seed, std::span<uint8_t* const> slots,
+                               const Geometry* leader = nullptr) const;
 
  private:
   DecodeOptions options_;

@@ -22,8 +22,8 @@ const RecordTable& made_once(std::atomic<const RecordTable*>& place, Make make) 
 
 }  // namespace
 
-std::optional<Match> match(const Layout& layout, const Sources& sources) {
-  for (size_t source = 0; source < sources.size(); ++source) {
+std::optional<Match> match(const Layout& layout, const Sources& sources, size_t first) {
+  for (size_t source = first; source < sources.size(); ++source) {
     const auto found = std::ranges::lower_bound(layout.fields, sources[source]);
     if (found != layout.fields.end() && *found == sources[source]) {
       return Match{source, static_cast<size_t>(found - layout.fields.begin())};

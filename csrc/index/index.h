@@ -34,7 +34,7 @@ struct Match {
   size_t member;  // Among the layout's fields.
 };
 
-std::optional<Match> match(const Layout& layout, const Sources& sources);
+std::optional<Match> match(const Layout& layout, const Sources& sources, size_t first = 0);
 
 // The samples of a list of shards, numbered from 0. Any thread may call it. It takes no lock of
 // its own, so it also works after fork.

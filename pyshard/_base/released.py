@@ -43,7 +43,12 @@ def public(value: T) -> T:
     named.__module__ = home.partition("._")[0]
     # Users allow a setting's class for weights_only=True by its path, which misses the old one.
     old = next((old for prefix, old in _SETTINGS.items() if home.startswith(prefix)), None)
-    if old is not None and (torch := sys.modules.get("torch")) and torch.__version__ >= "2.6":
+    if (
+        isinstance(value, type)
+        and old is not None
+        and (torch := sys.modules.get("torch"))
+        and torch.__version__ >= "2.6"
+    ):
         torch.serialization.add_safe_globals([(named, f"{old or home}.{name}")])
     return value
 

@@ -11,6 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from pyshard import _core
+from pyshard._base.aspects import shapes_within
 from pyshard._base.member_names import pillow_formats
 from pyshard._base.progress import Progress
 from pyshard._cli.arguments import add_seed, whole
@@ -20,6 +22,7 @@ from pyshard._cli.wording import counted, printable, size_of
 EXAMPLES = """examples:
   pyshard info 'laion/{00000..00999}.tar'
   pyshard info laion --samples 20000             measure more samples
+  pyshard info laion --buckets 512               count the aspect buckets of 512 x 512 pixels
   pyshard info s3://bucket/laion/index --json
 
 Counts are exact, and come from the index. The sizes of members, and the formats and resolutions
@@ -37,6 +40,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=1000,
         metavar="N",
         help="how many to read and measure (default: 1000)",
+    )
+    parser.add_argument(
+        "--buckets",
+        type=whole(64, 16384),
+        default=1024,
+        metavar="SIDE",
+        help="the aspect buckets to count are those of this side's square (default: 1024)",
     )
     add_seed(parser, "which samples are measured")
 
@@ -62,7 +72,10 @@ def run(options: argparse.Namespace) -> int:
         "shard_samples": _spread(np.diff(index.starts).tolist()),
         "shard_bytes": _spread(index.native.sizes().tolist()),
         "measured": len(samples),
-        "fields": {name: {"samples": counts[name], **surveys[name].report()} for name in counts},
+        "fields": {
+            name: {"samples": counts[name], **surveys[name].report(options.buckets)}
+            for name in counts
+        },
     }
     print(json.dumps(report, indent=1) if options.json else "\n".join(_lines(report)))
     return 1 if report["bad_shards"] else 0
@@ -89,19 +102,38 @@ class _Survey:
             if resolution:
                 self.resolutions[resolution] += 1
 
-    def report(self) -> dict[str, Any]:
+    def report(self, side: int) -> dict[str, Any]:
         images = {
             "formats": dict(self.formats.most_common()),
             "progressive_jpegs": self.progressive,
             "width": _spread([width for width, _ in self.resolutions.elements()]),
             "height": _spread([height for _, height in self.resolutions.elements()]),
             "resolutions": {f"{w}x{h}": n for (w, h), n in self.resolutions.most_common(5)},
+            "buckets": _buckets(self.resolutions, side),
         }
         return {
             "measured": len(self.sizes),
             "bytes": _spread(self.sizes),
             "images": images if self.formats else None,
         }
+
+
+def _buckets(resolutions: Counter[tuple[int, int]], side: int) -> list[dict[str, int]]:
+    """Those of aspect_shapes(side * side) that have an image, and how many they would enlarge."""
+    shapes = [_core.Size(*shape) for shape in shapes_within(side * side, 64, 2)]
+    images: Counter[tuple[int, int]] = Counter()
+    enlarged: Counter[tuple[int, int]] = Counter()
+    for (width, height), count in resolutions.items():
+        if 0 < min(width, height) <= max(width, height) <= _core.IMAGE_SIDE_LIMIT:
+            shape = _core.nearest_shape(_core.Size(height, width), shapes)
+            images[shape.height, shape.width] += count
+            enlarged[shape.height, shape.width] += count * (
+                height < shape.height or width < shape.width
+            )
+    return [
+        {"height": h, "width": w, "images": images[h, w], "enlarged": enlarged[h, w]}
+        for h, w in sorted(images, key=lambda shape: shape[1] / shape[0])
+    ]
 
 
 def _header_of(data: bytes) -> tuple[str, tuple[int, int] | None, bool]:
@@ -183,3 +215,11 @@ def _image_lines(images: dict[str, Any], measured: int) -> Iterator[str]:
         yield f"  width        {_range(images['width'])}"
         yield f"  height       {_range(images['height'])}"
         yield f"  most common  {shares(images['resolutions'])}"
+    if len(images["buckets"]) > 1:
+        yield "  aspect buckets, as width x height"
+        for bucket in images["buckets"]:
+            shape, count = f"{bucket['width']}x{bucket['height']}", bucket["images"]
+            small = (
+                bucket["enlarged"] and f"  of which {_share(bucket['enlarged'], count)} are smaller"
+            )
+            yield f"    {shape:>11}  {_share(count, measured):>6}{small or ''}"

@@ -39,7 +39,7 @@ def read_members(
     index: ShardIndex, samples: NDArray[np.int64], fields: Sequence[str], threads: int | None
 ) -> Iterator[tuple[Member, ...]]:
     """Yield each sample's members, one for each field. It holds only a few samples at a time."""
-    spec = _core.ReadSpec(index.native, [([to_bytes(field)], None, None) for field in fields])
+    spec = _core.ReadSpec(index.native, [_core.FieldSpec([to_bytes(field)]) for field in fields])
     source = types.SimpleNamespace(index=index, spec=spec)
     bytes_per_sample = int(index.native.sizes().sum()) // max(index.size, 1) + 1
     step = min(_LOT_BYTES // bytes_per_sample + 1, _LOT_SAMPLES)

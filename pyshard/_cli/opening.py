@@ -20,14 +20,16 @@ def named_field(index: ShardIndex, option: str, name: str) -> str:
     raise ShardError(f"no sample has the field {name!r}; give {option} one of {sorted(found)[:20]}")
 
 
-def image_fields(index: ShardIndex, name: str | None) -> list[str]:
+def image_fields(index: ShardIndex, name: str | None, besides: str | None = None) -> list[str]:
     """Those that can supply a sample's image, the most common first."""
     if not index.size:
         raise ShardError("these shards hold no samples; `pyshard check` tells if they are damaged")
     if name is not None:
         return [named_field(index, "--image", name)]
     counts = index.native.field_counts()
-    images = sorted(filter(is_image, counts), key=lambda field: (-counts[field], field))
+    images = sorted(
+        filter(is_image, counts.keys() - {besides}), key=lambda field: (-counts[field], field)
+    )
     if not images:
         raise ShardError(
             f"no field has an image extension; give --image one of {sorted(counts)[:20]}"

@@ -4,8 +4,10 @@ import io
 import math
 from dataclasses import dataclass
 
+import numpy as np
 import PIL.Image
 import PIL.ImageDraw
+from numpy.typing import NDArray
 
 from pyshard._base.errors import warn
 from pyshard._cli.lettering import LINE_HEIGHT, Lettering
@@ -34,6 +36,16 @@ def fitted(picture: PIL.Image.Image, side: int) -> PIL.Image.Image:
     size = max(round(picture.width * scale), 1), max(round(picture.height * scale), 1)
     resampling = PIL.Image.Resampling
     return picture.resize(size, resampling.NEAREST if scale >= 4 else resampling.LANCZOS)
+
+
+def with_mask(picture: PIL.Image.Image, values: NDArray[np.float64]) -> PIL.Image.Image:
+    """Each value but 0 gets a hue, which is the same in every picture. Neighbours are far apart."""
+    values = np.nan_to_num(values, posinf=0, neginf=0)
+    full = np.full(values.shape, 255, np.uint8)
+    hues = (values * 0.618034 % 1 * 255).astype(np.uint8)
+    colours = PIL.Image.merge("HSV", [PIL.Image.fromarray(band) for band in (hues, full, full)])
+    cover = PIL.Image.fromarray((values != 0) * np.uint8(128))
+    return PIL.Image.composite(colours.convert("RGB"), picture, cover)
 
 
 def draw_sheet(tiles: list[Tile], side: int, font: str | None) -> bytes:

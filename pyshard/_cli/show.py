@@ -31,6 +31,7 @@ EXAMPLES = """examples:
   pyshard show laion                             24 random samples, into samples.png
   pyshard show laion --crop --out crops.png      the same ones after the train crop
   pyshard show laion --key 000012345 --key 000067890 --out two.png
+  pyshard show scenes --mask png --crop          each class of a mask in a colour of its own
   pyshard show laion --image depth.png --caption json --force
 
 A bad sample shows its error in its tile, and makes the exit status 1.
@@ -63,6 +64,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the side of each picture (default: 224)",
     )
     add_image(parser)
+    parser.add_argument("--mask", metavar="FIELD", help="draw this field's classes over the image")
     parser.add_argument(
         "--caption", metavar="FIELD", help="the field to print under it (default: cls and txt)"
     )
@@ -74,7 +76,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     _check_out(options)
     index = open_index(options)
-    images = image_fields(index, options.image)
+    options.mask = options.mask and named_field(index, "--mask", options.mask)
+    images = image_fields(index, options.image, besides=options.mask)
     if options.caption is None:
         captions = caption_fields(index)
     else:
@@ -146,13 +149,14 @@ def _tiles(
     """Images go through a dataset, so that they look, and fail, as they would in training."""
     import torch
 
-    from pyshard._cli.sheet import Tile, fitted
+    from pyshard._cli.sheet import Tile, fitted, with_mask
     from pyshard.transforms._pillow import from_pixels
 
     T = pyshard.transforms
     steps = [T.RandomResizedCrop(options.size), T.RandomHorizontalFlip()] if options.crop else None
     image = pyshard.Image(images, transform=steps, default=None)
-    dataset = dataset_of(options, (image, pyshard.Geometry(0)))
+    mask = options.mask and pyshard.Mask([options.mask], follow=0, dtype=torch.double, default=None)
+    dataset = dataset_of(options, (image, pyshard.Geometry(0), *filter(None, [mask])))
     texts = list(read_members(index, samples, captions, options.threads)) if captions else []
 
     with (
@@ -169,10 +173,12 @@ def _tiles(
             except ShardError as error:
                 tile.error = error.cause
             try:
-                pixels, geometry = dataset[sample]
+                pixels, geometry, *classes = dataset[sample]
                 if pixels is None:
                     raise ShardError(f"it has no member {' or '.join(map(repr, images))}")
                 picture = from_pixels(pixels.permute(1, 2, 0).numpy())
+                if classes and classes[0] is not None:
+                    picture = with_mask(picture, classes[0].numpy())
                 tile.picture = fitted(picture, options.size)
                 tile.resolution = f"{int(geometry[1])}x{int(geometry[0])}"
             except ShardError as error:

@@ -18,7 +18,11 @@ from pyshard._table.unmatched import report_mismatches
 def with_schema(table: Table, schema: Schema, threads: int | None) -> Table:
     """Samples that lack a field are still in it."""
     bindings = [
-        dataclasses.replace(binding, schema=schema, matches=_matches(binding, schema, threads))
+        dataclasses.replace(
+            binding,
+            schema=schema.among(binding.index.native.field_counts),
+            matches=_matches(binding, schema, threads),
+        )
         for binding in table.bindings
     ]
     report_mismatches(bindings)

@@ -83,6 +83,8 @@ def mix(datasets: Iterable[ShardDataset | Weighted], weights: Iterable[float]) -
     for number, source in enumerate(sources):
         if isinstance(source, Mix):
             raise TypeError("a mix cannot be mixed again; list all the datasets in one mix")
+        if isinstance(source, Arrangement) and not isinstance(source, Weighted):
+            raise TypeError("buckets cannot be mixed; make the buckets of the datasets' sum, a + b")
         if not isinstance(source, Weighted):
             require_native_access(source, "mix")
         if len(source) == 0:

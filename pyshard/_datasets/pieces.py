@@ -106,7 +106,7 @@ class Pieces(ABC):
 def _batch_size(table: Table) -> int:
     """A power of two, so that it divides a piece."""
     work = table.native_work()
-    most = _LARGEST_BATCH_OF_IMAGES if any(each.pipeline for each in work) else _LARGEST_BATCH
+    most = _LARGEST_BATCH_OF_IMAGES if any(each.has_pixels for each in work) else _LARGEST_BATCH
     fitting = int(_BATCH_BYTES / max(table.bytes_per_sample, 1))
     size = min(1 << max(fitting.bit_length() - 1, 0), most)
     is_small = all(each.probe for each in work)  # A probe seldom keeps its member.

@@ -31,10 +31,13 @@ class Values(Pieces):
 
     def __init__(self, table: Table, cache_key: str | None, threads: int | None) -> None:
         ((self._name, self._field),) = table.schema.given.items()
-        optional = Schema({self._name: self._field._or_none()})
         bindings = [
-            dataclasses.replace(binding, schema=optional) if binding.drops_missing else binding
-            for binding in table.bindings
+            dataclasses.replace(
+                b, schema=Schema({self._name: b.schema.given[self._name]._or_none()})
+            )
+            if b.drops_missing
+            else b
+            for b in table.bindings
         ]
         table = Table(bindings, table.selection)
         cache = None

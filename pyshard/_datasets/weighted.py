@@ -53,7 +53,10 @@ def weighted(dataset: ShardDataset, weights: ArrayLike) -> Weighted:
             sample of weight 0 never comes.
     """
     if isinstance(dataset, Arrangement):
-        raise TypeError("weighted takes a ShardDataset; in a mix, give weights to each source")
+        raise TypeError(
+            "weighted takes a ShardDataset. In a mix, give weights to each source; with buckets, "
+            "repeat indices in subset()"
+        )
     require_native_access(dataset, "weighted")
     checks.warn_if_labelled("weights", weights)
     return Weighted(dataset, _running_sums(_checked(weights, len(dataset))))

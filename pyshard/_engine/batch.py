@@ -74,6 +74,7 @@ class Batch:
     ) -> None:
         self.plan = plan
         self.replaced: list[ShardError] = []
+        table = table.shaped(plan.shape)
         self._table, self._memory, self._threads = table, memory, threads
         self._transformed: dict[int, Any] = {}
         shapes = table.slot_shapes()
@@ -228,10 +229,8 @@ class Batch:
         return raised
 
     def _replace(self, row: int, failure: ShardError, rows: JobRows) -> None:
-        bounds = self.plan.source_bounds or (0, self._table.selection.size)
         bad = 1
-        index, seed = int(self.plan.indices[row]), int(self.plan.seeds[row])
-        for plan in stand_ins(self._table.selection, index, seed, bounds):
+        for plan in stand_ins(self._table.selection, self.plan, row):
             rows.check_cancelled()
             if (other := Batch(self._table, plan)).failures():
                 bad += 1

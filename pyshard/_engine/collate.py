@@ -9,7 +9,7 @@ import torch
 from pyshard._base.modes import plain_modes
 from pyshard._base.released import public
 from pyshard._engine.memory import Memory, is_batch_buffer, rebuild
-from pyshard._fields.field import ABSENT
+from pyshard._fields.field import ABSENT, Several
 
 
 @public
@@ -51,7 +51,7 @@ def collate_into(memory: Memory, samples: Sequence[Any], as_list: Collection[Any
 def stack(memory: Memory, name: str, values: Sequence[Any], channels_last: bool = False) -> Any:
     """Make one field's batch."""
     types = set(map(type, values))
-    if types <= {str, bytes}:
+    if types <= {str, bytes} or Several in types:
         return list(values)
     if types <= {bool, int, float}:
         if float in types and any(type(v) is int and abs(v) > 2**53 for v in values):
@@ -122,7 +122,7 @@ def _like(first: Any, columns: dict[Any, Any]) -> Any:
 def _unlike(name: str, how: str) -> ValueError:
     return ValueError(
         f"{f'field {name}' if name else 'the sample'} {how}. Make them alike (with a resize and a "
-        "crop, or with fields= and default=), or keep a list with "
+        "crop, or with fields= and default=), group them with pyshard.buckets, or keep a list with "
         "collate_fn=functools.partial(pyshard.collate, as_list=[...])"
     )
 

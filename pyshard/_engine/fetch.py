@@ -40,7 +40,12 @@ class Fetch:
     """
 
     def __init__(
-        self, reading: Readable, samples: Ints, indices: Ints, memory: _core.BufferPool
+        self,
+        reading: Readable,
+        samples: Ints,
+        indices: Ints,
+        memory: _core.BufferPool,
+        sparing: bool = False,
     ) -> None:
         self._stop = Stop()
         self._index = reading.index
@@ -48,7 +53,7 @@ class Fetch:
             reading.index.remote_seek_tables() if reading.spec.uses_seek_tables() else None
         )
         try:
-            self.native = _core.Fetch(reading.spec, samples, indices, memory)
+            self.native = _core.Fetch(reading.spec, samples, indices, memory, sparing)
         except MemoryError as error:
             cause = f"{error}, to read ahead; lower read_ahead_mb in storage_options"
             raise reading.index.error(int(samples[0]), cause, OutOfMemoryError) from None
@@ -143,9 +148,9 @@ class PackedFetch(NamedTuple):
         return fetch
 
 
-def on_demand(reading: Readable, samples: Ints) -> Fetch:
+def on_demand(reading: Readable, samples: Ints, sparing: bool = False) -> Fetch:
     """For remote samples that nobody saw coming."""
-    return Fetch(reading, samples, samples, _spare_memory).start()
+    return Fetch(reading, samples, samples, _spare_memory, sparing).start()
 
 
 def _by_member(reading: Readable, samples: Ints) -> Fetch:

@@ -88,7 +88,7 @@ class ReadAhead(Iterator[tuple[BatchPlan, Fetched]]):
         self._warned = False
         samples = min(_FETCH_BYTES / max(table.bytes_per_sample, 1), _FETCH_SAMPLES)
         self._group_size = max(int(samples), 1)
-        if table.is_remote and plans.shuffle is True:
+        if table.is_remote and plans.shuffle is True and not plans.is_scattered:
             warn(
                 "with shuffle=True, each remote sample is a request of its own; "
                 "shuffle=pyshard.Blocks() is the efficient choice"
@@ -179,7 +179,9 @@ class ReadAhead(Iterator[tuple[BatchPlan, Fetched]]):
         indices = np.concatenate([p.indices[p.fetched :][:count] for p, count in members])
         while True:
             fetches = {
-                number: Fetch(reading, samples, indices[rows], self._memory)
+                number: Fetch(
+                    reading, samples, indices[rows], self._memory, self._plans.is_scattered
+                )
                 for number, reading, samples, rows in self._table.locate_reads(indices)
             }
             size = sum(fetch.size for fetch in fetches.values())

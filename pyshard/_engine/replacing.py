@@ -1,6 +1,7 @@
 """Which samples stand in for a bad one, and telling the user."""
 
 import bisect
+import itertools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -12,18 +13,27 @@ from pyshard._table.selection import Selection
 FAILURES_IN_A_ROW_LIMIT = 100
 
 
-def stand_ins(
-    selection: Selection, index: int, seed: int, bounds: Sequence[int]
-) -> Iterator[BatchPlan]:
-    """A plan for each sample to try: the next ones of the view or, in a mix, of its source."""
+def stand_ins(selection: Selection, plan: BatchPlan, row: int) -> Iterator[BatchPlan]:
+    """A plan for each sample to try: the next of the view, of a mix's source or of a bucket."""
+    index, seeds = int(plan.indices[row]), plan.seeds[row : row + 1]
+    if plan.spares is None:
+        others = _following(selection, index, plan.source_bounds or (0, selection.size))
+    else:
+        spares = plan.spares[plan.spares != index]
+        others = iter(np.roll(spares, int(seeds[0]) % max(len(spares), 1)).tolist())
+    for other in itertools.islice(others, FAILURES_IN_A_ROW_LIMIT - 1):
+        yield BatchPlan(np.array([other]), seeds, np.zeros(1, np.bool_), shape=plan.shape)
+
+
+def _following(selection: Selection, index: int, bounds: Sequence[int]) -> Iterator[int]:
     following = bisect.bisect_right(bounds, index)
     first, stop, other = bounds[following - 1], bounds[following], index
-    for _ in range(1, FAILURES_IN_A_ROW_LIMIT):
+    while True:
         if other + 1 == stop or (other := selection.first_drawn(other + 1)) == stop:
             other = selection.first_drawn(first)
         if other == index:
             return
-        yield BatchPlan(np.array([other]), np.array([seed], np.uint64), np.zeros(1, np.bool_))
+        yield other
 
 
 class ReplacementLog:

@@ -32,12 +32,13 @@ class ReadingJob:
         seeds: NDArray[np.uint64],
         rows: Ints,
         slots: tuple[tuple[RawBytes, ...], ...],
+        sparing: bool,
     ) -> None:
         self.index, self.samples = reading.index, samples
         if isinstance(ahead, PackedFetch):
             ahead = [ahead.unpack(reading, samples[samples >= 0])]
         elif not ahead and reading.index.is_remote:
-            ahead = [on_demand(reading, samples[samples >= 0])]
+            ahead = [on_demand(reading, samples[samples >= 0], sparing)]
         self._fetches = ahead or []
         natives = [fetch.native for fetch in self._fetches]
         self.native = _core.BatchJob(reading.spec, samples, seeds, rows, slots, natives)
@@ -86,11 +87,19 @@ class JobRows(Rows):
         self._batches, self._pool = batches, pool
         self._started: deque[tuple[int, str, _core.Job]] = deque()
         self._numbers = {name: number for number, name in enumerate(self.fields)}
-        self._geometry: dict[Any, list[list[tuple[int, ...]]]] = {}
+        self._geometry: dict[Any, list[list[_core.Geometry]]] = {}
         self._cancelled = False
         slots = tuple(batch.slot_bytes for batch in batches.values())
         self.jobs = [
-            ReadingJob(reading, reading.samples_for(samples), ahead.get(n), self.seeds, rows, slots)
+            ReadingJob(
+                reading,
+                reading.samples_for(samples),
+                ahead.get(n),
+                self.seeds,
+                rows,
+                slots,
+                plan.spares is not None,
+            )
             for n, reading in enumerate(binding.readings)
         ]
         pairs = zip(binding.readings, self.jobs, strict=True)
@@ -120,6 +129,9 @@ class JobRows(Rows):
     def sources(self, name: Any) -> list[str]:
         sources = self.fields[name]._sources
         return [sources[n] for n in self._job_of[name].native.sources(self._numbers[name])]
+
+    def member_counts(self, name: Any) -> list[int]:
+        return self._job_of[name].native.cell_counts(self._numbers[name])
 
     def alike(self, name: Any, most: int) -> tuple[bytes, int, Fill] | None:
         job, number = self._job_of[name].native, self._numbers[name]
@@ -160,7 +172,7 @@ class JobRows(Rows):
                 self.fail(i, where, error)
         self.helping_seconds += time.perf_counter() - begin
 
-    def geometry(self, name: Any) -> list[list[tuple[int, ...]]]:
+    def geometry(self, name: Any) -> list[list[_core.Geometry]]:
         if name not in self._geometry:
             self._geometry[name] = self._job_of[name].native.geometry(self._numbers[name])
         return self._geometry[name]

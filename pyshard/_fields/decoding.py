@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from pyshard._base.errors import DataError
 
@@ -91,9 +92,16 @@ def check_dtype(dtype: torch.dtype | None) -> torch.dtype | None:
     return dtype
 
 
-def array(data: bytes) -> torch.Tensor:
+def numpy_array(data: bytes) -> NDArray[Any]:
     try:
-        values = np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
+        return np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
+    except (ValueError, TypeError, MemoryError) as error:
+        raise DataError(f"it is not an .npy array of numbers ({error})") from error
+
+
+def array(data: bytes) -> torch.Tensor:
+    values = numpy_array(data)
+    try:
         return torch.from_numpy(values.astype(values.dtype.newbyteorder("="), "C", copy=False))
     except (ValueError, TypeError, MemoryError) as error:
         raise DataError(f"it is not an .npy array of numbers ({error})") from error

@@ -3,7 +3,8 @@
 import copy
 import enum
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -37,7 +38,7 @@ IN_SLOT = object()  # As a value: the native job has written it into the batch.
 class SlotShape(NamedTuple):
     """Of a field whose values are all alike, and are decoded straight into the batch."""
 
-    views: tuple[tuple[tuple[int, int, int], torch.dtype], ...]
+    views: tuple[tuple[tuple[int, ...], torch.dtype], ...]
     is_list: bool
     channels_last: bool
 
@@ -50,6 +51,28 @@ class NativeWork(NamedTuple):
     draws: bool = False
     compiled: Any = None  # Whatever else the field wants back in `_finish`.
     probe: _core.Probe | None = None
+    mask: _core.MaskPipeline | None = None
+    leader: Any = None  # The name of the field whose moves it follows.
+    takes_all: bool = False  # Each of its sources that a sample has, and not only the first.
+
+    @property
+    def has_pixels(self) -> bool:
+        return self.pipeline is not None or self.mask is not None
+
+
+class Setting(NamedTuple):
+    """What a field's native work depends on, besides the field."""
+
+    stream: int  # It counts the pipelines before it, so that each has draws of its own.
+    earlier: Mapping[Any, NativeWork]  # It holds that of the fields which it follows.
+    shape: tuple[int, int] | None = None  # Of its values in this batch, if buckets go by it.
+
+    def size(self) -> _core.Size | None:
+        return self.shape and _core.Size(*self.shape)
+
+
+class Several(list[Any]):
+    """A sample's list, which stays one in a batch."""
 
 
 # Writes the bytes of each sample into its row of the memory.
@@ -89,6 +112,9 @@ class Rows(Protocol):
         """Bytes; None if missing; an error's text; a probe's finding, in a tuple of one; a
         pipeline's values, or True if they are in the slot."""
 
+    def member_counts(self, name: Any) -> list[int]:
+        """With `takes_all`, how many items each sample has in the lists of that field."""
+
     def alike(self, name: Any, most: int) -> tuple[bytes, int, Fill] | None:
         """In place of `outcomes`, if all members are there and of one size: the first; how many
         of their first bytes are equal, up to `most`; and what takes their ends."""
@@ -110,7 +136,7 @@ class Rows(Protocol):
     def start(self, i: int, where: str, job: _core.Job) -> None:
         """Have a small job done before the field's values are used. It may fail the sample."""
 
-    def geometry(self, name: Any) -> list[list[tuple[int, ...]]]:
+    def geometry(self, name: Any) -> list[list[_core.Geometry]]:
         """By view. Empty where the job decoded nothing; the field may fill those in."""
 
     def fail(self, i: int, where: str, error: Exception) -> None:
@@ -128,6 +154,7 @@ class Field(ABC):
     _sources: tuple[str, ...] = ()  # The members that can supply it, the most wanted first.
     _batches_as_list = False  # Otherwise, values that can be are stacked.
     _channels_last = False
+    _takes_patterns = False
     _is_of_place = False  # Whether it tells where the sample stands in a view or an epoch.
     _default: Any = NO_DEFAULT
 
@@ -172,8 +199,15 @@ class Field(ABC):
         """Asked before each batch. When it changes, so may `_native_work`."""
         return None
 
-    def _native_work(self, stream: int) -> NativeWork:
-        """`stream` counts the pipelines before it, so that each has draws of its own."""
+    def _among(self, members: Collection[str]) -> "Field":
+        """The field for shards that have these members. Only with `_takes_patterns` is it asked."""
+        return self
+
+    def _sizes(self) -> "Field | None":
+        """The field of the heights and widths that decide its shapes, if buckets can go by it."""
+        return None
+
+    def _native_work(self, setting: Setting) -> NativeWork:
         return NativeWork()
 
     @abstractmethod
@@ -204,6 +238,25 @@ class MemberField(Field):
         if isinstance(outcome, bytes) and self._unpacks and source.endswith(".gz"):
             return decoding.gunzip(outcome)
         return outcome
+
+
+def on_threads(
+    rows: Rows, work: Callable[[int], None], items: Iterable[int], sources: list[str], threads: int
+) -> None:
+    """Do some work for these samples. Pillow decodes without the GIL, so threads help there."""
+
+    def attempt(i: int) -> None:
+        rows.check_cancelled()
+        try:
+            work(i)
+        except Exception as error:
+            rows.fail(i, f"member {sources[i]!r}", error)
+
+    if len(items := list(items)) > 1 and threads > 1:
+        with ThreadPoolExecutor(threads) as pool:
+            list(pool.map(attempt, items))
+    else:
+        list(map(attempt, items))
 
 
 def parse_source(source: str | Sequence[str]) -> tuple[str, ...]:

@@ -1,23 +1,17 @@
 """The field that tells where an image was cut from."""
 
-import re
-from collections.abc import Iterable, Mapping, Sequence
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
+from pyshard._base import checks
 from pyshard._base.errors import warn
 from pyshard._base.released import public
-from pyshard._fields.field import Field, Rows
+from pyshard._fields import leading
+from pyshard._fields.field import Field, Rows, Stack
 from pyshard._fields.image import Image
-from pyshard.transforms._program import step_name
-
-_TURNS = re.compile("Vertical|Aug|Rotation|Affine|Perspective")
-_KEEPS_PLACES = re.compile(
-    "tensor|toimage|topil|dtype|normali[sz]e|colou?r|gr[ae]y|rgb|blur|noise|solari|posteri|equali"
-    "|contrast|sharp|invert|photometric|erasing|jpeg|channel|identity",
-    re.IGNORECASE,
-)
 
 
 @public
@@ -27,13 +21,19 @@ class Geometry(Field):
     They are the stored height and width; the top, left, height and width of the last native crop,
     in the frame that its step saw; and 1 if the image was flipped. `image_field` is that field's
     name or, in a tuple, its position. With Views, there is a row for each view.
+
+    With `matrix`, it is instead the 3 x 3 float32 map from (x, y, 1) in the stored image to the
+    output, for boxes and points. A pixel's centre is at +0.5.
     """
 
-    def __init__(self, image_field: str | int) -> None:
+    _matrix = False
+
+    def __init__(self, image_field: str | int, *, matrix: bool = False) -> None:
         self._image_field = image_field
+        self._matrix = checks.flag("matrix", matrix)
 
     def __repr__(self) -> str:
-        return f"Geometry({self._image_field!r})"
+        return f"Geometry({self._image_field!r}{', matrix=True' * self._matrix})"
 
     def _follows(self) -> Sequence[Any]:
         return [self._image_field]
@@ -43,39 +43,29 @@ class Geometry(Field):
         if not isinstance(image, Image):
             images = [name for name, other in fields.items() if isinstance(other, Image)]
             raise ValueError(f"field {name!r}: {self!r} must name an image field: {images}")
-        steps = [step for part in (image._program, *image._program.views) for step in part.python]
-        for step in steps:
-            steps += getattr(step, "transforms", [])
-            if re.search("crop|flip", step_name(step), re.IGNORECASE):
-                raise ValueError(
-                    f"field {name!r}: Geometry cannot see {step_name(step)}, which runs in or "
-                    f"after Python in {image!r}; move it before the first step that does"
-                )
-        if unseen := _unseen_steps(image):
+        program = image._program
+        if self._matrix:
+            leading.require_native_moves(program, f"field {name!r}: Geometry", image)
+        elif late := leading.python_steps_like(program, "crop|flip|resizetobucket"):
+            raise ValueError(
+                f"field {name!r}: Geometry cannot see {late[0]}, which runs in or "
+                f"after Python in {image!r}; move it before the first step that does"
+            )
+        elif unseen := leading.native_turns(program) + leading.python_moves(program):
             warn(
                 f"field {name!r}: the seven integers of Geometry do not tell what "
                 f"{', '.join(unseen)} may do to the places of pixels in {image!r}. They only hold "
-                "the last native crop and the horizontal flip"
+                "the last native crop and the horizontal flip; see matrix=True"
             )
 
-    def _finish(self, rows: Rows, name: Any) -> list[torch.Tensor]:
+    def _finish(self, rows: Rows, name: Any) -> Stack:
         image = rows.fields[self._image_field]
         assert isinstance(image, Image)
-        unknown = [(0,) * 7] * len(image._program.outputs)
-        found = [views or unknown for views in rows.geometry(self._image_field)]
-        table = torch.tensor(found, dtype=torch.int64, device="cpu")
-        return list(table if image._program.views else table[:, 0])
-
-
-def _unseen_steps(image: Image) -> list[str]:
-    """The names of the steps that may move pixels in a way that Geometry does not show."""
-    unseen = []
-    for part in (image._program, *image._program.views):
-        for is_native, steps in ((True, list(part.native)), (False, list(part.python))):
-            for step in steps:
-                name, inner = step_name(step), getattr(step, "transforms", None)
-                if isinstance(inner, Iterable):
-                    steps += () if is_native and name == "Views" else inner
-                elif _TURNS.search(name) if is_native else not _KEEPS_PLACES.search(name):
-                    unseen.append(name)
-    return list(dict.fromkeys(unseen))
+        shape, dtype = ((3, 3), torch.float32) if self._matrix else ((7,), torch.int64)
+        unknown = [(0,) * math.prod(shape)] * len(image._program.outputs)
+        found = [
+            [view.matrix() if self._matrix else view.integers() for view in views] or unknown
+            for views in rows.geometry(self._image_field)
+        ]
+        table = torch.tensor(found, dtype=dtype, device="cpu").view(len(found), -1, *shape)
+        return Stack.of(table if image._program.views else table[:, 0])

@@ -1,8 +1,7 @@
 """The image field."""
 
 import copy
-from collections.abc import Container, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Container, Mapping, Sequence
 from functools import cached_property
 from numbers import Real
 from typing import Any, Literal
@@ -12,20 +11,24 @@ import PIL.ImageColor
 
 from pyshard import _core
 from pyshard._base import checks
-from pyshard._base.errors import warn
+from pyshard._base.errors import DataError, warn
 from pyshard._base.member_names import IMAGE_EXTENSIONS
 from pyshard._base.modes import one_torch_thread
 from pyshard._base.released import public
 from pyshard._base.types import Transform
-from pyshard._fields import pillow
+from pyshard._fields import leading, pillow
 from pyshard._fields.field import (
     IN_SLOT,
     NO_DEFAULT,
+    Field,
     MemberField,
     NativeWork,
     Rows,
+    Setting,
     SlotShape,
+    on_threads,
 )
+from pyshard._fields.size import Size
 from pyshard._fields.stages import Sample, Stage, may_draw, where
 from pyshard.transforms._compiler import compile_transform, snapshot
 from pyshard.transforms._containers import Views
@@ -43,6 +46,8 @@ class Image(MemberField, extensions=IMAGE_EXTENSIONS):
         source: The member's extension, or several as "jpg;png". By default, any image extension.
         transform: A list of steps, a Compose or any callable. It means what it would do to a PIL
             image. The steps that pyshard knows run natively, and only the others in Python.
+        follow: The name of another image field. This one takes its crops, resizes, pads, flips,
+            warps and EXIF turn, but not its colour steps, and then its own `transform`.
         mode: "RGB", or "L" for grey.
         exif_orientation: Turn the image upright first.
         background: The colour behind transparent pixels. Without it, alpha is ignored.
@@ -57,6 +62,7 @@ class Image(MemberField, extensions=IMAGE_EXTENSIONS):
     """
 
     _takes_any = "image extension"
+    _follow: str | int | None = None
     _given: Sequence[tuple[Any, Watch]] = ()  # The originals of the steps that were copied.
 
     def __init__(
@@ -64,6 +70,7 @@ class Image(MemberField, extensions=IMAGE_EXTENSIONS):
         source: str | Sequence[str] = IMAGE_EXTENSIONS,
         *,
         transform: Transform | Sequence[Transform] | None = None,
+        follow: str | int | None = None,
         mode: Literal["RGB", "L"] = "RGB",
         exif_orientation: bool = False,
         background: int | str | Sequence[int] | None = None,
@@ -79,7 +86,9 @@ class Image(MemberField, extensions=IMAGE_EXTENSIONS):
         )
         if reducing_gap is not None and not (isinstance(reducing_gap, Real) and reducing_gap >= 1):
             raise ValueError(f"reducing_gap must be None or at least 1, not {reducing_gap!r}")
-        self._steps = transform
+        if follow is not None and exif_orientation:
+            raise ValueError("a follower takes its leader's EXIF turn; leave out exif_orientation")
+        self._steps, self._follow = transform, follow
         self._mode = checks.choice("mode", mode, ("RGB", "L"))
         self._exif_orientation = checks.flag("exif_orientation", exif_orientation)
         self._background = None if background is None else _colour(background)
@@ -128,7 +137,29 @@ class Image(MemberField, extensions=IMAGE_EXTENSIONS):
 
     def __repr__(self) -> str:
         parts = [] if self._named == IMAGE_EXTENSIONS else [repr(";".join(self._named))]
+        parts += [] if self._follow is None else [f"follow={self._follow!r}"]
         return f"Image({', '.join(parts + where(self._program))})"
+
+    def _follows(self) -> Sequence[Any]:
+        return [] if self._follow is None else [self._follow]
+
+    def _check(self, name: Any, fields: Mapping[Any, Field]) -> None:
+        check_leader(name, self._follow, fields)
+
+    def _sizes(self) -> Field:
+        if self._follow is not None or self._program.views:
+            raise ValueError(f"buckets go by an image without follow= or Views, not by {self!r}")
+        if late := leading.python_steps_like(self._program, "resize|crop|pad|scalejitter|size"):
+            raise ValueError(
+                f"buckets cannot tell which shapes {late[0]} gives, since it runs in or after "
+                f"Python in {self!r}; move it before the first step that does"
+            )
+        default = self._default
+        if isinstance(default, PIL.Image.Image):
+            default = default.height, default.width
+        elif default is not NO_DEFAULT:
+            default = None
+        return Size(self._named, exif_orientation=self._exif_orientation, default=default)
 
     def _python_step(self) -> object:
         part = self._program.first_with_python
@@ -142,7 +173,7 @@ class Image(MemberField, extensions=IMAGE_EXTENSIONS):
                 "has no effect; make a new pyshard.Image, and use dataset.with_fields()"
             )
 
-    def _native_work(self, stream: int) -> NativeWork:
+    def _native_work(self, setting: Setting) -> NativeWork:
         options = _core.DecodeOptions(
             len(self._mode),
             self._exif_orientation,
@@ -151,7 +182,12 @@ class Image(MemberField, extensions=IMAGE_EXTENSIONS):
             self._max_pixels,
         )
         program = self._program
-        stage = Stage(program, stream, options)
+        pipeline = program.pipeline(setting.stream, options)
+        if start := leader_size(self._follow, setting):
+            pipeline = pipeline.starting_from(start)
+        if size := setting.size():
+            pipeline = pipeline.giving(size)
+        stage = Stage(program, setting.stream, pipeline)
         views = tuple(
             ((shape.channels, shape.size.height, shape.size.width), output.dtype)
             for shape, output in zip(stage.pipeline.shapes, program.outputs, strict=True)
@@ -159,7 +195,7 @@ class Image(MemberField, extensions=IMAGE_EXTENSIONS):
         )
         is_fixed = len(views) == len(program.outputs) and program.first_with_python is None
         slots = SlotShape(views, bool(program.views), self._channels_last) if is_fixed else None
-        return NativeWork(stage.pipeline, slots, may_draw(program), stage)
+        return NativeWork(stage.pipeline, slots, may_draw(program), stage, leader=self._follow)
 
     def _finish(self, rows: Rows, name: Any) -> list[Any]:
         outcomes = rows.outcomes(name)
@@ -198,24 +234,59 @@ class Image(MemberField, extensions=IMAGE_EXTENSIONS):
         pipeline, geometry = rows.native[name].pipeline, rows.geometry(name) if left else []
         assert pipeline is not None
 
-        def decode(i: int) -> None:
-            rows.check_cancelled()
-            try:
-                data = self._unpacked(sources[i], outcomes[i])
-                image = self._default if data is None else pillow.load(data, pipeline)
-                orientation = pillow.orientation_of(image) if self._exif_orientation else 1
-                pixels = pillow.to_pixels(image, self._mode, self._background)
-                outcomes[i], geometry[i] = pipeline.run_on_pixels(
-                    pixels, orientation, int(rows.seeds[i]), rows.slots(name, i)
-                )
-            except Exception as error:
-                rows.fail(i, f"member {sources[i]!r}", error)
+        leader_of = leader_geometry(rows, self._follow if left else None)
 
-        if len(left) > 1 and rows.threads > 1:  # Pillow decodes without the GIL.
-            with ThreadPoolExecutor(rows.threads) as pool:
-                list(pool.map(decode, left))
-        else:
-            list(map(decode, left))
+        def decode(i: int) -> None:
+            data = self._unpacked(sources[i], outcomes[i])
+            image = self._default if data is None else pillow.load(data, pipeline)
+            orientation = pillow.orientation_of(image) if self._exif_orientation else 1
+            pixels = pillow.to_pixels(image, self._mode, self._background)
+            outcomes[i], geometry[i] = pipeline.run_on_pixels(
+                pixels, orientation, int(rows.seeds[i]), rows.slots(name, i), leader_of(i)
+            )
+
+        on_threads(rows, decode, left, sources, rows.threads)
+
+
+def check_leader(name: Any, follow: Any, fields: Mapping[Any, Field]) -> None:
+    if follow is None:
+        return
+    leaders = [
+        n for n, field in fields.items() if isinstance(field, Image) and not field._follows()
+    ]
+    if follow not in leaders:
+        raise ValueError(
+            f"field {name!r}: follow={follow!r} must name an image field that follows none: "
+            f"{leaders}"
+        )
+    leader: Any = fields[follow]
+    if leader._program.views:
+        raise ValueError(
+            f"field {name!r} cannot follow {leader!r}, which gives several views; make each view a "
+            "field, with a follower of its own"
+        )
+    leading.require_native_moves(leader._program, f"field {name!r}", leader)
+
+
+def leader_size(follow: Any, setting: Setting) -> _core.Size | None:
+    """That of all its leader's results, if they have one."""
+    pipeline = None if follow is None else setting.earlier[follow].pipeline
+    return None if pipeline is None else pipeline.shapes[0].size
+
+
+def leader_geometry(rows: Rows, follow: Any) -> Callable[[int], _core.Geometry | None]:
+    """What gives each sample's. Without `follow`, that is None."""
+
+    def of(i: int) -> _core.Geometry | None:
+        if follow is None:
+            return None
+        if not (views := rows.geometry(follow)[i]):
+            raise DataError(f"it follows field {follow!r}, which has no image here")
+        return views[0]
+
+    if follow is not None:
+        rows.geometry(follow)  # Once, before any threads ask.
+    return of
 
 
 def _watch_of(program: Program, fixed: Container[int] = ()) -> Watch:

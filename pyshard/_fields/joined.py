@@ -42,6 +42,8 @@ class Joined(KeyedField):
             raise TypeError(
                 f"Joined takes a field that reads a member, as pyshard.Array() does, not {inner!r}"
             )
+        if inner._takes_patterns:
+            raise TypeError(f"Joined cannot take {inner!r}; join each member as a field of its own")
         self._field = inner
 
     def __repr__(self) -> str:
@@ -58,6 +60,10 @@ class Joined(KeyedField):
         other = copy.copy(self)
         other._field = self._field._or_none()  # type: ignore[assignment]
         return other
+
+    def _sizes(self) -> Field | None:
+        sizes = self._field._sizes()
+        return sizes and Joined(self._shards, sizes, on=self._on)
 
     def _open(self, opening: Opening) -> Side:
         if (name := (ShardIndex, self._shards)) not in opening.opened:

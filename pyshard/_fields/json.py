@@ -10,7 +10,7 @@ from pyshard._base.errors import DataError
 from pyshard._base.released import public
 from pyshard._base.types import Transform
 from pyshard._fields import decoding
-from pyshard._fields.field import NO_DEFAULT, NativeWork, Stack
+from pyshard._fields.field import NO_DEFAULT, NativeWork, Setting, Stack
 from pyshard._fields.value import NO_VALUE, ValueField, findings
 
 
@@ -41,7 +41,7 @@ class Json(ValueField, extensions=("json", "jsn")):
     def _arguments(self) -> list[str]:
         return super()._arguments() + [f"path={'.'.join(self._path)!r}"] * bool(self._path)
 
-    def _native_work(self, stream: int) -> NativeWork:
+    def _native_work(self, setting: Setting) -> NativeWork:
         if not self._path and self._dtype is None:
             return NativeWork()
         steps = [

@@ -49,7 +49,7 @@ class _Stream(io.BytesIO):
         return data
 
 
-def load(data: bytes, pipeline: _core.Pipeline) -> PIL.Image.Image:
+def load(data: bytes, pipeline: _core.Pipeline | _core.MaskPipeline) -> PIL.Image.Image:
     """Decode the first frame, if its size is within the pipeline's limits."""
     stream = _Stream(data)
     with _as_data_errors(data):
@@ -60,6 +60,15 @@ def load(data: bytes, pipeline: _core.Pipeline) -> PIL.Image.Image:
     if stream.starved and PIL.ImageFile.LOAD_TRUNCATED_IMAGES:
         raise DataError("its data ends before the image does")
     return image
+
+
+def stored_values(data: bytes, mask: _core.MaskPipeline) -> NDArray[Any]:
+    image = load(data, mask)
+    values: NDArray[Any] = np.asarray(image)
+    if image.mode == "1":
+        return values.view(np.uint8).clip(0, 1)  # Pillow's true is the byte 255.
+    is_stretched = image.format == "PNG" and image.mode == "L" and data[24] < 8
+    return values // (255 // (2 ** data[24] - 1)) if is_stretched else values
 
 
 def size_of(data: bytes, upright: bool) -> tuple[int, int]:

@@ -1,13 +1,15 @@
 """The fields of a dataset, and the shape of its samples."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+import copy
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from pyshard._base.errors import ShardError
-from pyshard._fields.field import ABSENT, NO_DEFAULT, Field, MemberField, NativeWork
+from pyshard._fields.field import ABSENT, NO_DEFAULT, Field, MemberField, NativeWork, Setting
 from pyshard._fields.key import Key
 from pyshard._fields.shorthand import KEY, field_of, type_of
 from pyshard._fields.side import KeyedField
+from pyshard._order.plans import BatchShape
 
 Fields: TypeAlias = Mapping[str, Field | str] | Sequence[Field | str]
 
@@ -62,11 +64,21 @@ class Schema:
     def required(self) -> dict[Any, MemberField]:
         return {n: field for n, field in self.own_members().items() if field._default is NO_DEFAULT}
 
-    def native_work(self) -> dict[Any, NativeWork]:
+    def among(self, members: Callable[[], Collection[str]]) -> "Schema":
+        """For shards that have these members."""
+        if not any(field._takes_patterns for field in self.given.values()):
+            return self
+        bound, found = copy.copy(self), members()
+        bound.given = {name: field._among(found) for name, field in self.given.items()}
+        bound.fields = bound.given | {name: self.fields[name] for name in self.keyed}
+        return bound
+
+    def native_work(self, shape: BatchShape | None) -> dict[Any, NativeWork]:
         work: dict[Any, NativeWork] = {}
         streams = 0
-        for name, field in self.fields.items():
-            work[name] = field._native_work(streams)
+        for name in self.finishing_order:
+            own = shape.size if shape is not None and shape.field == name else None
+            work[name] = self.fields[name]._native_work(Setting(streams, work, own))
             streams += work[name].pipeline is not None
         return work
 

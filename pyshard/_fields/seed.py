@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from pyshard._base.released import public
-from pyshard._fields.field import Field, NativeWork, Rows
+from pyshard._fields.field import Field, NativeWork, Rows, Setting
 
 
 @public
@@ -18,7 +18,7 @@ class Seed(Field):
 
     _is_of_place = True
 
-    def _native_work(self, stream: int) -> NativeWork:
+    def _native_work(self, setting: Setting) -> NativeWork:
         return NativeWork(draws=True)
 
     def _finish(self, rows: Rows, name: Any) -> list[int]:

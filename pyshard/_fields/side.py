@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from pyshard._base.strings import Strings
 from pyshard._base.types import Ints
-from pyshard._fields.field import Field
+from pyshard._fields.field import Field, Setting
 from pyshard._fields.shorthand import field_of
 from pyshard._index.shard_index import ShardIndex
 from pyshard._storage.names import Shards
@@ -76,6 +76,6 @@ def key_field(on: Field | str) -> Field:
     field = field_of("on", on)
     if field._is_of_place:
         raise TypeError(f"on={on!r} would differ from view to view; store dataset.keys() instead")
-    if field._follows() or field._native_work(0).pipeline:
+    if field._follows() or field._native_work(Setting(0, {})).has_pixels:
         raise TypeError(f'on must give text or an integer, as Json(path="uid") may, not {on!r}')
     return field

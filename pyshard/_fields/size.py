@@ -11,7 +11,7 @@ from pyshard._base.member_names import IMAGE_EXTENSIONS
 from pyshard._base.released import public
 from pyshard._base.types import Transform
 from pyshard._fields import decoding, pillow
-from pyshard._fields.field import NO_DEFAULT, NativeWork, Stack
+from pyshard._fields.field import NO_DEFAULT, NativeWork, Setting, Stack
 from pyshard._fields.value import ValueField, findings
 
 
@@ -38,7 +38,7 @@ class Size(ValueField):
     def _arguments(self) -> list[str]:
         return [] if self._named == IMAGE_EXTENSIONS else super()._arguments()
 
-    def _native_work(self, stream: int) -> NativeWork:
+    def _native_work(self, setting: Setting) -> NativeWork:
         return NativeWork(probe=_core.size_probe(self._exif_orientation))
 
     def _decode(self, data: bytes) -> torch.Tensor:

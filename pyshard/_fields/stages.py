@@ -40,10 +40,10 @@ class Stage:
     """A program's native steps, and all that follows them."""
 
     def __init__(
-        self, program: Program, stream: int, options: _core.DecodeOptions | None = None
+        self, program: Program, stream: int, pipeline: _core.Pipeline | None = None
     ) -> None:
         self.program, self._stream = program, stream
-        self.pipeline = program.pipeline(stream, options)
+        self.pipeline = pipeline or program.pipeline(stream)
         self._has_one_size = [shape.size is not None for shape in self.pipeline.shapes]
         self._ends_natively = program.first_with_python is None
         # By view, position and kind: the stage, if it has a native step.

@@ -15,7 +15,7 @@ from pyshard._engine.batch import Batch
 from pyshard._engine.stream import BatchStream
 from pyshard._loading.base import LoaderBase
 from pyshard._order.blocks import Blocks
-from pyshard._order.order import Order
+from pyshard._order.buckets import order_for
 from pyshard._order.passes import Cursor
 from pyshard._order.plans import Place
 from pyshard._order.shared_epochs import SharedEpochs
@@ -30,6 +30,7 @@ class IterableShardDataset(LoaderBase, WarnsOfTransform, IterableDataset[Any]):
     batches do not depend on their number. Native threads decode ahead wherever it runs.
 
     The arguments are those of `Loader`. Set `drop_last` here; on the DataLoader it is not needed.
+    Over `buckets` it yields whole batches, for a DataLoader with ``batch_size=None``.
     """
 
     def __init__(
@@ -48,7 +49,7 @@ class IterableShardDataset(LoaderBase, WarnsOfTransform, IterableDataset[Any]):
         prefetch_batches: int = 2,
     ) -> None:
         require_loadable(dataset, "IterableShardDataset")
-        order = Order(
+        order = order_for(
             dataset,
             batch_size,
             shuffle,
@@ -209,11 +210,13 @@ class _Samples(Iterator[Any]):
         plans = order.plans(cursor.place)
         self._plans = plans.over(plans.steps[cursor.turn :: self._workers])
         self._at = cursor.turn, [], 0
-        self._stream = dataset._stream(self._plans, _finish)
+        self._stream = dataset._stream(
+            self._plans, functools.partial(_finish, order.yields_batches)
+        )
         return self._stream
 
 
-def _finish(batch: Batch) -> list[Any]:
+def _finish(as_one: bool, batch: Batch) -> list[Any]:
     if get_worker_info() is not None:
         batch.plan.seed_generators()
-    return batch.samples()
+    return [batch.collated()] if as_one else batch.samples()

@@ -22,7 +22,7 @@ from pyshard._loading.base import LoaderBase
 from pyshard._loading.sampler import LoaderSampler, ShardSampler
 from pyshard._loading.worker_count import python_advice, useful_workers, worker_count
 from pyshard._order.blocks import Blocks
-from pyshard._order.order import Order
+from pyshard._order.buckets import order_for
 from pyshard._order.state import batch_size_change
 
 CollateFn = Callable[[list[Any]], Any]
@@ -33,7 +33,7 @@ class Loader(LoaderBase):
     """Batches of this rank's share of a dataset, decoded ahead by native threads.
 
     Args:
-        dataset: What to load: a dataset, a `weighted` one, or a `mix` of several.
+        dataset: What to load: a dataset, or what `weighted`, `mix` or `buckets` gives.
         batch_size: On each rank.
         shuffle: Permute the whole dataset, anew in each epoch. `Blocks` is for network storage.
         seed: Decides the order and the native augmentation. The same on every rank.
@@ -76,7 +76,7 @@ class Loader(LoaderBase):
         collate_fn: CollateFn | None = None,
     ) -> None:
         require_loadable(dataset, "Loader")
-        order = Order(
+        order = order_for(
             dataset,
             batch_size,
             shuffle,

@@ -5,7 +5,7 @@ import itertools
 import math
 import os
 import sys
-from collections.abc import Sized
+from collections.abc import Mapping, Sized
 from types import FrameType
 from typing import Any
 
@@ -17,11 +17,13 @@ from pyshard._base import checks
 from pyshard._base.errors import warn
 from pyshard._order.blocks import Blocks, check_shuffle, completed, default_run
 from pyshard._order.epochs import NOT_NEIGHBOURS, SHARED_LANES, Epochs
-from pyshard._order.plans import Place, Plans
+from pyshard._order.plans import Place, Plans, SharePlans
 from pyshard._order.population import Population, population_of
 
 
 class Order:
+    yields_batches = False  # Whether a face that gives single samples must give batches here.
+
     def __init__(
         self,
         dataset: Sized,
@@ -116,7 +118,9 @@ class Order:
         share, population = self.share(place), self.population
         sizes = [size for size, _ in population.sources] or [population.size]
         bounds = 0, *itertools.accumulate(sizes)
-        return Plans(range(share.steps), share, place.epoch, self.batch_size, bounds, self.shuffle)
+        return SharePlans(
+            range(share.steps), place.epoch, self.batch_size, bounds, self.shuffle, share
+        )
 
     def full_share(self) -> _core.Share:
         return self.share(Place(0, 0))
@@ -126,6 +130,27 @@ class Order:
 
     def global_batch_size(self) -> int:
         return self.batch_size * self.ranks()[1]
+
+    def more_state(self) -> dict[str, Any]:
+        """What a state of this order holds, beyond those of all."""
+        return {}
+
+    def place_in(self, state: Mapping[str, Any], epoch: int, position: int) -> Place:
+        """Where a state of the same dataset and shuffle goes on."""
+        place = Place(epoch, checks.integer("the state's position", position, 0, self.epoch_size))
+        # A finished epoch stays finished, even if its dropped tail would now fill a batch.
+        if self._was_end(state) and not self.is_end(place):
+            return Place(epoch, self.epoch_size)
+        return place
+
+    def changes_steps(self, state: Mapping[str, Any]) -> bool:
+        """Whether the rest of the state's epoch is now cut into other batches."""
+        is_other = state["global_batch_size"] != self.global_batch_size()
+        return bool(is_other and state["position"] and not self._was_end(state))
+
+    def _was_end(self, state: Mapping[str, Any]) -> bool:
+        smallest_step = state["global_batch_size"] if state["drop_last"] else 1
+        return bool(state["position"] and self.epoch_size - state["position"] < smallest_step)
 
     def warn_if_empty(self) -> None:
         self.warn_if_scattered()

@@ -2,8 +2,9 @@
 
 import dataclasses
 import random
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -19,6 +20,13 @@ class Place(NamedTuple):
     position: int  # How many of the epoch's positions all ranks together have been handed.
 
 
+class BatchShape(NamedTuple):
+    """The height and width that one field has in all samples of a batch."""
+
+    field: Any
+    size: tuple[int, int]
+
+
 class BatchPlan(NamedTuple):
     """Which samples make a batch. Nothing downstream works out a position again."""
 
@@ -29,6 +37,8 @@ class BatchPlan(NamedTuple):
     source_bounds: tuple[int, ...] | None = None  # A replacement stays between two of these.
     step: int = 0
     end: Place = Place(0, 0)  # Where the epoch stands once every rank has had its batch.
+    shape: BatchShape | None = None
+    spares: Ints | None = None  # In a batch of one bucket, the samples to take replacements from.
 
     def seed_generators(self) -> None:
         """Make Python transforms reproducible too. Only for a process that does nothing else."""
@@ -46,31 +56,60 @@ class PlacedIndex(int):
     epoch: int
     position: int
     valid: bool
+    bucket: tuple[BatchShape | None, Ints | None] | None  # Its plan's shape and spares.
 
     def __new__(
-        cls, index: int, seed: int, epoch: int, position: int, valid: bool
+        cls, index: int, seed: int, epoch: int, position: int, valid: bool, bucket: Any = None
     ) -> "PlacedIndex":
         self = super().__new__(cls, index)
         self.seed, self.epoch, self.position, self.valid = seed, epoch, position, valid
+        self.bucket = bucket
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return PlacedIndex, (int(self), self.seed, self.epoch, self.position, self.valid)
+        return PlacedIndex, (
+            int(self),
+            self.seed,
+            self.epoch,
+            self.position,
+            self.valid,
+            self.bucket,
+        )
 
 
 @dataclasses.dataclass(frozen=True)
-class Plans:
+class Plans(ABC):
     """Some steps of a rank's share of an epoch. A batch's plan is made when it is asked for."""
 
     steps: range
-    share: _core.Share
     epoch: int
-    batch_size: int
+    batch_size: int  # The largest.
     source_bounds: tuple[int, ...]  # The index of each source's first sample, and then the length.
     shuffle: bool | Blocks
 
+    is_scattered: ClassVar[bool] = False  # Whether samples never come with their neighbours.
+
     def over(self, steps: range) -> "Plans":
         return dataclasses.replace(self, steps=steps)
+
+    @abstractmethod
+    def at(self, step: int) -> BatchPlan: ...
+
+    def windows_at(self, step: int) -> Ints:
+        """Under Blocks, a number for each sample that names its round and its window."""
+        raise TypeError("this order has no Blocks")
+
+    @abstractmethod
+    def place(self, step: int, taken: int = 0) -> Place:
+        """Where the epoch stands after the steps before `step`, and `taken` more samples."""
+
+    @abstractmethod
+    def placed_indices(self, seed: int) -> Iterator[int]: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class SharePlans(Plans):
+    share: _core.Share
 
     def at(self, step: int) -> BatchPlan:
         indices, _, seeds, valid = self.share.picks(step * self.batch_size, self.batch_size)
@@ -79,11 +118,9 @@ class Plans:
         )
 
     def windows_at(self, step: int) -> Ints:
-        """Under Blocks, a number for each sample that names its round and its window."""
         return self.share.windows(step * self.batch_size, self.batch_size)
 
     def place(self, step: int, taken: int = 0) -> Place:
-        """Where the epoch stands after the steps before `step`, and `taken` more samples."""
         samples = min(step * self.batch_size + taken, self.share.samples)
         return Place(self.epoch, self.share.consumed_after(samples))
 
@@ -104,4 +141,7 @@ def plan_of(indices: Ints, given: Sequence[Any], draws: bool) -> BatchPlan:
     for row, index in placed:
         seeds[row] = _core.draw_seed(index.seed, index.epoch, index.position)
         valid[row] = index.valid
-    return BatchPlan(indices, seeds, valid, from_order=len(placed) == count)
+    bucket = placed[0][1].bucket if len(placed) == count > 0 else None
+    is_one = bucket is not None and all(index.bucket is bucket for _, index in placed)
+    shape, spares = bucket if bucket and is_one else (None, None)
+    return BatchPlan(indices, seeds, valid, len(placed) == count, shape=shape, spares=spares)

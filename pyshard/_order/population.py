@@ -1,9 +1,20 @@
 """All that an order knows of a dataset."""
 
 from collections.abc import Callable, Sequence, Sized
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
 
 from pyshard._base.types import Ints
+from pyshard._order.plans import BatchShape
+
+
+class Bucketing(NamedTuple):
+    members: NDArray[Any]  # The indices, bucket by bucket.
+    counts: Ints  # This and the rest are by bucket.
+    labels: Sequence[Any]
+    shapes: Sequence[BatchShape | None]
+    batch_sizes: Sequence[int | None]  # On each rank. None is the loader's.
 
 
 class Population(NamedTuple):
@@ -13,6 +24,7 @@ class Population(NamedTuple):
     is_in_stored_order: bool = True
     sources: Sequence[tuple[int, int]] = ()  # A mix's sizes and weights.
     sample_weights: Sequence[Ints] = ()  # By source, their running sums; empty if all are equal.
+    buckets: Bucketing | None = None
 
 
 def population_of(dataset: Sized) -> Population:

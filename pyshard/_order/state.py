@@ -26,6 +26,7 @@ def state_of(order: Order, place: Place) -> dict[str, Any]:
         "epoch": place.epoch,
         "position": place.position,
         **({"repeats": order.repeats} if order.repeats > 1 else {}),
+        **order.more_state(),
     }
 
 
@@ -39,7 +40,7 @@ def place_of(order: Order, state: Mapping[str, Any]) -> Place:
             f"the state has version {state['version']!r}, and this pyshard reads version "
             f"{STATE_VERSION}; upgrade pyshard"
         )
-    if lacking := mine.keys() - state.keys() - {"repeats"}:
+    if lacking := mine.keys() - state.keys() - {"repeats", *order.more_state()}:
         raise ValueError(f"the state lacks {sorted(lacking)}; pass what state_dict() returned")
     if state["fingerprint"] != mine["fingerprint"]:
         if order.population.sources:
@@ -48,8 +49,9 @@ def place_of(order: Order, state: Mapping[str, Any]) -> Place:
                 "weights differ. Use the same ones, or start a new epoch without the state"
             )
         raise ValueError(
-            "the state is from another dataset: the samples' keys, their order, the view or its "
-            "weights differ. Use the same shards, or start a new epoch without the state"
+            "the state is from another dataset: the samples' keys, their order, the view, its "
+            "buckets or its weights differ. Use the same shards, or start a new epoch without the "
+            "state"
         )
     shuffle = shuffle_of(state)
     if not _allows(order.shuffle, shuffle):
@@ -60,29 +62,21 @@ def place_of(order: Order, state: Mapping[str, Any]) -> Place:
     if state.get("repeats", 1) != order.repeats:
         raise _mismatch("repeats", state.get("repeats", 1), order.repeats)
     checks.integer("the state's global_batch_size", state["global_batch_size"], 1)
-    place = Place(
-        checks.integer("the state's epoch", state["epoch"], 0, LAST_EPOCH),
-        checks.integer("the state's position", state["position"], 0, order.epoch_size),
+    epoch = checks.integer("the state's epoch", state["epoch"], 0, LAST_EPOCH)
+    place = order.place_in(
+        state, epoch, checks.integer("the state's position", state["position"], 0)
     )
     if isinstance(shuffle, Blocks):
         order.epochs.saved_blocks = shuffle
-    # A finished epoch stays finished, even if its dropped tail would now fill a batch.
-    if _was_end(order, state) and not order.is_end(place):
-        return Place(place.epoch, order.epoch_size)
     return place
 
 
 def batch_size_change(order: Order, state: Mapping[str, Any]) -> str | None:
     """Describe it, if the global batch size changes in the middle of the state's epoch."""
-    before, now = state["global_batch_size"], order.global_batch_size()
-    if before == now or state["position"] == 0 or _was_end(order, state):
+    if not order.changes_steps(state):
         return None
+    before, now = state["global_batch_size"], order.global_batch_size()
     return f"the global batch size changes from {before} to {now} in mid-epoch"
-
-
-def _was_end(order: Order, state: Mapping[str, Any]) -> bool:
-    smallest_step = state["global_batch_size"] if state["drop_last"] else 1
-    return bool(state["position"] and order.epoch_size - state["position"] < smallest_step)
 
 
 def _allows(given: bool | Blocks, saved: object) -> bool:

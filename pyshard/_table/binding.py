@@ -11,6 +11,7 @@ from pyshard._base.types import Ints
 from pyshard._fields.field import NativeWork
 from pyshard._fields.schema import Schema
 from pyshard._index.shard_index import ShardIndex
+from pyshard._order.plans import BatchShape
 from pyshard._storage.names import Shards, resolve
 from pyshard._storage.remote.storage import Storage
 from pyshard._table.match import Match
@@ -40,6 +41,7 @@ class Binding:
     salvages: bool = False  # These two are for shards that fields name.
     seeks: bool = False
     matches: dict[Any, Match] = field(default_factory=dict)  # Of the schema's keyed fields.
+    shape: BatchShape | None = None  # If it is for the batches of one bucket.
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: self.__dict__[name] for name in self.__dataclass_fields__}
@@ -54,7 +56,7 @@ class Binding:
 
     @cached_property
     def native(self) -> dict[Any, NativeWork]:
-        return self.schema.native_work()
+        return self.schema.native_work(self.shape)
 
     @cached_property
     def readings(self) -> list[Reading]:
@@ -77,14 +79,16 @@ class Binding:
 
     def _reading(self, names: list[Any], match: Match | None) -> Reading:
         index = (match and match.side.shards) or self.index
-        fields = [
-            (
-                list(map(to_bytes, each._sources)) if name in names else [],
-                self.native[name].pipeline,
-                self.native[name].probe,
+        fields, order = [], list(self.schema.fields)
+        for name, each in self.schema.fields.items():
+            work = self.native[name]
+            sources = list(map(to_bytes, each._sources)) if name in names else []
+            leader = None if work.leader is None else order.index(work.leader)
+            fields.append(
+                _core.FieldSpec(
+                    sources, work.pipeline, work.probe, work.mask, leader, work.takes_all
+                )
             )
-            for name, each in self.schema.fields.items()
-        ]
         return Reading(index, _core.ReadSpec(index.native, fields), names, match)
 
 

@@ -1,5 +1,6 @@
 """What a dataset holds: its bindings, and a selection of their samples."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any, overload
@@ -12,10 +13,11 @@ from pyshard._base.types import Ints
 from pyshard._fields.field import Field, NativeWork, SlotShape
 from pyshard._fields.schema import Schema
 from pyshard._index.keys import lots_of
+from pyshard._order.plans import BatchShape
 from pyshard._order.population import Population
 from pyshard._table.binding import Binding, Reading
 from pyshard._table.missing import MissingMembers
-from pyshard._table.selection import Concatenated, Masked, Selection, Without
+from pyshard._table.selection import Concatenated, Masked, Picked, Selection, Whole, Without
 from pyshard._table.unmatched import Unmatched
 
 
@@ -26,6 +28,7 @@ class Table:
         self.bindings = bindings
         self.selection = selection
         self._starts = np.cumsum([0, *(binding.index.size for binding in bindings)])
+        self._shaped: dict[BatchShape, Table] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Table, (self.bindings, self.selection)
@@ -84,6 +87,15 @@ class Table:
     def through(self, selection: Selection) -> "Table":
         return Table(self.bindings, selection)
 
+    def shaped(self, shape: BatchShape | None) -> "Table":
+        """For the batches of one bucket."""
+        if shape is None or shape == self.bindings[0].shape:
+            return self
+        if shape not in self._shaped:
+            bindings = [dataclasses.replace(binding, shape=shape) for binding in self.bindings]
+            self._shaped[shape] = Table(bindings, self.selection)
+        return self._shaped[shape]
+
     def followed_by(self, other: "Table") -> "Table":
         selection = Concatenated([(self.selection, 0), (other.selection, int(self._starts[-1]))])
         return Table(self.bindings + other.bindings, selection)
@@ -120,6 +132,13 @@ class Table:
         if (dropped := self.selection.size - view.size) and not quietly:
             logger.info("left out %d samples that lack a value from elsewhere", dropped)
         return self.through(view) if dropped else self
+
+    def by_binding(self) -> Iterator[tuple["Table", Ints]]:
+        """For each binding with samples here, a table of those, and their indices."""
+        for binding, samples, indices in self.locate(np.arange(self.selection.size)):
+            whole = Whole(binding.index.size, binding.index.fingerprint)
+            is_all = np.array_equal(samples, np.arange(whole.size))
+            yield Table([binding], whole if is_all else Picked(whole, samples)), indices
 
     def locate_reads(self, indices: Ints) -> Iterator[tuple[tuple[int, int], Reading, Ints, Ints]]:
         """For each reading concerned: its binding's number and its own, itself, its samples, and

@@ -16,7 +16,7 @@ from pyshard._fields.bytes import Bytes
 from pyshard._fields.field import ABSENT, Field
 from pyshard._fields.key import Key
 from pyshard._order.order import Order
-from pyshard._order.plans import Place
+from pyshard._order.plans import Place, plan_of
 from pyshard._storage.remote.urls import is_url
 from pyshard.compat._decoders import Decode
 from pyshard.compat._handlers import Handler, consult
@@ -95,7 +95,7 @@ class Samples:
     def _staged(self, index: int, read: dict[str, Any] | ShardError) -> Any:
         """What the stages make of this sample, or else of the next one that works."""
         value, error = self._attempt(read)
-        plans, bad = stand_ins(self._table.selection, index, 0, (0, self._table.selection.size)), 1
+        plans, bad = stand_ins(self._table.selection, plan_of(np.array([index]), (), False), 0), 1
         while error is not None:
             if (plan := next(plans, None)) is None:
                 raise ShardError(

@@ -49,6 +49,7 @@ from pyshard.transforms._geometry import (
 )
 from pyshard.transforms._policies import AutoAugmentPolicy
 from pyshard.transforms._processor import Processor
+from pyshard.transforms._shapes import ResizeToBucket, ResizeToPatches, aspect_shapes
 from pyshard.transforms._step import Compose, InterpolationMode
 from pyshard.transforms._warps import RandomAffine, RandomPerspective, RandomRotation
 
@@ -90,6 +91,8 @@ __all__ = [
     "RandomSolarize",
     "RandomVerticalFlip",
     "Resize",
+    "ResizeToBucket",
+    "ResizeToPatches",
     "ScaleJitter",
     "ToDtype",
     "ToImage",
@@ -97,6 +100,7 @@ __all__ = [
     "ToTensor",
     "TrivialAugmentWide",
     "Views",
+    "aspect_shapes",
 ]
 
 for _name in __all__:

@@ -43,6 +43,10 @@ class PngDecoder final : public Decoder {
             static_cast<int>(png_get_image_width(png_, info_))};
   }
 
+  bool has_one_byte_a_pixel() const {
+    return png_get_channels(png_, info_) == 1 && png_get_bit_depth(png_, info_) <= 8;
+  }
+
   Pixels decode(Rect region, int /*reduction*/, Buffer& buffer) override {
     const int type = png_get_color_type(png_, info_);
     const auto& background = options_.background;
@@ -55,7 +59,7 @@ class PngDecoder final : public Decoder {
 #endif
     int passes = 0;
     jump_.guard([&] {
-      png_set_expand(png_);
+      options_.stored_values ? png_set_packing(png_) : png_set_expand(png_);
       png_set_strip_16(png_);
       if (!blend) png_set_strip_alpha(png_);
       if (blend || options_.channels == 3) png_set_gray_to_rgb(png_);
@@ -89,10 +93,11 @@ class PngDecoder final : public Decoder {
     if (depth > 8 || has_colour_key || png_get_interlace_type(png_, info_) != PNG_INTERLACE_NONE) {
       return std::nullopt;
     }
-    const int channels =
-        blend ? 4 : ((type & PNG_COLOR_MASK_COLOR) != 0 || options_.channels == 3 ? 3 : 1);
+    const bool has_colour = (type & PNG_COLOR_MASK_COLOR) != 0 && !options_.stored_values;
+    const int channels = blend ? 4 : (has_colour || options_.channels == 3 ? 3 : 1);
     const int stored = png_get_channels(png_, info_);
-    const bool as_stored = type != PNG_COLOR_TYPE_PALETTE && depth == 8 && stored == channels;
+    const bool as_stored = (type != PNG_COLOR_TYPE_PALETTE || options_.stored_values) &&
+                           depth == 8 && stored == channels;
 
     thread_local Buffer spare;
     const AtExit trimming([] { spare.trim(); });
@@ -125,8 +130,9 @@ class PngDecoder final : public Decoder {
 
   Palette read_palette() const {
     Palette palette;
-    if (png_get_color_type(png_, info_) != PNG_COLOR_TYPE_PALETTE) {
-      const int scale = 255 / ((1 << png_get_bit_depth(png_, info_)) - 1);
+    if (png_get_color_type(png_, info_) != PNG_COLOR_TYPE_PALETTE || options_.stored_values) {
+      const int scale =
+          options_.stored_values ? 1 : 255 / ((1 << png_get_bit_depth(png_, info_)) - 1);
       for (int i = 0; i < 256; ++i) palette[i].fill(static_cast<uint8_t>(i * scale));
       return palette;
     }
@@ -171,6 +177,7 @@ std::unique_ptr<Decoder> open_png(std::string_view bytes, const DecodeOptions& o
   if (options.exif_orientation && png_may_have_orientation(bytes)) return nullptr;
   auto decoder = std::make_unique<PngDecoder>(bytes, options);
   decoder->read_header();
+  if (options.stored_values && !decoder->has_one_byte_a_pixel()) return nullptr;
   return decoder;
 }
 

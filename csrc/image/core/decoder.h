@@ -15,6 +15,8 @@ struct DecodeOptions {
   std::optional<Colour> background;
   double reducing_gap = 0;  // 0 never reduces.
   int64_t max_pixels = INT64_MAX;
+  // For a PNG of one channel and at most 8 bits: its indices or levels, as they are stored.
+  bool stored_values = false;
   bool fast = true;  // Tests turn the short cuts off, to compare them with the library alone.
 };
 

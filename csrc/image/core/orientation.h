@@ -13,6 +13,7 @@ class Orientation {
         columns_reversed_(exif == 2 || exif == 3 || exif == 6 || exif == 7) {}
 
   bool upright() const { return !transposed_ && !rows_reversed_ && !columns_reversed_; }
+  bool transposed() const { return transposed_; }
   // Of the shown image.
   bool rows_reversed() const { return rows_reversed_; }
   bool columns_reversed() const { return columns_reversed_; }

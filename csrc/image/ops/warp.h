@@ -1,7 +1,9 @@
 // Affine and perspective warps.
 #pragma once
 
+#include <functional>
 #include <optional>
+#include <span>
 
 #include "image/core/colour.h"
 #include "image/ops/filter.h"
@@ -21,5 +23,11 @@ struct Style {
 // `out` is all of a Buffer's image.
 void warp_as_pillow(const Pixels& in, const Matrix& matrix, const Style& style, const Pixels& out);
 void warp_as_torch(const Pixels& in, const Matrix& matrix, const Style& style, const Pixels& out);
+
+// Tells, in runs and in the output's order, the nearest row and column of the input for each pixel.
+// They may lie outside it.
+using Places = std::span<const int>;
+void for_nearest_in_torch(const Matrix& matrix, Size in, Size out,
+                          const std::function<void(Places rows, Places columns)>& use);
 
 }  // namespace pyshard::image

@@ -53,6 +53,16 @@ class Grid {
     in_pixels(ys, static_cast<float>(in_.height));
   }
 
+  void nearest(int row, int first, int count, Run<int>& rows, Run<int>& columns) const {
+    Run<float> xs;
+    Run<float> ys;
+    places(row, first, count, xs, ys);
+    for (int i = 0; i < count; ++i) {
+      columns[i] = static_cast<int>(std::nearbyint(xs[i]));
+      rows[i] = static_cast<int>(std::nearbyint(ys[i]));
+    }
+  }
+
  private:
   bool affine_;
   Size in_;
@@ -109,18 +119,27 @@ void interpolate(const Pixels& in, const Grid& grid, Colour fill, const Pixels& 
 
 }  // namespace
 
+void for_nearest_in_torch(const Matrix& matrix, Size in, Size out,
+                          const std::function<void(Places, Places)>& use) {
+  const Grid grid(matrix, in, out);
+  Run<int> rows;
+  Run<int> columns;
+  const auto most = static_cast<int>(rows.size());
+  for (int y = 0; y < out.height; ++y) {
+    for (int x = 0; x < out.width; x += most) {
+      const int count = std::min(most, out.width - x);
+      vectorized([&] { grid.nearest(y, x, count, rows, columns); });
+      use(Places(rows).first(count), Places(columns).first(count));
+    }
+  }
+}
+
 void warp_as_torch(const Pixels& in, const Matrix& matrix, const Style& style, const Pixels& out) {
   const Grid grid(matrix, in.size, out.size);
   const Colour fill = style.fill.value_or(Colour{});
   if (style.interpolation != Interpolation::kBilinear) {
     return pick(in, fill, out, [&](int y, int x, int count, Run<int>& rows, Run<int>& columns) {
-      Run<float> xs;
-      Run<float> ys;
-      grid.places(y, x, count, xs, ys);
-      for (int i = 0; i < count; ++i) {
-        columns[i] = static_cast<int>(std::nearbyint(xs[i]));
-        rows[i] = static_cast<int>(std::nearbyint(ys[i]));
-      }
+      grid.nearest(y, x, count, rows, columns);
     });
   }
   if (!style.fill) {

@@ -59,7 +59,9 @@ class AugMix final : public Step {
     const Pixels mixed = Pixels::allocate(memory[1], first.size, first.channels);
     const auto run_chain = [&] {
       copy_to(fresh(), original);
+      const Geometry before = canvas.geometry();  // A mixture has no one place for a pixel.
       chain_->apply(canvas, random);
+      canvas.geometry() = before;
       return canvas.pixels();
     };
 

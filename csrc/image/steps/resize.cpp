@@ -37,14 +37,14 @@ class Resize final : public Step {
   std::optional<Size> fixed_;
 };
 
+}  // namespace
+
 Size truncated(double height, double width) {
   if (!(std::max(height, width) <= std::numeric_limits<int>::max())) {
     throw DataError("the image is too elongated to resize with its aspect kept");
   }
   return {std::max(static_cast<int>(height), 1), std::max(static_cast<int>(width), 1)};
 }
-
-}  // namespace
 
 Size short_side_size(Size size, std::optional<int> side, std::optional<int> max_size) {
   int64_t shorter = std::min(size.height, size.width);
@@ -103,6 +103,30 @@ StepPtr resize_to_patches(Size patch, int count, Resizing how) {
       (down(zoom) * across(zoom) <= count ? fits : exceeds) = zoom;
     }
     return truncated(down(fits) * patch.height, across(fits) * patch.width);
+  };
+  return std::make_shared<Resize>(target, false, how);
+}
+
+// The order of the operations is that of Qwen2-VL's processor, since it decides how sizes round.
+StepPtr resize_to_patch_range(int patch, int least, int most, Resizing how) {
+  const auto target = [patch = 1.0 * patch, least, most](Size size, Random&) {
+    const double height = size.height;
+    const double width = size.width;
+    if (std::max(height, width) / std::min(height, width) > 200) {
+      throw DataError("its sides are over 200 to 1, which is the limit of Qwen2-VL's rule");
+    }
+    double down = std::nearbyint(height / patch);
+    double across = std::nearbyint(width / patch);
+    if (down * across > most) {
+      const double by = std::sqrt(height * width / (most * patch * patch));
+      down = std::max(std::floor(height / by / patch), 1.0);
+      across = std::max(std::floor(width / by / patch), 1.0);
+    } else if (down * across < least) {
+      const double by = std::sqrt(least * patch * patch / (height * width));
+      down = std::ceil(height * by / patch);
+      across = std::ceil(width * by / patch);
+    }
+    return truncated(down * patch, across * patch);
   };
   return std::make_shared<Resize>(target, false, how);
 }

@@ -43,17 +43,6 @@ inline Shape shape_after_all(const Steps& steps, Shape shape) {
   return shape;
 }
 
-enum class PadMode : uint8_t { kConstant, kEdge, kReflect, kSymmetric };
-
-struct Padding {
-  int left = 0;
-  int top = 0;
-  int right = 0;
-  int bottom = 0;
-
-  bool operator==(const Padding&) const = default;
-};
-
 // What the automatic augmentations draw from. Each takes one number.
 enum class Operation : uint8_t {
   kIdentity,
@@ -116,6 +105,10 @@ StepPtr resize_short_side(std::optional<int> side, std::optional<int> max_size, 
 StepPtr resize_keep_ratio(Size frame, double longest, Jitter scale, Jitter aspect, Resizing how);
 // To the largest size of about the same aspect that has at most `count` whole patches.
 StepPtr resize_to_patches(Size patch, int count, Resizing how);
+// To the nearest whole patches, or else to between `least` and `most` of them.
+StepPtr resize_to_patch_range(int patch, int least, int most, Resizing how);
+// To cover the nearest of the shapes, and then a crop to that.
+StepPtr resize_to_bucket(std::vector<Size> shapes, Placement placement, Resizing how);
 StepPtr scale_jitter(Size frame, Range scale, Resizing how);
 StepPtr random_shortest_size(std::vector<int> sides, std::optional<int> max_size, Resizing how);
 
@@ -160,6 +153,10 @@ StepPtr choose(std::vector<Steps> options, std::vector<double> weights, std::arr
                bool may_repeat);
 
 // Parts of the above, which other steps and the Python versions of these share.
+Size truncated(double height, double width);  // Throws DataError if it is too large.
+// By the logarithm of its ratio. Of equally near ones it is the first.
+Size nearest_shape(Size size, const std::vector<Size>& shapes);
+Size covering_size(Size size, Size shape);
 Size short_side_size(Size size, std::optional<int> side, std::optional<int> max_size);
 Rect draw_resized_crop(Size size, Range scale, Range ratio, Random& random);
 Rect draw_erased(Size size, Range scale, Range ratio, Random& random);  // May be empty.

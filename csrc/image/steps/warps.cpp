@@ -108,6 +108,7 @@ class RandomPerspective final : public Step {
 
 void warp(Canvas& canvas, const Matrix& matrix, Size size, const Style& style) {
   if (matrix == Matrix{1, 0, 0, 0, 1, 0} && size == canvas.size()) return;
+  canvas.geometry().moves.emplace_back(moves::Warp{matrix, size, style});
   const Pixels in = canvas.pixels();
   if (in.stride * in.size.height > std::numeric_limits<uint32_t>::max()) {
     throw DataError("the image is too large to warp; resize it first");

@@ -137,7 +137,7 @@ void check_pipeline(std::string_view bytes, const DecodeOptions& options, Random
   const auto results = pipeline.run(*decoder, random.bits(), slots);
   for (size_t view = 0; view < views.size(); ++view) {
     const auto& size = pipeline.shapes()[view].size;
-    expect(!size || results[view].size == *size, "a view has the size that was announced");
+    expect(!size || results[view].geometry.size == *size, "a view has the size that was announced");
   }
 }
 

@@ -216,7 +216,7 @@ TEST_CASE("a pipeline gives what its steps give one at a time") {
     const bool has_slot = pipeline.shapes()[0].size.has_value();
     const std::vector<uint8_t*> slots(has_slot ? 1 : 0, actual.data());
     const Transformed result = std::move(pipeline.run(*decoder, 0, slots)[0]);
-    REQUIRE(result.size == expected.size);
+    REQUIRE(result.geometry.size == expected.size);
     if (!has_slot) std::copy_n(result.values.data(), actual.size(), actual.data());
     REQUIRE(result.geometry.stored == stored.size);
     REQUIRE(actual == tensor_of(expected, format));

@@ -26,7 +26,7 @@ import pyshard
 from pyshard import ShardError
 from pyshard import transforms as T
 from pyshard._cli import main
-from shards import run_script, same
+from shards import run_script, same, write_tar
 
 
 def test_the_scan_is_announced_and_cached(server, data):
@@ -244,3 +244,16 @@ def test_mistakes(server, data, name, cause):
 def test_wrong_options_are_named(data, options):
     with pytest.raises((TypeError, ValueError), match=next(iter(options))):
         opened(data, **options)
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_buckets_download_only_their_samples(server, data, shuffle):
+    write_tar(data / "small.tar", {f"{n}.bin": bytes(8000) for n in range(200)})
+    main(["index", str(data / "small.tar"), "--out", str(data / "small"), "--quiet"])
+    dataset = pyshard.ShardDataset(f"{server.url}/small/pyshard-index.json", ("bin",))
+    source = pyshard.buckets(dataset, [n % 2 for n in range(200)])
+    server.forget()
+    for rank in range(2):
+        loader = pyshard.Loader(source, 10, shuffle=shuffle, rank=rank, world_size=2)
+        assert sum(len(batch[0]) for batch in loader) == 100
+    assert 1 <= sum(server.tar_reads()) / (200 * 8000) < 1.1

@@ -1,0 +1,108 @@
+#include "image/geometry.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <string>
+
+#include "base/error.h"
+#include "image/core/orientation.h"
+
+namespace pyshard::image {
+namespace {
+
+using Map = std::array<double, 9>;
+
+Map product(const Map& a, const Map& b) {
+  Map c{};
+  for (size_t i = 0; i < c.size(); ++i) {
+    for (size_t k = 0; k < 3; ++k) c[i] += a[i / 3 * 3 + k] * b[3 * k + i % 3];
+  }
+  return c;
+}
+
+Map inverse(const Map& m) {
+  const auto at = [&](size_t row, size_t column) { return m[row % 3 * 3 + column % 3]; };
+  Map adjugate{};
+  for (size_t i = 0; i < adjugate.size(); ++i) {
+    const size_t r = i % 3;
+    const size_t c = i / 3;
+    adjugate[i] = at(r + 1, c + 1) * at(r + 2, c + 2) - at(r + 1, c + 2) * at(r + 2, c + 1);
+  }
+  const double determinant = m[0] * adjugate[0] + m[1] * adjugate[3] + m[2] * adjugate[6];
+  for (double& value : adjugate) value /= determinant;
+  return adjugate;
+}
+
+// Builds the map, move by move.
+struct Mapper {
+  Size size;
+  Map map;
+
+  void then(const Map& next, Size new_size) {
+    map = product(next, map);
+    size = new_size;
+  }
+  void shift(double x, double y, Size new_size) { then({1, 0, x, 0, 1, y, 0, 0, 1}, new_size); }
+
+  void operator()(const moves::Crop& m) { shift(-m.rect.left, -m.rect.top, m.rect.size()); }
+  void operator()(const moves::Pad& m) {
+    shift(m.padding.left, m.padding.top, m.padding.around(size));
+  }
+  void operator()(const moves::Resize& m) {
+    const double across = 1.0 * m.size.width / size.width;
+    then({across, 0, 0, 0, 1.0 * m.size.height / size.height, 0, 0, 0, 1}, m.size);
+  }
+  void operator()(const moves::Flip& m) {
+    then(m.vertical ? Map{1, 0, 0, 0, -1, 1.0 * size.height, 0, 0, 1}
+                    : Map{-1, 0, 1.0 * size.width, 0, 1, 0, 0, 0, 1},
+         size);
+  }
+  void operator()(const moves::Warp& m) {
+    Map backwards{};
+    *std::ranges::copy(m.matrix, backwards.begin()).out = 1;
+    then(inverse(backwards), m.size);
+  }
+};
+
+std::string text_of(Size size) {
+  return std::to_string(size.width) + "x" + std::to_string(size.height);
+}
+
+// Either side of the smaller may have been rounded, up or down.
+bool have_one_ratio(Size a, Size b) {
+  const int64_t apart = std::abs(int64_t{a.height} * b.width - int64_t{a.width} * b.height);
+  const bool one_side_is_equal = (a.height == b.height) != (a.width == b.width);
+  return !one_side_is_equal && apart < std::max({a.height, a.width, b.height, b.width});
+}
+
+}  // namespace
+
+int padded_source(int i, int size, PadMode mode) {
+  if (i >= 0 && i < size) return i;
+  if (mode == PadMode::kConstant) return -1;
+  if (mode == PadMode::kEdge || size == 1) return std::clamp(i, 0, size - 1);
+  const int repeats_edge = mode == PadMode::kSymmetric ? 1 : 0;
+  const int period = 2 * (size - 1 + repeats_edge);
+  const int phase = (i % period + period) % period;
+  return phase < size ? phase : period - phase - repeats_edge;
+}
+
+std::array<double, 9> Geometry::matrix() const {
+  const Orientation turn(orientation);
+  Mapper mapper{turn.shown(stored), turn.transposed() ? Map{0, 1, 0, 1, 0, 0, 0, 0, 1}
+                                                      : Map{1, 0, 0, 0, 1, 0, 0, 0, 1}};
+  if (turn.rows_reversed()) mapper(moves::Flip{true});
+  if (turn.columns_reversed()) mapper(moves::Flip{false});
+  for (const Move& move : moves) std::visit(mapper, move);
+  return mapper.map;
+}
+
+void Geometry::check_follower(Size other) const {
+  if (have_one_ratio(stored, other)) return;
+  const bool is_turned = have_one_ratio(stored, {other.width, other.height});
+  throw DataError("it is " + text_of(other) + ", and the image that it follows is stored as " +
+                  text_of(stored) + "; " +
+                  (is_turned ? "store both the same way up" : "they must have the same ratio"));
+}
+
+}  // namespace pyshard::image

@@ -1,0 +1,76 @@
+// What a transform did to the places of an image's pixels, so that others can follow it.
+#pragma once
+
+#include <array>
+#include <variant>
+#include <vector>
+
+#include "image/core/colour.h"
+#include "image/ops/warp.h"
+
+namespace pyshard::image {
+
+enum class PadMode : uint8_t { kConstant, kEdge, kReflect, kSymmetric };
+
+struct Padding {
+  int left = 0;
+  int top = 0;
+  int right = 0;
+  int bottom = 0;
+
+  Size around(Size size) const { return {top + size.height + bottom, left + size.width + right}; }
+  bool operator==(const Padding&) const = default;
+};
+
+// The pixel that padding shows at `i`, which may lie outside [0, size); -1 for the fill.
+int padded_source(int i, int size, PadMode mode);
+
+namespace moves {
+
+struct Crop {
+  Rect rect;
+};
+
+struct Resize {
+  Size size;
+  Interpolation interpolation;
+  ResizeRule rule;
+};
+
+struct Flip {
+  bool vertical;
+};
+
+struct Pad {
+  Padding padding;
+  Colour fill;
+  PadMode mode;
+};
+
+struct Warp {
+  Matrix matrix;
+  Size size;
+  Style style;
+};
+
+}  // namespace moves
+
+using Move = std::variant<moves::Crop, moves::Resize, moves::Flip, moves::Pad, moves::Warp>;
+
+struct Geometry {
+  // The seven integers of the Geometry field.
+  Size stored;
+  Rect crop;
+  bool flipped = false;
+
+  int orientation = 1;
+  std::vector<Move> moves = {};  // After the EXIF turn.
+  Size size = {};                // At the end.
+
+  // From stored to final coordinates (x, y, 1), by rows. A pixel's centre is at +0.5.
+  std::array<double, 9> matrix() const;
+  // Throws DataError unless an image of that stored size shows the same scene, at some scale.
+  void check_follower(Size other) const;
+};
+
+}  // namespace pyshard::image

@@ -1,0 +1,56 @@
+#include <algorithm>
+#include <cmath>
+#include <stdexcept>
+#include <utility>
+
+#include "image/steps/steps.h"
+
+namespace pyshard::image::steps {
+namespace {
+
+class ResizeToBucket final : public Step {
+ public:
+  ResizeToBucket(std::vector<Size> shapes, Placement placement, Resizing how)
+      : shapes_(std::move(shapes)), placement_(placement), how_(how) {}
+
+  Shape shape_after(Shape before) const override {
+    if (before.size) return {nearest_shape(*before.size, shapes_), before.channels};
+    return {shapes_.size() == 1 ? std::optional(shapes_[0]) : std::nullopt, before.channels};
+  }
+
+  bool draws() const override { return placement_ == Placement::kRandom; }
+  bool defers(const Canvas& canvas) const override { return canvas.defers_resize(); }
+
+  void apply(Canvas& canvas, Random& random) const override {
+    const Size shape = nearest_shape(canvas.size(), shapes_);
+    canvas.resize(covering_size(canvas.size(), shape), how_.interpolation, how_.rule);
+    crop_or_pad(shape, placement_, {}, PadMode::kConstant)->apply(canvas, random);
+  }
+
+ private:
+  std::vector<Size> shapes_;
+  Placement placement_;
+  Resizing how_;
+};
+
+}  // namespace
+
+Size nearest_shape(Size size, const std::vector<Size>& shapes) {
+  if (shapes.empty()) throw std::invalid_argument("there are no shapes");
+  return std::ranges::min(shapes, {}, [size](Size shape) {
+    const double a = 1.0 * size.width * shape.height;
+    const double b = 1.0 * size.height * shape.width;
+    return std::max(a, b) / std::min(a, b);
+  });
+}
+
+Size covering_size(Size size, Size shape) {
+  const double zoom = std::max(1.0 * shape.height / size.height, 1.0 * shape.width / size.width);
+  return truncated(std::nearbyint(size.height * zoom), std::nearbyint(size.width * zoom));
+}
+
+StepPtr resize_to_bucket(std::vector<Size> shapes, Placement placement, Resizing how) {
+  return std::make_shared<ResizeToBucket>(std::move(shapes), placement, how);
+}
+
+}  // namespace pyshard::image::steps
