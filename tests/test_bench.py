@@ -183,3 +183,12 @@ def test_curation_measures_every_row(tmp_path):
     assert all(figures["json_cpu_us"] > 0 for figures in report["growth"].values())
     assert all(ratios["speed"] > 0 for ratios in report["loading"]["ratios"].values())
     assert "`Joined` latent" in printed
+
+
+@needs_linux
+def test_shapes_measures_every_row(tmp_path):
+    bench("shapes", "--rows", 64, *TINY, *folders(tmp_path), timeout=115)
+    report = json.loads((tmp_path / "out" / "shapes.json").read_text())
+    assert [ratio > 0 for ratio in report["loading"]["ratios"]] == [True] * 4
+    assert [found["buckets"] for found in report["loading"]["buffers"]] == [4, 1]
+    assert [found["samples"] for found in report["launches"]] == [64, 64]

@@ -1,9 +1,11 @@
 """The examples in the README and the docs run, and their links lead somewhere."""
 
+import io
 import json
 import re
 import runpy
 import shlex
+import wave
 
 import numpy as np
 import pyarrow as pa
@@ -24,6 +26,38 @@ def blocks(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
+def write_mixed(folder):
+    """Images of three shapes, with masks, depth, boxes and a table."""
+    members, rows = {}, []
+    for n in range(30):
+        width, height = [(120, 72), (96, 96), (72, 120)][n % 3]
+        image = picture(width, height, n)
+        members |= {f"{n}.jpg": encode(image), f"{n}.mask.png": encode(image.quantize(4), "PNG")}
+        members[f"{n}.depth.npy"] = npy(np.ones((height // 2, width // 2), np.float16))
+        members[f"{n}.json"] = json.dumps({"boxes": [[0, 0, width / 2, height / 2]]})
+        members[f"{n}.txt"] = f"caption {n}"
+        rows.append({"key": n, "height": height, "width": width})
+    write_tar(folder / "0.tar", members)
+    pq.write_table(pa.Table.from_pylist(rows), folder / "0.parquet")
+
+
+def write_clips(folder):
+    av, members = pytest.importorskip("av"), {}
+    for n, seconds in enumerate((0.2, 3)):
+        with av.open(data := io.BytesIO(), "w", "mp4") as file:
+            stream = file.add_stream("mpeg4", 20, width=64, height=48)
+            frames = [
+                av.VideoFrame.from_image(picture(64, 48, k)) for k in range(int(seconds * 20))
+            ]
+            for frame in (*frames, None):
+                file.mux(stream.encode(frame))
+        with wave.open(sound := io.BytesIO(), "wb") as file:
+            file.setparams((2, 2, 44100, 0, "NONE", ""))
+            file.writeframes(np.random.default_rng(n).bytes(4 * int(44100 * seconds)))
+        members |= {f"{n}.mp4": data.getvalue(), f"{n}.wav": sound.getvalue()}
+    write_tar(folder / "0.tar", members)
+
+
 @pytest.fixture
 def _beside_shards(tmp_path, monkeypatch):
     """A folder `shards`, of 4 shards with 24 samples and a table each; latents; new captions."""
@@ -42,6 +76,7 @@ def _beside_shards(tmp_path, monkeypatch):
         pq.write_table(pa.Table.from_pylist(rows), tmp_path / "shards" / f"{shard:05}.parquet")
     rows = [{"key": n, "uid": f"{n:032x}", "text": f"a better caption {n}"} for n in range(90)]
     pq.write_table(pa.Table.from_pylist(rows), tmp_path / "recaptions.parquet")
+    write_mixed(tmp_path / "mixed")
     monkeypatch.chdir(tmp_path)
     main(["index", "shards", "--out", "shards/index", "--quiet"])
 
@@ -56,12 +91,15 @@ def test_the_examples_of_the_command_line(tmp_path):
 
 @pytest.mark.usefixtures("_beside_shards")
 @pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)
-def test_the_examples_of_a_page(page, tmp_path):
+def test_the_examples_of_a_page(page, tmp_path, caplog):
     """They run in order. The shards are served too."""
+    if page.name == "audio-video.md":
+        write_clips(tmp_path / "clips")
     with Server(tmp_path / "shards") as server:
         namespace = {"__name__": "example", "bucket": server.url}
         for block in blocks(page):
             exec(compile(block, str(page), "exec"), namespace)
+    assert "replaced" not in caplog.text or page.name != "audio-video.md"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -102,6 +140,17 @@ def test_the_quick_start_learns(tmp_path):
     first, last = map(float, re.search(r"loss (\S+) -> (\S+) in 60 steps", result.stdout).groups())
     assert last < first / 2
     assert "60/60" in result.stderr
+
+
+def test_the_example_of_buckets_learns(tmp_path):
+    printed = run(ROOT / "examples" / "sdxl_buckets.py", cwd=tmp_path).stdout
+    first, last = map(float, re.search(r"loss (\S+) -> (\S+) in", printed).groups())
+    assert last < first / 2
+
+
+def test_the_example_of_segmentation_learns(tmp_path):
+    printed = run(ROOT / "examples" / "segmentation.py", cwd=tmp_path).stdout
+    assert float(re.findall(r"([\d.]+)% of the pixels", printed)[-1]) > 95  # Only if they align.
 
 
 def test_the_quick_start_on_real_photographs(real_files, tmp_path):

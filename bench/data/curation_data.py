@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import io
 import tarfile
-import tempfile
-from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -13,20 +11,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from bench.data.folders import built_once
 from bench.data.task import Workload
 
 FILE_ROWS = 10_000  # As img2dataset has in a shard.
 _FAILED_SHARE = 20  # One row in so many has no sample.
 _LATENT_SHAPE = 4, 32, 32
-
-
-def _built(folder: Path, write: Callable[[Path], None]) -> Path:
-    if not folder.exists():
-        with tempfile.TemporaryDirectory(dir=folder.parent) as staging:
-            (built := Path(staging, "built")).mkdir()
-            write(built)
-            built.rename(folder)
-    return folder
 
 
 def rows_for(samples: int) -> int:
@@ -52,7 +42,7 @@ def tables(work_dir: Path, samples: int) -> Path:
             }
             pq.write_table(pa.table(columns), folder / f"{first // FILE_ROWS:05}.parquet")
 
-    return _built(work_dir / f"tables-{samples}", write)
+    return built_once(work_dir / f"tables-{samples}", write)
 
 
 def with_latents(workload: Workload) -> Path:
@@ -79,4 +69,4 @@ def with_latents(workload: Workload) -> Path:
                                 tar.addfile(info, io.BytesIO(content))
 
     shards = Path(workload.shards[0]).parent
-    return _built(shards.with_name(f"{shards.name}-latents"), write)
+    return built_once(shards.with_name(f"{shards.name}-latents"), write)

@@ -52,10 +52,7 @@ def build_workloads(
 ) -> list[Workload]:
     """Repeats the images under distinct keys, in equal shards that the workers share evenly."""
     shard_count = workers * math.ceil(MIN_SHARDS / workers)
-    if images is None:
-        jpegs = [generated_jpeg(seed) for seed in range(min(samples, GENERATED_IMAGES))]
-    else:
-        jpegs = _read_jpegs(images, limit=samples)
+    jpegs = source_jpegs(images, samples)
 
     # These files are part of the key, so that a change to the recipe builds the shards again.
     digest = hashlib.sha256(Path(__file__).read_bytes() + Path(mosaics.__file__).read_bytes())
@@ -84,6 +81,12 @@ def build_workloads(
             workload = replace(workload, batch_size=LARGE_BATCH_SIZE)
         workloads.append(workload)
     return workloads
+
+
+def source_jpegs(images: Path | None, samples: int) -> list[bytes]:
+    if images is None:
+        return [generated_jpeg(seed) for seed in range(min(samples, GENERATED_IMAGES))]
+    return _read_jpegs(images, limit=samples)
 
 
 def given_workload(paths: Sequence[Path]) -> Workload:

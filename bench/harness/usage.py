@@ -48,6 +48,12 @@ def memory_bytes() -> int:
     return anonymous + max(mapped, sum(held.values()))
 
 
+def private_bytes() -> int:
+    """All of this process that is resident and not a mapped file."""
+    status = Path("/proc/self/status").read_text()
+    return int(status.partition("RssAnon:")[2].split()[0]) * 1024
+
+
 class PeakMemory:
     """Samples `memory_bytes` on a thread. That slows the tree down, so time nothing meanwhile."""
 

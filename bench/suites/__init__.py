@@ -13,6 +13,7 @@ SUITES = {
     "storage": ("storage.main", "an epoch from a cold disk, and over slow HTTP"),
     "scale": ("scale.main", "indexing and opening millions of samples"),
     "curation": ("curation.main", "columns, joins, values and weights, on millions of samples"),
+    "shapes": ("shapes.main", "aspect buckets and masks, in pyshard and in webdataset"),
     "engine": ("engine.main", "scaling with threads, decoding under a held GIL, and memory"),
     "shuffle": ("shuffle", "how well each shuffle mixes data that is stored in class order"),
     "soak": ("soak", "memory, threads and descriptors over many epochs"),

@@ -165,10 +165,10 @@ class BucketOrder(Order):
             return Place(epoch, self.epoch_size)
         if position and state["batches"] != self.more_state()["batches"]:
             raise ValueError(
-                "buckets resume in mid-epoch only with the same global batch sizes and "
-                f"drop_last; the state has global_batch_size={state['global_batch_size']} and "
-                f"drop_last={state['drop_last']}. Keep each batch size times the number of ranks "
-                "as it was, or start a new epoch without the state"
+                "buckets resume in mid-epoch only with the same global batch sizes and drop_last; "
+                f"the state has global_batch_size={state['global_batch_size']} and "
+                f"drop_last={state['drop_last']}. Keep each batch size times the number of "
+                "ranks as it was, or start a new epoch without the state"
             )
         return Place(epoch, position)
 

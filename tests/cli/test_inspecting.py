@@ -197,3 +197,23 @@ def test_show_draws_with_the_given_font(tmp_path, report, refusal):
     report("show", "0.tar", "--out", "given.png", "--font", font)
     assert (tmp_path / "usual.png").read_bytes() != (tmp_path / "given.png").read_bytes()
     assert "is not a font" in refusal("show", "0.tar", "--font", "0.tar")
+
+
+def test_info_counts_buckets(varied, report, capsys):
+    assert report("info", varied, "--buckets", 512)["fields"]["jpg"]["images"]["buckets"] == [
+        {"height": 640, "width": 384, "images": 1, "enlarged": 1},
+        {"height": 448, "width": 576, "images": 2, "enlarged": 2},
+    ]
+    main(["info", str(varied)])
+    assert "1152x896   50.0%  of which 100.0% are smaller" in capsys.readouterr().out
+
+
+def test_show_draws_a_mask_over_its_image(tmp_path, report):
+    mask = PIL.Image.new("P", (40, 20))
+    mask.paste(1, (0, 0, 10, 20))
+    photo = encode(PIL.Image.new("RGB", (40, 20), BLUE), "PNG")
+    write_tar(tmp_path / "0.tar", {"a.png": encode(mask, "PNG"), "a.webp": photo, "b.webp": photo})
+    for key, share in (("a", 0.75), ("b", 1)):
+        found = report("show", "0.tar", "--mask", "png", "--key", key, "--out", f"{key}.png")
+        plain = (np.asarray(PIL.Image.open(found["out"])) == BLUE).all(2).sum()
+        assert plain / (224 * 112) == pytest.approx(share, abs=0.02)

@@ -15,7 +15,7 @@ from bench.contenders.with_pyshard import steps_for
 from bench.data.task import BATCH_SIZE, COLUMNS
 from bench.harness.isolation import MeasurementError
 from bench.harness.measure import rates
-from bench.harness.usage import PeakMemory, memory_bytes
+from bench.harness.usage import PeakMemory, memory_bytes, private_bytes
 
 _ENDLESS = 10**9
 _BATCHES_FOR_MEMORY = 500
@@ -37,7 +37,7 @@ def launch(shards: list[str], tables: Path | None, cache: Path, threads: int) ->
     for labels, *captions in itertools.islice(batches, _BATCHES_FOR_MEMORY):
         if captions and int(captions[0][0].split()[1]) != labels[0]:
             raise MeasurementError("a sample has the caption of another")
-    return {"seconds": seconds, "private_mb": _private_mb()}
+    return {"seconds": seconds, "private_mb": private_bytes() / 1e6}
 
 
 def matching_memory(shards: list[str], tables: Path, cache: Path) -> float:
@@ -47,12 +47,6 @@ def matching_memory(shards: list[str], tables: Path, cache: Path) -> float:
     with PeakMemory() as peak:
         dataset.with_fields((pyshard.Column(tables, "text"),))
     return (peak.bytes - before) / 1e6
-
-
-def _private_mb() -> float:
-    """All that is resident and not a mapped file."""
-    status = Path("/proc/self/status").read_text()
-    return int(status.partition("RssAnon:")[2].split()[0]) * 1024 / 1e6
 
 
 def values(shards: Any, kind: str, tables: Path, cache: Path, threads: int) -> dict[str, float]:

@@ -18,7 +18,7 @@ TEST_CASE("a pool keeps the latest buffers, up to its bound, for requests that f
   for (auto& lease : leases) lease.reset();
   const auto larger = pool->take(101);
   CHECK(larger->bytes()[0] == 0);
-  for (const int mark : {3, 2, 0}) {
+  for (const int mark : {3, 0}) {  // The larger one has taken the place of the oldest.
     const auto bytes = leases.emplace_back(pool->take(50))->bytes();
     CHECK(bytes.size() == 50);
     CHECK(bytes[0] == mark);

@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "fuzz/harnesses.h"
 #include "image/codecs/registry.h"
+#include "image/mask.h"
 #include "image/pipeline.h"
 
 namespace pyshard::fuzz {
@@ -139,6 +140,15 @@ void check_pipeline(std::string_view bytes, const DecodeOptions& options, Random
     const auto& size = pipeline.shapes()[view].size;
     expect(!size || results[view].geometry.size == *size, "a view has the size that was announced");
   }
+
+  const Geometry& leader = results.front().geometry;
+  const MaskPipeline mask("ab", std::string(512, 'c'), leader.size, options.max_pixels);
+  const Size stored = leader.stored;
+  const std::vector<uint8_t> values(2 * stored.area());
+  const Plane plane{values.data(), stored, ptrdiff_t{2} * stored.width, 2};
+  expect(mask.run(plane, &leader, nullptr).geometry.size == leader.size, "a mask keeps up");
+  const auto from_png = mask.run(bytes, &leader, nullptr);
+  expect(!from_png || from_png->geometry.size == leader.size, "so does one that is decoded");
 }
 
 void check_region(std::string_view bytes, const DecodeOptions& options, Random& random) {
