@@ -189,6 +189,6 @@ def test_curation_measures_every_row(tmp_path):
 def test_shapes_measures_every_row(tmp_path):
     bench("shapes", "--rows", 64, *TINY, *folders(tmp_path), timeout=115)
     report = json.loads((tmp_path / "out" / "shapes.json").read_text())
-    assert [ratio > 0 for ratio in report["loading"]["ratios"]] == [True] * 4
+    assert [ratio > 0 for ratio in report["loading"]["ratios"]] == [True] * 5
     assert [found["buckets"] for found in report["loading"]["buffers"]] == [4, 1]
     assert [found["samples"] for found in report["launches"]] == [64, 64]

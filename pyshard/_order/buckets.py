@@ -149,8 +149,8 @@ class BucketOrder(Order):
             labels = [buckets.labels[number] for number in never[:5]]
             warn(
                 f"with drop_last=True, {buckets.counts[never].sum():,} samples never come: their "
-                f"{len(never)} buckets, as {labels}, cannot fill a global batch. Use fewer buckets, "
-                "a smaller batch_size for those, or drop_last=False"
+                f"{len(never)} buckets, as {labels}, cannot fill a global batch. Use fewer "
+                "buckets, a smaller batch_size for those, or drop_last=False"
             )
         elif len(self.dataset) == 0:
             warn("the dataset has no samples, so the epoch is empty")

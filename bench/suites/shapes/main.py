@@ -29,6 +29,7 @@ _LARGE_COST = 8  # So many fewer samples.
 # Each with its probe and its data.
 CASES = {
     "pyshard, buckets": ("pyshard_buckets", "aspects"),
+    "pyshard, buckets with seek tables": ("pyshard_seeking", "aspects"),
     "pyshard, squares of the same images": ("pyshard_squares", "aspects"),
     "pyshard, squares of square images": ("pyshard_squares", "squares"),
     "webdataset, buckets": ("webdataset_buckets", "aspects"),
@@ -39,6 +40,7 @@ RATIOS = [
     ("pyshard, buckets", "pyshard, squares of the same images", "cpu_ns_per_pixel"),
     ("pyshard, buckets", "pyshard, squares of square images", "cpu_ns_per_pixel"),
     ("pyshard, buckets", "webdataset, buckets", "images_per_s"),
+    ("pyshard, buckets with seek tables", "webdataset, buckets", "images_per_s"),
     ("pyshard, image and mask", "webdataset, image and mask", "images_per_s"),
 ]
 FIGURES = {

@@ -38,9 +38,11 @@ def _endless(loader: Iterable[Any]) -> Batches:
     return itertools.chain.from_iterable(itertools.repeat(loader))
 
 
-def _dataset(shards: Path, steps: list[Any], cache: Path | None = None) -> pyshard.ShardDataset:
+def _dataset(
+    shards: Path, steps: list[Any], cache: Path | None = None, **options: Any
+) -> pyshard.ShardDataset:
     fields = pyshard.Image(transform=[*steps, *_FINISH]), "txt"
-    return pyshard.ShardDataset(shards, fields, cache_dir=cache or tempfile.mkdtemp())
+    return pyshard.ShardDataset(shards, fields, cache_dir=cache or tempfile.mkdtemp(), **options)
 
 
 def _loader(source: Any, size: int, threads: int) -> pyshard.Loader:
@@ -69,6 +71,11 @@ def _timed(batches: Batches, size: int, threads: int, seconds: float) -> dict[st
 
 def pyshard_buckets(shards: Path, threads: int, seconds: float) -> dict[str, float]:
     source = pyshard.buckets(_dataset(shards, [T.ResizeToBucket(SHAPES)]), 0)
+    return _timed(_endless(_loader(source, BATCH, threads)), BATCH, threads, seconds)
+
+
+def pyshard_seeking(shards: Path, threads: int, seconds: float) -> dict[str, float]:
+    source = pyshard.buckets(_dataset(shards, [T.ResizeToBucket(SHAPES)], seek_tables=True), 0)
     return _timed(_endless(_loader(source, BATCH, threads)), BATCH, threads, seconds)
 
 
@@ -149,7 +156,8 @@ def webdataset_masks(shards: Path, threads: int, seconds: float) -> dict[str, fl
 
 
 def buffers(shards: Path, threads: int, *, largest_alone: bool) -> dict[str, float]:
-    shapes = [max(SHAPES, key=math.prod)] if largest_alone else SHAPES
+    shapes = T.aspect_shapes(SIDE * SIDE, step=32)
+    shapes = [max(shapes, key=math.prod)] if largest_alone else shapes
     source = pyshard.buckets(_dataset(shards, [T.ResizeToBucket(shapes)]), 0)
     before = memory_bytes()
     with PeakMemory() as peak:
