@@ -142,14 +142,20 @@ def test_the_quick_start_learns(tmp_path):
     assert "60/60" in result.stderr
 
 
-def test_the_example_of_buckets_learns(tmp_path):
-    printed = run(ROOT / "examples" / "sdxl_buckets.py", cwd=tmp_path).stdout
+def printed_by(example, monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", [example])
+    runpy.run_path(str(ROOT / "examples" / example), run_name="__main__")
+    return capsys.readouterr().out
+
+
+def test_the_example_of_buckets_learns(monkeypatch, capsys):
+    printed = printed_by("sdxl_buckets.py", monkeypatch, capsys)
     first, last = map(float, re.search(r"loss (\S+) -> (\S+) in", printed).groups())
     assert last < first / 2
 
 
-def test_the_example_of_segmentation_learns(tmp_path):
-    printed = run(ROOT / "examples" / "segmentation.py", cwd=tmp_path).stdout
+def test_the_example_of_segmentation_learns(monkeypatch, capsys):
+    printed = printed_by("segmentation.py", monkeypatch, capsys)
     assert float(re.findall(r"([\d.]+)% of the pixels", printed)[-1]) > 95  # Only if they align.
 
 

@@ -130,8 +130,8 @@ py::object take_outcome(Cell& cell) {
 // are equal, up to `most`.
 py::object alike_members(const BatchHandle& handle, size_t field, size_t most) {
   const std::span<Cell> cells = handle.as<BatchJob>().cells(field);
-  if (cells.empty() || !cells[0].bytes) return py::none();
-  const std::string& first = cells[0].bytes.value();
+  const std::string first = cells.empty() ? "" : cells[0].bytes.value_or("");
+  if (first.empty()) return py::none();
   std::string_view common = std::string_view(first).substr(0, most);
   for (const Cell& cell : cells) {
     if (!cell.bytes || cell.bytes->size() != first.size()) return py::none();

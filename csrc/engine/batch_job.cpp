@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <stdexcept>
+#include <tuple>
 #include <utility>
 
 #include "base/error.h"
@@ -90,10 +91,9 @@ void BatchJob::read_sample(size_t task, const index::Index::Located& sample) {
   thread_local Buffer buffer;
   std::vector<Wanted> members = spec_->members_of(sample);
   // Followers come after their leaders. A field's own members stay together.
-  const auto follows = [&](const Wanted& each) {
-    return spec_->fields[each.field].leader.has_value();
-  };
-  if (std::ranges::any_of(members, follows)) std::ranges::stable_sort(members, {}, follows);
+  std::ranges::sort(members, {}, [&](const Wanted& each) {
+    return std::tuple(spec_->fields[each.field].leader.has_value(), each.field, each.match.source);
+  });
 
   std::vector<std::pair<size_t, Cell*>> targets;
   std::vector<tar::Extent> extents;

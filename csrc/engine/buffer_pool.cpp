@@ -45,8 +45,8 @@ std::unique_ptr<BufferPool::Lease> BufferPool::take(size_t bytes) {
         free_, [&](const Pages& pages) { return pages.bytes().size() >= bytes; });
     if (found != free_.end()) {
       taken.splice(taken.end(), free_, found);
-    } else if (!free_.empty()) {  // The new one takes its place, so many sizes cost no more than
-                                  // one.
+    } else if (!free_.empty()) {
+      // The new one takes its place, so many sizes cost no more than one.
       too_small.splice(too_small.end(), free_, std::prev(free_.end()));
     }
   }

@@ -57,7 +57,7 @@ Reads plan_reads(const ReadSpec& spec, std::span<const int64_t> samples,
     if (member.range.begin < piece.range.end) return true;
     if (indices.empty() || member.range.end - piece.range.begin > kLargestPiece) return false;
     const bool neighbours = std::abs(indices[member.first_use] - indices[last_use]) <= 1;
-    if (sparing && !neighbours) return false;
+    if (sparing && std::abs(samples[member.first_use] - samples[last_use]) > 1) return false;
     return member.range.begin - piece.range.end <=
            (neighbours ? kLargestGapBetweenNeighbours : kLargestGap);
   };

@@ -32,7 +32,7 @@ struct Reads {
 
 // `indices` are the samples' places in their dataset. Neighbours there share a read even across a
 // gap, which no other rank will need. Without `indices`, each member is a piece of its own.
-// With `sparing`, only neighbours share a read, so that no other sample's bytes are read.
+// With `sparing`, only neighbours in the shard share a read, so no other sample's bytes are read.
 Reads plan_reads(const ReadSpec& spec, std::span<const int64_t> samples,
                  std::span<const int64_t> indices, bool sparing = false);
 

@@ -58,7 +58,8 @@ Share::Share(const Settings& settings, uint64_t epoch, int64_t consumed)
       if (std::ssize(chain.weights) != source.size || chain.weights.back() < 1) {
         throw std::invalid_argument("the weights do not fit the samples");
       }
-      const __int128_t turns = (__int128_t{turns_} * source.weight + all_weights / 2) / all_weights;
+      const int64_t parts = std::max<int64_t>(all_weights, 1);
+      const __int128_t turns = (__int128_t{turns_} * source.weight + parts / 2) / parts;
       chain.size = std::max<int64_t>(static_cast<int64_t>(turns), 1);
     }
     if (s.blocks) chain.blocks.emplace(chain.size, *s.blocks);

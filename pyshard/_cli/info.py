@@ -120,7 +120,7 @@ class _Survey:
 
 def _buckets(resolutions: Counter[tuple[int, int]], side: int) -> list[dict[str, int]]:
     """Those of aspect_shapes(side * side) that have an image, and how many they would enlarge."""
-    shapes = [_core.Size(*shape) for shape in shapes_within(side * side, 64, 2)]
+    shapes = [_core.Size(*shape) for shape in shapes_within(side * side, min(side // 8, 64), 2)]
     images: Counter[tuple[int, int]] = Counter()
     enlarged: Counter[tuple[int, int]] = Counter()
     for (width, height), count in resolutions.items():

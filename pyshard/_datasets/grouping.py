@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from pyshard._base import checks
+from pyshard._base.errors import ShardError
 from pyshard._base.types import Ints
 from pyshard._datasets.digests import settings_digest
 from pyshard._datasets.joining import with_schema
@@ -55,7 +56,8 @@ def by_label(table: Table, given: Any) -> Grouping:
         )
     if labels.dtype.kind not in "biufUS" or (labels.dtype.kind == "f" and np.isnan(labels).any()):
         raise ValueError(
-            "labels must be all numbers or all text, with no gaps; give the field a default="
+            "labels must be all numbers or all text, with no gaps; give the field a default=, or "
+            "fill them in, as np.nan_to_num() does"
         )
     return _stored(table, ["labels", _hash(labels)], lambda: labels, lambda found: found)
 
@@ -102,7 +104,13 @@ def _sizes_in(table: Table, name: Any, threads: int | None) -> NDArray[Any]:
         field = part.schema.given[name]._sizes()
         assert field is not None
         part = with_schema(part, Schema({"values": field}), threads)
-        sizes = Values(part, None, threads).array()
+        try:
+            sizes = Values(part, None, threads).array()
+        except ShardError as error:
+            if type(error) is not ShardError or error.key is None:
+                raise
+            cause = f'{error.cause}; to go on without such samples, pass on_error="replace"'
+            raise ShardError(cause, error.shard, error.key) from error.__cause__
         return sizes if sizes.ndim == 2 else np.full((len(sizes), 2), np.nan)
 
     if len(table.bindings) == 1:

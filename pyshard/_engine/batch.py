@@ -74,7 +74,7 @@ class Batch:
     ) -> None:
         self.plan = plan
         self.replaced: list[ShardError] = []
-        table = table.shaped(plan.shape)
+        self._of_any_shape, table = table, table.shaped(plan.shape)
         self._table, self._memory, self._threads = table, memory, threads
         self._transformed: dict[int, Any] = {}
         shapes = table.slot_shapes()
@@ -232,7 +232,7 @@ class Batch:
         bad = 1
         for plan in stand_ins(self._table.selection, self.plan, row):
             rows.check_cancelled()
-            if (other := Batch(self._table, plan)).failures():
+            if (other := Batch(self._of_any_shape, plan)).failures():
                 bad += 1
                 continue
             for name, mine in self._fields.items():

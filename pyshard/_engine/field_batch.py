@@ -91,7 +91,9 @@ class FieldBatch:
         ]
 
     def copy_first_of(self, other: "FieldBatch", row: int) -> None:
-        self.values[row] = other.values[0]
-        if other.values[0] is IN_SLOT:
-            for mine, theirs in zip(self.slot_bytes, other.slot_bytes, strict=True):
-                mine[row] = theirs[0]
+        if other.values[0] is not IN_SLOT or other._forms() != self._forms():
+            self.values[row] = other.by_sample()[0]
+            return
+        self.values[row] = IN_SLOT
+        for mine, theirs in zip(self.slot_bytes, other.slot_bytes, strict=True):
+            mine[row] = theirs[0]

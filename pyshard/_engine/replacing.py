@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from pyshard._base.errors import ShardError, logger
-from pyshard._order.plans import BatchPlan
+from pyshard._order.plans import SPARES, BatchPlan
 from pyshard._table.selection import Selection
 
 FAILURES_IN_A_ROW_LIMIT = 100
@@ -23,6 +23,11 @@ def stand_ins(selection: Selection, plan: BatchPlan, row: int) -> Iterator[Batch
         others = iter(np.roll(spares, int(seeds[0]) % max(len(spares), 1)).tolist())
     for other in itertools.islice(others, FAILURES_IN_A_ROW_LIMIT - 1):
         yield BatchPlan(np.array([other]), seeds, np.zeros(1, np.bool_), shape=plan.shape)
+    if plan.spares is not None and len(plan.spares) < SPARES:
+        # All of a small bucket is bad, and so is this batch. Each row takes the same other sample.
+        others = _following(selection, int(plan.spares.min()), (0, selection.size))
+        for other in itertools.islice(others, FAILURES_IN_A_ROW_LIMIT - 1):
+            yield BatchPlan(np.array([other]), seeds, np.zeros(1, np.bool_))
 
 
 def _following(selection: Selection, index: int, bounds: Sequence[int]) -> Iterator[int]:

@@ -145,6 +145,11 @@ class Image(MemberField, extensions=IMAGE_EXTENSIONS):
 
     def _check(self, name: Any, fields: Mapping[Any, Field]) -> None:
         check_leader(name, self._follow, fields)
+        if self._follow is not None and (own := leading.drawn_moves(self._program)):
+            warn(
+                f"field {name!r} has its leader's crops and flips already, and its own {own[0]} "
+                "moves it apart again; leave that out of its transform"
+            )
 
     def _sizes(self) -> Field:
         if self._follow is not None or self._program.views:
@@ -239,6 +244,8 @@ class Image(MemberField, extensions=IMAGE_EXTENSIONS):
         def decode(i: int) -> None:
             data = self._unpacked(sources[i], outcomes[i])
             image = self._default if data is None else pillow.load(data, pipeline)
+            if data is None and (leader := leader_of(i)):
+                image = image.resize(list(leader.integers()[1::-1]))
             orientation = pillow.orientation_of(image) if self._exif_orientation else 1
             pixels = pillow.to_pixels(image, self._mode, self._background)
             outcomes[i], geometry[i] = pipeline.run_on_pixels(
@@ -256,8 +263,7 @@ def check_leader(name: Any, follow: Any, fields: Mapping[Any, Field]) -> None:
     ]
     if follow not in leaders:
         raise ValueError(
-            f"field {name!r}: follow={follow!r} must name an image field that follows none: "
-            f"{leaders}"
+            f"field {name!r}: follow={follow!r} must name an Image that follows none: {leaders}"
         )
     leader: Any = fields[follow]
     if leader._program.views:

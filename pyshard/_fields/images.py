@@ -41,7 +41,7 @@ class Images(MemberField):
             raise TypeError("Images cannot follow; give each member a pyshard.Image(follow=...)")
         super().__init__(source, default)
         self._image = Image(default=None, **options)
-        self._sources = ()
+        self._sources, self._channels_last = (), self._image._channels_last
 
     def __repr__(self) -> str:
         rest = repr(self._image).removeprefix("Image(")

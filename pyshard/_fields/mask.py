@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 
 from pyshard import _core
 from pyshard._base import checks
-from pyshard._base.errors import DataError
+from pyshard._base.errors import DataError, warn
 from pyshard._base.modes import plain_modes
 from pyshard._base.released import public
 from pyshard._base.types import Transform
-from pyshard._fields import decoding, pillow
+from pyshard._fields import decoding, leading, pillow
 from pyshard._fields.field import (
     IN_SLOT,
     NO_DEFAULT,
@@ -27,7 +27,13 @@ from pyshard._fields.field import (
     SlotShape,
     on_threads,
 )
-from pyshard._fields.image import DEFAULT_MAX_PIXELS, check_leader, leader_geometry, leader_size
+from pyshard._fields.image import (
+    DEFAULT_MAX_PIXELS,
+    Image,
+    check_leader,
+    leader_geometry,
+    leader_size,
+)
 from pyshard.transforms._program import step_name
 
 
@@ -80,13 +86,25 @@ class Mask(MemberField):
 
     def _check(self, name: Any, fields: Mapping[Any, Field]) -> None:
         check_leader(name, self._follow, fields)
+        images = {n: field for n, field in fields.items() if isinstance(field, Image)}
+        moved = [n for n, image in images.items() if leading.drawn_moves(image._program)]
+        if self._follow is None and moved:
+            warn(
+                f"field {name!r} does not take the random crops and flips of field {moved[0]!r}; "
+                f"to keep them aligned, pass follow={moved[0]!r}"
+            )
+        if moves := leading.steps_like([self._transform], "Crop|Flip|Resize|Rotat|Affine"):
+            warn(
+                f"field {name!r}: {moves[0]} in a Mask's own transform moves it apart from its "
+                "image, and may blend its values; put that step in the image's, and use follow="
+            )
 
     def _python_step(self) -> object:
         return self._transform
 
     @plain_modes()
     def _native_work(self, setting: Setting) -> NativeWork:
-        size = leader_size(self._follow, setting) or setting.size()
+        size = leader_size(self._follow, setting)
         levels = torch.arange(256).to(self._dtype)
         fitting = int((levels.double() == torch.arange(256)).cumprod(0).sum())
         fill = torch.tensor([self._fill], dtype=self._dtype)
@@ -94,7 +112,7 @@ class Mask(MemberField):
         slots = None
         if size is not None and self._transform is None:
             slots = SlotShape((((size.height, size.width), self._dtype),), False, False)
-        return NativeWork(mask=mask, slots=slots, leader=self._follow)
+        return NativeWork(mask=mask, slots=slots, leader=self._follow, compiled=size)
 
     def _finish(self, rows: Rows, name: Any) -> list[Any]:
         values = rows.outcomes(name)
@@ -112,26 +130,29 @@ class Mask(MemberField):
 
         def finish(i: int) -> None:
             if (value := values[i]) is None:
-                value = self._default_value(i, leader_of)
+                value = self._default_value(i, leader_of, rows.native[name].compiled)
             elif isinstance(value, list):
                 ((flat, *size),) = value
                 value = torch.from_numpy(flat).view(self._dtype).view(size)
-            elif value is not True:  # It has failed.
+            else:  # It is in its slot, or has failed.
+                values[i] = IN_SLOT if value is True else None
                 return
-            if value is not None and self._transform is not None:
-                value = self._transform(value)
-            values[i] = IN_SLOT if value is True else value
+            values[i] = (
+                value if value is None or self._transform is None else self._transform(value)
+            )
 
         left = [i for i, value in enumerate(values) if isinstance(value, (bytes, str))]
         on_threads(rows, decode, left, sources, rows.threads)
         on_threads(rows, finish, range(len(values)), sources, 1)
         return values
 
-    def _default_value(self, i: int, leader_of: Any) -> Any:
-        if not isinstance(self._default, Real) or (leader := leader_of(i)) is None:
+    def _default_value(self, i: int, leader_of: Any, size: _core.Size | None) -> Any:
+        """`size` is that of all its leader's images, if they have one."""
+        if not isinstance(self._default, Real) or self._follow is None:
             return copy.deepcopy(self._default)
-        size = leader.size.height, leader.size.width
-        return torch.tensor(self._default, dtype=self._dtype).expand(size).clone()
+        size = size or leader_of(i).size
+        whole = torch.tensor(self._default, dtype=self._dtype).expand(size.height, size.width)
+        return whole.clone()
 
 
 def _bytes(values: torch.Tensor) -> bytes:
@@ -171,7 +192,7 @@ def _held_by(dtype: torch.dtype, values: NDArray[Any]) -> torch.Tensor:
     result = stored.to(dtype)
     if stored.is_floating_point() and dtype.is_floating_point:
         changed = result.isinf() != stored.isinf()
-    elif torch.promote_types(stored.dtype, dtype) == dtype and not dtype.is_floating_point:
+    elif not stored.is_floating_point() and dtype in (stored.dtype, torch.int64):
         return result
     else:
         changed = (result.double() != stored.double()) | (result.to(stored.dtype) != stored)

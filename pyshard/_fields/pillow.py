@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import io
+import re
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 import PIL.Image
 import PIL.ImageFile
+import PIL.TiffImagePlugin
 import torch
 from numpy.typing import NDArray
 
@@ -63,12 +65,25 @@ def load(data: bytes, pipeline: _core.Pipeline | _core.MaskPipeline) -> PIL.Imag
 
 
 def stored_values(data: bytes, mask: _core.MaskPipeline) -> NDArray[Any]:
+    """Pillow stretches some depths to 8 or 16 bits, which this undoes, and cuts others short."""
     image = load(data, mask)
     values: NDArray[Any] = np.asarray(image)
+    bits, is_signed = 8 * values.itemsize, True
+    if image.format == "PNG" and image.mode != "P":
+        bits = data[24]
+    elif isinstance(image, PIL.TiffImagePlugin.TiffImageFile) and image.mode != "P":
+        bits, is_signed = max(image.tag_v2.get(258, [1])), image.tag_v2.get(339, [1])[0] != 1
+    elif image.format == "PPM" and image.mode in ("L", "I", "RGB"):
+        most = int(re.sub(rb"#.*", b"", data[:4096]).split()[3])
+        bits, full = (16, 65535) if most > 255 else (8, 255)
+        values = np.rint(values * (most / full)).astype(values.dtype)
+    if bits > 8 * values.itemsize or (image.format == "BMP" and image.mode == "1" and data[28] > 1):
+        raise DataError("Pillow does not keep the values of this kind; store it as a grey PNG")
     if image.mode == "1":
         return values.view(np.uint8).clip(0, 1)  # Pillow's true is the byte 255.
-    is_stretched = image.format == "PNG" and image.mode == "L" and data[24] < 8
-    return values // (255 // (2 ** data[24] - 1)) if is_stretched else values
+    if bits < 8:
+        return np.asarray(values // (255 // (2**bits - 1)))
+    return values if is_signed or image.mode != "I" else values.view(np.uint32)
 
 
 def size_of(data: bytes, upright: bool) -> tuple[int, int]:

@@ -54,11 +54,14 @@ class Buckets(Arrangement):
         shuffle: bool | Blocks = True,
         seed: int = 0,
         drop_last: bool = False,
+        samples_per_epoch: None = None,
         rank: int | None = None,
         world_size: int | None = None,
     ) -> BucketSampler:
         """For ``DataLoader(dataset, batch_sampler=...)``. It takes `ShardSampler`'s options."""
-        order = BucketOrder(self, batch_size, shuffle, seed, drop_last, None, rank, world_size)
+        order = BucketOrder(
+            self, batch_size, shuffle, seed, drop_last, samples_per_epoch, rank, world_size
+        )
         return BucketSampler(order)
 
     def _population(self) -> Population:

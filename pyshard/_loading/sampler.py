@@ -9,10 +9,8 @@ from pyshard._base.released import public
 from pyshard._datasets.arrangement import Arrangement
 from pyshard._datasets.weighted import Weighted
 from pyshard._order.blocks import Blocks
-from pyshard._order.buckets import BucketPlans
 from pyshard._order.order import Order
 from pyshard._order.passes import Passes
-from pyshard._order.plans import Plans
 from pyshard._order.state import place_of, state_of
 
 
@@ -97,14 +95,11 @@ class ShardSampler(DistributedSampler[int]):
         # After a finished state, StatefulDataLoader may start a pass, prefetch, and throw it away.
         # So that one counts only at its end.
         self._order.epochs.count(cursor.ticket, saved.place.epoch)
-        for taken, index in enumerate(self._items(plans), 1):
+        for taken, index in enumerate(plans.placed_indices(self._order.seed), 1):
             cursor.place = plans.place(taken)
             if taken == len(plans.steps):
                 self._passes.count(cursor)
             yield index
-
-    def _items(self, plans: Plans) -> Iterator[Any]:
-        return plans.placed_indices(self._order.seed)
 
 
 class BucketSampler(ShardSampler):
@@ -115,10 +110,6 @@ class BucketSampler(ShardSampler):
 
     # Frameworks look for set_epoch on a batch sampler's own sampler.
     sampler = property(lambda self: self)
-
-    def _items(self, plans: Plans) -> Iterator[Any]:
-        assert isinstance(plans, BucketPlans)
-        return map(plans.placed_batch, plans.steps)
 
 
 class LoaderSampler(ShardSampler):

@@ -14,10 +14,9 @@ from pyshard import _core
 from pyshard._base.errors import warn
 from pyshard._base.types import Ints
 from pyshard._order.order import Order
-from pyshard._order.plans import BatchPlan, Place, PlacedIndex, Plans
+from pyshard._order.plans import SPARES, BatchPlan, Place, PlacedIndex, Plans
 from pyshard._order.population import Bucketing
 
-_SPARES = 64  # The samples that a batch may take replacements from.
 _ORDER_POSITION = 2**63  # No sample has it, so its seed is apart from theirs.
 
 
@@ -44,11 +43,10 @@ class BucketPlans(Plans):
     def place(self, step: int, taken: int = 0) -> Place:
         return Place(self.epoch, min(self.consumed + step, int(self.ends[-1])))
 
-    def placed_indices(self, seed: int) -> Iterator[int]:
-        for step in self.steps:
-            yield from self.placed_batch(step)
+    def placed_indices(self, seed: int) -> Iterator[list[int]]:
+        return map(self._placed_batch, self.steps)
 
-    def placed_batch(self, step: int) -> list[int]:
+    def _placed_batch(self, step: int) -> list[int]:
         plan, positions = self._picks(step)
         rows = zip(plan.indices.tolist(), positions.tolist(), plan.valid.tolist(), strict=True)
         bucket = plan.shape, plan.spares
@@ -63,7 +61,7 @@ class BucketPlans(Plans):
         first = int(number - (self.ends[bucket - 1] if bucket else 0)) * whole
         each = -(-min(whole, count - first) // world_size)
         own = first + rank + world_size * np.arange(each)
-        spare = first + whole + np.arange(min(_SPARES, count))
+        spare = first + whole + np.arange(min(SPARES, count))
         places = self._permuted(count, 1 + bucket, np.concatenate([own, spare]) % count)
         indices = self.buckets.members[start + places].astype(np.int64)
         # Padding lies past all samples' positions.

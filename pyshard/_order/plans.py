@@ -14,6 +14,8 @@ from pyshard import _core
 from pyshard._base.types import Ints
 from pyshard._order.blocks import Blocks
 
+SPARES = 64  # How many samples of its bucket a batch may take replacements from.
+
 
 class Place(NamedTuple):
     epoch: int
@@ -104,7 +106,8 @@ class Plans(ABC):
         """Where the epoch stands after the steps before `step`, and `taken` more samples."""
 
     @abstractmethod
-    def placed_indices(self, seed: int) -> Iterator[int]: ...
+    def placed_indices(self, seed: int) -> Iterator[Any]:
+        """What a sampler hands out: indices or, for buckets, a list of them for each step."""
 
 
 @dataclasses.dataclass(frozen=True)

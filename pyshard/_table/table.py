@@ -89,7 +89,7 @@ class Table:
 
     def shaped(self, shape: BatchShape | None) -> "Table":
         """For the batches of one bucket."""
-        if shape is None or shape == self.bindings[0].shape:
+        if shape is None:
             return self
         if shape not in self._shaped:
             bindings = [dataclasses.replace(binding, shape=shape) for binding in self.bindings]

@@ -32,8 +32,8 @@ def aspect_shapes(area: int, *, step: int = 64, max_ratio: float = 2) -> list[tu
 class ResizeToBucket(_Resizing):
     """Resize to cover the (height, width) of `shapes` whose ratio is nearest, and crop to that.
 
-    Nearness is by the logarithm of the ratio. `crop` is "random" or "center". To batch the
-    results, load ``pyshard.buckets(dataset, field)``.
+    Nearness is by the logarithm of the ratio, and of equal ones the first counts. `crop` is
+    "random" or "center". To batch the results, load ``pyshard.buckets(dataset, field)``.
     """
 
     def __init__(
@@ -72,7 +72,7 @@ class ResizeToPatches(_Resizing):
 
     Args:
         patch: A patch's side. For Qwen2-VL that is 28, since it merges four patches of 14.
-        max_patches: The most that an image may have.
+        max_patches: The most that an image may have. That is Qwen's `max_pixels` over 28 * 28.
         min_patches: The fewest, under "qwen". By default 4, as there.
         rule: "qwen" keeps the resolution where the bounds allow. "siglip2" scales every image to
             as many patches as `max_patches` allows.
@@ -89,7 +89,7 @@ class ResizeToPatches(_Resizing):
         interpolation: Interpolation | None = None,
     ) -> None:
         self.patch = checks.integer("patch", patch, 1, 4096)
-        self.max_patches = checks.integer("max_patches", max_patches, 1, 2**29)
+        self.max_patches = checks.integer("max_patches", max_patches, 1, 2**29 // self.patch**2)
         self.min_patches = checks.optional_integer("min_patches", min_patches, 1, self.max_patches)
         self.rule = checks.choice("rule", rule, ("qwen", "siglip2"))
         if rule == "siglip2" and min_patches is not None:

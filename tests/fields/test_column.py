@@ -20,8 +20,8 @@ import pyshard
 from curating import NUMBERS, download, key_of, row_of
 from ordering import WAYS, make
 from pyshard import Column, Json, ShardDataset, ShardError
-from pyshard._storage.tables import formats
-from shards import numbered_shards, run_script, write_tar
+from pyshard._storage.tables import formats, source
+from shards import numbered_shards, write_tar
 
 ROWS = [row_of(n) for n in reversed(range(30))]
 CAPTIONS = [row_of(n)["caption"] for n in NUMBERS]
@@ -109,24 +109,13 @@ def test_it_loads_with_workers(laion, way):
     assert sorted(pairs) == list(zip(NUMBERS, CAPTIONS, strict=True))
 
 
-def test_a_spawned_worker_is_not_sent_the_table(laion, tmp_path):
-    script = """
-        import multiprocessing, sys, pyarrow as pa, pyshard
-
-        def work(dataset, field, unopened):
-            assert dataset[1][0] == "b" and "v" not in field._table._columns
-            assert pyshard.ShardDataset(sys.argv[1], (field, unopened))[1] == ("b", "c")
-
-        if __name__ == "__main__":
-            field = pyshard.Column(pa.table({"key": [0, 1], "v": ["a", "b"]}), "v", default="")
-            unopened = pyshard.Column(pa.table({"key": [1], "v": ["c"]}), "v", default="")
-            arguments = pyshard.ShardDataset(sys.argv[1], (field,)), field, unopened
-            process = multiprocessing.get_context("spawn").Process(target=work, args=arguments)
-            process.start()
-            process.join()
-            sys.exit(process.exitcode)
-    """
-    run_script(script, laion, cwd=tmp_path)
+def test_a_spawned_process_is_not_sent_what_is_cached(laion, monkeypatch):
+    field, unopened = (Column(pa.table({"key": [1], "v": [v]}), "v", default="") for v in "bc")
+    dataset = ShardDataset(laion, (field,))
+    monkeypatch.setattr(source, "get_spawning_popen", object)
+    dataset, field, unopened = pickle.loads(pickle.dumps((dataset, field, unopened)))
+    assert (dataset[1], list(field._table._columns)) == (("b",), ["key"])
+    assert ShardDataset(laion, (field, unopened))[1] == ("b", "c")
 
 
 def test_on_another_field(laion):

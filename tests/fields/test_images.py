@@ -36,7 +36,7 @@ def test_every_member_in_natural_order(dataset):
 @pytest.mark.parametrize("python", [[], [lambda image: image]])
 @pytest.mark.parametrize("way", WAYS)
 def test_each_takes_the_options_and_draws_of_an_image(dataset, way, python):
-    options = {"transform": [*python, T.RandomResizedCrop(8), T.ToTensor()], "mode": "L"}
+    options = {"transform": [*python, T.RandomResizedCrop(8), T.ToTensor()], "channels_last": True}
     view = dataset.subset([0, 0])
     several = view.with_fields((Images(native=False, **options),))
     ((found,),) = make(way, several, 2)[0]

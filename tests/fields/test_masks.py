@@ -141,6 +141,8 @@ STORED = {
     "16 bits": (encode(PIL.Image.fromarray(DEPTH), "PNG"), DEPTH),
     "32 bits": (encode(PIL.Image.fromarray(DEPTH.astype("i4") * -99), "TIFF"), DEPTH * -99.0),
     "floats": (encode(PIL.Image.fromarray(DEPTH.astype("f4") / 8), "TIFF"), DEPTH / 8),
+    "PGM": (b"P5 # A comment.\n4 1 20\n\0\1\2\x14", np.array([[0, 1, 2, 20]])),
+    "deep PGM": (b"P2 3 1 1000 1 300 1000", np.array([[1, 300, 1000]])),
     "npy": (npy(np.asfortranarray(DEPTH.astype(">u4"))[None]), DEPTH),
 }
 
@@ -164,11 +166,12 @@ def test_the_values_are_those_that_are_stored(dataset_of, name):
         (npy([[np.nan]]), torch.int64, "holds nan"),
         (npy([[1e300]]), torch.float32, "does not fit"),
         (npy(np.array([[2**63]], "u8")), torch.int64, "does not fit"),
+        (b"P3 1 1 1000 7 7 7", torch.int64, "store it as a grey PNG"),
         (npy([1, 2]), torch.int64, "height x width"),
         (encode(PHOTO, "PNG"), torch.int64, "has colours"),
         (STORED["grey"][0][:-400], torch.int64, "PNG|truncated"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_what_a_mask_cannot_hold_is_an_error(dataset_of, data, dtype, message):
     with pytest.raises(ShardError, match=message):
@@ -217,11 +220,23 @@ def test_what_cannot_be_followed_is_refused(dataset_of):
     dataset = dataset_of({"a.jpg": encode(PHOTO), "a.png": paletted(CLASSES)})
     late = Image("jpg", transform=[lambda image: image, T.RandomCrop(8)], native=False)
     views = Image("jpg", transform=T.Views([T.Resize(8)] * 2))
+
+    def blur_and_flip(image):
+        return image
+
+    class FlipWith(T.Compose):
+        pass
+
+    named = Image("jpg", transform=blur_and_flip, native=False)
+    holding = Image("jpg", transform=FlipWith([T.ToTensor()]), native=False)
     cases = [
+        ((named, Mask(follow=0)), "cannot see what blur_and_flip does"),
+        ((holding, Mask(follow=0)), "cannot see what FlipWith does"),
+        ((holding, Geometry(0)), "cannot see FlipWith"),
         ((late, Mask(follow=0)), "cannot see what <lambda> does"),
         ((late, Geometry(0, matrix=True)), "cannot see what <lambda> does"),
         ((views, Mask(follow=0)), "several views"),
-        (("jpg", Mask(follow="image")), r"must name an image field.*\[0\]"),
+        (("jpg", Mask(follow="image")), r"must name an Image.*\[0\]"),
         ((Image(follow=1), Image(follow=0)), "that follows none"),
     ]
     for fields, message in cases:
@@ -229,3 +244,28 @@ def test_what_cannot_be_followed_is_refused(dataset_of):
             dataset.with_fields(fields)
     with pytest.raises(ValueError, match="fill=-1 does not fit"):
         Mask(fill=-1, dtype=torch.uint8)
+
+
+def test_what_would_misalign_is_warned_of(dataset_of):
+    dataset = dataset_of({"a.jpg": encode(PHOTO), "a.png": paletted(CLASSES)})
+    image = Image("jpg", transform=(flip := T.RandomHorizontalFlip()))
+    cases = [
+        (Mask(), "pass follow=0"),
+        (Mask(follow=0, transform=T.Compose([T.Resize(8)])), "Resize in a Mask's own transform"),
+        (Image("png", follow=0, transform=flip), "moves it apart again"),
+    ]
+    for field, message in cases:
+        with pytest.warns(UserWarning, match=message):
+            dataset.with_fields((image, field))
+
+
+def test_odd_types_transforms_and_defaults(dataset_of):
+    dataset = dataset_of({"a.png": STORED["16 bits"][0], "b.jpg": encode(PHOTO), "c.txt": ""})
+    fields = Mask(dtype=getattr(torch, "uint16", torch.int32)), Mask(transform=lambda m: True)
+    found = dataset.subset([0]).with_fields(fields)[0]
+    assert (found[0].tolist(), found[1]) == (DEPTH.tolist(), True)
+    image = Image("jpg", transform=T.CenterCrop(4), default=torch.zeros(3, 4, 4, dtype=torch.uint8))
+    masks = dataset.subset([1, 2]).with_fields((image, Mask(follow=0, default=255)))[:][1]
+    assert same(masks, torch.full((2, 4, 4), 255))
+    red = Image("png", follow=0, default=PIL.Image.new("RGB", (1, 1), "red"))
+    assert dataset.subset([1]).with_fields((image, red))[0][1][:, 3, 3].tolist() == [255, 0, 0]

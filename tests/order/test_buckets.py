@@ -14,7 +14,7 @@ import pyshard
 from ordering import flat, labels, numbered, take, valid_labels
 from pyshard import Loader, ShardError, buckets
 from pyshard import transforms as T
-from shards import encode, picture, run, same, write_tar
+from shards import encode, picture, run_script, same, write_tar
 
 SHAPES = [(16, 32), (24, 24), (32, 16)]
 SIZES = [(40, 20), (30, 31), (18, 40), (50, 22), (41, 21)]  # Widths and heights.
@@ -213,12 +213,20 @@ def test_over_views_sums_and_joins(dataset, shard):
 
 def test_a_bad_header_follows_on_error(dataset_of):
     damaged = members({2: b"<html>", 7: encode(picture(18, 40))[:-60]})
-    with pytest.raises(ShardError, match="'2': member 'jpg'"):
+    with pytest.raises(ShardError, match=r"'2': member 'jpg'.*on_error="):
         buckets(dataset_of(damaged, FIELDS), "image")
     batches = list(Loader(buckets(dataset_of(damaged, FIELDS, on_error="replace"), "image"), 4))
     assert sorted(valid_labels(batches)) == sorted(set(range(COUNT)) - {2, 7})
     assert len(flat(labels(batches))) == COUNT
     assert all({BUCKET_OF[n] for n in b["label"]} == {b["image"].shape[2:]} for b in batches)
+
+
+def test_a_bucket_with_no_good_sample_gives_a_batch_of_another(dataset_of):
+    cut = {n: encode(picture(30, 31))[:-60] for n in range(1, COUNT, 5)}
+    loader = Loader(buckets(dataset_of(members(cut), FIELDS, on_error="replace"), "image"), 4)
+    assert sorted(valid_labels(batches := list(loader))) == sorted(set(range(COUNT)) - set(cut))
+    assert all(batch["image"].shape[2:] == batch["mask"].shape[1:] for batch in batches)
+    assert len(loader.sampler) == len(list(loader.sampler)) == len(batches)
 
 
 def test_given_sizes_are_not_read_and_are_held_to(dataset_of):
@@ -299,25 +307,26 @@ class Model(lightning.LightningModule):
         seen.append(step)
         return self.net(images).mean()
 
+    def on_train_end(self):
+        if self.global_rank == 0:
+            with open("seen.json", "w") as file:
+                json.dump(seen, file)
+
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), 0.1)
 
 trainer = lightning.Trainer(
-    accelerator="cpu", devices=2, strategy="ddp", max_epochs=2, logger=False,
+    accelerator="cpu", devices=2, strategy="ddp_fork", max_epochs=2, logger=False,
     enable_checkpointing=False, enable_progress_bar=False,
 )
 trainer.fit(Model(), pyshard.Loader(pyshard.buckets(dataset, 0), 3, shuffle=True))
-if trainer.global_rank == 0:
-    json.dump(seen, open("seen.json", "w"))
 """
 
 
 @pytest.mark.timeout(120)
 def test_on_real_ranks_under_lightning(shard, tmp_path):
     pytest.importorskip("lightning")
-    (tmp_path / "train.py").write_text(RANKS % (SHAPES,))
-    launch = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
-    run(*launch, "--nproc-per-node=2", "train.py", shard, cwd=tmp_path, timeout=110)
+    run_script(RANKS % (SHAPES,), shard, cwd=tmp_path, timeout=110)
     steps = json.loads((tmp_path / "seen.json").read_text())
     assert len(steps) == 18
     assert steps[:9] != steps[9:]

@@ -14,7 +14,7 @@ std::vector<uint8_t> decode(std::string_view bytes, const DecodeOptions& options
   const auto decoder = open_image({exact.data(), exact.size()}, options);
   if (!decoder) return {};
   const Transformed image = std::move(pipeline.run(*decoder, 0, {})[0]);
-  return {image.values.data(), image.values.data() + pipeline.bytes_for(0, image.size)};
+  return {image.values.data(), image.values.data() + image.bytes};
 }
 
 TEST_CASE("lossless images give the pixels that were encoded") {

@@ -248,10 +248,10 @@ def test_wrong_options_are_named(data, options):
 
 @pytest.mark.parametrize("shuffle", [False, True])
 def test_buckets_download_only_their_samples(server, data, shuffle):
-    write_tar(data / "small.tar", {f"{n}.bin": bytes(8000) for n in range(200)})
+    write_tar(data / "small.tar", {f"{n}.bin": bytes(8000) for n in range(600)})
     main(["index", str(data / "small.tar"), "--out", str(data / "small"), "--quiet"])
     dataset = pyshard.ShardDataset(f"{server.url}/small/pyshard-index.json", ("bin",))
-    source = pyshard.buckets(dataset, [n % 2 for n in range(200)])
+    source = pyshard.buckets(dataset.subset(range(0, 600, 3)), [n % 2 for n in range(200)])
     server.forget()
     for rank in range(2):
         loader = pyshard.Loader(source, 10, shuffle=shuffle, rank=rank, world_size=2)
