@@ -1,25 +1,33 @@
 """A Lightning DataModule that is right on any number of GPUs by default."""
 
+import copy
 import importlib
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from importlib import metadata, util
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+
+from torch.utils.data import SequentialSampler
 
 from pyshard._base import checks
 from pyshard._base.errors import warn
+from pyshard._datasets.arrangement import Arrangement, require_loadable
 from pyshard._datasets.dataset import ShardDataset
 from pyshard._fields.schema import Fields
 from pyshard._fields.shorthand import KEY
 from pyshard._loading.loader import CollateFn, Loader
 from pyshard._order.blocks import Blocks
+from pyshard._order.passes import Cursor
 from pyshard._order.state import place_of
 from pyshard._storage.cache import PathLike
 from pyshard._storage.names import Shards
 from pyshard._table.split import check_fractions
 
 __all__ = ["ShardDataModule"]
+
+Loadable: TypeAlias = ShardDataset | Arrangement
+_NOT_OPTIONS = "cls", "train", "val", "test"
 
 
 def _bases() -> tuple[type, ...]:
@@ -36,11 +44,25 @@ def _bases() -> tuple[type, ...]:
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningDataModule as _DataModule
+    from typing_extensions import Self
 else:
     _DataModule = type("_DataModule", _bases(), {})
 
 
 class _TrainingLoader(Loader):
+    """Lightning loads no state into a loader that it made early, for estimated_stepping_batches.
+
+    So the DataModule saves the state too, and leaves it in `checkpointed` for the first pass.
+    """
+
+    checkpointed: dict[str, Any]
+
+    def _begin_pass(self) -> Cursor:
+        state = self.checkpointed.pop("train", None)
+        if state is not None and state["epoch"] == self._order.epochs.chosen:
+            self.load_state_dict(state)
+        return super()._begin_pass()
+
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         place_of(self._order, state)
         before, now = state["global_batch_size"], self._order.global_batch_size()
@@ -52,6 +74,18 @@ class _TrainingLoader(Loader):
                 "or resume, without max_steps, from a checkpoint saved after an epoch had ended"
             )
         super().load_state_dict(state)
+
+
+class _FirstEpochLoader(_TrainingLoader):
+    """For overfit_batches. Other epochs of a mix, or of weights, hold other samples."""
+
+    def _begin_pass(self) -> Cursor:
+        self.set_epoch(0)
+        return super()._begin_pass()
+
+    @property
+    def sampler(self) -> Any:
+        return SequentialSampler(range(len(self)))  # Lightning takes no other.
 
 
 class ShardDataModule(_DataModule):
@@ -70,6 +104,8 @@ class ShardDataModule(_DataModule):
             optionally, test.
         val_shards: A validation set of its own.
         test_shards: A test set of its own.
+        eval_transform: For all but training: "same" as `transform`, another, or None.
+        eval_collate_fn: For all but training: "same" as `collate_fn`, another, or None.
 
     The rest are the options of `ShardDataset` and `Loader`. `shuffle`, `drop_last`,
     `samples_per_epoch` and `repeats` apply to training only.
@@ -105,10 +141,17 @@ class ShardDataModule(_DataModule):
         prefetch_batches: int = 2,
         pin_memory: bool | None = None,
         collate_fn: CollateFn | None = None,
+        eval_transform: Callable[[Any], Any] | Literal["same"] | None = "same",
+        eval_collate_fn: CollateFn | Literal["same"] | None = "same",
     ) -> None:
         super().__init__()
         self.batch_size = checks.integer("batch_size", batch_size, 1)
         self.eval_batch_size = checks.optional_integer("eval_batch_size", eval_batch_size, 1)
+        self._eval_transform = _same_or_callable("eval_transform", eval_transform)
+        self._eval_collate_fn = _same_or_callable("eval_collate_fn", eval_collate_fn)
+        self._given: tuple[Loadable | None, ...] = None, None, None
+        self._training: _TrainingLoader | None = None
+        self._checkpointed: dict[str, Any] = {}
         self._split = None if split is None else check_fractions(split)
         if self._split is not None and (len(self._split) not in (2, 3) or not self._split[0]):
             raise ValueError(f"split must be like (0.9, 0.1) or (0.8, 0.1, 0.1), not {split!r}")
@@ -134,6 +177,7 @@ class ShardDataModule(_DataModule):
             "seed": seed,
             "rank": rank,
             "world_size": world_size,
+            "num_threads": num_threads,
             "num_workers": num_workers,
             "prefetch_batches": prefetch_batches,
             "pin_memory": pin_memory,
@@ -146,21 +190,63 @@ class ShardDataModule(_DataModule):
         if not self._has(1) and type(self).val_dataloader is ShardDataModule.val_dataloader:
             self.val_dataloader = None  # type: ignore[assignment, method-assign]
 
-    @cached_property
-    def train_dataset(self) -> ShardDataset:
-        return self._samples(0).with_fields(self._fields)
+    @classmethod
+    def from_datasets(  # type: ignore[override]
+        cls,
+        train: Loadable,
+        val: Loadable | None = None,
+        test: Loadable | None = None,
+        *,
+        batch_size: int,
+        eval_batch_size: int | None = None,
+        shuffle: bool | Blocks = True,
+        seed: int = 0,
+        drop_last: bool = False,
+        samples_per_epoch: int | None = None,
+        repeats: int = 1,
+        rank: int | None = None,
+        world_size: int | None = None,
+        num_threads: int | None = None,
+        num_workers: int | Literal["auto"] = 0,
+        prefetch_batches: int = 2,
+        pin_memory: bool | None = None,
+        collate_fn: CollateFn | None = None,
+        eval_transform: Callable[[Any], Any] | Literal["same"] | None = "same",
+        eval_collate_fn: CollateFn | Literal["same"] | None = "same",
+    ) -> "Self":
+        """Over datasets of your own: views, or what `mix`, `weighted` or `buckets` gives.
+
+        The options are the constructor's. `eval_transform` takes the place of the `transform` that
+        a dataset has, in all but training.
+        """
+        options = {name: value for name, value in locals().items() if name not in _NOT_OPTIONS}
+        for dataset in (train, *(other for other in (val, test) if other is not None)):
+            require_loadable(dataset, "from_datasets")
+        module = cls([], None, **options)
+        module._given = train, val, test
+        if val is not None:
+            vars(module).pop("val_dataloader", None)
+        return module
 
     @cached_property
-    def val_dataset(self) -> ShardDataset:
+    def train_dataset(self) -> Loadable:
+        given = self._given[0]
+        return self._samples(0).with_fields(self._fields) if given is None else given
+
+    @cached_property
+    def val_dataset(self) -> Loadable:
         return self._for_evaluation(1)
 
     @cached_property
-    def test_dataset(self) -> ShardDataset:
+    def test_dataset(self) -> Loadable:
         return self._for_evaluation(2)
 
     def train_dataloader(self) -> Loader:
         options = {**self._options(), **self._train_options}
-        return _TrainingLoader(self.train_dataset, self.batch_size, **options)
+        kind = _FirstEpochLoader if getattr(self.trainer, "overfit_batches", 0) else _TrainingLoader
+        self._training = kind(self.train_dataset, self.batch_size, **options)
+        self._training.checkpointed = self._checkpointed
+        return self._training
 
     def val_dataloader(self) -> Loader:
         return self._eval_loader(self.val_dataset)
@@ -171,11 +257,20 @@ class ShardDataModule(_DataModule):
     def predict_dataloader(self) -> Loader:
         return self._eval_loader(self._for_evaluation(max(filter(self._has, range(3)))))
 
+    def state_dict(self) -> dict[str, Any]:
+        return {} if self._training is None else {"train": self._training.state_dict()}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        # Testing a checkpoint loads it too, and must not move the start of a later fit.
+        if self.trainer is not None and self.trainer.state.fn == "fit":
+            self._checkpointed.update(state_dict)
+
     def _is_split_off(self, number: int) -> bool:
         return self._split is not None and number < len(self._split) and self._split[number] > 0
 
     def _has(self, number: int) -> bool:
-        return self._is_split_off(number) or self._shards[number] is not None
+        own = self._shards[number], self._given[number]
+        return self._is_split_off(number) or any(source is not None for source in own)
 
     def _samples(self, number: int) -> ShardDataset:
         """The training (0), validation (1) or test (2) samples, before any field is asked for."""
@@ -183,7 +278,8 @@ class ShardDataModule(_DataModule):
             return self._parts[number]
         if (shards := self._shards[number]) is None:
             name = ("", "val", "test")[number]
-            raise ValueError(f"there is no {name} set; give {name}_shards=, or a share in split=")
+            ways = f"{name}_shards=, or a share in split=" if self._given[0] is None else f"{name}="
+            raise ValueError(f"there is no {name} set; give {ways}")
         return ShardDataset(shards, (KEY,), **self._dataset_options)
 
     @cached_property
@@ -192,15 +288,25 @@ class ShardDataModule(_DataModule):
         whole = ShardDataset(self._shards[0], (KEY,), **self._dataset_options)
         return whole.split(self._split, by="shard", seed=None)
 
-    def _for_evaluation(self, number: int) -> ShardDataset:
-        dataset = self._samples(number).with_fields(self._eval_fields or self._fields)
-        is_random = any(work.pipeline and work.draws for work in dataset._table.native_work())
-        if self._eval_fields is None and is_random:
-            warn("evaluation uses the training fields, whose images are random; give eval_fields=")
+    def _for_evaluation(self, number: int) -> Loadable:
+        if (dataset := self._given[number]) is None:
+            dataset = self._samples(number).with_fields(self._eval_fields or self._fields)
+            is_random = any(work.pipeline and work.draws for work in dataset._table.native_work())
+            if self._eval_fields is None and is_random:
+                warn(
+                    "evaluation uses the training fields, whose images are random; give "
+                    "eval_fields="
+                )
+        if self._eval_transform != "same":
+            dataset = copy.copy(dataset)
+            dataset._table = dataset._table.transformed(self._eval_transform)
         return dataset
 
-    def _eval_loader(self, dataset: ShardDataset) -> Loader:
-        return Loader(dataset, self.eval_batch_size or self.batch_size, **self._options())
+    def _eval_loader(self, dataset: Loadable) -> Loader:
+        options = self._options()
+        if self._eval_collate_fn != "same":
+            options["collate_fn"] = self._eval_collate_fn
+        return Loader(dataset, self.eval_batch_size or self.batch_size, **options)
 
     def _options(self) -> dict[str, Any]:
         """The strategy knows the data-parallel ranks, which need not be all of the job's."""
@@ -209,3 +315,7 @@ class ShardDataModule(_DataModule):
             ranks = self.trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
             options.update(rank=ranks["rank"], world_size=ranks["num_replicas"])
         return options
+
+
+def _same_or_callable(name: str, value: Any) -> Any:
+    return value if value == "same" else checks.optional_callable(name, value)

@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import subprocess
 import sys
 import tarfile
@@ -105,3 +106,14 @@ def run(*arguments, cwd, env=None, timeout=90, check=True):
 def run_script(source, *arguments, cwd, **options):
     (cwd / "script.py").write_text(textwrap.dedent(source))
     return run("script.py", *arguments, cwd=cwd, **options)
+
+
+def blocks(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def documented(page, text):
+    """The names that one example of the docs defines: the one that holds `text`."""
+    (block,) = (block for block in blocks(ROOT / "docs" / page) if text in block)
+    exec(block, names := {"__name__": "example"})
+    return names

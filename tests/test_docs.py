@@ -6,6 +6,7 @@ import re
 import runpy
 import shlex
 import wave
+from types import SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
@@ -16,14 +17,10 @@ import pyshard
 import pyshard.compat
 from curating import npy
 from pyshard._cli import main
-from shards import ROOT, encode, picture, run, write_tar
+from shards import ROOT, blocks, documented, encode, picture, run, write_tar
 from storage.remote.server import Server
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def blocks(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
 def write_mixed(folder):
@@ -130,6 +127,7 @@ def test_every_public_name_is_documented():
 
 
 def test_the_api_reference_is_current():
+    pytest.importorskip("accelerate")
     pytest.importorskip("lightning")
     page = runpy.run_path(str(ROOT / "tools" / "write_api.py"))["page"]()
     assert (ROOT / "docs" / "api.md").read_text() == page
@@ -177,3 +175,26 @@ def test_build_info():
     assert all(
         re.search(r"\d\.\d", v) for v in [*info["codecs"].values(), *info["libraries"].values()]
     )
+
+
+@pytest.mark.usefixtures("_beside_shards")
+def test_the_open_clip_recipe_applies_upsampling_factors():
+    recipe = documented("migration.md", "def get_wds_dataset")["get_wds_dataset"]
+    args = SimpleNamespace(train_num_samples=240, batch_size=8, world_size=1, seed=0)
+    args.train_data = "shards/{00000..00002}.tar::shards/00003.tar"
+    args.train_data_upsampling_factors = "1::2"
+    steps = [pyshard.transforms.CenterCrop(8)]
+    data = recipe(args, steps, True, tokenizer=lambda caption: [int(caption.split()[1])])
+    seen = [number for batch in data.dataloader for number in batch["text"].tolist()]
+    assert sorted(seen) == sorted([*range(72)] * 2 + [*range(72, 96)] * 4)
+
+
+@pytest.mark.usefixtures("_beside_shards")
+def test_a_pipeline_that_is_built_in_each_epoch_takes_the_epoch_as_its_seed():
+    def orders(build):
+        return {tuple(build(epoch).to_tuple("__key__")) for epoch in range(3)}
+
+    wds = pyshard.compat
+    assert len(orders(lambda epoch: wds.WebDataset("shards").shuffle(9))) == 1
+    assert len(orders(lambda epoch: wds.WebDataset("shards", seed=epoch).shuffle(9))) == 3
+    assert len(orders(lambda epoch: wds.WebDataset("shards").shuffle(9, seed=epoch))) == 3

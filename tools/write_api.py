@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import pyshard
+import pyshard.accelerate
 from pyshard.lightning import ShardDataModule
 
 OPENING = """# API reference
@@ -19,7 +20,7 @@ FIRST = ["ShardDataset", "Loader", "IterableShardDataset", "ShardSampler", "Bloc
 def call_of(name: str, function: Any) -> str:
     signature = inspect.signature(function)
     parameters = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
-    bare = inspect.Signature([p for p in parameters if p.name != "self"])
+    bare = inspect.Signature([p for p in parameters if p.name not in ("self", "cls")])
     return f"`{name}{re.sub(r'=<[^>]*>', '=...', str(bare))}`"
 
 
@@ -36,6 +37,7 @@ def section(name: str, value: Any) -> Iterator[str]:
     yield call_of(name, value)
     yield text_of(value)
     for member, method in vars(value).items() if inspect.isclass(value) else ():
+        method = getattr(method, "__func__", method)  # A classmethod's.
         if not member.startswith("_") and inspect.isfunction(method) and method.__doc__:
             yield f"{call_of('.' + member, method)}\n{text_of(method)}"
 
@@ -44,6 +46,7 @@ def page() -> str:
     rest = sorted(set(pyshard.__all__) - {*FIRST, "__version__", "transforms"}, key=str.lower)
     public = {name: getattr(pyshard, name) for name in FIRST + rest}
     public["lightning.ShardDataModule"] = ShardDataModule
+    public["accelerate.prepare"] = pyshard.accelerate.prepare
     parts = [part for name, value in public.items() for part in section(name, value)]
     return "\n\n".join([OPENING, *parts]) + "\n"
 

@@ -1,7 +1,6 @@
 """A pass over every sample of a view, in pieces that processes share through the cache."""
 
 import contextlib
-import dataclasses
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator
@@ -32,8 +31,7 @@ class Pieces(ABC):
     _verb: str  # What becomes of a bad sample.
 
     def __init__(self, table: Table, cache: PieceCache | None, threads: int | None) -> None:
-        bindings = [dataclasses.replace(binding, transform=None) for binding in table.bindings]
-        self.table = Table(bindings, table.selection)
+        self.table = table.transformed(None)
         self._cache, self._threads = cache, threads
         size = table.selection.size
         step = _PIECE_UNIT * max(math.ceil(size / _PIECE_UNIT / _MOST_PIECES), 1)

@@ -4,7 +4,7 @@ import copy
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -55,6 +55,15 @@ class BatchResult:
 
 
 Finish = Callable[["Batch"], Any]
+
+
+class Producer(Protocol):
+    """Makes the batches of some steps, ahead and in order."""
+
+    upcoming: int | None  # The step that `take` would give. None once an exception has spoilt it.
+
+    def take(self) -> BatchResult: ...
+    def close(self) -> None: ...
 
 
 class Batch:

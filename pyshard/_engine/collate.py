@@ -8,7 +8,8 @@ import torch
 
 from pyshard._base.modes import plain_modes
 from pyshard._base.released import public
-from pyshard._engine.memory import Memory, is_batch_buffer, rebuild
+from pyshard._engine.memory import Memory, is_batch_buffer
+from pyshard._engine.tree import rebuild
 from pyshard._fields.field import ABSENT, Several
 
 

@@ -5,9 +5,8 @@ before its last reference has died. A pinned tensor is not reused at all: a copy
 outlive every reference, and only torch's allocator knows when it has ended.
 """
 
-import copy
 import math
-from collections.abc import Hashable, Mapping, MutableMapping, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -18,6 +17,7 @@ from torch.utils.data import get_worker_info
 from pyshard import _core
 from pyshard._base.shared_memory import new_shared
 from pyshard._engine.shared import SharedPool
+from pyshard._engine.tree import map_leaves
 
 RawBytes: TypeAlias = NDArray[np.uint8]
 
@@ -100,31 +100,13 @@ class PinnedMemory(Memory):
 
     def pin(self, value: Any) -> Any:
         """Pin the tensors in a batch that are not pinned yet."""
-        if isinstance(value, torch.Tensor):
-            if value.device.type != "cpu" or value.is_pinned():
-                return value
-            with torch.cuda.device(self._device):
-                return value.pin_memory()
-        if isinstance(value, (str, bytes)):
-            return value
-        if hasattr(value, "pin_memory"):
-            return value.pin_memory()
-        if isinstance(value, Mapping):
-            pinned = {name: self.pin(item) for name, item in value.items()}
-            if not isinstance(value, MutableMapping):
-                return pinned
-            value = copy.copy(value)
-            value.update(pinned)
-        elif isinstance(value, (list, tuple)):
-            return rebuild(value, [self.pin(item) for item in value])
-        return value
+        return map_leaves(value, self._pinned, lambda leaf: hasattr(leaf, "pin_memory"))
 
-
-def rebuild(like: Sequence[Any], items: list[Any]) -> Any:
-    """`items` in the kind of sequence that `like` is."""
-    if hasattr(like, "_fields"):
-        return type(like)(*items)
-    return tuple(items) if isinstance(like, tuple) else items
+    def _pinned(self, leaf: Any) -> Any:
+        if isinstance(leaf, torch.Tensor) and (leaf.device.type != "cpu" or leaf.is_pinned()):
+            return leaf
+        with torch.cuda.device(self._device):
+            return leaf.pin_memory()
 
 
 def is_batch_buffer(storage: torch.UntypedStorage) -> bool:

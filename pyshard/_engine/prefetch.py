@@ -8,10 +8,13 @@ import threading
 import weakref
 from collections import deque
 
+import torch
+
 from pyshard import _core
 from pyshard._base.errors import CancelledError
 from pyshard._base.modes import plain_modes
 from pyshard._engine.batch import Batch, BatchResult, Finish
+from pyshard._engine.delivery import current_gpu
 from pyshard._engine.memory import Memory
 from pyshard._engine.read_ahead import ReadAhead
 from pyshard._table.table import Table
@@ -25,6 +28,8 @@ class _Task:
         self.result = BatchResult(batch.plan)
         self.busy = threading.Lock()  # A Future's locking is Python, which an interrupt can split.
         self.busy.acquire()
+        # Each thread has its own current GPU, and a new thread's is the first.
+        self.gpu = current_gpu()
 
 
 class Prefetcher:
@@ -136,6 +141,8 @@ class Prefetcher:
 def _serve(tasks: "queue.SimpleQueue[_Task | None]", finish: Finish) -> None:
     while task := tasks.get():
         try:
+            if task.gpu is not None:
+                torch.cuda.set_device(task.gpu)
             task.result = task.batch.make(finish)
         except BaseException as error:  # Such as SystemExit, from a transform.
             task.result = BatchResult(task.batch.plan, error=error)

@@ -2,11 +2,14 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from typing import Any
+
+import torch
 
 from pyshard._base.cpus import default_threads
 from pyshard._base.errors import CancelledError, ReadError, TransientError, logger
-from pyshard._engine.batch import Batch, BatchResult, Finish
+from pyshard._engine.batch import Batch, BatchResult, Finish, Producer
+from pyshard._engine.delivery import delivered, selected
 from pyshard._engine.memory import Memory, PinnedMemory
 from pyshard._engine.prefetch import Prefetcher
 from pyshard._engine.read_ahead import ReadAhead
@@ -17,15 +20,6 @@ from pyshard._table.table import Table
 MOST_TRIES = 10
 # One that it decodes, one to go on with, and one in a batch that waits for its slowest image.
 _SAMPLES_A_THREAD = 3
-
-
-class Producer(Protocol):
-    """Makes the batches of some steps, ahead and in order."""
-
-    upcoming: int | None  # The step that `take` would give. None once an exception has spoilt it.
-
-    def take(self) -> BatchResult: ...
-    def close(self) -> None: ...
 
 
 class BatchStream:
@@ -117,6 +111,7 @@ def stream_batches(
     in_background: bool = False,
     memory: Memory | None = None,
     pin: bool = False,
+    device: torch.device | None = None,
 ) -> BatchStream:
     """Read ahead, decode, and make each batch's value with `finish`.
 
@@ -128,15 +123,21 @@ def stream_batches(
         field._begin_pass()
     count = threads or default_threads(workers or None)
     if pin and not workers:
-        memory = pinned = PinnedMemory()
+        with selected(device):
+            memory = pinned = PinnedMemory()
         finish = functools.partial(_finish_pinned, finish, pinned)
 
-    def start(steps: range) -> Producer:
+    def on_host(steps: range) -> Producer:
         requests = ReadAhead(table, plans.over(steps), for_workers=workers > 0)
         if workers:
             return Workers(table, requests, finish, workers, count, depth, pin)
         ahead = max(depth, _SAMPLES_A_THREAD * count // plans.batch_size) if depth > 1 else 1
         return Prefetcher(table, requests, finish, memory or Memory(), count, ahead, in_background)
+
+    def start(steps: range) -> Producer:
+        with selected(device):
+            producer = on_host(steps)
+        return producer if device is None else delivered(producer, steps, device)
 
     return BatchStream(plans.steps, start)
 

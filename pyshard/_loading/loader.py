@@ -16,13 +16,16 @@ from pyshard._datasets.arrangement import Arrangement, require_loadable
 from pyshard._datasets.dataset import ShardDataset
 from pyshard._engine.batch import Batch, Timings
 from pyshard._engine.collate import collate
+from pyshard._engine.delivery import current_gpu, usable
 from pyshard._engine.stats import Stats
 from pyshard._engine.stream import BatchStream
 from pyshard._loading.base import LoaderBase
-from pyshard._loading.sampler import LoaderSampler, ShardSampler
+from pyshard._loading.sampler import Batching, ShardSampler, loader_sampler
 from pyshard._loading.worker_count import python_advice, useful_workers, worker_count
 from pyshard._order.blocks import Blocks
 from pyshard._order.buckets import order_for
+from pyshard._order.passes import Cursor
+from pyshard._order.plans import BatchPlan
 from pyshard._order.state import batch_size_change
 
 CollateFn = Callable[[list[Any]], Any]
@@ -51,11 +54,13 @@ class Loader(LoaderBase):
             in Python, and otherwise one for each of this rank's CPUs.
         prefetch_batches: How many batches are made ahead, by each worker if there are workers.
             Unless it is 1, small batches are made further ahead, to keep all threads busy.
-        pin_memory: By default, pin if CUDA is available.
+        pin_memory: By default, pin if CUDA has started when a pass begins, or `device` is a GPU.
         collate_fn: Makes a batch from a list of samples. It runs ahead of the consumer too.
+        device: Where the batches' tensors arrive. On CUDA the copy runs a batch ahead, on a stream
+            of its own.
     """
 
-    batch_sampler = None
+    prefetch_factor = None  # So that a DataLoader built from the parts gets to Batching's refusal.
 
     def __init__(
         self,
@@ -74,6 +79,7 @@ class Loader(LoaderBase):
         prefetch_batches: int = 2,
         pin_memory: bool | None = None,
         collate_fn: CollateFn | None = None,
+        device: torch.device | str | int | None = None,
     ) -> None:
         require_loadable(dataset, "Loader")
         order = order_for(
@@ -88,11 +94,12 @@ class Loader(LoaderBase):
             repeats,
         )
         self._set_up(dataset, order, num_threads, prefetch_batches)
-        self._sampler = LoaderSampler(order, self._passes)
+        self._sampler = loader_sampler(order, self._passes)
         self._num_workers = worker_count(num_workers)
         self._has_advised = False
         self._pin_memory = None if pin_memory is None else checks.flag("pin_memory", pin_memory)
         self.collate_fn = checks.optional_callable("collate_fn", collate_fn)
+        self._device = None if device is None else torch.device(device)
         self._stats = Stats()
         self._streams: weakref.WeakSet[BatchStream] = weakref.WeakSet()
 
@@ -107,12 +114,21 @@ class Loader(LoaderBase):
         """Its `set_epoch` drives this loader."""
         return self._sampler
 
+    @property
+    def batch_sampler(self) -> Batching:
+        """For frameworks, which read its ``batch_size``, ``drop_last`` and ``sampler``."""
+        return Batching(self.batch_size, self._order.drop_last, self.sampler)
+
+    @property
+    def device(self) -> torch.device | None:
+        return self._device
+
     def __len__(self) -> int:
         """The steps of a full epoch, also while a resumed one has fewer left."""
         return self._order.full_share().steps
 
     def __iter__(self) -> Iterator[Any]:
-        return _Batches(self)
+        return Batches(self)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch. Until this is called, each pass is the next epoch."""
@@ -141,6 +157,9 @@ class Loader(LoaderBase):
             stream.close()
         self._memory.clear()
 
+    def _begin_pass(self) -> Cursor:
+        return self._passes.begin()
+
     def _workers(self) -> int:
         if self._num_workers != "auto":
             return self._num_workers
@@ -158,11 +177,13 @@ class Loader(LoaderBase):
         if advice := python_advice(self._python_steps(), workers):
             logger.warning("%s", advice)
 
-    def _pins(self) -> bool:
+    def _pins(self, device: torch.device | None) -> bool:
         if self._pin_memory is False or get_worker_info() is not None:
             return False
-        available = torch.cuda.is_available()
-        if self._pin_memory and not available:
+        if self._pin_memory is None:
+            # Pinning would start CUDA, perhaps before a fork or before a rank has chosen its GPU.
+            return current_gpu() is not None if device is None else device.type == "cuda"
+        if not (available := torch.cuda.is_available()):
             warn("pin_memory=True has no effect, because CUDA is not available")
         return available
 
@@ -174,7 +195,7 @@ def _finish(collate_fn: CollateFn | None, batch: Batch) -> Any:
         raise RuntimeError("collate_fn raised StopIteration") from error
 
 
-class _Batches(Iterator[Any]):
+class Batches(Iterator[Any]):
     """One pass. It does nothing before the first `next`, as Lightning calls set_epoch() late.
 
     The position moves only as a batch is handed out. BatchStream says what follows an error.
@@ -201,6 +222,7 @@ class _Batches(Iterator[Any]):
             raise
         if result is None:
             loader._passes.count(self._cursor)
+            self._ended()
             raise StopIteration
 
         plan = result.plan
@@ -208,9 +230,16 @@ class _Batches(Iterator[Any]):
         self._record(len(plan.indices), result.timings, started)
         loader._advise(self._workers)
         loader._log.add(result.replaced)
+        self._handing_out(plan)
         # No call may follow: it would let signals in.
         self._step, self._cursor.place = plan.step + 1, plan.end
         return result.value
+
+    def _handing_out(self, plan: BatchPlan) -> None:
+        """For a subclass: the last call before the position moves."""
+
+    def _ended(self) -> None:
+        """For a subclass: no batch is left."""
 
     def _reached(self, step: int) -> None:
         if step >= self._counts_from:
@@ -224,15 +253,15 @@ class _Batches(Iterator[Any]):
     def _begin(self) -> BatchStream:
         loader = self._loader
         loader._order.warn_if_empty()
-        self._cursor = loader._passes.begin()
+        self._cursor = loader._begin_pass()
         plans = loader._order.plans(self._cursor.place)
         # A peek at one batch is not a pass, unless that is all that a resumed epoch has left.
         self._counts_from = 0 if len(plans.steps) == 1 and self._cursor.place.position else 1
         finish = functools.partial(_finish, loader.collate_fn)
         self._workers = loader._workers()
-        stream = loader._stream(
-            plans, finish, workers=self._workers, in_background=True, pin=loader._pins()
-        )
+        device = loader.device and usable(loader.device)
+        options = {"workers": self._workers, "pin": loader._pins(device), "device": device}
+        stream = loader._stream(plans, finish, in_background=True, **options)
         loader._streams.add(stream)
         self._stream = stream
         return stream

@@ -1,9 +1,10 @@
 """The sampler for the map-style dataset."""
 
+import dataclasses
 from collections.abc import Iterator, Mapping, Sized
-from typing import Any
+from typing import Any, NoReturn
 
-from torch.utils.data import DistributedSampler
+from torch.utils.data import DistributedSampler, SequentialSampler
 
 from pyshard._base.released import public
 from pyshard._datasets.arrangement import Arrangement
@@ -121,3 +122,26 @@ class LoaderSampler(ShardSampler):
     def __iter__(self) -> Iterator[int]:
         start = self._passes.start_of(self._order.epochs.next_ticket())
         return self._order.plans(start).placed_indices(self._order.seed)
+
+
+class _UnshuffledLoaderSampler(LoaderSampler, SequentialSampler):
+    """Lightning's overfit_batches takes a loader only if its sampler is of this class."""
+
+
+def loader_sampler(order: Order, passes: Passes) -> LoaderSampler:
+    return (LoaderSampler if order.shuffle else _UnshuffledLoaderSampler)(order, passes)
+
+
+@dataclasses.dataclass(frozen=True)
+class Batching:
+    """What frameworks read from a DataLoader's batch sampler."""
+
+    batch_size: int
+    drop_last: bool
+    sampler: ShardSampler
+
+    def __iter__(self) -> NoReturn:
+        raise TypeError(
+            "a Loader makes its own batches, so no DataLoader can be built from its parts. To skip "
+            "batches, use its load_state_dict(), or give it to pyshard.accelerate.prepare first"
+        )

@@ -13,6 +13,7 @@ import numpy as np
 from pyshard import _core
 from pyshard._base.errors import warn
 from pyshard._base.types import Ints
+from pyshard._order.gathered import gathered_rows
 from pyshard._order.order import Order
 from pyshard._order.plans import SPARES, BatchPlan, Place, PlacedIndex, Plans
 from pyshard._order.population import Bucketing
@@ -34,6 +35,7 @@ class BucketPlans(Plans):
     consumed: int
     seed: int
     ranks: tuple[int, int]
+    is_gathered: bool
 
     is_scattered = True
 
@@ -59,8 +61,12 @@ class BucketPlans(Plans):
         (rank, world_size), count = self.ranks, stop - start
         whole = int(self.sizes[bucket]) * world_size
         first = int(number - (self.ends[bucket - 1] if bucket else 0)) * whole
-        each = -(-min(whole, count - first) // world_size)
-        own = first + rank + world_size * np.arange(each)
+        real = min(whole, count - first)
+        if self.is_gathered:
+            rows = gathered_rows(real, whole // world_size, self.ranks, bool(self.shuffle))
+        else:
+            rows = range(rank, real + -real % world_size, world_size)
+        own, each = first + np.arange(rows.start, rows.stop, rows.step), len(rows)
         spare = first + whole + np.arange(min(SPARES, count))
         places = self._permuted(count, 1 + bucket, np.concatenate([own, spare]) % count)
         indices = self.buckets.members[start + places].astype(np.int64)
@@ -75,6 +81,7 @@ class BucketPlans(Plans):
             end=self.place(step + 1),
             shape=self.buckets.shapes[bucket],
             spares=indices[each:],
+            remainder=real if self.is_gathered and real < each * world_size else 0,
         )
         return plan, positions
 
@@ -139,6 +146,7 @@ class BucketOrder(Order):
             place.position,
             self.seed,
             self.ranks(),
+            self.is_gathered,
         )
 
     def warn_if_empty(self) -> None:

@@ -5,8 +5,8 @@ import itertools
 import math
 import os
 import sys
+import traceback
 from collections.abc import Mapping, Sized
-from types import FrameType
 from typing import Any
 
 import torch.distributed
@@ -17,12 +17,14 @@ from pyshard._base import checks
 from pyshard._base.errors import warn
 from pyshard._order.blocks import Blocks, check_shuffle, completed, default_run
 from pyshard._order.epochs import NOT_NEIGHBOURS, SHARED_LANES, Epochs
+from pyshard._order.gathered import GatheredPlans
 from pyshard._order.plans import Place, Plans, SharePlans
 from pyshard._order.population import Population, population_of
 
 
 class Order:
     yields_batches = False  # Whether a face that gives single samples must give batches here.
+    is_gathered = False
 
     def __init__(
         self,
@@ -74,6 +76,19 @@ class Order:
             raise ValueError(f"rank={rank} is not below the world size, {world_size}; give both")
         return rank, world_size
 
+    def gather(self, ranks: tuple[int, int], *, splits_batches: bool) -> None:
+        """Deal for a framework that joins the batches of `ranks`. Ranks that were given stay."""
+        if self._rank is None and self._world_size is None:
+            self._rank, self._world_size = ranks
+        if splits_batches and not self.is_gathered:
+            if self.batch_size % (world_size := self.ranks()[1]):
+                raise ValueError(
+                    f"with split_batches=True, batch_size={self.batch_size} counts over all "
+                    f"{world_size} ranks, so make it a multiple of {world_size}"
+                )
+            self.batch_size //= world_size
+        self.is_gathered = True
+
     @property
     def blocks(self) -> Blocks | None:
         """The blocks with all their values: as given, else as loaded, else by default."""
@@ -93,7 +108,9 @@ class Order:
 
     def share(self, place: Place) -> _core.Share:
         """This rank's part of the epoch from `place` on."""
-        rank, world_size = self.ranks()
+        return self._share(place, *self.ranks(), self.drop_last)
+
+    def _share(self, place: Place, rank: int, world_size: int, drop_last: bool) -> _core.Share:
         blocks = self.blocks
         population = self.population
         return _core.Share(
@@ -101,7 +118,7 @@ class Order:
             epoch_size=self.epoch_size,
             shuffle=bool(self.shuffle),
             seed=self.seed,
-            drop_last=self.drop_last,
+            drop_last=drop_last,
             batch_size=self.batch_size,
             rank=rank,
             world_size=world_size,
@@ -118,9 +135,10 @@ class Order:
         share, population = self.share(place), self.population
         sizes = [size for size, _ in population.sources] or [population.size]
         bounds = 0, *itertools.accumulate(sizes)
-        return SharePlans(
-            range(share.steps), place.epoch, self.batch_size, bounds, self.shuffle, share
-        )
+        parts = range(share.steps), place.epoch, self.batch_size, bounds, self.shuffle, share
+        if not self.is_gathered:
+            return SharePlans(*parts)
+        return GatheredPlans(*parts, self._share(Place(place.epoch, 0), 0, 1, False), self.ranks())
 
     def full_share(self) -> _core.Share:
         return self.share(Place(0, 0))
@@ -182,20 +200,14 @@ class Order:
                 "or a subset of sorted indices"
             )
 
-    def warn_if_split_again(self, what: str) -> None:
-        """accelerate's prepare() leaves no mark on what it wraps, except on the call stack."""
-        if "accelerate.data_loader" not in sys.modules or self.ranks()[1] == 1:
-            return
-        frame: FrameType | None = sys._getframe()
-        while frame is not None:
-            if frame.f_globals.get("__name__") == "accelerate.data_loader":
-                warn(
-                    f"accelerator.prepare() splits this {what} over the ranks a second time, so "
-                    f"only 1/{self.ranks()[1]} of the data arrives. Use pyshard.Loader, or leave "
-                    "this DataLoader out of prepare(), or pass rank=0, world_size=1"
-                )
-                return
-            frame = frame.f_back
+    def warn_if_split_again(self, what: str, *, takes_ranks: bool = True) -> None:
+        if (world_size := self.ranks()[1]) > 1 and _is_split_by_accelerate():
+            warn(
+                f"accelerator.prepare() splits this {what} over the ranks a second time, so only "
+                f"1/{world_size} of the data arrives. Give a pyshard.Loader to "
+                "pyshard.accelerate.prepare, or leave this DataLoader out of prepare() and move "
+                "its batches to the device" + (", or pass rank=0, world_size=1" * takes_ranks)
+            )
 
     @property
     def epoch_size(self) -> int:
@@ -205,6 +217,17 @@ class Order:
 def in_sequence(size: int, batch_size: int) -> Plans:
     """All samples, unshuffled, for one process."""
     return Order(range(size), batch_size, False, 0, False, None, 0, 1).plans(Place(0, 0))
+
+
+def _is_split_by_accelerate() -> bool:
+    """It leaves no mark on what it wraps, and a user's dataset may lie between. The stack tells."""
+    if (module := sys.modules.get("accelerate.data_loader")) is None:
+        return False
+    splitters = module.DataLoaderShard, module.DataLoaderDispatcher, module.IterableDatasetShard
+    return any(
+        frame.f_globals is vars(module) and isinstance(frame.f_locals.get("self"), splitters)
+        for frame, _ in traceback.walk_stack(None)
+    )
 
 
 def _ranks_of_group() -> tuple[int, int] | None:

@@ -41,6 +41,9 @@ class BatchPlan(NamedTuple):
     end: Place = Place(0, 0)  # Where the epoch stands once every rank has had its batch.
     shape: BatchShape | None = None
     spares: Ints | None = None  # In a batch of one bucket, the samples to take replacements from.
+    remainder: int = (
+        0  # In a gathered order, where the padding starts in all ranks' joined batches.
+    )
 
     def seed_generators(self) -> None:
         """Make Python transforms reproducible too. Only for a process that does nothing else."""

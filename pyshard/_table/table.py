@@ -1,7 +1,7 @@
 """What a dataset holds: its bindings, and a selection of their samples."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, overload
 
@@ -86,6 +86,11 @@ class Table:
 
     def through(self, selection: Selection) -> "Table":
         return Table(self.bindings, selection)
+
+    def transformed(self, transform: Callable[[Any], Any] | None) -> "Table":
+        """With another transform of whole samples."""
+        bindings = [dataclasses.replace(binding, transform=transform) for binding in self.bindings]
+        return Table(bindings, self.selection)
 
     def shaped(self, shape: BatchShape | None) -> "Table":
         """For the batches of one bucket."""

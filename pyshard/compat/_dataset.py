@@ -130,7 +130,7 @@ class WebDataset(Fluent, IterableDataset[Any]):
         epoch = self._epochs.epoch_of(self._epochs.claim() if ticket is None else ticket)
         order = self._order(workers)
         order.warn_if_empty()
-        order.warn_if_split_again("WebDataset")
+        order.warn_if_split_again("WebDataset", takes_ranks=False)
         samples = Samples(self._dataset, self._stages, self._handler)
         items = samples.of_worker(order, epoch if self._shuffles else 0, worker, workers)
         if self._batching is not None:

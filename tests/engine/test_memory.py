@@ -1,6 +1,5 @@
 """Who owns a batch: pooled, shared and pinned memory."""
 
-import contextlib
 import gc
 import os
 import sys
@@ -8,6 +7,7 @@ import weakref
 
 import pytest
 import torch
+from fake_cuda import Recorder
 from torch.utils.data import DataLoader, get_worker_info
 
 from pyshard import Image, IterableShardDataset, Loader, ShardDataset, collate
@@ -71,39 +71,6 @@ def test_a_batch_outlives_its_loader_and_dataset(image_shards):
     assert torch.equal(batch, first())
 
 
-class Recorder:
-    """Stands in for torch's pinned allocator."""
-
-    def __init__(self, monkeypatch):
-        self.made, self.devices, self.pinned = [], [], set()
-        empty = torch.empty
-
-        def recording_empty(*shape, pin_memory=False, **options):
-            tensor = empty(*shape, **options)
-            if pin_memory:
-                self.made.append(weakref.ref(tensor))
-                self.pinned.add(address := tensor.untyped_storage().data_ptr())
-                weakref.finalize(tensor, self.pinned.discard, address)
-            return tensor
-
-        def pin_memory(tensor):
-            return recording_empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor)
-
-        def device(number):
-            self.devices.append(number)
-            return contextlib.nullcontext()
-
-        monkeypatch.setattr(torch, "empty", recording_empty)
-        monkeypatch.setattr(torch.Tensor, "pin_memory", pin_memory)
-        monkeypatch.setattr(torch.Tensor, "is_pinned", lambda t: t.data_ptr() in self.pinned)
-        monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-        monkeypatch.setattr(torch.cuda, "current_device", lambda: 3)
-        monkeypatch.setattr(torch.cuda, "device", device)
-
-    def alive(self):
-        return [tensor for reference in self.made if (tensor := reference()) is not None]
-
-
 def test_a_pinned_batch_is_the_allocators_own_tensor(augmented, monkeypatch):
     expected = copies(Loader(augmented, 4, pin_memory=False))
     recorder = Recorder(monkeypatch)
@@ -154,6 +121,16 @@ def test_what_collate_fn_makes_is_pinned(augmented, monkeypatch):
     assert text == "x"
 
 
+def test_by_default_nothing_is_pinned_before_cuda_has_started(augmented, monkeypatch):
+    recorder = Recorder(monkeypatch)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
+    with monkeypatch.context() as patches:
+        patches.delattr(torch.cuda, "current_device")  # It would start CUDA.
+        list(Loader(augmented, 8))
+    assert recorder.made == []
+    assert next(iter(Loader(augmented, 8, pin_memory=True)))["image"].is_pinned()
+
+
 def test_pinning_without_cuda_warns(augmented, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     with pytest.warns(UserWarning, match="CUDA is not available"):
@@ -164,7 +141,7 @@ def test_pinning_without_cuda_warns(augmented, monkeypatch):
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("collate_fn", [None, collate])
 def test_batches_are_pinned(augmented, collate_fn, workers):
-    for batch in Loader(augmented, 8, num_workers=workers, collate_fn=collate_fn):
+    for batch in Loader(augmented, 8, num_workers=workers, collate_fn=collate_fn, pin_memory=True):
         assert all(tensor.is_pinned() for tensor in batch.values())
 
 

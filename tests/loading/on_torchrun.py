@@ -3,38 +3,14 @@
 import json
 import multiprocessing
 import os
-import warnings
-from importlib import util
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 import torch.distributed.nn  # Before the group is made: see examples/imagenet_ddp.py.
-from torch.utils.data import DataLoader
 
 import pyshard
 from ordering import LABELS, WAYS, flat, labels, make
-
-
-def under_accelerate(dataset):
-    from accelerate import Accelerator
-
-    accelerator = Accelerator(cpu=True)
-    loaders = {
-        "loader": make("loader", dataset, 4)[0],
-        "map": DataLoader(dataset, 4, shuffle=True, collate_fn=pyshard.collate),
-        "iterable": make("iterable", dataset, 4)[0],
-        "sampler": make("sampler", dataset, 4)[0],
-        "unsplit iterable": make("iterable", dataset, 4, rank=0, world_size=1)[0],
-        "unsplit sampler": make("sampler", dataset, 4, rank=0, world_size=1)[0],
-    }
-    results = {}
-    for name, loader in [*loaders.items(), ("unprepared", loaders["iterable"])]:
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            seen = flat(labels(loader if name == "unprepared" else accelerator.prepare(loader)))
-        results[name] = {"seen": seen, "warned": any("a second time" in str(w) for w in caught)}
-    return results
 
 
 def main():
@@ -56,9 +32,6 @@ def main():
     report["state"] = loaders["loader"].state_dict()
     if rank == 0:
         report["alone"] = flat(labels(pyshard.Loader(dataset, 4, rank=0, world_size=1)))
-    os.environ.update(launched)
-    if util.find_spec("accelerate"):
-        report["accelerate"] = under_accelerate(dataset)
     Path(f"rank{rank}.json").write_text(json.dumps(report))
     dist.barrier()
     dist.destroy_process_group()

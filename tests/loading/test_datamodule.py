@@ -155,6 +155,87 @@ def test_training_options_leave_evaluation_whole_and_in_order(shards):
     assert list(data.val_dataloader().sampler) == list(range(8))
 
 
+def test_evaluation_has_a_transform_and_a_collate_fn_of_its_own(shards):
+    def sets(**options):
+        given = {"batch_size": 32, "shuffle": False, "collate_fn": sum, **options}
+        split = {"val_shards": shards[4], "transform": len}
+        val = pyshard.ShardDataset(shards[4], LABELS, transform=len)
+        modules = [
+            ShardDataModule(shards[4], LABELS, **split, **given),
+            ShardDataModule.from_datasets(val, val, **given),
+            ShardDataModule.from_datasets(val, pyshard.buckets(val, [0] * 3), **given),
+        ]
+        assert {next(iter(data.train_dataloader())) for data in modules} == {6}
+        first, *others = (list(data.val_dataloader()) for data in modules)
+        assert all(same(first, other) for other in others)
+        return first
+
+    assert sets() == [6]
+    assert sets(eval_collate_fn=list) == [[2, 2, 2]]
+    assert sets(eval_transform=lambda sample: sample["label"]) == [24 + 25 + 26]
+    assert labels(sets(eval_transform=None, eval_collate_fn=None)) == [[24, 25, 26]]
+
+
+def test_from_datasets_needs_only_a_training_set(package, shards):
+    weighted = pyshard.weighted(pyshard.ShardDataset(shards, LABELS), range(27))
+    data, model = ShardDataModule.from_datasets(weighted, batch_size=9), recorder(package)
+    run = trainer(package, max_epochs=2)
+    run.fit(model, data)
+    assert list(model.seen) == ["train"]
+    assert same(model.seen["train"], flat(epochs(weighted, 9, 2)))
+    with pytest.raises(ValueError, match=r"there is no test set; give test=$"):
+        run.test(model, data)
+    with pytest.raises(TypeError, match="from_datasets"):
+        ShardDataModule.from_datasets("shards", batch_size=9)
+
+
+def test_a_run_that_estimates_its_steps_resumes(package, tmp_path, shards):
+    def estimating():
+        model = recorder(package)
+        configure = model.configure_optimizers
+        model.configure_optimizers = lambda: (
+            model.trainer.estimated_stepping_batches and configure()
+        )
+        return model
+
+    def data():
+        return ShardDataModule(shards, LABELS, batch_size=9, test_shards=shards)
+
+    whole = checkpoints(package, tmp_path, data(), every_n_train_steps=1).seen["train"]
+    for step in (1, 3, 5):
+        path = tmp_path / f"step={step}.ckpt"
+        trainer(package, max_epochs=2).fit(model := estimating(), data(), ckpt_path=path)
+        assert same(model.seen["train"], whole[step:])
+
+    model, tested = estimating(), data()
+    trainer(package).test(model, tested, ckpt_path=tmp_path / "step=1.ckpt")
+    trainer(package, max_epochs=2).fit(model, tested)
+    assert same(model.seen["train"], whole)
+
+
+@pytest.mark.parametrize("way", ["mix", "loader"])
+def test_overfit_batches_gives_the_same_batches_again(package, shards, way):
+    dataset, model = pyshard.ShardDataset(shards, LABELS), recorder(package)
+    given = pyshard.Loader(dataset, 4), pyshard.Loader(dataset, 4)
+    if way == "mix":
+        mixed = pyshard.mix(dataset.split([0.8, 0.2]), [1, 1])
+        given = (ShardDataModule.from_datasets(mixed, dataset, batch_size=4),)
+    trainer(package, max_epochs=3, overfit_batches=2).fit(model, *given)
+    seen = labels(model.seen["train"])
+    assert seen == seen[:2] * 3
+    assert labels(model.seen["val"]) == [[0, 1, 2, 3], [4, 5, 6, 7]] * 3
+
+
+def test_the_deepspeed_strategy_finds_the_batch_size(package, shards):
+    found, model = [], recorder(package)
+    ask = package.strategies.DeepSpeedStrategy._auto_select_batch_size
+    model.on_fit_start = lambda: found.append(ask(model.trainer.strategy))
+    data = ShardDataModule(shards, LABELS, batch_size=9)
+    for given in (data, pyshard.Loader(data.train_dataset, 14)):
+        trainer(package, max_epochs=1).fit(model, given)
+    assert found == [9, 14]
+
+
 def test_a_grown_shard_moves_nothing_between_the_sets(tmp_path):
     def shard_names(sizes):
         paths = numbered_shards(tmp_path, sizes)

@@ -114,7 +114,7 @@ def test_workers_end_with_their_pass(tmp_path, ending):
 
 @pytest.mark.gpu
 def test_the_workers_batches_are_pinned(augmented):
-    batches = list(make("loader", augmented, 8, workers=2)[0])
+    batches = list(make("loader", augmented, 8, workers=2, pin_memory=True)[0])
     assert all(value.is_pinned() for batch in batches for value in batch.values())
     assert same([batches], epochs(augmented, 8, 1))
 

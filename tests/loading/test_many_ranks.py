@@ -1,70 +1,14 @@
-"""Real process groups, on gloo over loopback. Starting one takes seconds, so each checks a lot."""
+"""Real process groups. Starting one takes seconds, so each checks a lot."""
 
-import contextlib
-import json
-import os
-import socket
-import subprocess
-import sys
-from pathlib import Path
-
-import psutil
 import pytest
 import torch
+from launching import EXAMPLES, HERE, LAUNCH_SECONDS, launch, reports
 
 import pyshard
 from ordering import LABELS, WAYS, epochs, flat, labels
-from shards import ROOT, encode, numbered_shards, picture, same, write_tar
-
-HERE, EXAMPLES = Path(__file__).parent, ROOT / "examples"
-LAUNCH_SECONDS = 150
+from shards import encode, numbered_shards, picture, same, write_tar
 
 pytestmark = pytest.mark.timeout(2 * LAUNCH_SECONDS + 30)
-
-
-def launch(folder, *arguments, torchrun=None, killed=False):
-    """Run a script, under torchrun if that gives a number of ranks. Nothing outlives the call."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = str(free.getsockname()[1])
-    launcher = [
-        *("-m", "torch.distributed.run", f"--nproc-per-node={torchrun}", "--monitor-interval=0.1"),
-        *("--master-addr=127.0.0.1", "--local-addr=127.0.0.1", f"--master-port={port}"),
-    ]
-    paths = [EXAMPLES, HERE.parent, os.environ.get("PYTHONPATH")]
-    environment = {
-        **os.environ,
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": port,
-        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
-        "CUDA_VISIBLE_DEVICES": "",
-        "OMP_NUM_THREADS": "1",
-        "PYTHONHASHSEED": "random",
-        "PYTHONPATH": os.pathsep.join(str(path) for path in paths if path),
-        "PYSHARD_CACHE_DIR": str(folder / "cache"),
-    }
-    command = [sys.executable, *(launcher if torchrun else []), *map(str, arguments)]
-    with psutil.Popen(
-        command,
-        cwd=folder,
-        env=environment,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-    ) as process:
-        try:
-            output, _ = process.communicate(timeout=LAUNCH_SECONDS)
-        except BaseException:
-            for member in [*process.children(recursive=True), process]:
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    member.kill()
-            raise
-    was_killed = process.returncode == -9 or "SIGKILL" in output
-    assert was_killed if killed else process.returncode == 0, output
-    return output
-
-
-def reports(folder, ranks):
-    return [json.loads((folder / f"rank{rank}.json").read_text()) for rank in range(ranks)]
 
 
 def load(path):
@@ -98,22 +42,6 @@ def test_the_state_is_equal_on_all_ranks(two_ranks):
 
 def test_rank_0_can_evaluate_alone(two_ranks):
     assert two_ranks[1][0]["alone"] == list(range(64))
-
-
-@pytest.mark.parametrize(
-    "name", ["loader", "map", "unsplit iterable", "unsplit sampler", "unprepared"]
-)
-def test_accelerate_delivers_everything(two_ranks, name):
-    pytest.importorskip("accelerate")
-    results = [report["accelerate"][name] for report in two_ranks[1]]
-    assert sorted(flat(result["seen"] for result in results)) == list(range(64))
-    assert not any(result["warned"] for result in results)
-
-
-@pytest.mark.parametrize("name", ["iterable", "sampler"])
-def test_accelerate_splitting_a_second_time_warns(two_ranks, name):
-    pytest.importorskip("accelerate")
-    assert two_ranks[1][0]["accelerate"][name]["warned"]
 
 
 def test_imagenet_example_on_three_ranks_is_killed_and_resumes(tmp_path):

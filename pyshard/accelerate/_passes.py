@@ -1,0 +1,91 @@
+"""Passes that tell accelerate where they stand."""
+
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+from accelerate.data_loader import DataLoaderStateMixin
+from accelerate.state import GradientState
+
+from pyshard._loading.loader import Batches, Loader
+from pyshard._order.plans import BatchPlan
+
+
+class _Report(DataLoaderStateMixin):  # type: ignore[misc]
+    """What accelerate reads from the DataLoader that is being iterated."""
+
+    _drop_last = True  # So that begin() works out no remainder of its own.
+
+    def __init__(self) -> None:
+        self.gradient_state = GradientState()
+
+
+class ReportedBatches(Batches):
+    """A pass that is accelerate's active one, from its first batch until it ends or is dropped."""
+
+    def __init__(self, loader: Loader) -> None:
+        super().__init__(loader)
+        self._report: _Report | None = None
+
+    def _handing_out(self, plan: BatchPlan) -> None:
+        if self._report is None:
+            report = _Report()
+            weakref.finalize(self, report.end).atexit = False
+            report.begin()
+            self._report = report
+        order = self._loader._order
+        # gather_for_metrics cuts only at an "end", and each bucket has padding of its own. In
+        # training, such ends would cut accumulation short.
+        is_cut = plan.remainder > 0 and not order.shuffle
+        self._report.end_of_dataloader = is_cut or order.is_end(plan.end)
+        self._report.remainder = plan.remainder
+
+    def _ended(self) -> None:
+        if self._report is not None:
+            self._report.end()
+
+
+class Skippable:
+    """Stands for a batch sampler and its collate function, in ``skip_first_batches``.
+
+    That drops a sampler's first items, and fetches and collates the others. Here an item is empty,
+    so nothing is fetched, and `next_batch` takes from a pass that starts after the dropped ones.
+    """
+
+    def __init__(self, loader: Loader) -> None:
+        self._loader = loader
+        self.batch_size, self.drop_last = loader.batch_size, loader._order.drop_last
+        self.sampler, self.set_epoch = loader.sampler, loader.set_epoch
+        self._batches: ReportedBatches | None = None
+        self._dropped = 0
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        self._batches, self._dropped = None, 0
+        try:
+            # The pass ends this, since a loaded state may leave more batches than the count does.
+            while self._batches is not None or self._dropped < len(self):
+                yield []
+                self._dropped += self._batches is None
+            cursor = self._loader._passes.begin()  # All were dropped, and that is a pass too.
+            cursor.place = self._loader._order.plans(cursor.place).place(len(self))
+            self._loader._passes.count(cursor)
+        finally:
+            self._batches = None
+
+    def next_batch(self, samples: list[Any]) -> Any:
+        if samples:
+            raise TypeError("this is no collate function; use the one that the Loader was given")
+        if self._batches is None:
+            self._batches = self._start()
+        return next(self._batches)
+
+    def _start(self) -> ReportedBatches:
+        """A state that was loaded from the middle of this epoch has done the skipping already."""
+        order, passes = self._loader._order, self._loader._passes
+        start = passes.start_of(order.epochs.next_ticket())
+        if start.position == 0:
+            passes.resume(order.plans(start).place(self._dropped))
+        return ReportedBatches(self._loader)

@@ -1,0 +1,115 @@
+"""The loader that `prepare` gives."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+
+from pyshard._base.released import public
+from pyshard._datasets.arrangement import Arrangement
+from pyshard._datasets.dataset import ShardDataset
+from pyshard._loading.loader import Loader
+from pyshard._loading.sampler import ShardSampler
+from pyshard.accelerate._checkpoints import checkpoints_of
+from pyshard.accelerate._passes import ReportedBatches, Skippable
+
+
+@public
+class PreparedLoader:
+    """What `prepare` gives. Its methods are those of the `Loader`."""
+
+    def __init__(self, loader: Loader) -> None:
+        self._loader = loader
+        # skip_first_batches builds a DataLoader from these, and from `dataset`.
+        self.batch_sampler = Skippable(loader)
+        self.collate_fn = self.batch_sampler.next_batch
+        self.prefetch_factor = None
+        self.generator = torch.Generator()  # Or that would take a draw from the global one.
+
+    @property
+    def dataset(self) -> ShardDataset | Arrangement:
+        return self._loader.dataset
+
+    @property
+    def sampler(self) -> ShardSampler:
+        return self._loader.sampler
+
+    @property
+    def device(self) -> torch.device | None:
+        return self._loader.device
+
+    @property
+    def batch_size(self) -> int:
+        """On each rank."""
+        return self._loader.batch_size
+
+    @property
+    def total_batch_size(self) -> int:
+        """Over all ranks."""
+        return self._loader._order.global_batch_size()
+
+    @property
+    def total_dataset_length(self) -> int:
+        """The samples of an epoch, over all ranks."""
+        return self._loader._order.samples_per_epoch or len(self.dataset)
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        return ReportedBatches(self._loader)
+
+    def set_epoch(self, epoch: int) -> None:
+        self._loader.set_epoch(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._loader.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._loader.load_state_dict(state)
+
+    def stats(self) -> dict[str, Any]:
+        return self._loader.stats()
+
+    def close(self) -> None:
+        self._loader.close()
+
+
+@public
+def prepare(accelerator: Accelerator, loader: Loader | PreparedLoader) -> PreparedLoader:
+    """Gives a loader that acts as a DataLoader from ``accelerator.prepare`` does.
+
+    Its batches arrive on the accelerator's device, and it works with ``gather_for_metrics``,
+    ``accumulate``, ``save_state``, ``load_state`` and ``skip_first_batches``.
+
+    Args:
+        accelerator: It gives the device and the data-parallel ranks, unless `loader` has its own.
+        loader: It is taken over, so use only the result from here on.
+    """
+    if not isinstance(accelerator, Accelerator):
+        raise TypeError(
+            f"the first argument is an Accelerator, not a {type(accelerator).__name__}; write "
+            "prepare(accelerator, loader)"
+        )
+    if isinstance(loader, PreparedLoader):
+        loader = loader._loader
+    if not isinstance(loader, Loader):
+        raise TypeError(
+            f"this takes a pyshard.Loader, not a {type(loader).__name__}. Make one with "
+            "pyshard.Loader(dataset, batch_size), and give all else to accelerator.prepare()"
+        )
+    loader._order.gather(_data_ranks(accelerator), splits_batches=accelerator.split_batches)
+    if loader.device is None and accelerator.device_placement:
+        loader._device = accelerator.device
+    checkpoints_of(accelerator).add(loader)
+    return PreparedLoader(loader)
+
+
+def _data_ranks(accelerator: Accelerator) -> tuple[int, int]:
+    """Neighbours that share a model's tensors, or a sequence, get the same batches."""
+    mesh = getattr(accelerator, "torch_device_mesh", None)  # Since accelerate 1.10.
+    names = () if mesh is None else {"tp", "cp"} & set(mesh.mesh_dim_names)
+    together = math.prod(mesh[name].size() for name in names)  # type: ignore[index]
+    return accelerator.process_index // together, accelerator.num_processes // together
