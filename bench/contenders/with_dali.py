@@ -1,4 +1,4 @@
-"""NVIDIA DALI's CPU operators, reading the same shards. Needs no GPU."""
+"""NVIDIA DALI, reading the same shards. Unless it is given a GPU, it needs none."""
 
 from __future__ import annotations
 
@@ -22,10 +22,10 @@ def versions() -> dict[str, str]:
     return {"DALI": dali.__version__, "torch": str(torch.__version__)}
 
 
-def stream(task: Task) -> Batches:
+def stream(task: Task, gpu: int | None = None) -> Batches:
     # The dynamic executor gives its outputs away, so they become torch tensors without a copy.
     pipeline = dali.Pipeline(
-        task.workload.batch_size, task.threads, device_id=None, exec_dynamic=True
+        task.workload.batch_size, task.threads, device_id=gpu, exec_dynamic=True
     )
     with pipeline:
         members = fn.readers.webdataset(
@@ -37,7 +37,9 @@ def stream(task: Task) -> Batches:
             initial_fill=SHUFFLE_BUFFER,
         )
         encoded, *targets = members if task.workload.target_field else [members]
-        pipeline.set_outputs(_images(encoded, task.column), *targets)
+        pipeline.set_outputs(
+            _images(encoded, task.column, "cpu" if gpu is None else "mixed"), *targets
+        )
     with _no_stderr():  # the reader announces each time that it is scanning the shards
         pipeline.build()
 
@@ -46,9 +48,9 @@ def stream(task: Task) -> Batches:
         yield from_dlpack(images.as_tensor()), *(_targets(each, task) for each in targets)
 
 
-def _images(encoded: Any, column: Column) -> Any:
+def _images(encoded: Any, column: Column, device: str) -> Any:
     """Both decoders decode only the region that the transform keeps."""
-    decoding = {"device": "cpu", "output_type": types.RGB, "adjust_orientation": False}
+    decoding = {"device": device, "output_type": types.RGB, "adjust_orientation": False}
     if column.train:
         region = fn.decoders.image_random_crop(
             encoded, random_area=[0.08, 1.0], random_aspect_ratio=[3 / 4, 4 / 3], **decoding

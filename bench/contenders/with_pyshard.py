@@ -73,8 +73,7 @@ def open_loader(dataset: pyshard.ShardDataset, task: Task, **options: Any) -> py
         task.workload.batch_size,
         shuffle=task.column.train,
         num_threads=task.threads,
-        pin_memory=False,  # no peer pins
-        **options,
+        **{"pin_memory": False, **options},  # no peer pins
     )
 
 

@@ -50,7 +50,7 @@ def image_transform(column: Column) -> Any:
     return T.Compose([*steps, T.PILToTensor()])
 
 
-def stream(task: Task, transform: Any = None) -> Batches:
+def stream(task: Task, transform: Any = None, *, pin: bool = False) -> Batches:
     fields = task.workload.fields
     transform = transform or image_transform(task.column)
 
@@ -74,7 +74,10 @@ def stream(task: Task, transform: Any = None) -> Batches:
     stages.append(wds.map_tuple(decode, *(TARGET_DECODERS[field] for field in fields[1:])))
     # The DataLoader batches in each worker, and stacks straight into shared memory.
     yield from DataLoader(
-        wds.DataPipeline(*stages), task.workload.batch_size, num_workers=task.threads
+        wds.DataPipeline(*stages),
+        task.workload.batch_size,
+        num_workers=task.threads,
+        pin_memory=pin,
     )
 
 

@@ -15,6 +15,7 @@ SUITES = {
     "curation": ("curation.main", "columns, joins, values and weights, on millions of samples"),
     "shapes": ("shapes.main", "aspect buckets and masks, in pyshard and in webdataset"),
     "engine": ("engine.main", "scaling with threads, decoding under a held GIL, and memory"),
+    "gpu": ("gpu.main", "the tests that need a GPU, delivery to it, and a ResNet-50's wait"),
     "shuffle": ("shuffle", "how well each shuffle mixes data that is stored in class order"),
     "soak": ("soak", "memory, threads and descriptors over many epochs"),
     "chart": ("chart", "draws the chart of a run.json again"),
