@@ -58,9 +58,10 @@ class _TrainingLoader(Loader):
     checkpointed: dict[str, Any]
 
     def _begin_pass(self) -> Cursor:
-        state = self.checkpointed.pop("train", None)
-        if state is not None and state["epoch"] == self._order.epochs.chosen:
-            self.load_state_dict(state)
+        if (epoch := self._order.epochs.chosen) is not None:  # Or this is not the trainer's pass.
+            state = self.checkpointed.pop("train", None)
+            if state is not None and state["epoch"] == epoch:
+                self.load_state_dict(state)
         return super()._begin_pass()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -150,7 +151,6 @@ class ShardDataModule(_DataModule):
         self._eval_transform = _same_or_callable("eval_transform", eval_transform)
         self._eval_collate_fn = _same_or_callable("eval_collate_fn", eval_collate_fn)
         self._given: tuple[Loadable | None, ...] = None, None, None
-        self._training: _TrainingLoader | None = None
         self._checkpointed: dict[str, Any] = {}
         self._split = None if split is None else check_fractions(split)
         if self._split is not None and (len(self._split) not in (2, 3) or not self._split[0]):
@@ -244,9 +244,9 @@ class ShardDataModule(_DataModule):
     def train_dataloader(self) -> Loader:
         options = {**self._options(), **self._train_options}
         kind = _FirstEpochLoader if getattr(self.trainer, "overfit_batches", 0) else _TrainingLoader
-        self._training = kind(self.train_dataset, self.batch_size, **options)
-        self._training.checkpointed = self._checkpointed
-        return self._training
+        loader = kind(self.train_dataset, self.batch_size, **options)
+        loader.checkpointed = self._checkpointed
+        return loader
 
     def val_dataloader(self) -> Loader:
         return self._eval_loader(self.val_dataset)
@@ -258,7 +258,9 @@ class ShardDataModule(_DataModule):
         return self._eval_loader(self._for_evaluation(max(filter(self._has, range(3)))))
 
     def state_dict(self) -> dict[str, Any]:
-        return {} if self._training is None else {"train": self._training.state_dict()}
+        loader: Any = getattr(self.trainer, "train_dataloader", None)
+        is_ours = isinstance(loader, _TrainingLoader)
+        return {"train": loader.state_dict()} if is_ours else {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         # Testing a checkpoint loads it too, and must not move the start of a later fit.

@@ -99,7 +99,7 @@ class Loader(LoaderBase):
         self._has_advised = False
         self._pin_memory = None if pin_memory is None else checks.flag("pin_memory", pin_memory)
         self.collate_fn = checks.optional_callable("collate_fn", collate_fn)
-        self._device = None if device is None else torch.device(device)
+        self._delivers_to = None if device is None else torch.device(device)
         self._stats = Stats()
         self._streams: weakref.WeakSet[BatchStream] = weakref.WeakSet()
 
@@ -114,14 +114,10 @@ class Loader(LoaderBase):
         """Its `set_epoch` drives this loader."""
         return self._sampler
 
-    @property
+    @functools.cached_property
     def batch_sampler(self) -> Batching:
         """For frameworks, which read its ``batch_size``, ``drop_last`` and ``sampler``."""
         return Batching(self.batch_size, self._order.drop_last, self.sampler)
-
-    @property
-    def device(self) -> torch.device | None:
-        return self._device
 
     def __len__(self) -> int:
         """The steps of a full epoch, also while a resumed one has fewer left."""
@@ -201,8 +197,8 @@ class Batches(Iterator[Any]):
     The position moves only as a batch is handed out. BatchStream says what follows an error.
     """
 
-    def __init__(self, loader: Loader) -> None:
-        self._loader = loader
+    def __init__(self, loader: Loader, skipped: int = 0) -> None:
+        self._loader, self._skipped = loader, skipped
         self._stream: BatchStream | None = None
         self._step = 0
         self._left: float | None = None  # When the consumer last had an answer.
@@ -254,12 +250,14 @@ class Batches(Iterator[Any]):
         loader = self._loader
         loader._order.warn_if_empty()
         self._cursor = loader._begin_pass()
+        if self._skipped and self._cursor.place.position == 0:  # Or a loaded state has skipped.
+            self._cursor.place = loader._order.plans(self._cursor.place).place(self._skipped)
         plans = loader._order.plans(self._cursor.place)
         # A peek at one batch is not a pass, unless that is all that a resumed epoch has left.
         self._counts_from = 0 if len(plans.steps) == 1 and self._cursor.place.position else 1
         finish = functools.partial(_finish, loader.collate_fn)
         self._workers = loader._workers()
-        device = loader.device and usable(loader.device)
+        device = loader._delivers_to and usable(loader._delivers_to)
         options = {"workers": self._workers, "pin": loader._pins(device), "device": device}
         stream = loader._stream(plans, finish, in_background=True, **options)
         loader._streams.add(stream)

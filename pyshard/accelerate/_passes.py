@@ -23,8 +23,8 @@ class _Report(DataLoaderStateMixin):  # type: ignore[misc]
 class ReportedBatches(Batches):
     """A pass that is accelerate's active one, from its first batch until it ends or is dropped."""
 
-    def __init__(self, loader: Loader) -> None:
-        super().__init__(loader)
+    def __init__(self, loader: Loader, skipped: int = 0) -> None:
+        super().__init__(loader, skipped)
         self._report: _Report | None = None
 
     def _handing_out(self, plan: BatchPlan) -> None:
@@ -79,13 +79,5 @@ class Skippable:
         if samples:
             raise TypeError("this is no collate function; use the one that the Loader was given")
         if self._batches is None:
-            self._batches = self._start()
+            self._batches = ReportedBatches(self._loader, self._dropped)
         return next(self._batches)
-
-    def _start(self) -> ReportedBatches:
-        """A state that was loaded from the middle of this epoch has done the skipping already."""
-        order, passes = self._loader._order, self._loader._passes
-        start = passes.start_of(order.epochs.next_ticket())
-        if start.position == 0:
-            passes.resume(order.plans(start).place(self._dropped))
-        return ReportedBatches(self._loader)

@@ -38,7 +38,7 @@ class PreparedLoader:
 
     @property
     def device(self) -> torch.device | None:
-        return self._loader.device
+        return self._loader._delivers_to
 
     @property
     def batch_size(self) -> int:
@@ -101,8 +101,8 @@ def prepare(accelerator: Accelerator, loader: Loader | PreparedLoader) -> Prepar
             "pyshard.Loader(dataset, batch_size), and give all else to accelerator.prepare()"
         )
     loader._order.gather(_data_ranks(accelerator), splits_batches=accelerator.split_batches)
-    if loader.device is None and accelerator.device_placement:
-        loader._device = accelerator.device
+    if loader._delivers_to is None and accelerator.device_placement:
+        loader._delivers_to = accelerator.device
     checkpoints_of(accelerator).add(loader)
     return PreparedLoader(loader)
 

@@ -134,6 +134,15 @@ def test_collate_fn_runs_on_the_ranks_gpu(dataset, cuda, device, expected):
     assert torch.cuda.current_device() == 3
 
 
+def test_a_subclass_keeps_attributes_of_its_own(dataset):
+    class Moving(Loader):
+        def __init__(self, device):
+            super().__init__(dataset, 22)
+            self.device = self._device = self.batch_sampler = device
+
+    assert labels(Moving("nowhere")) == [list(range(22))]
+
+
 def test_a_device_that_is_not_there_is_named(dataset, cuda, monkeypatch):
     with pytest.raises(ValueError, match="sees 4 GPUs; give the local rank"):
         next(iter(Loader(dataset, 4, device="cuda:4")))
@@ -146,13 +155,6 @@ def delay():
     """Holds the current stream up for about a second."""
     torch.cuda._sleep(2_000_000_000)
     return torch.cuda.current_stream().record_event()
-
-
-def warmed(loader):
-    """The allocators then have their blocks, and getting more could wait for the device."""
-    list(loader)
-    torch.cuda.synchronize()
-    return loader
 
 
 @pytest.mark.gpu
@@ -169,9 +171,13 @@ def test_batches_arrive_on_the_gpu(augmented, options):
 def test_no_buffer_is_reused_or_read_too_early(augmented, late):
     """A late consumer needs record_stream. A late copy needs the event, and its pinned source."""
     expected = torch.cat([batch["image"] for batch in Loader(augmented, 4, pin_memory=False)])
-    loader = warmed(Loader(augmented, 4, device="cuda:0"))
-    for batch in loader:  # What the allocator has kept must not hold the right pixels already.
-        batch["image"].zero_()
+    loader = Loader(augmented, 4, device="cuda:0")
+    loader.set_epoch(0)
+    # Getting more memory could wait for the device, so both allocators get a whole pass's now.
+    # What they keep must not hold the right pixels already.
+    for warming in (Loader(augmented, 4, pin_memory=True), loader):
+        for batch in list(warming):
+            batch["image"].zero_()
     found, start = torch.zeros_like(expected, device="cuda:0"), 0
     torch.cuda.synchronize()
     side = delivery._side_stream(torch.device("cuda:0"))

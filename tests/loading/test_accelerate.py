@@ -135,6 +135,13 @@ def test_skip_first_batches_reads_none_of_them_and_none_twice(
     assert same(list(resumed), list(whole))
 
 
+def test_a_look_after_skipping_changes_no_later_pass(accelerator, dataset):
+    loader = prepare(accelerator, Loader(dataset, 4))
+    for skipped in (3, 1, 0):
+        first = next(iter(accelerator.skip_first_batches(loader, skipped)))
+        assert first["label"][0] == 4 * skipped
+
+
 def test_skipping_in_a_bare_loader_names_the_way(accelerator, dataset):
     with pytest.raises(TypeError, match=r"pyshard\.accelerate\.prepare"):
         list(accelerator.skip_first_batches(Loader(dataset, 4), 1))
@@ -150,7 +157,9 @@ def test_each_state_finds_its_loader_whenever_that_is_prepared(accelerator, data
     val = prepare(later, Loader(dataset, 4))
     later.load_state(tmp_path / "saved")
     assert flat(labels(val)) == list(range(19))
+    len(prepare(later, Loader(dataset, 4, shuffle=True)))  # To size a scheduler.
     assert labels(prepare(later, Loader(dataset, 4, shuffle=True))) == labels(batches)
+    assert len(list(prepare(later, Loader(dataset, 4, shuffle=True)))) == 5
 
 
 def test_an_unshuffled_loop_that_is_under_way_resumes(accelerator, dataset, tmp_path):
@@ -160,6 +169,12 @@ def test_an_unshuffled_loop_that_is_under_way_resumes(accelerator, dataset, tmp_
     rest = labels(batches)
     accelerator.load_state(tmp_path / "saved")
     assert labels(loader) == rest
+
+    later = accelerate.Accelerator(cpu=True)
+    prepare(later, Loader(dataset.subset([0]), 4))
+    later.load_state(tmp_path / "saved")
+    with pytest.warns(UserWarning, match="from another dataset"):
+        prepare(later, Loader(dataset.subset(range(9)), 4))
 
 
 def test_a_checkpoint_without_a_fitting_state_loads_with_a_warning(accelerator, dataset, tmp_path):

@@ -196,12 +196,17 @@ def test_a_run_that_estimates_its_steps_resumes(package, tmp_path, shards):
         model.configure_optimizers = lambda: (
             model.trainer.estimated_stepping_batches and configure()
         )
+        model.on_train_start = lambda: next(iter(model.trainer.datamodule.train_dataloader()))
         return model
 
     def data():
         return ShardDataModule(shards, LABELS, batch_size=9, test_shards=shards)
 
-    whole = checkpoints(package, tmp_path, data(), every_n_train_steps=1).seen["train"]
+    saving = package.callbacks.ModelCheckpoint(
+        tmp_path, "{step}", save_top_k=-1, every_n_train_steps=1
+    )
+    trainer(package, saving, max_epochs=2).fit(model := estimating(), data())
+    whole = model.seen["train"]
     for step in (1, 3, 5):
         path = tmp_path / f"step={step}.ckpt"
         trainer(package, max_epochs=2).fit(model := estimating(), data(), ckpt_path=path)
