@@ -23,6 +23,7 @@ from pyshard._order.state import place_of
 from pyshard._storage.cache import PathLike
 from pyshard._storage.names import Shards
 from pyshard._table.split import check_fractions
+from pyshard.transforms._step import Step
 
 __all__ = ["ShardDataModule"]
 
@@ -77,16 +78,34 @@ class _TrainingLoader(Loader):
         super().load_state_dict(state)
 
 
+class _EpochNoter(SequentialSampler):
+    """overfit_batches takes a loader only if its sampler is of that class."""
+
+    epoch = 0
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+
+
 class _FirstEpochLoader(_TrainingLoader):
     """For overfit_batches. Other epochs of a mix, or of weights, hold other samples."""
 
+    @cached_property
+    def sampler(self) -> Any:
+        return _EpochNoter(range(len(self)))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), "epoch": self.sampler.epoch}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.checkpointed["train"] = state
+
     def _begin_pass(self) -> Cursor:
         self.set_epoch(0)
-        return super()._begin_pass()
-
-    @property
-    def sampler(self) -> Any:
-        return SequentialSampler(range(len(self)))  # Lightning takes no other.
+        cursor, state = self._passes.begin(), self.checkpointed.pop("train", None)
+        if state is not None and state["epoch"] == self.sampler.epoch:
+            cursor.place = place_of(self._order, {**state, "epoch": 0})
+        return cursor
 
 
 class ShardDataModule(_DataModule):
@@ -148,6 +167,11 @@ class ShardDataModule(_DataModule):
         super().__init__()
         self.batch_size = checks.integer("batch_size", batch_size, 1)
         self.eval_batch_size = checks.optional_integer("eval_batch_size", eval_batch_size, 1)
+        if isinstance(eval_transform, (list, tuple, Step)):
+            raise TypeError(
+                "eval_transform is one callable over the whole sample; an image transform belongs "
+                "in pyshard.Image(transform=...), in eval_fields or in the dataset's fields"
+            )
         self._eval_transform = _same_or_callable("eval_transform", eval_transform)
         self._eval_collate_fn = _same_or_callable("eval_collate_fn", eval_collate_fn)
         self._given: tuple[Loadable | None, ...] = None, None, None
@@ -221,6 +245,11 @@ class ShardDataModule(_DataModule):
         """
         options = {name: value for name, value in locals().items() if name not in _NOT_OPTIONS}
         for dataset in (train, *(other for other in (val, test) if other is not None)):
+            if isinstance(dataset, (list, tuple, dict, Loader)):
+                raise TypeError(
+                    f"from_datasets takes one dataset a set, not a {type(dataset).__name__}. "
+                    "Add datasets with +, or give Loaders straight to the trainer"
+                )
             require_loadable(dataset, "from_datasets")
         module = cls([], None, **options)
         module._given = train, val, test

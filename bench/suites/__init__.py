@@ -18,5 +18,9 @@ SUITES = {
     "gpu": ("gpu.main", "the tests that need a GPU, delivery to it, and a ResNet-50's wait"),
     "shuffle": ("shuffle", "how well each shuffle mixes data that is stored in class order"),
     "soak": ("soak", "memory, threads and descriptors over many epochs"),
+    "weather": (
+        "weather.main",
+        "ten minutes of ranks on clouds that expire keys, throttle and fail",
+    ),
     "chart": ("chart", "draws the chart of a run.json again"),
 }

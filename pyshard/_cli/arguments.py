@@ -11,7 +11,7 @@ from pathlib import Path
 from pyshard._storage.remote.options import Options
 from pyshard._storage.remote.urls import is_url
 
-_JSON_OPTIONS = {*Options.names(), "client_options"} - {"disk_cache_dir"}
+_JSON_OPTIONS = {*Options.names(), "client_options"} - {"disk_cache_dir", "query", "ca_file"}
 
 
 def add_shards(parser: argparse.ArgumentParser) -> None:

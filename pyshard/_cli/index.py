@@ -3,10 +3,11 @@
 import argparse
 import json
 import os
+import re
 import sys
 
 from pyshard._base.cpus import default_threads
-from pyshard._base.errors import ShardError
+from pyshard._base.errors import ShardError, warn
 from pyshard._cli.arguments import local
 from pyshard._cli.wording import counted
 from pyshard._index.published import publish
@@ -46,6 +47,8 @@ def run(options: argparse.Namespace) -> int:
     index = ShardIndex(resolve(options.shards, storage), storage, options.threads, options.show)
     index.report(salvage=options.salvage, remedy="--salvage")
     result = {"shards": len(index.names), "samples": index.size}
+    if storage.scanned:
+        result.update(bytes_read=storage.scanned["read"], bytes_skipped=storage.scanned["skipped"])
     seek = _make_seek_tables(index, options) if options.seek else None
     if seek:
         result.update(seek_bytes=seek.size(), jpeg_bytes=sum(seek.jpeg_bytes.values()))
@@ -64,14 +67,29 @@ def run(options: argparse.Namespace) -> int:
             if name != path and (path or storage.is_packed(name)):
                 raise ShardError("a published index needs plain tars; unpack this one first", name)
             if not path and "#" in name and is_http(name):
-                raise ShardError("a published index can't hold the query of this URL", name)
+                raise ShardError(
+                    "a published index can't hold the query of this URL; if all shards have the "
+                    "same, give it as --storage-option query=..., and in storage_options later",
+                    name,
+                )
         manifest = publish(index.names, index.opened.entries, options.out, seek, storage)
+        if any(
+            re.search(r"\?(?!download=true$)|//[^/]*@", storage.url_of(n))
+            for n in index.names
+            if is_http(n)
+        ):
+            warn(
+                "the index holds no signature and no password. To open it, give those as query or "
+                "headers in storage_options"
+            )
         written["manifest"] = os.path.abspath(manifest)
 
     if options.json:
         print(json.dumps({**result, **written}))
     else:
         print(f"{counted(index.size, 'sample')} in {counted(len(index.names), 'shard')}")
+        if storage.scanned:
+            print("downloaded {bytes_read:,} bytes, and skipped {bytes_skipped:,}".format(**result))
         if seek:
             size, jpegs = result["seek_bytes"], result["jpeg_bytes"]
             print(f"seek tables: {size:,} bytes, {size / (jpegs or 1):.1%} of the JPEGs")

@@ -4,13 +4,21 @@ import contextlib
 import functools
 import os
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, FIRST_EXCEPTION, Future, wait
 from pathlib import Path
 from typing import Any
 
 from pyshard import _core
-from pyshard._base.errors import CancelledError, DataError, ShardError, ShardNotFoundError, warn
+from pyshard._base.errors import (
+    CancelledError,
+    DataError,
+    ShardError,
+    ShardNotFoundError,
+    logger,
+    warn,
+)
 from pyshard._base.progress import Progress, Show
 from pyshard._index import build
 from pyshard._index.catalog import Catalog, Entry, native_index
@@ -19,10 +27,13 @@ from pyshard._storage.cache import digest, temporary_beside
 from pyshard._storage.claims import Claims
 from pyshard._storage.files import Version
 from pyshard._storage.remote import urls
+from pyshard._storage.remote.replies import UNKNOWN_SIZE
 from pyshard._storage.remote.storage import RemoteShard, Storage, read_at, remote_version
 from pyshard._storage.remote.threads import Stop
 
-_CHUNK_BYTES = 8 << 20
+_FIRST_BYTES = 32 << 10
+_MOST_BYTES = 8 << 20
+_LARGE_MEMBER_BYTES = 512 << 10  # Fetching less takes about as long as one more request.
 _MOST_SCANS = 16
 
 Read = Callable[[int, int], Any]  # From a begin and an end to a buffer.
@@ -31,14 +42,16 @@ Read = Callable[[int, int], Any]  # From a begin and an end to a buffer.
 def entries_of(names: list[str], storage: Storage, show: Show) -> dict[str, Entry]:
     """Find or make the entry of each shard."""
     info = storage.info(names)
-    shards = [Version(n, f.size, remote_version(f), 0) for n, f in zip(names, info, strict=True)]
+    shards = [
+        Version(n, max(f.size, 0), remote_version(f), 0) for n, f in zip(names, info, strict=True)
+    ]
     catalog = Catalog(storage.cache, shards)
     if catalog.missing(shards):
         catalog.refresh()
     if missing := catalog.missing(dict.fromkeys(shards)):
         commands = any(shard.path.startswith(urls.PIPE) for shard in missing)
         warn(
-            f"{len(missing):,} remote shards have no index, so scanning them reads "
+            f"{len(missing):,} remote shards have no index, so scanning them reads up to "
             f"{sum(shard.size for shard in missing):,} bytes"
             f"{' and all that the commands send' * commands}. The result is cached; a manifest "
             "from `pyshard index --out` would spare each machine the scan"
@@ -46,6 +59,8 @@ def entries_of(names: list[str], storage: Storage, show: Show) -> dict[str, Entr
     scans = min(storage.options.connections, _MOST_SCANS)
     with storage.interruptible() as stop:
         build.complete(catalog, shards, scans, show, lambda some: _Scan(some, storage, stop))
+    if missing and (skipped := storage.scanned["skipped"]):
+        logger.info("the scan read %d bytes, and skipped %d", storage.scanned["read"], skipped)
     return {shard.path: catalog.entry(shard) for shard in shards}
 
 
@@ -55,6 +70,8 @@ class _Scan:
     def __init__(self, shards: Sequence[Version], storage: Storage, stop: Stop) -> None:
         self._storage, self._stop = storage, stop
         self._done = {shard.path: 0 for shard in shards}
+        self._sizes = {shard.path: shard.size for shard in shards}
+        self._read = Counter[str]()
         self._futures = [storage.threads.submit(self._scan, shard) for shard in shards]
 
     def wait(self, timeout_ms: int, /) -> bool:
@@ -67,13 +84,15 @@ class _Scan:
         return sum(self._done.values())
 
     def segment(self) -> bytes:
+        for name, size in self._read.items():
+            self._storage.scanned.update(read=size, skipped=max(self._sizes[name] - size, 0))
         entries = [Entry(_core.Segment.of(future.result()), 0) for future in self._futures]
         return native_index(entries, self._done, self._done).encode(None)
 
     def _scan(self, version: Version) -> bytes:
         name, size, modified, _ = version
         with contextlib.ExitStack() as stack:
-            if self._storage.is_packed(name):
+            if self._storage.is_packed(name) or self._storage.info([name])[0].size == UNKNOWN_SIZE:
                 file, damage = self._storage.open_whole(RemoteShard(name, 0, modified), self._stop)
                 stack.enter_context(file)
                 size = os.fstat(file.fileno()).st_size
@@ -88,23 +107,29 @@ class _Scan:
         return segment
 
     def _reader(self, shard: RemoteShard) -> Read:
-        """Serves a scan's small reads from large ones."""
-        start, held = 0, memoryview(b"")
+        """Serves a scan's small reads from ones that grow, until it skips a large member."""
+        start, held, wanted, asked = 0, memoryview(b""), 0, 0
 
         def read(begin: int, end: int) -> memoryview:
-            nonlocal start, held
+            nonlocal start, held, wanted, asked
             if begin < start or end > start + len(held):
                 if self._stop.is_set():
                     raise CancelledError
-                last = min(max(end, begin + _CHUNK_BYTES), shard.size)
-                start, held = begin, memoryview(self._storage.read(shard, begin, last, self._stop))
+                is_long = begin - asked >= _LARGE_MEMBER_BYTES
+                wanted = _FIRST_BYTES if is_long or not wanted else min(4 * wanted, _MOST_BYTES)
+                # Those that leave no gap fill the disk cache for the first epoch.
+                first = begin if is_long else min(begin, start + len(held))
+                last = min(max(end, begin + wanted), shard.size)
+                start, held = first, memoryview(self._storage.read(shard, first, last, self._stop))
                 self._done[shard.name] = last
-                if begin == 0 and compression.opener_for(bytes(held[:16]), shard.name):
+                self._read[shard.name] += len(held)
+                if first == 0 and compression.opener_for(bytes(held[:16]), shard.name):
                     raise ShardError(
                         "it is compressed, and its name doesn't say so; rename it, or give it as "
                         "a pipe: command",
                         shard.name,
                     )
+            asked = end
             return held[begin - start : end - start]
 
         return read

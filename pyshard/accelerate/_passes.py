@@ -64,14 +64,16 @@ class Skippable:
 
     def __iter__(self) -> Iterator[list[int]]:
         self._batches, self._dropped = None, 0
+        passes = self._loader._passes
+        is_resumed = passes.start_of(self._loader._order.epochs.next_ticket()).position > 0
         try:
             # The pass ends this, since a loaded state may leave more batches than the count does.
-            while self._batches is not None or self._dropped < len(self):
+            while is_resumed or self._batches is not None or self._dropped < len(self):
                 yield []
                 self._dropped += self._batches is None
-            cursor = self._loader._passes.begin()  # All were dropped, and that is a pass too.
+            cursor = passes.begin()  # All were dropped, and that is a pass too.
             cursor.place = self._loader._order.plans(cursor.place).place(len(self))
-            self._loader._passes.count(cursor)
+            passes.count(cursor)
         finally:
             self._batches = None
 

@@ -127,7 +127,7 @@ def test_skip_first_batches_reads_none_of_them_and_none_twice(
         (batch, accelerator.gradient_state.end_of_dataloader)
         for batch in accelerator.skip_first_batches(resumed, skipped)
     ]
-    start = 5 if skipped == 5 else loaded or skipped
+    start = loaded or skipped
     assert same([batch for batch, _ in rest], epoch[start:])
     assert [is_end for _, is_end in rest] == ([False] * 4 + [True])[start:]
     assert len(made) == 5 - start

@@ -231,6 +231,23 @@ def test_overfit_batches_gives_the_same_batches_again(package, shards, way):
     assert labels(model.seen["val"]) == [[0, 1, 2, 3], [4, 5, 6, 7]] * 3
 
 
+@pytest.mark.parametrize("package", ["lightning.pytorch"], indirect=True)
+@pytest.mark.parametrize("every", [1, None], ids=["step", "epoch"])
+def test_overfitting_resumes(package, tmp_path, shards, every):
+    def fit(*callbacks, **resume):
+        run, model = (
+            trainer(package, *callbacks, max_epochs=3, overfit_batches=3),
+            recorder(package),
+        )
+        run.fit(model, ShardDataModule(shards, LABELS, batch_size=4), **resume)
+        return labels(model.seen["train"])
+
+    options = {"save_top_k": -1, "every_n_train_steps": every}
+    whole = fit(package.callbacks.ModelCheckpoint(tmp_path, "{step}", **options))
+    for step in (2, 3, 5) if every else (3,):
+        assert fit(ckpt_path=tmp_path / f"step={step}.ckpt") == whole[step:]
+
+
 def test_the_deepspeed_strategy_finds_the_batch_size(package, shards):
     found, model = [], recorder(package)
     ask = package.strategies.DeepSpeedStrategy._auto_select_batch_size

@@ -1,1 +1,1 @@
-"""Shards behind URLs. It does not import torch, and imports obstore only when it needs it."""
+"""Shards behind URLs. It does not import torch, nor a client before that is needed."""

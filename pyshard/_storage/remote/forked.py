@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from pyshard._base.errors import describe
-from pyshard._storage.remote.retry import REFUSED, RequestError
+from pyshard._storage.remote.replies import REFUSED, RequestError
 
 # This module may itself be imported only after the fork.
 _needs_helper = "obstore" in sys.modules and multiprocessing.parent_process() is not None

@@ -1,131 +1,183 @@
 """The Hugging Face Hub: where its files are, and what its folders hold.
 
-These requests need headers of the reply, which obstore does not show, so they use urllib.
+huggingface_hub knows the URLs, the endpoint and the token. The requests are ours, since its own
+can't be cancelled.
 """
 
-import contextlib
-import http.client
 import json
 import os
 import re
-import urllib.error
-import urllib.request
+import threading
+import time
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
-from urllib.parse import quote, unquote, urljoin
+from urllib.parse import quote, urlsplit
+
+from urllib3 import BaseHTTPResponse as Reply
 
 from pyshard._base.errors import ShardError
+from pyshard._storage.cache import digest
 from pyshard._storage.remote import urls
-from pyshard._storage.remote.client import clean_tag
-from pyshard._storage.remote.retry import REFUSED, RequestError
+from pyshard._storage.remote.locations import Location, Locations
+from pyshard._storage.remote.options import Options
+from pyshard._storage.remote.replies import REFUSED, RequestError, clean_tag
+from pyshard._storage.remote.web import Web, answer_of
 
-_URL = re.compile(
-    r"(hf://datasets/([^/@]+/[^/@]+)(?:@(refs/pr/\d+|refs/convert/\w+|[^/]+))?)(?:/(.*))?"
-)
-_MOST_REDIRECTS = 5
-_LONGEST_WAIT_SECONDS = 300  # The Hub counts requests over five minutes.
+_ORIGINS = "https://huggingface.co", "https://hf.co"
+_START_SECONDS = 60  # Within which the processes of a job begin.
 
 
-class Address(NamedTuple):
+class Folder(NamedTuple):
     root: str  # Of the hf:// URL.
-    repository: str
-    revision: str
-    path: str
-
-    @classmethod
-    def of(cls, url: str) -> "Address":
-        if not (found := _URL.fullmatch(url)):
-            raise ShardError("expected hf://datasets/OWNER/NAME[@REVISION]/PATH", url)
-        return cls(found[1], found[2], quote(unquote(found[3] or "main"), safe=""), found[4] or "")
+    first_page: str
 
 
-class Location(NamedTuple):
-    url: str
-    headers: Mapping[str, str]
-    tag: str | None  # The Hub's, which does not depend on the server that has the bytes.
+def is_on_hub(url: str) -> bool:
+    """Whether it is an hf:// URL, or one that the Hub resolves."""
+    if not urls.is_http(url):
+        return url.startswith("hf:")
+    return "/resolve/" in url and _is_hub(url)
 
 
 class Hub:
     """Each method makes one try, and may raise RequestError."""
 
-    def __init__(self, token: str | bool | None, silence_seconds: float) -> None:
-        self._endpoint = (os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
-        if token is True or token in (None, ""):  # True and False mean what they do to its tools.
-            token = _saved_token()
-        token = token and str(token).strip()
-        self._headers = {"Authorization": f"Bearer {token}"} if token else {}
-        self._silence_seconds = silence_seconds
-        self._opener = urllib.request.build_opener(_NoRedirects)
+    def __init__(self, options: Options, web: Web) -> None:
+        self._options, self._web = options, web
+        self._locations = Locations()
+        self._commits: dict[str, str | None] = {}  # By repository, as this process last saw it.
+        self._started = time.time()
+        self._first = threading.Lock()
 
-    def locate(self, address: Address) -> Location:
-        """The Hub limits how often this is asked, so the result should be kept while it works."""
-        _, repository, revision, path = address
-        url = f"{self._endpoint}/datasets/{repository}/resolve/{revision}/{quote(path)}"
-        url, headers, _ = self._follow("HEAD", url)
-        tag = headers.get("X-Linked-Etag")
-        return Location(url, self._headers if self._is_own(url) else {}, tag and clean_tag(tag))
+    def location(self, url: str, expired: Location | None) -> tuple[Location, bool]:
+        """Also whether the Hub was asked just now. It limits that, so a node's processes share."""
+        if (known := self._locations.own.get(url)) not in (None, expired):
+            assert known is not None
+            return known, False
+        resolver = _resolver_of(url)
+        repository, _, rest = resolver.partition("/resolve/")
+        revision = f"{repository}@{rest.partition('/')[0]}"
+        headers = self.headers_for(resolver)
 
-    def first_page(self, address: Address, recursive: bool) -> str:
-        _, repository, revision, path = address
-        url = f"{self._endpoint}/api/datasets/{repository}/tree/{revision}/{quote(path)}"
-        return f"{url.rstrip('/')}?recursive={str(recursive).lower()}"
+        def is_current(location: Location) -> bool:
+            """A process asks once for itself, so that an earlier run's files never stand in."""
+            is_recent = location.commit or location.time > self._started - _START_SECONDS
+            is_same = revision in self._commits and self._commits[revision] == location.commit
+            return bool(is_recent and is_same and location != expired)
+
+        def resolve() -> Location:
+            # With a range, the signature could hold for that range alone.
+            first: dict[str, str] = {}
+
+            def follows(reply: Reply, following: str) -> bool:
+                first.update({name.lower(): value for name, value in reply.headers.items()})
+                return "x-linked-etag" not in first and _is_hub(following)
+
+            with self._web.request("HEAD", resolver, headers, follows) as (found, reply):
+                _check(reply)
+                tag = first.get("x-linked-etag")
+                commit = first.get("x-repo-commit") or reply.headers.get("X-Repo-Commit")
+            self._commits[revision] = commit
+            return Location(found, tag and clean_tag(tag), commit, time.time())
+
+        key = digest([resolver, sorted(headers.items())])
+        with self._first:  # The other threads wait for the commit, to use what others have found.
+            if revision not in self._commits:
+                return self._locations.find(url, key, is_current, resolve)
+        return self._locations.find(url, key, is_current, resolve)
+
+    def headers_for(self, url: str) -> Mapping[str, str]:
+        """Only the Hub sees the token. It is asked for each time, since a login's is renewed."""
+        headers = dict(self._options.headers)
+        own = [name for name in headers if name.lower() in ("authorization", "cookie")]
+        if not _is_hub(url):
+            return {name: value for name, value in headers.items() if name not in own}
+        token, library = self._options.store.get("token"), _library()
+        if "authorization" in map(str.lower, own) and not token:
+            return headers
+        token = (
+            library.get_token()
+            if token is True
+            else library.utils.get_token_to_send(None if token == "" else token)
+        )
+        if token and not re.fullmatch(r"[!-~]+", token := token.strip()):
+            raise RequestError(REFUSED, "the Hub's token holds spaces or odd characters")
+        return {**headers, "Authorization": f"Bearer {token}"} if token else headers
+
+    def folder(self, url: str, recursive: bool) -> Folder:
+        address = _address_of(url := url.rstrip("/"))
+        revision, path = quote(address.revision or "main", safe=""), address.path_in_repo
+        page = f"{_endpoint()}/api/datasets/{address.id}/tree/{revision}/{quote(path)}".rstrip("/")
+        root = url.removesuffix(f"/{path}") if path else url
+        return Folder(root, f"{page}?recursive={str(recursive).lower()}")
 
     def read_page(self, url: str) -> tuple[list[str], str | None]:
         """The paths of its files, and the next page."""
-        url, headers, body = self._follow("GET", url)
+        with self._web.request("GET", url, self.headers_for(url)) as (_, reply):
+            _check(reply)
+            body, link = reply.read(), reply.headers.get("Link", "")
         try:
             paths = [entry["path"] for entry in json.loads(body) if entry["type"] == "file"]
         except (ValueError, KeyError, TypeError):
-            raise RequestError(REFUSED, "the Hub's listing makes no sense") from None
-        following = re.search(r'<([^>]+)>;\s*rel="?next', headers.get("Link", ""))
-        return paths, urljoin(url, following[1]) if following else None
-
-    def _is_own(self, url: str) -> bool:
-        return urls.origin_of(url) == urls.origin_of(self._endpoint)
-
-    def _follow(self, method: str, url: str) -> tuple[str, Any, bytes]:
-        """Stops before a signed URL or another host, which must not see the token."""
-        headers: Any = {}
-        for _ in range(_MOST_REDIRECTS):
-            if not self._is_own(url) or "X-Linked-Etag" in headers:
-                return url, headers, b""
-            status, headers, body = self._request(method, url)
-            if status < 300:
-                return url, headers, body
-            url = urljoin(url, headers.get("Location", ""))
-        raise RequestError(REFUSED, "the Hub redirects in a circle")
-
-    def _request(self, method: str, url: str) -> tuple[int, Any, bytes]:
-        request = urllib.request.Request(url, headers=self._headers, method=method)
-        try:
-            with self._opener.open(request, timeout=self._silence_seconds) as reply:
-                return reply.status, reply.headers, reply.read()
-        except urllib.error.HTTPError as error:
-            with error:
-                if error.code < 400:
-                    return error.code, error.headers, b""
-                text = f"the Hub answered {error.code} {error.reason}"
-                if error.code in (401, 403):
-                    text += ". A private or gated dataset needs `hf auth login`, or $HF_TOKEN"
-                reset = re.search(r"\bt=(\d+)", error.headers.get("RateLimit", ""))
-                wait = min(int(reset[1]), _LONGEST_WAIT_SECONDS) if reset else 0
-                raise RequestError(error.code, text, wait if error.code == 429 else 0) from None
-        except (OSError, http.client.HTTPException) as error:
-            raise RequestError(None, urls.scrub(f"the connection failed: {error}")) from None
+            text = f"{urls.origin_of(url)} does not list files as the Hub does; check $HF_ENDPOINT"
+            raise RequestError(REFUSED, text) from None
+        # A mirror passes on the Hub's own link, so only its query counts.
+        following = re.search(r'<([^>]+)>;\s*rel="?next', link)
+        return paths, following and f"{url.partition('?')[0]}?{urlsplit(following[1]).query}"
 
 
-class _NoRedirects(urllib.request.HTTPRedirectHandler):
-    def redirect_request(self, *_: Any, **__: Any) -> None:
-        return None
+def _check(reply: Reply) -> None:
+    if reply.status < 400:
+        return
+    text = answer_of(reply)
+    if reply.headers.get("X-Error-Code") == "GatedRepo":
+        text += ". The dataset is gated: accept its terms on its page, and then use that account's "
+        text += "`hf auth login` or $HF_TOKEN"
+    elif reply.status in (401, 403):
+        text += ". The name may be misspelt; a private dataset needs `hf auth login`, or $HF_TOKEN"
+    raise RequestError(reply.status, text)
 
 
-def _saved_token() -> str | None:
-    """From where the Hub's own tools keep it."""
-    cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    home = os.environ.get("HF_HOME") or f"{cache}/huggingface"
-    token = os.environ.get("HF_TOKEN")
-    with contextlib.suppress(OSError):
-        path = Path(os.environ.get("HF_TOKEN_PATH") or f"{home}/token")
-        token = token or path.expanduser().read_text()
-    return token and token.strip()
+def _library() -> Any:
+    try:
+        import huggingface_hub.utils
+        from huggingface_hub import parse_hf_uri  # noqa: F401  Old releases lack it.
+    except ImportError:
+        raise ShardError(
+            "the Hub needs a recent huggingface_hub, which is in pyshard's `remote` extra: "
+            "pip install --upgrade huggingface_hub"
+        ) from None
+    return huggingface_hub
+
+
+def _endpoint() -> str:
+    """huggingface_hub reads the variable only when it is imported."""
+    endpoint: str = os.environ.get("HF_ENDPOINT") or _library().constants.ENDPOINT
+    return endpoint.rstrip("/")
+
+
+def _is_hub(url: str) -> bool:
+    return urls.origin_of(url) in (*_ORIGINS, urls.origin_of(os.environ.get("HF_ENDPOINT", "")))
+
+
+def _address_of(url: str) -> Any:
+    try:
+        if (address := _library().parse_hf_uri(url)).type == "dataset":
+            return address
+    except ValueError:
+        pass
+    raise ShardError("expected hf://datasets/OWNER/NAME[@REVISION]/PATH", url)
+
+
+def _resolver_of(url: str) -> str:
+    if urls.is_http(url):
+        return url.replace(_ORIGINS[1], _ORIGINS[0], 1) if url.startswith(_ORIGINS[1]) else url
+    address, library = _address_of(url), _library()
+    resolver: str = library.hf_hub_url(
+        address.id,
+        address.path_in_repo,
+        repo_type="dataset",
+        revision=address.revision,
+        endpoint=_endpoint(),
+    )
+    return resolver

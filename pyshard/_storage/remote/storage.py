@@ -4,6 +4,7 @@ import contextlib
 import os
 import threading
 import time
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from io import FileIO
 from pathlib import Path
@@ -13,17 +14,20 @@ from pyshard._base.errors import CancelledError, ShardError, warn
 from pyshard._storage import compression
 from pyshard._storage.cache import digest
 from pyshard._storage.remote import pipes, urls
-from pyshard._storage.remote.client import ObjectInfo
 from pyshard._storage.remote.ledger import Ledger
-from pyshard._storage.remote.objects import Objects
 from pyshard._storage.remote.options import Options
 from pyshard._storage.remote.range_cache import Needs, RangeCache
+from pyshard._storage.remote.replies import UNKNOWN_SIZE, ObjectInfo
 from pyshard._storage.remote.threads import Stop, Threads
 from pyshard._storage.remote.whole_cache import Sink, WholeCache
 
 DEFAULT_WHOLE_GB = 100.0
 _PIPE_INFO = ObjectInfo(0, "")
 _TAR_HEADER_BYTES = 512
+_CHANGED = (
+    "the shard has changed since it was indexed; open the dataset again or, if its index was "
+    "published, run `pyshard index` again"
+)
 
 
 class RemoteShard(NamedTuple):
@@ -47,7 +51,10 @@ class Storage:
         self._urls: dict[str, str] = {}  # By name, where they differ from that.
         self._info: dict[str, ObjectInfo] = {}
         self._first_versions: dict[str, int] = {}  # Of shards whose index was published.
-        self._opened = time.time()
+        self._opened, self._opener = time.time(), os.getpid()
+        self.scanned = Counter[
+            str
+        ]()  # The bytes of plain tars that scans have "read" and "skipped".
         self._own: _Connections | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -63,7 +70,15 @@ class Storage:
     def _connections(self) -> "_Connections":
         if self._own is None or self._own.pid != os.getpid():
             self._own = _Connections(self.options, self.cache, self._opened)
+            self._own.objects.retries.is_known = self._opener != os.getpid()
         return self._own
+
+    @property
+    def _reading(self) -> "_Connections":
+        """The host of a shard that has been found is not misspelt, so an outage is waited out."""
+        own = self._connections
+        own.objects.retries.is_known = True
+        return own
 
     @property
     def threads(self) -> Threads:
@@ -133,12 +148,12 @@ class Storage:
         self, shard: RemoteShard, begin: int, end: int, stop: Stop, needs: Needs | None = None
     ) -> Any:
         """A buffer with these bytes of a shard that is not packed, or with all that are needed."""
-        own, url = self._connections, self.url_of(shard.name)
+        own, url = self._reading, self.url_of(shard.name)
 
         def download(begin: int, end: int) -> Any:
             if (found := own.objects.read(url, begin, end, stop)) is None:
                 return None
-            self._check(shard, found[0])
+            self._check(shard, found[0], stop)
             if len(found[1]) != end - begin:
                 raise ShardError("the server sent other bytes than were asked for", shard.name)
             return found[1]
@@ -169,7 +184,7 @@ class Storage:
 
     def open_whole(self, shard: RemoteShard, stop: Stop) -> tuple[FileIO, str]:
         """The plain tar in the disk cache, and what went wrong in unpacking it."""
-        own, url = self._connections, self.url_of(shard.name)
+        own, url = self._reading, self.url_of(shard.name)
 
         def store(sink: Sink, chunks: Iterator[bytes]) -> str:
             sink.restart()
@@ -180,7 +195,9 @@ class Storage:
 
         def download(sink: Sink) -> str:
             def consume(info: ObjectInfo, chunks: Iterator[bytes]) -> str:
-                self._check(shard, info)
+                if info.size == UNKNOWN_SIZE:  # The reply to a range may have told it.
+                    info = info._replace(size=own.objects.info(url, stop).size)
+                self._check(shard, info, stop)
                 return store(sink, chunks)
 
             if not url.startswith(urls.PIPE):
@@ -206,6 +223,8 @@ class Storage:
         file, damage = own.whole.open(shard.name, key, shard.size, download_once, stop)
         if shard.size and os.fstat(file.fileno()).st_size != shard.size:
             file.close()
+            if not url.startswith(urls.PIPE):
+                raise ShardError(_CHANGED, shard.name)
             raise ShardError(
                 "the command's output has changed since it was indexed; change the command, if "
                 f"only by a comment, or delete the cache in {self.cache}",
@@ -219,33 +238,37 @@ class Storage:
         if not shard.version and shard.name not in versions:
             with own.asking.setdefault(shard.name, threading.Lock()):
                 if shard.name not in versions:
-                    self._check(shard, own.objects.info(self.url_of(shard.name), stop))
+                    self._check(shard, own.objects.info(self.url_of(shard.name), stop), stop)
         return digest([shard.name, shard.version or versions[shard.name]])
 
-    def _check(self, shard: RemoteShard, info: ObjectInfo) -> None:
+    def _check(self, shard: RemoteShard, info: ObjectInfo, stop: Stop) -> None:
         """A published index has no versions, so there the first one that is seen counts."""
-        version = remote_version(info)
-        if shard.version:
-            same = version == shard.version
-        else:
-            versions = self._first_versions
-            same = info.size == shard.size and version == versions.setdefault(shard.name, version)
+        version, own = remote_version(info), self._connections
+        if not shard.version:
+            first = self._first_versions.setdefault(shard.name, version)
+            same = info.size in (shard.size, UNKNOWN_SIZE) and version == first
+        elif not (same := shard.version == version or (shard, version) in own.other_versions):
+            # Some services give one ETag in a listing, and another with the bytes.
+            listed = own.objects.listed(self.url_of(shard.name), stop)
+            if same := bool(
+                listed and listed.size == info.size and remote_version(listed) == shard.version
+            ):
+                own.other_versions.add((shard, version))
         if not same:
-            raise ShardError(
-                "the shard has changed since it was indexed; open the dataset again or, if its "
-                "index was published, run `pyshard index` again",
-                shard.name,
-            )
+            raise ShardError(_CHANGED, shard.name)
 
 
 class _Connections:
     """What belongs to one process."""
 
     def __init__(self, options: Options, cache: Path, opened: float) -> None:
+        from pyshard._storage.remote.objects import Objects  # Local shards need no HTTP client.
+
         self.pid = os.getpid()
         self.objects = Objects(options)
         self.threads = Threads(options.connections)
         self.asking: dict[str, threading.Lock] = {}  # For a shard's version.
+        self.other_versions: set[tuple[RemoteShard, int]] = set()
         self.downloaded: set[str] = set()
         self.small_file = "", b""
         self._warned = False

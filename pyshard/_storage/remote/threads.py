@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
+THREAD_NAME = "pyshard-fetch"
 _IDLE_SECONDS = 2.0
 _POLL_SECONDS = 0.05
 
@@ -32,7 +33,7 @@ class Threads:
             self._unfinished += 1
             self._calls.put((functools.partial(function, *arguments), future))
             if self._threads < min(self._unfinished, self._most):
-                threading.Thread(target=self._serve, name="pyshard-fetch", daemon=True).start()
+                threading.Thread(target=self._serve, name=THREAD_NAME, daemon=True).start()
                 self._threads += 1
         return future
 

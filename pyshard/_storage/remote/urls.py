@@ -65,6 +65,7 @@ def name_of(url: str) -> str:
     except ValueError as error:
         raise ShardError(f"this is not a URL: {error}", scrub(url)) from None
     rest = [pair for pair in parse_qsl(parts.query, True) if not _SIGNING.fullmatch(pair[0])]
+    rest = [] if rest == [("download", "true")] else rest  # As the Hub's pages add it.
     return origin_of(url) + parts.path + (f"#{_short_hash(repr(rest))}" if rest else "")
 
 

@@ -122,6 +122,8 @@ class InFiles(TableSource):
             name: RemoteShard(name, info.size, remote_version(info))
             for name, info in zip(far, storage.info(far) if far else (), strict=True)
         }
+        if unsized := [name for name, file in self._remote.items() if file.size < 0]:
+            raise ShardError("its server does not tell the table's size; download it", unsized[0])
         near = [name for name in self.files if name not in self._remote]
         self._local = dict(zip(near, for_each(version_of, near), strict=True))
         self._identity = digest(self._local.get(n) or self._remote[n] for n in self.files)

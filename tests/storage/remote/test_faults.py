@@ -14,7 +14,7 @@ import pyshard
 from pyshard import ShardError
 from pyshard._engine.fetch import on_demand
 from pyshard._storage.remote import retry
-from pyshard._storage.remote.retry import RequestError
+from pyshard._storage.remote.replies import RequestError
 
 PASSING = ["drop", 408, 429, 503]
 

@@ -30,7 +30,9 @@ from shards import run_script, same, write_tar
 
 
 def test_the_scan_is_announced_and_cached(server, data):
-    with pytest.warns(UserWarning, match=f"6 remote shards .* reads {total_bytes(data):,} bytes"):
+    with pytest.warns(
+        UserWarning, match=f"6 remote shards .* reads up to {total_bytes(data):,} bytes"
+    ):
         dataset = pyshard.ShardDataset(f"{server.url}/{PATTERN}", FIELDS)
     assert epoch(dataset) == epoch(opened(data))
     assert list(dataset.shard_counts()) == [f"{server.url}/{n}.tar" for n in range(6)]
@@ -160,7 +162,7 @@ def test_a_loaders_workers_share_its_downloads(server, manifest, data):
 
 @pytest.mark.parametrize("iterable", [False, True])
 def test_forked_workers_download_for_themselves(manifest, iterable):
-    dataset = opened(manifest)  # It has used obstore, whose threads the workers lack.
+    dataset = opened(manifest)
     if iterable:
         dataset = pyshard.IterableShardDataset(dataset, 8)
     options = {"collate_fn": pyshard.collate, "multiprocessing_context": "fork", "timeout": 30}

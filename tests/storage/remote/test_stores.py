@@ -1,14 +1,11 @@
-"""S3 on moto's server; the Hub, Google Cloud and Azure on a stand-in."""
+"""S3 on moto's server; Google Cloud and Azure on a stand-in."""
 
 import logging
 import re
-import shutil
 
 import pytest
 from remoting import COUNT, PATTERN, assert_whole, epoch, opened, write_data, write_shard
-from server import Server
 
-import pyshard
 from pyshard import ShardError
 
 KEYS = {"access_key_id": "dummy", "secret_access_key": "dummy"}
@@ -54,17 +51,6 @@ def test_an_epoch_with_credentials_from_the_environment(s3, monkeypatch):
     assert_whole(opened("s3://data/set/index/pyshard-index.json"))
 
 
-def test_credentials_from_a_profile(server, data, tmp_path, monkeypatch):
-    pytest.importorskip("boto3")
-    (tmp_path / "home" / ".aws").mkdir(parents=True)
-    profile = "[work]\naws_access_key_id = FROMFILE\naws_secret_access_key = dummy\n"
-    (tmp_path / "home" / ".aws" / "credentials").write_text(profile)
-    monkeypatch.setenv("AWS_PROFILE", "work")
-    server.folder = tmp_path
-    assert len(opened("s3://data/0.tar", endpoint=server.url)) == 20
-    assert all("=FROMFILE/" in request.headers["authorization"] for request in server.requests)
-
-
 def test_a_listing_of_several_pages(s3, monkeypatch):
     monkeypatch.setenv("MOTO_S3_DEFAULT_MAX_KEYS", "2")
     assert len(s3[1].list_objects_v2(Bucket="data")["Contents"]) == 2
@@ -104,58 +90,3 @@ def test_ranges_from_other_clouds(server, tmp_path, scheme):
     }[scheme]
     assert_whole(opened(f"{scheme}://data/index/pyshard-index.json", **options))
     assert all("authorization" in request.headers for request in server.requests)
-
-
-@pytest.mark.parametrize(
-    "shards",
-    ["", "/*.tar", "/**/*.tar", f"@refs/pr/1/{PATTERN}", "@refs%2Fpr%2F1/", "/index"],
-)
-def test_every_way_to_name_shards_on_the_hub(server, shards):
-    dataset = opened(f"hf://datasets/me/data{shards}")
-    assert len(dataset) == COUNT
-    assert dataset[COUNT - 1]["label"] == COUNT - 1
-
-
-def test_the_hub_is_asked_once_a_shard_until_a_signature_expires(server):
-    def asked():
-        return sum("/resolve/" in request.path for request in server.requests)
-
-    dataset = opened("hf://datasets/me/data/index/pyshard-index.json")
-    server.forget()
-    assert_whole(dataset)
-    assert asked() == 6
-    server.signature = "second"
-    assert_whole(dataset)
-    assert asked() == 12
-
-
-@pytest.mark.parametrize("where", ["option", "environment", "file", "true"])
-def test_the_token_goes_to_the_hub_alone(server, data, tmp_path, monkeypatch, where):
-    server.token = "hf_dummy"
-    shards = "hf://datasets/me/data/*.tar"
-    with pytest.raises(ShardError, match=r"401.*HF_TOKEN"):
-        opened(shards)
-    if where in ("environment", "true"):
-        monkeypatch.setenv("HF_TOKEN", server.token)
-    if where == "file":
-        (tmp_path / "hub").mkdir()
-        (tmp_path / "hub" / "token").write_text(f"{server.token}\n")
-    with Server(data) as storage:
-        server.storage_url = storage.url
-        token = {"option": f"{server.token}\n", "true": True}.get(where)
-        assert_whole(opened(shards, **({"token": token} if token else {})))
-    assert storage.requests
-    assert not any("authorization" in request.headers for request in storage.requests)
-
-
-def test_the_hubs_faults(server, data):
-    server.faults = [429, 503]
-    dataset = opened("hf://datasets/me/data")
-    shutil.copy(data / "1.tar", data / "0.tar")
-    server.signature = "second"
-    with pytest.raises(ShardError, match="has changed"):
-        dataset[0]
-    with pytest.raises(FileNotFoundError, match="me/other"):
-        opened("hf://datasets/me/other/0.tar")
-    with pytest.raises(ShardError, match="expected hf://datasets/OWNER/NAME"):
-        pyshard.ShardDataset("hf://me/data/0.tar")

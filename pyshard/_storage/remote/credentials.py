@@ -1,0 +1,220 @@
+"""What each cloud's own tools would use to reach a bucket, as settings for obstore."""
+
+import importlib.util
+import json
+import os
+from collections.abc import Callable, Mapping
+from datetime import datetime, timedelta, timezone
+from pathlib import Path
+from typing import Any
+
+from pyshard._storage.remote import urls
+from pyshard._storage.remote.replies import REFUSED, RequestError
+
+Settings = dict[str, Any]
+
+# With any of these settings, obstore is told what to use.
+_AWS_OWN = {
+    *("access_key_id", "web_identity_token_file", "metadata_endpoint"),
+    *("container_credentials_relative_uri", "container_credentials_full_uri"),
+}
+_GOOGLE_OWN = {"service_account", "service_account_path", "service_account_key", "bearer_token"}
+_AZURE_OWN = {
+    *("account_key", "access_key", "master_key", "sas_key", "sas_token", "token", "bearer_token"),
+    *("client_id", "use_azure_cli", "use_emulator", "credential_type", "msi_endpoint"),
+    *("identity_endpoint", "object_id", "msi_resource_id", "fabric_token_service_url"),
+}
+_AWS_ENDPOINT = "endpoint", "endpoint_url_s3", "endpoint_url"
+_ADVICE = {
+    "s3": "Set $AWS_ACCESS_KEY_ID or, with botocore installed, $AWS_PROFILE",
+    "gs": "Set $GOOGLE_APPLICATION_CREDENTIALS, or run `gcloud auth application-default login`",
+    "az": "Give a key or a connection_string, or install azure-identity and run `az login`",
+}
+_PUBLIC = "; for a public bucket, put skip_signature=True in storage_options"
+
+
+def settings_for(url: str, given: Mapping[str, Any]) -> Settings:
+    """`given` are the user's, which come first."""
+    scheme, _, bucket = url.partition("://")
+    return {"s3": _for_aws, "gs": _for_google, "az": _for_azure}[scheme](dict(given), bucket)
+
+
+def lacking(scheme: str, cause: object) -> RequestError:
+    text = f"there are no usable credentials ({urls.scrub(str(cause))}). {_ADVICE[scheme]}{_PUBLIC}"
+    return RequestError(REFUSED, text)
+
+
+def _by_plain_name(settings: Mapping[str, Any], *prefixes: str) -> Settings:
+    """obstore takes each setting in either case, and with or without the service's prefix."""
+    plain = {}
+    for name, value in settings.items():
+        name = name.lower()
+        plain[next((name[len(p) :] for p in prefixes if name.startswith(p)), name)] = value
+    return plain
+
+
+def _environment(*prefixes: str) -> Settings:
+    own = {k: v for k, v in os.environ.items() if v and k.lower().startswith(prefixes)}
+    return _by_plain_name(own, *prefixes)
+
+
+def _needs_none(*settings: Settings) -> bool:
+    skips = (str(some.get("skip_signature")).lower() for some in settings)
+    return "credential_provider" in settings[0] or bool({"true", "1", "yes", "on", "y"} & {*skips})
+
+
+def _has(package: str) -> bool:
+    try:
+        return importlib.util.find_spec(package) is not None
+    except ModuleNotFoundError:  # Its parent.
+        return False
+
+
+def _for_aws(given: Settings, bucket: str) -> Settings:
+    if not _has("botocore"):
+        return given
+    from botocore.configprovider import ConfiguredEndpointProvider
+    from botocore.exceptions import BotoCoreError
+    from botocore.session import Session
+
+    profile = given.pop("profile", None)
+    named, environment = _by_plain_name(given, "aws_"), _environment("aws_")
+    has_own = bool(named.keys() & _AWS_OWN) or _needs_none(named, environment)
+    session = Session(profile=profile)
+    try:
+        scoped = session.get_scoped_config()
+    except BotoCoreError as error:
+        if has_own or ("access_key_id" in environment and not profile):
+            return given
+        raise RequestError(REFUSED, f"the AWS configuration can't be used: {error}") from None
+
+    found: Settings = {}
+    region = environment.get("region") or session.get_config_variable("region")
+    if region and not named.keys() & {"region", "default_region"}:
+        found["region"] = region
+    if not (named.keys() & {*_AWS_ENDPOINT} or "endpoint" in environment):
+        is_ignored = session.get_config_variable("ignore_configured_endpoint_urls")
+        provider = ConfiguredEndpointProvider(session.full_config, scoped, "s3")
+        if not is_ignored and (endpoint := provider.provide()):
+            found["endpoint"] = endpoint
+            is_virtual = (scoped.get("s3") or {}).get("addressing_style") == "virtual"
+            if is_virtual and "virtual_hosted_style_request" not in {*named, *environment}:
+                found["endpoint"] = endpoint.replace("://", f"://{bucket}.", 1)
+                found["virtual_hosted_style_request"] = True
+    if bundle := session.get_config_variable("ca_bundle"):
+        found["ca_file"] = os.path.expanduser(bundle)
+    if not has_own:
+        found["credential_provider"] = _AwsKeys(session)
+    return {**found, **given}
+
+
+def bucket_url(settings: Settings, bucket: str) -> str:
+    """Of an S3 bucket, on its service's first endpoint."""
+    known = {**_environment("aws_"), **_by_plain_name(settings, "aws_")}
+    endpoint: str = next(filter(None, map(known.get, _AWS_ENDPOINT)), "https://s3.amazonaws.com")
+    return endpoint if f"//{bucket}." in endpoint else f"{endpoint.rstrip('/')}/{bucket}"
+
+
+class _AwsKeys:
+    """botocore renews keys when it is asked for them, so obstore keeps them only for moments."""
+
+    refresh_threshold = timedelta(0)
+
+    def __init__(self, session: Any) -> None:
+        self._session = session
+
+    def __call__(self) -> Settings:
+        if (credentials := self._session.get_credentials()) is None:
+            raise LookupError("botocore finds none")
+        keys = credentials.get_frozen_credentials()
+        return {
+            "access_key_id": keys.access_key,
+            "secret_access_key": keys.secret_key,
+            "token": keys.token,
+            "expires_at": datetime.now(timezone.utc) + timedelta(seconds=20),
+        }
+
+
+def _for_google(given: Settings, bucket: str) -> Settings:
+    named, environment = _by_plain_name(given, "google_"), _environment("google_")
+    if {*named, *environment} & _GOOGLE_OWN or _needs_none(named, environment):
+        return given
+    folder = os.environ.get("CLOUDSDK_CONFIG") or os.path.expanduser("~/.config/gcloud")
+    default = Path(folder, "application_default_credentials.json")
+    path = {**environment, **named}.get("application_credentials", default)
+    try:
+        kind = json.loads(Path(path).read_bytes())["type"]
+    except (OSError, ValueError, KeyError, TypeError):
+        return given
+    if kind in ("service_account", "authorized_user"):  # obstore reads these itself.
+        return (
+            given
+            if "application_credentials" in named
+            else {"application_credentials": str(path), **given}
+        )
+    if not (_has("google.auth") and _has("requests")):
+        text = (
+            f"credentials of the type {kind} need google-auth: pip install 'google-auth[requests]'"
+        )
+        raise RequestError(REFUSED, text)
+
+    def provider() -> Any:
+        import google.auth
+        from obstore.auth.google import GoogleCredentialProvider
+
+        scopes = ["https://www.googleapis.com/auth/cloud-platform"]
+        load: Any = google.auth.load_credentials_from_file
+        credentials, _ = load(str(path), scopes)
+        return GoogleCredentialProvider(credentials)
+
+    return {**given, "credential_provider": _built("gs", provider)}
+
+
+def _for_azure(given: Settings, bucket: str) -> Settings:
+    prefixes = "azure_storage_", "azure_"
+    text = given.pop("connection_string", None)
+    named, environment = _by_plain_name(given, *prefixes), _environment(*prefixes)
+    has_own = bool({*named, *environment} & _AZURE_OWN) or _needs_none(named, environment)
+    if text or (not has_own and (text := environment.get("connection_string"))):
+        found = _of_connection_string(text)
+        if text is not environment.get("connection_string") or named.get("account_name") in (
+            None,
+            found.get("account_name"),
+        ):
+            return {**{name: v for name, v in found.items() if name not in named}, **given}
+    if "account_name" not in {*named, *environment} and "account" in environment:
+        given["account_name"] = environment["account"]  # As the Azure CLI names it.
+    if has_own or not _has("azure.identity"):
+        return given
+
+    def provider() -> Any:
+        from obstore.auth.azure import AzureCredentialProvider
+
+        return AzureCredentialProvider()
+
+    return {**given, "credential_provider": _built("az", provider)}
+
+
+def _of_connection_string(text: str) -> Settings:
+    pairs = (part.strip().partition("=") for part in text.split(";"))
+    parts = {name.lower(): value for name, _, value in pairs}
+    if parts.get("usedevelopmentstorage", "").lower() == "true":
+        return {"use_emulator": True}
+    account, endpoint = parts.get("accountname"), parts.get("blobendpoint")
+    if not (account or endpoint):
+        raise RequestError(REFUSED, "the connection string has no AccountName and no BlobEndpoint")
+    scheme, suffix = parts.get("defaultendpointsprotocol", "https"), parts.get("endpointsuffix")
+    found = {
+        "account_name": account or urls.origin_of(endpoint or "").partition("://")[2].split(".")[0],
+        "endpoint": endpoint or (suffix and f"{scheme}://{account}.blob.{suffix}"),
+        "account_key": parts.get("accountkey"),
+        "sas_key": parts.get("sharedaccesssignature"),
+    }
+    return {name: value for name, value in found.items() if value}
+
+
+def _built(scheme: str, build: Callable[[], Any]) -> Any:
+    try:
+        return build()
+    except Exception as error:  # Each library has many kinds.
+        raise lacking(scheme, error) from None
