@@ -1,3 +1,4 @@
+import gc
 import itertools
 import os
 import signal
@@ -15,6 +16,13 @@ def pytest_configure():
     # The tensors are small, and idle OpenMP threads would spin against the decoding ones.
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
+    paths = str(Path(__file__).with_name("quick_start")), os.environ.get("PYTHONPATH")
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+
+
+def pytest_collection_finish():
+    # Each full collection would walk all that the frameworks hold, and copy it in a forked worker.
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

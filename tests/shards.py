@@ -89,6 +89,9 @@ def same(a, b):
     return a == b
 
 
+USUAL_COLLECTOR = {"PYTHONPATH": ""}
+
+
 def run(*arguments, cwd, env=None, timeout=90, check=True):
     """Run Python in `cwd`."""
     result = subprocess.run(

@@ -14,6 +14,8 @@ from pixels import needs_plain_pillow
 from pyshard import _core
 from shards import ROOT, run
 
+pytestmark = pytest.mark.bench
+
 TINY = ("--samples", 16, "--threads", 1, "--rounds", 1, "--seconds", 0)
 
 needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="the benchmark reads /proc")

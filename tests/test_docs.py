@@ -140,8 +140,8 @@ def test_the_quick_start_learns(tmp_path):
     assert "60/60" in result.stderr
 
 
-def printed_by(example, monkeypatch, capsys):
-    monkeypatch.setattr("sys.argv", [example])
+def printed_by(example, monkeypatch, capsys, *arguments):
+    monkeypatch.setattr("sys.argv", [example, *arguments])
     runpy.run_path(str(ROOT / "examples" / example), run_name="__main__")
     return capsys.readouterr().out
 
@@ -157,14 +157,16 @@ def test_the_example_of_segmentation_learns(monkeypatch, capsys):
     assert float(re.findall(r"([\d.]+)% of the pixels", printed)[-1]) > 95  # Only if they align.
 
 
-def test_the_quick_start_on_real_photographs(real_files, tmp_path):
+def test_the_quick_start_on_real_photographs(real_files, tmp_path, monkeypatch, capsys):
     members = {}
     for n, photo in enumerate(sorted((real_files / "photos").glob("*.JPEG"))):
         members |= {f"{n}.jpg": photo.read_bytes(), f"{n}.cls": str(4 * n)}
     write_tar(tmp_path / "photos.tar", members)
-    result = run(ROOT / "examples" / "quickstart.py", "photos.tar", "--steps", 8, cwd=tmp_path)
-    assert "250 samples" in result.stdout
-    assert "in 8 steps" in result.stdout
+    printed = printed_by(
+        "quickstart.py", monkeypatch, capsys, f"{tmp_path}/photos.tar", "--steps=8"
+    )
+    assert "250 samples" in printed
+    assert "in 8 steps" in printed
 
 
 def test_build_info():

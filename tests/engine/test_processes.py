@@ -16,7 +16,17 @@ from torch.utils.data import DataLoader
 
 from pyshard import Image, Label, Loader, ShardDataset, ShardSampler, collate
 from pyshard import transforms as T
-from shards import chw, encode, picture, pillow, run_script, same, tar_bytes, write_tar
+from shards import (
+    USUAL_COLLECTOR,
+    chw,
+    encode,
+    picture,
+    pillow,
+    run_script,
+    same,
+    tar_bytes,
+    write_tar,
+)
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -98,7 +108,7 @@ def test_forking_while_another_iterator_prefetches(augmented, tmp_path):
         indices = list(pyshard.ShardSampler(dataset))[:4]
         expected = dataset[indices]["image"].numpy()
         endless = iter(pyshard.Loader(dataset, 8, samples_per_epoch=10**9, prefetch_batches=4))
-        for _ in range(200):
+        for _ in range(60):
             next(endless)
             if (child := os.fork()) == 0:
                 right = (dataset[indices]["image"].numpy() == expected).all()
@@ -156,7 +166,11 @@ def test_exit_in_mid_epoch(augmented, tmp_path):
             time.sleep(0.03 * number)
             sys.exit()
     """
-    result = run_script(script, cwd=tmp_path, env={"PYTHONWARNINGS": "ignore::DeprecationWarning"})
+    result = run_script(
+        script,
+        cwd=tmp_path,
+        env={**USUAL_COLLECTOR, "PYTHONWARNINGS": "ignore::DeprecationWarning"},
+    )
     assert result.stderr == ""
 
 

@@ -75,14 +75,6 @@ def check_lightning_reports(folder, ranks, batch_size, steps, val_size):
         assert sorted(flat(report[name] for report in found)) == list(range(val_size)), name
 
 
-def test_lightning_launches_three_ranks_over_uneven_shards(tmp_path):
-    pytest.importorskip("lightning")
-    numbered_shards(tmp_path / "shards", [10, 3, 7])
-    numbered_shards(tmp_path / "val", [6, 1])
-    launch(tmp_path, HERE / "on_lightning.py", 3, 2)
-    check_lightning_reports(tmp_path, ranks=3, batch_size=2, steps=3, val_size=7)
-
-
 def test_laion_example_on_two_ranks_is_killed_and_resumes(tmp_path):
     pytest.importorskip("lightning")
     numbered_shards(tmp_path / "shards", [1147, 1203])

@@ -1,6 +1,9 @@
 # Sanitizers are chosen with CMAKE_CXX_FLAGS, so that they cover the core too: see .ci/native.
 option(PYSHARD_FUZZERS "Build the libFuzzer programs; needs clang" OFF)
 target_compile_definitions(pyshard_core PUBLIC PYSHARD_EXACT_BUFFERS _GLIBCXX_ASSERTIONS)
+# Parsing these is most of the time that a file of the core takes.
+target_precompile_headers(pyshard_core PRIVATE <algorithm> <array> <atomic> <cmath> <functional>
+  <memory> <mutex> <optional> <span> <stdexcept> <string> <vector>)
 
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64 AND NOT CMAKE_CROSSCOMPILING)
   include(CheckCXXSourceRuns)
@@ -10,7 +13,7 @@ if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64 AND NOT CMAKE_CROSSCOMPILING)
   if(NOT HAS_AVX512)
     file(GLOB avx512_sources ${PROJECT_SOURCE_DIR}/csrc/image/kernels/*avx512.cpp)
     set_source_files_properties(${avx512_sources} TARGET_DIRECTORY pyshard_core PROPERTIES
-      COMPILE_OPTIONS "-mavx2;-mfma;-Wno-psabi;-Wno-unused-function;-include;${CMAKE_CURRENT_SOURCE_DIR}/emulate_avx512.h")
+      SKIP_PRECOMPILE_HEADERS ON COMPILE_OPTIONS "-mavx2;-mfma;-Wno-psabi;-Wno-unused-function;-include;${CMAKE_CURRENT_SOURCE_DIR}/emulate_avx512.h")
   endif()
   target_compile_definitions(pyshard_core INTERFACE PYSHARD_TESTS_AVX512)
 endif()

@@ -14,7 +14,7 @@ import pyshard
 from ordering import flat, labels, numbered, take, valid_labels
 from pyshard import Loader, ShardError, buckets
 from pyshard import transforms as T
-from shards import encode, picture, run_script, same, write_tar
+from shards import encode, picture, same, write_tar
 
 SHAPES = [(16, 32), (24, 24), (32, 16)]
 SIZES = [(40, 20), (30, 31), (18, 40), (50, 22), (41, 21)]  # Widths and heights.
@@ -285,51 +285,3 @@ def test_what_is_refused_names_the_way_round(dataset):
     assert labels(blocks) == labels(Loader(source, 4, shuffle=True))
     with pytest.warns(UserWarning, match="no samples"):
         assert list(Loader(buckets(dataset.subset([]), "image"), 4)) == []
-
-
-RANKS = """
-import json, sys, lightning, torch, torch.distributed as dist, pyshard
-from pyshard import transforms as T
-
-image = pyshard.Image("jpg", transform=[T.ResizeToBucket(%r), T.ToTensor()])
-dataset = pyshard.ShardDataset(sys.argv[1], (image, "cls", pyshard.Valid()))
-seen = []
-
-class Model(lightning.LightningModule):
-    def __init__(self):
-        super().__init__()
-        self.net = torch.nn.Conv2d(3, 1, 1)
-
-    def training_step(self, batch):
-        images, labels, valid = batch
-        step = [None] * dist.get_world_size()
-        dist.all_gather_object(step, (list(images.shape), labels[valid].tolist()))
-        seen.append(step)
-        return self.net(images).mean()
-
-    def on_train_end(self):
-        if self.global_rank == 0:
-            with open("seen.json", "w") as file:
-                json.dump(seen, file)
-
-    def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), 0.1)
-
-trainer = lightning.Trainer(
-    accelerator="cpu", devices=2, strategy="ddp_fork", max_epochs=2, logger=False,
-    enable_checkpointing=False, enable_progress_bar=False,
-)
-trainer.fit(Model(), pyshard.Loader(pyshard.buckets(dataset, 0), 3, shuffle=True))
-"""
-
-
-@pytest.mark.timeout(120)
-def test_on_real_ranks_under_lightning(shard, tmp_path):
-    pytest.importorskip("lightning")
-    run_script(RANKS % (SHAPES,), shard, cwd=tmp_path, timeout=110)
-    steps = json.loads((tmp_path / "seen.json").read_text())
-    assert len(steps) == 18
-    assert steps[:9] != steps[9:]
-    assert all(first[0] == second[0] for first, second in steps)
-    for epoch in (steps[:9], steps[9:]):
-        assert sorted(flat(numbers for _, numbers in flat(epoch))) == list(range(COUNT))

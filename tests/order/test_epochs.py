@@ -58,7 +58,7 @@ def test_the_epoch_is_fixed_at_the_first_batch_not_at_iter(dataset, way):
 def test_a_loaders_sampler_drives_it_and_shows_its_next_pass(dataset):
     loader, _ = make("loader", dataset, 8, drop_last=True)
     assert isinstance(loader.sampler, pyshard.ShardSampler)
-    assert loader.batch_sampler is None
+    assert (loader.batch_sampler.batch_size, loader.batch_sampler.sampler) == (8, loader.sampler)
     for _ in range(2):
         assert list(loader.sampler) == flat(labels(loader))
     loader.sampler.set_epoch(0)

@@ -1,6 +1,6 @@
 """obstore's errors, as RequestErrors.
 
-Its types tell a few statuses. All else is only in its texts, so test_buckets.py holds each match
+Its types tell a few statuses. All else is only in its texts, so test_clouds.py holds each match
 here to the installed release.
 """
 

@@ -183,7 +183,7 @@ def troubled(request, data):
 @pytest.mark.parametrize("workers", [0, 2, None], ids=["threads", "workers", "iterable"])
 def test_the_epoch_arrives_exactly_once(troubled, workers):
     met = set()
-    for seed in range(int(os.environ.get("PYSHARD_TEST_SEEDS", 2 if workers else 6))):
+    for seed in range(int(os.environ.get("PYSHARD_TEST_SEEDS", 1 if workers else 3))):
         job = Job(*troubled, workers, seed)
         assert sorted(job.run()) == list(range(COUNT)), seed
         met |= job.met

@@ -26,7 +26,7 @@ import pyshard
 from pyshard import ShardError
 from pyshard import transforms as T
 from pyshard._cli import main
-from shards import run_script, same, write_tar
+from shards import USUAL_COLLECTOR, run_script, same, write_tar
 
 
 def test_the_scan_is_announced_and_cached(server, data):
@@ -177,7 +177,7 @@ def test_leaving_in_mid_download_is_quick_and_silent(server, manifest, tmp_path)
         batches = iter(pyshard.Loader(dataset, 1, shuffle=pyshard.Blocks(run=20, window=1)))
         next(batches)
     """
-    assert run_script(script, manifest, cwd=tmp_path, timeout=30).stderr == ""
+    assert run_script(script, manifest, cwd=tmp_path, env=USUAL_COLLECTOR, timeout=30).stderr == ""
 
 
 def test_a_counts_file_and_its_signature_lead_to_the_shards(server, data):

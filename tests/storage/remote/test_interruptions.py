@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 import pyshard
 from pyshard._engine import stream as _stream
-from shards import run_script
+from shards import USUAL_COLLECTOR, run_script
 
 
 @pytest.mark.parametrize("workers", [0, 1])
@@ -106,7 +106,7 @@ def test_an_abandoned_iterator_may_be_collected_on_any_thread(server, manifest, 
             return super().__truediv__(name)
 
     server.folder = OneShardFails(server.folder)
-    assert run_script(script, manifest, cwd=tmp_path).stdout == "collected\n"
+    assert run_script(script, manifest, cwd=tmp_path, env=USUAL_COLLECTOR).stdout == "collected\n"
 
 
 def test_workers_notice_a_published_shard_that_changed_between_epochs(data, manifest):
