@@ -20,8 +20,8 @@ from pyshard._core import VERSION as __version__
 if TYPE_CHECKING:
     from pyshard import transforms
     from pyshard._datasets.dataset import ShardDataset
-    from pyshard._datasets.mix import mix
-    from pyshard._datasets.weighted import weighted
+    from pyshard._datasets.mix import Mix, mix
+    from pyshard._datasets.weighted import Weighted, weighted
     from pyshard._engine.collate import collate
     from pyshard._fields import (
         Array,
@@ -41,15 +41,17 @@ if TYPE_CHECKING:
         Text,
         Valid,
     )
-    from pyshard._loading.buckets import buckets
+    from pyshard._loading.buckets import Buckets, buckets
     from pyshard._loading.iterable import IterableShardDataset
     from pyshard._loading.loader import Loader
     from pyshard._loading.sampler import ShardSampler
     from pyshard._order.blocks import Blocks
+    from pyshard._writing.writer import Writer
 
 __all__ = [
     "Array",
     "Blocks",
+    "Buckets",
     "Bytes",
     "Column",
     "Geometry",
@@ -63,6 +65,7 @@ __all__ = [
     "Label",
     "Loader",
     "Mask",
+    "Mix",
     "Seed",
     "ShardDataset",
     "ShardError",
@@ -70,6 +73,8 @@ __all__ = [
     "Size",
     "Text",
     "Valid",
+    "Weighted",
+    "Writer",
     "__version__",
     "buckets",
     "build_info",
@@ -86,6 +91,10 @@ _HOMES = {  # The other names are fields.
     "Loader": "_loading.loader",
     "ShardDataset": "_datasets.dataset",
     "ShardSampler": "_loading.sampler",
+    "Buckets": "_loading.buckets",
+    "Mix": "_datasets.mix",
+    "Weighted": "_datasets.weighted",
+    "Writer": "_writing.writer",
     "buckets": "_loading.buckets",
     "collate": "_engine.collate",
     "mix": "_datasets.mix",

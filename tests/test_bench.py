@@ -194,3 +194,11 @@ def test_shapes_measures_every_row(tmp_path):
     assert [ratio > 0 for ratio in report["loading"]["ratios"]] == [True] * 5
     assert [found["buckets"] for found in report["loading"]["buffers"]] == [4, 1]
     assert [found["samples"] for found in report["launches"]] == [64, 64]
+
+
+@needs_linux
+def test_writing_measures_every_row(tmp_path):
+    bench("writing", "--samples", 16, "--small", 16, "--rounds", 1, *folders(tmp_path))
+    report = json.loads((tmp_path / "out" / "writing.json").read_text())
+    assert len(report["ratios"]) == 4
+    assert all(figures["mb"] > 0 for (figures,) in report["rounds"].values())

@@ -14,6 +14,7 @@ OPENING = """# API reference
 `python tools/write_api.py > docs/api.md` writes this page from the docstrings. The steps of
 `pyshard.transforms` are in [Transforms](transforms.md), and `pyshard.compat` is in
 [Migration](migration.md). Any other name is private."""
+ONLY_TYPES = "Buckets", "Mix", "Weighted"
 FIRST = ["ShardDataset", "Loader", "IterableShardDataset", "ShardSampler", "Blocks", "mix"]
 
 
@@ -34,8 +35,9 @@ def text_of(documented: Any) -> str:
 
 def section(name: str, value: Any) -> Iterator[str]:
     yield f"## {name}"
-    yield call_of(name, value)
-    yield text_of(value)
+    if name not in ONLY_TYPES:
+        yield call_of(name, value)
+    yield text_of(value) + " Do not make one yourself." * (name in ONLY_TYPES)
     for member, method in vars(value).items() if inspect.isclass(value) else ():
         method = getattr(method, "__func__", method)  # A classmethod's.
         if not member.startswith("_") and inspect.isfunction(method) and method.__doc__:
@@ -43,7 +45,9 @@ def section(name: str, value: Any) -> Iterator[str]:
 
 
 def page() -> str:
-    rest = sorted(set(pyshard.__all__) - {*FIRST, "__version__", "transforms"}, key=str.lower)
+    rest = sorted(
+        set(pyshard.__all__) - {*FIRST, "__version__", "transforms"}, key=lambda n: (n.lower(), n)
+    )
     public = {name: getattr(pyshard, name) for name in FIRST + rest}
     public["lightning.ShardDataModule"] = ShardDataModule
     public["accelerate.prepare"] = pyshard.accelerate.prepare

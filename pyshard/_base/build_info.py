@@ -1,6 +1,5 @@
 """What this build of the extension can do."""
 
-from importlib import metadata
 from typing import Any
 
 from pyshard import _core
@@ -16,6 +15,7 @@ def build_info() -> dict[str, Any]:
     ``Json(path=...)``, or None if Python does. ``"compiler"`` and ``"libraries"``, the
     versions of torch, numpy and Pillow, are for bug reports.
     """
+
     return {
         "version": _core.VERSION,
         "codecs": dict(_core.CODECS),

@@ -49,6 +49,26 @@ class ShardNotFoundError(ReadError, FileNotFoundError):
     """A shard does not exist, or a pattern matches none."""
 
 
+class MissingShardsError(ShardNotFoundError):
+    """Some of several shards do not exist."""
+
+    missing: frozenset[str | None] = frozenset()
+
+    @classmethod
+    def of(cls, errors: list[ShardNotFoundError], total: int) -> "MissingShardsError":
+        first, *others = errors
+        names = ", ".join(os.path.basename(error.shard or "") for error in others[:3])
+        cause = f"{first.cause}. {len(errors):,} of the {total:,} shards are missing"
+        if len(errors) == total:
+            cause += "; check the folder, and the number of digits"
+        else:
+            cause += f" (also {names}{', ...' * bool(others[3:])})" * bool(others)
+            cause += "; fetch them, or take those that are there, by their folder, a glob or a list"
+        error = cls(cause, first.shard)
+        error.missing = frozenset(each.shard for each in errors)
+        return error
+
+
 class OutOfMemoryError(ReadError, MemoryError):
     """The system refused memory."""
 

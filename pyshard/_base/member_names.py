@@ -13,6 +13,15 @@ FORMAT_EXTENSIONS = (
 IMAGE_EXTENSIONS = (*FORMAT_EXTENSIONS, "img", "image")
 
 
+def first_dot_rule(field: str) -> str:
+    """For a field that looks like the rest of a file's name."""
+    return (
+        f"a member's name splits at its first dot, so NAME.{field} is the field {field!r} of the "
+        "sample NAME. If each such file is a sample of its own, extract them and run `pyshard "
+        "pack`, which escapes the dots"
+    )
+
+
 def to_bytes(name: str) -> bytes:
     return name.encode(errors="surrogateescape")
 

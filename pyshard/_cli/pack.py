@@ -1,27 +1,25 @@
 """Pack a folder of images, with classes or captions, into shuffled shards."""
 
 import argparse
+import functools
 import json
 import os
 from pathlib import Path
 
-from pyshard._base.errors import ShardError
 from pyshard._base.member_names import as_utf8
-from pyshard._base.progress import Progress
 from pyshard._cli.arguments import add_seed, local, positive, whole
 from pyshard._cli.wording import counted, printable, size_of
-from pyshard._index.published import publish
-from pyshard._index.shard_index import ShardIndex
 from pyshard._storage.cache import write_atomically
-from pyshard._storage.names import Tar
-from pyshard._storage.remote.storage import Storage
 from pyshard._writing.image_folder import LAYOUTS, ImageFolder
+from pyshard._writing.indexed import write_indexed
+from pyshard._writing.pack_record import check_replaceable, write_record
+from pyshard._writing.shards import Shards
 from pyshard._writing.staging import staged
-from pyshard._writing.tars import write_shards
 
 EXAMPLES = """examples:
   pyshard pack imagenet/train --out shards       a folder for each class, as for ImageFolder
   pyshard pack photos --out shards               cat.jpg with its caption in cat.txt
+  pyshard pack pokemon --out shards              images with a metadata.jsonl, as on the Hub
   pyshard pack photos --out shards --shard-samples 10000 --force
 
 The files' bytes are not changed, and the same files and seed give the same tars.
@@ -61,29 +59,24 @@ def run(options: argparse.Namespace) -> int:
     if out.is_relative_to(folder):
         raise ValueError(f"--out lies within {options.folder}; choose a folder outside it")
 
-    with staged(out, options.force) as (new, scratch), open(scratch / "list", "w+b") as spool:
+    check = functools.partial(check_replaceable, force=options.force)
+    with staged(out, "--out", check) as (new, scratch), open(scratch / "list", "w+b") as spool:
         sources = ImageFolder(folder, options.layout, spool, options.show)
         most_bytes = None if options.shard_samples else options.shard_mb * 1e6
-        with Progress("Packing", sources.size, " samples", options.show) as progress:
-            samples = sources.shuffled(options.seed)
-            paths = write_shards(samples, new, options.shard_samples, most_bytes, progress)
+        shards = Shards(new, "", options.shard_samples, most_bytes)
+        samples = sources.shuffled(options.seed)
+        index, manifest = write_indexed(samples, sources.size, shards, scratch, options.show)
         if sources.classes:
             names = json.dumps(list(map(as_utf8, sources.classes)), indent=1) + "\n"
             write_atomically(new / CLASSES_NAME, names.encode())
-
-        storage = Storage(None, scratch)  # These paths are about to change: not for the real cache.
-        index = ShardIndex([Tar(str(path)) for path in paths], storage, None, options.show)
-        if (damage := index.damage()) or index.size != sources.size:
-            cause = damage[0].cause if damage else f"they hold {index.size:,} samples"
-            raise ShardError(f"the shards don't read back as they were written: {cause}")
-        manifest = publish(index.names, index.opened.entries, new / "index", None, storage)
+        write_record(new)
 
     size = int(index.native.sizes().sum())
     manifest = out / manifest.relative_to(new)
     if options.json:
         report = {
             "layout": sources.layout,
-            "shards": len(paths),
+            "shards": len(shards.paths),
             "samples": sources.size,
             "bytes": size,
             "classes": len(sources.classes),
@@ -95,7 +88,7 @@ def run(options: argparse.Namespace) -> int:
 
     kinds = {"classes": f"of {counted(len(sources.classes), 'class')}", "captions": "with captions"}
     images = f"{counted(sources.size, 'image')} {kinds.get(sources.layout, 'without labels')}"
-    print(f"{images} in {counted(len(paths), 'shard')}, {size_of(size)}")
+    print(f"{images} in {counted(len(shards.paths), 'shard')}, {size_of(size)}")
     for reason, skipped in sources.skipped.items():
         examples = printable(", ".join(skipped.examples))
         more = ", ..." if skipped.count > len(skipped.examples) else ""

@@ -4,6 +4,7 @@ import copy
 import operator
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -18,6 +19,7 @@ from pyshard._base.errors import warn
 from pyshard._base.modes import plain_modes
 from pyshard._base.released import public
 from pyshard._base.types import Ints
+from pyshard._datasets.copying import write_view
 from pyshard._datasets.filter import select
 from pyshard._datasets.ignored import WarnsOfTransform
 from pyshard._datasets.joining import with_schema
@@ -54,7 +56,7 @@ class ShardDataset(WarnsOfTransform, Dataset[Any]):
 
     Args:
         shards: A path, URL, folder, glob, brace pattern or ``a::b``; a list of these; a manifest
-            written by ``pyshard index``; or a JSON file that maps shard paths to sample counts.
+            written by ``pyshard index``; or a text or JSON file that lists shards.
         fields: A dict gives dict samples, and a tuple gives tuples. Each entry is a field object,
             or extensions such as "jpg;png". None gives every member, and "__key__".
         transform: A Python callable over the whole decoded sample. Image transforms belong in the
@@ -209,6 +211,22 @@ class ShardDataset(WarnsOfTransform, Dataset[Any]):
         field = None if on is _NOT_GIVEN else key_field(on)
         view = choose(table, indices_or_keys, field, drops, self._indices, threads)
         return self._with(table.through(view))
+
+    def write(
+        self, folder: PathLike, *, shuffle: bool = False, seed: int = 0, shard_mb: float = 500
+    ) -> Path:
+        """Copy these samples into new shards, with a published index, and return its manifest.
+
+        Each keeps its key and all its stored members, byte for byte, whatever the fields are.
+
+        Args:
+            folder: A new or empty one. It appears whole, or not at all.
+            shuffle: Permute the samples, by `seed`.
+            shard_mb: The most megabytes in a shard, unless one sample has more.
+        """
+        seed = checks.integer("seed", seed, 0, 2**64 - 1)
+        order = seed if checks.flag("shuffle", shuffle) else None
+        return write_view(self._table, folder, order, shard_mb, self._num_threads)
 
     def values(self, field: Field | str, *, cache_key: str | None = None) -> NDArray[Any]:
         """A read-only array with the value of `field` for each sample, in order.

@@ -23,6 +23,7 @@ from pyshard._table.table import Table
 _PARTS = 10**9 * 3**2 * 7 * 11 * 13
 
 
+@public
 class Mix(Arrangement):
     """What `mix` returns. Its samples are numbered through the sources in turn."""
 

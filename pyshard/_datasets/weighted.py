@@ -18,6 +18,7 @@ _CHUNK = 1 << 20
 _COARSE_BITS = 20
 
 
+@public
 class Weighted(Arrangement):
     """What `weighted` returns. Its samples have the indices that they have in the dataset."""
 

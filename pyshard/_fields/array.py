@@ -1,7 +1,10 @@
 """The array field."""
 
-from collections.abc import Sequence
-from typing import Any
+import io
+import zipfile
+import zlib
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
 
 import torch
 
@@ -12,24 +15,75 @@ from pyshard._fields import decoding
 from pyshard._fields.field import NO_DEFAULT, Fill, Rows, Stack
 from pyshard._fields.value import ValueField
 
+T = TypeVar("T")
+
 _LONGEST_HEADER = 256
+_NPY = b"\x93NUMPY"
 
 
 @public
 class Array(ValueField, extensions=("npy",)):
-    """An .npy member as a tensor. An array of objects is refused, never unpickled."""
+    """An .npy member as a tensor, or one array of an .npz or a .safetensors member.
+
+    `name` chooses that array, where there are several. Objects are refused, never unpickled.
+    """
+
+    _name: str | None = None
 
     def __init__(
         self,
         source: str | Sequence[str] = "npy",
         *,
+        name: str | None = None,
         transform: Transform | None = None,
         default: Any = NO_DEFAULT,
     ) -> None:
         super().__init__(source, transform, default)
+        if name is not None:
+            if not isinstance(name, str):
+                raise TypeError(f"name must be a string, not {name!r}")
+            self._name = name
+
+    def _arguments(self) -> list[str]:
+        return super()._arguments() + [f"name={self._name!r}"] * (self._name is not None)
 
     def _decode(self, data: bytes) -> torch.Tensor:
+        if data.startswith(b"PK"):
+            return self._of_npz(data)
+        if data[8:9] == b"{" and not data.startswith(_NPY):
+            return self._of_safetensors(data)
+        if self._name is not None and data.startswith(_NPY):
+            raise DataError("an .npy member holds one array, with no name; leave name= out")
         return decoding.array(data)
+
+    def _of_npz(self, data: bytes) -> torch.Tensor:
+        try:
+            with zipfile.ZipFile(io.BytesIO(data)) as archive:
+                files = {info.filename.removesuffix(".npy"): info for info in archive.infolist()}
+                if any(name.endswith("data.pkl") for name in files):
+                    raise DataError("it is a pickle from torch.save; store arrays as safetensors")
+                if (info := self._chosen(files)).file_size > decoding.UNPACKED_MEMBER_LIMIT:
+                    limit = decoding.UNPACKED_MEMBER_LIMIT
+                    raise DataError(f"it unpacks to over the limit of {limit} bytes")
+                return decoding.array(archive.read(info))
+        except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError) as error:
+            raise DataError(f"it is not a whole .npz file ({error})") from error
+
+    def _of_safetensors(self, data: bytes) -> torch.Tensor:
+        import safetensors.torch
+
+        try:
+            tensors = safetensors.torch.load(data)
+        except (safetensors.SafetensorError, KeyError) as error:
+            raise DataError(f"it is not a whole .safetensors file ({error})") from error
+        return self._chosen(tensors)
+
+    def _chosen(self, arrays: Mapping[str, T]) -> T:
+        if self._name is None and len(arrays) == 1:
+            return next(iter(arrays.values()))
+        if self._name is None or self._name not in arrays:
+            raise DataError(f"it holds {sorted(arrays)[:20]}; choose one with Array(name=...)")
+        return arrays[self._name]
 
     def _finish(self, rows: Rows, name: Any) -> list[Any] | Stack:
         alike = rows.alike(name, _LONGEST_HEADER) if self._transform is None else None
@@ -37,6 +91,8 @@ class Array(ValueField, extensions=("npy",)):
 
     def _stack(self, data: bytes, equal_bytes: int, fill: Fill) -> Stack | None:
         """Arrays with one header are alike, so only the first is parsed."""
+        if not data.startswith(_NPY):
+            return None
         try:
             first = self._decode(data)
         except DataError:

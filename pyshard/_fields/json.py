@@ -1,11 +1,13 @@
 """The JSON field."""
 
+import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
 from pyshard import _core
+from pyshard._base import checks
 from pyshard._base.errors import DataError
 from pyshard._base.released import public
 from pyshard._base.types import Transform
@@ -13,14 +15,18 @@ from pyshard._fields import decoding
 from pyshard._fields.field import NO_DEFAULT, NativeWork, Setting, Stack
 from pyshard._fields.value import NO_VALUE, ValueField, findings
 
+_NUMBER = re.compile(r"[+-]?[0-9]{1,40}(\.[0-9]*)?([eE][+-]?[0-9]{1,2})?")
+
 
 @public
 class Json(ValueField, extensions=("json", "jsn")):
     """A JSON member, or the value at a dotted `path` in it, as "faces.0.box".
 
-    With `dtype`, the value becomes a tensor. `default` also stands in where the path leads
-    nowhere and, with `dtype`, for null.
+    With `dtype`, the value becomes a tensor, also if its numbers are in quotes. `default` also
+    stands in where the path leads nowhere, and for null with `dtype` or ``on_null="default"``.
     """
+
+    _keeps_null = True
 
     def __init__(
         self,
@@ -30,12 +36,15 @@ class Json(ValueField, extensions=("json", "jsn")):
         dtype: torch.dtype | None = None,
         transform: Transform | None = None,
         default: Any = NO_DEFAULT,
+        on_null: Literal["keep", "default"] = "keep",
     ) -> None:
         super().__init__(source, transform, default)
         if path is not None and not (isinstance(path, str) and path):
             raise ValueError(f'path must be like "size.width", not {path!r}')
         self._path = [] if path is None else path.split(".")
         self._dtype = decoding.check_dtype(dtype)
+        if checks.choice("on_null", on_null, ("keep", "default")) == "default":
+            self._keeps_null = False
         self._batches_as_list = dtype is None and transform is None
 
     def _arguments(self) -> list[str]:
@@ -66,13 +75,15 @@ class Json(ValueField, extensions=("json", "jsn")):
             return self._instead(f"it has no {'.'.join(self._path)!r}")
         if value is None and self._dtype is not None:
             return self._instead(f"null cannot become {self._dtype}")
-        return self._typed(value)
+        if value is None and not self._keeps_null:
+            return self._instead("it is null")
+        return self._typed(value if self._dtype is None else _unquoted(value))
 
     def _decode_all(self, outcomes: list[Any]) -> list[Any] | Stack | None:
         if (values := findings(outcomes)) is None:
             return None
         if self._dtype is None:
-            return None if ... in values else values
+            return None if ... in values or (not self._keeps_null and None in values) else values
         batch = decoding.all_typed(values, self._dtype)
         return None if batch is None else Stack.of(batch)
 
@@ -86,3 +97,12 @@ class Json(ValueField, extensions=("json", "jsn")):
 
     def _typed(self, value: Any) -> Any:
         return value if self._dtype is None else decoding.typed(value, self._dtype)
+
+
+def _unquoted(value: Any) -> Any:
+    """Numbers that came through a CSV file are often strings."""
+    if isinstance(value, list):
+        return list(map(_unquoted, value))
+    if isinstance(value, str) and (found := _NUMBER.fullmatch(value.strip())):
+        return float(value) if found[1] or found[2] else int(value)
+    return value

@@ -85,6 +85,7 @@ class _Scan:
 
     def segment(self) -> bytes:
         for name, size in self._read.items():
+            size = self._sizes[name] if self._storage.came_whole(name) else size
             self._storage.scanned.update(read=size, skipped=max(self._sizes[name] - size, 0))
         entries = [Entry(_core.Segment.of(future.result()), 0) for future in self._futures]
         return native_index(entries, self._done, self._done).encode(None)
@@ -123,7 +124,7 @@ class _Scan:
                 start, held = first, memoryview(self._storage.read(shard, first, last, self._stop))
                 self._done[shard.name] = last
                 self._read[shard.name] += len(held)
-                if first == 0 and compression.opener_for(bytes(held[:16]), shard.name):
+                if first == 0 and compression.opener_for(bytes(held[:16])):
                     raise ShardError(
                         "it is compressed, and its name doesn't say so; rename it, or give it as "
                         "a pipe: command",

@@ -1,5 +1,6 @@
 """The index of a list of shards."""
 
+import contextlib
 import os
 from collections import Counter
 from collections.abc import Iterator
@@ -20,7 +21,8 @@ from pyshard._index.catalog import Catalog, Entry, native_index
 from pyshard._index.remote_seek import Place, RemoteSeekTables
 from pyshard._index.seek import NoSeekTablesError, SeekTables
 from pyshard._storage import compression, unpack
-from pyshard._storage.files import for_each, version_of
+from pyshard._storage.files import for_each, head_of, version_of, versions_of
+from pyshard._storage.impostors import what_is
 from pyshard._storage.names import Manifest, Tar
 from pyshard._storage.remote.storage import RemoteShard, Storage
 from pyshard._storage.remote.urls import is_url
@@ -132,7 +134,19 @@ class ShardIndex:
         for shard, (name, path) in enumerate(zip(self.names, self.opened.paths, strict=True)):
             if path not in (name, "") and (damage := unpack.damage_of(path)):
                 causes[shard] = damage
-        return [ShardError(causes[shard], self.names[shard]) for shard in sorted(causes)]
+        return [ShardError(self._told(n, causes[n]), self.names[n]) for n in sorted(causes)]
+
+    def _told(self, shard: int, damage: str) -> str:
+        """Where no sample was found, the file may be something else, or the remedy is the same."""
+        if self.starts[shard] < self.starts[shard + 1] or "sparse" in damage:
+            return damage
+        head = None
+        if damage.endswith("(offset 0)") or "more zeros" in damage:
+            with contextlib.suppress(OSError, ShardError):
+                path = self.opened.paths[shard]
+                head = head_of(path) if path else self.storage.head_of(self.remote(shard))
+        found = None if head is None else what_is(head)
+        return found or f"{damage}. It has no whole sample, so download or make it again"
 
     def doubts(self) -> Iterator[ShardError]:
         """What deserves a warning, although the shards can be used."""
@@ -145,7 +159,7 @@ class ShardIndex:
         names = set(self.names)
         for name in self.names:
             if (
-                name.endswith((".gz", ".bz2", ".xz"))
+                name.endswith((".gz", ".bz2", ".xz", ".zst"))
                 and (plain := name.rpartition(".")[0]) in names
             ):
                 yield ShardError(f"{plain} is listed too, so samples may repeat", name)
@@ -164,9 +178,9 @@ class ShardIndex:
         damage = self.damage()
         if damage and not salvage:
             others = f" ({len(damage) - 1} more shards are bad too)" if damage[1:] else ""
-            raise ShardError(
-                f"{damage[0].cause}{others}; {remedy} keeps the whole samples", damage[0].shard
-            )
+            whole = self.counts()[damage[0].shard or ""]
+            offer = f"; fetch it again, or {remedy} keeps its {whole:,} whole samples" * bool(whole)
+            raise ShardError(f"{damage[0].cause}{offer}{others}", damage[0].shard)
         _warn_briefly("only the whole samples of a bad shard are kept: ", damage)
         _warn_briefly("", list(self.doubts()))
 
@@ -214,7 +228,7 @@ def _from_cache(
     """Find or make the entry of each shard, with the path of the plain tar that it describes."""
     if not names:
         return {}
-    shards = for_each(version_of, names)
+    shards = versions_of(names)
     catalog = Catalog(cache, shards)
     if catalog.missing(shards):
         catalog.refresh()

@@ -22,6 +22,7 @@ from pyshard._storage.cache import digest
 BatchSizes: TypeAlias = Mapping[Any, int] | Callable[[Any], int]
 
 
+@public
 class Buckets(Arrangement):
     """What `buckets` returns. Its samples have the indices that they have in the dataset."""
 

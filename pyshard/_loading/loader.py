@@ -100,7 +100,7 @@ class Loader(LoaderBase):
         self._pin_memory = None if pin_memory is None else checks.flag("pin_memory", pin_memory)
         self.collate_fn = checks.optional_callable("collate_fn", collate_fn)
         self._delivers_to = None if device is None else torch.device(device)
-        self._stats = Stats()
+        self._stats, self._replaced_before = Stats(), 0
         self._streams: weakref.WeakSet[BatchStream] = weakref.WeakSet()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -140,12 +140,16 @@ class Loader(LoaderBase):
         if change := batch_size_change(self._order, state):
             warn(f"{change}; no sample is lost or repeated, but the number of steps differs")
 
-    def stats(self) -> dict[str, Any]:
+    def stats(self, *, reset: bool = False) -> dict[str, Any]:
         """Totals on this rank, and under "limit" what the consumer waits for.
 
-        That is "reading", "decoding" or "python", or None while the loader keeps ahead.
+        That is "reading", "decoding" or "python", or None while the loader keeps ahead. With
+        `reset`, the next totals count from now.
         """
-        return {**self._stats.as_dict(), "replaced": self._log.count}
+        totals = {**self._stats.as_dict(), "replaced": self._log.count - self._replaced_before}
+        if reset:
+            self._stats, self._replaced_before = Stats(), self._log.count
+        return totals
 
     def close(self) -> None:
         """Stop the passes under way, and free threads and buffers. A new pass can follow."""

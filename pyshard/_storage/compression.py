@@ -1,24 +1,35 @@
 """From a shard's bytes, compressed or not, to those of its plain tar."""
 
 import bz2
+import functools
 import gzip
 import io
 import itertools
 import lzma
 import re
+import sys
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO
 
 from pyshard._base.errors import ShardError
+from pyshard._storage.files import head_of
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 _OPENERS: dict[bytes, Callable[[BinaryIO], Any]] = {
     rb"\x1f\x8b\x08": gzip.open,
     rb"BZh[1-9](1AY&SY|\x17rE8P\x90)": bz2.open,
     rb"\xfd7zXZ\x00": lzma.open,
+    # pzstd starts with a frame that is to be skipped. The window is that of `zstd --long=31`.
+    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": functools.partial(
+        zstd.open, options={zstd.DecompressionParameter.window_log_max: 31}
+    ),
 }
-_ZSTANDARD = b"\x28\xb5\x2f\xfd"
 
 # How the unpacking ended is part of the file's name.
 WHOLE, CUT, CORRUPT = ".tar", ".cut", ".corrupt"
@@ -33,14 +44,11 @@ GROWTH_FLOOR_BYTES = 1 << 30
 
 
 def opener_of(path: str) -> Callable[[BinaryIO], Any] | None:
-    with open(path, "rb", buffering=0) as file:
-        return opener_for(file.read(16), path)
+    return opener_for(head_of(path))
 
 
-def opener_for(head: bytes, name: str) -> Callable[[BinaryIO], Any] | None:
+def opener_for(head: bytes) -> Callable[[BinaryIO], Any] | None:
     """Tell the compression by content."""
-    if head.startswith(_ZSTANDARD):
-        raise ShardError("Zstandard is not supported; unpack the shard with `zstd -d`", name)
     return next((opener for magic, opener in _OPENERS.items() if re.match(magic, head)), None)
 
 
@@ -50,7 +58,7 @@ def unpack_stream(name: str, chunks: Iterator[bytes], write: Callable[[bytes], o
     while len(head) < 16 and (chunk := next(chunks, b"")):
         head += chunk
     source = _Chunks(itertools.chain([head], chunks))
-    opener: Callable[[BinaryIO], Any] = opener_for(head, name) or (lambda plain: plain)
+    opener: Callable[[BinaryIO], Any] = opener_for(head) or (lambda plain: plain)
     written = 0
     with opener(io.BufferedReader(source, 1 << 20)) as stream:
         while True:
@@ -58,7 +66,7 @@ def unpack_stream(name: str, chunks: Iterator[bytes], write: Callable[[bytes], o
                 chunk = stream.read1(1 << 20)
             except EOFError:
                 return CUT
-            except (OSError, zlib.error, lzma.LZMAError) as error:
+            except (OSError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
                 if getattr(error, "errno", None) or isinstance(error, ShardError):
                     raise
                 deque(chunks, maxlen=0)  # A command that failed is the better explanation.

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, TypeVar
 
-from pyshard._base.errors import ShardError, ShardNotFoundError
+from pyshard._base.errors import MissingShardsError, ShardError, ShardNotFoundError
 
 T = TypeVar("T")
 
@@ -32,6 +32,27 @@ def version_of(path: str) -> Version:
     if not stat.S_ISREG(status.st_mode):
         raise ShardError("a shard must be a regular file", path)
     return Version(path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+def head_of(path: str) -> bytes:
+    """As much as a tar's first header takes."""
+    with open(path, "rb", buffering=0) as file:
+        return file.read(512)
+
+
+def versions_of(paths: Sequence[str]) -> list[Version]:
+    """Its error counts all that are missing."""
+
+    def ask(path: str) -> Version | ShardNotFoundError:
+        try:
+            return version_of(path)
+        except ShardNotFoundError as error:
+            return error.with_traceback(None)
+
+    found = for_each(ask, paths)
+    if missing := [error for error in found if isinstance(error, ShardNotFoundError)]:
+        raise MissingShardsError.of(missing, len(paths)) if paths[1:] else missing[0]
+    return [version for version in found if isinstance(version, Version)]
 
 
 def for_each(ask: Callable[[str], T], paths: Sequence[str]) -> list[T]:

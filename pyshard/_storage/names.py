@@ -1,5 +1,6 @@
 """Every way of naming shards, resolved to a list of files."""
 
+import contextlib
 import glob
 import itertools
 import json
@@ -13,9 +14,10 @@ from urllib.parse import unquote, urlsplit
 
 import braceexpand
 
-from pyshard._base.errors import ShardError, ShardNotFoundError
-from pyshard._storage import globs
+from pyshard._base.errors import ShardError, ShardNotFoundError, logger, warn
+from pyshard._storage import globs, listings
 from pyshard._storage.cache import PathLike
+from pyshard._storage.files import head_of
 from pyshard._storage.remote import urls
 from pyshard._storage.remote.storage import Storage
 
@@ -24,7 +26,14 @@ Shards: TypeAlias = PathLike | Iterable[PathLike]
 MANIFEST_NAME = "pyshard-index.json"
 MANIFEST_FORMAT = "pyshard-index"
 BRACE_LIMIT = 1_000_000
-_TAR = re.compile(r"\.(tar(\.(gz|bz2|xz))?|tgz|tbz2?|txz)$", re.IGNORECASE)
+_TAR = re.compile(r"\.(tar(\.(gz|bz2|xz|zst))?|tgz|tbz2?|txz|tzst)$", re.IGNORECASE)
+_LISTING = re.compile(r"\.(json|txt|list|lst)$", re.IGNORECASE)
+_SIDE_FILE = re.compile(
+    r"\.(parquet|arrow|jsonl|csv|tsv|md|idx|index|ya?ml|np[yz]|log|md5|sha\d+|py|sh)$|/[A-Z][A-Z\d]+$"
+)
+_SPLIT = re.compile(r"(.*\.json(?:\?[^#]*)?)#([\w.+-]+)")
+_UNFINISHED = re.compile(r"\.tar(\.\w+)?\.(part|partial|crdownload|download|incomplete|aria2|tmp)$")
+_BLANKS = " \t\r\n\ufeff\xa0"
 
 
 @dataclass(frozen=True)
@@ -40,12 +49,15 @@ class Manifest:
 
 def resolve(shards: Shards, storage: Storage) -> list[Tar | Manifest]:
     """List what `shards` names, by absolute path or by `storage`'s name. Shards are not checked."""
-    return [
-        item
-        for pattern in listed("shards", shards)
-        for name in _expand(pattern)
-        for item in (_resolve_url if urls.is_url(name) else _resolve_one)(name, storage)
-    ]
+    names = [name for pattern in listed("shards", shards) for name in _expand(pattern)]
+    found = []
+    for name in _without_side_files(names, storage):
+        if (split := _SPLIT.fullmatch(name)) and not os.path.exists(name):
+            file = storage.register(split[1]) if urls.is_url(name) else _local(split[1])
+            found += _listing(file, storage, split[2])
+        else:
+            found += (_resolve_url if urls.is_url(name) else _resolve_one)(name, storage)
+    return found
 
 
 def listed(argument: str, names: Shards) -> tuple[str, ...]:
@@ -57,9 +69,23 @@ def listed(argument: str, names: Shards) -> tuple[str, ...]:
     for item in (names := list(names)):
         if not isinstance(item, (str, os.PathLike)):
             raise TypeError(f"each of {argument} must be a path or a pattern, not {item!r}")
-    if not names:
-        raise ShardNotFoundError(f"the list of {argument} is empty")
-    return tuple(os.fspath(name) for name in names)
+        if not isinstance(item, str) and re.match(r"(https?|s3|gs|az|hf):/", os.fspath(item)):
+            raise TypeError("a Path drops a slash of a URL; give the URL as a string")
+    lines = tuple(line for name in names for line in _lines_of(os.fspath(name)))
+    if not lines:
+        raise ShardNotFoundError(
+            "a shard's name is empty" if len(names) == 1 else f"the list of {argument} is empty"
+        )
+    return lines
+
+
+def _lines_of(name: str) -> list[str]:
+    """As `readlines` or `read` gives them."""
+    if (name == name.strip(_BLANKS) != "" and "\n" not in name) or os.path.exists(name):
+        return [name]
+    if name.startswith(urls.PIPE):  # A command may have several lines.
+        return [name]
+    return list(filter(None, (line.strip(_BLANKS) for line in name.splitlines())))
 
 
 def shown(pattern: str) -> str:
@@ -142,18 +168,21 @@ def _resolve_url(url: str, storage: Storage) -> list[Tar | Manifest]:
         found = globs.matches(url, storage)
         tars = [url for url in found if _TAR.search(url)]
         return [item for url in tars or found for item in _resolve_file(url, storage)]
-    is_file = _TAR.search(path) or path.lower().endswith(".json")
+    is_file = _TAR.search(path) or _LISTING.search(path)
     if is_file or (urls.is_http(url) and not name.endswith("/")):
         return _resolve_file(url, storage)
+    if urls.is_http(url):
+        with contextlib.suppress(ShardError):  # The next line then says what HTTP can't do.
+            return _resolve_file(urls.beside(url, MANIFEST_NAME), storage)
     files = storage.files_in(url, recursive=False)
-    if not files and not url.endswith("/"):
+    if not files and path and not url.endswith("/"):
         return [Tar(name)]
     return _choose(url.rstrip("/"), [url.rpartition("/")[2] for url in files])
 
 
 def _resolve_file(url: str, storage: Storage) -> list[Tar | Manifest]:
     name = storage.register(url)
-    return _listing(name, storage) if urls.path_of(url).lower().endswith(".json") else [Tar(name)]
+    return _listing(name, storage) if _LISTING.search(urls.path_of(url)) else [Tar(name)]
 
 
 def _resolve_one(name: str, storage: Storage) -> list[Tar | Manifest]:
@@ -163,7 +192,7 @@ def _resolve_one(name: str, storage: Storage) -> list[Tar | Manifest]:
     if not _TAR.search(path):  # Saves a system call for each shard of a long list.
         if os.path.isdir(path):
             return _choose(path, sorted(os.listdir(path)))
-        if path.lower().endswith(".json"):
+        if _LISTING.search(path) and not (os.path.isfile(path) and b"ustar" in head_of(path)[257:]):
             return _listing(path, storage)
     return [Tar(path)]
 
@@ -181,12 +210,19 @@ def _glob(pattern: str) -> list[str]:
 
 def _matches(pattern: str, storage: Storage) -> list[Tar | Manifest]:
     paths = _glob(pattern)
+    _warn_of_unfinished(paths)
     if tars := [path for path in paths if _TAR.search(path)]:
         return [Tar(path) for path in tars]
     return [item for path in paths for item in _resolve_one(path, storage)]
 
 
+def _warn_of_unfinished(names: list[str]) -> None:
+    if found := list(filter(_UNFINISHED.search, names)):
+        warn(f"{len(found)} downloads of shards are unfinished, such as {found[0]}; finish them")
+
+
 def _choose(folder: str, names: list[str]) -> list[Tar | Manifest]:
+    _warn_of_unfinished(names)
     if tars := [name for name in names if _TAR.search(name) and not name.startswith(".")]:
         return [Tar(os.path.join(folder, name)) for name in tars]
     if MANIFEST_NAME in names:
@@ -221,32 +257,104 @@ def read_json(path: str, storage: Storage) -> Any:
             raise ValueError("it has the same key twice")
         return mapping
 
-    content = storage.small_file(path) if urls.is_url(path) else None
+    content = _content_of(path, storage)
     try:
-        content = Path(path).read_bytes() if content is None else content
         return json.loads(content, object_pairs_hook=without_repeats)
-    except FileNotFoundError:
-        raise ShardNotFoundError("there is no such file", path) from None
-    except (OSError, ValueError, RecursionError) as error:
+    except (ValueError, RecursionError) as error:
         raise ShardError(f"this cannot be read as JSON: {error}", path) from error
 
 
-def _listing(path: str, storage: Storage) -> list[Tar | Manifest]:
-    content = read_json(path, storage)
-    if isinstance(content, dict) and content.get("format") == MANIFEST_FORMAT:
-        return [Manifest(path)]
-    if not isinstance(content, dict) or not content:
-        raise ShardError('expected shard paths with their counts, as {"0.tar": 1000}', path)
+def _listing(path: str, storage: Storage, split: str | None = None) -> list[Tar | Manifest]:
+    if _is_json(path):
+        content = read_json(path, storage)
+        if isinstance(content, dict) and content.get("format") == MANIFEST_FORMAT:
+            return [Manifest(path)]
+        entries = listings.of_json(content, path, split)
+    else:
+        entries = listings.of_text(_content_of(path, storage), path)
     tars: list[Tar | Manifest] = []
-    for name, count in content.items():
-        if not re.fullmatch(r"\d{1,18}(\.0*)?", str(count).strip()):
-            raise ShardError(f"the count of {name!r} is {count!r}, not a whole number", path)
-        if url := listed_url(path, name, storage):
-            tars.append(Tar(url, int(float(count))))
-            continue
-        # A relative path is meant from the file's folder or, as scripts write it, from here.
-        beside = _local(os.path.join(os.path.dirname(path), name))
-        here = _local(name)
-        use_here = here != beside and not os.path.exists(beside) and os.path.exists(here)
-        tars.append(Tar(here if use_here else beside, int(float(count))))
+    for entry, count in entries:
+        for name in _expand(entry) if count is None else [entry]:
+            if url := listed_url(path, name, storage):
+                tars.append(Tar(url, count))
+            else:
+                found = _listed_path(path, name)
+                tars += _matches(found, storage) if _is_glob(name, found) else [Tar(found, count)]
     return tars
+
+
+def _listed_path(listing: str, name: str) -> str:
+    """A relative path is meant from the file's folder or, as scripts write it, from here."""
+    folder, name = os.path.dirname(listing), os.path.expanduser(name)
+    places = [folder, os.getcwd(), *[os.path.dirname(folder)] * folder.endswith("/.nv-meta")]
+    spellings = dict.fromkeys([name, name.replace("\\", "/")])
+    paths = [
+        _local(n if n.startswith("file:") else os.path.join(at, n))
+        for n in spellings
+        for at in places
+    ]
+    if len(set(paths)) == 1:
+        return paths[0]
+    return next((p for p in paths if os.path.exists(p) or glob.glob(p, recursive=True)), paths[0])
+
+
+def _is_json(name: str) -> bool:
+    return (
+        (urls.path_of(name.partition("#")[0]) if urls.is_url(name) else name)
+        .lower()
+        .endswith(".json")
+    )
+
+
+def _content_of(path: str, storage: Storage) -> bytes:
+    if urls.is_url(path):
+        return storage.small_file(path)
+    try:
+        return Path(path).read_bytes()
+    except FileNotFoundError:
+        raise ShardNotFoundError("there is no such file", path) from None
+    except (OSError, ValueError) as error:
+        raise ShardError(f"this cannot be read: {error}", path) from error
+
+
+def _without_side_files(names: list[str], storage: Storage) -> list[str]:
+    """A shell's `dir/*` brings all that lies beside the tars."""
+    tars = (
+        {_local(name) for name in names if _TAR.search(name) and not urls.is_url(name)}
+        if not all(map(_TAR.search, names))
+        else set()
+    )
+    folders = set(map(os.path.dirname, tars))
+
+    def is_beside(name: str) -> bool:
+        if (
+            urls.is_url(name)
+            or _TAR.search(name)
+            or os.path.dirname(path := _local(name)) not in folders
+        ):
+            return False
+        if os.path.isfile(path) and not _LISTING.search(path):
+            return bool(_SIDE_FILE.search(path))
+        if not os.path.exists(path):
+            return False
+        try:
+            found = _resolve_one(path, storage)
+            own = {shard for source in found for shard in _shards_of(source, storage)}
+        except ShardError:
+            return True
+        return bool(own & tars) or not any(map(_TAR.search, own))
+
+    kept = [name for name in names if not (folders and is_beside(name))]
+    if len(kept) < len(names):
+        logger.info("left out %d names that lie beside the tars", len(names) - len(kept))
+    return kept
+
+
+def _shards_of(source: Tar | Manifest, storage: Storage) -> list[str]:
+    if isinstance(source, Tar):
+        return [source.path]
+    try:
+        segments, folder = read_json(source.path, storage)["segments"], os.path.dirname(source.path)
+        return [os.path.normpath(os.path.join(folder, n)) for s in segments for n in s["shards"]]
+    except (KeyError, TypeError):
+        return []

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from pyshard._base.errors import ShardError, logger, warn
-from pyshard._base.member_names import to_bytes
+from pyshard._base.member_names import first_dot_rule, to_bytes
 from pyshard._base.types import Ints
 from pyshard._fields.field import ABSENT, MemberField
 from pyshard._fields.shorthand import typed_field
@@ -46,6 +46,11 @@ class MissingMembers:
             remedy = 'pass on_missing="drop", or give the field a default='
             if (other := self._alike(required[name], np.array([sample]))) is not None:
                 remedy = other[1]
+        endings = tuple(f".{source}" for source in required[name]._named)
+        if dotted := next((f for f in sorted(self._counts) if f.endswith(endings)), None):
+            remedy += f". Note that {first_dot_rule(dotted)}"
+        elif set(self._counts) == {"tar"}:
+            remedy = "this tar holds other tars, so extract those, and name them"
         counts = sorted(self._counts.items(), key=lambda item: -item[1])
         found = ", ".join(f"{member!r} ({count})" for member, count in counts[:20])
         return self._index.error(

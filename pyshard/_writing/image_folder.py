@@ -16,15 +16,16 @@ from pyshard import _core
 from pyshard._base.errors import warn
 from pyshard._base.member_names import FORMAT_EXTENSIONS, JPEG_EXTENSIONS, as_utf8
 from pyshard._base.progress import Progress, Show
+from pyshard._writing import metadata
+from pyshard._writing.tars import Members
 
 LAYOUTS = ("classes", "captions", "images")
 _CAPTION_EXTENSIONS = ("txt", "caption")
 _SPLITS = ("train", "training", "val", "valid", "validation", "test", "testing")
 _EXAMPLES_KEPT = 3
+_GROUPS_KEPT = 100
 # A dot would end the key, and a leading __ would make the member metadata.
 _ESCAPED = re.compile(r"[.%~\x00-\x1f\x7f\udc80-\udcff]|^_(?=_)")
-
-Sample = dict[str, Path | bytes]  # By the name of the member.
 
 
 class _Image(NamedTuple):
@@ -33,6 +34,12 @@ class _Image(NamedTuple):
     path: str
     key: str
     caption: str | None
+    text: str | None  # These two are from a table of metadata.
+    rest: str | None
+
+    @property
+    def has_caption(self) -> bool:
+        return self.caption is not None or self.text is not None
 
 
 @dataclass
@@ -47,16 +54,27 @@ class ImageFolder:
     def __init__(self, folder: Path, layout: str | None, spool: BinaryIO, show: Show) -> None:
         self.skipped: defaultdict[str, Skipped] = defaultdict(Skipped)
         self._folder, self._spool = folder, spool
+        self._rows: dict[str, metadata.Row] = {}  # Whose images are still to come, by path.
         total = captioned = nested = 0
+        groups: set[tuple[str, ...]] = set()  # The first two folders of the images.
         with Progress("Listing", 0, " images", show) as progress:
             for total, image in enumerate(self._walk("", ()), 1):
                 spool.write(json.dumps(image).encode() + b"\n")
-                captioned += image.caption is not None
+                captioned += image.has_caption
                 nested += "/" in image.path
+                if len(groups) < _GROUPS_KEPT:
+                    groups.add(tuple(image.path.split("/")[:-1][:2]))
                 progress.set(total)
+        for path in self._rows:
+            self._skip("row_without_image", path)
         by_content = "classes" if 2 * nested > total else "images"
         self.layout = layout or ("captions" if 2 * captioned >= max(total, 1) else by_content)
         self.classes = _classes_in(folder) if self.layout == "classes" else []
+        if not layout and len(self.classes) == 1 and sum(len(group) == 2 for group in groups) > 1:
+            raise ValueError(
+                f"all images would get one label, since {folder} holds only one folder. Pack "
+                f"{folder / self.classes[0]} for the classes in that, or pass --layout"
+            )
         if len(splits := [name for name in self.classes if name.lower() in _SPLITS]) > 1:
             warn(f"the folders {splits} became classes; if they are splits, pack each on its own")
         self._labels = {name: label for label, name in enumerate(self.classes)}
@@ -65,22 +83,26 @@ class ImageFolder:
         if not self.size:
             raise ValueError(f"{folder} holds {self._lack(total)}")
 
-    def shuffled(self, seed: int) -> Iterator[Sample]:
+    def shuffled(self, seed: int) -> Iterator[tuple[str, Members]]:
         for first in range(0, self.size, 4096):
             positions = np.arange(first, min(first + 4096, self.size))
             for number in _core.permute(self.size, seed, positions).tolist():
                 self._spool.seek(self._offsets[number])
                 yield self._sample(_Image(*json.loads(self._spool.readline())))
 
-    def _sample(self, image: _Image) -> Sample:
+    def _sample(self, image: _Image) -> tuple[str, Members]:
         extension = _split(image.path)[1]
         extension = "jpg" if extension in JPEG_EXTENSIONS else extension
-        sample: Sample = {f"{image.key}.{extension}": self._folder / image.path}
+        members: dict[str, Path | bytes] = {extension: self._folder / image.path}
         if self.layout == "classes":
-            sample[f"{image.key}.cls"] = b"%d" % self._labels[image.path.partition("/")[0]]
+            members["cls"] = b"%d" % self._labels[image.path.partition("/")[0]]
         elif self.layout == "captions" and image.caption:
-            sample[f"{image.key}.txt"] = self._folder / image.caption
-        return sample
+            members["txt"] = self._folder / image.caption
+        if image.text is not None:
+            members.setdefault("txt", image.text.encode(errors="backslashreplace"))
+        if image.rest is not None:
+            members["json"] = image.rest.encode()
+        return image.key, members.items()
 
     def _select(self) -> "array[int]":
         """The offsets of the images that suit the layout."""
@@ -91,7 +113,7 @@ class ImageFolder:
             top, slash, _ = image.path.partition("/")
             if self.layout != "captions" and image.caption:
                 self._skip("unused_caption", image.caption)
-            if self.layout == "captions" and not image.caption:
+            if self.layout == "captions" and not image.has_caption:
                 self._skip("no_caption", image.path)
             elif self.layout == "classes" and not slash:
                 self._skip("no_class", image.path)
@@ -133,6 +155,11 @@ class ImageFolder:
                 folders.append(name)
             else:
                 self._skip("unreadable", prefix + name)
+        for name in filter(files.__contains__, metadata.NAMES):
+            if (rows := metadata.rows_of(self._folder / prefix / name)) is not None:
+                self._rows |= {as_utf8(prefix) + path: row for path, row in rows.items()}
+                files.remove(name)
+                break
         yield from self._images(prefix, here, files)
         for name in folders:
             yield from self._walk(f"{prefix}{name}/", (*above, here))
@@ -153,7 +180,8 @@ class ImageFolder:
             key = _ESCAPED.sub(lambda found: f"%{ord(found[0]) & 0xFF:02X}", as_utf8(prefix + stem))
             if stems[stem] > 1:
                 key += "~" + name[len(stem) + 1 :]
-            yield _Image(prefix + name, key, caption and prefix + caption)
+            row = self._rows.pop(as_utf8(prefix + name), metadata.Row(None, None))
+            yield _Image(prefix + name, key, caption and prefix + caption, *row)
         for name in files:
             if name not in images and name not in used:
                 is_caption = _split(name)[1] in _CAPTION_EXTENSIONS

@@ -1,37 +1,29 @@
-"""The output folder of `pyshard pack`: it appears whole, and replaces only an earlier pack."""
+"""An output folder that appears whole, or not at all."""
 
 import contextlib
-import hashlib
-import json
 import os
 import shutil
 import signal
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-
-from pyshard._index.published import files_of
-from pyshard._storage.cache import write_atomically
-from pyshard._storage.names import MANIFEST_NAME
-from pyshard._storage.remote.storage import Storage
-
-_RECORD_NAME = "pyshard-pack.json"
-_RECORD_FORMAT = "pyshard-pack"
-_END_BYTES = 1 << 16
 
 
 @contextlib.contextmanager
-def staged(out: Path, force: bool) -> Iterator[tuple[Path, Path]]:
-    """A folder that becomes `out` if the block succeeds, and another for scratch files."""
-    _check(out, force)
+def staged(out: Path, option: str, check: Callable[[Path], None]) -> Iterator[tuple[Path, Path]]:
+    """A folder that becomes `out` if the block succeeds, and another for scratch files.
+
+    `option` is how the user named it. `check` raises if what it holds must not be replaced.
+    """
+    _check(out, option, check)
     out.parent.mkdir(parents=True, exist_ok=True)
     with _termination_interrupts():
         try:
             work = Path(tempfile.mkdtemp(".part", ".pyshard-pack-", out.parent))
         except OSError as error:
             raise OSError(
-                f"cannot write in {out.parent} ({error.strerror}); give --out a new folder "
+                f"cannot write in {out.parent} ({error.strerror}); give {option} a new folder "
                 "within one that you may write in"
             ) from error
         new, scratch, old = work / "new", work / "scratch", work / "old"
@@ -39,10 +31,7 @@ def staged(out: Path, force: bool) -> Iterator[tuple[Path, Path]]:
             new.mkdir()
             scratch.mkdir()
             yield new, scratch
-            files = {name: _mark(new / name) for name in _files_in(new)}
-            record = {"format": _RECORD_FORMAT, "version": 1, "files": files}
-            write_atomically(new / _RECORD_NAME, json.dumps(record, indent=1).encode() + b"\n")
-            _check(out, force)  # Hours may have passed.
+            _check(out, option, check)  # Hours may have passed.
             if out.exists():
                 shutil.copymode(out, new)
                 out.rename(old)
@@ -53,60 +42,19 @@ def staged(out: Path, force: bool) -> Iterator[tuple[Path, Path]]:
             shutil.rmtree(work, ignore_errors=True)
 
 
-def _check(out: Path, force: bool) -> None:
+def _check(out: Path, option: str, check: Callable[[Path], None]) -> None:
     if not os.path.lexists(out):
         return
     if not out.is_dir():
-        raise ValueError(f"{out} is not a folder; give --out a new or empty one")
+        raise ValueError(f"{out} is not a folder; give {option} a new or empty one")
     if os.path.ismount(out) or Path.cwd().is_relative_to(out):
         raise ValueError(
             f"{out} is a mount point or holds the current folder, so it cannot be replaced in one "
-            f"step; name a new folder within it, as --out {out / 'shards'}"
+            f"step; name a new folder within it, as {option} {out / 'shards'}"
         )
     if not os.access(out, os.W_OK):
-        raise ValueError(f"{out} is read-only; give --out another folder")
-    own = _recorded(out)
-    # `pyshard index` may have written the index again, with seek tables.
-    index = files_of(out / "index" / MANIFEST_NAME, Storage(None, out))
-    unmarked = {_RECORD_NAME, *(f"index/{name}" for name in (MANIFEST_NAME, *index))}
-    for name in _files_in(out):
-        path = out / name
-        if own and name in unmarked:
-            continue
-        if name not in own or path.is_symlink() or not path.is_file() or own[name] != _mark(path):
-            raise ValueError(
-                f"{path} is not output of `pyshard pack`, or was changed, and even --force keeps "
-                "such files; move it away, or give --out a new folder"
-            )
-    if own and not force:
-        raise ValueError(f"{out} holds an earlier pack; choose another --out, or pass --force")
-
-
-def _recorded(folder: Path) -> dict[str, str]:
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-        record = json.loads((folder / _RECORD_NAME).read_bytes())
-        if (record["format"], record["version"]) == (_RECORD_FORMAT, 1):
-            return dict(record["files"])
-    return {}
-
-
-def _files_in(folder: Path, prefix: str = "") -> Iterator[str]:
-    """All that it holds, but for the index's folder itself."""
-    for name in sorted(os.listdir(folder)):
-        path = folder / name
-        if prefix + name == "index" and path.is_dir() and not path.is_symlink():
-            yield from _files_in(path, "index/")
-        else:
-            yield prefix + name
-
-
-def _mark(path: Path) -> str:
-    """Tells a file from another of its name, by its size and its two ends."""
-    with open(path, "rb") as file:
-        size = os.fstat(file.fileno()).st_size
-        head = file.read(_END_BYTES)
-        file.seek(max(size - _END_BYTES, 0))
-        return f"{size}-{hashlib.blake2b(head + file.read(), digest_size=12).hexdigest()}"
+        raise ValueError(f"{out} is read-only; give {option} another folder")
+    check(out)
 
 
 @contextlib.contextmanager

@@ -70,8 +70,8 @@ class PreparedLoader:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._loader.load_state_dict(state)
 
-    def stats(self) -> dict[str, Any]:
-        return self._loader.stats()
+    def stats(self, *, reset: bool = False) -> dict[str, Any]:
+        return self._loader.stats(reset=reset)
 
     def close(self) -> None:
         self._loader.close()

@@ -16,8 +16,11 @@ from pyshard.compat._handlers import (
 )
 from pyshard.compat._loader import WebLoader
 from pyshard.compat._splitters import single_node_only, split_by_node, split_by_worker
+from pyshard.compat._writers import ShardWriter, TarWriter
 
 __all__ = [
+    "ShardWriter",
+    "TarWriter",
     "WebDataset",
     "WebLoader",
     "ignore_and_continue",

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -9,14 +10,15 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from pyshard import _core
 from pyshard._base import checks
-from pyshard._base.errors import ShardError
+from pyshard._base.errors import MissingShardsError, ShardError
 from pyshard._base.released import public
 from pyshard._datasets.dataset import ShardDataset
 from pyshard._order.blocks import Blocks
 from pyshard._order.order import Order
 from pyshard._order.shared_epochs import SharedEpochs
-from pyshard._storage.cache import PathLike
-from pyshard._storage.names import Shards
+from pyshard._storage.cache import PathLike, cache_folder
+from pyshard._storage.names import Shards, listed, resolve
+from pyshard._storage.remote.storage import Storage
 from pyshard.compat import _handlers, _refusals
 from pyshard.compat._fluent import Fluent
 from pyshard.compat._grouping import Batched
@@ -200,10 +202,28 @@ def _seed(value: int) -> int:
 
 
 def _open(urls: Shards, handler: Handler, cache_dir: PathLike | None) -> ShardDataset:
-    try:
-        return ShardDataset(urls, on_missing="drop", cache_dir=cache_dir)
-    except ShardError as error:
-        if isinstance(error, FileNotFoundError):
-            raise
-        _handlers.consult(handler, error)
-    return ShardDataset(urls, on_missing="drop", on_bad_shard="salvage", cache_dir=cache_dir)
+    """The handler hears once of missing shards, and once of damaged ones."""
+    names = [re.sub(r"\$\{(\w+)\}", _variable, name) for name in listed("urls", urls)]
+    options: dict[str, Any] = {"on_missing": "drop", "cache_dir": cache_dir}
+    while True:
+        try:
+            return ShardDataset(names, **options)
+        except MissingShardsError as error:
+            storage = Storage(None, cache_folder(cache_dir))
+            found = [s.path for s in resolve(names, storage) if s.path not in error.missing]
+            if not found:
+                raise
+            _handlers.consult(handler, error)
+            names = list(map(storage.url_of, found))
+        except ShardError as error:
+            if isinstance(error, FileNotFoundError) or "on_bad_shard" in options:
+                raise
+            _handlers.consult(handler, error)
+            options["on_bad_shard"] = "salvage"
+
+
+def _variable(found: re.Match[str]) -> str:
+    """Without it, a command's shell may know the name."""
+    if (value := os.environ.get(f"WDS_{found[1]}")) is None and "pipe:" not in found.string:
+        raise ValueError(f"the shards' name holds {found[0]}, so set $WDS_{found[1]}")
+    return found[0] if value is None else value

@@ -27,7 +27,6 @@ _REMEDIES = {
         "for the members that it leaves to others",
     ),
     **dict.fromkeys(["RandomMix", "RoundRobin", "MultiShardSample"], MIX),
-    **dict.fromkeys(["TarWriter", "ShardWriter"], "write shards with the command `pyshard pack`"),
 }
 
 

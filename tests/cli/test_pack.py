@@ -8,7 +8,6 @@ import pytest
 
 from pyshard import Bytes, Key, ShardDataset, _core
 from pyshard._cli import main
-from pyshard._writing import tars as pack_tars
 from shards import encode, picture, run
 
 
@@ -96,7 +95,7 @@ def test_a_failed_run_changes_nothing(tree, tmp_path, report, monkeypatch, error
     def fail(_):
         raise error
 
-    monkeypatch.setattr(pack_tars, "flush_to_disk", fail)
+    monkeypatch.setattr(os, "fsync", fail)
     for out in ("out", "new"):
         assert main(["pack", "tree", "--out", out, "--force", "--seed", "1"]) == status
     assert contents(tmp_path) == before

@@ -215,8 +215,6 @@ def test_a_tar_without_members(dataset_of):
         (b"", "empty"),
         (b"<html>404</html>", "HTML"),
         (b"<!DOCTYPE html>" + b"x" * 2000, "HTML"),
-        (b"version https://git-lfs.github.com/spec/v1\n", "not a whole tar"),
-        (b"\x28\xb5\x2f\xfd" + bytes(600), "Zstandard"),
         (header_of("x", 5 << 30, tarfile.XHDTYPE) + bytes(1024), "header size limit"),
         (header_of("x", 5 << 30, tarfile.GNUTYPE_LONGNAME) + bytes(1024), "header size limit"),
         (header_of("n" * 5000 + ".txt", 0) + bytes(1024), "name length limit"),

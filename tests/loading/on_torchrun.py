@@ -3,11 +3,13 @@
 import json
 import multiprocessing
 import os
+import sys
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 import torch.distributed.nn  # Before the group is made: see examples/imagenet_ddp.py.
+import write_latents
 
 import pyshard
 from ordering import LABELS, WAYS, flat, labels, make
@@ -33,8 +35,8 @@ def main():
     if rank == 0:
         report["alone"] = flat(labels(pyshard.Loader(dataset, 4, rank=0, world_size=1)))
     Path(f"rank{rank}.json").write_text(json.dumps(report))
-    dist.barrier()
-    dist.destroy_process_group()
+    sys.argv = ["write_latents.py", "--out", "latents"]
+    write_latents.main()  # It ends the group.
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 """Real process groups. Starting one takes seconds, so each checks a lot."""
 
+import re
+
 import pytest
 import torch
 from launching import EXAMPLES, HERE, LAUNCH_SECONDS, launch, reports
@@ -19,7 +21,7 @@ def load(path):
 def two_ranks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("torchrun")
     numbered_shards(folder / "shards", [41, 6, 17])
-    launch(folder, HERE / "on_torchrun.py", torchrun=2)
+    (folder / "output").write_text(launch(folder, HERE / "on_torchrun.py", torchrun=2))
     return folder, reports(folder, 2)
 
 
@@ -42,6 +44,15 @@ def test_the_state_is_equal_on_all_ranks(two_ranks):
 
 def test_rank_0_can_evaluate_alone(two_ranks):
     assert two_ranks[1][0]["alone"] == list(range(64))
+
+
+def test_the_latents_example_writes_each_sample_once_and_learns(two_ranks):
+    folder, _ = two_ranks
+    latents = pyshard.ShardDataset(folder / "latents")
+    assert list(latents.shard_counts().values()) == [51, 50]
+    assert sorted(latents.keys()) == [f"{n:06}" for n in range(101)]
+    first, last = re.search(r"loss (\S+) -> (\S+) in", (folder / "output").read_text()).groups()
+    assert float(last) < float(first) / 2
 
 
 def test_imagenet_example_on_three_ranks_is_killed_and_resumes(tmp_path):

@@ -113,7 +113,7 @@ def test_a_wrong_count_warns(folder):
     [
         ("[]", "expected shard paths"),
         ("{}", "expected shard paths"),
-        ('{"0000.tar": null}', "not a whole number"),
+        ('{"0000.tar": []}', "not a whole number"),
         ('{"a.tar": 1, "a.tar": 1}', "the same key twice"),
     ],
 )

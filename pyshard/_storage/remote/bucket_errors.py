@@ -12,7 +12,9 @@ from pyshard._storage.remote import credentials, urls
 from pyshard._storage.remote.replies import RANGE_IGNORED, REFUSED, SILENT, RequestError, untrusted
 
 WRONG_REGION = 301
-_EXPIRED = re.compile(r"\((ExpiredToken|TokenRefreshRequired|InvalidAuthenticationInfo)\)")
+_EXPIRED = re.compile(
+    r"\((ExpiredToken|TokenRefreshRequired|InvalidAccessKeyId|InvalidAuthenticationInfo)\)"
+)
 
 
 def is_expiry(error: RequestError) -> bool:
@@ -33,8 +35,18 @@ def translating(url: str) -> Iterator[None]:
     }
     try:
         yield
+    except exceptions.UnknownConfigurationKeyError as error:
+        names = "access_key_id, secret_access_key, endpoint, region and skip_signature"
+        raise RequestError(
+            REFUSED, f"{error} storage_options takes obstore's, as {names}"
+        ) from None
     except (exceptions.BaseError, OSError, ValueError, TypeError) as error:
         raise _translated(url, str(error), statuses.get(type(error))) from None
+    except BaseException as error:
+        if type(error).__name__ != "PanicException":  # It can't be imported.
+            raise
+        text = "obstore can't make a request of these settings; look for odd characters in them"
+        raise RequestError(REFUSED, text) from None
 
 
 def _translated(url: str, message: str, status: int | None) -> RequestError:

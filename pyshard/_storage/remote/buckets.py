@@ -7,12 +7,11 @@ import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from datetime import timedelta
-from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from pyshard._storage.remote import credentials
 from pyshard._storage.remote.bucket_errors import WRONG_REGION, is_expiry, translating
-from pyshard._storage.remote.options import Options
+from pyshard._storage.remote.options import Options, certificates_in
 from pyshard._storage.remote.replies import (
     MAY_BE_EXPIRY,
     SILENT,
@@ -21,7 +20,7 @@ from pyshard._storage.remote.replies import (
     RequestError,
     clean_tag,
 )
-from pyshard._storage.remote.web import Web
+from pyshard._storage.remote.web import Web, check
 
 T = TypeVar("T")
 
@@ -37,6 +36,7 @@ class Target(NamedTuple):
     url: str
     options: Options
     owner: str  # Targets with the same URL and owner are the same.
+    is_known: bool  # Whether the run is under way, if only in another process.
 
 
 def get(target: Target, path: str, span: tuple[int, int] | None) -> Iterator[Any]:
@@ -143,7 +143,7 @@ class _Stores:
             "default_headers": dict(options.headers),
         }
         if bundle := config.pop("ca_file", None):
-            client["root_certificate"] = Path(bundle).read_bytes()
+            client["root_certificate"] = certificates_in(bundle)
         retries: Any = {"max_retries": 0}  # obstore's own could not be cancelled.
         return store.from_url(
             self._target.url,
@@ -159,7 +159,7 @@ class _Bucket:
         self._target = target
         self._stores: _Stores | None = None
         self._region: str | None = None
-        self._has_worked = False
+        self._has_worked = self.is_known = False
         self._lock = threading.Lock()
         self.careful_until = 0.0
 
@@ -198,17 +198,19 @@ class _Bucket:
                 raise
             error = credentials.lacking(self._target.url.partition(":")[0], cause)
             # A service that has given credentials before may be down for a moment.
-            raise RequestError(None, error.text) if self._has_worked else error from None
-        self._has_worked = True
+            raise RequestError(None, error.text) if self.is_known else error from None
+        self._has_worked = self.is_known = True
         return result
 
     def _judged(self, error: RequestError) -> RequestError:
         """Keys that have expired in mid-run are waited for, as something may be renewing them."""
         if not is_expiry(error):
             return error
-        text = f"{error.text}: the credentials have expired. Log in again; keys in variables or in "
-        text += "storage_options can't be renewed in mid-run, so use a profile or a role"
-        return RequestError(None if self._has_worked else error.status, text)
+        text = (
+            f"{error.text}: the credentials are wrong, or have expired. Log in again; keys in "
+            "variables or in storage_options can't be renewed in mid-run, unlike a profile's"
+        )
+        return RequestError(None if self.is_known else error.status, text)
 
     def _current(self, refused: _Stores | None, error: RequestError | None = None) -> _Stores:
         with self._lock, translating(self._target.url):
@@ -216,9 +218,14 @@ class _Bucket:
                 self._stores = _Stores(self._target, None)
             elif self._stores is refused and error is not None:
                 region = self._region
-                if self._target.url.startswith("s3:") and not self._has_worked:
+                if (
+                    self._target.url.startswith("s3:")
+                    and not self._has_worked
+                    and error.status in (WRONG_REGION, 400)
+                    and not is_expiry(error)
+                ):
                     self._region = self._region_of(refused.settings) or region
-                is_due = self._has_worked and time.monotonic() > refused.made + _RENEWAL_SECONDS
+                is_due = self.is_known and time.monotonic() > refused.made + _RENEWAL_SECONDS
                 if self._region != region or is_due:
                     self._stores = _Stores(self._target, self._region)
             return self._stores
@@ -227,9 +234,10 @@ class _Bucket:
         """S3 tells anyone, in a header, even as it refuses them."""
         url = credentials.bucket_url(settings, self._target.url.removeprefix("s3://"))
         request = Web(self._target.options).request("HEAD", url, {}, lambda *_: False)
-        with contextlib.suppress(RequestError), request as (_, reply):
+        with request as (_, reply):
+            if reply.status >= 500:
+                check(reply)
             return reply.headers.get("x-amz-bucket-region")
-        return None
 
 
 _buckets: OrderedDict[tuple[str, str], _Bucket] = OrderedDict()
@@ -245,4 +253,5 @@ def _bucket(target: Target) -> _Bucket:
             if len(_buckets) > _MOST_BUCKETS:
                 _buckets.popitem(last=False)
         _buckets.move_to_end(key)
+        _buckets[key].is_known |= target.is_known
         return _buckets[key]

@@ -1,8 +1,10 @@
 """Pools of HTTP connections: one for each origin, through the proxy that applies to it."""
 
+import contextlib
 import functools
 import http.client
 import io
+import ipaddress
 import logging
 import re
 import ssl
@@ -45,6 +47,11 @@ class Connections:
             proxies = {"all": client["proxy_url"], "no": client.get("proxy_excludes", "")}
         if urllib.request.proxy_bypass_environment(host, proxies):  # type: ignore[attr-defined]
             return None
+        for entry in proxies.get("no", "").split(","):  # urllib knows no ranges of addresses.
+            with contextlib.suppress(ValueError):
+                address = ipaddress.ip_address(urlsplit(origin).hostname or "")
+                if address in ipaddress.ip_network(entry.strip(), strict=False):
+                    return None
         return proxies.get(scheme) or proxies.get("all")
 
     def _manager(self, proxy: str | None) -> urllib3.PoolManager:
@@ -133,7 +140,7 @@ class _SecurePool(urllib3.HTTPSConnectionPool):
 def _without_queries(record: logging.LogRecord) -> bool:
     """urllib3 logs whole URLs, and a query may be a signature."""
     if record.threadName == THREAD_NAME:
-        record.msg, record.args = re.sub(r"\?[^\s\"')]*", "", record.getMessage()), None
+        record.msg, record.args = re.sub(r"\?\S*", "", record.getMessage()), None
     return True
 
 

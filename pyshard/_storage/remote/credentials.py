@@ -36,7 +36,12 @@ _PUBLIC = "; for a public bucket, put skip_signature=True in storage_options"
 def settings_for(url: str, given: Mapping[str, Any]) -> Settings:
     """`given` are the user's, which come first."""
     scheme, _, bucket = url.partition("://")
-    return {"s3": _for_aws, "gs": _for_google, "az": _for_azure}[scheme](dict(given), bucket)
+    stripped = {name: v.strip() if isinstance(v, str) else v for name, v in given.items()}
+    settings = {"s3": _for_aws, "gs": _for_google, "az": _for_azure}[scheme](stripped, bucket)
+    for name, value in settings.items():
+        if name.lower().endswith(("endpoint", "_url")) and not urls.is_http(str(value).lower()):
+            raise RequestError(REFUSED, f"the {name} must start with https:// or http://")
+    return settings
 
 
 def lacking(scheme: str, cause: object) -> RequestError:
@@ -90,7 +95,8 @@ def _for_aws(given: Settings, bucket: str) -> Settings:
 
     found: Settings = {}
     region = environment.get("region") or session.get_config_variable("region")
-    if region and not named.keys() & {"region", "default_region"}:
+    of_provider = getattr(given.get("credential_provider"), "config", None) or {}
+    if region and not {*named, *of_provider} & {"region", "default_region"}:
         found["region"] = region
     if not (named.keys() & {*_AWS_ENDPOINT} or "endpoint" in environment):
         is_ignored = session.get_config_variable("ignore_configured_endpoint_urls")

@@ -4,6 +4,7 @@ huggingface_hub knows the URLs, the endpoint and the token. The requests are our
 can't be cancelled.
 """
 
+import importlib.util
 import json
 import os
 import re
@@ -18,7 +19,7 @@ from urllib3 import BaseHTTPResponse as Reply
 from pyshard._base.errors import ShardError
 from pyshard._storage.cache import digest
 from pyshard._storage.remote import urls
-from pyshard._storage.remote.locations import Location, Locations
+from pyshard._storage.remote.locations import Location, Locations, turn
 from pyshard._storage.remote.options import Options
 from pyshard._storage.remote.replies import REFUSED, RequestError, clean_tag
 from pyshard._storage.remote.web import Web, answer_of
@@ -44,7 +45,7 @@ class Hub:
 
     def __init__(self, options: Options, web: Web) -> None:
         self._options, self._web = options, web
-        self._locations = Locations()
+        self._locations = Locations(options.silence_seconds)
         self._commits: dict[str, str | None] = {}  # By repository, as this process last saw it.
         self._started = time.time()
         self._first = threading.Lock()
@@ -81,7 +82,8 @@ class Hub:
             return Location(found, tag and clean_tag(tag), commit, time.time())
 
         key = digest([resolver, sorted(headers.items())])
-        with self._first:  # The other threads wait for the commit, to use what others have found.
+        silence = self._options.silence_seconds
+        with turn(self._first, silence):  # The others wait for the commit, to use what is shared.
             if revision not in self._commits:
                 return self._locations.find(url, key, is_current, resolve)
         return self._locations.find(url, key, is_current, resolve)
@@ -92,14 +94,11 @@ class Hub:
         own = [name for name in headers if name.lower() in ("authorization", "cookie")]
         if not _is_hub(url):
             return {name: value for name, value in headers.items() if name not in own}
-        token, library = self._options.store.get("token"), _library()
+        token = self._options.store.get("token")
         if "authorization" in map(str.lower, own) and not token:
             return headers
-        token = (
-            library.get_token()
-            if token is True
-            else library.utils.get_token_to_send(None if token == "" else token)
-        )
+        if token in (True, None, ""):
+            token = _saved_token(is_asked_for=token is True)
         if token and not re.fullmatch(r"[!-~]+", token := token.strip()):
             raise RequestError(REFUSED, "the Hub's token holds spaces or odd characters")
         return {**headers, "Authorization": f"Bearer {token}"} if token else headers
@@ -138,9 +137,18 @@ def _check(reply: Reply) -> None:
     raise RequestError(reply.status, text)
 
 
+def _saved_token(*, is_asked_for: bool) -> str | None:
+    """URLs that the Hub resolves work without the library."""
+    if not importlib.util.find_spec("huggingface_hub"):
+        return None
+    from huggingface_hub import utils
+
+    return utils.get_token() if is_asked_for else utils.get_token_to_send(None)  # type: ignore[attr-defined]
+
+
 def _library() -> Any:
     try:
-        import huggingface_hub.utils
+        import huggingface_hub
         from huggingface_hub import parse_hf_uri  # noqa: F401  Old releases lack it.
     except ImportError:
         raise ShardError(

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pyshard._storage.remote.ledger import locked
+from pyshard._storage.remote.replies import SILENT, RequestError
 
 _KEPT_SECONDS = 2 * 3600  # The Hub signs for an hour.
 _MOST_BYTES = 1 << 16
@@ -29,7 +30,8 @@ class Location(NamedTuple):
 
 
 class Locations:
-    def __init__(self) -> None:
+    def __init__(self, silence_seconds: float) -> None:
+        self._silence_seconds = silence_seconds
         self.own: dict[str, Location] = {}  # By the file's URL.
         self._turns: dict[str, threading.Lock] = {}
         self._folder = Path(tempfile.gettempdir(), f"pyshard-{os.getuid()}")
@@ -46,7 +48,8 @@ class Locations:
         resolve: Callable[[], Location],
     ) -> tuple[Location, bool]:
         """A current one, and whether `resolve` had to give it. One thread asks; the others wait."""
-        with self._turns.setdefault(url, threading.Lock()), self._file(key) as file:
+        lock = self._turns.setdefault(url, threading.Lock())
+        with turn(lock, self._silence_seconds), self._file(key) as file:
             for location in filter(None, (self.own.get(url), _read(file))):
                 if is_current(location):
                     self.own[url] = location
@@ -62,18 +65,30 @@ class Locations:
     def _file(self, key: str) -> Iterator[int | None]:
         """Without one, each process asks for itself."""
         with contextlib.ExitStack() as stack:
-            try:
-                file = (
-                    stack.enter_context(locked(self._folder / key)) if self._is_private() else None
-                )
-            except OSError:
-                file = None
+            file, deadline = None, time.monotonic() + self._silence_seconds
+            with contextlib.suppress(OSError):
+                while file is None and self._is_private() and time.monotonic() < deadline:
+                    try:
+                        file = stack.enter_context(locked(self._folder / key, wait=False))
+                    except BlockingIOError:
+                        time.sleep(0.01)
             yield file
 
     def _is_private(self) -> bool:
         self._folder.mkdir(0o700, exist_ok=True)
         status = self._folder.lstat()
         return status.st_uid == os.getuid() and status.st_mode & ~0o7700 == stat.S_IFDIR
+
+
+@contextlib.contextmanager
+def turn(lock: threading.Lock, seconds: float) -> Iterator[None]:
+    """While the Hub is silent to one thread, the tries of those behind it run out too."""
+    if not lock.acquire(timeout=seconds):
+        raise RequestError(None, SILENT)
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def _read(file: int | None) -> Location | None:

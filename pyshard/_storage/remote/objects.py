@@ -165,7 +165,9 @@ class Objects:
                     raise
 
     def _target(self, url: str) -> buckets.Target:
-        return buckets.Target(urls.origin_of(url), self._options, self._owner)
+        return buckets.Target(
+            urls.origin_of(url), self._options, self._owner, self.retries.is_known
+        )
 
 
 def _consumed(parts: Any, consume: Consume[T], tag: str | None = None) -> T:

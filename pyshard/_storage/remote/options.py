@@ -59,11 +59,13 @@ class Options:
         if not isinstance(client, Mapping):
             raise TypeError(f"client_options must be a dict, not a {type(client).__name__}")
         _check_headers(own.get("headers", {}))
+        more = client.get("default_headers") or {}
+        _check_headers({name: os.fsdecode(value) for name, value in more.items()})
         if not isinstance(query := own.get("query", ""), str):
             raise TypeError("query must be a string, as it would follow a URL's question mark")
         own["query"] = query.strip().removeprefix("?")
         if "ca_file" in own:
-            client = {**client, "root_certificate": _certificates_in(own["ca_file"])}
+            client = {**client, "root_certificate": certificates_in(own["ca_file"])}
         return cls(**own, client=client, store=store)
 
     def warn_of_unused(self, shards: Iterable[str]) -> None:
@@ -94,13 +96,13 @@ def _positive(name: str, value: Any) -> float:
 
 def _check_headers(headers: Any) -> None:
     if not isinstance(headers, Mapping) or not all(isinstance(v, str) for v in headers.values()):
-        raise TypeError("headers must be a dict of strings")
+        raise TypeError('headers must be a dict of strings, as {"X-Key": "value"}')
     for name, value in headers.items():  # A client's own error would show the value.
         if not (re.fullmatch(r"[!-9;-~]+", name) and re.fullmatch(r"[\t -~\xa0-\xff]*", value)):
             raise ValueError(f"in headers, {name!r} holds a line break or an odd character")
 
 
-def _certificates_in(path: Any) -> str:
+def certificates_in(path: Any) -> str:
     """A bundle's comments need not be ASCII, and the certificates must."""
     try:
         found = re.findall(
@@ -108,7 +110,7 @@ def _certificates_in(path: Any) -> str:
             Path(path).expanduser().read_bytes(),
         )
     except (OSError, TypeError) as error:
-        raise ValueError(f"ca_file must name a PEM file: {error}") from None
+        raise ValueError(f"ca_file, or AWS's ca_bundle, must name a PEM file: {error}") from None
     if not found:
         raise ValueError(
             f"ca_file, {path}, holds no PEM certificate; `openssl x509 -inform der` converts one"

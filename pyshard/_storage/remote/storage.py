@@ -10,20 +10,27 @@ from io import FileIO
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pyshard._base.errors import CancelledError, ShardError, warn
+from pyshard._base.errors import (
+    CancelledError,
+    MissingShardsError,
+    ShardError,
+    ShardNotFoundError,
+    warn,
+)
 from pyshard._storage import compression
 from pyshard._storage.cache import digest
 from pyshard._storage.remote import pipes, urls
 from pyshard._storage.remote.ledger import Ledger
 from pyshard._storage.remote.options import Options
 from pyshard._storage.remote.range_cache import Needs, RangeCache
-from pyshard._storage.remote.replies import UNKNOWN_SIZE, ObjectInfo
+from pyshard._storage.remote.replies import UNKNOWN_SIZE, ObjectInfo, RequestError
 from pyshard._storage.remote.threads import Stop, Threads
 from pyshard._storage.remote.whole_cache import Sink, WholeCache
 
 DEFAULT_WHOLE_GB = 100.0
 _PIPE_INFO = ObjectInfo(0, "")
 _TAR_HEADER_BYTES = 512
+_MOST_MISSING = 100
 _CHANGED = (
     "the shard has changed since it was indexed; open the dataset again or, if its index was "
     "published, run `pyshard index` again"
@@ -101,6 +108,9 @@ class Storage:
     def is_packed(self, name: str) -> bool:
         return urls.is_packed(self.url_of(name))
 
+    def came_whole(self, name: str) -> bool:
+        return name in self._connections.downloaded
+
     def files_in(self, url: str, recursive: bool) -> list[str]:
         """Sorted."""
         with self.interruptible() as stop:
@@ -119,7 +129,18 @@ class Storage:
                 for name in dict.fromkeys(names)
                 if name not in self._info and not name.startswith(urls.PIPE)
             }
-            self._info.update((name, future.result()) for name, future in asked.items())
+            missing = []
+            for name, future in asked.items():
+                try:
+                    self._info[name] = future.result()
+                except ShardNotFoundError as error:
+                    if len(names) == 1:
+                        raise
+                    missing.append(error)
+                    if len(missing) == _MOST_MISSING and not any(map(self._info.get, asked)):
+                        raise missing[0] from None  # The pattern is wrong, and not just a gap.
+        if missing:
+            raise MissingShardsError.of(missing, len(names))
         return [self._info.get(name, _PIPE_INFO) for name in names]
 
     @staticmethod
@@ -167,6 +188,11 @@ class Storage:
         with self.open_whole(shard, stop)[0] as file:
             return read_at(file, begin, end)
 
+    def head_of(self, shard: RemoteShard) -> bytes:
+        ranges = [(0, min(_TAR_HEADER_BYTES, shard.size))] if shard.size else []
+        with self.interruptible() as stop:
+            return self.threads.submit(b"".join, self.read_each(shard, ranges, stop)).result()
+
     def read_each(
         self,
         shard: RemoteShard,
@@ -195,10 +221,17 @@ class Storage:
 
         def download(sink: Sink) -> str:
             def consume(info: ObjectInfo, chunks: Iterator[bytes]) -> str:
-                if info.size == UNKNOWN_SIZE:  # The reply to a range may have told it.
-                    info = info._replace(size=own.objects.info(url, stop).size)
+                if info.size != UNKNOWN_SIZE:
+                    self._check(shard, info, stop)
+                    return store(sink, chunks)
+                # Such a reply looks whole wherever it is cut. That to a range may tell the size.
+                info, sizes = info._replace(size=own.objects.info(url, stop).size), []
                 self._check(shard, info, stop)
-                return store(sink, chunks)
+                suffix = store(sink, (sizes.append(len(c)) or c for c in chunks))  # type: ignore[func-returns-value]
+                has_end = suffix != compression.CUT and not any(sink.tail(2 * _TAR_HEADER_BYTES))
+                if not (has_end if info.size == UNKNOWN_SIZE else sum(sizes) == info.size):
+                    raise RequestError(None, "a reply without a length ended before its tar did")
+                return suffix
 
             if not url.startswith(urls.PIPE):
                 return own.objects.read_whole(url, consume, stop)

@@ -10,7 +10,7 @@ SCHEMES = ("http", "https", "s3", "gs", "az", "hf")
 PIPE = "pipe:"
 
 _SCHEME = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]+)://")
-_PACKED = re.compile(r"\.(gz|bz2|xz|tgz|tbz2?|txz|zst)$", re.IGNORECASE)
+_PACKED = re.compile(r"\.(gz|bz2|xz|tgz|tbz2?|txz|zst|tzst)$", re.IGNORECASE)
 # What S3, CloudFront, Google Cloud and Azure sign URLs with. It changes while the file does not.
 _SIGNING = re.compile(
     r"x-(amz|goog)-.*|(aws|google)access(key)?id|signature|expires|policy|key-pair-id|.*token"
@@ -58,8 +58,13 @@ def name_of(url: str) -> str:
     if scheme not in SCHEMES:
         known = ", ".join(f"{scheme}://" for scheme in SCHEMES)
         raise ShardError(f"{scheme}:// is not supported; use a path, {known} or {PIPE}")
+    host = re.split("[/?#]", url.partition("://")[2])[0]
     if not is_http(url):
+        if ":" in host:
+            raise ShardError(f"a {scheme}:// URL holds no keys; give those in storage_options")
         return url
+    if "@" in url and "@" not in host and re.fullmatch(r"[^:\[]*:.*\D.*", host):
+        raise ShardError("in a URL's password, write / as %2F, ? as %3F and # as %23")
     try:
         parts = urlsplit(url)
     except ValueError as error:
@@ -86,7 +91,7 @@ def beside(url: str, relative: str) -> str:
 def scrub(text: str) -> str:
     """Remove passwords and queries from the URLs in another program's message."""
     text = re.sub(r"(?<=://)[^/\s@]*@", "", text)
-    return re.sub(r"(://[^\s?]*)\?[^\s\"')]*", r"\1", text)
+    return re.sub(r"(://[^\s?]*)\?\S*", r"\1", text)
 
 
 def _short_hash(text: str) -> str:

@@ -31,6 +31,10 @@ class Sink:
     def head(self, size: int) -> bytes:
         return os.pread(self._part.descriptor, min(size, self._part.written), 0)
 
+    def tail(self, size: int) -> bytes:
+        size = min(size, self._part.written)
+        return os.pread(self._part.descriptor, size, self._part.written - size)
+
     def write(self, chunk: bytes) -> None:
         if (size := self._part.written + len(chunk)) > self._part.granted:
             self._make_room(size)

@@ -1,6 +1,7 @@
 """Credentials, regions and faults of buckets, on a stand-in. It holds obstore's texts too."""
 
 import json
+import pickle
 import re
 import sys
 import time
@@ -152,6 +153,24 @@ def test_expired_keys_are_waited_for_only_in_mid_run(s3, aws_file):
     with pytest.raises(ShardError, match=r"ExpiredToken.*have expired. Log in again") as caught:
         opened(MANIFEST, endpoint=s3.url)
     assert not re.search("SECRET|tried", str(caught.value))
+
+
+@pytest.mark.parametrize("faults", [[EXPIRED], [301, 503]], ids=["expired", "region"])
+def test_a_new_process_has_the_patience_of_the_run(s3, faults):
+    dataset = pickle.loads(pickle.dumps(opened(MANIFEST, endpoint=s3.url, **KEYS)))
+    assert len(dataset.keys()[:1]) == 1
+    s3.faults = [*faults]
+    assert dataset[0]["label"] == 0
+    assert s3.faults == []
+
+
+def test_settings_as_people_type_them(s3, monkeypatch):
+    assert len(opened("s3://data/0.tar", endpoint=s3.url, **dict.fromkeys(KEYS, "dummy\n"))) == 20
+    with pytest.raises(ShardError, match="must start with https://"):
+        opened("s3://data/0.tar", endpoint=s3.url.removeprefix("http://"), **KEYS)
+    monkeypatch.setenv("AWS_CA_BUNDLE", "/nowhere.pem")
+    with pytest.raises(ShardError, match="ca_bundle, must name a PEM file"):
+        opened("s3://data/0.tar", endpoint=s3.url, **KEYS)
 
 
 @pytest.mark.parametrize("status", [301, 400])

@@ -104,6 +104,13 @@ def test_a_spent_limit_is_waited_out(hub, caplog):
     assert "429 Too Many Requests; waiting" in caplog.text
 
 
+@pytest.mark.timeout(10)
+def test_the_threads_behind_a_silent_hub_do_not_each_wait_it_out(server):
+    server.always = "stall"
+    with pytest.raises(ShardError, match="sent nothing for too long"):
+        opened(f"{HUB}/{{0..63}}.tar", timeout_seconds=1)
+
+
 def test_a_mirror_gives_every_page_itself(hub, data):
     with Server(data) as real:
         hub.linked_url = real.url

@@ -1,11 +1,13 @@
 """HTTP servers that answer a little differently, limit requests, or use TLS."""
 
 import email.utils
+import gzip
 import json
 import logging
 import threading
 import time
 import warnings
+from pathlib import Path
 
 import pytest
 from remoting import COUNT, FIELDS, PATTERN, assert_whole, checked, epoch, opened, total_bytes
@@ -90,6 +92,49 @@ def test_replies_without_a_length(server, shards, ignores_range):
     assert_whole(opened(f"{server.url}/{shards}"))
 
 
+@pytest.mark.filterwarnings("ignore:.*ignores ranges")
+@pytest.mark.parametrize("name", ["0.tar", "0.tar.gz"])
+def test_a_cut_reply_without_a_length_is_asked_again(server, data, name):
+    (data / "0.tar.gz").write_bytes(gzip.compress((data / "0.tar").read_bytes()))
+    server.tells_length, server.ignores_range = False, name == "0.tar"
+    cuts = ["drop"]
+    server.judge = lambda request: (
+        "range" not in request.headers
+        and len(server.requests) > (4 if name == "0.tar" else 0)
+        and cuts
+        and cuts.pop()
+    )
+    assert len(epoch(opened(f"{server.url}/{name}"))) == 20
+    assert cuts == []
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "http://me:SECRET/x@h/0.tar",
+        "http://me:SECRET#x@h/{0..1}.tar",
+        "s3://me:SECRET@b/d",
+        Path("http://me:SECRET@h/0.tar"),
+    ],
+)
+def test_a_misplaced_password_is_not_shown(name):
+    with pytest.raises((ShardError, TypeError), match=r"%2F|storage_options|as a string") as caught:
+        opened(name)
+    assert "SECRET" not in str(caught.value)
+
+
+def test_an_index_is_found_by_its_folder(server):
+    assert len(opened(f"{server.url}/index/")) == COUNT
+
+
+def test_no_proxy_takes_ranges_of_addresses(server, data, monkeypatch):
+    with Server(data) as proxy:
+        monkeypatch.setenv("http_proxy", proxy.url)
+        monkeypatch.setenv("no_proxy", "example.com, 127.0.0.0/8")
+        assert len(opened(f"{server.url}/0.tar")) == 20
+    assert proxy.requests == []
+
+
 @pytest.mark.parametrize("spelt", ["a%2Bb.tar", "a+b.tar"])
 def test_a_path_is_sent_as_it_is_spelt(server, data, spelt):
     (data / "0.tar").rename(data / "a+b.tar")
@@ -137,7 +182,7 @@ def test_a_redirect_to_another_host_drops_the_login(server, data):
 def test_no_log_holds_a_secret(server, caplog):
     caplog.set_level(logging.DEBUG)
     server.faults = [503, "drop", (429, b"", {"Retry_After": "0.1"})]
-    assert_whole(opened(server.url.replace("//", "//me:SECRET@") + f"/{PATTERN}?sig=SECRET"))
+    assert_whole(opened(server.url.replace("//", "//me:SECRET@") + f"/{PATTERN}?a='')&sig=SECRET"))
     assert "GET /0.tar" in caplog.text
     assert "SECRET" not in caplog.text
     with pytest.raises(ValueError, match="'Authorization' holds a line break") as caught:

@@ -1,0 +1,71 @@
+"""The forms in which datasets list their shards."""
+
+import json
+import re
+from typing import Any
+
+from pyshard._base.errors import ShardError, warn
+
+Entry = tuple[str, int | None]  # A shard, and the samples that it is said to have.
+
+_FORMS = 'expected shard paths, in a list or with their counts, as {"0.tar": 1000}'
+_COUNTED = re.compile(r"""(["']?)(.*\.t(?:ar|gz)(?:\.\w+)?)\1[\s,;]+(\d{1,18})""")
+
+
+def of_text(content: bytes, path: str) -> list[Entry]:
+    """A shard on each line, perhaps with its count."""
+    try:
+        text = content.decode(json.detect_encoding(content))
+    except UnicodeError as error:
+        raise ShardError(f"this list is not UTF-8 ({error}); save it so", path) from None
+    entries: list[Entry] = []
+    for line in map(str.strip, text.replace("\x1a", "").splitlines()):
+        if found := _COUNTED.fullmatch(line):
+            entries.append((found[2], int(found[3])))
+        elif line and not line.startswith("#"):
+            entries.append((re.sub(r"""^(["'])(.*)\1,?$""", r"\2", line), None))
+    if not entries:
+        raise ShardError("this file lists no shard; put one path on each line", path)
+    return entries
+
+
+def of_json(content: Any, path: str, split: str | None) -> list[Entry]:
+    """Paths, or paths with counts; or the files of timm, wids or Energon."""
+    try:
+        if isinstance(content, dict) and isinstance(content.get("splits"), dict):
+            chosen = content["splits"][_split_among(list(content["splits"]), split, path)]
+            counts = chosen.get("shard_lengths") or [None] * len(chosen["filenames"])
+            pairs = list(zip(chosen["filenames"], counts, strict=True))
+        elif split is not None:
+            raise ShardError(f"it has no splits, so leave #{split} out", path)
+        elif isinstance(content, dict) and "shardlist" not in content:
+            pairs = list(content.get("shard_counts", content).items())
+        else:
+            items = content["shardlist"] if isinstance(content, dict) else content
+            pairs = [
+                (i, None) if isinstance(i, str) else (i["url"], i.get("nsamples")) for i in items
+            ]
+    except (AttributeError, KeyError, TypeError, ValueError):
+        raise ShardError(_FORMS, path) from None
+    if not pairs or isinstance(content, str) or not all(isinstance(n, str) for n, _ in pairs):
+        raise ShardError(_FORMS, path)
+    return [(name, _count(name, count, path)) for name, count in pairs]
+
+
+def _split_among(splits: list[str], wanted: str | None, path: str) -> str:
+    if wanted is None and len(splits) == 1:
+        return splits[0]
+    if wanted is None and "train" in splits:
+        warn(f"{path} has the splits {splits}, and 'train' is taken; to choose, add #train to it")
+        return "train"
+    if wanted is None or wanted not in splits:
+        raise ShardError(f"it has the splits {splits}; name one, as in _info.json#NAME", path)
+    return wanted
+
+
+def _count(name: str, count: Any, path: str) -> int | None:
+    if count is None:
+        return None
+    if not re.fullmatch(r"\d{1,18}(\.0*)?", str(count).strip()):
+        raise ShardError(f"the count of {name!r} is {count!r:.60}, not a whole number", path)
+    return int(float(count))
