@@ -28,6 +28,8 @@ def build_info() -> dict[str, Any]:
 
 
 def _version(package: str) -> str | None:
+    from importlib import metadata  # It would double the time that importing pyshard takes.
+
     for name in (f"{package}-SIMD", package):
         try:
             return metadata.version(name)

@@ -155,7 +155,10 @@ class ImageFolder:
                 folders.append(name)
             else:
                 self._skip("unreadable", prefix + name)
-        for name in filter(files.__contains__, metadata.NAMES):
+        for name in sorted(
+            (n for n in files if n.lower() in metadata.NAMES),
+            key=lambda n: metadata.NAMES.index(n.lower()),
+        ):
             if (rows := metadata.rows_of(self._folder / prefix / name)) is not None:
                 self._rows |= {as_utf8(prefix) + path: row for path, row in rows.items()}
                 files.remove(name)

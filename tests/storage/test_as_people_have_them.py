@@ -169,7 +169,7 @@ def test_what_is_no_tar_is_named_and_salvage_is_not_offered(tmp_path, content, m
 
 
 def test_salvage_is_offered_with_what_it_keeps(data):
-    (data / "0001.tar").write_bytes((data / "0001.tar").read_bytes()[:2300])
+    (data / "0001.tar").write_bytes((data / "0001.tar").read_bytes()[:4500])
     with pytest.raises(ShardError, match=r'"salvage" keeps its [12] whole samples'):
         labels(data)
 
@@ -234,11 +234,12 @@ def test_pack_names_the_folder_that_holds_the_classes(tmp_path, capsys):
     [
         (
             "jsonl",
-            '{"file_name": "a.jpg", "text": "un \xe9, b", "w": 8}\n\n{"file_name": "./s/b.png", "text": "two"}',
+            '{"file_name": "a.jpg", "text": "un \xe9, b", "w": 8}\n\n'
+            '{"file_name": "./s/b.png", "text": "two"}',
             8,
         ),
         ("csv", '\ufefffile_name,text,w\r\na.jpg,"un \xe9, b",8\r\ns\\b.png,two\r\n,,\r\n', "8"),
-        ("csv", "File_Name;Caption;w\na.jpg;un \xe9, b;8\ns/b.png;two", "8"),
+        ("csv", "My photos, 2\n\nFile Name;Caption;w\na.jpg; un \xe9, b; 8\ns/b.png;two", "8"),
     ],
     ids=["jsonl", "csv", "semicolons"],
 )

@@ -205,7 +205,7 @@ def test_a_view_is_written_with_all_its_members(tmp_path):
     one, other = (write_tar(tmp_path / f"{n}.tar", m) for n, m in enumerate((first, second)))
     view = ShardDataset(one, ("txt",)).subset(range(39, 9, -1)) + ShardDataset(other, ("txt",))
     expected = {
-        n.lower(): v for n, v in stored(one, other).items() if n.partition(".")[0] in view.keys()
+        n.lower(): v for n, v in stored(one, other).items() if n.partition(".")[0] in [*view.keys()]
     }
 
     manifest = view.write(tmp_path / "plain", shard_mb=0.02)
