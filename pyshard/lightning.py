@@ -21,7 +21,7 @@ from pyshard._order.blocks import Blocks
 from pyshard._order.passes import Cursor
 from pyshard._order.state import place_of
 from pyshard._storage.cache import PathLike
-from pyshard._storage.names import Shards
+from pyshard._storage.patterns import Shards
 from pyshard._table.split import check_fractions
 from pyshard.transforms._step import Step
 

@@ -37,7 +37,7 @@ from pyshard._fields.side import key_field
 from pyshard._order.plans import plan_of
 from pyshard._order.population import Population
 from pyshard._storage.cache import PathLike, cache_folder
-from pyshard._storage.names import Shards
+from pyshard._storage.patterns import Shards
 from pyshard._storage.remote.storage import Storage
 from pyshard._table import lookup, split
 from pyshard._table.binding import Binding, open_shards

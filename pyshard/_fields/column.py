@@ -21,7 +21,7 @@ from pyshard._fields.key import Key
 from pyshard._fields.side import KeyedField, KeyLot, Opening, Side
 from pyshard._fields.value import ValueField
 from pyshard._storage.cache import digest
-from pyshard._storage.names import listed, shown
+from pyshard._storage.patterns import listed, shown
 from pyshard._storage.stored import Stored
 from pyshard._storage.tables.source import InFiles, InMemory, TableSource, require_pyarrow
 from pyshard.transforms._program import step_name

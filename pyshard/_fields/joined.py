@@ -17,7 +17,7 @@ from pyshard._fields.shorthand import field_of
 from pyshard._fields.side import KeyedField, KeyLot, Opening, Side
 from pyshard._index.keys import keys_of
 from pyshard._index.shard_index import ShardIndex
-from pyshard._storage.names import Shards, listed, shown
+from pyshard._storage.patterns import Shards, listed, shown
 
 
 @public

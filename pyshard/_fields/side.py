@@ -12,7 +12,7 @@ from pyshard._base.types import Ints
 from pyshard._fields.field import Field, Setting
 from pyshard._fields.shorthand import field_of
 from pyshard._index.shard_index import ShardIndex
-from pyshard._storage.names import Shards
+from pyshard._storage.patterns import Shards
 from pyshard._storage.remote.storage import Storage
 
 

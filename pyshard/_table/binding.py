@@ -12,7 +12,8 @@ from pyshard._fields.field import NativeWork
 from pyshard._fields.schema import Schema
 from pyshard._index.shard_index import ShardIndex
 from pyshard._order.plans import BatchShape
-from pyshard._storage.names import Shards, resolve
+from pyshard._storage.names import resolve
+from pyshard._storage.patterns import Shards
 from pyshard._storage.remote.storage import Storage
 from pyshard._table.match import Match
 

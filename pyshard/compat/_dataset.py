@@ -17,7 +17,8 @@ from pyshard._order.blocks import Blocks
 from pyshard._order.order import Order
 from pyshard._order.shared_epochs import SharedEpochs
 from pyshard._storage.cache import PathLike, cache_folder
-from pyshard._storage.names import Shards, listed, resolve
+from pyshard._storage.names import resolve
+from pyshard._storage.patterns import Shards, listed
 from pyshard._storage.remote.storage import Storage
 from pyshard.compat import _handlers, _refusals
 from pyshard.compat._fluent import Fluent

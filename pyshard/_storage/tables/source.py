@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 from pyshard._base.errors import ShardError
 from pyshard._storage.cache import digest
 from pyshard._storage.files import for_each, version_of
-from pyshard._storage.names import Shards, files_named
+from pyshard._storage.patterns import Shards, files_named
 from pyshard._storage.remote import urls
 from pyshard._storage.remote.storage import RemoteShard, Storage, remote_version
 
