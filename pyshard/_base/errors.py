@@ -60,7 +60,7 @@ class MissingShardsError(ShardNotFoundError):
         names = ", ".join(os.path.basename(error.shard or "") for error in others[:3])
         cause = f"{first.cause}. {len(errors):,} of the {total:,} shards are missing"
         if len(errors) == total:
-            cause += "; check the folder, and the number of digits"
+            cause += "; check the folder, the number of digits and the ending"
         else:
             cause += f" (also {names}{', ...' * bool(others[3:])})" * bool(others)
             cause += "; fetch them, or take those that are there, by their folder, a glob or a list"

@@ -29,11 +29,15 @@ def digest(parts: Iterable[object]) -> str:
     return hashlib.blake2b(text, digest_size=12).hexdigest()
 
 
+def temporary_in(folder: Path) -> Path:
+    return folder / f".{uuid.uuid4().hex}{_host_tag()}.part"
+
+
 @contextlib.contextmanager
 def temporary_beside(path: Path) -> Iterator[Path]:
     """A name to write to, and then to rename from. Whatever is left under it is removed."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f".{uuid.uuid4().hex}{_host_tag()}.part")
+    temporary = temporary_in(path.parent)
     try:
         yield temporary
     finally:

@@ -26,7 +26,8 @@ def version_of(path: str) -> Version:
     try:
         status = os.stat(path)
     except FileNotFoundError:
-        raise ShardNotFoundError("there is no such file", path) from None
+        link = ", only a link that leads nowhere; mend or delete that" * os.path.islink(path)
+        raise ShardNotFoundError(f"there is no such file{link}", path) from None
     except (OSError, ValueError) as error:
         raise ShardError(str(error), path) from error
     if not stat.S_ISREG(status.st_mode):

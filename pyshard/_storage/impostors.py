@@ -22,7 +22,7 @@ _KINDS = {
     rb"\xff\xd8\xff|\x89PNG|RIFF....WEBP": f"this is an image, not a tar; {_PACK}",
     rb"\0{512}": f"it starts with more zeros than a tar may, as an unfinished download; {_AGAIN}",
     rb"[^\0]*[\s{][^\0]*\Z": "this is text, not a tar. If it is a server's error, read it, and "
-    f"{_AGAIN}; if it lists shards, end its name in .txt or .json",
+    f"{_AGAIN}; if it lists shards, put their paths in a .txt file, one on each line",
 }
 
 

@@ -21,7 +21,7 @@ def of_text(content: bytes, path: str) -> list[Entry]:
     entries: list[Entry] = []
     for line in map(str.strip, text.replace("\x1a", "").splitlines()):
         if found := _COUNTED.fullmatch(line):
-            entries.append((found[2], int(found[3])))
+            entries.append((found[2], None if re.search(r"[{*]", found[2]) else int(found[3])))
         elif line and not line.startswith("#"):
             entries.append((re.sub(r"""^(["'])(.*)\1,?$""", r"\2", line), None))
     if not entries:

@@ -31,7 +31,11 @@ from pyshard._storage.side_files import without_side_files
 MANIFEST_NAME = "pyshard-index.json"
 MANIFEST_FORMAT = "pyshard-index"
 _SPLIT = re.compile(r"(.*\.json(?:\?[^#]*)?)#([\w.+-]+)")
-_UNFINISHED = re.compile(r"\.tar(\.\w+)?\.(part|partial|crdownload|download|incomplete|aria2|tmp)$")
+# What downloads, `split` and a writer leave.
+_UNFINISHED = re.compile(
+    r"\.tar(\.\w+)?(\.(part\w*|crdownload|download|incomplete|aria2|tmp|lz4|\d+)|\?.*)$"
+    r"|^\.[0-9a-f]{32}\.\w{8}\.part$"
+)
 
 
 @dataclass(frozen=True)
@@ -108,7 +112,10 @@ def _matches(pattern: str, storage: Storage) -> list[Tar | Manifest]:
 
 def _warn_of_unfinished(names: list[str]) -> None:
     if found := list(filter(_UNFINISHED.search, names)):
-        warn(f"{len(found)} downloads of shards are unfinished, such as {found[0]}; finish them")
+        warn(
+            f"{len(found)} files look like shards that are unfinished or misnamed, such as "
+            f"{found[0]}, and are left out; finish them, or end their names in .tar"
+        )
 
 
 def _choose(folder: str, names: list[str]) -> list[Tar | Manifest]:
@@ -118,7 +125,9 @@ def _choose(folder: str, names: list[str]) -> list[Tar | Manifest]:
     if MANIFEST_NAME in names:
         return [Manifest(os.path.join(folder, MANIFEST_NAME))]
     raise ShardNotFoundError(
-        f"this folder holds no tar; for those in folders below it, use '{folder}/**/*.tar'", folder
+        f"this folder holds no tar; for those in folders below it, use '{folder}/**/*.tar', and "
+        "for loose images, `pyshard pack`",
+        folder,
     )
 
 
@@ -169,8 +178,15 @@ def _listing(path: str, storage: Storage, split: str | None = None) -> list[Tar 
                 tars.append(Tar(url, count))
             else:
                 found = _listed_path(path, name)
-                tars += _matches(found, storage) if is_glob(name, found) else [Tar(found, count)]
+                is_pattern = count is None and is_glob(name, found)
+                tars += _tars_matching(found) if is_pattern else [Tar(found, count)]
     return tars
+
+
+def _tars_matching(pattern: str) -> list[Tar]:
+    if tars := list(map(Tar, filter(TAR_NAME.search, globbed(pattern)))):
+        return tars
+    raise ShardNotFoundError("no tar matches this pattern", pattern)
 
 
 def _listed_path(listing: str, name: str) -> str:

@@ -19,7 +19,7 @@ from pyshard._storage.remote.storage import Storage
 Shards: TypeAlias = PathLike | Iterable[PathLike]
 
 BRACE_LIMIT = 1_000_000
-TAR_NAME = re.compile(r"\.(tar(\.(gz|bz2|xz|zst))?|tgz|tbz2?|txz|tzst)$", re.IGNORECASE)
+TAR_NAME = re.compile(r"\.(tar(\.(gz|bz2|xz|zstd?))?|tgz|tbz2?|txz|tzst)$", re.IGNORECASE)
 LISTING_NAME = re.compile(r"\.(json|txt|list|lst)$", re.IGNORECASE)
 _BLANKS = " \t\r\n\ufeff\xa0"
 

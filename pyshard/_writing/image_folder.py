@@ -55,19 +55,22 @@ class ImageFolder:
         self.skipped: defaultdict[str, Skipped] = defaultdict(Skipped)
         self._folder, self._spool = folder, spool
         self._rows: dict[str, metadata.Row] = {}  # Whose images are still to come, by path.
-        total = captioned = nested = 0
+        total = captioned = nested = described = 0
         groups: set[tuple[str, ...]] = set()  # The first two folders of the images.
         with Progress("Listing", 0, " images", show) as progress:
             for total, image in enumerate(self._walk("", ()), 1):
                 spool.write(json.dumps(image).encode() + b"\n")
                 captioned += image.has_caption
                 nested += "/" in image.path
+                described += image.rest is not None
                 if len(groups) < _GROUPS_KEPT:
                     groups.add(tuple(image.path.split("/")[:-1][:2]))
                 progress.set(total)
         for path in self._rows:
             self._skip("row_without_image", path)
-        by_content = "classes" if 2 * nested > total else "images"
+        # With a table, one folder is merely where the images lie.
+        is_plain = described and len({group[:1] for group in groups}) == 1
+        by_content = "classes" if 2 * nested > total and not is_plain else "images"
         self.layout = layout or ("captions" if 2 * captioned >= max(total, 1) else by_content)
         self.classes = _classes_in(folder) if self.layout == "classes" else []
         if not layout and len(self.classes) == 1 and sum(len(group) == 2 for group in groups) > 1:
@@ -77,6 +80,10 @@ class ImageFolder:
             )
         if len(splits := [name for name in self.classes if name.lower() in _SPLITS]) > 1:
             warn(f"the folders {splits} became classes; if they are splits, pack each on its own")
+        elif len(splits := sorted({g[0] for g in groups if g and g[0].lower() in _SPLITS})) > 1:
+            warn(f"the folders {splits} are shuffled together; to keep them apart, pack each alone")
+        if len(self.classes) == 1 and not layout:
+            warn(f"all images get one label, for {self.classes[0]}; --layout images gives none")
         self._labels = {name: label for label, name in enumerate(self.classes)}
         self._offsets = self._select()
         self.size = len(self._offsets)
@@ -98,10 +105,13 @@ class ImageFolder:
             members["cls"] = b"%d" % self._labels[image.path.partition("/")[0]]
         elif self.layout == "captions" and image.caption:
             members["txt"] = self._folder / image.caption
-        if image.text is not None:
-            members.setdefault("txt", image.text.encode(errors="backslashreplace"))
-        if image.rest is not None:
-            members["json"] = image.rest.encode()
+        rest = image.rest
+        if image.text is not None and "txt" in members:
+            rest = json.dumps({"text": image.text, **json.loads(rest or "{}")})
+        elif image.text is not None:
+            members["txt"] = image.text.encode(errors="backslashreplace")
+        if rest is not None:
+            members["json"] = rest.encode()
         return image.key, members.items()
 
     def _select(self) -> "array[int]":

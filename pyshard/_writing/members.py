@@ -31,8 +31,8 @@ def checked_key(key: object) -> str:
         cause = "it must be a relative path that stays inside the tar, and ends in a name"
     elif folders and re.fullmatch("__.*__", folders[0]):
         cause = "a top folder named so holds metadata, so rename it"
-    elif re.search(r"[\x00-\x1f\x7f\ud800-\udc7f\udd00-\udfff]", key):
-        cause = "take its control characters out"
+    elif re.search(r"[\x00-\x1f\x7f\ud800-\udfff]", key):
+        cause = "take its control characters and lone surrogates out"
     elif len(to_bytes(key)) > _NAME_BYTES - 600:
         cause = f"it is over the limit of {_NAME_BYTES - 600} bytes"
     else:
@@ -105,6 +105,8 @@ _JSON = json.JSONEncoder(default=_plain).encode
 
 
 def _array(value: Any) -> NDArray[Any]:
+    if np.ma.isMaskedArray(value):
+        raise TypeError("a masked array would lose its mask; write its data and its mask apart")
     if hasattr(value, "detach"):
         try:
             value = value.numpy(force=True)
@@ -169,7 +171,7 @@ def _image(value: Any, kind: str, quality: int) -> bytes:
                 f"{array.dtype} of {tuple(value.shape)}; convert it, or end the extension in npy"
             )
         value = PIL.Image.fromarray(array)
-    elif value.mode in ("I", "F") and kind not in ("tif", "tiff"):
+    elif value.mode[0] in "IF" and np.asarray(value).dtype.name not in _DEEP.get(kind, ()):
         raise ValueError(f"{kind} would change the values of mode {value.mode}; use tif or npy")
     if not (name := PIL.Image.registered_extensions().get(f".{kind}")):
         raise ValueError(f"this Pillow cannot write {kind}; use png or jpg")

@@ -4,11 +4,12 @@ import contextlib
 import errno
 import itertools
 import os
+import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from pyshard._storage.cache import hold, remove_abandoned, temporary_beside
+from pyshard._storage.cache import hold, remove, remove_abandoned, temporary_in
 from pyshard._writing.tars import END, Sample, Tar
 
 Compress = Callable[[Any], Any]  # Wraps a file.
@@ -18,35 +19,59 @@ class ShardFile:
     """It has a hidden name until `publish`. It buffers nothing that a forked child would write."""
 
     def __init__(self, folder: Path, compress: Compress | None = None) -> None:
-        self._stack = contextlib.ExitStack()
-        self._path = self._stack.enter_context(temporary_beside(folder / "shard"))
-        self._file = self._stack.enter_context(open(self._path, "xb", buffering=0))  # noqa: SIM115
+        folder.mkdir(parents=True, exist_ok=True)
+        self._path = temporary_in(folder)
+        self._file = open(self._path, "xb", buffering=0)  # noqa: SIM115
         hold(self._file)
         self._packer = compress and compress(_Whole(self._file))
-        self.tar = Tar(self._put)
+        self.tar = Tar(self._put) if not self._packer else Tar(in_sequence(self._packer.write))
+        self.is_ending = False
+        self._published: Path | None = None
 
     def publish(self, paths: Iterator[Path]) -> Path:
-        """Under the first of `paths` that is free."""
-        with self._stack:
+        """Under the first of `paths` that is free. After an interrupt, call it again."""
+        self.is_ending = True
+        if not self._is_published():
             self.tar.end()
             if self._packer:
                 self._packer.close()
             os.fsync(self._file.fileno())
-            for path in paths:
-                with contextlib.suppress(FileExistsError):
-                    _rename_to_new(self._path, path)
-                    return path
-        raise FileExistsError(errno.EEXIST, "another writer has made it meanwhile", str(path))
+            self._name(paths)
+        self.discard()
+        assert self._published is not None
+        return self._published
 
     def discard(self) -> None:
-        self._stack.close()
+        remove(self._path)
+        self._file.close()
+
+    def _name(self, paths: Iterator[Path]) -> None:
+        for path in paths:
+            self._published = path
+            with contextlib.suppress(FileExistsError):
+                return _rename_to_new(self._path, path)
+        raise FileExistsError(errno.EEXIST, "another writer has made it meanwhile", str(path))
+
+    def _is_published(self) -> bool:
+        return bool(self._published) and (not self._path.exists() or self._path.stat().st_nlink > 1)
 
     def _put(self, data: bytes, offset: int) -> None:
-        if self._packer:
-            self._packer.write(data)
-            return
         self._file.seek(offset)
         _Whole(self._file).write(data)
+
+
+def in_sequence(write: Callable[[bytes], object]) -> Callable[[bytes, int], None]:
+    """A stream cannot go back, so an interrupt in mid-write spoils it."""
+    expected = 0
+
+    def put(data: bytes, offset: int) -> None:
+        nonlocal expected
+        if offset != expected:
+            raise OSError("an interrupt cut a write short, so this tar is lost; write it again")
+        expected += len(data)
+        write(data)
+
+    return put
 
 
 class _Whole:
@@ -84,26 +109,33 @@ class Shards:
         self._shard: ShardFile | None = None
         self.paths: list[Path] = []
         self.is_closed = False
+        self._lock = threading.Lock()  # A finaliser takes it only once nothing else can.
         folder.mkdir(parents=True, exist_ok=True)
         remove_abandoned(folder.glob(".*.part"))
 
     def add(self, sample: Sample) -> None:
-        if self.is_closed or self._pid != os.getpid():
-            raise ValueError("this writer is closed, or is another process's; make a new one")
-        if (shard := self._shard) and self._is_full(shard.tar, sample):
-            self._finish(shard)
-        shard = self._shard = self._shard or ShardFile(self._folder)
-        try:
-            shard.tar.add(sample)
-        except OSError as error:
-            raise self._failure(shard, error) from error
-        if len(shard.tar.keys) == self._most_samples:
-            self._finish(shard)
+        if self._pid != os.getpid():
+            raise ValueError("this writer is another process's; make one here, with its own name")
+        with self._lock:
+            if self.is_closed:
+                raise ValueError("this writer is closed; make a new one")
+            if (shard := self._shard) and (shard.is_ending or self._is_full(shard.tar, sample)):
+                self._finish(shard)
+            shard = self._shard = self._shard or ShardFile(self._folder)
+            try:
+                shard.tar.add(sample)
+            except OSError as error:
+                raise self._failure(shard, error) from error
+            if self._most_samples and len(shard.tar.keys) >= self._most_samples:
+                self._finish(shard)
 
     def close(self) -> None:
-        self.is_closed = True
-        if self._shard and self._pid == os.getpid():
-            self._finish(self._shard) if self._shard.tar.keys else self._shard.discard()
+        if self._pid != os.getpid():
+            return
+        with self._lock:
+            self.is_closed = True
+            if self._shard:
+                self._finish(self._shard) if self._shard.tar.keys else self.discard()
 
     def discard(self) -> None:
         if self._shard:
@@ -115,9 +147,8 @@ class Shards:
         return bool(most and tar.size and tar.size + sample.size + len(END) > most)
 
     def _finish(self, shard: ShardFile) -> None:
-        self._shard = None
         try:
-            self.paths.append(shard.publish(self._names))
+            self.paths, self._shard = [*self.paths, shard.publish(self._names)], None
         except OSError as error:
             raise self._failure(shard, error) from error
 

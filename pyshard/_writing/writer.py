@@ -11,6 +11,7 @@ from typing import Any
 from pyshard._base import checks
 from pyshard._base.released import public
 from pyshard._storage.cache import PathLike
+from pyshard._storage.patterns import TAR_NAME, local_path
 from pyshard._storage.remote.urls import is_url
 from pyshard._writing.members import checked_key, encoded
 from pyshard._writing.shards import Shards
@@ -43,9 +44,13 @@ class Writer:
     ) -> None:
         name = f"{_rank():05}" if name is None else name
         if not isinstance(name, str) or not re.fullmatch(r"\w[\w.=+-]{0,199}", name):
-            raise ValueError(f"name must be letters, digits, dashes and dots, not {name!r}")
+            raise ValueError(
+                f"name must be a string of letters, digits, dashes and dots, not {name!r}"
+            )
         limits = checks.optional_integer("shard_samples", shard_samples, 1), bytes_in(shard_mb)
         folder = local_folder(folder)
+        if TAR_NAME.search(folder.name):
+            raise ValueError(f"a Writer takes the shards' folder, and not a tar's name: {folder}")
         for path in folder.glob(f"{name}-*.tar"):
             if re.fullmatch(r"\d{5,}", path.stem[len(name) + 1 :]):
                 raise FileExistsError(
@@ -83,7 +88,7 @@ def bytes_in(shard_mb: object) -> float:
 def local_folder(folder: PathLike) -> Path:
     if is_url(name := os.fspath(folder)) or not name:
         raise ValueError("shards are written to a local folder; upload it afterwards")
-    return Path(os.path.abspath(os.path.expanduser(name)))
+    return Path(local_path(name))
 
 
 def _rank() -> int:

@@ -1,27 +1,33 @@
 """webdataset's writers, on pyshard's."""
 
 import bz2
+import contextlib
 import errno
 import gzip
 import lzma
 import os
+import sys
+import threading
 import weakref
-from collections.abc import Callable, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from pyshard._base.member_names import FORMAT_EXTENSIONS
 from pyshard._base.released import public
+from pyshard._storage.compression import zstd  # type: ignore[attr-defined]
 from pyshard._writing import members
-from pyshard._writing.shards import Compress, ShardFile
-from pyshard._writing.tars import Tar, laid_out
+from pyshard._writing.shards import Compress, ShardFile, in_sequence
+from pyshard._writing.tars import Sample, Tar, laid_out
 from pyshard._writing.writer import local_folder
 
 _COMPRESSIONS: dict[str, Compress] = {
     "gz": lambda file: gzip.GzipFile("", "wb", fileobj=file, mtime=0),
     "bz2": lambda file: bz2.open(file, "wb"),  # noqa: SIM115
     "xz": lambda file: lzma.open(file, "wb"),  # noqa: SIM115
+    "zst": lambda file: zstd.open(file, "wb"),
 }
 
 
@@ -44,6 +50,7 @@ class TarWriter:
         mtime: float | None = None,
         format: object = None,
     ) -> None:
+        fileobj = sys.stdout.buffer if fileobj == "-" else fileobj
         is_path = isinstance(fileobj, (str, os.PathLike))
         if compress is None and is_path:
             compress = next(filter(os.fspath(fileobj).endswith, _COMPRESSIONS), None)
@@ -51,14 +58,11 @@ class TarWriter:
             raise ValueError(f"compress must be one of {list(_COMPRESSIONS)}, not {compress!r}")
         wrap = _COMPRESSIONS["gz" if compress is True else compress] if compress else None
         self._encoder, self._keeps_meta = encoder, keep_meta
-        self._tar, finish = _to_file(fileobj, wrap) if is_path else _to_stream(fileobj, wrap)
-        pid = os.getpid()
-        self._finish = weakref.finalize(self, lambda: pid == os.getpid() and finish())
+        self._target = _File(fileobj, wrap) if is_path else _Stream(fileobj, wrap)
+        weakref.finalize(self, self._target.close)
 
     def write(self, obj: Mapping[str, Any]) -> int:
         """Returns the bytes of the members."""
-        if not self._finish.alive:
-            raise ValueError("this writer is closed; make a new one")
         sample = dict(self._encoder(obj) if callable(self._encoder) else obj)
         if "__key__" not in sample:
             raise ValueError('a sample must have a "__key__"')
@@ -69,15 +73,11 @@ class TarWriter:
             found += [
                 (name, members.encode("txt", v)) for name, v in sample.items() if name[:1] == "_"
             ]
-        try:
-            self._tar.add(laid_out(key, sorted(found)))
-        except OSError:
-            self._finish.detach()  # So that no cut tar appears.
-            raise
+        self._target.add(laid_out(key, sorted(found)))
         return sum(len(content) for _, content in found)
 
     def close(self) -> None:
-        self._finish()
+        self._target.close()
 
     def __enter__(self) -> "TarWriter":
         return self
@@ -107,23 +107,64 @@ class TarWriter:
         return gzip.compress(value, mtime=0) if is_to_pack else value
 
 
-def _to_file(name: Any, wrap: Compress | None) -> tuple[Tar, Callable[[], object]]:
-    if os.path.lexists(path := local_folder(name)):
-        text = "no shard is overwritten; delete it, or choose another name"
-        raise FileExistsError(errno.EEXIST, text, str(path))
-    shard = ShardFile(path.parent, wrap)
-    return shard.tar, lambda: shard.publish(iter([path]))
+class _Target(ABC):
+    def __init__(self, tar: Tar) -> None:
+        self._tar, self._pid, self._lock = tar, os.getpid(), threading.Lock()
+        self._is_open, self.is_whole = True, False
+
+    def add(self, sample: Sample) -> None:
+        if not self._is_open or self._pid != os.getpid():
+            raise ValueError("this writer is closed, or is another process's; make a new one")
+        with self._lock, self._given_up_on_failure():
+            self._tar.add(sample)
+
+    def close(self) -> None:
+        if self._is_open and self._pid == os.getpid():
+            with self._lock, self._given_up_on_failure():
+                self._finish()
+                self._is_open, self.is_whole = False, True
+
+    @contextlib.contextmanager
+    def _given_up_on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError:
+            self._is_open = False
+            self._discard()
+            raise
+
+    @abstractmethod
+    def _finish(self) -> None: ...
+
+    def _discard(self) -> None:
+        return
 
 
-def _to_stream(stream: Any, wrap: Compress | None) -> tuple[Tar, Callable[[], object]]:
-    out = wrap(stream) if wrap else stream
-    tar = Tar(lambda data, _: out.write(data))
+class _File(_Target):
+    def __init__(self, name: Any, wrap: Compress | None) -> None:
+        self._path = local_folder(name)
+        if os.path.lexists(self._path):
+            text = "no shard is overwritten; delete it, or choose another name"
+            raise FileExistsError(errno.EEXIST, text, str(self._path))
+        self._shard = ShardFile(self._path.parent, wrap)
+        super().__init__(self._shard.tar)
 
-    def finish() -> None:
-        tar.end()
-        out.close() if wrap else out.flush()
+    def _finish(self) -> None:
+        self._shard.publish(iter([self._path]))
 
-    return tar, finish
+    def _discard(self) -> None:
+        self._shard.discard()
+
+
+class _Stream(_Target):
+    def __init__(self, stream: Any, wrap: Compress | None) -> None:
+        out = wrap(stream) if wrap else stream
+        self._end = out.close if wrap else out.flush
+        super().__init__(Tar(in_sequence(out.write)))
+
+    def _finish(self) -> None:
+        self._tar.end()
+        self._end()
 
 
 @public
@@ -176,7 +217,7 @@ class ShardWriter:
             writer.close()
             if self._stream:
                 self._stream.close()
-            if self.post:
+            if self.post and writer._target.is_whole:
                 self.post(self.fname)
 
     def close(self) -> None:

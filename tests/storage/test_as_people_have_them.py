@@ -98,6 +98,22 @@ def test_all_that_a_shell_finds_beside_the_tars(data, tmp_path):
     assert labels(sorted(data.iterdir())) == list(range(8))
 
 
+@pytest.mark.filterwarnings("ignore:.*listed 2 times")
+def test_a_name_beside_a_tar_that_stands_for_others_is_kept(data):
+    (data / "all.json").write_text(json.dumps(NAMES))
+    assert labels([data / "0000.tar", data / "all.json"]) == [0, 1, *range(6)]
+    (data / "all.json").write_text(json.dumps(NAMES)[:-1])
+    write_tar(data / "more/below/a.tar", {"6.cls": "6"})
+    (data / "more/star.txt").write_text("*")
+    for name, cause in [
+        ("all.json", "as JSON"),
+        ("more", "holds no tar"),
+        ("more/star.txt", "no tar matches"),
+    ]:
+        with pytest.raises(ShardError, match=cause):
+            labels([data / "0000.tar", data / name])
+
+
 @pytest.mark.filterwarnings("ignore:.*remote shards have no index")
 def test_gaps_are_counted_and_compat_goes_on(data):
     (data / "0001.tar").unlink()
@@ -174,9 +190,10 @@ def test_salvage_is_offered_with_what_it_keeps(data):
         labels(data)
 
 
-def test_an_unfinished_download_in_a_folder_is_warned_of(data):
-    (data / "0002.tar").rename(data / "0002.tar.part")
-    with pytest.warns(UserWarning, match="unfinished, such as 0002.tar.part"):
+@pytest.mark.parametrize("name", ["2.tar.part", "2.tar?download=true", "2.tar.1"])
+def test_an_unfinished_download_in_a_folder_is_warned_of(data, name):
+    (data / "0002.tar").rename(data / name)
+    with pytest.warns(UserWarning, match=f"unfinished or misnamed, such as {re.escape(name)}"):
         assert labels(data) == list(range(5))
 
 
@@ -249,6 +266,19 @@ def test_pack_takes_the_hubs_metadata(tmp_path, name, text, width):
     assert main(["pack", folder, "--out", str(tmp_path / "out"), "--quiet"]) == 0
     dataset = ShardDataset(tmp_path / "out", ("__key__", "txt", Json(default=None)))
     assert sorted(dataset) == [("train/a", "un \xe9, b", {"w": width}), ("train/s/b", "two", None)]
+
+
+def test_pack_invents_no_label_and_drops_no_text_of_a_table(tmp_path):
+    folder = images_in(tmp_path / "data", "images/a.jpg", "images/b.jpg", "images/c.jpg")
+    (tmp_path / "data/metadata.csv").write_text("file_name,label\nimages/a.jpg,1")
+    assert main(["pack", folder, "--out", str(tmp_path / "plain"), "--quiet"]) == 0
+    assert set(ShardDataset(tmp_path / "plain")["images/a"]) == {"__key__", "jpg", "json"}
+
+    (tmp_path / "data/metadata.csv").write_text("file_name,text\nimages/a.jpg,row\nimages/b.jpg,b")
+    (tmp_path / "data/images/a.txt").write_text("file")
+    assert main(["pack", folder, "--out", str(tmp_path / "both"), "--quiet"]) == 0
+    sample = ShardDataset(tmp_path / "both")["images/a"]
+    assert (sample["txt"], sample["json"]) == ("file", {"text": "row"})
 
 
 def test_null_and_numbers_in_quotes(dataset_of):

@@ -10,6 +10,7 @@ import shutil
 import signal
 import subprocess
 import tarfile
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import PIL.Image
@@ -20,7 +21,7 @@ import pyshard
 from pyshard import Array, Bytes, Mask, ShardDataset, ShardError, Writer, compat
 from pyshard._writing import shards as shard_files
 from pyshard._writing.tars import _header
-from shards import chw, picture, run_script, same, write_tar
+from shards import USUAL_COLLECTOR, chw, picture, run_script, same, write_tar
 
 
 def stored(*paths):
@@ -117,6 +118,8 @@ def test_headers_are_tarfiles():
         ("a", {"npy": torch.zeros(2).bfloat16()}, "end the extension in safetensors"),
         ("a", {"json": {"a": {1}}}, "no JSON value"),
         ("a", {"json": "a caption"}, "taken as JSON text"),
+        ("a", {"webp": PIL.Image.new("I;16", (2, 2))}, "would change the values"),
+        ("a", {"npy": np.ma.masked_all(2)}, "lose its mask"),
         ("a", {"jpg": "cat.jpg"}, "or a file's bytes"),
         ("a", {"png": torch.rand(3, 4, 4)}, "an image is uint8"),
         ("a", {"jpg": PIL.Image.new("RGBA", (2, 2))}, "member 'jpg'.*RGBA"),
@@ -168,6 +171,62 @@ def test_an_interrupt_in_mid_write_leaves_a_whole_shard(tmp_path, monkeypatch):
     with pytest.raises(KeyboardInterrupt), Writer(tmp_path) as writer:
         writer.write("a", {"bin": b"x" * 2_000_000})
     assert stored(*writer.paths) == {"a.bin": b"x" * 2_000_000}
+
+
+@pytest.mark.parametrize("call", ["fsync", "link"])
+def test_an_interrupt_while_a_shard_is_finished_loses_and_repeats_nothing(
+    tmp_path, monkeypatch, call
+):
+    def interrupted(*arguments):
+        monkeypatch.undo()
+        getattr(os, call)(*arguments)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(os, call, interrupted)
+    with Writer(tmp_path, shard_samples=1) as writer:
+        with pytest.raises(KeyboardInterrupt):
+            writer.write("a", {"cls": 1})
+        writer.write("b", {"cls": 2})
+    assert [stored(path) for path in sorted(tmp_path.iterdir())] == [
+        {"a.cls": b"1"},
+        {"b.cls": b"2"},
+    ]
+
+
+def test_a_compressed_tar_that_an_interrupt_has_spoilt_does_not_appear(tmp_path, monkeypatch):
+    writer = compat.ShardWriter(f"{tmp_path}/%d.tar.gz", verbose=0, post=pytest.fail)
+
+    def interrupted(*_):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(shard_files._Whole, "write", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        writer.write({"__key__": "a", "bin": random.randbytes(2_000_000)})
+    with pytest.raises(OSError, match="this tar is lost"):
+        writer.close()
+    assert os.listdir(tmp_path) == []
+
+
+def test_threads_share_a_writer(tmp_path):
+    members = {f"{n}.bin": bytes([n % 256]) * 20_000 for n in range(1500)}
+    with Writer(tmp_path, shard_mb=9) as writer, ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda name: writer.write(name[:-4], {"bin": members[name]}), members))
+    assert stored(*writer.paths) == members
+
+
+def test_a_forked_child_leaves_the_shard_alone(tmp_path):
+    script = """
+        import os, sys, pyshard
+        with pyshard.Writer("out") as writer:
+            writer.write("a", {"cls": 1})
+            if not os.fork():
+                sys.exit()
+            os.wait()
+            writer.write("b", {"cls": 2})
+    """
+    run_script(script, cwd=tmp_path, env=USUAL_COLLECTOR)
+    assert list(stored(*(tmp_path / "out").iterdir())) == ["a.cls", "b.cls"]
 
 
 @pytest.mark.parametrize("end", ["killed", "full"])

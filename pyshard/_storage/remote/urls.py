@@ -10,7 +10,7 @@ SCHEMES = ("http", "https", "s3", "gs", "az", "hf")
 PIPE = "pipe:"
 
 _SCHEME = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]+)://")
-_PACKED = re.compile(r"\.(gz|bz2|xz|tgz|tbz2?|txz|zst|tzst)$", re.IGNORECASE)
+_PACKED = re.compile(r"\.(gz|bz2|xz|tgz|tbz2?|txz|zstd?|tzst)$", re.IGNORECASE)
 # What S3, CloudFront, Google Cloud and Azure sign URLs with. It changes while the file does not.
 _SIGNING = re.compile(
     r"x-(amz|goog)-.*|(aws|google)access(key)?id|signature|expires|policy|key-pair-id|.*token"
