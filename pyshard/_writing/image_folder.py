@@ -82,8 +82,6 @@ class ImageFolder:
             warn(f"the folders {splits} became classes; if they are splits, pack each on its own")
         elif len(splits := sorted({g[0] for g in groups if g and g[0].lower() in _SPLITS})) > 1:
             warn(f"the folders {splits} are shuffled together; to keep them apart, pack each alone")
-        if len(self.classes) == 1 and not layout:
-            warn(f"all images get one label, for {self.classes[0]}; --layout images gives none")
         self._labels = {name: label for label, name in enumerate(self.classes)}
         self._offsets = self._select()
         self.size = len(self._offsets)
