@@ -14,7 +14,7 @@ from pixels import needs_plain_pillow
 from pyshard import _core
 from shards import ROOT, run
 
-pytestmark = pytest.mark.bench
+pytestmark = pytest.mark.slow
 
 TINY = ("--samples", 16, "--threads", 1, "--rounds", 1, "--seconds", 0)
 

@@ -55,6 +55,7 @@ def test_the_latents_example_writes_each_sample_once_and_learns(two_ranks):
     assert float(last) < float(first) / 2
 
 
+@pytest.mark.slow
 def test_imagenet_example_on_three_ranks_is_killed_and_resumes(tmp_path):
     numbered_shards(tmp_path / "train", [20, 3, 15], image_size=(40, 32))
     numbered_shards(tmp_path / "val", [7, 3], image_size=(40, 32))
@@ -86,6 +87,7 @@ def check_lightning_reports(folder, ranks, batch_size, steps, val_size):
         assert sorted(flat(report[name] for report in found)) == list(range(val_size)), name
 
 
+@pytest.mark.slow
 def test_laion_example_on_two_ranks_is_killed_and_resumes(tmp_path):
     pytest.importorskip("lightning")
     numbered_shards(tmp_path / "shards", [1147, 1203])
