@@ -4,7 +4,9 @@ import atexit
 import contextlib
 import os
 import queue
+import sys
 import threading
+import traceback
 import weakref
 from collections import deque
 
@@ -61,7 +63,7 @@ class Prefetcher:
         self._thread: threading.Thread | None = None
         _live[id(self)] = self
         if in_background:
-            _stop_if_exiting()
+            stop_if_exiting()
             thread = threading.Thread(
                 target=_serve, args=(self._tasks, finish), name="pyshard", daemon=True
             )
@@ -113,7 +115,7 @@ class Prefetcher:
             pass
 
     def _check_open(self) -> None:
-        _stop_if_exiting()
+        stop_if_exiting()
         if self._closed:
             raise CancelledError("the loader was closed; call iter() again")
 
@@ -157,15 +159,29 @@ _threads: "weakref.WeakValueDictionary[int, threading.Thread]" = weakref.WeakVal
 _exiting = False
 
 
-def _stop_if_exiting() -> None:
+def stop_if_exiting() -> None:
     if _exiting and threading.current_thread().daemon:
         raise SystemExit
+
+
+def _daemons_within_pyshard() -> list[threading.Thread]:
+    frames = sys._current_frames()
+    return [
+        thread
+        for thread in threading.enumerate()
+        if thread.daemon and not thread.name.startswith("pyshard") and thread.ident in frames
+        if any(
+            frame.f_globals.get("__name__", "").startswith("pyshard._loading.")
+            for frame, _ in traceback.walk_stack(frames[thread.ident])
+        )
+    ]
 
 
 @atexit.register
 def _stop_all() -> None:
     global _exiting
     _exiting = True
+    readers = _daemons_within_pyshard()
     # Unlike iteration, valuerefs() is safe while other threads add more.
     for prefetcher in filter(None, (reference() for reference in _live.valuerefs())):
         was_open = not prefetcher._closed
@@ -173,5 +189,8 @@ def _stop_all() -> None:
         if was_open and prefetcher._consumer.daemon:
             with contextlib.suppress(RuntimeError, AssertionError):  # Not one of Python's threads.
                 prefetcher._consumer.join(0.5)
+    for thread in readers:  # They may not have a prefetcher yet.
+        with contextlib.suppress(RuntimeError, AssertionError):
+            thread.join(2)
     for thread in filter(None, (reference() for reference in _threads.valuerefs())):
         thread.join(10)

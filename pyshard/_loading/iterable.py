@@ -12,6 +12,7 @@ from pyshard._datasets.arrangement import Arrangement, require_loadable
 from pyshard._datasets.dataset import ShardDataset
 from pyshard._datasets.ignored import WarnsOfTransform
 from pyshard._engine.batch import Batch
+from pyshard._engine.prefetch import stop_if_exiting
 from pyshard._engine.stream import BatchStream
 from pyshard._loading.base import LoaderBase
 from pyshard._order.blocks import Blocks
@@ -198,6 +199,7 @@ class _Samples(Iterator[Any]):
             self._stream.close()
 
     def _open(self) -> BatchStream:
+        stop_if_exiting()
         dataset, order = self._dataset, self._dataset._order
         dataset._passes.current = self._cursor = cursor = self._cursor or self._begin()
         order.warn_if_empty()

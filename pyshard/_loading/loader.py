@@ -17,6 +17,7 @@ from pyshard._datasets.dataset import ShardDataset
 from pyshard._engine.batch import Batch, Timings
 from pyshard._engine.collate import collate
 from pyshard._engine.delivery import current_gpu, usable
+from pyshard._engine.prefetch import stop_if_exiting
 from pyshard._engine.stats import Stats
 from pyshard._engine.stream import BatchStream
 from pyshard._loading.base import LoaderBase
@@ -251,6 +252,7 @@ class Batches(Iterator[Any]):
         self._loader._stats.add(samples, timings, self._left - started, away)
 
     def _begin(self) -> BatchStream:
+        stop_if_exiting()
         loader = self._loader
         loader._order.warn_if_empty()
         self._cursor = loader._begin_pass()
