@@ -120,7 +120,7 @@ class LoaderSampler(ShardSampler):
         self._order, self._passes = order, passes
 
     def __iter__(self) -> Iterator[int]:
-        start = self._passes.start_of(self._order.epochs.next_ticket())
+        start = self._passes.next_start()
         return self._order.plans(start).placed_indices(self._order.seed)
 
 

@@ -44,6 +44,10 @@ class Passes:
             return Place(saved.epoch + 1, 0)
         return saved
 
+    def next_start(self) -> Place:
+        """Where a pass that began now would start."""
+        return self.start_of(self._epochs.next_ticket())
+
     def begin(self) -> Cursor:
         ticket = self._epochs.next_ticket()
         self.current = Cursor(self.start_of(ticket), ticket=ticket)

@@ -46,7 +46,7 @@ def laid_out(key: str, members: Members) -> Sample:
 
 
 def _header(name: str, size: int) -> bytes:
-    """tarfile gives the same bytes, but takes twenty times as long."""
+    """tarfile gives the same bytes, but is much slower."""
     if len(name) > tarfile.LENGTH_NAME or not name.isascii() or size >= 8**11:
         info = tarfile.TarInfo(name)
         info.size = size

@@ -88,7 +88,7 @@ def _state_of(loader: Loader) -> dict[str, Any]:
     order = loader._order
     if order.shuffle or loader._streams:
         return loader.state_dict()
-    return state_of(order, loader._passes.start_of(order.epochs.next_ticket()))
+    return state_of(order, loader._passes.next_start())
 
 
 _checkpoints: "weakref.WeakKeyDictionary[Accelerator, Checkpoints]" = weakref.WeakKeyDictionary()

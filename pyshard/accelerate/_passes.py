@@ -65,7 +65,7 @@ class Skippable:
     def __iter__(self) -> Iterator[list[int]]:
         self._batches, self._dropped = None, 0
         passes = self._loader._passes
-        is_resumed = passes.start_of(self._loader._order.epochs.next_ticket()).position > 0
+        is_resumed = passes.next_start().position > 0
         try:
             # The pass ends this, since a loaded state may leave more batches than the count does.
             while is_resumed or self._batches is not None or self._dropped < len(self):
