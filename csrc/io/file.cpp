@@ -48,8 +48,8 @@ void File::read(uint64_t offset, std::span<char> out) const {
     if (got < 0 && errno == EINTR) continue;
     if (got < 0) throw_errno(path_);
     if (got == 0) {
-      throw IoError(path_, "the file was cut short while in use: there is no byte at offset " +
-                               std::to_string(offset));
+      throw IoError(path_, "the file has changed while in use: it was cut short before offset " +
+                               std::to_string(offset) + "; open the dataset again");
     }
     offset += got;
     out = out.subspan(got);
