@@ -116,7 +116,6 @@ class Image(MemberField, extensions=IMAGE_EXTENSIONS):
                 "it over processes and to make its random draws reproducible, and native=False to "
                 "silence this."
             )
-        pillow.warn_if_jpeg_is_slow()
 
     @cached_property
     def _compiled(self) -> tuple[Program, Watch]:

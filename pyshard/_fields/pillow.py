@@ -1,10 +1,8 @@
 """Images that have no native codec."""
 
 import contextlib
-import functools
 import io
 import re
-import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,28 +14,12 @@ import torch
 from numpy.typing import NDArray
 
 from pyshard import _core
-from pyshard._base.errors import DataError, ShardError, describe, warn
+from pyshard._base.errors import DataError, ShardError, describe
 from pyshard._base.member_names import pillow_formats
+from pyshard._fields import missing_codecs
 from pyshard.transforms._pillow import to_tensor
 
 _ORIENTATION_TAG = 0x0112
-
-
-@functools.cache
-def warn_if_jpeg_is_slow() -> None:
-    if "jpeg" in _core.CODECS:
-        return
-    install = (
-        "brew install jpeg-turbo"
-        if sys.platform == "darwin"
-        else "sudo apt-get install libjpeg-dev` (Debian, Ubuntu), `sudo dnf install "
-        "libjpeg-turbo-devel` (Fedora, RHEL) or `conda install -c conda-forge libjpeg-turbo"
-    )
-    warn(
-        "pyshard was built without libjpeg-turbo, so JPEGs go through Pillow, several times "
-        f"slower. Run `{install}`, and then, in pyshard's source folder, "
-        "`pip install --force-reinstall --no-deps --no-cache-dir .`"
-    )
 
 
 class _Stream(io.BytesIO):
@@ -61,6 +43,7 @@ def load(data: bytes, pipeline: _core.Pipeline | _core.MaskPipeline) -> PIL.Imag
         image.load()
     if stream.starved and PIL.ImageFile.LOAD_TRUNCATED_IMAGES:
         raise DataError("its data ends before the image does")
+    missing_codecs.warn_if_missing(image.format)
     return image
 
 
