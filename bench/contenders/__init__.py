@@ -45,6 +45,11 @@ class Contender:
     def is_peer(self) -> bool:
         return self.library.module != PYSHARD.module
 
+    @property
+    def product(self) -> str:
+        """What a peer is one set-up of."""
+        return self.library.module.rpartition(".with_")[2]
+
     def is_usual(self, workload: str, column: str) -> bool:
         return workload in (self.usual_workloads or [workload]) and column in (
             self.usual_columns or [column]
@@ -78,6 +83,16 @@ _REDUCED = "decodes a JPEG at 1/2, 1/4 or 1/8 size where the crop is large enoug
 def _under_data_loader(label: str, function: str) -> Contender:
     return Contender(
         label, PYSHARD, function, usual_workloads=_NOT_LARGE, usual_columns=("train-float32",)
+    )
+
+
+def _normalised_last(label: str, library: Library) -> Contender:
+    return Contender(
+        f"{label}, normalised last",
+        library,
+        "stream_normalised_last",
+        dtypes=("float32",),
+        usual_workloads=(*_NOT_LARGE, "progressive", "png", "webp"),
     )
 
 
@@ -118,14 +133,9 @@ CONTENDERS = {
     "map": _under_data_loader("pyshard map-style, 0 workers", "map_style"),
     "map-workers": _under_data_loader("pyshard map-style, {n} workers", "map_style_workers"),
     "webdataset": Contender("webdataset", WEBDATASET, "stream"),
-    "webdataset-last": Contender(
-        "webdataset, normalised last",
-        WEBDATASET,
-        "stream_normalised_last",
-        dtypes=("float32",),
-        usual_workloads=(*_NOT_LARGE, "progressive", "png", "webp"),
-    ),
+    "webdataset-last": _normalised_last("webdataset", WEBDATASET),
     "pillow-simd": Contender("webdataset + pillow-simd", PILLOW_SIMD, "stream"),
+    "pillow-simd-last": _normalised_last("webdataset + pillow-simd", PILLOW_SIMD),
     "dali": Contender("DALI on the CPU", DALI, "stream"),
     "ffcv": Contender(
         "FFCV",

@@ -37,7 +37,7 @@ def sections(report: Report) -> Iterator[str]:
         )
     if rows := list(_summary_rows(report)):
         yield table(
-            "Speed of the pyshard Loader against webdataset and the fastest other loader",
+            "Speed of the Loader against webdataset's best set-up and the fastest other loader",
             [
                 "Column",
                 "Fastest other",
@@ -65,7 +65,7 @@ def sections(report: Report) -> Iterator[str]:
             (_seek_row(report, name, cost) for name, cost in report["seek_tables"].items()),
         )
     for peer in dict.fromkeys(peer for result in report["results"] for peer in result["against"]):
-        yield grid(f"Speed against {report['contenders'][peer]}", _against(peer))
+        yield grid(f"Speed against the best set-up of {peer}", _against(peer))
     yield grid(
         "CPU time per image, microseconds, all processes",
         lambda result: f"{result['median']['cpu_us_per_image']:,.0f}",

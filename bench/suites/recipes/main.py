@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import statistics
 import sys
 from collections.abc import Mapping
 from dataclasses import replace
@@ -11,7 +12,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from bench.contenders import earlier
+from bench.contenders import earlier, pillow_simd
 from bench.data.task import COLUMNS, Task
 from bench.harness.imports import is_installed
 from bench.harness.isolation import MeasurementError, Server
@@ -26,7 +27,7 @@ from bench.harness.summary import (
     publish,
 )
 from bench.suites.recipes import tables
-from bench.suites.recipes.rows import RECIPES, Recipe
+from bench.suites.recipes.rows import PEERS, RECIPES, Recipe
 
 PROBES = "bench.suites.recipes.probes"
 
@@ -44,6 +45,7 @@ def parse_arguments() -> argparse.Namespace:
     )
     add("--threads", type=positive, default=2, help="webdataset's workers, and each loader's CPUs")
     add("--batch-size", type=positive, default=16, help="of every loader")
+    add("--install-pillow-simd", action="store_true", help="build it in the work folder, once")
     earlier.add_option(parser)
     return parser.parse_args()
 
@@ -79,16 +81,19 @@ def compare(
                 rounds[loader].append(figures)
 
     speeds = {loader: [figures["images_per_s"] for figures in rounds[loader]] for loader in rounds}
+    peers = [peer for peer in PEERS if peer in rounds]
+    best = max(peers, key=lambda peer: statistics.median(speeds[peer]), default=None)
     has_earlier = "pyshard" in rounds and "earlier" in rounds
     return {
         "recipe": name,
         "workload": task.workload.name,
         "failed": [loader for loader in servers if loader not in rounds],
         "median": {loader: medians(rounds[loader]) for loader in rounds},
+        "best_peer": best,
         "against_webdataset": {
-            loader: median_ratio(speeds[loader], speeds["webdataset"])
+            loader: median_ratio(speeds[loader], speeds[best])
             for loader in rounds
-            if loader != "webdataset" and "webdataset" in rounds
+            if best and loader not in PEERS
         },
         "against_earlier": against_earlier(rounds["pyshard"], rounds["earlier"])
         if has_earlier
@@ -99,6 +104,8 @@ def compare(
 
 def main() -> None:
     args = parse_arguments()
+    if args.install_pillow_simd:
+        pillow_simd.install(args.work_dir)
     skipped = {name: why for name in args.recipes if (why := why_skipped(RECIPES[name], args))}
     recipes = {name: RECIPES[name] for name in args.recipes if name not in skipped}
     if not recipes:
@@ -109,6 +116,8 @@ def main() -> None:
 
     with contextlib.ExitStack() as stack:
         folders = {"pyshard": None} | ({"earlier": args.earlier} if args.earlier else {})
+        if (simd := pillow_simd.packages_folder(args.work_dir)).exists():
+            folders["pillow-simd"] = simd
         builds = {
             build: stack.enter_context(
                 Server(PROBES, timeout_s=args.timeout, packages=folder, optional=modules)
@@ -129,7 +138,8 @@ def main() -> None:
         if args.earlier:
             earlier.verify(builds["earlier"], args.earlier)
         report["versions"] = {
-            build: server.call(f"{PROBES}:versions", packages) for build, server in builds.items()
+            build: server.call(f"{PROBES}:versions", packages, simd=build == "pillow-simd")
+            for build, server in builds.items()
         }
         report["skipped"] = skipped
         report["results"] = []

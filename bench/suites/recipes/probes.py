@@ -15,12 +15,12 @@ from bench.data.task import Batches, Task
 from bench.harness.isolation import MeasurementError
 from bench.harness.measure import rates
 from bench.suites.recipes import transforms
-from bench.suites.recipes.rows import Recipe
+from bench.suites.recipes.rows import PEERS, Recipe
 
 
-def versions(packages: Iterable[str]) -> dict[str, Any]:
+def versions(packages: Iterable[str], *, simd: bool) -> dict[str, Any]:
     others = {name: sys.modules[name].__version__ for name in packages if name in sys.modules}
-    return {**with_pyshard.versions(), **with_webdataset.versions(), **others}
+    return {**with_pyshard.versions(), **with_webdataset.versions(simd=simd), **others}
 
 
 def measure(loader: str, recipe: Recipe, task: Task, seconds: float) -> dict[str, float]:
@@ -28,7 +28,7 @@ def measure(loader: str, recipe: Recipe, task: Task, seconds: float) -> dict[str
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: task.threads])
     warnings.filterwarnings("ignore", ".*cannot run natively")
     transform = getattr(transforms, recipe.transform)()
-    is_ours = loader != "webdataset"
+    is_ours = loader not in PEERS
     if is_ours:
         options = dict(recipe.loader_options)
         batches = with_pyshard.default_loader(task, transforms.for_pyshard(transform), **options)

@@ -6,6 +6,9 @@ from dataclasses import dataclass
 
 from bench.data.task import CROP
 
+# The set-ups of webdataset. Ratios are against the faster one.
+PEERS = ("webdataset", "pillow-simd")
+
 
 @dataclass(frozen=True)
 class Recipe:

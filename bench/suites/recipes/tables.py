@@ -17,7 +17,15 @@ SERIAL = "{serial_us_per_image:,.0f}"
 def sections(report: Report) -> Iterator[str]:
     yield table(
         "Images a second (and CPU microseconds an image)",
-        ["Recipe", "Workload", "pyshard", "webdataset", "Ratio", "Python's serial microseconds"],
+        [
+            "Recipe",
+            "Workload",
+            "pyshard",
+            "webdataset",
+            "With pillow-simd",
+            "Against the faster",
+            "Python's serial microseconds",
+        ],
         (_row(report, result) for result in report["results"]),
     )
     if "earlier" in report["versions"]:
@@ -36,6 +44,7 @@ def _row(report: Report, result: Result) -> list[str]:
         workload_title(report, result["workload"]),
         _figures(result, "pyshard", RATES),
         _figures(result, "webdataset", RATES),
+        _figures(result, "pillow-simd", RATES) if "pillow-simd" in report["versions"] else "",
         _ratio(result["against_webdataset"], "pyshard"),
         _figures(result, "pyshard", SERIAL),
     ]

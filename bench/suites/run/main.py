@@ -41,8 +41,6 @@ from bench.harness.summary import (
     usable_cpus,
 )
 
-BASELINES = ("webdataset", "dali")
-
 
 @dataclass
 class Cell:
@@ -208,7 +206,9 @@ def run_rounds(
 
 def result_of(cell: Cell, group: Sequence[Cell]) -> dict[str, Any]:
     peers = [c for c in group if CONTENDERS[c.contender].is_peer and not (c.failed or cell.failed)]
-    fastest = max(peers, key=lambda peer: statistics.median(peer.speeds), default=None)
+    peers.sort(key=lambda peer: statistics.median(peer.speeds))
+    best_set_ups = {CONTENDERS[peer.contender].product: peer for peer in peers}
+    fastest = peers[-1] if peers else None
     its_earlier = CONTENDERS[cell.contender].earlier
     before = next((c.rounds for c in group if c.contender == its_earlier), None)
     return {
@@ -218,9 +218,8 @@ def result_of(cell: Cell, group: Sequence[Cell]) -> dict[str, Any]:
         "failed": cell.failed,
         "median": medians(cell.rounds),
         "against": {
-            peer.contender: median_ratio(cell.speeds, peer.speeds)
-            for peer in peers
-            if peer.contender in BASELINES
+            product: median_ratio(cell.speeds, best.speeds)
+            for product, best in best_set_ups.items()
         },
         "fastest_peer": fastest.contender if fastest else None,
         "against_fastest_peer": median_ratio(cell.speeds, fastest.speeds) if fastest else None,
