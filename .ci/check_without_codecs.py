@@ -21,7 +21,7 @@ def warnings_of(image_format: str) -> list[str]:
         warnings.simplefilter("always")
         with pyshard.Writer(f"{folder}/shards") as writer:
             for key in "abc":
-                writer.write({"__key__": key, field: file.getvalue()})
+                writer.write(key, {field: file.getvalue()})
         dataset = pyshard.ShardDataset(f"{folder}/shards", (field,), cache_dir=folder)
         assert not caught, "it warned before it met an image"
         for (images,) in [*pyshard.Loader(dataset, 3), *pyshard.Loader(dataset, 2)]:

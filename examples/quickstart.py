@@ -1,17 +1,12 @@
-"""Train a small classifier for a few steps, on made-up shards or on your own.
+"""Train a small classifier for a few steps, on your own shards or on made-up ones.
 
-Your own shards need an image and a .cls label in each sample.
+Your own shards need an image and a .cls label in each sample. Without any, it makes the folder
+demo/, which the manual's examples read too.
 """
 
 import argparse
-import io
-import random
-import tarfile
-import tempfile
-from pathlib import Path
 
-import PIL.Image
-import PIL.ImageDraw
+import demo_data
 import torch
 from torch import nn
 from tqdm import tqdm
@@ -20,30 +15,9 @@ import pyshard
 from pyshard import transforms as T
 
 BATCH_SIZE = 32
-COLOURS = ("red", "green", "blue", "yellow")
 
 
-def make_shards(folder: Path, shards: int = 4, samples: int = 128) -> None:
-    """Pictures of discs, labelled by their colour, in plain tars."""
-    draw = random.Random(0)
-    for shard in range(shards):
-        with tarfile.open(folder / f"{shard:05}.tar", "w") as tar:
-            for sample in range(samples):
-                label = draw.randrange(len(COLOURS))
-                image = PIL.Image.new("RGB", (draw.randint(200, 320), 240), "grey")
-                for _ in range(12):
-                    x, y = draw.randrange(image.width), draw.randrange(image.height)
-                    PIL.ImageDraw.Draw(image).ellipse(
-                        (x - 30, y - 30, x + 30, y + 30), COLOURS[label]
-                    )
-                image.save(jpeg := io.BytesIO(), "JPEG")
-                for field, data in (("jpg", jpeg.getvalue()), ("cls", b"%d" % label)):
-                    info = tarfile.TarInfo(f"{shard:05}{sample:04}.{field}")
-                    info.size = len(data)
-                    tar.addfile(info, io.BytesIO(data))
-
-
-def train(shards: list[str], steps: int, classes: int, cache_dir: str | None = None) -> None:
+def train(shards: list[str], steps: int, classes: int) -> None:
     augment = [
         T.RandomResizedCrop(64),
         T.RandomHorizontalFlip(),
@@ -51,7 +25,7 @@ def train(shards: list[str], steps: int, classes: int, cache_dir: str | None = N
         T.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
     ]
     dataset = pyshard.ShardDataset(
-        shards, {"image": pyshard.Image(transform=augment), "label": "cls"}, cache_dir=cache_dir
+        shards, {"image": pyshard.Image(transform=augment), "label": "cls"}
     )
     print(dataset)
     loader = pyshard.Loader(dataset, BATCH_SIZE, shuffle=True, samples_per_epoch=steps * BATCH_SIZE)
@@ -89,15 +63,13 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=60)
     parser.add_argument("--classes", type=int, default=1000, help="of your own shards")
     args = parser.parse_args()
-    if args.shards:
-        try:
-            train(args.shards, args.steps, args.classes)
-        except pyshard.ShardError as error:
-            raise SystemExit(f"error: {error}") from None
-        return
-    with tempfile.TemporaryDirectory() as folder:
-        make_shards(Path(folder))
-        train([folder], args.steps, len(COLOURS), cache_dir=folder)
+    if not args.shards:
+        demo_data.make()
+        args.shards, args.classes = ["demo/shards"], len(demo_data.COLOURS)
+    try:
+        train(args.shards, args.steps, args.classes)
+    except pyshard.ShardError as error:
+        raise SystemExit(f"error: {error}") from None
 
 
 if __name__ == "__main__":

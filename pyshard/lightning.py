@@ -129,6 +129,12 @@ class ShardDataModule(_DataModule):
 
     The rest are the options of `ShardDataset` and `Loader`. `shuffle`, `drop_last`,
     `samples_per_epoch` and `repeats` apply to training only.
+
+    Example:
+        data = pyshard.lightning.ShardDataModule(
+            "demo/shards", ("jpg", "cls"), batch_size=8, split=(0.75, 0.25)
+        )
+        assert len(data.train_dataset) == 72
     """
 
     def __init__(

@@ -61,7 +61,7 @@ def members_by_pyshard(path):
     return {(s["__key__"], f): s[f] for s in samples for f in fields if s[f] is not None}
 
 
-# What pyshard knowingly does otherwise. docs/bad-data.md gives the reasons.
+# What pyshard knowingly does otherwise. docs/reference/bad-data.md gives the reasons.
 MISREAD_BY_TARFILE = {"tar/tar-stream/gnu-incremental.tar": [("test", "txt")]}
 ENDINGS = {"images/pillow/truncated_jpeg.jpg": b"\xd9"}  # All that these files lack.
 

@@ -18,6 +18,7 @@ CLASSES = 1000
 SHARDS = 1024
 SAMPLE_BYTES = 110_000
 RUN = math.ceil(1_500_000 / SAMPLE_BYTES)  # The default of Blocks for such samples.
+WINDOWS_HELD = 2  # The one in use, and the next, which is read ahead.
 GLOBAL_BATCH = 256
 STRETCH = 16  # In batches.
 WORLD_SIZES = 1, 8
@@ -40,7 +41,7 @@ def main() -> None:
         shuffle = True if window is None else pyshard.Blocks(run=RUN, window=window)
         name = "`True`" if window is None else f"`Blocks({window=})`"
         batches = [by_pyshard(size, ranks, shuffle) for ranks in WORLD_SIZES]
-        print_row(name, RUN * (window or 0), batches, size)
+        print_row(name, WINDOWS_HELD * RUN * (window or 0), batches, size)
     for buffer in (1000, 5000):
         for workers in (1, 4):
             name = f"webdataset, buffer {buffer:,}, {workers} worker{'s' * (workers > 1)}"

@@ -1,4 +1,4 @@
-// Limits on input. docs/bad-data.md lists them for users; each refusal names its limit.
+// Limits on input. docs/reference/bad-data.md lists them for users; each refusal names its limit.
 #pragma once
 
 #include <cstdint>

@@ -1,5 +1,5 @@
 // Seek tables as the index stores them: a section for each shard, and many sections to a file.
-// docs/jpeg.md has the format.
+// docs/reference/formats.md has the format.
 #pragma once
 
 #include <cstdint>

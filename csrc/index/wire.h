@@ -1,4 +1,5 @@
-// The numbers and strings of the stored index. docs/formats.md describes the whole format.
+// The numbers and strings of the stored index. docs/reference/formats.md describes the whole
+// format.
 #pragma once
 
 #include <cstdint>

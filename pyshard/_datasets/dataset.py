@@ -68,10 +68,15 @@ class ShardDataset(WarnsOfTransform, Dataset[Any]):
         cache_dir: Where the index is kept. By default $PYSHARD_CACHE_DIR, or the user's cache.
         num_threads: For indexing and decoding. By default, this process's share of the CPUs.
         storage_options: Credentials, timeouts and caching for remote shards, and how far to read
-            ahead. docs/remote.md lists them.
+            ahead. docs/reference/storage.md lists them.
         seek_tables: Decode crops of baseline JPEGs faster, for 3% of their bytes in the cache. The
             tables that are missing are made now, which reads those shards once. Remote shards get
             theirs from their published index, as each is first read. The pixels stay the same.
+
+    Example:
+        dataset = pyshard.ShardDataset("demo/shards", {"caption": "txt", "label": "cls"})
+        assert len(dataset) == 96
+        assert dataset[1] == {"caption": "green discs", "label": 1}
     """
 
     def __init__(

@@ -73,6 +73,11 @@ def mix(datasets: Iterable[ShardDataset | Weighted], weights: Iterable[float]) -
     Args:
         datasets: The sources, which may be `weighted`. Their fields have the same names and types.
         weights: Each source's share of the samples, whatever its size. Only their ratios matter.
+
+    Example:
+        small = pyshard.ShardDataset("demo/shards/part-00000.tar", ("txt",))
+        large = pyshard.ShardDataset("demo/shards/part-{00001..00003}.tar", ("txt",))
+        loader = pyshard.Loader(pyshard.mix([small, large], [0.5, 0.5]), 32, shuffle=True)
     """
     sources, given = _listed("datasets", datasets), _listed("weights", weights)
     if not sources:

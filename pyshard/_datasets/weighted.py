@@ -52,6 +52,11 @@ def weighted(dataset: ShardDataset, weights: ArrayLike) -> Weighted:
         dataset: The samples.
         weights: One for each sample, as from ``dataset.values()``. Only their ratios matter. A
             sample of weight 0 never comes.
+
+    Example:
+        dataset = pyshard.ShardDataset("demo/shards", ("jpg", "cls"))
+        scores = dataset.values(pyshard.Json(path="similarity"))
+        loader = pyshard.Loader(pyshard.weighted(dataset, scores), 32, shuffle=True)
     """
     if isinstance(dataset, Arrangement):
         raise TypeError(

@@ -45,6 +45,10 @@ class Column(KeyedField):
         dtype: Makes a tensor of each value, which may be a list of numbers.
         transform: Takes the value.
         default: Stands in for a missing value.
+
+    Example:
+        caption = pyshard.Column("demo/tables/captions.parquet", "text", default="")
+        assert pyshard.ShardDataset("demo/shards", (caption,))[0] == ("red discs on grey",)
     """
 
     def __init__(

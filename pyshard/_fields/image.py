@@ -59,6 +59,11 @@ class Image(MemberField, extensions=IMAGE_EXTENSIONS):
             says nothing.
         default: Stands in for a missing member. A PIL image goes through the transform; any other
             value is used as it is.
+
+    Example:
+        steps = [T.RandomResizedCrop(64), T.ToTensor()]
+        dataset = pyshard.ShardDataset("demo/shards", {"image": pyshard.Image(transform=steps)})
+        assert dataset[0]["image"].shape == (3, 64, 64)
     """
 
     _takes_any = "image extension"

@@ -27,6 +27,10 @@ class Joined(KeyedField):
     It is read ahead and decoded as any other field is. Where there is no such sample, it is
     missing, and the `default` of `field` applies. The other shards are opened with the dataset's
     options, and may hold their samples in any order, but no key twice.
+
+    Example:
+        fields = {"caption": "txt", "latent": pyshard.Joined("demo/latents", pyshard.Array())}
+        assert pyshard.ShardDataset("demo/shards", fields)[0]["latent"].shape == (4, 8, 8)
     """
 
     def __init__(

@@ -24,6 +24,10 @@ class Json(ValueField, extensions=("json", "jsn")):
 
     With `dtype`, the value becomes a tensor, also if its numbers are in quotes. `default` also
     stands in where the path leads nowhere, and for null with `dtype` or ``on_null="default"``.
+
+    Example:
+        score = pyshard.Json(path="similarity", dtype=torch.float32, default=0.0)
+        assert pyshard.ShardDataset("demo/shards", {"score": score})[50]["score"] == 0.5
     """
 
     _keeps_null = True

@@ -51,6 +51,11 @@ class Mask(MemberField):
         dtype: The tensor's type. A stored value that it cannot hold is an error.
         transform: Takes the tensor, after it has followed.
         default: Stands in for a missing member. With `follow`, a number fills a whole mask.
+
+    Example:
+        image = pyshard.Image("jpg", transform=T.RandomCrop(64))
+        fields = {"image": image, "mask": pyshard.Mask("mask.png", follow="image")}
+        assert pyshard.ShardDataset("demo/mixed", fields)[0]["mask"].shape == (64, 64)
     """
 
     @plain_modes()

@@ -1,4 +1,4 @@
-"""The files that hold seek tables. docs/jpeg.md has their format."""
+"""The files that hold seek tables. docs/reference/formats.md has their format."""
 
 import contextlib
 import hashlib

@@ -90,7 +90,7 @@ def buckets(
 ) -> Buckets:
     """Stands for a dataset in `Loader` and `IterableShardDataset`. Each batch is of one bucket.
 
-    Every sample comes once in an epoch, and at each step all ranks have the same bucket. The result
+    At each step all ranks have the same bucket, so each bucket's last batch is padded. The result
     has ``counts()``, the samples of each bucket, and ``batch_sampler(batch_size, ...)``, which
     takes the options of `ShardSampler`.
 
@@ -102,6 +102,11 @@ def buckets(
             that then gives another shape is a bad sample.
         batch_size: A dict or a function that gives a shape's or a label's batch size on each rank.
             Those that a dict leaves out take the loader's.
+
+    Example:
+        dataset = pyshard.ShardDataset("demo/mixed", {"image": "jpg"})
+        buckets = pyshard.buckets(dataset, "image")
+        assert buckets.counts() == {(120, 200): 10, (160, 160): 10, (200, 120): 10}
     """
     if isinstance(dataset, Arrangement):
         raise TypeError(

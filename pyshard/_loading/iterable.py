@@ -32,6 +32,12 @@ class IterableShardDataset(LoaderBase, WarnsOfTransform, IterableDataset[Any]):
 
     The arguments are those of `Loader`. Set `drop_last` here; on the DataLoader it is not needed.
     Over `buckets` it yields whole batches, for a DataLoader with ``batch_size=None``.
+
+    Example:
+        dataset = pyshard.ShardDataset("demo/shards", ("jpg", "cls"))
+        stream = pyshard.IterableShardDataset(dataset, batch_size=8, shuffle=True)
+        loader = torch.utils.data.DataLoader(stream, 8, num_workers=2, collate_fn=pyshard.collate)
+        assert len(loader) == 12
     """
 
     def __init__(

@@ -59,6 +59,11 @@ class Loader(LoaderBase):
         collate_fn: Makes a batch from a list of samples. It runs ahead of the consumer too.
         device: Where the batches' tensors arrive. On CUDA the copy runs a batch ahead, on a stream
             of its own.
+
+    Example:
+        dataset = pyshard.ShardDataset("demo/shards", ("jpg", "cls"))
+        for images, labels in pyshard.Loader(dataset, batch_size=32, shuffle=True):
+            assert images.shape == (32, 3, 120, 160)
     """
 
     prefetch_factor = None  # So that a DataLoader built from the parts gets to Batching's refusal.

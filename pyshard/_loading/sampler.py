@@ -33,6 +33,14 @@ class ShardSampler(DistributedSampler[int]):
             copies go to different ranks, with their own draws. The epoch keeps its length.
         rank: By default from ``torch.distributed``, or else $RANK.
         world_size: By default from ``torch.distributed``, or else $WORLD_SIZE.
+
+    Example:
+        dataset = pyshard.ShardDataset("demo/shards", ("jpg", "cls"))
+        sampler = pyshard.ShardSampler(dataset)
+        loader = torch.utils.data.DataLoader(
+            dataset, 8, sampler=sampler, collate_fn=pyshard.collate
+        )
+        assert len(loader) == 12
     """
 
     def __init__(

@@ -26,6 +26,10 @@ class Blocks:
         window: Runs that are shuffled together. More mix better, and take more memory.
         lanes: By default the world size, so that each rank reads a lane of its own. With
             `repeats`, ranks that get copies of the same samples share one.
+
+    Example:
+        dataset = pyshard.ShardDataset("demo/shards", ("jpg", "cls"))
+        loader = pyshard.Loader(dataset, 32, shuffle=pyshard.Blocks(window=256))
     """
 
     run: int | None = None

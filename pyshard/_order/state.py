@@ -1,4 +1,4 @@
-"""The resume state. docs/many-gpus.md lists its keys."""
+"""The resume state. docs/reference/formats.md lists its keys."""
 
 import dataclasses
 from collections.abc import Mapping

@@ -32,6 +32,10 @@ class Writer:
 
     Attributes:
         paths: The shards that are finished.
+
+    Example:
+        with pyshard.Writer("greetings") as writer:
+            writer.write("0001", {"txt": "hello", "json": {"language": "en"}})
     """
 
     def __init__(

@@ -1,6 +1,6 @@
 """webdataset's fluent interface, on pyshard's index and decoder.
 
-Use it as ``from pyshard import compat as wds``. docs/migration.md says what differs.
+Use it as ``from pyshard import compat as wds``. docs/reference/compat.md says what differs.
 """
 
 from typing import TYPE_CHECKING

@@ -141,7 +141,7 @@ def bare_accelerate_report():
 
 
 def trainer_report():
-    shard_trainer = documented("frameworks.md", "class ShardTrainer")["ShardTrainer"]
+    shard_trainer = documented("how-to/frameworks.md", "class ShardTrainer")["ShardTrainer"]
 
     def make_trainer(kind, name, data=None, **options):
         arguments = transformers.TrainingArguments(

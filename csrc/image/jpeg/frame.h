@@ -1,4 +1,5 @@
-// The header of a JPEG that the fast path can decode. docs/jpeg.md explains the whole path.
+// The header of a JPEG that the fast path can decode. docs/explanation/jpeg.md explains the whole
+// path.
 #pragma once
 
 #include <array>

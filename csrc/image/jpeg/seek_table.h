@@ -1,5 +1,5 @@
-// One image's seek table: points at equal distances along each row of MCUs. docs/jpeg.md has the
-// format.
+// One image's seek table: points at equal distances along each row of MCUs.
+// docs/reference/formats.md has the format.
 #pragma once
 
 #include <optional>
