@@ -73,9 +73,11 @@ def size_of(data: bytes, upright: bool) -> tuple[int, int]:
     """Height and width."""
     with _as_data_errors(data):
         image = PIL.Image.open(io.BytesIO(data), formats=pillow_formats())
-    # Pillow turns a TIFF itself, and its size allows for that.
-    is_turned = upright and image.format != "TIFF" and orientation_of(image) >= 5
-    return (image.width, image.height) if is_turned else (image.height, image.width)
+    width, height = image.size
+    if isinstance(image, PIL.TiffImagePlugin.TiffImageFile):
+        # Pillow always turns a TIFF as it decodes it, but only some versions' sizes allow for that.
+        width, height, upright = image.tag_v2[256], image.tag_v2[257], True
+    return (width, height) if upright and orientation_of(image) >= 5 else (height, width)
 
 
 @contextlib.contextmanager

@@ -26,7 +26,10 @@ class PreparedLoader:
         self.batch_sampler = Skippable(loader)
         self.collate_fn = self.batch_sampler.next_batch
         self.prefetch_factor = None
-        self.generator = torch.Generator()  # Or that would take a draw from the global one.
+
+    @property
+    def generator(self) -> torch.Generator:
+        return torch.Generator()  # Or that DataLoader would take a draw from the global one.
 
     @property
     def dataset(self) -> ShardDataset | Arrangement:

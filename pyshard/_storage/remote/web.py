@@ -3,6 +3,7 @@
 obstore would hide a reply's headers, spell a path its own way, and need a pool for each signed URL.
 """
 
+import base64
 import contextlib
 import email.utils
 import re
@@ -83,7 +84,7 @@ class Web:
         """The last reply, and its URL or, if `follows` said no, where it leads."""
         (sent := self._headers.copy()).update(headers)
         if login := login_of(url):
-            sent.update(urllib3.make_headers(basic_auth=login, basic_auth_encoding="utf-8"))
+            sent["Authorization"] = f"Basic {base64.b64encode(login.encode()).decode()}"
         for _ in range(_MOST_REDIRECTS):
             with _translating(), self._send(method, url, sent) as reply:
                 location = reply.status in _REDIRECTS and reply.headers.get("Location")
