@@ -28,6 +28,8 @@ def pytest_collection_finish():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+    for package, least in (marker.args for marker in item.iter_markers("since")):
+        pytest.importorskip(package, least)
     for marker in item.iter_markers("codec"):
         if marker.args[0] not in pyshard.build_info()["codecs"]:
             assert not os.environ.get("CI"), f"CI needs the native {marker.args[0]} codec"

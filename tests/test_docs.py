@@ -1,102 +1,61 @@
 """The examples in the README and the docs run, and their links lead somewhere."""
 
-import io
-import json
 import re
 import runpy
 import shlex
-import wave
+import shutil
+from collections import Counter
 from types import SimpleNamespace
 
-import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 
 import pyshard
 import pyshard.compat
-from curating import npy
 from pyshard._cli import main
-from shards import ROOT, blocks, documented, encode, picture, run, write_tar
+from shards import ROOT, blocks, documented, run, write_tar
 from storage.remote.server import Server
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+DOCS = ROOT / "docs"
+PAGES = [ROOT / "README.md", *sorted(DOCS.rglob("*.md"))]
 
 
-def write_mixed(folder):
-    """Images of three shapes, with masks, depth, boxes and a table."""
-    members, rows = {}, []
-    for n in range(30):
-        width, height = [(120, 72), (96, 96), (72, 120)][n % 3]
-        image = picture(width, height, n)
-        members |= {f"{n}.jpg": encode(image), f"{n}.mask.png": encode(image.quantize(4), "PNG")}
-        members[f"{n}.depth.npy"] = npy(np.ones((height // 2, width // 2), np.float16))
-        members[f"{n}.json"] = json.dumps({"boxes": [[0, 0, width / 2, height / 2]]})
-        members[f"{n}.txt"] = f"caption {n}"
-        rows.append({"key": n, "height": height, "width": width})
-    write_tar(folder / "0.tar", members)
-    pq.write_table(pa.Table.from_pylist(rows), folder / "0.parquet")
-
-
-def write_clips(folder):
-    av, members = pytest.importorskip("av"), {}
-    for n, seconds in enumerate((0.2, 3)):
-        with av.open(data := io.BytesIO(), "w", "mp4") as file:
-            stream = file.add_stream("mpeg4", 20, width=64, height=48)
-            frames = [
-                av.VideoFrame.from_image(picture(64, 48, k)) for k in range(int(seconds * 20))
-            ]
-            for frame in (*frames, None):
-                file.mux(stream.encode(frame))
-        with wave.open(sound := io.BytesIO(), "wb") as file:
-            file.setparams((2, 2, 44100, 0, "NONE", ""))
-            file.writeframes(np.random.default_rng(n).bytes(4 * int(44100 * seconds)))
-        members |= {f"{n}.mp4": data.getvalue(), f"{n}.wav": sound.getvalue()}
-    write_tar(folder / "0.tar", members)
+@pytest.fixture(scope="module")
+def demo(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("made")
+    assert "left out" not in run(ROOT / "examples" / "demo_data.py", cwd=folder).stdout
+    return folder / "demo"
 
 
 @pytest.fixture
-def _beside_shards(tmp_path, monkeypatch):
-    """A folder `shards`, of 4 shards with 24 samples and a table each; latents; new captions."""
-    for shard in range(4):
-        members, latents, rows = {}, {}, []
-        for n in range(shard * 24, shard * 24 + 24):
-            members[f"{n:09}.jpg"] = encode(picture(96, 72, n))
-            members[f"{n:09}.cls"] = str(n % 10)
-            members[f"{n:09}.txt"] = f"caption {n}"
-            metadata = {"width": 96, "similarity": n / 100, "uid": f"{n:032x}"}
-            members[f"{n:09}.json"] = json.dumps(metadata)
-            latents[f"{n:09}.npy"] = npy(np.zeros((4, 8, 8), np.float16))
-            rows.append({"key": f"{n:09}", **metadata})
-        write_tar(tmp_path / "shards" / f"{shard:05}.tar", members)
-        write_tar(tmp_path / "latents" / f"{shard:05}.tar", latents)
-        pq.write_table(pa.Table.from_pylist(rows), tmp_path / "shards" / f"{shard:05}.parquet")
-    rows = [{"key": n, "uid": f"{n:032x}", "text": f"a better caption {n}"} for n in range(90)]
-    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "recaptions.parquet")
-    write_mixed(tmp_path / "mixed")
+def _beside_demo(demo, tmp_path, monkeypatch):
+    shutil.copytree(demo, tmp_path / "demo")
     monkeypatch.chdir(tmp_path)
-    main(["index", "shards", "--out", "shards/index", "--quiet"])
 
 
-@pytest.mark.usefixtures("_beside_shards")
-def test_the_examples_of_the_command_line(tmp_path):
-    (tmp_path / "photos").mkdir()
-    picture(32, 32).save(tmp_path / "photos" / "cat.jpg")
-    lines = re.findall(r"^pyshard (.*)", (ROOT / "docs" / "cli.md").read_text(), re.MULTILINE)
-    assert {main(shlex.split(line)) for line in lines} == {0}
+def examples_of(page):
+    """Its Python, and its commands that need only the demo data, in order."""
+    pattern = r"^```python\n(.*?)^```|^pyshard (\w+ (?:demo/|packed)[^\n]*)"
+    return re.findall(pattern, page.read_text(), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.usefixtures("_beside_shards")
-@pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)
-def test_the_examples_of_a_page(page, tmp_path, caplog):
-    """They run in order. The shards are served too."""
-    if page.name == "audio-video.md":
-        write_clips(tmp_path / "clips")
-    with Server(tmp_path / "shards") as server:
-        namespace = {"__name__": "example", "bucket": server.url}
-        for block in blocks(page):
-            exec(compile(block, str(page), "exec"), namespace)
-    assert "replaced" not in caplog.text or page.name != "audio-video.md"
+@pytest.mark.usefixtures("_beside_demo")
+@pytest.mark.parametrize("page", list(filter(examples_of, PAGES[1:])), ids=lambda page: page.name)
+def test_the_examples_of_a_page(page, caplog):
+    namespace = {"__name__": "example"}
+    for python, command in examples_of(page):
+        if command:
+            assert main(shlex.split(command)) == 0, command
+        exec(compile(python, str(page), "exec"), namespace)
+    assert "replaced" not in caplog.text
+
+
+@pytest.mark.usefixtures("_beside_demo")
+def test_the_example_of_the_cloud_on_a_server(tmp_path):
+    (_, command), (python, _) = examples_of(DOCS / "how-to" / "cloud.md")
+    main(shlex.split(command))
+    with Server(tmp_path / "demo" / "shards") as server:
+        exec(python.replace("demo/shards", server.url), names := {})
+        assert all(shard.startswith(server.url) for shard in names["dataset"].shard_counts())
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -112,35 +71,46 @@ def test_links(page):
     assert [link for link in links if not leads_somewhere(*link)] == []
 
 
+def test_the_pages_that_the_source_names_exist():
+    files = [*ROOT.glob("pyshard/**/*.py"), *ROOT.glob("csrc/**/*.h")]
+    named = {page for file in files for page in re.findall(r"docs/[\w/-]+\.md", file.read_text())}
+    assert named
+    assert [page for page in named if not (ROOT / page).exists()] == []
+
+
 def test_every_public_name_is_documented():
     def entries(page, pattern):
-        return re.findall(pattern, (ROOT / "docs" / page).read_text(), re.MULTILINE)
+        return re.findall(pattern, (DOCS / page).read_text(), re.MULTILINE)
 
-    # The guide tells of the version, and the transforms have a page of their own.
     names = set(pyshard.__all__) - {"__version__", "transforms"}
-    assert names - set(entries("api.md", r"^## (\w+)$")) == set()
-    assert entries("guide.md", r"`pyshard\.__version__`")
+    assert names - set(entries("reference/api.md", r"^### (\w+)$")) == set()
+    assert entries("install.md", r"pyshard\.__version__")
 
-    steps = re.findall(r"`(\w+)`", "".join(entries("transforms.md", r"^\| (.*?) \|")))
+    steps = re.findall(r"`(\w+)`", "".join(entries("reference/transforms.md", r"^\| (.*?) \|")))
     assert set(pyshard.transforms.__all__) - set(steps) == set()
-    assert set(pyshard.compat.__all__) - set(entries("migration.md", r"`(\w+)`")) == set()
+    assert set(pyshard.compat.__all__) - set(entries("reference/compat.md", r"`(\w+)`")) == set()
 
 
 def test_the_api_reference_is_current():
     pytest.importorskip("accelerate")
     pytest.importorskip("lightning")
     page = runpy.run_path(str(ROOT / "tools" / "write_api.py"))["page"]()
-    assert (ROOT / "docs" / "api.md").read_text() == page
+    assert (DOCS / "reference" / "api.md").read_text() == page
 
 
-def test_the_quick_start_learns(tmp_path):
+def test_the_quick_start_learns_and_the_readmes_snippet_follows(tmp_path, monkeypatch, capsys):
     result = run(ROOT / "examples" / "quickstart.py", cwd=tmp_path)
     first, last = map(float, re.search(r"loss (\S+) -> (\S+) in 60 steps", result.stdout).groups())
     assert last < first / 2
     assert "60/60" in result.stderr
 
+    monkeypatch.chdir(tmp_path)
+    exec(blocks(ROOT / "README.md")[0], {})
+    assert capsys.readouterr().out.count("[32, 3, 224, 224]") == 3
+
 
 def printed_by(example, monkeypatch, capsys, *arguments):
+    monkeypatch.syspath_prepend(ROOT / "examples")
     monkeypatch.setattr("sys.argv", [example, *arguments])
     runpy.run_path(str(ROOT / "examples" / example), run_name="__main__")
     return capsys.readouterr().out
@@ -179,24 +149,25 @@ def test_build_info():
     )
 
 
-@pytest.mark.usefixtures("_beside_shards")
+@pytest.mark.usefixtures("_beside_demo")
 def test_the_open_clip_recipe_applies_upsampling_factors():
-    recipe = documented("migration.md", "def get_wds_dataset")["get_wds_dataset"]
+    recipe = documented("how-to/clip.md", "def get_wds_dataset")["get_wds_dataset"]
     args = SimpleNamespace(train_num_samples=240, batch_size=8, world_size=1, seed=0)
-    args.train_data = "shards/{00000..00002}.tar::shards/00003.tar"
+    args.train_data = "demo/shards/part-{00000..00002}.tar::demo/shards/part-00003.tar"
     args.train_data_upsampling_factors = "1::2"
     steps = [pyshard.transforms.CenterCrop(8)]
-    data = recipe(args, steps, True, tokenizer=lambda caption: [int(caption.split()[1])])
-    seen = [number for batch in data.dataloader for number in batch["text"].tolist()]
-    assert sorted(seen) == sorted([*range(72)] * 2 + [*range(72, 96)] * 4)
+    loader = recipe(args, steps, True, tokenizer=lambda caption: [0]).dataloader
+    seen = Counter(map(int, loader.sampler))
+    assert seen == {**dict.fromkeys(range(72), 2), **dict.fromkeys(range(72, 96), 4)}
+    assert sum(len(batch["text"]) for batch in loader) == 240
 
 
-@pytest.mark.usefixtures("_beside_shards")
+@pytest.mark.usefixtures("_beside_demo")
 def test_a_pipeline_that_is_built_in_each_epoch_takes_the_epoch_as_its_seed():
     def orders(build):
         return {tuple(build(epoch).to_tuple("__key__")) for epoch in range(3)}
 
     wds = pyshard.compat
-    assert len(orders(lambda epoch: wds.WebDataset("shards").shuffle(9))) == 1
-    assert len(orders(lambda epoch: wds.WebDataset("shards", seed=epoch).shuffle(9))) == 3
-    assert len(orders(lambda epoch: wds.WebDataset("shards").shuffle(9, seed=epoch))) == 3
+    assert len(orders(lambda epoch: wds.WebDataset("demo/shards").shuffle(9))) == 1
+    assert len(orders(lambda epoch: wds.WebDataset("demo/shards", seed=epoch).shuffle(9))) == 3
+    assert len(orders(lambda epoch: wds.WebDataset("demo/shards").shuffle(9, seed=epoch))) == 3

@@ -132,7 +132,7 @@ def test_one_type_holds_all_values(dataset_of, values, dtype):
         ([1, "a"], "all text or all numbers"),
         ([1] * 4 + ["a"], "all text or all numbers"),
         ([{"a": 1}], "all text or all numbers"),
-        ([[1], [1, 2]], "one shape"),
+        pytest.param([[1], [1, 2]], "one shape", marks=pytest.mark.since("numpy", "1.24")),
         ([[1]] * 4 + [[1, 2]], "one shape"),
         ([2**53 + 1, 0.5], "would be rounded"),
         ([-1, 0, 0, 0, 2**63], "would be rounded"),

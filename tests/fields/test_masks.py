@@ -55,6 +55,7 @@ FIXED = [  # Steps that draw nothing, or always the same.
 
 @pytest.mark.parametrize("steps", FIXED)
 @pytest.mark.parametrize("kind", ["PNG", "BMP"])  # Pillow decodes the second.
+@pytest.mark.since("torchvision", "0.24")
 def test_a_mask_is_that_of_torchvision(dataset_of, steps, kind):
     theirs = v2.Compose(steps(v2, {tv_tensors.Mask: 255, "others": 0}))
     _, expected = theirs(PHOTO, tv_tensors.Mask(CLASSES[None]))
@@ -117,6 +118,7 @@ def test_an_image_takes_the_moves_and_not_the_colours(dataset_of, steps, kinds):
     assert all(equal) if steps in MOVES else not all(equal)
 
 
+@pytest.mark.since("torchvision", "0.24")
 def test_colour_steps_and_mixtures_leave_a_mask_alone(dataset_of):
     steps = [T.AugMix(10), T.RandomErasing(1), v2.GaussianNoise()]
     steps[1:1] = [T.ToTensor()]

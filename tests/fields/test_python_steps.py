@@ -72,6 +72,7 @@ def test_known_steps_after_it_are_not_called(transformed, monkeypatch):
     torch.testing.assert_close(transformed(IMAGE, steps, native=False)[0][0], expected)
 
 
+@pytest.mark.since("torchvision", "0.24")
 def test_a_mask_is_not_resized_as_an_image(transformed):
     v2 = pytest.importorskip("torchvision.transforms.v2")
     from torchvision import tv_tensors
@@ -125,6 +126,7 @@ def test_a_step_after_it_can_fail_a_sample(dataset_of):
     assert "4" not in keys
 
 
+@pytest.mark.since("albumentations", "2.0")
 def test_albumentations_is_taken_as_it_is(image_shards):
     A = pytest.importorskip("albumentations")
     plain = images_of(pyshard.Loader(dataset_with(image_shards, []), 8))

@@ -32,6 +32,13 @@ def each_entry_of(name):
     return pytest.mark.parametrize(("release", "name", "entry"), entries, ids=ids)
 
 
+@pytest.fixture(autouse=True)
+def _resizing_as_pillow_13(monkeypatch):
+    """The stored pixels were made beside it, and pyshard follows the Pillow that is installed."""
+    rule = pyshard._core.ResizeRule.by_shrinkage
+    monkeypatch.setattr("pyshard.transforms._geometry.RESIZE_RULE", rule)
+
+
 @pytest.fixture(params=RELEASES)
 def release(request):
     return request.param
@@ -166,6 +173,7 @@ def test_commands_take_what_they_took(release, name, entry):
     assert all(flag in entry and entry[flag]["required"] for flag in required)
 
 
+@pytest.mark.since("torch", "2.5")
 def test_a_checkpoint_loads_with_weights_only_once_its_classes_are_allowed(tmp_path):
     """Users allow the class, and an old checkpoint names it by its old path."""
     step = pyshard.transforms.CenterCrop(5)

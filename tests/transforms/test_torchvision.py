@@ -71,6 +71,7 @@ def on_tensors(start):
         lambda m: m.Pad(2, fill=77),
     ],
 )
+@pytest.mark.since("torchvision", "0.24")
 def test_single_steps(both, start, mode, make):
     image = IMAGE.point(lambda level: 30 + level * 3 // 4).convert(mode)
     assert_among(*both(start, make, image=image), tolerance=int(on_tensors(start)))
@@ -79,6 +80,7 @@ def test_single_steps(both, start, mode, make):
 @starts
 @pytest.mark.parametrize("size", [(31, 44), (90, 121), (53, 20), 17])
 @pytest.mark.parametrize("mode", list(MODES))
+@pytest.mark.since("torchvision", "0.24")
 def test_resizes(both, start, size, mode):
     pillows_own = MODES.BOX, MODES.HAMMING, *([MODES.LANCZOS] if start == "v1" else [])
     if on_tensors(start) and mode in pillows_own:
@@ -99,6 +101,7 @@ def test_resizes(both, start, size, mode):
         lambda m: m.RandomResize(20, 24),
     ],
 )
+@pytest.mark.since("torchvision", "0.24")
 def test_resizes_of_v2(both, start, make):
     assert_same_outcomes(*both(start, make, 200))
 
@@ -133,6 +136,7 @@ def test_warps(both, start, mode, make):
 
 @starts
 @pytest.mark.parametrize("mode", [MODES.BILINEAR, MODES.BICUBIC])
+@pytest.mark.since("torchvision", "0.24")
 def test_perspectives(both, start, mode):
     if on_tensors(start) and mode is MODES.BICUBIC:
         return
@@ -219,6 +223,7 @@ def test_the_comparison_of_distributions_can_fail(both):
         lambda m: m.RandomOrder([m.RandomAutocontrast(), m.RandomAdjustSharpness(3), m.Pad(1)]),
     ],
 )
+@pytest.mark.since("torchvision", "0.24")
 def test_our_steps_are_torchvisions(dataset_of, make):
     theirs = python_draws(SMALL, make(v2), 400)
     assert_same_distribution(native_draws(dataset_of, SMALL, make(T), 1000), theirs)
