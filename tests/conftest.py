@@ -1,5 +1,6 @@
 import gc
 import itertools
+import multiprocessing
 import os
 import signal
 from pathlib import Path
@@ -16,6 +17,8 @@ def pytest_configure():
     # The tensors are small, and idle OpenMP threads would spin against the decoding ones.
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
+    # From Python 3.14 on, workers come from a server process. Each would import torch anew.
+    multiprocessing.set_forkserver_preload(["torch", "torchvision"])
     paths = str(Path(__file__).with_name("quick_start")), os.environ.get("PYTHONPATH")
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
 
