@@ -7,6 +7,7 @@ an flock on it. torch sends that description to the consumer, and the lock lasts
 descriptor and mapping have gone, in whichever process.
 """
 
+import ctypes
 import fcntl
 import mmap
 import os
@@ -19,12 +20,16 @@ from numpy.typing import NDArray
 
 _MOST_TRACKED = 16
 _MOST_FREE = 3
+_LIBC = ctypes.CDLL(None)  # conda's builds of Python have no os.memfd_create.
+_MFD_CLOEXEC = 1
 
 
 class _Buffer:
     def __init__(self, size: int) -> None:
         self.size = size
-        self._descriptor = os.memfd_create("pyshard-batch")
+        self._descriptor = _LIBC.memfd_create(b"pyshard-batch", _MFD_CLOEXEC)
+        if self._descriptor < 0:
+            raise OSError("memfd_create failed")
         weakref.finalize(self, os.close, self._descriptor).atexit = False
         os.ftruncate(self._descriptor, size)
         # The worker writes through this mapping, whose pages stay faulted in.
@@ -54,7 +59,7 @@ class SharedPool:
         self._pid = os.getpid()
         self._buffers: list[_Buffer] = []  # The most recently lent is last.
         # torch has no public way to make a storage that it sends as a given descriptor.
-        self._works = hasattr(os, "memfd_create") and hasattr(
+        self._works = hasattr(_LIBC, "memfd_create") and hasattr(
             torch.UntypedStorage, "_new_shared_fd_cpu"
         )
 

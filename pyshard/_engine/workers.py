@@ -108,17 +108,22 @@ class _Worker(Dataset[_Reply]):
     def __getitem__(self, request: tuple[BatchPlan, Fetched]) -> _Reply:
         if self._pool is None:
             self._pool = _core.ThreadPool(self._threads)
-        batch = Batch(self._table, *request, Memory(), self._pool, self._threads)
-        batch.plan.seed_generators()
-        result = batch.make(self._finish)
+        plan = request[0]
+        try:  # A worker that was not forked opens the index here, which can fail.
+            batch = Batch(self._table, *request, Memory(), self._pool, self._threads)
+        except Exception as error:
+            result = BatchResult(plan, error=error)
+        else:
+            plan.seed_generators()
+            result = batch.make(self._finish)
         if result.error is None:
             return _Reply(result)
         trace = "in a worker process\n" + "".join(traceback.format_exception(result.error))
         try:
-            error = pickle.loads(pickle.dumps(result.error))
+            sendable = pickle.loads(pickle.dumps(result.error))
         except Exception:
-            error = RuntimeError(describe(result.error))
-        return _Reply(BatchResult(batch.plan, error=error), trace)
+            sendable = RuntimeError(describe(result.error))
+        return _Reply(BatchResult(plan, error=sendable), trace)
 
 
 def _unchanged(value: Any) -> Any:

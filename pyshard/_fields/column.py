@@ -16,7 +16,7 @@ from pyshard._base.released import public
 from pyshard._base.strings import Strings
 from pyshard._base.types import Ints, Transform
 from pyshard._fields import decoding
-from pyshard._fields.field import NO_DEFAULT, Field, Rows, Stack
+from pyshard._fields.field import NO_DEFAULT, Field, Rows, Stack, checked_default
 from pyshard._fields.key import Key
 from pyshard._fields.side import KeyedField, KeyLot, Opening, Side
 from pyshard._fields.value import ValueField
@@ -82,7 +82,7 @@ class Column(KeyedField):
         self._name, self._key = name, key
         self._dtype = decoding.check_dtype(dtype)
         self._transform = checks.optional_callable("transform", transform)
-        self._default = default
+        self._default = checked_default(default)
 
     def __repr__(self) -> str:
         table = self._table

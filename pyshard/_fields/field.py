@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from pyshard import _core
-from pyshard._base.errors import DataError
+from pyshard._base.errors import DataError, warn
 from pyshard._base.member_names import to_bytes
 from pyshard._base.types import Ints
 from pyshard._fields import decoding
@@ -219,6 +219,15 @@ class Field(ABC):
         return sorted(vars(copy.copy(self)).items())  # A copy is without what was compiled.
 
 
+def checked_default(default: Any) -> Any:
+    if isinstance(default, Field):
+        warn(
+            f"default={default!r} is not read: samples get that very object. To fall back on "
+            "another field, ask for both, and choose between them in the dataset's transform="
+        )
+    return default
+
+
 class MemberField(Field):
     """A field that reads a member."""
 
@@ -230,7 +239,7 @@ class MemberField(Field):
         self._sources = self._named
         if self._unpacks:
             self._sources += tuple(f"{name}.gz" for name in self._named if not name.endswith(".gz"))
-        self._default = default
+        self._default = checked_default(default)
 
     def _unpacked(self, source: str, outcome: Any) -> Any:
         if isinstance(outcome, str):

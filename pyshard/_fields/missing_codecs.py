@@ -1,6 +1,6 @@
 """The warning for a format that is slow only because this build lacks its library."""
 
-import functools
+import mmap
 import sys
 from typing import NamedTuple
 
@@ -27,16 +27,17 @@ _LIBRARIES = {
     ),
     "webp": _Library("libwebp-dev", "libwebp-devel", "libwebp", "webp"),
 }
+# A flag for each, in memory that forked workers share: they are new in every epoch.
+_WARNED = mmap.mmap(-1, len(_LIBRARIES))
 
 
 def warn_if_missing(pillow_format: str | None) -> None:
     codec = "jpeg" if pillow_format == "MPO" else str(pillow_format).lower()
-    if codec in _LIBRARIES and codec not in _core.CODECS:
-        _warn_once(codec)
-
-
-@functools.cache
-def _warn_once(codec: str) -> None:
+    if codec in _core.CODECS or codec not in _LIBRARIES:
+        return
+    if _WARNED[flag := list(_LIBRARIES).index(codec)]:
+        return
+    _WARNED[flag] = 1
     library = _LIBRARIES[codec]
     install = (
         f"`brew install {library.brew}`"

@@ -24,15 +24,10 @@ class ShardSampler(DistributedSampler[int]):
 
     Args:
         dataset: A ShardDataset, a `weighted` one, or anything else with a length.
-        shuffle: Permute the whole dataset, anew in each epoch. `Blocks` suits network storage.
-        seed: The same on every rank.
         drop_last: Trim the epoch to a multiple of the world size rather than pad it. Set it on the
             DataLoader too.
-        samples_per_epoch: The length of an epoch over all ranks, if it is not the dataset's.
-        repeats: Repeated augmentation. Each sample fills this many consecutive positions, so its
-            copies go to different ranks, with their own draws. The epoch keeps its length.
-        rank: By default from ``torch.distributed``, or else $RANK.
-        world_size: By default from ``torch.distributed``, or else $WORLD_SIZE.
+
+    The other arguments are those of `Loader`.
 
     Example:
         dataset = pyshard.ShardDataset("demo/shards", ("jpg", "cls"))

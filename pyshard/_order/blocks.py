@@ -22,7 +22,7 @@ class Blocks:
     windows, and the lanes take turns. What is left as None is taken from a loaded state.
 
     Args:
-        run: Samples in a run. By default, as many as fill 1.5 MB.
+        run: Samples in a run. By default, as many as fill 1.5 MB; 64 if the sizes are unknown.
         window: Runs that are shuffled together. More mix better, and take more memory.
         lanes: By default the world size, so that each rank reads a lane of its own. With
             `repeats`, ranks that get copies of the same samples share one.

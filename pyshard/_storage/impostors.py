@@ -11,7 +11,8 @@ _KINDS = {
     "`git lfs pull` in its repository, or download it from a /resolve/ URL and not a /raw/ one",
     rb"/annex/objects/": "this is a git-annex pointer, not the tar itself; run `git annex get`",
     rb"(\xef\xbb\xbf)?\s*<": "this is HTML or XML, not a tar: a server sent a page or an error. "
-    f"Read it for the cause, and {_AGAIN} from the file's own link, with a login if it needs one",
+    f"Read it for the cause, and {_AGAIN} from the file's own link, with a login if it needs one. "
+    "A web server's folder cannot be listed: name its pyshard-index.json, or its tars in braces",
     rb"PK(\x03\x04|\x05\x06)": "this is a zip archive, not a tar; unzip it, and name the tars in "
     "it, or run `pyshard pack` on its images",
     rb"7z\xbc\xaf|Rar!\x1a": f"this is a 7z or RAR archive, not a tar; extract it. {_PACK}",

@@ -12,6 +12,8 @@ from pyshard._fields.field import ABSENT, MemberField
 from pyshard._fields.shorthand import typed_field
 from pyshard._table.binding import Binding
 
+REMEDY = 'pass on_missing="drop" to ShardDataset() itself, or give the field a default='
+
 
 class MissingMembers:
     def __init__(self, binding: Binding) -> None:
@@ -43,7 +45,7 @@ class MissingMembers:
             name = next(
                 n for n, field in required.items() if sample in self._lacking([field._sources])
             )
-            remedy = 'pass on_missing="drop", or give the field a default='
+            remedy = REMEDY
             if (other := self._alike(required[name], np.array([sample]))) is not None:
                 remedy = other[1]
         endings = tuple(f".{source}" for source in required[name]._named)

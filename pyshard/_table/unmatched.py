@@ -10,6 +10,7 @@ from pyshard._base.errors import ShardError, warn
 from pyshard._base.types import Ints
 from pyshard._fields.field import NO_DEFAULT
 from pyshard._table.binding import Binding
+from pyshard._table.missing import REMEDY
 
 
 class Unmatched:
@@ -50,7 +51,7 @@ class Unmatched:
             sample,
             f"{cause}, for field {name!r}, {binding.schema.given[name]!r}. "
             f"{match.matched_samples:,} of the {binding.index.size:,} samples are matched"
-            '; pass on_missing="drop", or give the field a default=',
+            f" in the shards; {REMEDY}",
         )
 
 
