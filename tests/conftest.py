@@ -47,6 +47,20 @@ def _own_environment(tmp_path_factory, monkeypatch):
 
 
 @pytest.fixture
+def start_workers_by():
+    """Sets the start method, whose default depends on the system and on Python's version."""
+    previous = multiprocessing.get_start_method(allow_none=True)
+    yield lambda method: multiprocessing.set_start_method(method, force=True)
+    multiprocessing.set_start_method(previous, force=True)
+
+
+@pytest.fixture
+def _forked(start_workers_by):
+    """For workers that need a local function, or what the test has patched."""
+    start_workers_by("fork")
+
+
+@pytest.fixture
 def ctrl_c_raises():
     """A program that a shell starts in the background ignores SIGINT."""
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -27,7 +27,7 @@ def demo(tmp_path_factory):
 
 
 @pytest.fixture
-def _beside_demo(demo, tmp_path, monkeypatch):
+def _beside_demo(demo, _forked, tmp_path, monkeypatch):
     shutil.copytree(demo, tmp_path / "demo")
     monkeypatch.chdir(tmp_path)
 
@@ -151,15 +151,18 @@ def test_build_info():
 
 @pytest.mark.usefixtures("_beside_demo")
 def test_the_open_clip_recipe_applies_upsampling_factors():
+    open_clip = pytest.importorskip("open_clip")
     recipe = documented("how-to/clip.md", "def get_wds_dataset")["get_wds_dataset"]
     args = SimpleNamespace(train_num_samples=240, batch_size=8, world_size=1, seed=0)
     args.train_data = "demo/shards/part-{00000..00002}.tar::demo/shards/part-00003.tar"
     args.train_data_upsampling_factors = "1::2"
-    steps = [pyshard.transforms.CenterCrop(8)]
-    loader = recipe(args, steps, True, tokenizer=lambda caption: [0]).dataloader
-    seen = Counter(map(int, loader.sampler))
-    assert seen == {**dict.fromkeys(range(72), 2), **dict.fromkeys(range(72, 96), 4)}
-    assert sum(len(batch["text"]) for batch in loader) == 240
+    data = recipe(args, open_clip.image_transform(8, True), True, tokenizer=open_clip.tokenize)
+    data.set_epoch(1)
+    loader = data.dataloader
+    assert (loader.num_batches, loader.num_samples) == (30, 240)
+    assert Counter(map(int, loader.sampler)) == {n: 2 if n < 72 else 4 for n in range(96)}
+    shapes = [(batch["image"].shape, batch["text"].shape) for batch in loader]
+    assert shapes == [((8, 3, 8, 8), (8, 77))] * 30
 
 
 @pytest.mark.usefixtures("_beside_demo")

@@ -35,6 +35,7 @@ def on_ranks(monkeypatch, count, work):
     return results
 
 
+@pytest.mark.usefixtures("_forked")
 def test_a_plain_dataloader_on_two_ranks(image_shards, monkeypatch):
     persistence = iter([False, True])  # The ranks agree on the epoch either way.
 

@@ -1,5 +1,6 @@
 """values(), and the subsets that are made from them."""
 
+import functools
 import json
 import logging
 
@@ -276,3 +277,9 @@ def test_a_filter_knows_which_field_is_joined(dataset_of, tmp_path):
 
 def first_is_own(sample):
     return sample[0] == "own"
+
+
+@pytest.mark.parametrize("make", [pyshard.Text, functools.partial(pyshard.Column, "t.csv", "text")])
+def test_a_field_as_a_default_warns(make):
+    with pytest.warns(UserWarning, match=r"default=Text\('txt'\) is not read.*ask for both"):
+        make(default=pyshard.Text())

@@ -63,6 +63,7 @@ def batches(way, shards):
 @pytest.mark.filterwarnings("ignore:no sample has a member")
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("way", ["threads", "workers", "iterable", "indexing"])
+@pytest.mark.usefixtures("_forked")
 def test_batches_are_as_in_training(image_shards, way, mode):
     expected = batches(way, image_shards)
     with MODES[mode]():

@@ -32,6 +32,7 @@ def pretend(monkeypatch, reading_share, slow_share):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.usefixtures("_forked")
 def test_slow_reads_turn_it_on_and_change_no_batch(augmented, monkeypatch, fetches, workers):
     def epoch():
         options = {"samples_per_epoch": 200, "num_workers": workers}

@@ -23,6 +23,7 @@ def test_the_limit(reading, python, away, limit):
 
 
 @pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.usefixtures("_forked")
 def test_each_stage_is_counted(augmented, workers):
     def collate(samples):
         time.sleep(0.01)

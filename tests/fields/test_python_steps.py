@@ -144,6 +144,7 @@ def test_albumentations_is_taken_as_it_is(image_shards):
 
 
 @pytest.mark.timeout(120)
+@pytest.mark.usefixtures("_forked")
 def test_auto_workers_are_for_python_only(image_shards, monkeypatch):
     def worker_of(_):
         info = torch.utils.data.get_worker_info()
@@ -197,6 +198,7 @@ def test_a_sum_may_mix_layouts(image_shards):
     assert torch.equal(first, second)
 
 
+@pytest.mark.usefixtures("_forked")
 def test_samples_of_unknown_size_take_no_shared_memory(image_shards):
     def count_shared(samples):
         return sum(image.is_shared() for (image,) in samples), len(samples)

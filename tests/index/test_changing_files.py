@@ -41,6 +41,7 @@ def test_a_published_shard_is_overwritten_in_mid_epoch(manifest, tmp_path, name,
     assert pyshard.ShardDataset(manifest, ["txt"])[f"{name}0"] == ("new",)
 
 
+@pytest.mark.usefixtures("_forked")
 def test_what_one_worker_saw_holds_for_the_next(manifest, tmp_path, monkeypatch):
     monkeypatch.setattr(published, "_SHARDS_CHECKED", 1)  # So b.tar is not looked at on opening.
     loader = pyshard.Loader(pyshard.ShardDataset(manifest, ["txt"]), 40, num_workers=1)

@@ -3,6 +3,7 @@
 import json
 import pickle
 import shutil
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -177,12 +178,16 @@ def test_commands_take_what_they_took(release, name, entry):
 def test_a_checkpoint_loads_with_weights_only_once_its_classes_are_allowed(tmp_path):
     """Users allow the class, and an old checkpoint names it by its old path."""
     step = pyshard.transforms.CenterCrop(5)
-    torch.save([step, pyshard.Key()], tmp_path / "new.pt", _use_new_zipfile_serialization=False)
-    data = (tmp_path / "new.pt").read_bytes()
+    torch.save([step, pyshard.Key()], tmp_path / "new.pt")
+    with zipfile.ZipFile(tmp_path / "new.pt") as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    data = members["new/data.pkl"]
     old = data.replace(b"transforms\nCenterCrop", b"transforms._geometry\nCenterCrop")
     old = old.replace(b"pyshard\nKey", b"pyshard._fields\nKey")
     assert len(old) == len(data) + len("._geometry._fields")
-    (tmp_path / "old.pt").write_bytes(old)
+    with zipfile.ZipFile(tmp_path / "old.pt", "w") as archive:
+        for name, content in (members | {"new/data.pkl": old}).items():
+            archive.writestr(name, content)
     with torch.serialization.safe_globals([type(step), pyshard.Key]):
         for name in ("old.pt", "new.pt"):
             assert repr(torch.load(tmp_path / name, weights_only=True)) == f"[{step!r}, Key()]"

@@ -14,6 +14,7 @@ import pyshard
 from pyshard._base.errors import CancelledError
 
 pytestmark = [
+    pytest.mark.usefixtures("_forked"),  # Workers start hundreds of times.
     pytest.mark.filterwarnings("ignore:.*(global batch size changes|each remote sample|lanes=)"),
     pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning"),
 ]
@@ -27,7 +28,9 @@ def interrupt_at(count):
     """Ctrl-C at the `count`-th of the places where Python would handle it, in pyshard's code."""
     places, pid = itertools.count(), os.getpid()
 
-    def profile(frame, event, _):
+    def profile(frame, event, function):
+        if event == "c_return" and function.__name__ == "__enter__":
+            return  # Newer Pythons report it, but handle no signal until the block has begun.
         ours = frame.f_code.co_filename.startswith(PACKAGE) and os.getpid() == pid
         if ours and event in ("call", "c_return") and next(places) == count:
             raise KeyboardInterrupt

@@ -149,6 +149,7 @@ def test_a_bad_sample_is_replaced(server, data):
     assert epoch(dataset, False)[:5] == [0, 1, 2, 4, 4]
 
 
+@pytest.mark.usefixtures("_forked")
 def test_a_loaders_workers_share_its_downloads(server, manifest, data):
     dataset = opened(manifest)
     assert epoch(dataset, num_workers=2) == epoch(opened(data))
@@ -157,6 +158,16 @@ def test_a_loaders_workers_share_its_downloads(server, manifest, data):
     loader = pyshard.Loader(dataset, 4, num_workers=2)
     with pytest.raises(FileNotFoundError, match=r"0\.tar: sample '0': there is no such file"):
         next(iter(loader))
+    loader.close()
+
+
+def test_a_spawned_worker_that_cannot_open_the_index(server, manifest, start_workers_by):
+    start_workers_by("spawn")
+    loader = pyshard.Loader(opened(manifest), 4, num_workers=1)
+    server.always = 404
+    with pytest.raises(pyshard.ShardError) as raised:
+        next(iter(loader))
+    assert raised.value.shard.endswith("/pyshard-index.json")
     loader.close()
 
 

@@ -71,6 +71,7 @@ def test_only_the_tables_of_decoded_shards_are_downloaded_and_only_once(server, 
 
 
 @pytest.mark.parametrize("num_workers", [0, 1])
+@pytest.mark.usefixtures("_forked")
 def test_downloaded_tables_are_used(manifest, data, num_workers):
     [image] = pyshard.ShardDataset(data / "*.tar", (pyshard.Bytes("jpg"),))[0]
     content = (data / "0.tar").read_bytes()
