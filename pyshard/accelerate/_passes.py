@@ -1,7 +1,7 @@
 """Passes that tell accelerate where they stand."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from accelerate.data_loader import DataLoaderStateMixin
@@ -26,11 +26,13 @@ class ReportedBatches(Batches):
     def __init__(self, loader: Loader, skipped: int = 0) -> None:
         super().__init__(loader, skipped)
         self._report: _Report | None = None
+        self._end_report: Callable[[], object] | None = None
 
     def _handing_out(self, plan: BatchPlan) -> None:
         if self._report is None:
             report = _Report()
-            weakref.finalize(self, report.end).atexit = False
+            self._end_report = once = weakref.finalize(self, report.end)
+            once.atexit = False
             report.begin()
             self._report = report
         order = self._loader._order
@@ -41,8 +43,8 @@ class ReportedBatches(Batches):
         self._report.remainder = plan.remainder
 
     def _ended(self) -> None:
-        if self._report is not None:
-            self._report.end()
+        if self._end_report is not None:
+            self._end_report()
 
 
 class Skippable:

@@ -31,6 +31,7 @@ def launch(folder, *arguments, torchrun=None, killed=False):
         "MASTER_PORT": port,
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
         "CUDA_VISIBLE_DEVICES": "",
+        "ACCELERATE_TORCH_DEVICE": "cpu",  # torch 2.2 cannot load to "cpu:0".
         "OMP_NUM_THREADS": "1",
         "PYTHONHASHSEED": "random",
         "PYTHONPATH": os.pathsep.join(str(path) for path in paths if path),

@@ -211,3 +211,12 @@ def test_other_arguments_are_refused(accelerator, dataset):
         prepare(Loader(dataset, 4), accelerator)
     with pytest.raises(TypeError, match=r"takes a pyshard\.Loader, not a DataLoader"):
         prepare(accelerator, torch.utils.data.DataLoader(dataset))
+
+
+def test_a_pass_is_reported_as_ended_once(accelerator, dataset, monkeypatch):
+    """In accelerate 1.0, a second time raises."""
+    state, removed = type(accelerator.gradient_state), []
+    remove = state._remove_dataloader
+    monkeypatch.setattr(state, "_remove_dataloader", lambda *a: removed.append(remove(*a)))
+    list(prepare(accelerator, Loader(dataset, 6)))
+    assert len(removed) == 1

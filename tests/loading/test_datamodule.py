@@ -233,6 +233,7 @@ def test_overfit_batches_gives_the_same_batches_again(package, shards, way):
 
 @pytest.mark.parametrize("package", ["lightning.pytorch"], indirect=True)
 @pytest.mark.parametrize("every", [1, None], ids=["step", "epoch"])
+@pytest.mark.since("lightning", "2.6")
 def test_overfitting_resumes(package, tmp_path, shards, every):
     def fit(*callbacks, **resume):
         run, model = (

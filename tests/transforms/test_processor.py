@@ -12,6 +12,8 @@ from shards import picture
 transformers = pytest.importorskip("transformers")
 pytestmark = needs_plain_pillow
 
+since_5 = pytest.mark.since("transformers", "5")
+
 IMAGES = picture(150, 111), picture(41, 97), picture(67, 64)
 SQUARE, SHORT = {"height": 48, "width": 40}, {"shortest_edge": 45}
 CROP = {"height": 38, "width": 42}
@@ -21,7 +23,7 @@ def pixel_values(processor, image):
     return processor(image, return_tensors="pt")["pixel_values"][0]
 
 
-@pytest.mark.parametrize("back_end", ["", "Pil"])
+@pytest.mark.parametrize("back_end", ["", pytest.param("Pil", marks=since_5)])
 @pytest.mark.parametrize(
     ("family", "options"),
     [
@@ -56,7 +58,11 @@ def test_grey_images_and_earlier_steps(dataset_of):
     [
         (lambda: transformers.MobileViTImageProcessor(), "not among the processors"),
         (lambda: transformers.CLIPImageProcessor(size=SHORT), "may pad"),
-        (lambda: transformers.ViTImageProcessor(size={**SHORT, "longest_edge": 50}), "size is"),
+        pytest.param(
+            lambda: transformers.ViTImageProcessor(size={**SHORT, "longest_edge": 50}),
+            "size is",
+            marks=since_5,
+        ),
     ],
 )
 def test_others_run_in_python(transformed, make, reason):
@@ -65,6 +71,7 @@ def test_others_run_in_python(transformed, make, reason):
     assert torch.equal(batch[0], pixel_values(make(), IMAGES[0]))
 
 
+@since_5
 def test_a_version_that_computes_otherwise_runs_in_python(monkeypatch):
     kind = transformers.ViTImageProcessorPil
     monkeypatch.setattr(kind, "rescale", lambda self, image, scale: image * scale - 0.5)

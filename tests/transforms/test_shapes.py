@@ -59,6 +59,7 @@ def test_it_covers_the_bucket_and_crops(transformed, size, cover):
 
 
 @pytest.mark.parametrize(("least", "most"), [(None, 1280), (256, 256), (1, 9)])
+@pytest.mark.since("transformers", "5")
 def test_the_sizes_of_qwen(least, most):
     qwen = pytest.importorskip("transformers.models.qwen2_vl.image_processing_qwen2_vl")
     bounds = (least or 4) * 28 * 28, most * 28 * 28
