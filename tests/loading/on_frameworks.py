@@ -165,7 +165,8 @@ def trainer_report():
         whole = make_trainer(shard_trainer, name, data, save_steps=1)
         whole.train()
         report[name] = {"weights": weights(whole.model), "resumed": []}
-        for update in (1, 3, 5):
+        last = whole.state.global_step
+        for update in (1, last // 2, last - 1):
             resumed = make_trainer(shard_trainer, name, data, save_strategy="no")
             resumed.train(f"trainer/{name}/checkpoint-{update}")
             report[name]["resumed"].append(weights(resumed.model))
