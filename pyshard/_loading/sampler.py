@@ -31,10 +31,8 @@ class ShardSampler(DistributedSampler[int]):
 
     Example:
         dataset = pyshard.ShardDataset("demo/shards", ("jpg", "cls"))
-        sampler = pyshard.ShardSampler(dataset)
-        loader = torch.utils.data.DataLoader(
-            dataset, 8, sampler=sampler, collate_fn=pyshard.collate
-        )
+        options = {"sampler": pyshard.ShardSampler(dataset), "collate_fn": pyshard.collate}
+        loader = torch.utils.data.DataLoader(dataset, 8, **options)
         assert len(loader) == 12
     """
 
