@@ -31,6 +31,8 @@ def ranks(tmp_path_factory):
 @pytest.mark.parametrize("data", ["plain", "mix", "buckets"])
 @pytest.mark.parametrize("framework", FRAMEWORKS)
 def test_a_resumed_run_ends_with_the_same_weights(ranks, framework, data):
+    if framework == "trainer":
+        pytest.importorskip("transformers", "5")
     first, second = (report[framework][data] for report in ranks)
     assert first["weights"] == second["weights"]
     assert len(first["resumed"]) >= 3
