@@ -82,10 +82,12 @@ def test_downloaded_tables_are_used(manifest, data, num_workers):
         warnings.simplefilter("ignore")
         epoch(dataset)
     wait_for(sections(data))
+    again = pyshard.ShardDataset(manifest, FIELDS, seek_tables=True)
     with warnings.catch_warnings():
-        warnings.simplefilter("error")
+        warnings.simplefilter("error", UserWarning)
         with pytest.raises(UserWarning, match="made for other bytes"):
-            epoch(pyshard.ShardDataset(manifest, FIELDS, seek_tables=True), num_workers=num_workers)
+            # Tables are attached in the background, so the first images may go without.
+            epoch(again, num_workers=num_workers, samples_per_epoch=12_000)
 
 
 @pytest.mark.parametrize("damage", [None, b"", b"<html>" * 100], ids=["gone", "empty", "page"])
