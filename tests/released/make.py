@@ -7,6 +7,7 @@ It writes tests/released/NAME. Never run it again for a release that is there.
 
 import io
 import json
+import os
 import pickle
 import re
 import subprocess
@@ -15,6 +16,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import PIL.Image
 import scenarios
 
 from shards import encode, picture, write_tar
@@ -54,6 +56,22 @@ def write_loose(folder):
     write_tar(folder / "loose.tar", members)
 
 
+def write_members(folder):
+    """Samples with several images and a mask, and a table beside them."""
+    members = {}
+    for n in range(4):
+        np.savez(arrays := io.BytesIO(), first=np.zeros(2), second=np.arange(3) + n)
+        mask = PIL.Image.fromarray((np.indices((40, 56)).sum(0) // (5 + n)).astype(np.uint8))
+        members[f"{n}.jpg"] = encode(picture(56, 40, seed=n))
+        members[f"{n}.right.jpg"] = encode(picture(56, 40, seed=n + 4))
+        members[f"{n}.mask.png"] = encode(mask, "PNG")
+        members[f"{n}.json"] = json.dumps({"uid": f"u{3 - n}", "score": n or None})
+        members[f"{n}.npz"] = arrays.getvalue()
+    write_tar(folder / "members.tar", members)
+    rows = "".join(f"{n},u{n},row {n},{n / 4}\n" for n in (2, 0, 3, 1))
+    (folder / "table.csv").write_text("id,uid,text,score\n" + rows)
+
+
 def resumed(packed, name):
     """A state from epoch 1 on two ranks, and each rank's samples from there on."""
     following = []
@@ -74,12 +92,15 @@ def main(name):
     folder.mkdir()
     pack(packed := folder / "packed")
     write_loose(folder)
+    write_members(folder)
     whole = scenarios.dataset(packed).with_fields(("__key__", "cls", "jpg"))
     write_json(folder / "samples.json", scenarios.summary(list(whole)))
     write_json(folder / "states.json", {name: resumed(packed, name) for name in scenarios.ORDERS})
-    held = scenarios.hyperparameters()
-    (folder / "hyperparameters.pickle").write_bytes(pickle.dumps(held, protocol=2))  # As torch.save
-    write_json(folder / "hyperparameters.json", scenarios.results_of(held, folder))
+    os.chdir(folder)
+    for kind, (make, results_of) in scenarios.PICKLES.items():
+        held = make()
+        (folder / f"{kind}.pickle").write_bytes(pickle.dumps(held, protocol=2))  # As torch.save
+        write_json(folder / f"{kind}.json", results_of(held, folder))
     write_json(folder / "names.json", scenarios.names())
     write_json(folder / "flags.json", scenarios.flags())
 

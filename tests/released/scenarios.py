@@ -21,7 +21,7 @@ import pyshard
 from pyshard import transforms as T
 
 BATCH_SIZE = 4
-MODULES = "pyshard", "pyshard.transforms", "pyshard.compat", "pyshard.lightning"
+MODULES = "", ".transforms", ".compat", ".lightning", ".accelerate"
 
 
 def dataset(packed):
@@ -32,6 +32,20 @@ def dataset(packed):
 
 def _halves(data):
     return data.split([0.25, 0.75], seed=1)
+
+
+def _weighted(data):
+    return pyshard.weighted(data, np.arange(len(data)) % 5 / 2)
+
+
+def _by_shape(data):
+    steps = [T.ResizeToBucket([(16, 32), (24, 24), (20, 28)], crop="random"), T.PILToTensor()]
+    fields = {"key": pyshard.Key(), "image": pyshard.Image(transform=steps), "label": "cls"}
+    return pyshard.buckets(data.with_fields(fields), "image")
+
+
+def _by_label(data):
+    return pyshard.buckets(data, np.arange(len(data)) % 4 // 3)
 
 
 # Each gives what to load from the packed folder's dataset, and has the options of the order.
@@ -53,6 +67,20 @@ ORDERS = {
         lambda data: pyshard.mix(data.split([0.5, 0.5], seed=None), [1, 3]),
         {"shuffle": pyshard.Blocks(run=2, window=3)},
     ),
+    "repeats": (lambda data: data, {"shuffle": True, "repeats": 3}),
+    "repeats in blocks": (lambda data: data, {"shuffle": pyshard.Blocks(run=3), "repeats": 2}),
+    "weights": (_weighted, {"shuffle": True, "seed": 3}),
+    "weights in order": (_weighted, {"shuffle": False}),
+    "weights in blocks": (_weighted, {"shuffle": pyshard.Blocks(run=3, window=2)}),
+    "weights with repeats": (_weighted, {"shuffle": True, "repeats": 2, "samples_per_epoch": 30}),
+    "weights in a mix": (
+        lambda data: pyshard.mix([_halves(data)[0], _weighted(_halves(data)[1])], [1, 2]),
+        {"shuffle": True},
+    ),
+    "buckets by shape": (_by_shape, {"shuffle": True, "seed": 5}),
+    "buckets by label": (_by_label, {"shuffle": True}),
+    "buckets in order": (_by_label, {"shuffle": False}),
+    "buckets with drop_last": (_by_label, {"shuffle": True, "drop_last": True}),
 }
 
 
@@ -159,24 +187,35 @@ def hyperparameters():
     }
 
 
-def results_of(held, folder):
-    """What the `hyperparameters` do."""
+def _first_batch(shard, fields, **options):
+    return summary(next(iter(pyshard.Loader(pyshard.ShardDataset(shard, fields), 3, **options))))
 
-    def batch(fields, **options):
-        data = pyshard.ShardDataset(folder / "loose.tar", fields)
-        return summary(next(iter(pyshard.Loader(data, 3, **options))))
 
+def _results_of_steps(steps, folder):
     with PIL.Image.open(folder / "picture.png") as image:
         called = []
-        for step in held["steps"]:
+        for step in steps:
             torch.manual_seed(1)
             called.append(summary(step(image)))
-    error = held["error"]
+    in_fields = [[pyshard.Image(transform=step, native=True)] for step in steps]
+    options = {"collate_fn": _collate_any_sizes}
     return {
-        "steps in a field": [
-            batch([pyshard.Image(transform=step, native=True)]) for step in held["steps"]
-        ],
+        "steps in a field": [_first_batch(folder / "loose.tar", f, **options) for f in in_fields],
         "steps when called": called,
+    }
+
+
+def _collate_any_sizes(samples):
+    images = [sample[0] for sample in samples]
+    is_uneven = isinstance(images[0], torch.Tensor) and len({x.shape for x in images}) > 1
+    return pyshard.collate(samples, as_list=[0] * is_uneven)
+
+
+def results_of(held, folder):
+    """What the `hyperparameters` do."""
+    batch, error = functools.partial(_first_batch, folder / "loose.tar"), held["error"]
+    return {
+        **_results_of_steps(held["steps"], folder),
         "fields": batch(held["fields"]),
         "options": batch(["txt", "cls"], shuffle=held["shuffle"], collate_fn=held["collate_fn"]),
         "interpolation": held["interpolation"] is T.InterpolationMode.BICUBIC,
@@ -184,10 +223,92 @@ def results_of(held, folder):
     }
 
 
+def more_steps():
+    """The steps that ab3ac50 added. Processor holds an object of transformers, and is apart."""
+    bilinear = T.InterpolationMode.BILINEAR
+    return [
+        T.AugMix(5, 2, 2, 0.5, False, bilinear, 7),
+        T.AutoAugment(T.AutoAugmentPolicy.CIFAR10, bilinear, 9),
+        T.PillowGaussianBlur((0.5, 1.5), 0.9),
+        T.RandomAdjustSharpness(3, 0.9),
+        T.RandomAffine(20, (0.1, 0.2), (0.8, 1.2), 10, bilinear, 5, (20, 10)),
+        T.RandomAutocontrast(0.9),
+        T.RandomChoice([T.RandomInvert(1), T.RandomVerticalFlip(1)], [0.3, 0.7]),
+        T.RandomEqualize(0.9),
+        T.RandomInvert(0.9),
+        T.RandomOrder([T.RandomSolarize(90, 1), T.RandomPosterize(2, 1)]),
+        T.RandomPerspective(0.3, 0.9, T.InterpolationMode.NEAREST, 3),
+        T.RandomPosterize(3, 0.9),
+        T.RandomRotation(30, bilinear, True, None, (1, 2, 3)),
+        T.RandomShortestSize([16, 24], 30, "bicubic"),
+        T.ResizeToBucket(T.aspect_shapes(32 * 32, step=8), crop="random", interpolation="bicubic"),
+        T.ResizeToPatches(4, max_patches=30, min_patches=2),
+        T.ScaleJitter((32, 32), (0.5, 1.5), "bicubic"),
+    ]
+
+
+def more_fields():
+    """The fields and options that ab3ac50 added, for members.tar. Paths start at its folder."""
+    crop = [T.RandomResizedCrop(16), T.RandomHorizontalFlip()]
+    return {
+        "image": pyshard.Image("jpg", transform=crop),
+        "follower": pyshard.Image("right.jpg", follow="image", transform=T.ToTensor()),
+        "images": pyshard.Images("*.jpg", transform=T.CenterCrop(8), mode="L"),
+        "absent images": pyshard.Images("*.webp", default=[]),
+        "mask": pyshard.Mask("mask.png", follow="image", fill=255, dtype=torch.int32),
+        "absent mask": pyshard.Mask("depth.png", follow="image", default=7),
+        "matrix": pyshard.Geometry("image", matrix=True),
+        "size": pyshard.Size("jpg", exif_orientation=True),
+        "null": pyshard.Json(path="score", default=-1, on_null="default"),
+        "named array": pyshard.Array("npz", name="second"),
+        "column": pyshard.Column("table.csv", "text", key="id", default=""),
+        "column on a field": pyshard.Column(
+            "table.csv", "score", key="uid", on=pyshard.Json(path="uid"), dtype=torch.float32
+        ),
+        "joined": pyshard.Joined("loose.tar", pyshard.Text(), on=pyshard.Key()),
+        "key": pyshard.Key(transform=str.upper),
+        "index": pyshard.Index(),
+        "seed": pyshard.Seed(),
+    }
+
+
+def additions():
+    """What a checkpoint of ab3ac50 or later may hold, beside the `hyperparameters`."""
+    return {
+        "steps": more_steps(),
+        "fields": more_fields(),
+        "processor": T.Processor(pixel_values),
+        "policy": T.AutoAugmentPolicy.SVHN,
+    }
+
+
+def pixel_values(images, return_tensors):
+    """Stands in for a Hugging Face image processor, whose own pickle is not ours to keep."""
+    return {"pixel_values": torch.from_numpy(np.array(images.resize((4, 4), 0)))[None]}
+
+
+def results_of_additions(held, folder):
+    """What the `additions` do. The working folder must be `folder`."""
+    processed = pyshard.Image(transform=held["processor"], native=False)
+    return {
+        **_results_of_steps(held["steps"], folder),
+        "fields": _first_batch(folder / "members.tar", held["fields"]),
+        "processor": _first_batch(folder / "loose.tar", [processed]),
+        "policy": held["policy"] is T.AutoAugmentPolicy.SVHN,
+    }
+
+
+# By the name of its files: what makes the objects of a pickle, and what runs them.
+PICKLES = {
+    "hyperparameters": (hyperparameters, results_of),
+    "additions": (additions, results_of_additions),
+}
+
+
 def names():
     """Every public name and member, with its parameters if it can be called."""
     found = {}
-    for module in map(importlib.import_module, MODULES):
+    for module in (importlib.import_module(f"pyshard{name}") for name in MODULES):
         for name in getattr(module, "__all__", None) or ["ShardDataModule"]:
             value = getattr(module, name)
             found[f"{module.__name__}.{name}"] = parameters(value)

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 import pyshard
 from pyshard._cli import main
 
-RELEASES = ["5fccafe"]
+RELEASES = ["5fccafe", "ab3ac50"]
 HERE = Path(__file__).parent
 
 pytestmark = [
@@ -81,7 +81,8 @@ def test_a_state_goes_on_with_the_same_samples_and_pixels(release, name, entry, 
     for rank, following in enumerate(entry["ranks"]):
         source = scenarios.loader(packed, name, rank, 2, kind)
         source.load_state_dict(entry["state"])
-        loader = source if kind is pyshard.Loader else DataLoader(source, source.batch_size)
+        size = None if "buckets" in name else source.batch_size
+        loader = source if kind is pyshard.Loader else DataLoader(source, size)
         assert scenarios.lines(loader) == following["rest"]
         assert scenarios.lines(loader)[:4] == following["next epoch"]
 
@@ -106,15 +107,18 @@ def nearly(value):
 
 
 @pytest.mark.parametrize("origin", ["pickled", "pickled twice", "made now"])
-def test_fields_and_steps_do_what_they_did(release, origin):
-    held = pickle.loads((HERE / release / "hyperparameters.pickle").read_bytes())
+@pytest.mark.parametrize(
+    ("release", "kind"), [(path.parent.name, path.stem) for path in sorted(HERE.glob("*/*.pickle"))]
+)
+def test_fields_and_steps_do_what_they_did(release, kind, origin, monkeypatch):
+    if kind == "additions":
+        pytest.importorskip("pyarrow")
+    monkeypatch.chdir(folder := HERE / release)
+    make, results_of = scenarios.PICKLES[kind]
+    held = pickle.loads((folder / f"{kind}.pickle").read_bytes())
     if origin != "pickled":
-        held = (
-            scenarios.hyperparameters()
-            if origin == "made now"
-            else pickle.loads(pickle.dumps(held))
-        )
-    assert scenarios.results_of(held, HERE / release) == nearly(stored(release, "hyperparameters"))
+        held = make() if origin == "made now" else pickle.loads(pickle.dumps(held))
+    assert results_of(held, folder) == nearly(stored(release, kind))
 
 
 def breaks(before, now):
