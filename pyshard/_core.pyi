@@ -127,6 +127,7 @@ class Share:
         sources: Sequence[tuple[int, int]] = (),  # A mix's sizes and weights.
         sample_weights: tuple[_Ints, ...] = (),  # By source, running sums; empty if all are equal.
         repeats: int = 1,
+        version_1_weights: bool = False,
     ) -> None: ...
     @property
     def samples(self) -> int: ...

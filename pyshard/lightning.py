@@ -8,18 +8,13 @@ from functools import cached_property
 from importlib import metadata, util
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
-from torch.utils.data import SequentialSampler
-
 from pyshard._base import checks
-from pyshard._base.errors import warn
 from pyshard._datasets.arrangement import Arrangement, require_loadable
 from pyshard._datasets.dataset import ShardDataset
 from pyshard._fields.schema import Fields
 from pyshard._fields.shorthand import KEY
 from pyshard._loading.loader import CollateFn, Loader
 from pyshard._order.blocks import Blocks
-from pyshard._order.passes import Cursor
-from pyshard._order.state import place_of
 from pyshard._storage.cache import PathLike
 from pyshard._storage.patterns import Shards
 from pyshard._table.split import check_fractions
@@ -58,54 +53,9 @@ class _TrainingLoader(Loader):
 
     checkpointed: dict[str, Any]
 
-    def _begin_pass(self) -> Cursor:
-        if (epoch := self._order.epochs.chosen) is not None:  # Or this is not the trainer's pass.
-            state = self.checkpointed.pop("train", None)
-            if state is not None and state["epoch"] == epoch:
-                self.load_state_dict(state)
-        return super()._begin_pass()
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        place_of(self._order, state)
-        before, now = state["global_batch_size"], self._order.global_batch_size()
-        # Also at an epoch's last step: Lightning would carry its count over into the next epoch.
-        if before != now and state["position"] > 0:
-            raise ValueError(
-                f"the global batch size changes from {before} to {now}, and Lightning counts "
-                f"steps, not samples. Choose batch_size so that batch_size x ranks is {before}, "
-                "or resume, without max_steps, from a checkpoint saved after an epoch had ended"
-            )
-        super().load_state_dict(state)
-
-
-class _EpochNoter(SequentialSampler):
-    """overfit_batches takes a loader only if its sampler is of that class."""
-
-    epoch = 0
-
-    def set_epoch(self, epoch: int) -> None:
-        self.epoch = epoch
-
-
-class _FirstEpochLoader(_TrainingLoader):
-    """For overfit_batches. Other epochs of a mix, or of weights, hold other samples."""
-
-    @cached_property
-    def sampler(self) -> Any:
-        return _EpochNoter(range(len(self)))
-
-    def state_dict(self) -> dict[str, Any]:
-        return {**super().state_dict(), "epoch": self.sampler.epoch}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.checkpointed["train"] = state
-
-    def _begin_pass(self) -> Cursor:
-        self.set_epoch(0)
-        cursor, state = self._passes.begin(), self.checkpointed.pop("train", None)
-        if state is not None and state["epoch"] == self.sampler.epoch:
-            cursor.place = place_of(self._order, {**state, "epoch": 0})
-        return cursor
+    def _checkpointed_state(self) -> Mapping[str, Any] | None:
+        state: Mapping[str, Any] | None = self.checkpointed.pop("train", None)
+        return state
 
 
 class ShardDataModule(_DataModule):
@@ -118,7 +68,8 @@ class ShardDataModule(_DataModule):
         shards: As for `ShardDataset`, a counts file included.
         fields: As for `ShardDataset`. The image and text transforms are given here.
         batch_size: On each rank.
-        eval_fields: The fields for all but training. By default, `fields`.
+        eval_fields: The fields for all but training. By default, `fields`, unless their image
+            transform is random.
         eval_batch_size: By default, `batch_size`.
         split: Fractions of the shards, in their listed order, for training, validation and,
             optionally, test.
@@ -277,11 +228,12 @@ class ShardDataModule(_DataModule):
         return self._for_evaluation(2)
 
     def train_dataloader(self) -> Loader:
-        options = {**self._options(), **self._train_options}
-        kind = _FirstEpochLoader if getattr(self.trainer, "overfit_batches", 0) else _TrainingLoader
-        loader = kind(self.train_dataset, self.batch_size, **options)
+        options = {**self._loader_options, **self._train_options}
+        loader = _TrainingLoader(self.train_dataset, self.batch_size, **options)
         loader.checkpointed = self._checkpointed
-        return loader
+        overfits = bool(getattr(self.trainer, "overfit_batches", 0))
+        loader._position.order = loader._position.order.with_options(repeats_first_epoch=overfits)
+        return self._on_ranks_of_trainer(loader)
 
     def val_dataloader(self) -> Loader:
         return self._eval_loader(self.val_dataset)
@@ -330,9 +282,10 @@ class ShardDataModule(_DataModule):
             dataset = self._samples(number).with_fields(self._eval_fields or self._fields)
             is_random = any(work.pipeline and work.draws for work in dataset._table.native_work())
             if self._eval_fields is None and is_random:
-                warn(
-                    "evaluation uses the training fields, whose images are random; give "
-                    "eval_fields="
+                raise ValueError(
+                    "evaluation would use the training fields, whose image transform is random. "
+                    "Give eval_fields= with a transform for evaluation, or pass the same fields "
+                    "there to evaluate with augmentation"
                 )
         if self._eval_transform != "same":
             dataset = copy.copy(dataset)
@@ -340,18 +293,21 @@ class ShardDataModule(_DataModule):
         return dataset
 
     def _eval_loader(self, dataset: Loadable) -> Loader:
-        options = self._options()
+        options = dict(self._loader_options)
         if self._eval_collate_fn != "same":
             options["collate_fn"] = self._eval_collate_fn
-        return Loader(dataset, self.eval_batch_size or self.batch_size, **options)
+        loader = Loader(dataset, self.eval_batch_size or self.batch_size, **options)
+        return self._on_ranks_of_trainer(loader)
 
-    def _options(self) -> dict[str, Any]:
+    def _on_ranks_of_trainer(self, loader: Loader) -> Loader:
         """The strategy knows the data-parallel ranks, which need not be all of the job's."""
-        options = dict(self._loader_options)
-        if self.trainer is not None and options["rank"] is None and options["world_size"] is None:
+        if self.trainer is not None:
             ranks = self.trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
-            options.update(rank=ranks["rank"], world_size=ranks["num_replicas"])
-        return options
+            position = loader._position
+            position.order = position.order.on_ranks_of_framework(
+                ranks["rank"], ranks["num_replicas"]
+            )
+        return loader
 
 
 def _same_or_callable(name: str, value: Any) -> Any:

@@ -1,3 +1,4 @@
+import collections
 import gc
 import itertools
 import multiprocessing
@@ -44,6 +45,8 @@ def _own_environment(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("PYSHARD_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
     for name in ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
         monkeypatch.delenv(name, raising=False)
+    # Each test stands for a program of its own, whose first loader repeats nothing.
+    monkeypatch.setattr("pyshard._order.position._first_epochs", collections.Counter())
 
 
 @pytest.fixture

@@ -59,7 +59,7 @@ void bind_order(py::module_& module) {
                        uint64_t epoch, int64_t consumed,
                        std::optional<std::array<int64_t, 3>> blocks,
                        const std::vector<std::array<int64_t, 2>>& sources,
-                       const py::tuple& sample_weights, int64_t repeats) {
+                       const py::tuple& sample_weights, int64_t repeats, bool version_1_weights) {
              order::Settings settings{dataset_size, epoch_size, shuffle, seed,
                                       drop_last,    batch_size, rank,    world_size};
              if (blocks) settings.blocks = order::Blocks{(*blocks)[0], (*blocks)[1], (*blocks)[2]};
@@ -70,12 +70,14 @@ void bind_order(py::module_& module) {
                settings.sample_weights.emplace_back(ends.data(), ends.size());
              }
              settings.repeats = repeats;
+             settings.version_1_weights = version_1_weights;
              return Share(settings, epoch, consumed);
            }),
            arg("dataset_size"), arg("epoch_size"), arg("shuffle"), arg("seed"), arg("drop_last"),
            arg("batch_size"), arg("rank"), arg("world_size"), arg("epoch"), arg("consumed"),
            arg("blocks") = py::none(), arg("sources") = py::tuple(),
-           arg("sample_weights") = py::tuple(), arg("repeats") = 1, py::keep_alive<1, 14>())
+           arg("sample_weights") = py::tuple(), arg("repeats") = 1,
+           arg("version_1_weights") = false, py::keep_alive<1, 14>())
       .def_property_readonly("samples", &Share::samples)
       .def_property_readonly("steps", &Share::steps)
       .def("consumed_after", &Share::consumed_after)

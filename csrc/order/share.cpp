@@ -87,7 +87,8 @@ std::vector<Pick> Share::picks(int64_t first, int64_t count) const {
       sample = Permutation(chain.size, seed)(in_round);
     }
     if (!chain.weights.empty()) {
-      sample = sample_under_comb(chain.weights, sample, chain.size, combine(kCombStream, seed));
+      const auto choose = s.version_1_weights ? weighted_sample_v1 : weighted_sample;
+      sample = choose(chain.weights, sample, chain.size, combine(kCombStream, seed));
     }
     picks.push_back({chain.first_sample + static_cast<int64_t>(sample), position,
                      draw_seed(s.seed, epoch_, position), position < s.epoch_size});

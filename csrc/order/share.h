@@ -27,6 +27,7 @@ struct Settings {
   // of a weighted source has as many places as the source has turns in an epoch.
   std::vector<std::span<const int64_t>> sample_weights = {};
   int64_t repeats = 1;  // The consecutive positions that make one turn, and hold one sample.
+  bool version_1_weights = false;  // See weighted_sample_v1.
 };
 
 struct Pick {

@@ -157,6 +157,7 @@ def _serve(tasks: "queue.SimpleQueue[_Task | None]", finish: Finish) -> None:
 _live: "weakref.WeakValueDictionary[int, Prefetcher]" = weakref.WeakValueDictionary()
 _threads: "weakref.WeakValueDictionary[int, threading.Thread]" = weakref.WeakValueDictionary()
 _exiting = False
+_ITERATING_MODULES = "pyshard._loading.", "pyshard._order."
 
 
 def stop_if_exiting() -> None:
@@ -171,7 +172,7 @@ def _daemons_within_pyshard() -> list[threading.Thread]:
         for thread in threading.enumerate()
         if thread.daemon and not thread.name.startswith("pyshard") and thread.ident in frames
         if any(
-            frame.f_globals.get("__name__", "").startswith("pyshard._loading.")
+            frame.f_globals.get("__name__", "").startswith(_ITERATING_MODULES)
             for frame, _ in traceback.walk_stack(frames[thread.ident])
         )
     ]

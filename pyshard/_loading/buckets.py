@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 from numpy.typing import ArrayLike
 
 from pyshard._base import checks
-from pyshard._base.errors import warn
+from pyshard._base.ranks import Ranks
 from pyshard._base.released import public
 from pyshard._datasets import grouping
 from pyshard._datasets.arrangement import Arrangement
@@ -25,6 +25,8 @@ BatchSizes: TypeAlias = Mapping[Any, int] | Callable[[Any], int]
 @public
 class Buckets(Arrangement):
     """What `buckets` returns. Its samples have the indices that they have in the dataset."""
+
+    _order_type = BucketOrder
 
     def __init__(
         self, dataset: ShardDataset, groups: grouping.Grouping, field: Any, sizes: BatchSizes | None
@@ -61,7 +63,13 @@ class Buckets(Arrangement):
     ) -> BucketSampler:
         """For ``DataLoader(dataset, batch_sampler=...)``. It takes `ShardSampler`'s options."""
         order = BucketOrder(
-            self, batch_size, shuffle, seed, drop_last, samples_per_epoch, rank, world_size
+            self,
+            batch_size=batch_size,
+            shuffle=shuffle,
+            seed=seed,
+            drop_last=drop_last,
+            samples_per_epoch=samples_per_epoch,
+            ranks=Ranks(rank, world_size),
         )
         return BucketSampler(order)
 
@@ -128,7 +136,10 @@ def _batch_sizes(labels: list[Any], given: BatchSizes | None) -> list[int | None
         return [None] * len(labels)
     if isinstance(given, Mapping):
         if labels and given and not given.keys() & set(labels):
-            warn(f"batch_size names none of the buckets, which are like {labels[0]!r}")
+            raise ValueError(
+                f"batch_size has the keys {list(given)[:3]}, and none of them is a bucket. Use the "
+                f"buckets' shapes or labels as keys, such as {labels[0]!r}"
+            )
         given = given.get  # type: ignore[assignment]
     if not callable(given):
         raise TypeError(

@@ -3,7 +3,7 @@
 import functools
 import time
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import torch
@@ -11,29 +11,30 @@ from torch.utils.data import get_worker_info
 
 from pyshard._base import checks
 from pyshard._base.errors import logger, warn
+from pyshard._base.ranks import Ranks
 from pyshard._base.released import public
 from pyshard._datasets.arrangement import Arrangement, require_loadable
 from pyshard._datasets.dataset import ShardDataset
 from pyshard._engine.batch import Batch, Timings
 from pyshard._engine.collate import collate
 from pyshard._engine.delivery import current_gpu, usable
-from pyshard._engine.prefetch import stop_if_exiting
 from pyshard._engine.stats import Stats
 from pyshard._engine.stream import BatchStream
-from pyshard._loading.base import LoaderBase
+from pyshard._loading.batch_maker import BatchMaker
 from pyshard._loading.sampler import Batching, ShardSampler, loader_sampler
 from pyshard._loading.worker_count import python_advice, useful_workers, worker_count
+from pyshard._order import callers
 from pyshard._order.blocks import Blocks
-from pyshard._order.buckets import order_for
-from pyshard._order.passes import Cursor
-from pyshard._order.plans import BatchPlan
-from pyshard._order.state import batch_size_change
+from pyshard._order.order import Order
+from pyshard._order.plans import BatchPlan, Plans
+from pyshard._order.position import Position
+from pyshard._order.state import resumed
 
 CollateFn = Callable[[list[Any]], Any]
 
 
 @public
-class Loader(LoaderBase):
+class Loader:
     """Batches of this rank's share of a dataset, decoded ahead by native threads.
 
     Args:
@@ -46,8 +47,8 @@ class Loader(LoaderBase):
         samples_per_epoch: The length of an epoch over all ranks, if it is not the dataset's.
         repeats: Repeated augmentation. Each sample fills this many consecutive positions, so its
             copies go to different ranks, with their own draws. The epoch keeps its length.
-        rank: By default from ``torch.distributed``, or else $RANK.
-        world_size: By default from ``torch.distributed``, or else $WORLD_SIZE.
+        rank: By default from ``torch.distributed``, or else from torchrun's or Horovod's variables.
+        world_size: By default found in the same way.
         num_threads: Decoding threads, in each worker if there are workers. By default the
             dataset's, or else this process's share of the CPUs.
         num_workers: Processes, for Python transforms that one thread cannot keep up with. The
@@ -88,19 +89,18 @@ class Loader(LoaderBase):
         device: torch.device | str | int | None = None,
     ) -> None:
         require_loadable(dataset, "Loader")
-        order = order_for(
+        order = Order.of(
             dataset,
-            batch_size,
-            shuffle,
-            seed,
-            drop_last,
-            samples_per_epoch,
-            rank,
-            world_size,
-            repeats,
+            batch_size=batch_size,
+            shuffle=shuffle,
+            seed=seed,
+            drop_last=drop_last,
+            samples_per_epoch=samples_per_epoch,
+            repeats=repeats,
+            ranks=Ranks(rank, world_size),
         )
-        self._set_up(dataset, order, num_threads, prefetch_batches)
-        self._sampler = loader_sampler(order, self._passes)
+        self._position = Position(order, is_loader=True)
+        self._maker = BatchMaker(dataset, num_threads, prefetch_batches)
         self._num_workers = worker_count(num_workers)
         self._has_advised = False
         self._pin_memory = None if pin_memory is None else checks.flag("pin_memory", pin_memory)
@@ -116,35 +116,58 @@ class Loader(LoaderBase):
         self.__dict__.update(state, _streams=weakref.WeakSet())
 
     @property
+    def dataset(self) -> ShardDataset | Arrangement:
+        return self._maker.dataset
+
+    @property
+    def batch_size(self) -> int:
+        return self._position.order.batch_size
+
+    @functools.cached_property
     def sampler(self) -> ShardSampler:
         """Its `set_epoch` drives this loader."""
-        return self._sampler
+        return loader_sampler(self._position)
 
     @functools.cached_property
     def batch_sampler(self) -> Batching:
         """For frameworks, which read its ``batch_size``, ``drop_last`` and ``sampler``."""
-        return Batching(self.batch_size, self._order.drop_last, self.sampler)
+        return Batching(self.batch_size, self._position.order.drop_last, self.sampler)
 
     def __len__(self) -> int:
         """The steps of a full epoch, also while a resumed one has fewer left."""
-        return self._order.full_share().steps
+        return self._position.order.length().steps
 
     def __iter__(self) -> Iterator[Any]:
-        return Batches(self)
+        batches = self._position.iterate(functools.partial(BatchSource, self))
+        batches.on_start = self._resume_under_lightning
+        return batches
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch. Until this is called, each pass is the next epoch."""
-        self._sampler.set_epoch(epoch)
+        """Choose the epoch of the next pass. The passes after it are the following epochs."""
+        self._position.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        """Where the batches handed out so far end: a few plain values, equal on every rank."""
-        return self._sampler.state_dict()
+        """How far the pass in progress has come: a few plain values, equal on every rank."""
+        return self._position.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next pass go on from `state`, on any number of ranks and workers."""
-        self._sampler.load_state_dict(state)
-        if change := batch_size_change(self._order, state):
-            warn(f"{change}; no sample is lost or repeated, but the number of steps differs")
+        """Make the next pass continue from `state`, on any number of ranks and workers."""
+        order = self._position.order
+        resumed(order, state)  # The state is checked before its values are read.
+        before, now = state["global_batch_size"], order.global_batch_size
+        # This includes an epoch's last step, whose count Lightning carries into the next epoch.
+        if before != now and state["position"] > 0 and callers.is_lightning_fit():
+            raise ValueError(
+                f"the global batch size changes from {before} to {now}, and Lightning counts "
+                f"steps, not samples. Choose batch_size so that batch_size x ranks is {before}, "
+                "or resume, without max_steps, from a checkpoint saved after an epoch had ended"
+            )
+        self._position.load_state_dict(state)
+        if order.changes_steps(state):
+            warn(
+                f"the global batch size changes from {before} to {now} in mid-epoch; no sample is "
+                "lost or repeated, but the number of steps differs"
+            )
 
     def stats(self, *, reset: bool = False) -> dict[str, Any]:
         """Totals on this rank, and under "limit" what the consumer waits for.
@@ -152,19 +175,30 @@ class Loader(LoaderBase):
         That is "reading", "decoding" or "python", or None while the loader keeps ahead. With
         `reset`, the next totals count from now.
         """
-        totals = {**self._stats.as_dict(), "replaced": self._log.count - self._replaced_before}
+        totals = {
+            **self._stats.as_dict(),
+            "replaced": self._maker.log.count - self._replaced_before,
+        }
         if reset:
-            self._stats, self._replaced_before = Stats(), self._log.count
+            self._stats, self._replaced_before = Stats(), self._maker.log.count
         return totals
 
     def close(self) -> None:
         """Stop the passes under way, and free threads and buffers. A new pass can follow."""
         for stream in list(self._streams):
             stream.close()
-        self._memory.clear()
+        self._maker.memory.clear()
+        self._position.close_passes()
 
-    def _begin_pass(self) -> Cursor:
-        return self._passes.begin()
+    def _resume_under_lightning(self) -> None:
+        # Only the trainer's own pass follows a call of set_epoch.
+        if (epoch := self._position.chosen_epoch) is None or self._position.has_loaded_state:
+            return
+        if (state := self._checkpointed_state()) is not None and state["epoch"] == epoch:
+            self.load_state_dict(state)
+
+    def _checkpointed_state(self) -> Mapping[str, Any] | None:
+        return callers.state_left_by_lightning(self)
 
     def _workers(self) -> int:
         if self._num_workers != "auto":
@@ -173,7 +207,7 @@ class Loader(LoaderBase):
 
     def _python_steps(self) -> list[object]:
         is_ours = getattr(self.collate_fn, "func", self.collate_fn) in (None, collate)
-        return self._dataset._table.python_steps() + ([] if is_ours else [self.collate_fn])
+        return self.dataset._table.python_steps() + ([] if is_ours else [self.collate_fn])
 
     def _advise(self, workers: int) -> None:
         """Say once that Python is the limit, when that has shown for long enough."""
@@ -201,76 +235,41 @@ def _finish(collate_fn: CollateFn | None, batch: Batch) -> Any:
         raise RuntimeError("collate_fn raised StopIteration") from error
 
 
-class Batches(Iterator[Any]):
-    """One pass. It does nothing before the first `next`, as Lightning calls set_epoch() late.
+class BatchSource:
+    """The batches of one pass. BatchStream says what follows an error."""
 
-    The position moves only as a batch is handed out. BatchStream says what follows an error.
-    """
+    steps_per_batch, batches_ahead = 1, 0
 
-    def __init__(self, loader: Loader, skipped: int = 0) -> None:
-        self._loader, self._skipped = loader, skipped
-        self._stream: BatchStream | None = None
-        self._step = 0
+    def __init__(self, loader: Loader, plans: Plans) -> None:
+        self._loader, self._workers = loader, loader._workers()
+        self._started: float | None = time.perf_counter()
         self._left: float | None = None  # When the consumer last had an answer.
+        self.plan: BatchPlan | None = None  # Of the batch that was taken last.
+        device = loader._delivers_to and usable(loader._delivers_to)
+        options = {"workers": self._workers, "pin": loader._pins(device), "device": device}
+        finish = functools.partial(_finish, loader.collate_fn)
+        self._stream = loader._maker.stream(plans, finish, in_background=True, **options)
+        loader._streams.add(self._stream)
 
-    def __len__(self) -> int:
-        return len(self._loader)
-
-    def __next__(self) -> Any:
-        loader = self._loader
-        started = time.perf_counter()
-        stream = self._stream or self._begin()
+    def take(self, step: int) -> tuple[int, Sequence[Any]] | None:
+        started, self._started = self._started or time.perf_counter(), None
         try:
-            result = stream.take(self._step)
+            result = self._stream.take(step)
         except Exception:
             self._record(0, Timings(), started)
-            self._reached(stream.failed_step)
             raise
         if result is None:
-            loader._passes.count(self._cursor)
-            self._ended()
-            raise StopIteration
+            return None
+        self.plan = result.plan
+        self._record(len(result.plan.indices), result.timings, started)
+        self._loader._advise(self._workers)
+        self._loader._maker.log.add(result.replaced)
+        return result.plan.step, (result.value,)
 
-        plan = result.plan
-        self._reached(plan.step)
-        self._record(len(plan.indices), result.timings, started)
-        loader._advise(self._workers)
-        loader._log.add(result.replaced)
-        self._handing_out(plan)
-        # No call may follow: it would let signals in.
-        self._step, self._cursor.place = plan.step + 1, plan.end
-        return result.value
-
-    def _handing_out(self, plan: BatchPlan) -> None:
-        """For a subclass: the last call before the position moves."""
-
-    def _ended(self) -> None:
-        """For a subclass: no batch is left."""
-
-    def _reached(self, step: int) -> None:
-        if step >= self._counts_from:
-            self._loader._passes.count(self._cursor)
+    def close(self) -> None:
+        self._stream.close()
 
     def _record(self, samples: int, timings: Timings, started: float) -> None:
         away = None if self._left is None else started - self._left
         self._left = time.perf_counter()
         self._loader._stats.add(samples, timings, self._left - started, away)
-
-    def _begin(self) -> BatchStream:
-        stop_if_exiting()
-        loader = self._loader
-        loader._order.warn_if_empty()
-        self._cursor = loader._begin_pass()
-        if self._skipped and self._cursor.place.position == 0:  # Or a loaded state has skipped.
-            self._cursor.place = loader._order.plans(self._cursor.place).place(self._skipped)
-        plans = loader._order.plans(self._cursor.place)
-        # A peek at one batch is not a pass, unless that is all that a resumed epoch has left.
-        self._counts_from = 0 if len(plans.steps) == 1 and self._cursor.place.position else 1
-        finish = functools.partial(_finish, loader.collate_fn)
-        self._workers = loader._workers()
-        device = loader._delivers_to and usable(loader._delivers_to)
-        options = {"workers": self._workers, "pin": loader._pins(device), "device": device}
-        stream = loader._stream(plans, finish, in_background=True, **options)
-        loader._streams.add(stream)
-        self._stream = stream
-        return stream

@@ -1,18 +1,23 @@
 """The sampler for the map-style dataset."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Iterator, Mapping, Sequence, Sized
 from typing import Any, NoReturn
 
 from torch.utils.data import DistributedSampler, SequentialSampler
 
+from pyshard._base.ranks import Ranks
 from pyshard._base.released import public
 from pyshard._datasets.arrangement import Arrangement
 from pyshard._datasets.weighted import Weighted
+from pyshard._order import callers
 from pyshard._order.blocks import Blocks
 from pyshard._order.order import Order
-from pyshard._order.passes import Passes
-from pyshard._order.state import place_of, state_of
+from pyshard._order.plans import Plans
+from pyshard._order.position import Position
+
+_STEPS_PER_CHUNK = 1024
+_ASSUMED_BATCH_SIZE = 1024  # Under a batch sampler that is not torch's.
 
 
 @public
@@ -51,64 +56,82 @@ class ShardSampler(DistributedSampler[int]):
         if isinstance(dataset, Arrangement) and not isinstance(dataset, Weighted):
             raise dataset._refusal("ShardSampler")
         # DistributedSampler's own constructor insists on a process group now.
-        self._order = Order(
-            dataset, 1, shuffle, seed, drop_last, samples_per_epoch, rank, world_size, repeats
+        order = Order(
+            dataset,
+            shuffle=shuffle,
+            seed=seed,
+            drop_last=drop_last,
+            samples_per_epoch=samples_per_epoch,
+            repeats=repeats,
+            ranks=Ranks(rank, world_size),
         )
-        self._passes = Passes(self._order)
+        self._position = Position(order)
 
     # DistributedSampler's attributes.
-    dataset = property(lambda self: self._order.dataset)
-    shuffle = property(lambda self: self._order.shuffle)
-    seed = property(lambda self: self._order.seed)
-    drop_last = property(lambda self: self._order.drop_last)
-    rank = property(lambda self: self._order.ranks()[0])
-    num_replicas = property(lambda self: self._order.ranks()[1])
+    dataset = property(lambda self: self._position.order.dataset)
+    shuffle = property(lambda self: self._position.order.shuffle)
+    seed = property(lambda self: self._position.order.seed)
+    drop_last = property(lambda self: self._position.order.drop_last)
+    rank = property(lambda self: self._position.order.ranks.resolve()[0])
+    num_replicas = property(lambda self: self._position.order.world_size)
     num_samples = property(lambda self: len(self))
     total_size = property(lambda self: len(self) * self.num_replicas)
     epoch = property(
-        lambda self: self._passes.cursor().place.epoch, lambda self, epoch: self.set_epoch(epoch)
+        lambda self: self._position.place.epoch, lambda self, epoch: self.set_epoch(epoch)
     )
 
     def __len__(self) -> int:
-        return self._order.full_share().samples
+        return self._position.order.length().items
 
     def __iter__(self) -> Iterator[int]:
-        self._passes.current = None
-        return self._pass()
+        return self._position.iterate(self._open)
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch. Until this is called, each pass is the next epoch."""
-        self._passes.choose(epoch)
+        """Choose the epoch of the next pass. The passes after it are the following epochs."""
+        self._position.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """Where the indices handed out so far end. StatefulDataLoader allows for its prefetch."""
-        return state_of(self._order, self._passes.cursor().place)
+        return self._position.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next pass go on from `state`, on any number of ranks."""
-        self._passes.resume(place_of(self._order, state))
+        """Make the next pass continue from `state`, on any number of ranks."""
+        self._position.load_state_dict(state)
 
-    def _pass(self) -> Iterator[int]:
-        self._order.warn_if_split_again("ShardSampler")
-        self._order.warn_if_empty()
-        self._passes.current = None
-        saved, cursor = self._passes.cursor(), self._passes.begin()
-        plans = self._order.plans(cursor.place)
-        # After a finished state, StatefulDataLoader may start a pass, prefetch, and throw it away.
-        # So that one counts only at its end.
-        self._order.epochs.count(cursor.ticket, saved.place.epoch)
-        for taken, index in enumerate(plans.placed_indices(self._order.seed), 1):
-            cursor.place = plans.place(taken)
-            if taken == len(plans.steps):
-                self._passes.count(cursor)
-            yield index
+    def _open(self, plans: Plans) -> "_IndexSource":
+        self._position.refuse_second_split("ShardSampler", ", or pass rank=0, world_size=1")
+        return _IndexSource(self._position.order, plans)
+
+
+class _IndexSource:
+    """The items of a sampler's pass. A step is one index or, for buckets, one list of indices."""
+
+    def __init__(self, order: Order, plans: Plans) -> None:
+        self._plans, self._seed = plans, order.seed
+        self._chunk_size = 1 if order.yields_batches else _STEPS_PER_CHUNK
+        self._chunk: tuple[range, list[Any]] = range(0), []
+        batch_size = callers.batch_size_of_data_loader() or _ASSUMED_BATCH_SIZE
+        self.steps_per_batch = 1 if order.yields_batches else batch_size
+        self.batches_ahead = callers.batches_prefetched_by_data_loader()
+
+    def take(self, step: int) -> tuple[int, Sequence[Any]] | None:
+        steps, items = self._chunk
+        if step not in steps:
+            if not (steps := self._plans.steps[step : step + self._chunk_size]):
+                return None
+            items = self._plans.over(steps).placed_indices(self._seed)
+            self._chunk = steps, items
+        return step, (items[step - steps.start],)
+
+    def close(self) -> None:
+        self._chunk = range(0), []
 
 
 class BucketSampler(ShardSampler):
     """A batch sampler: it gives a list of indices for each step."""
 
     def __init__(self, order: Order) -> None:
-        self._order, self._passes = order, Passes(order)
+        self._position = Position(order)
 
     # Frameworks look for set_epoch on a batch sampler's own sampler.
     sampler = property(lambda self: self)
@@ -117,20 +140,23 @@ class BucketSampler(ShardSampler):
 class LoaderSampler(ShardSampler):
     """A Loader's sampler. Iterating it shows the loader's next pass, and changes nothing."""
 
-    def __init__(self, order: Order, passes: Passes) -> None:
-        self._order, self._passes = order, passes
+    def __init__(self, position: Position) -> None:
+        self._position = position
 
     def __iter__(self) -> Iterator[int]:
-        start = self._passes.next_start()
-        return self._order.plans(start).placed_indices(self._order.seed)
+        order = self._position.order
+        plans = order.plans(self._position.next_start)
+        steps = (plans.over(range(step, step + 1)) for step in plans.steps)
+        return (index for step in steps for index in step.placed_indices(order.seed))
 
 
 class _UnshuffledLoaderSampler(LoaderSampler, SequentialSampler):
     """Lightning's overfit_batches takes a loader only if its sampler is of this class."""
 
 
-def loader_sampler(order: Order, passes: Passes) -> LoaderSampler:
-    return (LoaderSampler if order.shuffle else _UnshuffledLoaderSampler)(order, passes)
+def loader_sampler(position: Position) -> LoaderSampler:
+    varies = position.order.shuffle and not position.order.repeats_first_epoch
+    return (LoaderSampler if varies else _UnshuffledLoaderSampler)(position)
 
 
 @dataclasses.dataclass(frozen=True)

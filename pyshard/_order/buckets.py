@@ -5,8 +5,8 @@ together. A position counts those batches. Resume states depend on every draw he
 """
 
 import dataclasses
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -14,16 +14,11 @@ from pyshard import _core
 from pyshard._base.errors import warn
 from pyshard._base.types import Ints
 from pyshard._order.gathered import gathered_rows
-from pyshard._order.order import Order
+from pyshard._order.order import Length, Order
 from pyshard._order.plans import SPARES, BatchPlan, Place, PlacedIndex, Plans
 from pyshard._order.population import Bucketing
 
 _ORDER_POSITION = 2**63  # No sample has it, so its seed is apart from theirs.
-
-
-class _Extent(NamedTuple):
-    steps: int
-    samples: int  # What a pass hands out one by one, and that is whole batches.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,8 +40,8 @@ class BucketPlans(Plans):
     def place(self, step: int, taken: int = 0) -> Place:
         return Place(self.epoch, min(self.consumed + step, int(self.ends[-1])))
 
-    def placed_indices(self, seed: int) -> Iterator[list[int]]:
-        return map(self._placed_batch, self.steps)
+    def placed_indices(self, seed: int) -> list[list[int]]:
+        return list(map(self._placed_batch, self.steps))
 
     def _placed_batch(self, step: int) -> list[int]:
         plan, positions = self._picks(step)
@@ -95,8 +90,8 @@ class BucketPlans(Plans):
 class BucketOrder(Order):
     yields_batches = True
 
-    def __init__(self, *settings: Any) -> None:
-        super().__init__(*settings)
+    def __post_init__(self) -> None:
+        super().__post_init__()
         if self.samples_per_epoch is not None or self.repeats > 1:
             raise ValueError(
                 "an epoch of buckets holds every sample once, so it takes no samples_per_epoch or "
@@ -108,7 +103,7 @@ class BucketOrder(Order):
                 "the samples of a bucket are not neighbours, so Blocks means shuffle=True here, "
                 "and each sample is a read of its own"
             )
-            self.shuffle = True
+            vars(self).update(shuffle=True)
 
     @property
     def _buckets(self) -> Bucketing:
@@ -120,21 +115,20 @@ class BucketOrder(Order):
         return np.array([size or self.batch_size for size in self._buckets.batch_sizes], np.int64)
 
     def _batches(self) -> Ints:
-        counts, whole = self._buckets.counts, self._sizes() * self.ranks()[1]
+        counts, whole = self._buckets.counts, self._sizes() * self.world_size
         return counts // whole if self.drop_last else -(-counts // whole)
 
     @property
     def epoch_size(self) -> int:
         return int(self._batches().sum())
 
-    def share(self, place: Place) -> Any:
-        steps = self.epoch_size - place.position
-        return _Extent(steps, steps)
+    def length(self, position: int = 0) -> Length:
+        return Length(steps := self.epoch_size - position, steps)
 
-    def plans(self, place: Place) -> BucketPlans:
+    def _plans(self, place: Place) -> BucketPlans:
         buckets, sizes = self._buckets, self._sizes()
         return BucketPlans(
-            range(self.share(place).steps),
+            range(self.length(place.position).steps),
             place.epoch,
             int(sizes.max(initial=1)),
             (0, len(self.dataset)),
@@ -145,7 +139,7 @@ class BucketOrder(Order):
             np.cumsum(self._batches()) if len(sizes) else np.zeros(1, np.int64),
             place.position,
             self.seed,
-            self.ranks(),
+            self.ranks.resolve(),
             self.is_gathered,
         )
 
@@ -162,7 +156,7 @@ class BucketOrder(Order):
             warn("the dataset has no samples, so the epoch is empty")
 
     def more_state(self) -> dict[str, Any]:
-        whole = self._sizes() * self.ranks()[1]
+        whole = self._sizes() * self.world_size
         batches = _core.hash_bytes(whole.astype("<i8").tobytes() + bytes([self.drop_last]))
         return {"steps": self.epoch_size, "batches": f"{batches:016x}"}
 
@@ -180,9 +174,3 @@ class BucketOrder(Order):
 
     def changes_steps(self, state: Mapping[str, Any]) -> bool:
         return False
-
-
-def order_for(dataset: Any, *settings: Any) -> Order:
-    """`settings` are the other arguments of Order."""
-    has_buckets = hasattr(dataset, "_population") and dataset._population().buckets is not None
-    return (BucketOrder if has_buckets else Order)(dataset, *settings)

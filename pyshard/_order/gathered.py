@@ -5,13 +5,12 @@ two ways are the same.
 """
 
 import dataclasses
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from pyshard import _core
-from pyshard._order.plans import BatchPlan, PlacedIndex, SharePlans
+from pyshard._order.plans import BatchPlan, SharePlans
 
 
 def gathered_rows(real: int, batch_size: int, ranks: tuple[int, int], shuffled: bool) -> range:
@@ -40,11 +39,8 @@ class GatheredPlans(SharePlans):
             indices, seeds, valid, True, self.source_bounds, step, end, remainder=remainder
         )
 
-    def placed_indices(self, seed: int) -> Iterator[int]:
-        for step in self.steps:
-            indices, positions, _, valid = (x.tolist() for x in self._picks(step)[0])
-            for index, position, is_valid in zip(indices, positions, valid, strict=True):
-                yield PlacedIndex(index, seed, self.epoch, position, is_valid)
+    def placed_indices(self, seed: int) -> list[int]:
+        return [index for step in self.steps for index in self._placed(seed, self._picks(step)[0])]
 
     def _picks(self, step: int) -> tuple[Any, int]:
         first, size = self.place(step).position, self.whole.samples

@@ -3,7 +3,7 @@
 import dataclasses
 import random
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -109,13 +109,14 @@ class Plans(ABC):
         """Where the epoch stands after the steps before `step`, and `taken` more samples."""
 
     @abstractmethod
-    def placed_indices(self, seed: int) -> Iterator[Any]:
-        """What a sampler hands out: indices or, for buckets, a list of them for each step."""
+    def placed_indices(self, seed: int) -> list[Any]:
+        """What a sampler yields for these steps: indices or, for buckets, a list for each step."""
 
 
 @dataclasses.dataclass(frozen=True)
 class SharePlans(Plans):
     share: _core.Share
+    is_weighted: bool
 
     def at(self, step: int) -> BatchPlan:
         indices, _, seeds, valid = self.share.picks(step * self.batch_size, self.batch_size)
@@ -130,11 +131,16 @@ class SharePlans(Plans):
         samples = min(step * self.batch_size + taken, self.share.samples)
         return Place(self.epoch, self.share.consumed_after(samples))
 
-    def placed_indices(self, seed: int) -> Iterator[int]:
-        for first in range(0, self.share.samples, 1024):
-            indices, positions, _, valid = (x.tolist() for x in self.share.picks(first, 1024))
-            for index, position, is_valid in zip(indices, positions, valid, strict=True):
-                yield PlacedIndex(index, seed, self.epoch, position, is_valid)
+    def placed_indices(self, seed: int) -> list[int]:
+        first, count = self.steps.start * self.batch_size, len(self.steps) * self.batch_size
+        return self._placed(seed, self.share.picks(first, count))
+
+    def _placed(self, seed: int, picks: Sequence[NDArray[Any]]) -> list[int]:
+        indices, positions, _, valid = picks
+        # The dataset does not know the sampler's weights, so it cannot choose replacements itself.
+        batch = (None, indices[:SPARES]) if self.is_weighted and len(indices) > 1 else None
+        rows = zip(indices.tolist(), positions.tolist(), valid.tolist(), strict=True)
+        return [PlacedIndex(i, seed, self.epoch, at, is_valid, batch) for i, at, is_valid in rows]
 
 
 def plan_of(indices: Ints, given: Sequence[Any], draws: bool) -> BatchPlan:
@@ -149,5 +155,5 @@ def plan_of(indices: Ints, given: Sequence[Any], draws: bool) -> BatchPlan:
         valid[row] = index.valid
     bucket = placed[0][1].bucket if len(placed) == count > 0 else None
     is_one = bucket is not None and all(index.bucket is bucket for _, index in placed)
-    shape, spares = bucket if bucket and is_one else (None, None)
+    shape, spares = bucket if bucket and (is_one or bucket[0] is None) else (None, None)
     return BatchPlan(indices, seeds, valid, len(placed) == count, shape=shape, spares=spares)

@@ -1,4 +1,8 @@
-"""The resume state. docs/reference/formats.md lists its keys."""
+"""The resume state. docs/reference/formats.md lists its keys.
+
+torch.distributed.checkpoint loads exactly the keys that a new loader's state has. So a key cannot
+be added without breaking stored states, and an optional key cannot be relied on to be checked.
+"""
 
 import dataclasses
 from collections.abc import Mapping
@@ -10,19 +14,24 @@ from pyshard._order.epochs import LAST_EPOCH
 from pyshard._order.order import Order
 from pyshard._order.plans import Place
 
-STATE_VERSION = 1
+_VERSIONS = 1, 2
+_REPEATS_MARK = " repeats="
 
 
 def state_of(order: Order, place: Place) -> dict[str, Any]:
-    blocks = order.blocks
+    """The state has the lowest version that can describe it."""
+    blocks, fingerprint = order.blocks, order.population.fingerprint()
+    is_new = (order.is_weighted or order.repeats > 1) and place.epoch != order.version_1_epoch
+    if is_new and order.repeats > 1:
+        fingerprint += f"{_REPEATS_MARK}{order.repeats}"
     return {
-        "version": STATE_VERSION,
-        "fingerprint": order.population.fingerprint(),
+        "version": 2 if is_new else 1,
+        "fingerprint": fingerprint,
         "shuffle": order.shuffle if blocks is None else dataclasses.asdict(blocks),
         "seed": order.seed,
         "drop_last": order.drop_last,
         "samples_per_epoch": order.samples_per_epoch,
-        "global_batch_size": order.global_batch_size(),
+        "global_batch_size": order.global_batch_size,
         "epoch": place.epoch,
         "position": place.position,
         **({"repeats": order.repeats} if order.repeats > 1 else {}),
@@ -30,19 +39,20 @@ def state_of(order: Order, place: Place) -> dict[str, Any]:
     }
 
 
-def place_of(order: Order, state: Mapping[str, Any]) -> Place:
-    """Check that `state` belongs to this dataset and order, and adopt its blocks."""
-    mine = state_of(order, Place(0, 0))
+def resumed(order: Order, state: Mapping[str, Any]) -> tuple[Order, Place]:
+    """Check that `state` fits. Returns the order with what it adopts, and where it continues."""
     if not isinstance(state, Mapping) or "version" not in state:
         raise ValueError("this is not a pyshard state; pass what state_dict() returned")
-    if state["version"] != STATE_VERSION:
+    if state["version"] not in _VERSIONS:
         raise ValueError(
-            f"the state has version {state['version']!r}, and this pyshard reads version "
-            f"{STATE_VERSION}; upgrade pyshard"
+            f"the state has version {state['version']!r}, and this pyshard reads versions up to "
+            f"{_VERSIONS[-1]}; upgrade pyshard"
         )
-    if lacking := mine.keys() - state.keys() - {"repeats", *order.more_state()}:
+    required = state_of(order, Place(0, 0)).keys() - {"repeats", *order.more_state()}
+    if lacking := required - state.keys():
         raise ValueError(f"the state lacks {sorted(lacking)}; pass what state_dict() returned")
-    if state["fingerprint"] != mine["fingerprint"]:
+    fingerprint, _, marked_repeats = str(state["fingerprint"]).partition(_REPEATS_MARK)
+    if fingerprint != order.population.fingerprint():
         if order.population.sources:
             raise ValueError(
                 "the state is from another dataset or mix: the sources, their order or their "
@@ -56,27 +66,18 @@ def place_of(order: Order, state: Mapping[str, Any]) -> Place:
     shuffle = shuffle_of(state)
     if not _allows(order.shuffle, shuffle):
         raise _mismatch("shuffle", shuffle, order.shuffle)
-    for name in ("seed", "samples_per_epoch"):
-        if state[name] != mine[name]:
-            raise _mismatch(name, state[name], mine[name])
-    if state.get("repeats", 1) != order.repeats:
-        raise _mismatch("repeats", state.get("repeats", 1), order.repeats)
+    saved = {**state, "repeats": int(marked_repeats or state.get("repeats", 1))}
+    for name in ("seed", "samples_per_epoch", "repeats"):
+        if saved[name] != getattr(order, name):
+            raise _mismatch(name, saved[name], getattr(order, name))
     checks.integer("the state's global_batch_size", state["global_batch_size"], 1)
     epoch = checks.integer("the state's epoch", state["epoch"], 0, LAST_EPOCH)
-    place = order.place_in(
-        state, epoch, checks.integer("the state's position", state["position"], 0)
+    position = checks.integer("the state's position", state["position"], 0)
+    adopted = order.with_options(
+        loaded_blocks=shuffle if isinstance(shuffle, Blocks) else None,
+        version_1_epoch=epoch if state["version"] == 1 and order.is_weighted else None,
     )
-    if isinstance(shuffle, Blocks):
-        order.epochs.saved_blocks = shuffle
-    return place
-
-
-def batch_size_change(order: Order, state: Mapping[str, Any]) -> str | None:
-    """Describe it, if the global batch size changes in the middle of the state's epoch."""
-    if not order.changes_steps(state):
-        return None
-    before, now = state["global_batch_size"], order.global_batch_size()
-    return f"the global batch size changes from {before} to {now} in mid-epoch"
+    return adopted, order.place_in(state, epoch, position)
 
 
 def _allows(given: bool | Blocks, saved: object) -> bool:

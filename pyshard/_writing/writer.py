@@ -2,13 +2,13 @@
 
 import os
 import re
-import sys
 import weakref
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from pyshard._base import checks
+from pyshard._base.ranks import Ranks
 from pyshard._base.released import public
 from pyshard._storage.cache import PathLike
 from pyshard._storage.patterns import TAR_NAME, local_path
@@ -46,7 +46,7 @@ class Writer:
         shard_mb: float = 500,
         shard_samples: int | None = None,
     ) -> None:
-        name = f"{_rank():05}" if name is None else name
+        name = _default_name() if name is None else name
         if not isinstance(name, str) or not re.fullmatch(r"\w[\w.=+-]{0,199}", name):
             raise ValueError(
                 f"name must be a string of letters, digits, dashes and dots, not {name!r}"
@@ -95,8 +95,14 @@ def local_folder(folder: PathLike) -> Path:
     return Path(local_path(name))
 
 
-def _rank() -> int:
-    group = sys.modules.get("torch.distributed")
-    if group and group.is_available() and group.is_initialized():
-        return int(group.get_rank())
-    return int(os.environ.get("RANK") or 0)
+def _default_name() -> str:
+    ranks = Ranks()
+    if (variables := ranks.unsplit_tasks()) is not None and not os.environ.get("RANK"):
+        raise ValueError(
+            f"this process is one of several tasks, according to ${variables[1]}, but there is no "
+            "process group, so all tasks would write shards of the same name. Call "
+            "torch.distributed.init_process_group() first, set RANK and WORLD_SIZE from "
+            f"${variables[0]} and ${variables[1]}, or give each Writer a name= of its own"
+        )
+    rank, world_size = ranks.resolve()
+    return f"{rank if world_size > 1 else int(os.environ.get('RANK') or 0):05}"

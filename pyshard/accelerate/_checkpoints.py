@@ -15,8 +15,8 @@ from accelerate import Accelerator
 
 from pyshard._base.errors import warn
 from pyshard._loading.loader import Loader
-from pyshard._order.epochs import Epochs
-from pyshard._order.state import state_of
+from pyshard._order.position import Position
+from pyshard._order.state import resumed, state_of
 
 _FILE = "pyshard_loaders.bin"
 
@@ -26,22 +26,24 @@ class _Offer:
     """A loaded state. A loader that takes the place of its first taker needs it too."""
 
     state: dict[str, Any]
-    takers: list[tuple[Epochs, int]] = dataclasses.field(default_factory=list)  # With their pass.
+    takers: list[Position] = dataclasses.field(default_factory=list)
 
     @property
     def is_used(self) -> bool:
-        return any(epochs.next_ticket() > ticket for epochs, ticket in self.takers)
+        return not all(position.has_unused_state for position in self.takers)
 
 
 class Checkpoints:
     def __init__(self) -> None:
-        self._loaders: weakref.WeakKeyDictionary[Loader, None] = weakref.WeakKeyDictionary()
+        # For each loader, whether it may start a new epoch if the saved state does not fit.
+        self._loaders: weakref.WeakKeyDictionary[Loader, bool] = weakref.WeakKeyDictionary()
         self._offers: list[_Offer] = []
 
-    def add(self, loader: Loader) -> None:
-        if loader not in self._loaders:
-            self._loaders[loader] = None
-            self._restore(loader, [offer for offer in self._offers if not offer.is_used])
+    def add(self, loader: Loader, *, may_restart: bool) -> None:
+        is_new = loader not in self._loaders
+        self._loaders[loader] = may_restart
+        if is_new and not _restore(loader, [offer for offer in self._offers if not offer.is_used]):
+            self._check_restart(loader)
 
     def save(self, accelerator: Accelerator, models: Any, weights: Any, folder: str) -> None:
         self._offers = []  # The run is under way.
@@ -49,46 +51,59 @@ class Checkpoints:
 
     def load(self, models: Any, folder: str) -> None:
         path = Path(folder, _FILE)
-        self._offers = list(
-            map(_Offer, torch.load(path, weights_only=True) if path.exists() else [])
-        )
-        for loader in list(self._loaders):
-            untaken = [offer for offer in self._offers if not offer.takers]
-            if not self._restore(loader, untaken) and loader._order.shuffle:
-                _warn_of_restart("the checkpoint holds none for it")
+        states = torch.load(path, weights_only=True) if path.exists() else []
+        self._offers = list(map(_Offer, states))
+        left = [loader for loader in list(self._loaders) if not _restore(loader, self._untaken())]
+        for loader in left:
+            if not self._check_restart(loader) and loader._position.order.shuffle:
+                warn(
+                    "the checkpoint holds no position for a shuffled loader, so that loader starts "
+                    "an epoch from its beginning; choose the epoch with set_epoch()"
+                )
 
-    def _restore(self, loader: Loader, offers: list[_Offer]) -> bool:
-        """Give it a state that fits, or warn of one that should have. False if it did neither."""
-        missed = None
-        for offer in sorted(offers, key=lambda offer: len(offer.takers)):
-            state = offer.state
-            try:
-                loader.load_state_dict(state)
-            except ValueError as error:
-                is_alike = bool(state["shuffle"]) == bool(loader._order.shuffle)
-                if is_alike and not offer.takers and (state["shuffle"] or state["position"]):
-                    missed = missed or error
-            else:
-                offer.takers.append((loader._order.epochs, loader._order.epochs.next_ticket()))
+    def _untaken(self) -> list[_Offer]:
+        return [offer for offer in self._offers if not offer.takers]
+
+    def _check_restart(self, loader: Loader) -> bool:
+        """Raise if a state was meant for this loader, unless it may restart. True if one was."""
+        order = loader._position.order
+        for state in (offer.state for offer in self._untaken()):
+            is_alike = bool(state["shuffle"]) == bool(order.shuffle)
+            if is_alike and (state["shuffle"] or state["position"]):
+                if not self._loaders[loader]:
+                    cause = _refusal(loader, state)
+                    raise ValueError(
+                        f"load_state cannot restore a loader's position: {cause}. To continue with "
+                        'new data or options, pass on_mismatch="restart" to prepare()'
+                    )
                 return True
-        if missed:
-            _warn_of_restart(f"the saved one does not fit ({missed})")
-        return missed is not None
+        return False
 
 
-def _warn_of_restart(cause: str) -> None:
-    warn(
-        f"load_state did not restore a loader's place, because {cause}. It starts an epoch from "
-        "its beginning; choose which with set_epoch()"
-    )
+def _restore(loader: Loader, offers: list[_Offer]) -> bool:
+    """Load the first state that fits, and prefer states that no other loader has taken."""
+    for offer in sorted(offers, key=lambda offer: len(offer.takers)):
+        if _refusal(loader, offer.state) is None:
+            loader.load_state_dict(offer.state)
+            offer.takers.append(loader._position)
+            return True
+    return False
+
+
+def _refusal(loader: Loader, state: dict[str, Any]) -> str | None:
+    try:
+        resumed(loader._position.order, state)
+    except ValueError as error:
+        return str(error)
+    return None
 
 
 def _state_of(loader: Loader) -> dict[str, Any]:
-    """An evaluation that was broken off must not go on from there."""
-    order = loader._order
-    if order.shuffle or loader._streams:
+    """An evaluation that was broken off must not continue from there."""
+    position = loader._position
+    if position.order.shuffle or position.has_open_pass:
         return loader.state_dict()
-    return state_of(order, loader._passes.next_start())
+    return state_of(position.order, position.next_start)
 
 
 _checkpoints: "weakref.WeakKeyDictionary[Accelerator, Checkpoints]" = weakref.WeakKeyDictionary()

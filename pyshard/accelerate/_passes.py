@@ -1,14 +1,14 @@
 """Passes that tell accelerate where they stand."""
 
+import functools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from accelerate.data_loader import DataLoaderStateMixin
 from accelerate.state import GradientState
 
-from pyshard._loading.loader import Batches, Loader
-from pyshard._order.plans import BatchPlan
+from pyshard._loading.loader import BatchSource, Loader
 
 
 class _Report(DataLoaderStateMixin):  # type: ignore[misc]
@@ -20,31 +20,37 @@ class _Report(DataLoaderStateMixin):  # type: ignore[misc]
         self.gradient_state = GradientState()
 
 
-class ReportedBatches(Batches):
-    """A pass that is accelerate's active one, from its first batch until it ends or is dropped."""
+class _ReportedSource(BatchSource):
+    """Its pass is accelerate's active one, from the first batch until it ends or is dropped."""
 
-    def __init__(self, loader: Loader, skipped: int = 0) -> None:
-        super().__init__(loader, skipped)
-        self._report: _Report | None = None
-        self._end_report: Callable[[], object] | None = None
+    _report: _Report | None = None
+    _end_report: Callable[[], object] | None = None
 
-    def _handing_out(self, plan: BatchPlan) -> None:
+    def take(self, step: int) -> tuple[int, Sequence[Any]] | None:
+        if (found := super().take(step)) is None:
+            if self._end_report is not None:
+                self._end_report()
+            return None
         if self._report is None:
             report = _Report()
             self._end_report = once = weakref.finalize(self, report.end)
             once.atexit = False
             report.begin()
             self._report = report
-        order = self._loader._order
+        order, plan = self._loader._position.order, self.plan
+        assert plan is not None
         # gather_for_metrics cuts only at an "end", and each bucket has padding of its own. In
         # training, such ends would cut accumulation short.
         is_cut = plan.remainder > 0 and not order.shuffle
         self._report.end_of_dataloader = is_cut or order.is_end(plan.end)
         self._report.remainder = plan.remainder
+        return found
 
-    def _ended(self) -> None:
-        if self._end_report is not None:
-            self._end_report()
+
+def reported_pass(loader: Loader, skipped: int = 0) -> Iterator[Any]:
+    batches = loader._position.iterate(functools.partial(_ReportedSource, loader))
+    batches.skipped = skipped
+    return batches
 
 
 class Skippable:
@@ -56,9 +62,9 @@ class Skippable:
 
     def __init__(self, loader: Loader) -> None:
         self._loader = loader
-        self.batch_size, self.drop_last = loader.batch_size, loader._order.drop_last
+        self.batch_size, self.drop_last = loader.batch_size, loader._position.order.drop_last
         self.sampler, self.set_epoch = loader.sampler, loader.set_epoch
-        self._batches: ReportedBatches | None = None
+        self._batches: Iterator[Any] | None = None
         self._dropped = 0
 
     def __len__(self) -> int:
@@ -66,16 +72,13 @@ class Skippable:
 
     def __iter__(self) -> Iterator[list[int]]:
         self._batches, self._dropped = None, 0
-        passes = self._loader._passes
-        is_resumed = passes.next_start().position > 0
+        is_resumed = self._loader._position.next_start.position > 0
         try:
             # The pass ends this, since a loaded state may leave more batches than the count does.
             while is_resumed or self._batches is not None or self._dropped < len(self):
                 yield []
                 self._dropped += self._batches is None
-            cursor = passes.begin()  # All were dropped, and that is a pass too.
-            cursor.place = self._loader._order.plans(cursor.place).place(len(self))
-            passes.count(cursor)
+            next(reported_pass(self._loader, len(self)), None)  # An empty pass ends the epoch too.
         finally:
             self._batches = None
 
@@ -83,5 +86,5 @@ class Skippable:
         if samples:
             raise TypeError("this is no collate function; use the one that the Loader was given")
         if self._batches is None:
-            self._batches = ReportedBatches(self._loader, self._dropped)
+            self._batches = reported_pass(self._loader, self._dropped)
         return next(self._batches)

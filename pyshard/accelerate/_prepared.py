@@ -2,18 +2,20 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from accelerate import Accelerator
 
+from pyshard._base import checks
 from pyshard._base.released import public
 from pyshard._datasets.arrangement import Arrangement
 from pyshard._datasets.dataset import ShardDataset
 from pyshard._loading.loader import Loader
 from pyshard._loading.sampler import ShardSampler
+from pyshard._order.order import Order
 from pyshard.accelerate._checkpoints import checkpoints_of
-from pyshard.accelerate._passes import ReportedBatches, Skippable
+from pyshard.accelerate._passes import Skippable, reported_pass
 
 
 @public
@@ -51,18 +53,18 @@ class PreparedLoader:
     @property
     def total_batch_size(self) -> int:
         """Over all ranks."""
-        return self._loader._order.global_batch_size()
+        return self._loader._position.order.global_batch_size
 
     @property
     def total_dataset_length(self) -> int:
         """The samples of an epoch, over all ranks."""
-        return self._loader._order.samples_per_epoch or len(self.dataset)
+        return self._loader._position.order.samples_per_epoch or len(self.dataset)
 
     def __len__(self) -> int:
         return len(self._loader)
 
     def __iter__(self) -> Iterator[Any]:
-        return ReportedBatches(self._loader)
+        return reported_pass(self._loader)
 
     def set_epoch(self, epoch: int) -> None:
         self._loader.set_epoch(epoch)
@@ -81,7 +83,12 @@ class PreparedLoader:
 
 
 @public
-def prepare(accelerator: Accelerator, loader: Loader | PreparedLoader) -> PreparedLoader:
+def prepare(
+    accelerator: Accelerator,
+    loader: Loader | PreparedLoader,
+    *,
+    on_mismatch: Literal["raise", "restart"] = "raise",
+) -> PreparedLoader:
     """Gives a loader that acts as a DataLoader from ``accelerator.prepare`` does.
 
     Its batches arrive on the accelerator's device, and it works with ``gather_for_metrics``,
@@ -89,7 +96,9 @@ def prepare(accelerator: Accelerator, loader: Loader | PreparedLoader) -> Prepar
 
     Args:
         accelerator: It gives the device and the data-parallel ranks, unless `loader` has its own.
-        loader: It is taken over, so use only the result from here on.
+        loader: `prepare` takes ownership of the loader, so use only the result from here on.
+        on_mismatch: What to do if ``load_state`` finds a position that was saved with other data or
+            options. "restart" begins a new epoch, which ``set_epoch`` can choose.
     """
     if not isinstance(accelerator, Accelerator):
         raise TypeError(
@@ -103,11 +112,25 @@ def prepare(accelerator: Accelerator, loader: Loader | PreparedLoader) -> Prepar
             f"this takes a pyshard.Loader, not a {type(loader).__name__}. Make one with "
             "pyshard.Loader(dataset, batch_size), and give all else to accelerator.prepare()"
         )
-    loader._order.gather(_data_ranks(accelerator), splits_batches=accelerator.split_batches)
+    checks.choice("on_mismatch", on_mismatch, ("raise", "restart"))
+    loader._position.order = _gathered(loader._position.order, accelerator)
     if loader._delivers_to is None and accelerator.device_placement:
         loader._delivers_to = accelerator.device
-    checkpoints_of(accelerator).add(loader)
+    checkpoints_of(accelerator).add(loader, may_restart=on_mismatch == "restart")
     return PreparedLoader(loader)
+
+
+def _gathered(order: Order, accelerator: Accelerator) -> Order:
+    if order.is_gathered:
+        return order
+    order = order.on_ranks_of_framework(*_data_ranks(accelerator))
+    parts = order.world_size if accelerator.split_batches else 1
+    if order.batch_size % parts:
+        raise ValueError(
+            f"with split_batches=True, batch_size={order.batch_size} counts over all {parts} "
+            f"ranks, so make it a multiple of {parts}"
+        )
+    return order.with_options(batch_size=order.batch_size // parts, is_gathered=True)
 
 
 def _data_ranks(accelerator: Accelerator) -> tuple[int, int]:

@@ -11,11 +11,14 @@ from torch.utils.data import IterableDataset, get_worker_info
 from pyshard import _core
 from pyshard._base import checks
 from pyshard._base.errors import MissingShardsError, ShardError
+from pyshard._base.ranks import Ranks
 from pyshard._base.released import public
 from pyshard._datasets.dataset import ShardDataset
+from pyshard._loading.batch_maker import SampleSource
 from pyshard._order.blocks import Blocks
 from pyshard._order.order import Order
-from pyshard._order.shared_epochs import SharedEpochs
+from pyshard._order.plans import Plans
+from pyshard._order.shared_position import SharedPosition
 from pyshard._storage.cache import PathLike, cache_folder
 from pyshard._storage.names import resolve
 from pyshard._storage.patterns import Shards, listed
@@ -30,6 +33,13 @@ from pyshard.compat._stages import Stage
 
 _DEALT_TOGETHER = 16  # Where the batch size is unknown.
 _ENDLESS = 2**40
+
+
+class _Position(SharedPosition):
+    alone = "nodesplitter=None"
+
+    def _plain_look(self) -> int:
+        return 0  # A WebDataset has no set_epoch, and a WebLoader may cut every pass short.
 
 
 @public
@@ -92,9 +102,8 @@ class WebDataset(Fluent, IterableDataset[Any]):
         self._batching: Batched | None = None
         self._batch_stages: tuple[Stage, ...] = ()
         self._loader_batch_size: int | None = None
-        # It is there to carry the ranks into spawned workers.
-        self._job = Order(self._dataset, 1, False, 0, False, None, None, None)
-        self._epochs = SharedEpochs()
+        self._ranks = Ranks()
+        self._position = _Position(Order(self._dataset))
 
     def __enter__(self) -> "WebDataset":
         return self
@@ -124,18 +133,20 @@ class WebDataset(Fluent, IterableDataset[Any]):
 
     def __iter__(self) -> Iterator[Any]:
         worker = get_worker_info()
-        if worker is None:
-            return self._items(None, 0, 1)
-        # Claimed now, not at the first sample, which a worker may never be asked for.
-        return self._items(self._epochs.claim(), worker.id, worker.num_workers)
-
-    def _items(self, ticket: int | None, worker: int, workers: int) -> Iterator[Any]:
-        epoch = self._epochs.epoch_of(self._epochs.claim() if ticket is None else ticket)
-        order = self._order(workers)
-        order.warn_if_empty()
-        order.warn_if_split_again("WebDataset", takes_ranks=False)
         samples = Samples(self._dataset, self._stages, self._handler)
-        items = samples.of_worker(order, epoch if self._shuffles else 0, worker, workers)
+
+        def set_order() -> None:
+            self._position.order = self._order(worker.num_workers if worker else 1)
+
+        def open_source(plans: Plans) -> SampleSource:
+            self._position.refuse_second_split("WebDataset")
+            return samples.source(plans)
+
+        reads = self._position.iterate(open_source)
+        reads.on_start = set_order  # WebLoaders share the position, but each has its own order.
+        return self._items(samples.staged(reads))
+
+    def _items(self, items: Iterator[Any]) -> Iterator[Any]:
         if self._batching is not None:
             items = self._batching.over(items)
         for stage in self._batch_stages:
@@ -143,7 +154,7 @@ class WebDataset(Fluent, IterableDataset[Any]):
         yield from items
 
     def _order(self, workers: int) -> Order:
-        rank, world_size = self._job.ranks()
+        rank, world_size = self._ranks.resolve()
         seed = self._seed
         if not self._splits_ranks:
             seed, rank, world_size = _core.draw_seed(seed, 0, rank), 0, 1
@@ -160,28 +171,28 @@ class WebDataset(Fluent, IterableDataset[Any]):
 
         shuffle = Blocks() if self._shuffles and self._dataset._table.is_remote else None
         drop_last = batching is not None and not batching.partial
-        order = Order(
+        # Ranks need not agree about a stream whose end is not the end of the data.
+        is_compared = self._splits_ranks and samples is None
+        return Order(
             self._dataset,
-            together,
-            shuffle or self._shuffles,
-            seed,
-            drop_last,
-            samples,
-            rank,
-            world_size,
+            batch_size=together,
+            shuffle=shuffle or self._shuffles,
+            seed=seed,
+            drop_last=drop_last,
+            samples_per_epoch=samples,
+            ranks=self._ranks if is_compared else Ranks(rank, world_size),
+            repeats_first_epoch=not self._shuffles,
         )
-        order.epochs = self._epochs
-        return order
 
     def _true_length(self) -> int | None:
         if self._endless and self._epoch_items is None:
             return None
-        share = self._order(1).full_share()
-        return share.steps if self._batching else share.samples
+        length = self._order(1).length()
+        return length.steps if self._batching else length.items
 
     def _copy(self) -> "WebDataset":
         result = copy.copy(self)
-        result._epochs = SharedEpochs()  # Its passes are counted apart.
+        result._position = _Position(Order(self._dataset))  # Its passes are counted apart.
         return result
 
     def _then(self, stage: Stage | Batched) -> "WebDataset":

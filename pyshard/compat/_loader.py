@@ -101,8 +101,8 @@ class WebLoader(Fluent):
         loader = self._loader()
         dataset, workers = loader.dataset, max(loader.num_workers, 1)
         assert isinstance(dataset, WebDataset)
-        share = dataset._order(workers).full_share()
-        items, held = (share.steps, share.samples) if dataset._batching else (share.samples, None)
+        steps, samples = dataset._order(workers).length()
+        items, held = (steps, samples) if dataset._batching else (samples, None)
         if loader.batch_size is not None:
             # Each worker batches for itself. Samples are dealt in whole batches; batches singly.
             hands = workers if dataset._batching else 1

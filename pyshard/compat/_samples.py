@@ -10,13 +10,14 @@ from pyshard._base.errors import ShardError, describe
 from pyshard._base.modes import plain_modes
 from pyshard._datasets.dataset import ShardDataset
 from pyshard._engine.batch import Batch
-from pyshard._engine.replacing import stand_ins
+from pyshard._engine.replacing import ReplacementLog, stand_ins
 from pyshard._engine.stream import stream_batches
 from pyshard._fields.bytes import Bytes
 from pyshard._fields.field import ABSENT, Field
 from pyshard._fields.key import Key
-from pyshard._order.order import Order
-from pyshard._order.plans import Place, plan_of
+from pyshard._loading.batch_maker import SampleSource
+from pyshard._order.plans import Plans, plan_of
+from pyshard._order.position import Pass
 from pyshard._storage.remote.urls import is_url
 from pyshard.compat._decoders import Decode
 from pyshard.compat._handlers import Handler, consult
@@ -67,18 +68,15 @@ class Samples:
         self._shards = self._table.shard_names()
         self._bounds = self._table.shard_bounds()
 
-    def of_worker(self, order: Order, epoch: int, worker: int, workers: int) -> Iterator[Any]:
-        """The order's batches are dealt to the workers in turn."""
-        plans = order.plans(Place(epoch, 0))
-        plans = plans.over(plans.steps[worker::workers])
+    def source(self, plans: Plans) -> SampleSource:
         # Only one batch is made ahead, because the images are at their full size.
-        with contextlib.closing(
-            stream_batches(self._table, plans, self._finish, depth=1)
-        ) as stream:
-            for result in stream:
-                result.value.reverse()
-                while result.value:
-                    yield self._staged(*result.value.pop())
+        stream = stream_batches(self._table, plans, self._finish, depth=1)
+        return SampleSource(stream, ReplacementLog())
+
+    def staged(self, reads: Pass) -> Iterator[Any]:
+        with contextlib.closing(reads):
+            for index, read in reads:
+                yield self._staged(index, read)
 
     def _finish(self, batch: Batch) -> list[Read]:
         failures, indices = batch.failures(), batch.plan.indices

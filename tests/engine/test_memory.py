@@ -40,7 +40,7 @@ def test_dead_buffers_are_reused(augmented):
         marks.append(batch["image"].data_ptr())
     assert len(marks) == 50
     assert len(set(marks)) <= 4
-    assert len(loader._memory._pools) == 1
+    assert len(loader._maker.memory._pools) == 1
 
 
 def file_of_batch(samples):

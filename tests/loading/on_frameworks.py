@@ -1,9 +1,9 @@
 """Run on two ranks by torchrun. Each framework trains whole, and again from checkpoints."""
 
 import collections
+import itertools
 import json
 import math
-import warnings
 from pathlib import Path
 
 import lightning
@@ -11,12 +11,12 @@ import torch
 import torch.distributed as dist
 import torch.distributed.nn  # Before the group is made: see examples/imagenet_ddp.py.
 import transformers
-from accelerate import Accelerator
+from accelerate import Accelerator, DataLoaderConfiguration
 from lightning_parts import trainer
 from torch.utils.data import DataLoader
 
 import pyshard
-from ordering import flat, labels, make, valid_labels
+from ordering import flat, labels, make, take, valid_labels
 from pyshard import compat
 from pyshard import transforms as T
 from pyshard.accelerate import prepare
@@ -109,7 +109,9 @@ def accelerate_report():
 
 
 def bare_accelerate_report():
-    accelerator = Accelerator(cpu=True)
+    # With dispatching, only rank 0 would raise, and rank 1 would wait for its batches.
+    configuration = DataLoaderConfiguration(dispatch_batches=False)
+    accelerator = Accelerator(cpu=True, dataloader_config=configuration)
     dataset = pyshard.ShardDataset("shards", {"label": "cls"})
 
     def webdataset():
@@ -132,11 +134,10 @@ def bare_accelerate_report():
         cases[f"unprepared {way}"] = without_skipping, make(way, dataset, 1)[0]
     report = {}
     for name, (wrap, loader) in cases.items():
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            seen = flat(labels(wrap(loader)))
-        advice = [str(w.message) for w in caught if "a second time" in str(w.message)]
-        report[name] = {"seen": seen, "advice": "".join(advice)}
+        try:
+            report[name] = flat(labels(wrap(loader)))
+        except ValueError as error:
+            report[name] = str(error)
     return report
 
 
@@ -262,6 +263,55 @@ def fabric_report():
     return report
 
 
+def sharded_fabric_report():
+    """The batches after a checkpoint, and those of a loader that the manual's recipe resumes."""
+    try:
+        from lightning.fabric.strategies import ModelParallelStrategy
+        from torch.distributed.fsdp import fully_shard
+    except ImportError:
+        return None
+    recipe = documented("how-to/frameworks.md", "def resume(")
+    strategy = ModelParallelStrategy(
+        lambda model, mesh: fully_shard(model, mesh=mesh["data_parallel"]), 2, 1
+    )
+    fabric = lightning.Fabric(accelerator="cpu", devices=2, strategy=strategy)
+    fabric.launch()
+
+    def parts():
+        model = fabric.setup(Model())
+        optimizer = fabric.setup_optimizers(torch.optim.SGD(model.parameters(), lr=0.02))
+        return model, optimizer, pyshard.Loader(arrangements()["plain"], BATCH, shuffle=True)
+
+    model, optimizer, loader = parts()
+    take(batches := iter(loader), 2)
+    recipe["save"](fabric, "sharded", model, optimizer, loader=loader)
+    model, optimizer, resumed = parts()
+    recipe["resume"](fabric, "sharded", model, optimizer, loader=resumed)
+    return {"is sharded": Path("sharded").is_dir(), "rest": [labels(batches), labels(resumed)]}
+
+
+def disagreement_report():
+    """The frameworks give the loaders their ranks, which must not switch the comparison off."""
+    data, rank = arrangements()["plain"], dist.get_rank()
+    module = ShardDataModule.from_datasets(data, batch_size=1, seed=10 + rank)
+    module.trainer = trainer(lightning.pytorch, devices=2, strategy="ddp")
+    module.trainer.strategy.set_world_ranks()
+    loaders = {
+        "accelerate": prepare(
+            Accelerator(cpu=True), pyshard.Loader(data, 1, shuffle=True, seed=20 + rank)
+        ),
+        "lightning": module.train_dataloader(),
+    }
+    report = {}
+    for turn, (name, loader) in itertools.product(range(2), loaders.items()):
+        try:
+            take(loader, 5 * (turn == rank))
+        except ValueError as error:
+            report[name] = str(error)
+        dist.barrier()
+    return report
+
+
 def everyones(values):
     dist.all_gather_object(gathered := [None, None], values)
     return flat(gathered)
@@ -275,6 +325,8 @@ if __name__ == "__main__":
         "trainer": trainer_report(),
         "lightning": lightning_report(),
         "fabric": fabric_report(),
+        "sharded fabric": sharded_fabric_report(),
+        "disagreement": disagreement_report(),
     }
     Path(f"rank{dist.get_rank()}.json").write_text(json.dumps(report))
     dist.barrier()

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import pyshard
-from ordering import flat, labels, numbered, take
+from ordering import epochs, flat, labels, numbered, take
 from pyshard import Blocks, Loader
 from shards import same
 
@@ -173,20 +173,65 @@ def test_an_unshuffled_loop_that_is_under_way_resumes(accelerator, dataset, tmp_
     later = accelerate.Accelerator(cpu=True)
     prepare(later, Loader(dataset.subset([0]), 4))
     later.load_state(tmp_path / "saved")
-    with pytest.warns(UserWarning, match="from another dataset"):
+    with pytest.raises(ValueError, match="from another dataset"):
         prepare(later, Loader(dataset.subset(range(9)), 4))
 
 
-def test_a_checkpoint_without_a_fitting_state_loads_with_a_warning(accelerator, dataset, tmp_path):
-    accelerator.save_state(tmp_path / "without")
-    first = prepare(accelerator, Loader(dataset, 4, shuffle=True))
-    accelerator.save_state(tmp_path / "other")
-    del first
-    loader = prepare(accelerator, Loader(dataset, 4, shuffle=True, seed=1))
-    for name, cause in (("without", "holds none for it"), ("other", "saved with seed=0")):
-        with pytest.warns(UserWarning, match=cause):
-            accelerator.load_state(tmp_path / name)
+def test_a_checkpoint_without_any_state_loads_with_a_warning(accelerator, dataset, tmp_path):
+    accelerator.save_state(tmp_path)
+    loader = prepare(accelerator, Loader(dataset, 4, shuffle=True))
+    with pytest.warns(UserWarning, match="holds no position"):
+        accelerator.load_state(tmp_path)
     assert len(list(loader)) == 5
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_state_that_does_not_fit_raises_unless_the_loader_may_restart(
+    accelerator, dataset, tmp_path
+):
+    def resumed(data, **options):
+        later = accelerate.Accelerator(cpu=True)
+        loader = prepare(later, Loader(data, 4, shuffle=True), **options)
+        later.load_state(tmp_path / "saved")
+        return len(list(loader))
+
+    take(saved := prepare(accelerator, Loader(dataset, 4, shuffle=True)), 2)
+    accelerator.save_state(tmp_path / "saved")
+    assert saved.state_dict()["position"] == 8
+    new_data = dataset.subset(range(16))
+    with pytest.raises(ValueError, match=r'from another dataset.*on_mismatch="restart"'):
+        resumed(new_data)
+    assert [resumed(data, on_mismatch="restart") for data in (new_data, dataset)] == [4, 3]
+
+
+def test_a_new_loader_does_not_refuse_the_state_of_another(accelerator, dataset, tmp_path):
+    take(saved := prepare(accelerator, Loader(dataset, 4, shuffle=True)), 2)
+    accelerator.save_state(tmp_path / "saved")
+    later = accelerate.Accelerator(cpu=True)
+    new, old = (prepare(later, Loader(dataset, 4, shuffle=True, seed=seed)) for seed in (1, 0))
+    with pytest.warns(UserWarning, match="holds no position"):
+        later.load_state(tmp_path / "saved")
+    assert (old.state_dict(), new.state_dict()["position"]) == (saved.state_dict(), 0)
+
+
+def test_one_set_epoch_is_followed_by_the_next_epochs(accelerator, dataset):
+    loader = prepare(accelerator, Loader(dataset, 4, shuffle=True))
+    loader.set_epoch(3)
+    assert [labels(loader) for _ in range(2)] == list(map(labels, epochs(dataset, 4, 5)[3:]))
+
+
+@pytest.mark.parametrize("dispatches", [False, True])
+def test_a_second_split_of_an_iterable_dataset_raises(accelerator, dataset, dispatches):
+    samples = pyshard.IterableShardDataset(dataset, 4, rank=0, world_size=2)
+    loader = accelerate.data_loader.prepare_data_loader(
+        torch.utils.data.DataLoader(samples, 4),
+        num_processes=2,
+        process_index=0,
+        put_on_device=dispatches,
+        dispatch_batches=dispatches,
+    )
+    with pytest.raises(ValueError, match="a second time, so only 1/2"):
+        next(iter(loader))
 
 
 def test_the_accelerator_gives_device_and_ranks(accelerator, dataset, monkeypatch):

@@ -7,7 +7,7 @@ import pytest
 from lightning_parts import progress_bar, recorder, trainer
 
 import pyshard
-from ordering import LABELS, epochs, flat, labels, make, numbered
+from ordering import LABELS, epochs, flat, labels, make, numbered, take
 from pyshard import transforms as T
 from shards import numbered_shards, same
 
@@ -218,6 +218,30 @@ def test_a_run_that_estimates_its_steps_resumes(package, tmp_path, shards):
     assert same(model.seen["train"], whole)
 
 
+@pytest.mark.parametrize("estimates", [False, True])
+def test_a_plain_loader_resumes_although_the_model_peeks_at_it(package, tmp_path, estimates):
+    dataset = numbered(tmp_path, [40])
+
+    def fit(*callbacks, batch_size=8, **resume):
+        model, loader = recorder(package), pyshard.Loader(dataset, batch_size, shuffle=True)
+        configure = model.configure_optimizers
+        if estimates:
+            model.configure_optimizers = lambda: (
+                model.trainer.estimated_stepping_batches and configure()
+            )
+        model.on_train_batch_start = lambda *_: take(loader, 1).clear()
+        trainer(package, *callbacks, max_epochs=2).fit(model, loader, **resume)
+        return model.seen["train"]
+
+    options = {"save_top_k": -1, "every_n_train_steps": 1}
+    whole = fit(package.callbacks.ModelCheckpoint(tmp_path, "{step}", **options))
+    assert same(whole, flat(epochs(dataset, 8, 2)))
+    for step in (1, 3, 5, 7):
+        assert same(fit(ckpt_path=tmp_path / f"step={step}.ckpt"), whole[step:]), step
+    with pytest.raises(ValueError, match="global batch size changes from 8 to 4"):
+        fit(batch_size=4, ckpt_path=tmp_path / "step=3.ckpt")
+
+
 @pytest.mark.parametrize("way", ["mix", "loader"])
 def test_overfit_batches_gives_the_same_batches_again(package, shards, way):
     dataset, model = pyshard.ShardDataset(shards, LABELS), recorder(package)
@@ -268,11 +292,13 @@ def test_a_grown_shard_moves_nothing_between_the_sets(tmp_path):
     assert shard_names([2, 2, 2, 2]) == shard_names([50, 2, 2, 2]) == ["0002.tar", "0003.tar"]
 
 
-def test_random_images_in_evaluation_are_warned_about(image_shards):
+def test_random_images_in_evaluation_must_be_asked_for(image_shards):
     fields = {"image": pyshard.Image(transform=[T.RandomResizedCrop(8)])}
     data = ShardDataModule(image_shards, fields, batch_size=4, split=(0.7, 0.3))
-    with pytest.warns(UserWarning, match="give eval_fields="):
+    with pytest.raises(ValueError, match="Give eval_fields="):
         data.val_dataloader()
+    data = ShardDataModule(image_shards, fields, eval_fields=fields, batch_size=4, split=(0.7, 0.3))
+    assert next(iter(data.val_dataloader()))["image"].shape == (4, 3, 8, 8)
 
 
 @pytest.mark.parametrize(

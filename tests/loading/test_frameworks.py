@@ -24,7 +24,8 @@ def ranks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("frameworks")
     numbered_shards(folder / "shards", [16, 2, 7], image_size=(16, 12))
     numbered_shards(folder / "val", [19], image_size=(16, 12))
-    launch(folder, HERE / "on_frameworks.py", torchrun=2)
+    output = launch(folder, HERE / "on_frameworks.py", torchrun=2)
+    assert "has skipped" not in output  # The ranks are also compared when they exit.
     return reports(folder, 2)
 
 
@@ -78,14 +79,26 @@ def test_accumulation_ends_with_the_epoch_and_the_rate_with_the_run(ranks, data)
     ],
 )
 def test_accelerates_own_prepare_delivers_everything(ranks, name):
-    results = [report["bare accelerate"][name] for report in ranks]
-    seen = flat(result["seen"] for result in results)
+    seen = flat(report["bare accelerate"][name] for report in ranks)
     assert (len(seen), set(seen)) == (26, set(range(25)))
-    assert not any(result["advice"] for result in results)
 
 
 @pytest.mark.parametrize("name", ["iterable", "sampler", "compat"])
-def test_splitting_a_second_time_warns_with_advice_that_applies(ranks, name):
-    advice = ranks[0]["bare accelerate"][name]["advice"]
+def test_splitting_a_second_time_raises_with_advice_that_applies(ranks, name):
+    advice = ranks[0]["bare accelerate"][name]
     assert "leave this DataLoader out of prepare()" in advice
     assert ("rank=0, world_size=1" in advice) == (name != "compat")
+
+
+def test_the_fabric_recipe_resumes_from_a_sharded_checkpoint(ranks):
+    for report in (each["sharded fabric"] for each in ranks):
+        if report is None:
+            pytest.skip("needs FSDP2 and Lightning's ModelParallelStrategy")
+        rest, resumed = report["rest"]
+        assert report["is sharded"]
+        assert (len(rest), resumed) == (3, rest)
+
+
+@pytest.mark.parametrize("framework", ["accelerate", "lightning"])
+def test_a_seed_that_differs_by_rank_raises(ranks, framework):
+    assert "Use the same seed on every rank" in ranks[1]["disagreement"][framework]

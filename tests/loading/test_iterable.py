@@ -3,6 +3,7 @@
 import copy
 import multiprocessing
 import pickle
+import time
 
 import pytest
 import torch
@@ -84,7 +85,7 @@ def test_loaders_with_other_worker_counts_share_the_epochs(dataset):
     assert same(passes, epochs(dataset, 8, 4))
 
 
-def with_a_late_worker(dataset):
+def with_a_late_worker(dataset, state=None):
     """Worker 1 of the first pass starts only once the event is set."""
     event = multiprocessing.get_context("fork").Event()
     loader, stream = with_workers(
@@ -92,6 +93,8 @@ def with_a_late_worker(dataset):
         multiprocessing_context="fork",
         worker_init_fn=lambda worker: worker == 1 and event.wait(30),
     )
+    if state:
+        stream.load_state_dict(state)
     batches = iter(loader)
     loader.worker_init_fn = None
     return loader, stream, next(batches), batches, event
@@ -110,6 +113,15 @@ def test_a_late_worker_keeps_to_its_pass_after_set_epoch(dataset):
     stream.set_epoch(3)
     event.set()
     assert same([[first, *rest]], epochs(dataset, 8, 1))
+
+
+def test_a_late_worker_resumes_after_the_other_has_reached_the_end(dataset):
+    take(saved := make("loader", dataset, 8)[0], 3)
+    _, stream, first, rest, event = with_a_late_worker(dataset, saved.state_dict())
+    while stream._position.has_unused_state:
+        time.sleep(0.01)
+    event.set()
+    assert same([first, *rest], epochs(dataset, 8, 1)[0][3:])
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])

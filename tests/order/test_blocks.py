@@ -14,6 +14,7 @@ import pytest
 import pyshard
 from ordering import WAYS, epochs, make, numbered, take, valid_labels
 from pyshard import Blocks
+from pyshard._base.ranks import Ranks
 from pyshard._order.order import Order
 from pyshard._order.plans import Place
 from shards import ROOT, run, same
@@ -22,8 +23,9 @@ SMALL = Blocks(run=3, window=2)
 
 
 def share(size, blocks, rank=0, world_size=1, place=(0, 0), samples_per_epoch=None, seed=0):
-    order = Order(range(size), 1, blocks, seed, False, samples_per_epoch, rank, world_size)
-    return order.share(Place(*place))
+    options = {"seed": seed, "samples_per_epoch": samples_per_epoch}
+    order = Order(range(size), shuffle=blocks, ranks=Ranks(rank, world_size), **options)
+    return order.plans(Place(*place)).share
 
 
 def samples(share):

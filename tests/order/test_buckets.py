@@ -183,7 +183,7 @@ def test_each_bucket_may_have_its_batch_size(dataset):
             (5, 24),
             (1, 32),
         }
-    with pytest.warns(UserWarning, match="names none of the buckets"):
+    with pytest.raises(ValueError, match=r"none of them is a bucket.* such as \(\d+, \d+\)"):
         buckets(dataset, "image", batch_size={"16x32": 2})
     with pytest.raises(TypeError, match="one size for all to the loader"):
         buckets(dataset, "image", batch_size=4)

@@ -142,6 +142,7 @@ def test_a_position_applies_once_and_only_to_its_epoch(
     if not set_first:
         owner.set_epoch(epoch)
     assert same(list(loader), expected[skipped:])
+    owner.set_epoch(epoch)
     assert same(list(loader), expected)
 
 
@@ -154,12 +155,44 @@ def test_a_finished_epoch_stays_finished_with_a_smaller_batch(tmp_path, way):
     assert same(list(loader), epochs(dataset, 2, 2)[1])
 
 
-def test_a_peek_keeps_a_loaded_position(tmp_path):
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize(("workers", "done", "looked"), [(0, 2, 1), (0, 2, 3), (2, 2, 1)])
+@pytest.mark.parametrize("sets_epoch", [False, True])
+def test_a_look_keeps_a_loaded_position(tmp_path, way, workers, done, looked, sets_epoch):
+    dataset = numbered(tmp_path, [46])
+    loader, owner = make(way, dataset, 3, workers=workers)
+    owner.load_state_dict(state_after(done, dataset, 3))
+    take(loader, looked)
+    if sets_epoch:
+        owner.set_epoch(0)
+    first, second = epochs(dataset, 3, 2)
+    assert same([list(loader), list(loader)], [first[done:], second])
+
+
+def test_a_state_overrules_an_epoch_that_was_chosen_for_an_earlier_pass(tmp_path):
     dataset = numbered(tmp_path, [46])
     loader, _ = make("loader", dataset, 8)
-    loader.load_state_dict(state_after(2, dataset, 8))
-    next(iter(loader))
+    loader.set_epoch(3)
+    take(batches := iter(loader), 2)
+    loader.load_state_dict(state := state_after(2, dataset, 8))
+    list(batches)
+    assert loader.state_dict() == state
     assert same(list(loader), epochs(dataset, 8, 1)[0][2:])
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.since("torch", "2.4")
+def test_a_distributed_checkpoint_cannot_hide_the_repeats(tmp_path):
+    import torch.distributed.checkpoint as dcp
+
+    dataset = numbered(tmp_path, [46])
+    saved, same_options, plain = (make("loader", dataset, 8, repeats=n)[0] for n in (3, 3, 1))
+    take(batches := iter(saved), 2)
+    dcp.save({"loader": saved}, checkpoint_id=tmp_path / "saved")
+    dcp.load({"loader": same_options}, checkpoint_id=tmp_path / "saved")
+    assert same(list(same_options), list(batches))
+    with pytest.raises(ValueError, match="saved with repeats=3, not 1"):
+        dcp.load({"loader": plain}, checkpoint_id=tmp_path / "saved")
 
 
 @pytest.mark.parametrize("way", WAYS)
@@ -196,7 +229,7 @@ def test_a_state_fits_the_same_samples_anywhere_and_no_others(tmp_path, way):
         ({"seed": 1}, "saved with seed=1, not 0"),
         ({"shuffle": False}, "saved with shuffle=False, not True"),
         ({"samples_per_epoch": 5}, "saved with samples_per_epoch=5, not None"),
-        ({"version": 2}, "has version 2"),
+        ({"version": 3}, "has version 3"),
         ({"position": 11}, "position must be at most 10"),
         ({"epoch": -1}, "epoch must be at least 0"),
         ({"global_batch_size": 0}, "global_batch_size must be at least 1"),

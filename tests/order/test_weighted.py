@@ -60,8 +60,40 @@ def test_the_weighted_order_is_frozen(dataset):
     source = pyshard.weighted(dataset, np.arange(40) % 7 / 3)
     loader = pyshard.Loader(source, 8, shuffle=True, seed=1, repeats=2)
     loader.set_epoch(5)
+    state, fingerprint = loader.state_dict(), "c28212af527bddf8f59a59568d78763a"
+    assert (state["version"], state["fingerprint"]) == (2, f"{fingerprint} repeats=2")
+    assert labels(loader)[0] == [11, 11, 3, 3, 27, 27, 25, 25]
+    loader.load_state_dict({**state, "version": 1, "fingerprint": fingerprint})
     assert labels(loader)[0] == [10, 10, 4, 4, 27, 27, 25, 25]
-    assert loader.state_dict()["fingerprint"] == "c28212af527bddf8f59a59568d78763a"
+
+
+@pytest.mark.filterwarnings("ignore:this dataset's samples are not in the order")
+@pytest.mark.parametrize("shuffle", SHUFFLES)
+@pytest.mark.parametrize(
+    ("classes", "order"),
+    [(2, {"repeats": 2}), (2, {"samples_per_epoch": 300}), (100, {"samples_per_epoch": 60})],
+)
+def test_classes_that_are_stored_in_turn_all_come(dataset, shuffle, classes, order):
+    source = pyshard.weighted(dataset.subset(np.arange(6000) % 40), np.ones(6000))
+    for epoch in range(5):
+        found = counts(source, epoch, 6000, shuffle=shuffle, **order).reshape(-1, classes).sum(0)
+        if classes == 2:
+            assert abs(found[0] / found.sum() - 0.5) < 0.1
+        else:
+            assert np.count_nonzero(found) > 35  # 60 independent draws give 45.
+
+
+def test_unshuffled_weights_keep_the_stored_order(dataset):
+    source = pyshard.weighted(dataset, np.arange(40) % 7 / 3)
+    found = flat(labels(pyshard.Loader(source, 8)))
+    assert found == sorted(found)
+
+
+def test_under_a_sampler_a_sample_without_weight_replaces_none(dataset_of):
+    members = {f"{n}.cls": "bad" if n in (2, 6) else str(n) for n in range(8)}
+    dataset = dataset_of(members, LABELS, on_error="replace")
+    sampler = pyshard.ShardSampler(pyshard.weighted(dataset, [0, 1, 1, 0, 0, 1, 1, 0]))
+    assert set(flat(labels(DataLoader(dataset, 3, sampler=sampler)))) == {1, 5}
 
 
 @pytest.mark.parametrize("way", WAYS)

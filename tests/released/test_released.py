@@ -84,7 +84,24 @@ def test_a_state_goes_on_with_the_same_samples_and_pixels(release, name, entry, 
         size = None if "buckets" in name else source.batch_size
         loader = source if kind is pyshard.Loader else DataLoader(source, size)
         assert scenarios.lines(loader) == following["rest"]
-        assert scenarios.lines(loader)[:4] == following["next epoch"]
+        lines = scenarios.lines(loader)[:4]
+        if "weights" in name and entry["state"]["version"] == 1:
+            # Only the epoch of the state keeps version 1's rounding, which could miss a class.
+            fresh = scenarios.loader(packed, name, rank, 2)
+            fresh.set_epoch(2)
+            assert lines == scenarios.lines(fresh)[:4]
+        else:
+            assert lines == following["next epoch"]
+
+
+@each_entry_of("states")
+def test_a_resumed_epoch_can_be_saved_and_resumed_again(release, name, entry, packed):
+    first, second = (scenarios.loader(packed, name, 1, 2) for _ in range(2))
+    first.load_state_dict(entry["state"])
+    assert first.state_dict().keys() == entry["state"].keys()  # For torch.distributed.checkpoint.
+    lines = scenarios.lines([next(iter(first))])
+    second.load_state_dict(first.state_dict())
+    assert lines + scenarios.lines(second) == entry["ranks"][1]["rest"]
 
 
 @each_entry_of("states")

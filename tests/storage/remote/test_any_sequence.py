@@ -21,6 +21,7 @@ pytestmark = [
 
 PACKAGE = os.path.dirname(pyshard.__file__)
 BATCH_SIZE = 3
+DISTRACTIONS = "peek", "kept peek", "look", "whole pass", "set_epoch"
 
 
 @contextlib.contextmanager
@@ -52,6 +53,7 @@ class Rank:
             self.source = pyshard.Loader(dataset, BATCH_SIZE, num_workers=workers, **order)
         self.is_loader = workers is not None
         self.items = iter(self.source)
+        self.steps = 0
         self.samples = []
 
     def take(self):
@@ -62,9 +64,17 @@ class Rank:
             self.samples += itertools.islice(self.items, BATCH_SIZE - len(self.samples))
             samples, self.samples = self.samples, []
             batch = default_collate(samples) if samples else None
+        self.steps += 1
         return batch and list(
             itertools.compress(checked([{**batch, "data": list(batch["data"])}]), batch["valid"])
         )
+
+    def look(self, batches, keep=False):
+        """Another pass over the same source, of so many batches. None is a whole pass."""
+        count = batches and batches * (1 if self.is_loader else BATCH_SIZE)
+        nested = iter(self.source)
+        list(itertools.islice(nested, count))
+        self.kept = nested if keep else None
 
     def close(self):
         (self.source if self.is_loader else self.items).close()
@@ -75,8 +85,11 @@ class Job:
         self.random = random.Random(seed)
         self.dataset, self.outage, self.workers = dataset, outage, workers
         self.order = {"shuffle": self.random.choice([False, True, BLOCKS]), "seed": seed}
+        self.chance = random.Random(-seed)  # For the distractions.
+        self.epoch = self.chance.randrange(3)
         self.handed_out = []
         self.met = set()
+        self.distractions = itertools.cycle(self.chance.sample(DISTRACTIONS, len(DISTRACTIONS)))
         self.start(None)
         self.save()
 
@@ -87,7 +100,7 @@ class Job:
             for rank in range(world_size)
         ]
         for rank in self.ranks:
-            rank.source.set_epoch(0)
+            rank.source.set_epoch(self.epoch)
             if state:
                 rank.source.load_state_dict(state)
 
@@ -105,11 +118,28 @@ class Job:
         for rank in self.ranks:
             rank.close()
         first = self.ranks[0]
-        if first.is_loader and first.items._stream and self.is_in_mid_epoch():
+        if first.is_loader and first.steps and self.is_in_mid_epoch():
             with pytest.raises(CancelledError):
                 next(first.items)
         self.save()
         self.crash()
+
+    def distract(self):
+        """One rank makes another pass or calls set_epoch, and the state must not notice."""
+        rank = self.chance.choice(self.ranks)
+        # A pass that has had one batch cannot be told from a peek whose iterator was kept.
+        if rank.steps < 2 or not self.is_in_mid_epoch():
+            return
+        before = rank.source.state_dict()
+        kind = next(self.distractions)
+        self.met.add(kind)
+        if kind == "set_epoch":
+            rank.source.set_epoch(self.chance.randrange(4))
+            rank.look(self.chance.choice([0, 1, 3]))
+            rank.source.set_epoch(self.epoch)
+        else:
+            rank.look({"look": 3, "whole pass": None}.get(kind, 1), keep=kind == "kept peek")
+        assert rank.source.state_dict() == before, kind
 
     def is_in_mid_epoch(self):
         return len(self.handed_out) < COUNT
@@ -143,6 +173,8 @@ class Job:
 
     def run(self):
         while self.step():
+            if self.chance.random() < (0.1 if self.workers else 0.4):
+                self.distract()
             events = [lambda: None, self.save, self.crash, self.close]
             (event,) = self.random.choices(events, [12, 4, 1, 1])
             event()
@@ -191,7 +223,8 @@ def test_the_epoch_arrives_exactly_once(troubled, workers):
         assert sorted(job.run()) == list(range(COUNT)), seed
         met |= job.met
     assert KeyboardInterrupt in met
-    assert len(met) > 1
+    assert len(met - {*DISTRACTIONS}) > 1
+    assert met >= {*DISTRACTIONS} or workers
 
 
 @pytest.mark.parametrize("workers", [0, None], ids=["threads", "iterable"])

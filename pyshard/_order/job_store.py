@@ -1,0 +1,144 @@
+"""One value for each rank, kept in the key-value store of the default process group.
+
+No call waits for another rank. If the store fails, as when the rank that hosts it has exited, all
+further calls do nothing.
+"""
+
+import contextlib
+import datetime
+import os
+import uuid
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils.data import get_worker_info
+
+from pyshard._base.errors import logger
+from pyshard._base.ranks import group_rank
+
+dist: Any = torch.distributed  # Its classes are absent from builds without distributed support.
+
+_ABSENT = "-"
+_CONNECT_TIMEOUT = datetime.timedelta(seconds=10)
+
+
+class JobStore:
+    def __init__(self, store: Any) -> None:
+        self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
+        self._pid = os.getpid()
+        base = _without_prefixes(store)
+        self._address = (base.host, base.port) if isinstance(base, dist.TCPStore) else None
+        # Several jobs may share a server under their own prefixes, and torchrun may keep its server
+        # when it restarts the ranks. Neither may see the other's values.
+        job = store.compare_set("pyshard/job", "", uuid.uuid4().hex).decode()
+        self._prefix = f"pyshard/{job}/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/"
+        self._prefix += f"{base.add(f'{self._prefix}launches/{self.rank}', 1)}/"
+        # A reference to any other store would keep its server running after the group is destroyed.
+        hosted = os.environ.get("MASTER_ADDR"), int(os.environ.get("MASTER_PORT") or 0)
+        is_torchrun = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+        self.outlives_ranks = is_torchrun and self._address == hosted
+        self._clients: dict[int, Any] = {self._pid: base} if self.outlives_ranks else {}
+        self._group: weakref.ref[Any] | None = weakref.ref(dist.group.WORLD)
+        self._has_failed = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_clients": {}, "_group": None, "_pid": 0}
+
+    @property
+    def is_own(self) -> bool:
+        """False in a child process."""
+        return self._pid == os.getpid()
+
+    def read(self, rank: int) -> str | None:
+        found = self._exchange(rank, _ABSENT, _ABSENT)
+        return None if found == _ABSENT else found
+
+    def update(self, change: Callable[[str | None], str]) -> None:
+        """Change this rank's value. Its threads and its workers may do that at the same time."""
+        while not self._has_failed:
+            new = change(old := self.read(self.rank))
+            if self._exchange(self.rank, old or "", new) == new:
+                return
+
+    def is_of_current_group(self) -> bool:
+        return self._group is not None and self._group() is dist.group.WORLD is not None
+
+    def _exchange(self, rank: int, expected: str, desired: str) -> str | None:
+        # Unlike get(), compare_set() does not wait for an absent key.
+        try:
+            if not self._has_failed and (client := self._client()) is not None:
+                return str(client.compare_set(f"{self._prefix}{rank}", expected, desired).decode())
+        except (RuntimeError, OSError) as error:
+            logger.debug("the ranks' passes are no longer compared: %s", error)
+        self._has_failed = True
+        return None
+
+    def _client(self) -> Any:
+        pid = os.getpid()
+        if pid not in self._clients and not self.is_own and self._address is not None:
+            # A forked worker must not write to its parent's socket.
+            options: dict[str, Any] = {"timeout": _CONNECT_TIMEOUT, "wait_for_workers": False}
+            self._clients[pid] = dist.TCPStore(*self._address, **options)
+        if pid in self._clients:
+            return self._clients[pid]
+        return _without_prefixes(_default_store()) if self.is_of_current_group() else None
+
+
+_joined: JobStore | None = None
+_inherited_group: object = None
+_joins_before_forks = False
+
+
+def job_store() -> JobStore | None:
+    """The store of this process's group. None in a child that has only inherited the group."""
+    global _joined
+    if get_worker_info() is not None:
+        return None
+    has_group = group_rank() is not None
+    own = _joined if _joined and _joined.is_own else None
+    # After the group is destroyed, torchrun's variables still split the data.
+    if own and (own.is_of_current_group() if has_group else own.outlives_ranks):
+        return own
+    if not has_group or dist.group.WORLD is _inherited_group:
+        return None
+    _joined, store = None, _default_store()
+    if isinstance(_without_prefixes(store), (dist.TCPStore, dist.FileStore)):
+        with contextlib.suppress(RuntimeError, OSError):
+            _joined = JobStore(store)
+    return _joined
+
+
+def joined_store() -> JobStore | None:
+    """The store that this process, or the parent that forked it, has joined last."""
+    return _joined
+
+
+def join_before_forks() -> None:
+    """A DataLoader runs none of an iterable dataset's code in the parent before it forks."""
+    global _joins_before_forks
+    _joins_before_forks = True
+
+
+def _before_fork() -> None:
+    if _joins_before_forks and (group_rank() or (0, 1))[1] > 1:
+        job_store()
+
+
+def _after_fork_in_child() -> None:
+    global _inherited_group
+    _inherited_group = dist.group.WORLD if group_rank() else None
+
+
+os.register_at_fork(before=_before_fork, after_in_child=_after_fork_in_child)
+
+
+def _default_store() -> Any:
+    return dist.distributed_c10d._get_default_store()
+
+
+def _without_prefixes(store: Any) -> Any:
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    return store
