@@ -9,7 +9,26 @@ from typing import Any
 
 from pyshard._base.released import public
 
+
+def printable(text: str) -> str:
+    """Escape control characters and lone surrogates, so that a name is safe to show on a terminal."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def _printable_lines(message: str) -> str:
+    """Like `printable`, but keeps line breaks, because a message may quote a traceback."""
+    return "\n".join(map(printable, message.split("\n")))
+
+
+def _escape_record(record: logging.LogRecord) -> bool:
+    record.msg, record.args = _printable_lines(record.getMessage()), ()
+    return True
+
+
 logger = logging.getLogger("pyshard")
+logger.addFilter(_escape_record)
 
 
 @public
@@ -23,12 +42,10 @@ class ShardError(Exception):
     """
 
     def __init__(self, cause: str, shard: str | None = None, key: str | None = None) -> None:
-        place = [] if shard is None else [shard]
+        place = [] if shard is None else [printable(shard)]
         if key is not None:
             place.append(f"sample {key!r}")
-        message = ": ".join([*place, cause])
-        # Names from a tar can hold lone surrogates, which a terminal or a log would refuse.
-        super().__init__(message.encode(errors="backslashreplace").decode())
+        super().__init__(": ".join([*place, _printable_lines(cause)]))
         self.cause = cause
         self.shard = shard
         self.key = key
@@ -92,4 +109,4 @@ def warn(message: str) -> None:
     level = 1
     while frame is not None and frame.f_code.co_filename.startswith(package):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, UserWarning, stacklevel=level)
+    warnings.warn(_printable_lines(message), UserWarning, stacklevel=level)

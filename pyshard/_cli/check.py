@@ -5,9 +5,9 @@ import json
 from collections import Counter
 
 from pyshard._base.cpus import default_threads
-from pyshard._base.errors import ShardError
+from pyshard._base.errors import ShardError, printable
 from pyshard._base.progress import Progress
-from pyshard._cli.wording import counted, printable
+from pyshard._cli.wording import counted
 from pyshard._index.shard_index import ShardIndex
 from pyshard._storage.names import Manifest, Tar, resolve
 
@@ -68,17 +68,17 @@ def run(options: argparse.Namespace) -> int:
         kinds = {"warning": warnings, "bad shard": bad_shards, "bad sample": bad_samples}
         for kind, errors in kinds.items():
             for error in errors:
-                print(f"{kind}: {error}")
+                print(printable(f"{kind}: {error}"))
         for field, index, lacking in gaps:
             for sample in lacking[:_GAPS_SHOWN].tolist():
-                print(f"incomplete: {index.error(sample, f'it has no {field}')}")
+                print(printable(f"incomplete: {index.error(sample, f'it has no {field}')}"))
         lacks = Counter[str]()
         for gap in gaps:
             lacks[gap.field] += len(gap.samples)
         for field, count in lacks.items():
             print(
-                f"{field} is missing from {counted(count, 'sample')}, which a dataset with that "
-                'field refuses without on_missing="drop" or a default='
+                f"{printable(field)} is missing from {counted(count, 'sample')}, which a dataset "
+                'with that field refuses without on_missing="drop" or a default='
             )
         if unjudged:
             names = ", ".join(f"{name} ({n:,})" for name, n in list(unjudged.items())[:20])

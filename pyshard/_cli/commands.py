@@ -6,9 +6,10 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
+from typing import NoReturn
 
 from pyshard import _core
-from pyshard._base.errors import ShardError
+from pyshard._base.errors import ShardError, printable
 from pyshard._cli import bench, check, index, info, pack, show
 from pyshard._cli.arguments import add_output, add_shards
 from pyshard._storage.cache import cache_folder
@@ -24,8 +25,13 @@ _COMMANDS = {
 }
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(message))  # It may quote a file name that a shell glob supplied.
+
+
 def run(arguments: Sequence[str] | None) -> int:
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="pyshard",
         description="Work with WebDataset tar shards, as they are.",
         allow_abbrev=False,
@@ -57,7 +63,7 @@ def run(arguments: Sequence[str] | None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # For names that the locale lacks.
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: print(
-            f"warning: {message}", file=sys.stderr
+            printable(f"warning: {message}"), file=sys.stderr
         )
         try:
             status = int(options.run(options))
@@ -67,7 +73,7 @@ def run(arguments: Sequence[str] | None) -> int:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return 141  # As if by SIGPIPE.
         except (ShardError, OSError, ValueError) as error:
-            print(f"error: {_in_words(error)}", file=sys.stderr)
+            print(printable(f"error: {_in_words(error)}"), file=sys.stderr)
             return 1
 
 

@@ -7,7 +7,7 @@ import re
 import sys
 
 from pyshard._base.cpus import default_threads
-from pyshard._base.errors import ShardError, warn
+from pyshard._base.errors import ShardError, printable, warn
 from pyshard._cli.arguments import local
 from pyshard._cli.wording import counted
 from pyshard._index.published import publish
@@ -94,7 +94,7 @@ def run(options: argparse.Namespace) -> int:
             size, jpegs = result["seek_bytes"], result["jpeg_bytes"]
             print(f"seek tables: {size:,} bytes, {size / (jpegs or 1):.1%} of the JPEGs")
         for what, path in written.items():
-            print(f"{what}: {path}")
+            print(f"{what}: {printable(path)}")
     return 0
 
 

@@ -13,11 +13,12 @@ import numpy as np
 
 from pyshard import _core
 from pyshard._base.aspects import shapes_within
+from pyshard._base.errors import printable
 from pyshard._base.member_names import pillow_formats
 from pyshard._base.progress import Progress
 from pyshard._cli.arguments import add_seed, whole
 from pyshard._cli.members import at_random, is_image, open_index
-from pyshard._cli.wording import counted, printable, size_of
+from pyshard._cli.wording import counted, size_of
 from pyshard._engine.members import Member, read_members
 
 EXAMPLES = """examples:

@@ -6,9 +6,10 @@ import json
 import os
 from pathlib import Path
 
+from pyshard._base.errors import printable
 from pyshard._base.member_names import as_utf8
 from pyshard._cli.arguments import add_seed, local, positive, whole
-from pyshard._cli.wording import counted, printable, size_of
+from pyshard._cli.wording import counted, size_of
 from pyshard._storage.cache import write_atomically
 from pyshard._writing.image_folder import LAYOUTS, ImageFolder
 from pyshard._writing.indexed import write_indexed

@@ -12,14 +12,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 import pyshard
-from pyshard._base.errors import ShardError, warn
+from pyshard._base.errors import ShardError, printable, warn
 from pyshard._base.member_names import as_utf8
 from pyshard._base.progress import Progress
 from pyshard._cli.arguments import add_image, add_seed, local, whole
 from pyshard._cli.members import at_random, open_index
 from pyshard._cli.opening import caption_fields, dataset_of, image_fields, named_field
 from pyshard._cli.pack import CLASSES_NAME
-from pyshard._cli.wording import counted, printable
+from pyshard._cli.wording import counted
 from pyshard._engine.members import Member, read_members
 from pyshard._index.keys import key_set, keys_of, lots_of
 from pyshard._index.shard_index import ShardIndex

@@ -1,4 +1,4 @@
-"""Numbers and names, as the commands print them."""
+"""Counts and sizes, as the commands print them."""
 
 
 def counted(count: int, noun: str) -> str:
@@ -12,8 +12,3 @@ def size_of(size: float) -> str:
             return f"{size:.3g} {unit}"
         size /= 1000
     return f"{size:.3g} PB"
-
-
-def printable(text: str) -> str:
-    """Names and captions can hold control characters and lone surrogates."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
