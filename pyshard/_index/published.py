@@ -84,7 +84,7 @@ def read(manifest: str, storage: Storage, show: Show) -> Published:
     is_remote = urls.is_url(manifest)
     folder = "" if is_remote else os.path.realpath(os.path.dirname(manifest))
     if is_remote:
-        files = [listed_url(manifest, listing.file, storage) or "" for listing in listings]
+        files = [listed_url(manifest, listing.file, folder, storage) or "" for listing in listings]
         segments = remote.copy_segments(files, storage, show)
     else:
         segments = [_open_segment(os.path.join(folder, listing.file)) for listing in listings]
@@ -102,7 +102,7 @@ def read(manifest: str, storage: Storage, show: Show) -> Published:
             warn(f"{manifest}: the shards of {file} are scanned again: {cause}")
             shards.extend((path, None) for path in paths)
             continue
-        if is_remote and tables and (url := listed_url(manifest, tables, storage)):
+        if is_remote and tables and (url := listed_url(manifest, tables, folder, storage)):
             remote_seek |= {len(shards) + n: Place(url, n, len(names)) for n in range(len(names))}
         shards.extend((path, Entry(segment, number)) for number, path in enumerate(paths))
         sizes.extend((paths[n], stored[n][1]) for n in range(0, len(paths), step))
@@ -134,7 +134,7 @@ def _locator(manifest: str, folder: str, storage: Storage) -> Callable[[str], st
         return os.path.join(os.path.normpath(os.path.join(folder, relative)), "")
 
     def locate(name: str) -> str:
-        if (not folder or ":" in name) and (url := listed_url(manifest, name, storage)):
+        if (not folder or ":" in name) and (url := listed_url(manifest, name, folder, storage)):
             return url
         relative, slash, file = name.rpartition("/")
         return local_folder(relative + slash) + file

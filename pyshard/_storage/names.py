@@ -21,8 +21,8 @@ from pyshard._storage.patterns import (
     expanded,
     globbed,
     is_glob,
-    listed,
     local_path,
+    names_in,
 )
 from pyshard._storage.remote import urls
 from pyshard._storage.remote.storage import Storage
@@ -51,10 +51,10 @@ class Manifest:
 
 def resolve(shards: Shards, storage: Storage) -> list[Tar | Manifest]:
     """List what `shards` names, by absolute path or by `storage`'s name. Shards are not checked."""
-    names = [name for pattern in listed("shards", shards) for name in expanded(pattern)]
+    names = list(names_in("shards", shards))
     found = []
     for name in without_side_files(names, functools.partial(_shards_at, storage)):
-        if (split := _SPLIT.fullmatch(name)) and not os.path.exists(name):
+        if (split := _SPLIT.fullmatch(name)) and not os.path.lexists(name):
             file = storage.register(split[1]) if urls.is_url(name) else local_path(split[1])
             found += _listing(file, storage, split[2])
         else:
@@ -131,9 +131,14 @@ def _choose(folder: str, names: list[str]) -> list[Tar | Manifest]:
     )
 
 
-def listed_url(listing: str, entry: str, storage: Storage) -> str | None:
-    """The name of what a manifest or a counts file lists, unless that is a local file."""
+def listed_url(listing: str, entry: str, folder: str, storage: Storage) -> str | None:
+    """The name of a shard in a manifest or a list, or None if it is a local file.
+
+    `folder` is where the relative paths of a local list start.
+    """
     if entry.startswith(urls.PIPE):
+        if not urls.is_url(listing) and os.path.lexists(os.path.join(folder, entry)):
+            return None
         raise ShardError(
             "it lists a pipe: command, and those run only when you pass them yourself", listing
         )
@@ -171,16 +176,23 @@ def _listing(path: str, storage: Storage, split: str | None = None) -> list[Tar 
         entries = listings.of_json(content, path, split)
     else:
         entries = listings.of_text(_content_of(path, storage), path)
+    folder = "" if urls.is_url(path) else _base_folder(path, entries)
     tars: list[Tar | Manifest] = []
     for entry, count in entries:
-        for name in expanded(entry) if count is None else [entry]:
-            if url := listed_url(path, name, storage):
+        for name in _names_of_entry(entry, count, folder):
+            if url := listed_url(path, name, folder, storage):
                 tars.append(Tar(url, count))
+            elif count is None and is_glob(name, _listed_path(folder, name)):
+                tars += _tars_matching(_listed_path(glob.escape(folder), name))
             else:
-                found = _listed_path(path, name)
-                is_pattern = count is None and is_glob(name, found)
-                tars += _tars_matching(found) if is_pattern else [Tar(found, count)]
+                tars.append(Tar(_listed_path(folder, name), count))
     return tars
+
+
+def _names_of_entry(entry: str, count: int | None, folder: str) -> list[str]:
+    names = list(expanded(entry)) if count is None else [entry]
+    is_file = folder and names != [entry] and os.path.lexists(os.path.join(folder, entry))
+    return [entry] if is_file else names
 
 
 def _tars_matching(pattern: str) -> list[Tar]:
@@ -189,19 +201,40 @@ def _tars_matching(pattern: str) -> list[Tar]:
     raise ShardNotFoundError("no tar matches this pattern", pattern)
 
 
-def _listed_path(listing: str, name: str) -> str:
-    """A relative path is meant from the file's folder or, as scripts write it, from here."""
-    folder, name = os.path.dirname(listing), os.path.expanduser(name)
-    places = [folder, os.getcwd(), *[os.path.dirname(folder)] * folder.endswith("/.nv-meta")]
-    spellings = dict.fromkeys([name, name.replace("\\", "/")])
-    paths = [
-        local_path(n if n.startswith("file:") else os.path.join(at, n))
-        for n in spellings
-        for at in places
-    ]
-    if len(set(paths)) == 1:
-        return paths[0]
-    return next((p for p in paths if os.path.exists(p) or glob.glob(p, recursive=True)), paths[0])
+def _base_folder(listing: str, entries: list[listings.Entry]) -> str:
+    """The one folder that all the relative paths of a local list start from.
+
+    It is the list's own folder, unless that has none of them and the working folder has some.
+    Choosing for each path would replace a missing shard with another of the same name.
+    """
+    folder = os.path.dirname(listing)
+    relative = [item for item in entries if not re.match(r"[/~]|file:/|[\w+.-]+://", item[0])]
+
+    def has_any(base: str) -> bool:
+        return any(
+            os.path.lexists(_listed_path(base, name))
+            or glob.glob(_listed_path(glob.escape(base), name), recursive=True)
+            for entry, count in relative
+            for name in _names_of_entry(entry, count, base)
+        )
+
+    if not relative or has_any(folder):
+        return folder
+    if os.path.basename(folder) == ".nv-meta":  # Energon keeps its list in a subfolder.
+        return os.path.dirname(folder)
+    are_bare = not any("/" in entry for entry, _ in relative)
+    if are_bare and any(map(TAR_NAME.search, os.listdir(folder))):
+        return folder  # The list describes the shards beside it, and these are missing.
+    return os.getcwd() if has_any(os.getcwd()) else folder
+
+
+def _listed_path(folder: str, name: str) -> str:
+    if name.startswith("file:/"):
+        return local_path(name)
+    path = os.path.join(folder, os.path.expanduser(name))
+    if "\\" in name and not os.path.lexists(path):  # The list was written on Windows.
+        path = os.path.join(folder, os.path.expanduser(name.replace("\\", "/")))
+    return local_path(path)
 
 
 def _content_of(path: str, storage: Storage) -> bytes:

@@ -2,10 +2,12 @@
 
 import json
 import os
+from pathlib import Path
 
 import pytest
 
-from pyshard import ShardDataset, ShardError
+from pyshard import Joined, ShardDataset, ShardError, compat
+from pyshard._cli import main
 from shards import numbered_shards, write_tar
 
 
@@ -97,7 +99,7 @@ def test_a_shard_listed_twice_warns(folder):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_counts_file_lists_the_shards(folder, encoding):
-    counts = {str(folder / "0002.tar"): 1, "0000.tar": "1", "data/0001.tar": 1.0}
+    counts = {str(folder / "0002.tar"): 1, "0000.tar": "1", "../data/0001.tar": 1.0}
     (folder / "counts.json").write_text(json.dumps(counts), encoding)
     assert labels("data/counts.json") == [2, 0, 1]
 
@@ -121,3 +123,65 @@ def test_a_json_file_that_is_no_counts_file(folder, text, cause):
     (folder / "counts.json").write_text(text)
     with pytest.raises(ShardError, match=rf"counts\.json: .*{cause}"):
         ShardDataset("data/counts.json")
+
+
+@pytest.mark.parametrize("text", ["0000.tar\n0001.tar", "{0000..0001}.tar", "0001.tar", "*1.tar"])
+def test_a_shard_missing_beside_its_list_is_not_taken_from_the_working_folder(folder, text):
+    write_tar(folder / "val/0000.tar", {"a.cls": "7"})
+    (folder / "val/list.txt").write_text(text)
+    os.chdir(folder)
+    with pytest.raises(FileNotFoundError, match=r"val/(000|\*)1\.tar"):
+        labels("val/list.txt")
+
+
+def test_a_list_may_be_relative_to_the_working_folder_as_a_whole(folder):
+    (folder / "list.txt").write_text("data/0002.tar\ndata/*0.tar")
+    assert labels("data/list.txt") == [2, 0]
+
+
+def test_energons_list_is_relative_to_its_dataset(folder, tmp_path):
+    write_tar(tmp_path / "0001.tar", {"a.cls": "7"})
+    (folder / ".nv-meta").mkdir()
+    (folder / ".nv-meta/.info.json").write_text('{"shard_counts": {"0001.tar": 1}}')
+    assert labels("data/.nv-meta/.info.json") == [1]
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["pipe:touch made #.tar", "a::pipe:touch made #.tar", "file:0.tar", "{pipe:touch made #,}.tar"],
+)
+def test_an_existing_file_is_only_a_file(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    write_tar(Path(name), {"a.cls": "7"})
+    Path("list.txt").write_text(name)
+    assert main(["index", name, "--out", ".", "--counts", "counts.json", "--quiet"]) == 0
+    listings = ["list.txt", "counts.json", "pyshard-index.json"]
+    for shards in [name, Path(name), f"{name}\n", "*.tar", ".", *listings]:
+        assert labels(shards) == [7]
+    assert ShardDataset(name, (Joined(name, "cls"),))[0] == (7,)
+    assert len(compat.WebDataset(name)) == 1
+    assert not Path("made").exists()
+
+
+@pytest.mark.parametrize(
+    "name", ["pipe:touch made", "0000.tar::pipe:touch made", "0000.tar\npipe:touch made"]
+)
+def test_a_path_is_never_a_command(folder, name):
+    os.chdir(folder)
+    with pytest.raises(FileNotFoundError, match="pipe:touch made: there is no such file"):
+        labels(Path(name))
+    assert not Path("made").exists()
+
+
+def test_a_path_may_be_a_pattern_in_a_folder_of_any_name(tmp_path):
+    numbered_shards(odd := tmp_path / "a::pipe:true #", [1, 1])
+    assert labels(odd / "*.tar") == labels(odd / "{0000..0001}.tar") == [0, 1]
+
+
+@pytest.mark.filterwarnings("ignore:.*remote shards have no index")
+def test_a_command_runs_only_if_the_string_starts_with_it(folder):
+    for text in ("data/0000.tar::pipe:touch made", "a\npipe:touch made", "{pipe:touch made,a}"):
+        with pytest.raises(ShardError, match="each command is a separate string"):
+            labels(text)
+    assert not Path("made").exists()
+    assert labels(["data/0000.tar", "pipe:cat data/0002.tar::pipe:cat data/0001.tar"]) == [0, 2, 1]
