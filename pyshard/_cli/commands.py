@@ -13,6 +13,7 @@ from pyshard._base.errors import ShardError, printable
 from pyshard._cli import bench, check, index, info, pack, show
 from pyshard._cli.arguments import add_output, add_shards
 from pyshard._storage.cache import cache_folder
+from pyshard._storage.remote import pipes
 from pyshard._storage.remote.storage import Storage
 
 _COMMANDS = {
@@ -61,7 +62,7 @@ def run(arguments: Sequence[str] | None) -> int:
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # For names that the locale lacks.
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), pipes.run_once():
         warnings.showwarning = lambda message, *_, **__: print(
             printable(f"warning: {message}"), file=sys.stderr
         )

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, FIRST_EXCEPTION, Future, wait
 from pathlib import Path
@@ -41,27 +41,46 @@ Read = Callable[[int, int], Any]  # From a begin and an end to a buffer.
 
 def entries_of(names: list[str], storage: Storage, show: Show) -> dict[str, Entry]:
     """Find or make the entry of each shard."""
+    by_cache = defaultdict(list)
+    for name in names:
+        by_cache[storage.index_cache(name)].append(name)
+    entries: dict[str, Entry] = {}
+    for cache, group in by_cache.items():
+        entries |= _entries_in(cache, group, storage, show)
+    return entries
+
+
+def _entries_in(cache: Path, names: list[str], storage: Storage, show: Show) -> dict[str, Entry]:
     info = storage.info(names)
     shards = [
         Version(n, max(f.size, 0), remote_version(f), 0) for n, f in zip(names, info, strict=True)
     ]
-    catalog = Catalog(storage.cache, shards)
+    catalog = Catalog(cache, shards)
     if catalog.missing(shards):
         catalog.refresh()
     if missing := catalog.missing(dict.fromkeys(shards)):
-        commands = any(shard.path.startswith(urls.PIPE) for shard in missing)
-        warn(
-            f"{len(missing):,} remote shards have no index, so scanning them reads up to "
-            f"{sum(shard.size for shard in missing):,} bytes"
-            f"{' and all that the commands send' * commands}. The result is cached; a manifest "
-            "from `pyshard index --out` would spare each machine the scan"
-        )
+        warn(_cost_of_scan(missing, is_kept=cache == storage.cache))
     scans = min(storage.options.connections, _MOST_SCANS)
     with storage.interruptible() as stop:
         build.complete(catalog, shards, scans, show, lambda some: _Scan(some, storage, stop))
     if missing and (skipped := storage.scanned["skipped"]):
         logger.info("the scan read %d bytes, and skipped %d", storage.scanned["read"], skipped)
     return {shard.path: catalog.entry(shard) for shard in shards}
+
+
+def _cost_of_scan(shards: list[Version], is_kept: bool) -> str:
+    if not is_kept:
+        return (
+            f"{len(shards):,} remote shards have no index, so their commands run now, and again in "
+            "each launch. If their output never changes, set disk_cache_gb in storage_options"
+        )
+    commands = any(shard.path.startswith(urls.PIPE) for shard in shards)
+    return (
+        f"{len(shards):,} remote shards have no index, so scanning them reads up to "
+        f"{sum(shard.size for shard in shards):,} bytes"
+        f"{' and all that the commands send' * commands}. The result is cached; a manifest "
+        "from `pyshard index --out` would spare each machine the scan"
+    )
 
 
 class _Scan:

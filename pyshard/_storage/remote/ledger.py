@@ -72,6 +72,12 @@ class Ledger:
             self._remove(path)
             os.rename(part, path)
 
+    def discard(self, pattern: str) -> None:
+        """Delete the entries that match a glob."""
+        with self._account():
+            for path in list(self.folder.glob(pattern)):
+                self._remove(path)
+
     @contextlib.contextmanager
     def _account(self) -> Iterator[None]:
         """The total is unknown meanwhile. If the process dies, the next one counts again."""

@@ -1,28 +1,85 @@
-"""The output of a `pipe:` command."""
+"""Runs `pipe:` commands, and decides when an earlier run's output may be reused."""
 
 import contextlib
+import itertools
 import os
+import re
 import select
 import signal
 import subprocess
 import tempfile
 import time
-from collections.abc import Generator
+from collections import defaultdict
+from collections.abc import Generator, Iterator
+from contextvars import ContextVar
+from typing import NamedTuple
 
 from pyshard._base.errors import CancelledError, ShardError
+from pyshard._storage.cache import digest
 from pyshard._storage.remote import urls
+from pyshard._storage.remote.launches import Launch
 from pyshard._storage.remote.threads import Stop
 
 _ERROR_BYTES = 500
+_TAR_PATH = re.compile(r"[^\s'\"<>|;&=]+\.(?:tar(?:\.\w+)?|tgz)\b")
+
+# How many datasets of this process have used each command.
+_openings: defaultdict[str, Iterator[int]] = defaultdict(itertools.count)
+_shared_opening = ContextVar("shared_opening", default="")
 
 
-def output_of(url: str, timeout_seconds: float, stop: Stop) -> Generator[bytes, None, None]:
+class Run(NamedTuple):
+    """One run of a command. Processes that have equal runs share one output."""
+
+    tag: str
+    working_folder: str
+    launch: Launch | None  # None if later launches may reuse the output.
+
+
+def run_for(url: str, launch: Launch | None) -> Run:
+    """The run that a new dataset reads.
+
+    The ranks of a launch open the same datasets, so they agree on the number of each opening.
+    """
+    folder = os.getcwd()
+    variables = [os.environ.get(name) for name in re.findall(r"\$\{?(\w+)", url)]
+    if launch is None:
+        files = map(_size_and_time, _TAR_PATH.findall(url.removeprefix(urls.PIPE)))
+        return Run(digest([folder, *variables, *files]), folder, None)
+    command = digest([url, folder, *variables, launch.token])
+    opening = _shared_opening.get() or next(_openings[command])
+    return Run(digest([command, opening]), folder, launch)
+
+
+@contextlib.contextmanager
+def run_once() -> Iterator[None]:
+    """Within this block, all datasets share one run of each command."""
+    previous = _shared_opening.set(f"block {next(_openings['block'])}")
+    try:
+        yield
+    finally:
+        _shared_opening.reset(previous)
+
+
+def _size_and_time(path: str) -> tuple[int, int] | None:
+    try:
+        status = os.stat(os.path.expanduser(os.path.expandvars(path)))
+    except OSError:
+        return None
+    return status.st_size, status.st_mtime_ns
+
+
+def output_of(
+    url: str, run: Run, timeout_seconds: float, stop: Stop
+) -> Generator[bytes, None, None]:
     """Yield it in chunks, and raise unless the command succeeds. Closing ends the command."""
     name = urls.name_of(url)
     with tempfile.TemporaryFile() as errors:
         process = subprocess.Popen(
             url.removeprefix(urls.PIPE),
             shell=True,
+            # A pickled dataset may be on a machine that lacks the folder.
+            cwd=run.working_folder if os.path.isdir(run.working_folder) else None,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=errors,

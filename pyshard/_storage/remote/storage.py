@@ -19,7 +19,7 @@ from pyshard._base.errors import (
 )
 from pyshard._storage import compression
 from pyshard._storage.cache import digest
-from pyshard._storage.remote import pipes, urls
+from pyshard._storage.remote import launches, pipes, urls
 from pyshard._storage.remote.ledger import Ledger
 from pyshard._storage.remote.options import Options
 from pyshard._storage.remote.range_cache import Needs, RangeCache
@@ -28,7 +28,6 @@ from pyshard._storage.remote.threads import Stop, Threads
 from pyshard._storage.remote.whole_cache import Sink, WholeCache
 
 DEFAULT_WHOLE_GB = 100.0
-_PIPE_INFO = ObjectInfo(0, "")
 _TAR_HEADER_BYTES = 512
 _MOST_MISSING = 100
 _CHANGED = (
@@ -57,6 +56,7 @@ class Storage:
         self.cache = cache
         self._urls: dict[str, str] = {}  # By name, where they differ from that.
         self._info: dict[str, ObjectInfo] = {}
+        self._runs: dict[str, pipes.Run] = {}  # By the command's name.
         self._first_versions: dict[str, int] = {}  # Of shards whose index was published.
         self._opened, self._opener = time.time(), os.getpid()
         self.scanned = Counter[
@@ -68,9 +68,9 @@ class Storage:
         return {**self.__dict__, "_own": None, "_first_versions": dict(self._first_versions)}
 
     def afresh(self) -> "Storage":
-        """With the same options, and no memory of any file's version."""
+        """With the same options, and the same runs of commands, but no file's version."""
         other = Storage(None, self.cache)
-        other.options = self.options
+        other.options, other._runs = self.options, self._runs
         return other
 
     @property
@@ -101,6 +101,22 @@ class Storage:
                 name,
             )
         return name
+
+    def _run_of(self, name: str) -> pipes.Run:
+        if name not in self._runs:
+            is_kept = self.options.disk_cache_gb is not None
+            launch = None if is_kept else launches.join(self._connections.ledger)
+            self._runs[name] = pipes.run_for(self._urls[name], launch)
+        return self._runs[name]
+
+    def _launch_of(self, name: str) -> launches.Launch | None:
+        """The launch that owns this shard's cached bytes, if they do not outlive it."""
+        return self._run_of(name).launch if name.startswith(urls.PIPE) else None
+
+    def index_cache(self, name: str) -> Path:
+        """The cache folder for this shard's index."""
+        launch = self._launch_of(name)
+        return launch.folder if launch else self.cache
 
     def url_of(self, name: str) -> str:
         return self._urls.get(name, name)
@@ -141,7 +157,7 @@ class Storage:
                         raise missing[0] from None  # The pattern is wrong, and not just a gap.
         if missing:
             raise MissingShardsError.of(missing, len(names))
-        return [self._info.get(name, _PIPE_INFO) for name in names]
+        return [self._info.get(name) or ObjectInfo(0, self._run_of(name).tag) for name in names]
 
     @staticmethod
     @contextlib.contextmanager
@@ -235,9 +251,9 @@ class Storage:
 
             if not url.startswith(urls.PIPE):
                 return own.objects.read_whole(url, consume, stop)
-            command = self._urls[shard.name]
+            command, run = self._urls[shard.name], self._run_of(shard.name)
             with contextlib.closing(
-                pipes.output_of(command, self.options.timeout_seconds, stop)
+                pipes.output_of(command, run, self.options.timeout_seconds, stop)
             ) as out:
                 suffix = store(sink, out)
             # Such as the error page that curl, without --fail, reports as a success.
@@ -259,8 +275,10 @@ class Storage:
             if not url.startswith(urls.PIPE):
                 raise ShardError(_CHANGED, shard.name)
             raise ShardError(
-                "the command's output has changed since it was indexed; change the command, if "
-                f"only by a comment, or delete the cache in {self.cache}",
+                "the command's output has changed since it was indexed; open the dataset again"
+                if self._launch_of(shard.name)
+                else "the command's output has changed since it was indexed; leave disk_cache_gb "
+                f"out, change the command, if only by a comment, or delete {self.cache}",
                 shard.name,
             )
         return file, damage
@@ -272,7 +290,8 @@ class Storage:
             with own.asking.setdefault(shard.name, threading.Lock()):
                 if shard.name not in versions:
                     self._check(shard, own.objects.info(self.url_of(shard.name), stop), stop)
-        return digest([shard.name, shard.version or versions[shard.name]])
+        key = digest([shard.name, shard.version or versions[shard.name]])
+        return f"{key}-{launch.name}" if (launch := self._launch_of(shard.name)) else key
 
     def _check(self, shard: RemoteShard, info: ObjectInfo, stop: Stop) -> None:
         """A published index has no versions, so there the first one that is seen counts."""
@@ -306,9 +325,9 @@ class _Connections:
         self.small_file = "", b""
         self._warned = False
         folder = Path(options.disk_cache_dir or cache) / "remote-v1"
-        ledger = Ledger(folder, int((options.disk_cache_gb or DEFAULT_WHOLE_GB) * 1e9))
-        self.ranges = RangeCache(ledger, opened)
-        self.whole = WholeCache(ledger)
+        self.ledger = Ledger(folder, int((options.disk_cache_gb or DEFAULT_WHOLE_GB) * 1e9))
+        self.ranges = RangeCache(self.ledger, opened)
+        self.whole = WholeCache(self.ledger)
 
     def note_download(self, name: str) -> None:
         if name in self.downloaded and not self._warned:

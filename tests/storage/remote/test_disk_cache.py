@@ -29,7 +29,7 @@ from pyshard._storage.remote.ledger import locked
 def cache_bytes(folder=None):
     total = 0
     for root, _, names in os.walk(Path(folder or os.environ["PYSHARD_CACHE_DIR"], "remote-v1")):
-        for name in set(names) - {"ledger"}:
+        for name in set(names) - {"ledger", "members"}:
             try:
                 total += os.stat(Path(root, name)).st_size
             except FileNotFoundError:
@@ -128,8 +128,8 @@ def test_a_shard_that_is_larger_than_the_cache(data):
 def test_commands_run_once(data, tmp_path):
     (data / "5.tar").write_bytes(lzma.compress((data / "5.tar").read_bytes(), preset=0))
     shards = f"pipe:echo ran >> {tmp_path}/log; TOKEN=hidden cat {data}/{PATTERN}"
-    assert_whole(opened(shards))
     dataset = opened(shards)
+    assert_whole(dataset)
     assert_whole(dataset, num_workers=1)
     assert (tmp_path / "log").read_text() == "ran\n" * 6
     assert all(f" {n}.tar #" in name for n, name in enumerate(dataset.shard_counts()))
