@@ -1,4 +1,4 @@
-"""An output folder that appears whole, or not at all."""
+"""An output folder that is built under a hidden name, and moved into place when it is complete."""
 
 import contextlib
 import os
@@ -8,6 +8,11 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
+
+from pyshard._base.errors import logger
+
+# While a folder has only some of its files, this one makes readers refuse it.
+_MARKER = "incomplete.tar.part"
 
 
 @contextlib.contextmanager
@@ -31,15 +36,61 @@ def staged(out: Path, option: str, check: Callable[[Path], None]) -> Iterator[tu
             new.mkdir()
             scratch.mkdir()
             yield new, scratch
-            _check(out, option, check)  # Hours may have passed.
-            if out.exists():
-                shutil.copymode(out, new)
-                out.rename(old)
-            new.rename(out)
-        finally:
-            if old.exists() and new.exists():
-                old.rename(out)
+        except BaseException:
             shutil.rmtree(work, ignore_errors=True)
+            raise
+        # From here on the work is finished, so a failure must not delete it.
+        try:
+            shutil.rmtree(scratch, ignore_errors=True)
+            _check(out, option, check)  # Hours may have passed.
+            _replace(out, new, old)
+        except (OSError, ValueError) as error:
+            raise OSError(f"{error}. {_how_to_finish(out, new, old)}") from error
+        except KeyboardInterrupt:
+            logger.warning("%s", _how_to_finish(out, new, old))
+            raise
+        shutil.rmtree(work, ignore_errors=True)
+
+
+def _replace(out: Path, new: Path, old: Path) -> None:
+    try:
+        if out.exists():
+            with contextlib.suppress(OSError):  # Mounted buckets have no modes.
+                shutil.copymode(out, new)
+            _move(out, old)
+        _move(new, out)
+    finally:
+        if old.exists() and not out.exists():
+            _move(old, out)
+
+
+def _move(source: Path, target: Path) -> None:
+    """Rename a folder. Where only files can be renamed, as on gcsfuse, move those one by one."""
+    with contextlib.suppress(OSError):
+        source.rename(target)
+        return
+    target.mkdir()
+    names = sorted(os.listdir(source), key=lambda name: ((source / name).is_dir(), name))
+    for folder in (source, target):
+        (folder / _MARKER).touch()
+    for name in names:
+        if (source / name).is_dir():
+            _move(source / name, target / name)
+        else:
+            (source / name).rename(target / name)
+    for folder in (source, target):
+        (folder / _MARKER).unlink()
+    source.rmdir()
+
+
+def _how_to_finish(out: Path, new: Path, old: Path) -> str:
+    earlier = f" Files of the earlier output are in {old}." if old.exists() else ""
+    if (new / _MARKER).exists():
+        return (
+            f"Some of the finished files are still in {new}; move them into {out}, and delete "
+            f"{_MARKER} there.{earlier}"
+        )
+    return f"The finished files are kept in {new}; move them into an empty folder.{earlier}"
 
 
 def _check(out: Path, option: str, check: Callable[[Path], None]) -> None:
