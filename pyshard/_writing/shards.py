@@ -9,20 +9,22 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from pyshard._storage.cache import hold, remove, remove_abandoned, temporary_in
+from pyshard._storage.cache import remove, temporary_in
 from pyshard._writing.tars import END, Sample, Tar
 
 Compress = Callable[[Any], Any]  # Wraps a file.
 
 
 class ShardFile:
-    """It has a hidden name until `publish`. It buffers nothing that a forked child would write."""
+    """It has a hidden name until `publish`. It buffers nothing that a forked child would write.
+
+    If the process is killed, the hidden file stays, so that readers of the folder report the loss.
+    """
 
     def __init__(self, folder: Path, compress: Compress | None = None) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         self._path = temporary_in(folder)
         self._file = open(self._path, "xb", buffering=0)  # noqa: SIM115
-        hold(self._file)
         self._packer = compress and compress(_Whole(self._file))
         self.tar = Tar(self._put) if not self._packer else Tar(in_sequence(self._packer.write))
         self.is_ending = False
@@ -111,7 +113,6 @@ class Shards:
         self.is_closed = False
         self._lock = threading.Lock()  # A finaliser takes it only once nothing else can.
         folder.mkdir(parents=True, exist_ok=True)
-        remove_abandoned(folder.glob(".*.part"))
 
     def add(self, sample: Sample) -> None:
         if self._pid != os.getpid():
