@@ -32,10 +32,12 @@ def run(options: argparse.Namespace) -> int:
     threads = options.threads or default_threads()
     sources = resolve(options.shards, options.storage)
     indexes, bad_shards = _open(sources, options)
+    if not bad_shards:
+        options.storage.options.check_used(name for index in indexes for name in index.names)
     shards = len(bad_shards) + sum(len(index.names) for index in indexes)
     samples = sum(index.size for index in indexes)
     warnings = [doubt for index in indexes for doubt in index.doubts()]
-    bad_shards += [damage for index in indexes for damage in index.damage()]
+    bad_shards += [damage for index in indexes for damage in (*index.damage(), *index.copies())]
     survey = Survey(indexes)
     warnings += survey.doubts()
     gaps, unjudged = list(survey.gaps()), survey.unjudged()

@@ -9,12 +9,12 @@ import sys
 from pyshard._base.cpus import default_threads
 from pyshard._base.errors import ShardError, printable, warn
 from pyshard._cli.arguments import local
+from pyshard._cli.members import open_index
 from pyshard._cli.wording import counted
 from pyshard._index.published import publish
 from pyshard._index.seek import SeekTables
 from pyshard._index.shard_index import ShardIndex
 from pyshard._storage.cache import write_atomically
-from pyshard._storage.names import resolve
 from pyshard._storage.remote.urls import is_http
 
 EXAMPLES = """examples:
@@ -44,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     storage = options.storage
-    index = ShardIndex(resolve(options.shards, storage), storage, options.threads, options.show)
+    index = open_index(options)
     index.report(salvage=options.salvage, remedy="--salvage")
     result = {"shards": len(index.names), "samples": index.size}
     if storage.scanned:

@@ -13,7 +13,9 @@ from pyshard._storage.names import resolve
 
 def open_index(options: argparse.Namespace) -> ShardIndex:
     storage = options.storage
-    return ShardIndex(resolve(options.shards, storage), storage, options.threads, options.show)
+    index = ShardIndex(resolve(options.shards, storage), storage, options.threads, options.show)
+    storage.options.check_used(index.names)
+    return index
 
 
 def is_image(field: str) -> bool:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from collections import Counter
 from collections.abc import Iterator
 from functools import cached_property
@@ -26,6 +27,9 @@ from pyshard._storage.impostors import what_is
 from pyshard._storage.names import Manifest, Tar
 from pyshard._storage.remote.storage import RemoteShard, Storage
 from pyshard._storage.remote.urls import is_url
+
+# The only remark of a scan that does not mean lost members. Published indexes store this text.
+_JOINED_TARS = "members follow an end marker: tars were joined, or a range was zeroed"
 
 
 class Opened(NamedTuple):
@@ -130,11 +134,36 @@ class ShardIndex:
 
     def damage(self) -> list[ShardError]:
         """What is wrong with each bad shard."""
-        causes = {shard: damage for shard, damage, _ in self.native.complaints() if damage}
+        causes = {
+            shard: cause
+            for shard, damage, remark in self.native.complaints()
+            if (cause := damage or (remark if remark != _JOINED_TARS else ""))
+        }
         for shard, (name, path) in enumerate(zip(self.names, self.opened.paths, strict=True)):
             if path not in (name, "") and (damage := unpack.damage_of(path)):
                 causes[shard] = damage
         return [ShardError(self._told(n, causes[n]), self.names[n]) for n in sorted(causes)]
+
+    def copies(self) -> Iterator[ShardError]:
+        """An error for each compressed shard whose unpacked copy is listed too."""
+        numbers = {name: number for number, name in enumerate(self.names)}
+        for name, number in numbers.items():
+            plain = re.sub(r"\.(tar\.(gz|bz2|xz|zstd?)|tgz|tbz2?|txz|tzst)$", ".tar", name)
+            if (
+                plain != name
+                and plain in numbers
+                and self._outline(number) == self._outline(numbers[plain])
+            ):
+                yield ShardError(
+                    f"{plain} is listed too and has the same keys, so each sample would come twice. "
+                    "Name only one kind, as with a glob that ends in *.tar",
+                    name,
+                )
+
+    def _outline(self, shard: int) -> tuple[int, list[str]]:
+        """The number of its samples, and its first keys."""
+        begin, end = self.starts[shard : shard + 2].tolist()
+        return end - begin, self.native.keys(np.arange(begin, min(end, begin + 16)))
 
     def _told(self, shard: int, damage: str) -> str:
         """Where no sample was found, the file may be something else, or the remedy is the same."""
@@ -151,18 +180,11 @@ class ShardIndex:
     def doubts(self) -> Iterator[ShardError]:
         """What deserves a warning, although the shards can be used."""
         for shard, _, warning in self.native.complaints():
-            if warning:
+            if warning == _JOINED_TARS:
                 yield ShardError(warning, self.names[shard])
         for name, times in Counter(self.names).items():
             if times > 1:
                 yield ShardError(f"it is listed {times} times, so its samples repeat", name)
-        names = set(self.names)
-        for name in self.names:
-            if (
-                name.endswith((".gz", ".bz2", ".xz", ".zst"))
-                and (plain := name.rpartition(".")[0]) in names
-            ):
-                yield ShardError(f"{plain} is listed too, so samples may repeat", name)
         listed = [s for s in self.sources if isinstance(s, Tar) and s.listed_count is not None]
         counts = self.counts() if listed else {}
         for tar in listed:
@@ -181,6 +203,8 @@ class ShardIndex:
             whole = self.counts()[damage[0].shard or ""]
             offer = f"; fetch it again, or {remedy} keeps its {whole:,} whole samples" * bool(whole)
             raise ShardError(f"{damage[0].cause}{offer}{others}", damage[0].shard)
+        if copy := next(self.copies(), None):
+            raise copy
         _warn_briefly("only the whole samples of a bad shard are kept: ", damage)
         _warn_briefly("", list(self.doubts()))
 

@@ -4,9 +4,11 @@ import json
 import re
 from typing import Any
 
-from pyshard._base.errors import ShardError, warn
+from pyshard._base.errors import ShardError
 
 Entry = tuple[str, int | None]  # A shard, and the samples that it is said to have.
+
+ALL_SPLITS = "*"
 
 _FORMS = 'expected shard paths, in a list or with their counts, as {"0.tar": 1000}'
 _COUNTED = re.compile(r"""(["']?)(.*\.t(?:ar|gz)(?:\.\w+)?)\1[\s,;]+(\d{1,18})""")
@@ -33,10 +35,12 @@ def of_json(content: Any, path: str, split: str | None) -> list[Entry]:
     """Paths, or paths with counts; or the files of timm, wids or Energon."""
     try:
         if isinstance(content, dict) and isinstance(content.get("splits"), dict):
-            chosen = content["splits"][_split_among(list(content["splits"]), split, path)]
-            counts = chosen.get("shard_lengths") or [None] * len(chosen["filenames"])
-            pairs = list(zip(chosen["filenames"], counts, strict=True))
-        elif split is not None:
+            pairs: list[tuple[Any, Any]] = []
+            for name in _chosen_splits(list(content["splits"]), split, path):
+                chosen = content["splits"][name]
+                counts = chosen.get("shard_lengths") or [None] * len(chosen["filenames"])
+                pairs += zip(chosen["filenames"], counts, strict=True)
+        elif split not in (None, ALL_SPLITS):
             raise ShardError(f"it has no splits, so leave #{split} out", path)
         elif isinstance(content, dict) and "shardlist" not in content:
             pairs = list(content.get("shard_counts", content).items())
@@ -52,15 +56,12 @@ def of_json(content: Any, path: str, split: str | None) -> list[Entry]:
     return [(name, _count(name, count, path)) for name, count in pairs]
 
 
-def _split_among(splits: list[str], wanted: str | None, path: str) -> str:
-    if wanted is None and len(splits) == 1:
-        return splits[0]
-    if wanted is None and "train" in splits:
-        warn(f"{path} has the splits {splits}, and 'train' is taken; to choose, add #train to it")
-        return "train"
+def _chosen_splits(splits: list[str], wanted: str | None, path: str) -> list[str]:
+    if wanted == ALL_SPLITS or (wanted is None and len(splits) == 1):
+        return splits
     if wanted is None or wanted not in splits:
         raise ShardError(f"it has the splits {splits}; name one, as in _info.json#NAME", path)
-    return wanted
+    return [wanted]
 
 
 def _count(name: str, count: Any, path: str) -> int | None:

@@ -31,11 +31,11 @@ from pyshard._storage.side_files import without_side_files
 MANIFEST_NAME = "pyshard-index.json"
 MANIFEST_FORMAT = "pyshard-index"
 _SPLIT = re.compile(r"(.*\.json(?:\?[^#]*)?)#([\w.+-]+)")
-# What downloads, `split` and a writer leave.
+# What an unfinished download or `split` leaves, and formats that cannot be read.
 _UNFINISHED = re.compile(
-    r"\.tar(\.\w+)?(\.(part\w*|crdownload|download|incomplete|aria2|tmp|lz4|\d+)|\?.*)$"
-    r"|^\.[0-9a-f]{32}\.\w{8}\.part$"
+    r"(.*\.tar(?:\.\w+)??)(\.(?:part\w*|crdownload|download|incomplete|aria2|tmp|lz4|\d+)|\?.*)"
 )
+_WRITERS_FILE = re.compile(r"\.[0-9a-f]{32}\.\w{8}\.part")
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ def _resolve_file(url: str, storage: Storage) -> list[Tar | Manifest]:
     return _listing(name, storage) if LISTING_NAME.search(urls.path_of(url)) else [Tar(name)]
 
 
-def _resolve_one(name: str, storage: Storage) -> list[Tar | Manifest]:
+def _resolve_one(name: str, storage: Storage, split: str | None = None) -> list[Tar | Manifest]:
     path = local_path(name)
     if is_glob(name, path):
         return _matches(name, storage)
@@ -98,28 +98,47 @@ def _resolve_one(name: str, storage: Storage) -> list[Tar | Manifest]:
         if LISTING_NAME.search(path) and not (
             os.path.isfile(path) and b"ustar" in head_of(path)[257:]
         ):
-            return _listing(path, storage)
+            return _listing(path, storage, split)
     return [Tar(path)]
 
 
 def _matches(pattern: str, storage: Storage) -> list[Tar | Manifest]:
     paths = globbed(pattern)
-    _warn_of_unfinished(paths)
+    _check_finished(paths, pattern)
     if tars := [path for path in paths if TAR_NAME.search(path)]:
         return [Tar(path) for path in tars]
     return [item for path in paths for item in _resolve_one(path, storage)]
 
 
-def _warn_of_unfinished(names: list[str]) -> None:
-    if found := list(filter(_UNFINISHED.search, names)):
+def _check_finished(names: list[str], place: str) -> None:
+    """Refuse to pass over a shard of a folder or a glob because its download did not finish."""
+    present = set(names)
+    unfinished = [
+        name
+        for name in names
+        if (found := _UNFINISHED.fullmatch(name))
+        and not name.startswith(".")
+        and not TAR_NAME.search(name)
+        # aria2 writes to the tar itself, and deletes its control file when it is done.
+        and (found[1] not in present or found[2] == ".aria2")
+    ]
+    if unfinished:
+        raise ShardError(
+            f"{len(unfinished):,} files look like shards that are unfinished or misnamed, such as "
+            f"{unfinished[0]}. Finish or rename them; or, to use only the other shards, name those "
+            "with a glob that ends in *.tar",
+            place,
+        )
+    if written := list(filter(_WRITERS_FILE.fullmatch, names)):
         warn(
-            f"{len(found)} files look like shards that are unfinished or misnamed, such as "
-            f"{found[0]}, and are left out; finish them, or end their names in .tar"
+            f"{place} has {len(written):,} unfinished shards of writers that are still running or "
+            f"were killed, such as {written[0]}. Their samples are not in the dataset. If a writer "
+            "was killed, write its samples again and delete that file"
         )
 
 
 def _choose(folder: str, names: list[str]) -> list[Tar | Manifest]:
-    _warn_of_unfinished(names)
+    _check_finished(names, folder)
     if tars := [name for name in names if TAR_NAME.search(name) and not name.startswith(".")]:
         return [Tar(os.path.join(folder, name)) for name in tars]
     if MANIFEST_NAME in names:
@@ -250,7 +269,7 @@ def _content_of(path: str, storage: Storage) -> bytes:
 
 def _shards_at(storage: Storage, path: str) -> Iterator[str]:
     """With those that a manifest lists."""
-    for source in _resolve_one(path, storage):
+    for source in _resolve_one(path, storage, listings.ALL_SPLITS):
         if isinstance(source, Tar):
             yield source.path
             continue

@@ -121,8 +121,10 @@ def test_links_inside_the_tar(dataset_of):
 def test_a_link_that_leads_nowhere_is_reported(tmp_path, dataset_of, target):
     (tmp_path / "secret.txt").write_text("secret")
     members = [("a.txt", "a"), link("b.txt", target.format(folder=tmp_path), tarfile.SYMTYPE)]
+    with pytest.raises(ShardError, match=r"link 'b\.txt' is left out.*salvage"):
+        dataset_of(members)
     with pytest.warns(UserWarning, match=r"link 'b\.txt' is left out"):
-        assert list(dataset_of(members).keys()) == ["a"]
+        assert list(dataset_of(members, on_bad_shard="salvage").keys()) == ["a"]
 
 
 def test_concatenated_tars(tmp_path):
@@ -188,10 +190,12 @@ def test_salvage_at_every_cut_gives_only_right_bytes(tmp_path, interleaved):
     assert sizes == {0, 1, 2, 3}
 
 
-def test_no_end_marker_warns(tmp_path):
+def test_a_cut_between_two_members_is_a_bad_shard(tmp_path):
     (tmp_path / "a.tar").write_bytes(tar_bytes(THREE)[:9216])
+    with pytest.raises(ShardError, match=r"may be cut.*salvage.* keeps its 3"):
+        ShardDataset(tmp_path / "a.tar")
     with pytest.warns(UserWarning, match="may be cut"):
-        assert len(ShardDataset(tmp_path / "a.tar")) == 3
+        assert len(ShardDataset(tmp_path / "a.tar", on_bad_shard="salvage")) == 3
 
 
 def test_stale_bytes_after_the_end_marker(tmp_path):

@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 import re
+import shutil
 import zipfile
 
 import numpy as np
@@ -60,11 +61,12 @@ def test_a_file_that_lists_shards(data, name, content):
 def test_splits_are_never_joined(data):
     splits = {"train": {"filenames": NAMES[:2]}, "validation": {"filenames": NAMES[2:]}}
     (data / "_info.json").write_text(json.dumps({"splits": splits}))
-    with pytest.warns(UserWarning, match="'train' is taken"):
-        assert labels(data / "_info.json") == list(range(5))
+    assert labels(f"{data}/_info.json#train") == list(range(5))
     assert labels(f"{data}/_info.json#validation") == [5]
-    with pytest.raises(ShardError, match=r"splits \['train', 'validation'\]; name one"):
-        labels(f"{data}/_info.json#val")
+    for name in ("_info.json", "_info.json#val"):
+        with pytest.raises(ShardError, match=r"splits \['train', 'validation'\]; name one"):
+            labels(f"{data}/{name}")
+    assert labels(sorted(data.iterdir())) == list(range(6))
 
 
 def test_a_text_list_never_runs_a_command(data):
@@ -191,10 +193,16 @@ def test_salvage_is_offered_with_what_it_keeps(data):
 
 
 @pytest.mark.parametrize("name", ["2.tar.part", "2.tar?download=true", "2.tar.1"])
-def test_an_unfinished_download_in_a_folder_is_warned_of(data, name):
+def test_an_unfinished_download_in_a_folder_is_refused(data, name):
     (data / "0002.tar").rename(data / name)
-    with pytest.warns(UserWarning, match=f"unfinished or misnamed, such as {re.escape(name)}"):
-        assert labels(data) == list(range(5))
+    for shards in (data, f"{data}/*"):
+        with pytest.raises(
+            ShardError, match=f"unfinished or misnamed, such as .*{re.escape(name)}"
+        ):
+            labels(shards)
+    assert labels(f"{data}/*.tar") == list(range(5))
+    shutil.copy(data / name, data / "2.tar")  # The download was repeated, and finished.
+    assert labels(data) == list(range(6))
 
 
 @pytest.mark.parametrize("names", [["img.rf.3fa9.jpg"], ["f_1.2.jpg", "f_1.3.jpg"]], ids=str)

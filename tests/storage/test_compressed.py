@@ -44,11 +44,14 @@ def test_a_changed_shard_replaces_its_copy(tmp_path):
     assert len(unpacked()) == 1
 
 
-def test_a_shard_beside_its_compressed_copy_warns(tmp_path):
+def test_a_shard_beside_its_compressed_copy_is_refused(tmp_path):
     (tmp_path / "a.tar").write_bytes(tar_bytes(MEMBERS))
     (tmp_path / "a.tar.gz").write_bytes(gzip.compress(tar_bytes(MEMBERS)))
-    with pytest.warns(UserWarning, match="samples may repeat"):
+    with pytest.raises(ShardError, match=r"would come twice.*\*\.tar"):
         ShardDataset(tmp_path)
+    count = len(ShardDataset(tmp_path / "*.tar"))
+    (tmp_path / "a.tar.gz").write_bytes(gzip.compress(tar_bytes({"other.txt": ""})))
+    assert len(ShardDataset(tmp_path, ("__key__",))) == count + 1
 
 
 def test_a_cut_shard(tmp_path):

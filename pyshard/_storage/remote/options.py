@@ -68,22 +68,34 @@ class Options:
             client = {**client, "root_certificate": certificates_in(own["ca_file"])}
         return cls(**own, client=client, store=store)
 
-    def warn_of_unused(self, shards: Iterable[str]) -> None:
-        """A bucket's client refuses the options that it doesn't know. Nothing else would."""
+    def check_used(self, shards: Iterable[str]) -> None:
+        """Refuse the options that remote shards would ignore. A bucket's client does that itself.
+
+        Local shards only get a warning, because no option can change what is read from them.
+        """
         if not (self.store or self.client):
             return
         remote = [name for name in shards if urls.is_url(name)]
         if {name.partition(":")[0].lower() for name in remote} - {"http", "https", "hf", "pipe"}:
             return
+        problems = []
         if unused := sorted(self.client.keys() - _WEB_CLIENT_OPTIONS):
-            warn(f"client_options has {unused}, which only buckets use")
+            problems.append(f"client_options has {unused}, which only buckets use; remove them")
         is_hub = any(name.startswith("hf:") or "/resolve/" in name for name in remote)
         known = [*self.names(), "client_options", *["token"] * is_hub]
         for name in self.store:
             if name not in known:
                 nearest = difflib.get_close_matches(str(name), known, 1)
-                hint = f"did you mean {nearest[0]!r}?" if nearest else f"they take {known}"
-                warn(f"storage_options has {name!r}, which these shards do not use; {hint}")
+                hint = (
+                    f"did you mean {nearest[0]!r}?" if nearest else f"remove it. They take {known}"
+                )
+                problems.append(
+                    f"storage_options has {name!r}, which these shards do not use; {hint}"
+                )
+        if problems and remote:
+            raise ValueError(problems[0])
+        for problem in problems:
+            warn(problem)
 
 
 def _positive(name: str, value: Any) -> float:
