@@ -122,9 +122,7 @@ class ShardDataset(WarnsOfTransform, Dataset[Any]):
         table = Table([binding], Whole(index.size, index.fingerprint))
         self._table = with_schema(table, schema, self._num_threads).settle_missing()
         sides = [match.side for match in self._table.bindings[0].matches.values()]
-        storage.options.warn_of_unused(
-            index.names + [name for side in sides for name in side.files]
-        )
+        storage.options.check_used(index.names + [name for side in sides for name in side.files])
         self._reader = _Reader(self._num_threads)
         if seek_tables:
             index.get_seek_tables()
