@@ -63,6 +63,15 @@ def members_by_pyshard(path):
 
 # What pyshard knowingly does otherwise. docs/reference/bad-data.md gives the reasons.
 MISREAD_BY_TARFILE = {"tar/tar-stream/gnu-incremental.tar": [("test", "txt")]}
+WITHOUT_END_MARKER = {
+    "tar/go/gnu-incremental.tar",
+    "tar/go/gnu-multi-hdrs.tar",
+    "tar/go/pax-multi-hdrs.tar",
+    "tar/go/pax-pos-size-file.tar",
+    "tar/go/ustar-file-reg.tar",
+    "tar/libarchive/test_compat_plexus_archiver_tar.tar",
+    "tar/libarchive/test_compat_tar_hardlink_1.tar",
+}
 ENDINGS = {"images/pillow/truncated_jpeg.jpg": b"\xd9"}  # All that these files lack.
 
 
@@ -89,7 +98,13 @@ def test_tars(real_files, tmp_path, name):
         (longer := tmp_path / "longer.tar").write_bytes(record + path.read_bytes())
         assert members_by_pyshard(longer) == {("first", "txt"): first, **whole}
     else:
-        assert list(ShardDataset(path).keys()) == list(dict.fromkeys(key for key, _ in expected))
+        if name in WITHOUT_END_MARKER:
+            with pytest.raises(ShardError, match="no end-of-archive marker"):
+                ShardDataset(path)
+        dataset = ShardDataset(
+            path, on_bad_shard="salvage" if name in WITHOUT_END_MARKER else "raise"
+        )
+        assert list(dataset.keys()) == list(dict.fromkeys(key for key, _ in expected))
         assert found == expected
 
 
