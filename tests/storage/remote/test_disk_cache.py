@@ -29,7 +29,7 @@ from pyshard._storage.remote.ledger import locked
 def cache_bytes(folder=None):
     total = 0
     for root, _, names in os.walk(Path(folder or os.environ["PYSHARD_CACHE_DIR"], "remote-v1")):
-        for name in set(names) - {"ledger", "members"}:
+        for name in set(names) - {"ledger"} if "launches" not in Path(root).parts else ():
             try:
                 total += os.stat(Path(root, name)).st_size
             except FileNotFoundError:
