@@ -11,7 +11,7 @@ from pyshard._base.released import public
 
 
 def printable(text: str) -> str:
-    """Escape control characters and lone surrogates, so that a name is safe to show on a terminal."""
+    """Escape control characters and lone surrogates, so that a name is safe to print."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

@@ -13,6 +13,16 @@ FORMAT_EXTENSIONS = (
 IMAGE_EXTENSIONS = (*FORMAT_EXTENSIONS, "img", "image")
 
 
+def has_image_format(file_name: str) -> bool:
+    return os.path.splitext(file_name)[1][1:].lower() in FORMAT_EXTENSIONS
+
+
+def member_extension(file_name: str) -> str:
+    """The extension under which `pack` stores this file. All JPEGs get the same one."""
+    extension = os.path.splitext(file_name)[1][1:].lower()
+    return "jpg" if extension in JPEG_EXTENSIONS else extension
+
+
 def first_dot_rule(field: str) -> str:
     """For a field that looks like the rest of a file's name."""
     return (

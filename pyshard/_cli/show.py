@@ -18,12 +18,12 @@ from pyshard._base.progress import Progress
 from pyshard._cli.arguments import add_image, add_seed, local, whole
 from pyshard._cli.members import at_random, open_index
 from pyshard._cli.opening import caption_fields, dataset_of, image_fields, named_field
-from pyshard._cli.pack import CLASSES_NAME
 from pyshard._cli.wording import counted
 from pyshard._engine.members import Member, read_members
 from pyshard._index.keys import key_set, keys_of, lots_of
 from pyshard._index.shard_index import ShardIndex
 from pyshard._storage.cache import write_atomically
+from pyshard._writing.classes import CLASSES_NAME
 
 if TYPE_CHECKING:
     from pyshard._cli.sheet import Tile

@@ -155,8 +155,8 @@ class ShardIndex:
                 and self._outline(number) == self._outline(numbers[plain])
             ):
                 yield ShardError(
-                    f"{plain} is listed too and has the same keys, so each sample would come twice. "
-                    "Name only one kind, as with a glob that ends in *.tar",
+                    f"{plain} is listed too and has the same keys, so each sample would come "
+                    "twice. Name only one kind, as with a glob that ends in *.tar",
                     name,
                 )
 

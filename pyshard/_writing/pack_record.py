@@ -23,6 +23,10 @@ def write_record(folder: Path) -> None:
     write_atomically(folder / _RECORD_NAME, json.dumps(record, indent=1).encode() + b"\n")
 
 
+def is_pack(folder: Path) -> bool:
+    return bool(_recorded(folder))
+
+
 def check_replaceable(out: Path, force: bool) -> None:
     own = _recorded(out)
     # `pyshard index` may have written the index again, with seek tables.

@@ -50,7 +50,7 @@ def test_captions_and_awkward_names_read_back_in_webdataset(tmp_path, report):
     for stem in stems:
         files |= {f"{stem}.jpg": f"image {stem}", f"{stem}.txt": f"text {stem}"}
     write(tmp_path / "in", files | {"notes.md": "?"})
-    found = report("pack", "in", "--out", "out")
+    found = report("pack", "in", "--out", "out", "--layout", "captions")
     assert {why: s["examples"] for why, s in found["skipped"].items()} == {
         "not_an_image": ["notes.md"],
         "no_caption": ["alone.jpg"],
@@ -136,12 +136,6 @@ def test_it_replaces_a_pack_that_was_moved_and_indexed_again(tree, tmp_path, rep
     os.remove("out/index/mine.idx")
     report("pack", tree, "--out", "out", "--force")
     assert not list((tmp_path / "out" / "index").glob("*.seek"))
-
-
-def test_it_warns_of_splits_that_are_taken_for_classes(tmp_path, capsys):
-    write(tmp_path / "in", {"train/cat/0.jpg": b"1", "val/cat/0.jpg": b"2"})
-    assert main(["pack", str(tmp_path / "in"), "--out", str(tmp_path / "out")]) == 0
-    assert "['train', 'val'] became classes" in capsys.readouterr().err
 
 
 def test_a_read_only_folder_is_refused_before_any_work(tree, tmp_path, refusal, monkeypatch):

@@ -263,15 +263,15 @@ def test_pack_names_the_folder_that_holds_the_classes(tmp_path, capsys):
             '{"file_name": "./s/b.png", "text": "two"}',
             8,
         ),
-        ("csv", '\ufefffile_name,text,w\r\na.jpg,"un \xe9, b",8\r\ns\\b.png,two\r\n,,\r\n', "8"),
-        ("csv", "My photos, 2\n\nFile Name;Caption;w\na.jpg; un \xe9, b; 8\ns/b.png;two", "8"),
+        ("csv", '\ufefffile_name,text,w\r\na.jpg,"un \xe9, b",8\r\ns\\b.png,two\r\n,,\r\n', 8),
+        ("csv", "My photos, 2\n\nFile Name;Caption;w\na.jpg; un \xe9, b; 8\ns/b.png;two", 8),
     ],
     ids=["jsonl", "csv", "semicolons"],
 )
 def test_pack_takes_the_hubs_metadata(tmp_path, name, text, width):
     folder = images_in(tmp_path / "data", "train/a.jpg", "train/s/b.png", "train/c.jpg")
     (tmp_path / "data/train" / f"metadata.{name}").write_bytes(text.encode())
-    assert main(["pack", folder, "--out", str(tmp_path / "out"), "--quiet"]) == 0
+    assert main(["pack", folder, "--out", str(tmp_path / "out"), "--layout", "captions"]) == 0
     dataset = ShardDataset(tmp_path / "out", ("__key__", "txt", Json(default=None)))
     assert sorted(dataset) == [("train/a", "un \xe9, b", {"w": width}), ("train/s/b", "two", None)]
 
@@ -284,7 +284,7 @@ def test_pack_invents_no_label_and_drops_no_text_of_a_table(tmp_path):
 
     (tmp_path / "data/metadata.csv").write_text("file_name,text\nimages/a.jpg,row\nimages/b.jpg,b")
     (tmp_path / "data/images/a.txt").write_text("file")
-    assert main(["pack", folder, "--out", str(tmp_path / "both"), "--quiet"]) == 0
+    assert main(["pack", folder, "--out", str(tmp_path / "both"), "--layout", "captions"]) == 0
     sample = ShardDataset(tmp_path / "both")["images/a"]
     assert (sample["txt"], sample["json"]) == ("file", {"text": "row"})
 

@@ -1,0 +1,180 @@
+"""Finds the mask of each image in a folder, and notices masks that belong to no image."""
+
+import os
+import re
+from collections import Counter, defaultdict
+from pathlib import Path
+from typing import NamedTuple
+
+from pyshard._base.member_names import FORMAT_EXTENSIONS, has_image_format, member_extension
+
+_MASK = (
+    r"mask(?:s|label)?|seg(?:s|mask|mentations?)?|label(?:s|ids)?|gt(?:fine|coarse)?"
+    r"|ground[ _-]?truth|ann(?:o|otations?)?|trimaps?|matte|alpha|depth"
+)
+_IMAGE = r"image|img|rgb|sat|leftimg8bit"
+_SUFFIXED = re.compile(rf"(?P<base>.+?)[._-](?P<word>(?:{_MASK})(?:\d+|[._-]\w+)?)", re.I | re.A)
+_PREFIXED = re.compile(rf"(?P<word>{_MASK})[._-](?P<base>.+)", re.I | re.A)
+# In WebDataset's convention, any word between two dots names a member.
+_DOTTED = re.compile(
+    rf"(?P<base>.+)\.(?!(?:{_IMAGE}|{'|'.join(FORMAT_EXTENSIONS)})$)(?P<word>[a-z][a-z_]*)",
+    re.I | re.A,
+)
+_IMAGE_WORD = re.compile(rf"^(?:{_IMAGE})[._-]|[._-](?:{_IMAGE})$", re.I)
+_MASK_WORD = re.compile(rf"(?<![a-z])(?i:{_MASK})(?![a-z])")
+# "mask" alone is missing here, because it is also a class of ImageNet.
+_MASK_FOLDER = re.compile(
+    r"(?:^|/)(masks|labels|annotations|ann_dir|trimaps|gt(?:fine|coarse)?|ground[ _-]?truth"
+    r"|segmentation(?:s|class|object)?)(?=/)",
+    re.I,
+)
+_MASK_FORMATS = ("png", "gif", "bmp", "tif", "tiff")  # The likeliest first.
+_SAME_NAME = "same name"
+
+
+class Pairing(NamedTuple):
+    masks: dict[str, dict[str, str]]  # For each image's name: its masks' paths, by member.
+    lone_masks: set[str]  # Those of the images that are named like a mask themselves.
+    unused: list[str]  # The paths in the folder of masks that match no image.
+
+
+class MaskFinder:
+    """Pairs the files of one folder after another, and then judges the whole tree in `check`."""
+
+    def __init__(self, root: Path, masks_root: Path | None) -> None:
+        self._root, self._masks_root = root, masks_root
+        self.members = Counter[str]()  # How many samples have each mask member.
+        self._images = self._paired = 0
+        self._guess: str | None = None  # A mask whose name could also be that of a photo.
+        self._certain: str | None = None  # An image that is probably a mask, however few there are.
+        # The images, by the hints in their paths that they are masks, with an example of each.
+        self._hints = Counter[frozenset[str]]()
+        self._examples: dict[frozenset[str], str] = {}
+
+    def pair(self, prefix: str, names: list[str]) -> Pairing:
+        """`names` are the image files in the subfolder `prefix`."""
+        here = self._root / prefix
+        pairing = Pairing({}, set(), [])
+        bases: defaultdict[str, list[str]] = defaultdict(list)  # What masks may call each image.
+        twins = _twins(names)
+        are_twins_masks = self._masks_root == self._root
+        matches = {name: _mask_name(name) for name in names}
+
+        # An image comes before the files that are named after it.
+        for name in sorted(names, key=lambda n: (bool(matches[n]), len(n), n in twins)):
+            stem = _stem(name)
+            readings = filter(None, (matches[name], _DOTTED.fullmatch(stem)))
+            if found := next((each for each in readings if each["base"] in bases), None):
+                _attach(pairing, bases[found["base"]], found["word"], here / name)
+                if not stem.lower().endswith(".mask"):
+                    self._guess = self._guess or prefix + name
+            elif not (are_twins_masks and name in twins):
+                pairing.masks[name] = {}
+                if matches[name]:
+                    pairing.lone_masks.add(name)
+                for base in {name, stem, _IMAGE_WORD.sub("", stem)}:
+                    bases[base].append(name)
+
+        if self._masks_root:
+            there = self._masks_root / prefix
+            listed = os.listdir(there) if there.is_dir() and not are_twins_masks else []
+            for name in sorted(twins if are_twins_masks else filter(has_image_format, listed)):
+                if _stem(name) in bases:
+                    _attach(pairing, bases[_stem(name)], "mask", there / name)
+                elif (found := _mask_name(name)) and found["base"] in bases:
+                    _attach(pairing, bases[found["base"]], found["word"], there / name)
+                elif not name.startswith("."):
+                    pairing.unused.append(str(there / name))
+        self._count(prefix, pairing, twins)
+        return pairing._replace(masks=dict(sorted(pairing.masks.items(), key=_by_name)))
+
+    def _count(self, prefix: str, pairing: Pairing, twins: set[str]) -> None:
+        folders = {f"{name.lower()}/" for name in _MASK_FOLDER.findall(prefix)}
+        for name, masks in pairing.masks.items():
+            self.members.update(masks.keys())
+            self._images += 1
+            self._paired += bool(masks)
+            words = {word.lower() for word in _MASK_WORD.findall(prefix + _stem(name))}
+            hints = frozenset(words | folders | ({_SAME_NAME} if name in twins else set()))
+            self._hints[hints] += 1
+            self._examples.setdefault(hints, prefix + name)
+            if (
+                name in twins
+                and not self._certain
+                and _is_single_channel(self._root / prefix / name)
+            ):
+                self._certain = prefix + name
+
+    def check(self) -> None:
+        """Raise if masks would be packed as images, or images as masks."""
+        if self._masks_root:
+            if not self._paired:
+                raise ValueError(
+                    f"no image in {self._root} has a mask in {self._masks_root}. A mask must have "
+                    "its image's name and subfolder, as in: pack data/images --masks data/masks"
+                )
+        elif self._guess and 2 * self._paired < self._images:
+            raise ValueError(
+                f"{self._guess} is named like the mask of another image, but only "
+                f"{self._paired:,} of {self._images:,} images have such a file. If these are "
+                f"masks, pass --masks {self._root}. If they are images of their own, pass "
+                "--no-masks"
+            )
+        elif suspect := self._certain or self._likely_mask():
+            raise ValueError(
+                f"{suspect} looks like a mask, but would be packed as an image. If the masks have "
+                "their own folder, pack the images' folder with --masks and that folder. If 0.png "
+                f"is the mask of 0.jpg beside it, pass --masks {self._root}. Otherwise name each "
+                "mask after its image, as in 0.mask.png. If these are not masks, pass --no-masks"
+            )
+
+    def _likely_mask(self) -> str | None:
+        """A hint that all images share, such as the name of their top folder, means nothing."""
+        common = frozenset.intersection(*self._hints) if self._hints else frozenset()
+        suspects = [hints for hints, _ in self._hints.most_common() if hints != common]
+        for hints in suspects:
+            if any(hint.endswith("/") for hint in hints - common):
+                return self._examples[hints]
+        count = sum(self._hints[hints] for hints in suspects)
+        # Where some masks were paired, those that were not are reported as missing their image.
+        if suspects and not self._paired and 5 * count >= self._images:
+            return self._examples[suspects[0]]
+        return None
+
+
+def _attach(pairing: Pairing, images: list[str], word: str, path: Path) -> None:
+    member = f"{word.lower()}.{member_extension(path.name)}"
+    for image in images:
+        if (other := pairing.masks[image].setdefault(member, str(path))) != str(path):
+            raise ValueError(f"{other} and {path} are both the {member} of {image}; remove one")
+
+
+def _stem(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+def _by_name(item: tuple[str, object]) -> bytes:
+    return os.fsencode(item[0])
+
+
+def _mask_name(name: str) -> re.Match[str] | None:
+    return _SUFFIXED.fullmatch(_stem(name)) or _PREFIXED.fullmatch(_stem(name))
+
+
+def _twins(names: list[str]) -> set[str]:
+    """Of each set of files that differ only in their extension, the one that may be a mask."""
+    by_stem: defaultdict[str, dict[str, str]] = defaultdict(dict)
+    for name in names:
+        by_stem[_stem(name)][member_extension(name)] = name
+    twins = set()
+    for files in by_stem.values():
+        if len(files) > 1 and (kind := next(filter(files.__contains__, _MASK_FORMATS), None)):
+            twins.add(files[kind])
+    return twins
+
+
+def _is_single_channel(path: Path) -> bool:
+    """True for a grey or palette PNG, by the colour type in its header."""
+    with open(path, "rb") as file:
+        head = file.read(26)
+    return head.startswith(b"\x89PNG") and head[25:] in (b"\0", b"\3")
