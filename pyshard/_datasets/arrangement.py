@@ -4,12 +4,12 @@ from abc import ABC, abstractmethod
 from typing import Any, NoReturn
 
 from pyshard._datasets.dataset import require_native_access
-from pyshard._datasets.ignored import WarnsOfTransform
+from pyshard._datasets.transform_guard import RefusesTransform
 from pyshard._order.population import Population
 from pyshard._table.table import Table
 
 
-class Arrangement(WarnsOfTransform, ABC):
+class Arrangement(RefusesTransform, ABC):
     _table: Table
     _num_threads: int | None
 

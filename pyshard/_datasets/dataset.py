@@ -21,9 +21,9 @@ from pyshard._base.released import public
 from pyshard._base.types import Ints
 from pyshard._datasets.copying import write_view
 from pyshard._datasets.filter import select
-from pyshard._datasets.ignored import WarnsOfTransform
 from pyshard._datasets.joining import with_schema
 from pyshard._datasets.subset import choose
+from pyshard._datasets.transform_guard import RefusesTransform
 from pyshard._datasets.values import Values
 from pyshard._engine.batch import Batch
 from pyshard._engine.memory import PooledMemory
@@ -49,7 +49,7 @@ _NOT_GIVEN = Key()
 
 
 @public
-class ShardDataset(WarnsOfTransform, Dataset[Any]):
+class ShardDataset(RefusesTransform, Dataset[Any]):
     """The samples of WebDataset tar shards, with a length and random access.
 
     The shards are indexed once, and the index is cached.

@@ -10,7 +10,7 @@ from pyshard._base.errors import warn
 from pyshard._base.released import public
 from pyshard._datasets.arrangement import Arrangement, require_loadable
 from pyshard._datasets.dataset import ShardDataset
-from pyshard._datasets.ignored import WarnsOfTransform
+from pyshard._datasets.transform_guard import RefusesTransform
 from pyshard._engine.batch import Batch
 from pyshard._engine.prefetch import stop_if_exiting
 from pyshard._engine.stream import BatchStream
@@ -24,7 +24,7 @@ from pyshard._order.state import place_of, state_of
 
 
 @public
-class IterableShardDataset(LoaderBase, WarnsOfTransform, IterableDataset[Any]):
+class IterableShardDataset(LoaderBase, RefusesTransform, IterableDataset[Any]):
     """This rank's samples, for a DataLoader with the same `batch_size`.
 
     Whole batches are dealt to the DataLoader's workers in turn, so its length is exact and its

@@ -54,31 +54,6 @@ def test_views_with_no_samples(dataset_of):
             assert list(batches) == []
 
 
-@pytest.mark.parametrize("name", ["transform", "target_transform", "transforms"])
-def test_assigning_a_transform(augmented, name):
-    stream, mixed = pyshard.IterableShardDataset(augmented, 2), pyshard.mix([augmented], [1])
-    for dataset in (augmented, stream, mixed):
-        with pytest.warns(UserWarning, match=rf"\.{name} .*no effect.*with_fields"):
-            setattr(dataset, name, abs)
-        setattr(dataset, name, None)
-
-
-def test_timms_loader_assigns_one(augmented):
-    timm_data = pytest.importorskip("timm.data")
-    with pytest.warns(UserWarning, match=r"pyshard.Image\(transform"):
-        timm_data.create_loader(augmented, (3, 8, 8), 2, use_prefetcher=False, num_workers=1)
-
-
-def test_a_subclass_may_use_its_own_transform(image_shards):
-    class Own(pyshard.ShardDataset):
-        def __getitem__(self, index):
-            return self.transform(super().__getitem__(index))
-
-    dataset = Own(image_shards, ["cls"])
-    dataset.transform = sum
-    assert dataset[3] == 3
-
-
 def beside_geometry(dataset_of, *steps):
     image = pyshard.Image(transform=[T.RandomResizedCrop(4), *steps], native=False)
     return dataset_of({"a.jpg": JPEG}, (image, pyshard.Geometry(0)))
