@@ -14,6 +14,7 @@ from pyshard._base import checks
 from pyshard._base.errors import warn
 from pyshard._datasets.arrangement import Arrangement, require_loadable
 from pyshard._datasets.dataset import ShardDataset
+from pyshard._datasets.transform_guard import RefusesTransform
 from pyshard._fields.schema import Fields
 from pyshard._fields.shorthand import KEY
 from pyshard._loading.loader import CollateFn, Loader
@@ -108,7 +109,7 @@ class _FirstEpochLoader(_TrainingLoader):
         return cursor
 
 
-class ShardDataModule(_DataModule):
+class ShardDataModule(RefusesTransform, _DataModule):
     """Training, validation, test and prediction loaders over tar shards.
 
     Evaluation is unshuffled and complete. Prediction uses the test set or, failing that, the

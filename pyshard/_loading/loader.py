@@ -14,6 +14,7 @@ from pyshard._base.errors import logger, warn
 from pyshard._base.released import public
 from pyshard._datasets.arrangement import Arrangement, require_loadable
 from pyshard._datasets.dataset import ShardDataset
+from pyshard._datasets.transform_guard import RefusesTransform
 from pyshard._engine.batch import Batch, Timings
 from pyshard._engine.collate import collate
 from pyshard._engine.delivery import current_gpu, usable
@@ -33,7 +34,7 @@ CollateFn = Callable[[list[Any]], Any]
 
 
 @public
-class Loader(LoaderBase):
+class Loader(LoaderBase, RefusesTransform):
     """Batches of this rank's share of a dataset, decoded ahead by native threads.
 
     Args:

@@ -10,6 +10,7 @@ from accelerate import Accelerator
 from pyshard._base.released import public
 from pyshard._datasets.arrangement import Arrangement
 from pyshard._datasets.dataset import ShardDataset
+from pyshard._datasets.transform_guard import RefusesTransform
 from pyshard._loading.loader import Loader
 from pyshard._loading.sampler import ShardSampler
 from pyshard.accelerate._checkpoints import checkpoints_of
@@ -17,7 +18,7 @@ from pyshard.accelerate._passes import ReportedBatches, Skippable
 
 
 @public
-class PreparedLoader:
+class PreparedLoader(RefusesTransform):
     """What `prepare` gives. Its methods are those of the `Loader`."""
 
     def __init__(self, loader: Loader) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from pyshard._base import checks
+from pyshard._datasets.transform_guard import RefusesTransform
 from pyshard.compat import _refusals
 from pyshard.compat._decoders import Decode, Decoder
 from pyshard.compat._grouping import Batched, Collation, default_collation_fn
@@ -14,11 +15,12 @@ Self = TypeVar("Self", bound="Fluent")
 Function = Callable[[Any], Any]
 
 
-class Fluent:
+class Fluent(RefusesTransform):
     """Calls give a new pipeline, but `with_epoch` and `with_length` change this one."""
 
     _epoch_items: int | None = None
     _stated_length: int | None = None
+    _transform_advice = "Add it to the pipeline with map(), map_tuple() or map_dict()"
 
     def _then(self: Self, stage: Stage | Batched) -> Self:
         raise NotImplementedError

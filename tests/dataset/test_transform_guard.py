@@ -3,6 +3,7 @@
 import pytest
 
 import pyshard
+import pyshard.compat
 from pyshard import ShardDataset
 from pyshard import transforms as T
 
@@ -24,6 +25,31 @@ def test_datasets_refuse_a_transform(augmented, kind):
             setattr(dataset, name, abs)
         assert not hasattr(dataset, name)
         setattr(dataset, name, None)
+
+
+def test_loaders_refuse_a_transform(augmented, image_shards):
+    with pytest.raises(AttributeError, match=r"on a Loader.*with_fields"):
+        pyshard.Loader(augmented, 2).transform = abs
+    pipeline = pyshard.compat.WebDataset(str(image_shards))
+    for each in (pipeline, pyshard.compat.WebLoader(pipeline)):
+        with pytest.raises(AttributeError, match=r"never be applied.*map\(\)"):
+            each.transform = abs
+
+
+def test_the_prepared_loader_refuses_a_transform(augmented):
+    pytest.importorskip("accelerate")
+    from pyshard.accelerate._prepared import PreparedLoader
+
+    with pytest.raises(AttributeError, match="never be applied"):
+        PreparedLoader(pyshard.Loader(augmented, 2)).transform = abs
+
+
+def test_the_data_module_refuses_a_transform(image_shards):
+    pytest.importorskip("lightning")
+    from pyshard.lightning import ShardDataModule
+
+    with pytest.raises(AttributeError, match="never be applied"):
+        ShardDataModule(image_shards, ["cls"], batch_size=2).transform = abs
 
 
 def test_the_advice_works(augmented):
