@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from pyshard import _core
-from pyshard._base.errors import DataError, warn
+from pyshard._base.errors import DataError
 from pyshard._base.member_names import to_bytes
 from pyshard._base.types import Ints
 from pyshard._fields import decoding
@@ -220,10 +220,11 @@ class Field(ABC):
 
 
 def checked_default(default: Any) -> Any:
-    if isinstance(default, Field):
-        warn(
-            f"default={default!r} is not read: samples get that very object. To fall back on "
-            "another field, ask for both, and choose between them in the dataset's transform="
+    if isinstance(default, Field) or (isinstance(default, type) and issubclass(default, Field)):
+        raise TypeError(
+            f"default must be a value, not the field {default!r}. To fall back on another field, "
+            "read both, give the first one default=None, and choose between them in "
+            "ShardDataset(transform=...)"
         )
     return default
 

@@ -280,6 +280,15 @@ def first_is_own(sample):
 
 
 @pytest.mark.parametrize("make", [pyshard.Text, functools.partial(pyshard.Column, "t.csv", "text")])
-def test_a_field_as_a_default_warns(make):
-    with pytest.warns(UserWarning, match=r"default=Text\('txt'\) is not read.*ask for both"):
-        make(default=pyshard.Text())
+@pytest.mark.parametrize("default", [pyshard.Text(), pyshard.Text])
+def test_a_field_is_refused_as_a_default(make, default):
+    with pytest.raises(
+        TypeError, match=r"default must be a value, not the field .*Text.*read both"
+    ):
+        make(default=default)
+
+
+def test_the_advice_for_a_fallback_field_works(dataset_of):
+    members = {"a.txt": "old", "a.new.txt": "new", "b.txt": "old"}
+    fields = pyshard.Text("new.txt", default=None), "txt"
+    assert list(dataset_of(members, fields, transform=lambda s: s[0] or s[1])) == ["new", "old"]
