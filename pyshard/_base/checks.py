@@ -6,8 +6,6 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from pyshard._base.errors import warn
-
 T = TypeVar("T")
 
 
@@ -51,10 +49,18 @@ def optional_callable(name: str, value: T) -> T:
     return value
 
 
-def warn_if_labelled(name: str, values: Any) -> None:
-    """Of values for each sample in turn. A pandas Series looks as if its index counted."""
-    if hasattr(values, "iloc") and not np.array_equal(values.index, np.arange(len(values))):
-        warn(
-            f"{name} must be in the dataset's order, and the index of a Series is ignored. To "
-            "match by key, use dataset.values(pyshard.Column(frame, ...)); else pass to_numpy()"
+def has_own_index(values: Any) -> bool:
+    """True for a pandas Series or DataFrame whose index is not 0, 1, 2 and so on."""
+    return hasattr(values, "iloc") and not np.array_equal(values.index, np.arange(len(values)))
+
+
+def positional(name: str, values: Any) -> None:
+    """Check values that are matched to samples by position, which would ignore a pandas index."""
+    if has_own_index(values):
+        raise ValueError(
+            f"{name} is a {type(values).__name__} with its own index, which starts with "
+            f"{values.index[:3].tolist()}, but its rows are matched to samples by position. If "
+            "they are in the dataset's order, pass its .to_numpy(). If the index holds the "
+            "samples' keys, pass its .loc[list(dataset.keys())].to_numpy(). If the rows were "
+            "sorted or shuffled, pass its .sort_index().to_numpy()"
         )

@@ -44,7 +44,7 @@ class Grouping:
 
 
 def by_label(table: Table, given: Any) -> Grouping:
-    checks.warn_if_labelled("by", given)
+    checks.positional("by", given)
     labels = _as_array(given)
     if labels.dtype == object and all(isinstance(label, str) for label in labels.flat):
         labels = labels.astype(str)
@@ -81,7 +81,7 @@ def _as_array(given: Any) -> NDArray[Any]:
 
 
 def _checked(table: Table, given: Any) -> NDArray[Any]:
-    checks.warn_if_labelled("sizes", given)
+    checks.positional("sizes", given)
     sizes = _as_array(given)
     if sizes.shape != (table.selection.size, 2) or sizes.dtype.kind not in "iuf":
         raise ValueError(

@@ -1,7 +1,7 @@
 """From what `subset` is given to a selection."""
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -39,13 +39,17 @@ def choose(
             "for the first n samples, write subset(range(n))"
         )
     has_order = not isinstance(given, (set, frozenset))
-    if isinstance(given, Mapping) and any(isinstance(v, _TRUTHS) and not v for v in given.values()):
-        warn("subset() takes all the keys of a dict, also those whose value is False")
+    if isinstance(given, Mapping) and _are_flags(given.values()):
+        raise TypeError(
+            "subset() was given a dict of booleans, and would ignore its values. To keep the keys "
+            "whose value is true, pass [key for key, keep in flags.items() if keep]. To keep all "
+            "of them, pass list(flags)"
+        )
     original, (given, kind) = given, _plain(given)
     if kind == "b":
         if on is not None:
             raise TypeError("a mask has a value for each sample in turn, so leave out on=")
-        checks.warn_if_labelled("the mask", original)
+        checks.positional("the mask", original)
         return _masked(table.selection, given)
     if kind in "SUTV" and (on is None or on._is_key):
         indices = lookup.find(table, given, drops_missing=drops_missing)
@@ -58,8 +62,13 @@ def choose(
         )
     else:
         indices = as_indices(given)
-        if len(indices) == table.selection.size > 2 and indices.max() <= 1:
-            warn("subset() takes these 0s and 1s as indices; for a mask, pass them as booleans")
+        may_be_mask = len(indices) == table.selection.size or checks.has_own_index(original)
+        if may_be_mask and len(indices) > 2 and indices.max() <= 1:
+            raise ValueError(
+                f"subset() was given {len(indices):,} integers that are all 0 or 1, which could "
+                "be a mask or indices. For a mask, pass booleans, such as `values == 1`. To repeat "
+                "the first two samples, use dataset.subset([0, 1]).subset(list(values))"
+            )
     if not has_order:
         indices.sort()
     if len(indices) == 0:
@@ -94,6 +103,18 @@ def _plain(given: Any) -> tuple[Any, str]:
 
 def _are_truths(values: list[Any]) -> bool:
     return bool(values) and all(isinstance(value, _TRUTHS) for value in values)
+
+
+def _are_flags(values: Collection[Any]) -> bool:
+    """True for booleans, or 0s and 1s. A dict that only counts each key once is not a mask."""
+    flags = set()
+    for value in values:
+        value = value.item() if getattr(value, "ndim", None) == 0 else value
+        if value is not None:
+            if not isinstance(value, (int, float)) or value not in (0, 1):
+                return False
+            flags.add(isinstance(value, bool) or value == 0)
+    return any(flags)
 
 
 def _from_arrow(array: Any) -> tuple[Any, str]:
@@ -145,8 +166,14 @@ def _with_values(
             (own[:3] for lot in keys.lots() if (own := list(filter(None, lot.tolist())))), []
         )
         lookup.report_absent(wanted, absent, drops_missing, f"{on!r} first gives {known}")
-    if ((np.bincount(asked, minlength=len(wanted)) > 1) & (counts > 2)).any():
-        warn("a value that is given several times takes all its samples each time; pass a set")
+    repeats = np.bincount(asked, minlength=len(wanted))
+    if len(ambiguous := np.flatnonzero((repeats > 1) & (counts > 1))):
+        number = int(ambiguous[0])
+        raise ValueError(
+            f"subset() was given the value {wanted.key(number)!r} {repeats[number]:,} times, and "
+            f"{counts[number]:,} samples have that value for {on!r}. To take each of those samples "
+            "once, pass a set or np.unique(values). To repeat them, add views with +"
+        )
     indices = indices[np.argsort(numbers, kind="stable")]
     starts, counts = (np.cumsum(counts) - counts)[asked], counts[asked]
     places = np.repeat(starts - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum())

@@ -64,7 +64,7 @@ def weighted(dataset: ShardDataset, weights: ArrayLike) -> Weighted:
             "repeat indices in subset()"
         )
     require_native_access(dataset, "weighted")
-    checks.warn_if_labelled("weights", weights)
+    checks.positional("weights", weights)
     return Weighted(dataset, _running_sums(_checked(weights, len(dataset))))
 
 

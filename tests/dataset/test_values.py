@@ -236,18 +236,6 @@ def test_what_only_looks_like_a_mask(dataset):
     mask = dataset.values("cls") < 2
     for given in ([*mask[:-1], None], pd.Series([*mask[:-1].tolist(), None])):
         assert list(dataset.subset(given)) == [0, 1]
-    doubtful = {
-        "index of a Series is ignored": pd.Series(mask)[::-1],
-        "0s and 1s as indices": mask.astype(int),
-        "also those whose value is False": dict(zip(dataset.keys(), mask, strict=True)),
-    }
-    for message, given in doubtful.items():
-        with pytest.warns(UserWarning, match=message):
-            dataset.subset(given)
-    with pytest.warns(UserWarning, match="index of a Series is ignored"):
-        pyshard.weighted(dataset, pd.Series(mask)[::-1])
-    with pytest.warns(UserWarning, match="takes all its samples each time"):
-        dataset.subset([1, 1], on=Label(transform=lambda n: n % 2))
     for given, message in (
         (pd.DataFrame({0: [1]}), "one column"),
         (pd.Series(["a", None]), "dropna"),
@@ -256,6 +244,55 @@ def test_what_only_looks_like_a_mask(dataset):
             dataset.subset(given)
     with pytest.raises(TypeError, match="leave out on="):
         dataset.subset(mask, on="cls")
+
+
+@pytest.mark.parametrize("kind", [*MASKS, lambda flags: torch.tensor(flags, dtype=torch.uint8)])
+def test_zeros_and_ones_could_be_a_mask_or_indices(dataset, kind):
+    flags = (dataset.values("cls") % 7 == 0).astype(int)
+    with pytest.raises(ValueError, match="26 integers that are all 0 or 1"):
+        dataset.subset(kind(flags))
+    assert list(dataset.subset(flags == 1)) == [0, 7, 14, 21, 28]
+    assert list(dataset.subset([0, 1]).subset(list(flags))) == flags.tolist()
+
+
+@pytest.mark.parametrize("kind", [bool, np.bool_, int, float, torch.tensor])
+def test_a_dict_of_flags_is_refused(dataset, kind):
+    flags = {key_of(4): kind(True), key_of(5): kind(False)}
+    with pytest.raises(TypeError, match="dict of booleans"):
+        dataset.subset(flags)
+    assert list(dataset.subset([key for key, keep in flags.items() if keep])) == [4]
+
+
+def test_other_dicts_and_series_give_their_keys(dataset):
+    keys = [key_of(5), key_of(4)]
+    for given in (dict.fromkeys(keys), dict.fromkeys(keys, "text"), pd.Series(keys, [7, 2])):
+        assert list(dataset.subset(given)) == [5, 4]
+    with pytest.raises(ValueError, match="all 0 or 1"):
+        dataset.subset(pd.Series([1, 0, 1], [*keys, key_of(6)]))
+
+
+def test_a_pandas_index_is_never_ignored(dataset, laion):
+    mask = dataset.values("cls") < 2
+    by_key, by_position = pd.Series(mask, list(dataset.keys()))[::-1], pd.Series(mask)[::-1]
+    images = ShardDataset(laion, ("jpg",))
+    for use in (
+        lambda: dataset.subset(by_key),
+        lambda: dataset.subset(by_position),
+        lambda: pyshard.weighted(dataset, by_key),
+        lambda: pyshard.buckets(dataset, by_key),
+        lambda: pyshard.buckets(images, 0, sizes=pd.DataFrame({"h": 8, "w": 8}, by_key.index)),
+    ):
+        with pytest.raises(ValueError, match="with its own index, which starts with"):
+            use()
+    assert list(dataset.subset(by_key.loc[list(dataset.keys())].to_numpy())) == [0, 1]
+    assert list(dataset.subset(by_position.sort_index().to_numpy())) == [0, 1]
+
+
+def test_a_repeated_value_that_several_samples_have(dataset):
+    tens = Label(transform=lambda n: n % 10)
+    with pytest.raises(ValueError, match="the value '9' 2 times, and 3 samples have"):
+        dataset.subset([9, 9], on=tens)
+    assert list(dataset.subset(np.unique([9, 9]), on=tens)) == [9, 19, 29]
 
 
 def test_odd_text_and_a_path_that_leads_nowhere(dataset_of):
