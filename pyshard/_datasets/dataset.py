@@ -276,11 +276,6 @@ class ShardDataset(RefusesTransform, Dataset[Any]):
         _check_cache_key(cache_key)
         is_bare = isinstance(fields, (str, Field))
         judged = self.with_fields((fields,) if isinstance(fields, (str, Field)) else fields)
-        if len(judged) < len(self) and any(isinstance(f, Index) for f in judged._table.fields()):
-            raise ValueError(
-                "some samples lack one of the fields, and Index() would count without them; give "
-                "those fields a default="
-            )
         view = select(judged._table, predicate, is_bare, cache_key, self._num_threads)
         if len(judged) and not view.size:
             warn(
@@ -312,7 +307,23 @@ class ShardDataset(RefusesTransform, Dataset[Any]):
         return [self._with(table.through(view)) for view in views]
 
     def with_fields(self, fields: Fields | None) -> "ShardDataset":
-        """A view of the same samples with other fields. `on_missing` applies to those too."""
+        """A view of the same samples with other fields. `on_missing` applies to those too.
+
+        If that drops samples and a field is `Index`, it raises an error, because the indices would
+        not be those of this dataset.
+        """
+        view = self._with_fields(fields)
+        dropped = len(self) - len(view)
+        if dropped and any(isinstance(field, Index) for field in view._table.fields()):
+            raise ValueError(
+                f"{dropped:,} of the {len(self):,} samples lack one of the fields and would be "
+                "dropped, so Index() would not give this dataset's indices. To keep all samples, "
+                "give those fields a default=. Or drop them first: call with_fields() without "
+                "Index(), and use the view that it returns in place of this dataset"
+            )
+        return view
+
+    def _with_fields(self, fields: Fields | None) -> "ShardDataset":
         if fields is None:
             bindings = self._table.bindings
             members = {

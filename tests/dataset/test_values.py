@@ -308,7 +308,7 @@ def test_a_filter_knows_which_field_is_joined(dataset_of, tmp_path):
     assert len(dataset.filter(first_is_own, ("txt", joined), cache_key="k")) == 1
     with pytest.warns(UserWarning, match="kept none"):
         dataset.filter(first_is_own, (joined, "txt"), cache_key="k")
-    with pytest.raises(ValueError, match=r"Index\(\) would count without them"):
+    with pytest.raises(ValueError, match=r"Index\(\) would not give"):
         dataset.filter(first_is_own, ("txt", pyshard.Index()))
 
 

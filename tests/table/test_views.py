@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from pyshard import Image, Loader, ShardDataset, ShardError
+from pyshard import Image, Index, Loader, ShardDataset, ShardError, Text
 from pyshard import transforms as T
 from shards import numbered_shards, write_tar
 
@@ -122,6 +122,17 @@ def test_with_fields_settles_only_the_views_own_samples(tmp_path):
         ShardDataset(path, ("cls",)).with_fields(("txt",))
     dropping = ShardDataset(path, ("cls",), on_missing="drop").subset([1, 0, 1])
     assert list(dropping.with_fields(("txt",))) == [("two",), ("two",)]
+
+
+def test_index_is_refused_where_with_fields_drops_samples(dataset_of):
+    members = {"a.cls": "0", "b.cls": "1", "b.txt": "b", "c.cls": "2", "c.txt": "c"}
+    dataset = dataset_of(members, ("cls",), on_missing="drop")
+    with pytest.raises(ValueError, match=r"1 of the 3 samples lack .*Index\(\) would not give"):
+        dataset.with_fields(("txt", Index()))
+    assert list(dataset.with_fields((Text(default=""), Index()))) == [("", 0), ("b", 1), ("c", 2)]
+    captioned = dataset.with_fields(("txt",))
+    assert list(captioned.with_fields(("txt", Index()))) == [("b", 0), ("c", 1)]
+    assert list(dataset_of(members, ("txt", Index()), on_missing="drop")) == [("b", 0), ("c", 1)]
 
 
 def test_a_sum_keeps_each_sides_fields(image_shards):
