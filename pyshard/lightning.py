@@ -267,7 +267,7 @@ class ShardDataModule(RefusesTransform, _DataModule):
     @cached_property
     def train_dataset(self) -> Loadable:
         given = self._given[0]
-        return self._samples(0).with_fields(self._fields) if given is None else given
+        return self._samples(0)._with_fields(self._fields) if given is None else given
 
     @cached_property
     def val_dataset(self) -> Loadable:
@@ -328,7 +328,7 @@ class ShardDataModule(RefusesTransform, _DataModule):
 
     def _for_evaluation(self, number: int) -> Loadable:
         if (dataset := self._given[number]) is None:
-            dataset = self._samples(number).with_fields(self._eval_fields or self._fields)
+            dataset = self._samples(number)._with_fields(self._eval_fields or self._fields)
             is_random = any(work.pipeline and work.draws for work in dataset._table.native_work())
             if self._eval_fields is None and is_random:
                 warn(

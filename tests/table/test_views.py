@@ -135,6 +135,17 @@ def test_index_is_refused_where_with_fields_drops_samples(dataset_of):
     assert list(dataset_of(members, ("txt", Index()), on_missing="drop")) == [("b", 0), ("c", 1)]
 
 
+def test_the_data_module_may_drop_samples_beside_index(tmp_path):
+    pytest.importorskip("lightning")
+    from pyshard.lightning import ShardDataModule
+
+    path = write_tar(tmp_path / "a.tar", {"a.cls": "0", "b.txt": "b"})
+    module = ShardDataModule(
+        path, ("txt", Index()), val_shards=path, batch_size=1, on_missing="drop"
+    )
+    assert list(module.train_dataset) == list(module.val_dataset) == [("b", 0)]
+
+
 def test_a_sum_keeps_each_sides_fields(image_shards):
     def flipped(p):
         steps = [T.CenterCrop(32), T.RandomHorizontalFlip(p)]
