@@ -42,6 +42,7 @@ from pyshard._storage.remote.storage import Storage
 from pyshard._table import lookup, split
 from pyshard._table.binding import Binding, open_shards
 from pyshard._table.selection import Whole
+from pyshard._table.shared_keys import check_matches
 from pyshard._table.table import Keys, Table
 from pyshard.transforms._step import Step
 
@@ -173,7 +174,9 @@ class ShardDataset(RefusesTransform, Dataset[Any]):
             )
         if type(self).__getitem__ is not type(other).__getitem__:
             return super().__add__(other)
-        return self._with(self._table.followed_by(other._table))
+        table = self._table.followed_by(other._table)
+        check_matches(table)
+        return self._with(table)
 
     def __repr__(self) -> str:
         bindings = self._table.bindings

@@ -11,6 +11,7 @@ from pyshard._fields.side import Opening
 from pyshard._table.binding import Binding, open_shards
 from pyshard._table.match import Match, OwnKeys, SampleKeys
 from pyshard._table.selection import Whole
+from pyshard._table.shared_keys import check_matches
 from pyshard._table.table import Table
 from pyshard._table.unmatched import report_mismatches
 
@@ -26,7 +27,9 @@ def with_schema(table: Table, schema: Schema, threads: int | None) -> Table:
         for binding in table.bindings
     ]
     report_mismatches(bindings)
-    return Table(bindings, table.selection)
+    table = Table(bindings, table.selection)
+    check_matches(table)
+    return table
 
 
 def keys_in(table: Table, on: Field, threads: int | None) -> FieldKeys:

@@ -13,9 +13,11 @@ from pyshard._base.errors import warn
 from pyshard._base.types import Ints
 from pyshard._datasets.joining import keys_in
 from pyshard._fields.field import Field
+from pyshard._fields.key import Key
 from pyshard._index.keys import is_arrow, key_set
 from pyshard._table import lookup
 from pyshard._table.selection import Masked, Picked, Selection
+from pyshard._table.shared_keys import describe_collision, find_collision
 from pyshard._table.table import Table
 
 _TRUTHS = bool, np.bool_
@@ -166,6 +168,14 @@ def _with_values(
             (own[:3] for lot in keys.lots() if (own := list(filter(None, lot.tolist())))), []
         )
         lookup.report_absent(wanted, absent, drops_missing, f"{on!r} first gives {known}")
+    if isinstance(on, Key):
+        is_shared = counts[numbers] > 1
+        suspects, targets = indices[is_shared], numbers[is_shared]
+        if pair := find_collision(table, suspects, targets, compare_keys=not on._is_key):
+            raise KeyError(
+                f"{describe_collision(table, pair)}. Choose samples by something unique, such as "
+                "on=Json(path='uid'), or by their indices"
+            )
     repeats = np.bincount(asked, minlength=len(wanted))
     if len(ambiguous := np.flatnonzero((repeats > 1) & (counts > 1))):
         number = int(ambiguous[0])

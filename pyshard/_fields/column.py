@@ -45,6 +45,8 @@ class Column(KeyedField):
         dtype: Makes a tensor of each value, which may be a list of numbers.
         transform: Takes the value.
         default: Stands in for a missing value.
+        allow_shared_keys: Give different samples that have the same key the same row. By default
+            that is an error, because unrelated sets of shards often number their samples alike.
 
     Example:
         caption = pyshard.Column("demo/tables/captions.parquet", "text", default="")
@@ -61,9 +63,10 @@ class Column(KeyedField):
         dtype: torch.dtype | None = None,
         transform: Transform | None = None,
         default: Any = NO_DEFAULT,
+        allow_shared_keys: bool = False,
     ) -> None:
         require_pyarrow()
-        super().__init__(on)
+        super().__init__(on, allow_shared_keys)
         for argument, column in (("name", name), ("key", key)):
             if not isinstance(column, str):
                 raise TypeError(f"{argument} must be the name of a column, not {column!r}")

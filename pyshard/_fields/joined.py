@@ -26,7 +26,8 @@ class Joined(KeyedField):
 
     It is read ahead and decoded as any other field is. Where there is no such sample, it is
     missing, and the `default` of `field` applies. The other shards are opened with the dataset's
-    options, and may hold their samples in any order, but no key twice.
+    options, and may hold their samples in any order, but no key twice. If two of the dataset's own
+    samples share a key, that is an error too, unless `allow_shared_keys` is true.
 
     Example:
         fields = {"caption": "txt", "latent": pyshard.Joined("demo/latents", pyshard.Array())}
@@ -39,8 +40,9 @@ class Joined(KeyedField):
         field: Field | str,
         *,
         on: Field | str = Key(),  # noqa: B008
+        allow_shared_keys: bool = False,
     ) -> None:
-        super().__init__(on)
+        super().__init__(on, allow_shared_keys)
         self._shards = listed("shards", shards)
         if not isinstance(inner := field_of("field", field), MemberField):
             raise TypeError(
@@ -61,13 +63,18 @@ class Joined(KeyedField):
         return self._field._python_step()
 
     def _or_none(self) -> Field:
-        other = copy.copy(self)
-        other._field = self._field._or_none()  # type: ignore[assignment]
-        return other
+        return self._with_reader(self._field._or_none())
 
     def _sizes(self) -> Field | None:
         sizes = self._field._sizes()
-        return sizes and Joined(self._shards, sizes, on=self._on)
+        return sizes and self._with_reader(sizes)
+
+    def _with_reader(self, field: Field) -> "Joined":
+        """The same join, for another field of the other shards."""
+        assert isinstance(field, MemberField)
+        other = copy.copy(self)
+        other._field = field
+        return other
 
     def _open(self, opening: Opening) -> Side:
         if (name := (ShardIndex, self._shards)) not in opening.opened:

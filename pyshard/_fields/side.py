@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from pyshard._base import checks
 from pyshard._base.strings import Strings
 from pyshard._base.types import Ints
 from pyshard._fields.field import Field, Setting
@@ -57,8 +58,11 @@ class Opening(NamedTuple):
 class KeyedField(Field):
     """It is missing where no row has the key that `on` gives."""
 
-    def __init__(self, on: Field | str) -> None:
+    _allows_shared_keys = False
+
+    def __init__(self, on: Field | str, allow_shared_keys: bool) -> None:
         self._on = key_field(on)
+        self._allows_shared_keys = checks.flag("allow_shared_keys", allow_shared_keys)
 
     @abstractmethod
     def _open(self, opening: Opening) -> Side: ...

@@ -17,7 +17,7 @@ from pyshard._index.shard_index import ShardIndex
 from pyshard._storage.cache import digest
 from pyshard._storage.stored import Stored, map_array
 
-VERSION = 1
+VERSION = 2
 
 
 class SampleKeys(Protocol):
@@ -60,10 +60,14 @@ class OwnKeys(SampleKeys):
 
 
 class Match:
-    """The file has each sample's row or -1, then how many samples have one, and how many rows."""
+    """The row of each sample, in a cached array.
+
+    The array holds each sample's row or -1, then a bit for each row that some sample has, then the
+    number of samples that have a row, and the number of rows that they have.
+    """
 
     def __init__(self, index: ShardIndex, keys: SampleKeys, side: Side) -> None:
-        self.keys, self.side = keys, side
+        self.keys, self.side, self._size = keys, side, index.size
         self.identity = digest([keys.identity(), side.keys_identity])
         path = index.storage.cache / f"matches-v{VERSION}" / f"{self.identity}.npy"
         self._stored = Stored(path, functools.partial(_write, index.size, keys, side), map_array)
@@ -73,7 +77,12 @@ class Match:
 
     @property
     def rows(self) -> Ints:
-        return self._stored.get()[:-2]
+        return self._stored.get()[: self._size]
+
+    @property
+    def used_rows(self) -> Ints:
+        """A bit for each row, which is set if some sample has that row."""
+        return self._stored.get()[self._size : -2]
 
 
 class _AmbiguousError(ShardError):
@@ -105,7 +114,8 @@ def _match(
     known = _core.KeySet(by_number)
     known.make_room(side.size)
     row_of = _rows_by_number(known, side, lots, by_number)
-    found = np.empty(size + 2, np.int64)
+    words = -(-side.size // 64)
+    found = np.empty(size + words + 2, np.int64)
     spelling = np.zeros(len(row_of), np.int32)  # The length of the key that found each.
     first = 0
     for lot in keys.lots():
@@ -121,7 +131,11 @@ def _match(
                 "samples, which differ in their leading zeros; store the keys as text",
                 side.name,
             )
-    found[-2:] = np.count_nonzero(found[:-2] >= 0), np.count_nonzero(spelling)
+    del known
+    is_used = np.zeros(64 * words, np.bool_)
+    is_used[row_of[spelling > 0]] = True
+    found[size:-2] = np.packbits(is_used).view(np.int64)
+    found[-2:] = np.count_nonzero(found[:size] >= 0), np.count_nonzero(spelling)
     return found
 
 

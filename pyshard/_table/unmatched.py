@@ -79,9 +79,3 @@ def report_mismatches(bindings: Sequence[Binding]) -> None:
             if field._reader()._default is NO_DEFAULT:
                 raise ShardError(cause, side.name)
             warn(f"{side.name}: {cause}. All get the default")
-        shared = sum(match.matched_samples - match.matched_rows for match in matches)
-        if shared and field._on._is_key:
-            warn(
-                f"{shared:,} samples have the key of another, so they get its value for field "
-                f"{name!r}, {field!r}. If they are different samples, match on= something unique"
-            )

@@ -319,9 +319,7 @@ def first_is_own(sample):
 @pytest.mark.parametrize("make", [pyshard.Text, functools.partial(pyshard.Column, "t.csv", "text")])
 @pytest.mark.parametrize("default", [pyshard.Text(), pyshard.Text])
 def test_a_field_is_refused_as_a_default(make, default):
-    with pytest.raises(
-        TypeError, match=r"default must be a value, not the field .*Text.*read both"
-    ):
+    with pytest.raises(TypeError, match=r"default must be a value, not the field .*Text"):
         make(default=default)
 
 

@@ -21,7 +21,7 @@ from curating import NUMBERS, download, key_of, row_of
 from ordering import WAYS, make
 from pyshard import Column, Json, ShardDataset, ShardError
 from pyshard._storage.tables import formats, source
-from shards import numbered_shards, write_tar
+from shards import numbered_shards
 
 ROWS = [row_of(n) for n in reversed(range(30))]
 CAPTIONS = [row_of(n)["caption"] for n in NUMBERS]
@@ -189,12 +189,6 @@ def test_keys_that_differ_in_their_zeros(dataset_of, tmp_path):
         assert dataset.with_fields((Column(table, "v"),))[:] == (expected,)
 
 
-def test_samples_that_share_a_key_are_warned_of(tmp_path):
-    shards = [write_tar(tmp_path / f"{n}.tar", {"a.cls": str(n)}) for n in range(2)]
-    with pytest.warns(UserWarning, match="1 samples have the key of another"):
-        column_of(shards, Column(pa.table({"key": ["a"], "v": [1]}), "v"))
-
-
 @pytest.mark.parametrize(
     ("suffix", "cells", "expected"),
     [
@@ -268,7 +262,7 @@ def test_the_table_is_read_once_and_again_when_it_changes(laion, tmp_path, monke
 def test_a_cache_that_is_cut_short_or_gone_is_made_again(laion, tmp_path):
     field, cache = Column(laion, "caption"), tmp_path / "cache"
     pickled = pickle.dumps(ShardDataset(laion, (field,), cache_dir=cache))
-    stored = [*cache.glob("columns-v1/*.arrow"), *cache.glob("matches-v1/*.npy")]
+    stored = [*cache.glob("columns-v1/*.arrow"), *cache.glob("matches-v2/*.npy")]
     assert len(stored) == 2
     for path in stored:
         path.write_bytes(path.read_bytes()[:-9])
