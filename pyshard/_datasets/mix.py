@@ -16,6 +16,7 @@ from pyshard._datasets.arrangement import Arrangement
 from pyshard._datasets.dataset import ShardDataset, require_native_access
 from pyshard._datasets.weighted import Weighted
 from pyshard._order.population import Population
+from pyshard._table.shared_keys import check_matches
 from pyshard._table.table import Table
 
 # Shares are rounded to whole parts of this, so that [0.7, 0.3] and [7, 3] are one mix. Decimals and
@@ -30,6 +31,7 @@ class Mix(Arrangement):
     def __init__(self, sources: list[ShardDataset | Weighted], weights: list[int]) -> None:
         tables = [source._table for source in sources]
         self._table = functools.reduce(Table.followed_by, tables)
+        check_matches(self._table)
         self._selections = [each.selection for each in tables]
         self._sizes = tuple(map(len, sources))
         self._weights = tuple(weights)

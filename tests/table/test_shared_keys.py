@@ -5,6 +5,7 @@ import pickle
 import pyarrow as pa
 import pytest
 
+import pyshard
 from pyshard import Column, Joined, Json, Key, ShardDataset, ShardError
 from shards import write_tar
 
@@ -48,6 +49,7 @@ def test_every_way_to_match_them_raises(shards, field_of):
         lambda: whole.filter(bool, field),
         lambda: (ShardDataset(shards[0]) + ShardDataset(shards[1])).with_fields((field,)),
         lambda: first + second,
+        lambda: pyshard.mix([first, second], [1, 1]),
     ):
         with pytest.raises(ShardError, match=ERROR):
             match()
