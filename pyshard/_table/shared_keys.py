@@ -85,7 +85,7 @@ def _may_share_rows(table: Table, name: Any, numbers: list[int]) -> bool:
     distinct: dict[object, Match] = {}
     for binding in (table.bindings[number] for number in numbers):
         match = binding.matches[name]
-        distinct[match.identity, *binding.index.names] = match
+        distinct[match.identity, tuple(binding.index.names)] = match
     if any(match.matched_samples > match.matched_rows for match in distinct.values()):
         return True
     first, *others = distinct.values()
