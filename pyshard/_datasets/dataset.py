@@ -20,6 +20,7 @@ from pyshard._base.modes import plain_modes
 from pyshard._base.released import public
 from pyshard._base.types import Ints
 from pyshard._datasets.copying import write_view
+from pyshard._datasets.defaults import report_defaults
 from pyshard._datasets.filter import select
 from pyshard._datasets.joining import with_schema
 from pyshard._datasets.subset import choose
@@ -122,6 +123,7 @@ class ShardDataset(RefusesTransform, Dataset[Any]):
         )
         table = Table([binding], Whole(index.size, index.fingerprint))
         self._table = with_schema(table, schema, self._num_threads).settle_missing()
+        report_defaults(self._table, self._num_threads, count_all=False)
         sides = [match.side for match in self._table.bindings[0].matches.values()]
         storage.options.warn_of_unused(
             index.names + [name for side in sides for name in side.files]
@@ -254,6 +256,7 @@ class ShardDataset(RefusesTransform, Dataset[Any]):
         schema = Schema({"values": field_of("field", field)})
         table = with_schema(self._table, schema, self._num_threads)
         table.settle_missing(quietly=True)
+        report_defaults(table, self._num_threads, count_all=True)
         return Values(table, cache_key, self._num_threads).array()
 
     def filter(
@@ -280,7 +283,9 @@ class ShardDataset(RefusesTransform, Dataset[Any]):
             raise TypeError(f"predicate must be a callable that takes a sample, not {predicate!r}")
         _check_cache_key(cache_key)
         is_bare = isinstance(fields, (str, Field))
-        judged = self.with_fields((fields,) if isinstance(fields, (str, Field)) else fields)
+        fields = (fields,) if isinstance(fields, (str, Field)) else fields
+        judged = self._with_fields(fields, counts_all_defaults=True)
+        _check_indices_kept(self, judged)
         view = select(judged._table, predicate, is_bare, cache_key, self._num_threads)
         if len(judged) and not view.size:
             warn(
@@ -318,24 +323,21 @@ class ShardDataset(RefusesTransform, Dataset[Any]):
         not be those of this dataset.
         """
         view = self._with_fields(fields)
-        dropped = len(self) - len(view)
-        if dropped and any(isinstance(field, Index) for field in view._table.fields()):
-            raise ValueError(
-                f"{dropped:,} of the {len(self):,} samples lack one of the fields and would be "
-                "dropped, so Index() would not give this dataset's indices. To keep all samples, "
-                "give those fields a default=. Or drop them first: call with_fields() without "
-                "Index(), and use the view that it returns in place of this dataset"
-            )
+        _check_indices_kept(self, view)
         return view
 
-    def _with_fields(self, fields: Fields | None) -> "ShardDataset":
+    def _with_fields(
+        self, fields: Fields | None, *, counts_all_defaults: bool = False
+    ) -> "ShardDataset":
         if fields is None:
             bindings = self._table.bindings
             members = {
                 member for binding in bindings for member in binding.index.native.field_counts()
             }
         schema = Schema.of_members(sorted(members)) if fields is None else Schema(fields)
-        return self._with(with_schema(self._table, schema, self._num_threads).settle_missing())
+        table = with_schema(self._table, schema, self._num_threads).settle_missing()
+        report_defaults(table, self._num_threads, count_all=counts_all_defaults)
+        return self._with(table)
 
     def _population(self) -> Population:
         return self._table.population(len(self))
@@ -387,6 +389,17 @@ class _Reader:
             threads = self._num_threads or default_threads()
             self._pool = os.getpid(), _core.ThreadPool(threads), threads
         return self._pool[1:]
+
+
+def _check_indices_kept(dataset: ShardDataset, view: ShardDataset) -> None:
+    dropped = len(dataset) - len(view)
+    if dropped and any(isinstance(field, Index) for field in view._table.fields()):
+        raise ValueError(
+            f"{dropped:,} of the {len(dataset):,} samples lack one of the fields and would be "
+            "dropped, so Index() would not give this dataset's indices. To keep all samples, give "
+            "those fields a default=. Or drop them first: call with_fields() without Index(), and "
+            "use the view that it returns in place of this dataset"
+        )
 
 
 def _check_cache_key(cache_key: object) -> None:

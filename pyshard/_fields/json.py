@@ -24,6 +24,7 @@ class Json(ValueField, extensions=("json", "jsn")):
 
     With `dtype`, the value becomes a tensor, also if its numbers are in quotes. `default` also
     stands in where the path leads nowhere, and for null with `dtype` or ``on_null="default"``.
+    If nearly all samples would get the default, a warning counts them.
 
     Example:
         score = pyshard.Json(path="similarity", dtype=torch.float32, default=0.0)
@@ -101,6 +102,21 @@ class Json(ValueField, extensions=("json", "jsn")):
 
     def _typed(self, value: Any) -> Any:
         return value if self._dtype is None else decoding.typed(value, self._dtype)
+
+
+class HasPath(Json):
+    """Whether a Json field finds a value of its own. It is None where the member is missing."""
+
+    def __init__(self, field: Json) -> None:
+        super().__init__(field._named, path=".".join(field._path), default=None)
+        self._keeps_null = field._keeps_null and field._dtype is None
+
+    def _found(self, value: Any) -> bool:
+        return value is not ... and (value is not None or self._keeps_null)
+
+    def _decode_all(self, outcomes: list[Any]) -> list[Any] | None:
+        values = findings(outcomes)
+        return None if values is None else list(map(self._found, values))
 
 
 def _unquoted(value: Any) -> Any:

@@ -31,8 +31,9 @@ class MissingMembers:
                 continue
             if self._index.size and not any(s in self._counts for s in other._sources):
                 warn(
-                    f"no sample has a member for field {name!r}, {other!r}, so all get its "
-                    f"default. The fields found are {sorted(self._counts)[:20]}"
+                    f"no sample has a member for field {name!r}, {other!r}, so all "
+                    f"{self._index.size:,} get its default. The fields found are "
+                    f"{sorted(self._counts)[:20]}"
                 )
             elif (alike := self._alike(other)) is not None:
                 warn(f"{alike[0]} samples get the default of field {name!r}, {other!r}; {alike[1]}")

@@ -78,4 +78,5 @@ def report_mismatches(bindings: Sequence[Binding]) -> None:
                 cause = f"no sample matches, for field {name!r}, {field!r}, because {empty}"
             if field._reader()._default is NO_DEFAULT:
                 raise ShardError(cause, side.name)
-            warn(f"{side.name}: {cause}. All get the default")
+            size = sum(binding.index.size for binding in bindings)
+            warn(f"{side.name}: {cause}. All {size:,} samples get the default")
