@@ -250,7 +250,7 @@ class ShardDataset(RefusesTransform, Dataset[Any]):
         Args:
             field: A field or an extension. The dataset's `transform` takes no part.
             cache_key: A name to cache the result under, if your own code takes part in the field.
-                Change it whenever that code changes.
+                The result is computed again when that code changes, as for `filter`.
         """
         _check_cache_key(cache_key)
         schema = Schema({"values": field_of("field", field)})
@@ -277,7 +277,9 @@ class ShardDataset(RefusesTransform, Dataset[Any]):
             fields: All that is read. A dict or a tuple, as for the dataset; or one field or
                 extension, and then the predicate takes its bare value.
             cache_key: A name under which the result is stored beside the index, for later
-                launches and other ranks. Change it whenever the predicate changes.
+                launches and other ranks. The result is computed again if the predicate's code or
+                a value that it reads has changed, or if it now answers differently for one of a
+                few hundred samples that are tried at each call.
         """
         if not callable(predicate):
             raise TypeError(f"predicate must be a callable that takes a sample, not {predicate!r}")

@@ -1,7 +1,6 @@
 """Judges every sample of a view with a predicate."""
 
-import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -9,7 +8,7 @@ import numpy as np
 from pyshard._base.errors import ShardError, describe
 from pyshard._datasets.piece_cache import PieceCache
 from pyshard._datasets.pieces import Pieces
-from pyshard._engine.batch import Batch
+from pyshard._engine.batch import Batch, BatchResult
 from pyshard._table.selection import Masked, Selection
 from pyshard._table.table import Table
 
@@ -22,11 +21,7 @@ def select(
     threads: int | None,
 ) -> Selection:
     """The part of the view for whose samples, or their only value, `predicate` is true."""
-    cache = None
-    if cache_key is not None:
-        cache = PieceCache(table, "filters", cache_key, predicate, is_bare)
-    ask = (lambda sample: predicate(sample[0])) if is_bare else predicate
-    verdicts = _Verdicts(table, cache, threads, ask)
+    verdicts = _Verdicts(table, predicate, is_bare, cache_key, threads)
     verdicts.complete()
     bits = b"".join(map(verdicts.content, verdicts.pieces))
     return Masked(table.selection, np.frombuffer(bits, np.uint8))
@@ -38,24 +33,35 @@ class _Verdicts(Pieces):
     _title, _verb = "Filtering", "filter() dropped"
 
     def __init__(
-        self, table: Table, cache: PieceCache | None, threads: int | None, ask: Callable[[Any], Any]
+        self,
+        table: Table,
+        predicate: Callable[[Any], Any],
+        is_bare: bool,
+        cache_key: str | None,
+        threads: int | None,
     ) -> None:
-        super().__init__(table, cache, threads)
-        self._ask = ask
+        super().__init__(table, threads)
+        self._ask = (lambda sample: predicate(sample[0])) if is_bare else predicate
+        if cache_key is not None:
+            cache = PieceCache.of(table, "filters", (cache_key, is_bare))
+            self._cache = self._cache_for_code(cache, [predicate])
 
-    def _make(self, piece: range, note: Callable[[int], None]) -> bytes:
-        kept = np.zeros(len(piece), np.bool_)
-        with contextlib.closing(self._batches(piece, Batch.good_samples)) as results:
-            for result in results:
-                indices = result.plan.indices.tolist()
-                for row, sample in result.value.items():
-                    try:
-                        kept[indices[row] - piece.start] = bool(self._ask(sample))
-                    except Exception as error:
-                        raise self._failure(indices[row], error) from error
-                    note(0)
-                note(len(indices))
-        return np.packbits(kept, bitorder="little").tobytes()
+    def _finish(self, batch: Batch) -> dict[int, Any]:
+        return batch.good_samples()
+
+    def _evaluate(self, results: Iterable[BatchResult], note: Callable[[int], None]) -> bytes:
+        verdicts = []
+        for result in results:
+            indices = result.plan.indices
+            verdicts.append(kept := np.zeros(len(indices), np.bool_))
+            for row, sample in result.value.items():
+                try:
+                    kept[row] = bool(self._ask(sample))
+                except Exception as error:
+                    raise self._failure(int(indices[row]), error) from error
+                note(0)
+            note(len(indices))
+        return np.packbits(np.concatenate(verdicts), bitorder="little").tobytes()
 
     def _failure(self, index: int, error: Exception) -> ShardError:
         binding, samples, _ = next(self.table.locate(np.array([index])))

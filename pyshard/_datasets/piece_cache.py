@@ -3,86 +3,110 @@
 import contextlib
 import hashlib
 import itertools
-import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from pyshard._base.errors import warn
-from pyshard._datasets.digests import code_digest, settings_digest
+from pyshard._datasets.digests import settings_digest
 from pyshard._index.shard_index import ShardIndex
 from pyshard._storage.cache import digest, remove, write_atomically
+from pyshard._storage.claims import Claims
 from pyshard._storage.files import for_each, version_of
 from pyshard._storage.remote.urls import is_url
 from pyshard._table.table import Table
 
 VERSION = 1
 _CHECKSUM_BYTES = 16
+_OUTPUTS = "outputs"
 
 
 class PieceCache:
-    def __init__(
-        self, table: Table, kind: str, cache_key: str | None, predicate: object, settings: object
-    ) -> None:
-        cache = table.bindings[0].index.storage.cache
-        identity = digest([settings, *_identity(table, cache_key)])
-        self.folder = cache / f"{kind}-v{VERSION}" / identity
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
         self._writable = True
-        # The code is no part of the identity: the key says that a harmless edit keeps the result.
-        self._code = code_digest(predicate, table.schema.fields).encode()
-        self._code_path = self.folder / f"code.{sys.implementation.cache_tag}"
-        with contextlib.suppress(OSError):
-            is_used = any(self.folder.glob("*.piece")) or any(self.folder.glob("*.npy"))
-            if cache_key is not None and self._code_path.read_bytes() != self._code and is_used:
-                warn(
-                    f"the result stored under cache_key={cache_key!r} is used, but it came from "
-                    "other code or constants than there are now. To work it out anew, change "
-                    f"cache_key, or delete {self.folder}"
-                )
+
+    @classmethod
+    def of(cls, table: Table, kind: str, settings: object) -> "PieceCache":
+        """The cache of a result that depends only on the table and on `settings`."""
+        cache = table.bindings[0].index.storage.cache
+        return cls(cache / f"{kind}-v{VERSION}" / digest([settings, *_identity(table)]))
+
+    def for_code(self, code: str, outputs: bytes, agrees: Callable[[bytes], bool]) -> "PieceCache":
+        """The cache of one version of the user's code, which gave `outputs` for some samples.
+
+        Each version has its own folder, so a job never replaces a result that another is using.
+        A stored version is used if it has the same `code`, and `agrees` accepts its outputs.
+        """
+        prefix = digest([self.folder.name, code])
+        caches = []
+
+        def is_stored(_: object) -> bool:
+            with contextlib.suppress(OSError):
+                for folder in sorted(self.folder.parent.glob(f"{prefix}-*")):
+                    stored = (cache := PieceCache(folder))._read(_OUTPUTS)
+                    if stored is not None and agrees(stored):
+                        caches.append(cache)
+                        return True
+            return False
+
+        # Ranks take turns, so that outputs which differ by rounding lead to one folder.
+        with Claims(self.folder.parent) as claims:
+            for _, is_mine in claims.in_turn({prefix: None}, is_stored):
+                if is_mine:
+                    suffix = hashlib.sha256(outputs).hexdigest()[:16]
+                    caches.append(PieceCache(self.folder.with_name(f"{prefix}-{suffix}")))
+                    caches[0]._write(_OUTPUTS, outputs)
+        return caches[0]
 
     def has(self, piece: range) -> bool:
         return self.read(piece) is not None
 
     def read(self, piece: range) -> bytes | None:
         """None if it is missing or damaged."""
-        try:
-            stored = self._path(piece).read_bytes()
-        except OSError:
-            return None
-        checksum, content = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
-        return content if checksum == self._checksum(piece, content) else None
+        return self._read(_file_name(piece))
 
     def write(self, piece: range, content: bytes) -> bool:
-        """Returns whether it could."""
-        try:
-            if self._writable and piece.start == 0:
-                write_atomically(self._code_path, self._code, durable=False)
-            if self._writable:
-                stored = self._checksum(piece, content) + content
-                write_atomically(self._path(piece), stored, durable=False)
-        except OSError as error:
-            self._writable = False
-            warn(
-                f"the result cannot be stored in {self.folder} ({error}), so each process works it "
-                "out anew; set cache_dir= or PYSHARD_CACHE_DIR"
-            )
-        return self._writable
+        """Returns whether it could be stored."""
+        return self._write(_file_name(piece), content)
 
     def remove(self) -> None:
         for path in self.folder.glob("*.piece"):
             remove(path)
 
-    def _path(self, piece: range) -> Path:
-        return self.folder / f"{piece.start}-{piece.stop}.piece"
+    def _read(self, name: str) -> bytes | None:
+        try:
+            stored = (self.folder / name).read_bytes()
+        except OSError:
+            return None
+        checksum, content = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
+        return content if checksum == self._checksum(name, content) else None
 
-    def _checksum(self, piece: range, content: bytes) -> bytes:
-        checksum = hashlib.sha256(f"{self.folder.name}/{self._path(piece).name}".encode())
+    def _write(self, name: str, content: bytes) -> bool:
+        try:
+            if self._writable:
+                stored = self._checksum(name, content) + content
+                write_atomically(self.folder / name, stored, durable=False)
+        except OSError as error:
+            self._writable = False
+            warn(
+                f"the result cannot be stored in {self.folder} ({error}), so each process computes "
+                "it again; set cache_dir= or PYSHARD_CACHE_DIR"
+            )
+        return self._writable
+
+    def _checksum(self, name: str, content: bytes) -> bytes:
+        checksum = hashlib.sha256(f"{self.folder.name}/{name}".encode())
         checksum.update(content)
         return checksum.digest()[:_CHECKSUM_BYTES]
 
 
-def _identity(table: Table, cache_key: str | None) -> Iterator[object]:
-    """All that the result depends on, with the key standing in for the user's code."""
-    yield from (repr(cache_key), table.selection.fingerprint, table.schema.is_dict)
+def _file_name(piece: range) -> str:
+    return f"{piece.start}-{piece.stop}.piece"
+
+
+def _identity(table: Table) -> Iterator[object]:
+    """Everything about the table that a result depends on, apart from the user's code."""
+    yield from (table.selection.fingerprint, table.schema.is_dict)
     yield from ((name, settings_digest(field)) for name, field in table.schema.fields.items())
     counts = table.selection.count_between(table.shard_bounds()) if table.is_remote else ()
     in_view = set(itertools.compress(table.shard_names(), counts))

@@ -3,15 +3,19 @@
 import contextlib
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any
 
 from pyshard._base.progress import Progress
+from pyshard._datasets.digests import callables_in
 from pyshard._datasets.piece_cache import PieceCache
-from pyshard._engine.batch import BatchResult, Finish
+from pyshard._datasets.user_code import code_digests
+from pyshard._engine.batch import Batch, BatchResult
 from pyshard._engine.replacing import ReplacementLog
 from pyshard._engine.stream import stream_batches
 from pyshard._order.order import in_sequence
+from pyshard._order.plans import Plans
+from pyshard._storage.cache import digest
 from pyshard._storage.claims import Claims
 from pyshard._table.table import Table
 
@@ -23,6 +27,10 @@ _LARGEST_BATCH = 512
 _LARGEST_BATCH_OF_IMAGES = 32  # Decoded, they may be far larger than they are in the shard.
 _BATCH_BYTES = 32 << 20
 
+# At each launch, the user's code is run on at least this many evenly spaced runs of samples.
+_CHECKED_RUNS = 32
+_CHECKED_RUN_LENGTH = 8
+
 
 class Pieces(ABC):
     """The samples are taken without the dataset's transform."""
@@ -30,9 +38,11 @@ class Pieces(ABC):
     _title: str  # Of the progress bar.
     _verb: str  # What becomes of a bad sample.
 
-    def __init__(self, table: Table, cache: PieceCache | None, threads: int | None) -> None:
+    def __init__(self, table: Table, threads: int | None) -> None:
         self.table = table.transformed(None)
-        self._cache, self._threads = cache, threads
+        self._cache: PieceCache | None = None
+        self._checked_outputs: bytes | None = None  # Of the spot check, if there was one.
+        self._threads = threads
         size = table.selection.size
         step = _PIECE_UNIT * max(math.ceil(size / _PIECE_UNIT / _MOST_PIECES), 1)
         self.pieces = [range(start, min(start + step, size)) for start in range(0, size, step)]
@@ -43,12 +53,61 @@ class Pieces(ABC):
         return {**vars(self), "_held": {}}
 
     @abstractmethod
+    def _finish(self, batch: Batch) -> Any:
+        """The value of each result that `_evaluate` is given."""
+
+    @abstractmethod
+    def _evaluate(self, results: Iterable[BatchResult], note: Callable[[int], None]) -> bytes:
+        """The output for these batches. It calls `note` often, with the number of samples done."""
+
+    def _agree(self, first: bytes, second: bytes) -> bool:
+        """Whether two outputs for the same samples count as equal."""
+        return first == second
+
+    def _cache_for_code(self, cache: PieceCache, functions: list[Any]) -> PieceCache:
+        """The cache for these functions and those of the fields, as they behave now."""
+        functions = functions + callables_in(self.table.schema.fields)
+        before = code_digests(functions)
+        outputs = self._spot_check()
+        after = code_digests(functions)
+        # A value that the functions change themselves, such as a count of calls, is not an input.
+        code = digest(content for route, content in before.items() if after.get(route) == content)
+        self._checked_outputs = outputs
+        return cache.for_code(code, outputs, lambda stored: self._agree(stored, outputs))
+
+    def _check_repeatable(self) -> None:
+        """A function that is random or has a memory cannot be checked, and checking disturbs it."""
+        if self._cache is None or self._checked_outputs is None:
+            return
+        if not self._agree(self._checked_outputs, self._spot_check()):
+            self._cache.remove()
+            raise ValueError(
+                "the result cannot be cached under cache_key=, because your function gave "
+                "different results when it was run twice on the same samples. Make it depend only "
+                "on the sample, and take any random numbers from a pyshard.Seed() field. Or leave "
+                "out cache_key=, so that it runs once for each sample, and save the result yourself"
+            )
+
+    def _spot_check(self) -> bytes:
+        """The output for a few hundred samples, which are the same in every process."""
+        if not self.pieces:
+            return b""
+        plans = in_sequence(self.table.selection.size, _CHECKED_RUN_LENGTH)
+        stride = max(len(plans.steps) // _CHECKED_RUNS, 1)
+        with contextlib.closing(self._batches(plans.over(plans.steps[::stride]), None)) as results:
+            return self._evaluate(results, lambda _: None)
+
     def _make(self, piece: range, note: Callable[[int], None]) -> bytes:
-        """`note` is to be told of the samples that are done, and often."""
+        # Draws follow from positions in this order, so it doesn't matter who makes a piece.
+        size = _batch_size(self.table)
+        plans = in_sequence(self.table.selection.size, size)
+        plans = plans.over(range(piece.start // size, math.ceil(piece.stop / size)))
+        with contextlib.closing(self._batches(plans, self._log)) as results:
+            return self._evaluate(results, note)
 
     def complete(self, is_needless: Callable[[], bool] = lambda: False) -> None:
         """Make the pieces that nobody has made, and wait for those that others are making."""
-        cache, done = self._cache, 0
+        cache, done, has_made_any = self._cache, 0, False
         size = self.table.selection.size
         with Progress(self._title, size, " samples", "if slow") as progress:
             turns: Iterator[tuple[range, bool]]
@@ -71,9 +130,14 @@ class Pieces(ABC):
             with claims or contextlib.nullcontext():
                 for piece, is_mine in turns:
                     if is_mine:
+                        if not has_made_any:
+                            self._check_repeatable()  # Fail early, if it shows already.
                         self._keep(piece, self._make(piece, note))
+                        has_made_any = True
                     else:
                         note(len(piece))
+        if has_made_any:
+            self._check_repeatable()
 
     def content(self, piece: range) -> bytes:
         if piece in self._held:
@@ -89,15 +153,14 @@ class Pieces(ABC):
         if self._cache is None or not self._cache.write(piece, content):
             self._held[piece] = content
 
-    def _batches(self, piece: range, finish: Finish) -> Generator[BatchResult, None, None]:
-        # Draws follow from positions in this order, so it doesn't matter who makes a piece.
-        size = _batch_size(self.table)
-        plans = in_sequence(self.table.selection.size, size)
-        plans = plans.over(range(piece.start // size, math.ceil(piece.stop / size)))
-        stream = stream_batches(self.table, plans, finish, threads=self._threads)
+    def _batches(
+        self, plans: Plans, log: ReplacementLog | None
+    ) -> Generator[BatchResult, None, None]:
+        stream = stream_batches(self.table, plans, self._finish, threads=self._threads)
         with contextlib.closing(stream):
             for result in stream:
-                self._log.add(result.replaced)
+                if log is not None:
+                    log.add(result.replaced)
                 yield result
 
 

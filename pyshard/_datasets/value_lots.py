@@ -14,6 +14,7 @@ from pyshard._base.strings import Strings
 _REMEDY = "give the field a path=, a dtype= or a transform= that makes them so"
 _ANY_TEXT = "surrogatepass"  # JSON can hold half an emoji.
 _EXACT_IN_FLOAT = 2**53
+_ROUNDING_TOLERANCE = 1e-5  # As a share of the range of the values.
 
 
 class Form(NamedTuple):
@@ -78,6 +79,16 @@ class Lot(NamedTuple):
         for array in self:
             np.save(stream, array)
         return stream.getvalue()
+
+    def is_close_to(self, other: "Lot") -> bool:
+        """True for floats that differ only by rounding, as a model's outputs may between runs."""
+        if self.values.dtype.kind != "f" or self.form() != other.form():
+            return False
+        finite = self.values[np.isfinite(self.values)].astype(np.float64)
+        tolerance = _ROUNDING_TOLERANCE * float(np.ptp(finite)) if finite.size else 0
+        return np.array_equal(self.present, other.present) and np.allclose(
+            self.values, other.values, rtol=0, atol=tolerance, equal_nan=True
+        )
 
     def filled_with(self, number: float) -> "Lot":
         """Of numbers. Their type stays, if it can hold this one."""

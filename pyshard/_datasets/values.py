@@ -1,10 +1,8 @@
 """One field's value for every sample of a view."""
 
-import contextlib
 import dataclasses
-import functools
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -15,7 +13,7 @@ from pyshard._base.strings import Strings
 from pyshard._datasets.piece_cache import PieceCache
 from pyshard._datasets.pieces import Pieces
 from pyshard._datasets.value_lots import Form, Lot, array_type, common
-from pyshard._engine.batch import Batch
+from pyshard._engine.batch import Batch, BatchResult
 from pyshard._fields.field import Field
 from pyshard._fields.schema import Schema
 from pyshard._fields.side import KeyedField
@@ -39,14 +37,13 @@ class Values(Pieces):
             else b
             for b in table.bindings
         ]
-        table = Table(bindings, table.selection)
-        cache = None
-        if cache_key is not None or not _has_user_code(self._field):
-            cache = PieceCache(
-                table, "values", cache_key, None, [b.drops_missing for b in bindings]
-            )
-        super().__init__(table, cache, threads)
+        super().__init__(Table(bindings, table.selection), threads)
         self._ready: tuple[Any, Any] | None = None  # A side's numbers, and what it lacks.
+        has_user_code = _has_user_code(self._field)
+        if cache_key is not None or not has_user_code:
+            settings = cache_key, [binding.drops_missing for binding in bindings]
+            cache = PieceCache.of(self.table, "values", settings)
+            self._cache = self._cache_for_code(cache, []) if has_user_code else cache
 
     def array(self) -> NDArray[Any]:
         array = self._array()
@@ -118,13 +115,20 @@ class Values(Pieces):
         if (lot := self._at_once(piece)) is not None:
             note(len(piece))
             return lot.dumps()
+        return super()._make(piece, note)
+
+    def _finish(self, batch: Batch) -> Any:
+        return batch.good_values(self._name)
+
+    def _evaluate(self, results: Iterable[BatchResult], note: Callable[[int], None]) -> bytes:
         lots = []
-        finish = functools.partial(Batch.good_values, name=self._name)
-        with contextlib.closing(self._batches(piece, finish)) as results:
-            for result in results:
-                lots.append(Lot.of(result.value))
-                note(len(result.plan.indices))
+        for result in results:
+            lots.append(Lot.of(result.value))
+            note(len(result.plan.indices))
         return Lot.joined(lots).dumps()
+
+    def _agree(self, first: bytes, second: bytes) -> bool:
+        return first == second or Lot.loads(first).is_close_to(Lot.loads(second))
 
     def _at_once(self, piece: range) -> Lot | None:
         """Where a side has the numbers ready, there is no need for batches."""

@@ -24,6 +24,8 @@ def _small_pieces(monkeypatch):
     monkeypatch.setattr(pieces, "_PIECE_UNIT", 16)
     monkeypatch.setattr(pieces, "_LARGEST_BATCH", 4)
     monkeypatch.setattr(pieces, "_LARGEST_BATCH_OF_IMAGES", 4)
+    # These tests count evaluations. test_filter_identity.py covers the spot check.
+    monkeypatch.setattr(pieces.Pieces, "_spot_check", lambda self: b"")
 
 
 @pytest.fixture
@@ -141,11 +143,20 @@ def test_a_bad_sample_is_never_judged(tmp_path, caplog):
 
 
 def test_a_failing_predicate_is_located_and_finished_pieces_are_kept(dataset, tmp_path):
+    seen, flag = [], tmp_path / "fixed"
+
+    def predicate(n):
+        seen.append(n)
+        return flag.exists() or 1 / (n - 35)
+
     with pytest.raises(ShardError, match="predicate: ZeroDivisionError") as caught:
-        dataset.filter(lambda n: 1 / (n - 35), "cls", cache_key="k")
+        dataset.filter(predicate, "cls", cache_key="k")
     assert (caught.value.key, caught.value.shard) == ("000035", str(tmp_path / "data/0002.tar"))
     assert isinstance(caught.value.__cause__, ZeroDivisionError)
-    assert judged(dataset) == 70 - 32
+    flag.touch()
+    seen.clear()
+    assert len(dataset.filter(predicate, "cls", cache_key="k")) == 70
+    assert seen == list(range(32, 70))
 
 
 def test_wrong_arguments(dataset):

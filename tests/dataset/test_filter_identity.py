@@ -1,6 +1,7 @@
-"""A stored filter result is used only for what it was made from."""
+"""A stored result of filter() or values() is used only for what it was made from."""
 
 import functools
+import random
 
 import numpy as np
 import PIL.Image
@@ -9,10 +10,12 @@ import torch
 from torchvision import transforms as torchvision
 
 import pyshard
-from pyshard._datasets.digests import code_digest, settings_digest
-from shards import run_script
+from pyshard._datasets.digests import settings_digest
+from shards import run_script, write_tar
 
-pytestmark = pytest.mark.filterwarnings("error:.*stored under")
+SIZE = 600
+CHECKED = 304  # Every other run of 8 samples is tried at each call.
+COMPUTED = SIZE + 2 * CHECKED  # They are tried again before and after the whole pass.
 
 
 @pytest.fixture
@@ -50,56 +53,139 @@ def test_fields_are_told_by_content(make):
     assert settings_digest(make(1)) == settings_digest(make(1)) != settings_digest(make(2))
 
 
-def test_an_edited_predicate_warns(dataset):
-    def kept(predicate):
-        field = pyshard.Json(path="score", default=0.5)
-        return list(dataset.filter(predicate, field, cache_key="k").keys())
+@pytest.fixture(scope="module")
+def shard(tmp_path_factory):
+    members = {f"{n:03}.cls": str(n) for n in range(SIZE)}
+    return write_tar(tmp_path_factory.mktemp("numbers") / "0.tar", members)
 
-    assert kept(lambda score: score > 0.3) == kept(lambda value: value > 0.3) == ["a", "b"]
-    with pytest.warns(UserWarning, match="stored under cache_key='k'.*change cache_key"):
-        assert kept(lambda score: score > 0.6) == ["a", "b"]
+
+@pytest.fixture
+def numbers(shard):
+    return pyshard.ShardDataset(shard, ["cls"])
+
+
+class Calls:
+    """Counts the samples that a function is run on."""
+
+    def __init__(self):
+        self.count = 0
+
+    def note(self, value):
+        self.count += 1
+        return value
 
 
 def compiled(source, n):
-    namespace = {"__name__": "script", "functools": functools}
-    exec(source.replace("N", str(n)), namespace)
+    namespace = {"__name__": "script"}
+    imports = "import argparse, dataclasses, functools, os, re, numpy, torch"
+    exec(f"{imports}\n{source}".replace("@@", str(n)), namespace)
     return namespace["keep"]
 
 
 @pytest.mark.parametrize(
     "source",
     [
-        "keep = lambda x: x > N",
-        "keep = lambda x: x.widthN",
-        "keep = lambda x, least=N: x > least",
-        "keep = lambda x: any(y in {'a', 'N'} for y in x)",
-        "keep = (lambda least: lambda x: x > least)(N)",
-        "keep = functools.partial(lambda least, x: x > least, N)",
-        "import numpy\nleast = numpy.float32(N)\nkeep = lambda x: x > least",
-        "least = N\nkeep = lambda x: x > least",
-        "def helper(x): return x > N and helper(x - 1)\nkeep = lambda x: helper(x)",
-        "class Keep:\n def __call__(self, x): return x > self.least\nkeep = Keep()\nkeep.least = N",
-        "class Keep:\n def __call__(s, x): return s.f(x)\n def f(s, x): return N\nkeep = Keep()",
-        "class args: least = N\nkeep = lambda x: x > args.least",
+        "keep = lambda x: x == @@",
+        "keep = lambda x, n=@@: x == n",
+        "keep = lambda x: any(y in {'a', @@} for y in [x])",
+        "keep = (lambda n: lambda x: x == n)(@@)",
+        "keep = functools.partial(lambda n, x: x == n, @@)",
+        "keep = {@@}.__contains__",
+        "n = numpy.float32(@@)\nkeep = lambda x: x == n",
+        "def helper(x): return x == @@ or (x < 0 and helper(-x))\nkeep = lambda x: helper(x)",
+        "@functools.cache\ndef helper(x): return x == @@\nkeep = lambda x: helper(x)",
+        "@torch.no_grad()\ndef keep(x): return x == @@",
+        "rules = [lambda x: x == @@]\nkeep = lambda x: all(rule(x) for rule in rules)",
+        "class Keep:\n def __call__(self, x): return x == self.n\nkeep = Keep()\nkeep.n = @@",
+        "class K:\n def __call__(s, x): return x == s.n\n n = property(lambda s: @@)\nkeep = K()",
+        "class K:\n @staticmethod\n def f(x): return x == @@\nkeep = lambda x: K.f(x)",
+        "c = argparse.Namespace(data=argparse.Namespace(n=@@))\nkeep = lambda x: x == c.data.n",
+        "c = {'data': {'n': @@}}\nkeep = lambda x: x == c['data'].get('n')",
+        "c = dataclasses.make_dataclass('C', ['n'], slots=True)(@@)\nkeep = lambda x: x == c.n",
+        "c = argparse.Namespace(n=@@)\nf = lambda x, own: x == own.n\nkeep = lambda x: f(x, c)",
+        "wanted = {-1, @@}\nkeep = lambda x: x in wanted",
+        "wanted = {@@: True}\nkeep = lambda x: wanted.get(x, False)",
+        "mask = numpy.arange(600) == @@\nkeep = lambda x: mask[x]",
+        "p = re.compile('a' * 300 + '|@@')\nkeep = lambda x: bool(p.fullmatch(str(x)))",
     ],
 )
-def test_code_is_told_with_its_constants(source):
-    first, again, other = (code_digest(compiled(source, n), ()) for n in (1, 1, 2))
-    assert first == again != other
-    assert code_digest(compiled(f"# Moved.\n\n{source}", 1), ()) == first
+def test_an_edit_is_noticed_even_if_no_checked_sample_shows_it(numbers, source):
+    for n in (9, 10):
+        assert list(numbers.filter(compiled(source, n), "cls", cache_key="k")) == [(n,)]
+
+
+def test_values_notice_an_edit(numbers):
+    source = "c = {'n': @@}\nkeep = lambda x: x == c['n']"
+    for n in (9, 10):
+        found = numbers.values(pyshard.Label(transform=compiled(source, n)), cache_key="k")
+        assert np.flatnonzero(found).tolist() == [n]
 
 
 @pytest.mark.parametrize(
     "source",
     [
-        "def keep(x):\n 'Version N.'\n return x",
-        "count = N\nkeep = lambda text: text.count('a')",
-        "calls = N\ndef keep(x):\n global calls\n calls += 1",
-        "tree = {'n': N}\ntree['up'] = tree\nkeep = functools.partial(lambda t, x: x in t, tree)",
+        "def f(x):\n 'Version @@.'\n return x",
+        "bit_length = @@\nf = lambda x: x.bit_length()",
+        "calls = @@\ndef f(x):\n global calls\n calls += 1\n return x",
+        "seen = [@@]\nf = lambda x: seen.append(x) or x",
+        "c = {'n': 1, 'rank': @@}\nf = lambda x: x > c['n']",
+        "c = argparse.Namespace(n=1, rank=@@)\nf = lambda x: x > c.n",
+        "device = 'cuda:@@'\nf = lambda x: device and x",
+        "loop = []\nloop.append(loop)\nf = lambda x: len(loop)",
     ],
 )
-def test_what_is_no_part_of_the_code(source):
-    assert code_digest(compiled(source, 1), ()) == code_digest(compiled(source, 2), ())
+def test_what_does_not_affect_the_result_keeps_it(numbers, source):
+    source += "\nkeep = lambda calls, x: f(calls.note(x))"
+    for n, expected in ((1, CHECKED + COMPUTED), (2, CHECKED)):
+        predicate = functools.partial(compiled("#\n" * n + source, n), calls := Calls())
+        numbers.filter(predicate, "cls", cache_key="k")
+        assert calls.count == expected
+
+
+def test_a_change_outside_the_code_shows_in_the_checked_samples(numbers, tmp_path):
+    path, calls = tmp_path / "threshold", Calls()
+
+    def is_high(n):
+        return calls.note(n) >= int(path.read_text())
+
+    for threshold, is_new in ((500, True), (550, True), (500, False)):
+        path.write_text(str(threshold))
+        calls.count = 0
+        assert len(numbers.filter(is_high, "cls", cache_key="k")) == SIZE - threshold
+        found = numbers.values(pyshard.Label(transform=is_high), cache_key="k")
+        assert found.sum() == SIZE - threshold
+        assert calls.count == 2 * (CHECKED + is_new * COMPUTED)
+
+
+def test_rounding_errors_keep_the_stored_values(numbers):
+    field = pyshard.Label(transform=lambda n: n + 1e-4 * random.random())
+    first, second = (numbers.values(field, cache_key="k") for _ in range(2))
+    assert first.tolist() == second.tolist()
+
+
+def test_a_function_that_does_not_repeat_itself_is_refused(numbers):
+    seen = set()
+
+    def is_first(n):
+        return n % 7 not in seen and not seen.add(n % 7)
+
+    with pytest.raises(ValueError, match="different results when it was run twice"):
+        numbers.filter(is_first, "cls", cache_key="k")
+    with pytest.raises(ValueError, match="different results when it was run twice"):
+        numbers.values(pyshard.Label(transform=lambda _: random.random()), cache_key="k")
+    seen.clear()
+    assert len(numbers.filter(is_first, "cls")) == 7
+    half = numbers.filter(lambda seed: seed % 2, pyshard.Seed(), cache_key="k")
+    assert 250 < len(half) < 350
+
+
+def test_a_function_whose_memory_shows_late_is_refused(numbers):
+    for _ in range(2):  # The first attempt leaves no result behind.
+        calls = Calls()
+        with pytest.raises(ValueError, match="different results when it was run twice"):
+            numbers.filter(
+                lambda n, c=calls: c.note(n) >= 0 and c.count < 900, "cls", cache_key="k"
+            )
 
 
 def test_awkward_defaults():
@@ -124,4 +210,4 @@ def test_other_processes_agree(dataset, tmp_path):
         print(len(view), len(judged))
     """
     outputs = [run_script(script, cwd=tmp_path, env={"PYTHONHASHSEED": s}).stdout for s in "12"]
-    assert outputs == ["2 3\n", "2 0\n"]
+    assert outputs == ["2 12\n", "2 3\n"]

@@ -150,6 +150,7 @@ def test_processes_share_the_work(laion, tmp_path):
         import multiprocessing, os, sys, time, pyshard
         from pyshard._datasets import pieces
         pieces._PIECE_UNIT = pieces._LARGEST_BATCH = 2
+        pieces.Pieces._spot_check = lambda self: b""
 
         def noted(n):
             time.sleep(0.02)
