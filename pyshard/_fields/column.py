@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from pyshard._base import checks
-from pyshard._base.errors import ShardError, warn
+from pyshard._base.errors import ShardError
 from pyshard._base.released import public
 from pyshard._base.strings import Strings
 from pyshard._base.types import Ints, Transform
@@ -26,7 +26,7 @@ from pyshard._storage.stored import Stored
 from pyshard._storage.tables.source import InFiles, InMemory, TableSource, require_pyarrow
 from pyshard.transforms._program import step_name
 
-VERSION = 1
+VERSION = 2
 
 
 @public
@@ -177,8 +177,11 @@ class _Table(Side):
         write = functools.partial(write_values, source, field._name)
         self.values = Stored(path.with_suffix(".arrow"), write, map_values)
         self.size = len(self.values.get().column)
-        if doubt := self.values.get().doubt:
-            warn(doubt)
+        if field._transform is None and (doubt := self.values.get().doubt):
+            raise ShardError(
+                f"{doubt}. If it should hold numbers, fix such cells or leave them empty. If it "
+                "is text, pass transform=str to Column, or a function that parses a cell"
+            )
 
     def key_lots(self) -> Iterator[KeyLot]:
         import pyarrow as pa

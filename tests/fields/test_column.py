@@ -232,11 +232,12 @@ def test_csv_as_people_save_it(laion, tmp_path, text):
     assert column_of(laion, Column(table, "v"), on_missing="drop").tolist() == [0.5, 2]
 
 
-def test_numbers_that_are_read_as_text_are_warned_of(laion, tmp_path):
+def test_numbers_with_a_cell_that_is_not_one_are_refused(laion, tmp_path):
     (table := tmp_path / "t.tsv").write_text("key\tv\n0\t1\n1\t1,5\n")
-    for _ in range(2):
-        with pytest.warns(UserWarning, match="read as text, because '1,5' is no number"):
-            assert column_of(laion, Column(table, "v"), on_missing="drop") == ["1", "1,5"]
+    for _ in range(2):  # The second time, the column is in the cache.
+        with pytest.raises(ShardError, match="looks like numbers, but '1,5' is not one"):
+            column_of(laion, Column(table, "v"), on_missing="drop")
+    assert column_of(laion, Column(table, "v", transform=str), on_missing="drop") == ["1", "1,5"]
 
 
 @pytest.mark.parametrize("last", [7, float("inf")])
@@ -262,7 +263,7 @@ def test_the_table_is_read_once_and_again_when_it_changes(laion, tmp_path, monke
 def test_a_cache_that_is_cut_short_or_gone_is_made_again(laion, tmp_path):
     field, cache = Column(laion, "caption"), tmp_path / "cache"
     pickled = pickle.dumps(ShardDataset(laion, (field,), cache_dir=cache))
-    stored = [*cache.glob("columns-v1/*.arrow"), *cache.glob("matches-v2/*.npy")]
+    stored = [*cache.glob("columns-v2/*.arrow"), *cache.glob("matches-v2/*.npy")]
     assert len(stored) == 2
     for path in stored:
         path.write_bytes(path.read_bytes()[:-9])
@@ -272,7 +273,7 @@ def test_a_cache_that_is_cut_short_or_gone_is_made_again(laion, tmp_path):
 
 
 def test_without_a_cache_each_process_has_its_own(laion, tmp_path):
-    (tmp_path / "columns-v1").write_text("not a folder")
+    (tmp_path / "columns-v2").write_text("not a folder")
     with pytest.warns(UserWarning, match="nothing can be stored"):
         assert column_of(laion, Column(laion, "caption"), cache_dir=tmp_path) == CAPTIONS
 

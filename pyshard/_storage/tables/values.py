@@ -19,7 +19,7 @@ from pyshard._storage.tables.source import TableSource
 
 class Mapped(NamedTuple):
     column: Any  # A ChunkedArray.
-    doubt: str  # To warn of.
+    doubt: str  # Why a column of text may have been meant as numbers, or empty.
 
 
 def write_values(source: TableSource, column: str, file: BinaryIO) -> None:
@@ -71,8 +71,7 @@ def _write_as(schema: Any, parts: Iterable[Part], column: str, file: BinaryIO) -
                 elif (wider := _wider(kind, array.type, bool(delimiter))) != kind:
                     odd = delimiter and array.type == pa.large_string() and cells.odd_one(array)
                     doubt = odd and (
-                        f"{name}: column {column!r} is read as text, because {odd!r:.60} is no "
-                        "number. Mend such cells, or leave them empty"
+                        f"{name}: column {column!r} looks like numbers, but {odd!r:.60} is not one"
                     )
                     return pa.schema({"value": wider}, {"doubt": json.dumps(doubt or "")})
                 writer.write_batch(pa.record_batch([array.cast(kind)], schema=schema))
