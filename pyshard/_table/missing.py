@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from pyshard._base.errors import ShardError, logger, warn
+from pyshard._base.errors import ShardError, warn
 from pyshard._base.member_names import first_dot_rule, to_bytes
 from pyshard._base.types import Ints
+from pyshard._fields.bytes import Bytes
 from pyshard._fields.field import ABSENT, MemberField
 from pyshard._fields.shorthand import typed_field
 from pyshard._table.binding import Binding
@@ -62,14 +63,20 @@ class MissingMembers:
             f"{self._index.size} samples are {found}; {remedy}",
         )
 
-    def report_dropped(self, samples: Ints) -> None:
-        """Warn where it looks like a mistake in the fields, rather than a gap in the data."""
-        logger.info("left out %d samples that lack a field", len(samples))
+    def check_dropped(self, samples: Ints) -> None:
+        """Raise if samples would be dropped only because their member has another extension."""
         for name, field in self._schema.required().items():
-            if (other := self._alike(field, samples)) is not None:
-                warn(
-                    f"{other[0]} samples are left out, because they have no member for field "
-                    f"{name!r}, {field!r}; {other[1]}"
+            if (other := self._alike(field, samples)) is None:
+                continue
+            count, advice = other
+            cause = f"because they have no member for field {name!r}, {field!r}; {advice}"
+            if isinstance(field, Bytes):  # The format matters to whoever reads raw bytes.
+                warn(f"{count:,} samples are left out, {cause}")
+            else:
+                raise ShardError(
+                    f"{count:,} samples would be left out, {cause}. To leave them out, open the "
+                    f"shards with the field pyshard.Bytes({';'.join(field._named)!r}), and then "
+                    "call with_fields()"
                 )
 
     def _alike(self, field: MemberField, among: Ints | None = None) -> tuple[int, str] | None:

@@ -115,8 +115,9 @@ class Table:
         for binding, samples, _ in self.locate(indices):
             if not binding.drops_missing:
                 raise MissingMembers(binding).error(int(samples[0]))
+            MissingMembers(binding).check_dropped(samples)
             if not quietly:
-                MissingMembers(binding).report_dropped(samples)
+                logger.info("left out %d samples that lack a field", len(samples))
         table = self.through(Without(self.selection, indices)) if len(indices) else self
         table = table._without_unmatched(quietly)
         if self.selection.size > table.selection.size == 0 and not quietly:

@@ -17,8 +17,13 @@ MIXED = {f"{n}.{'jpg' if n < 10 else 'JPEG'}": JPEG for n in range(100)}
 
 def test_images_under_another_extension(dataset_of):
     advice = r"'jpg;jpeg', or pyshard.Image\(\)"
-    with pytest.warns(UserWarning, match=f"90 samples are left out.*{advice}"):
-        assert len(dataset_of(MIXED, ["jpg"], on_missing="drop")) == 10
+    with pytest.raises(pyshard.ShardError, match=f"90 samples would be left out.*{advice}"):
+        dataset_of(MIXED, ["jpg"], on_missing="drop")
+    with pytest.raises(pyshard.ShardError, match="90 samples would be left out"):
+        dataset_of(MIXED, on_missing="drop").values(pyshard.Size("jpg"))
+    with pytest.warns(UserWarning, match="90 samples are left out"):
+        only_jpg = dataset_of(MIXED, [pyshard.Bytes("jpg")], on_missing="drop")
+    assert len(only_jpg.with_fields(["jpg"])) == 10
     with pytest.raises(pyshard.ShardError, match=advice) as raised:
         dataset_of(MIXED, ["jpg"])
     assert "drop" not in raised.value.cause
