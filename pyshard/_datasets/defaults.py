@@ -105,6 +105,9 @@ def _sample(table: Table, has_value: Callable[[Ints], NDArray[Any]]) -> NDArray[
 
 
 def _warn_if_few(chunks: Iterable[NDArray[Any]], noun: str, field: Field, cause: str) -> None:
-    found, total = np.sum([(np.count_nonzero(chunk), len(chunk)) for chunk in chunks], axis=0)
+    found = total = 0
+    for chunk in chunks:
+        found += int(np.count_nonzero(chunk))
+        total += len(chunk)
     if found <= _SUSPICIOUS_SHARE * total:
         warn(f"{total - found:,} of {total:,} {noun} get the default of {field!r}, because {cause}")

@@ -41,7 +41,7 @@ class _Verdicts(Pieces):
         threads: int | None,
     ) -> None:
         super().__init__(table, threads)
-        self._ask = (lambda sample: predicate(sample[0])) if is_bare else predicate
+        self._predicate, self._is_bare = predicate, is_bare
         if cache_key is not None:
             cache = PieceCache.of(table, "filters", (cache_key, is_bare))
             self._cache = self._cache_for_code(cache, [predicate])
@@ -56,7 +56,7 @@ class _Verdicts(Pieces):
             verdicts.append(kept := np.zeros(len(indices), np.bool_))
             for row, sample in result.value.items():
                 try:
-                    kept[row] = bool(self._ask(sample))
+                    kept[row] = bool(self._predicate(sample[0] if self._is_bare else sample))
                 except Exception as error:
                     raise self._failure(int(indices[row]), error) from error
                 note(0)
