@@ -5,9 +5,9 @@ from remoting import COUNT, epoch, opened
 import pyshard
 
 
-def test_a_filter_reads_ahead_and_is_stored(server, manifest):
+def test_a_filter_reads_ahead_and_notices_an_edit(server, manifest):
     view = opened(manifest).filter(lambda n: n % 2, "cls", cache_key="odd")
     assert 0 < len(server.requests) < COUNT / 4
     assert sorted(epoch(view)) == list(range(1, COUNT, 2))
-    assert len(opened(manifest).filter(lambda _: False, "cls", cache_key="odd")) == COUNT // 2
+    assert len(opened(manifest).filter(lambda n: n % 3, "cls", cache_key="odd")) == COUNT * 2 // 3
     assert len(view.filter("7".__eq__, pyshard.Key())) == 1
