@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 from pyshard._base import checks
 from pyshard._datasets.arrangement import Arrangement, require_loadable
 from pyshard._datasets.dataset import ShardDataset
+from pyshard._datasets.transform_guard import RefusesTransform
 from pyshard._fields.schema import Fields
 from pyshard._fields.shorthand import KEY
 from pyshard._loading.loader import CollateFn, Loader
@@ -58,7 +59,7 @@ class _TrainingLoader(Loader):
         return state
 
 
-class ShardDataModule(_DataModule):
+class ShardDataModule(RefusesTransform, _DataModule):
     """Training, validation, test and prediction loaders over tar shards.
 
     Evaluation is unshuffled and complete. Prediction uses the test set or, failing that, the
@@ -217,7 +218,7 @@ class ShardDataModule(_DataModule):
     @cached_property
     def train_dataset(self) -> Loadable:
         given = self._given[0]
-        return self._samples(0).with_fields(self._fields) if given is None else given
+        return self._samples(0)._with_fields(self._fields) if given is None else given
 
     @cached_property
     def val_dataset(self) -> Loadable:
@@ -279,7 +280,7 @@ class ShardDataModule(_DataModule):
 
     def _for_evaluation(self, number: int) -> Loadable:
         if (dataset := self._given[number]) is None:
-            dataset = self._samples(number).with_fields(self._eval_fields or self._fields)
+            dataset = self._samples(number)._with_fields(self._eval_fields or self._fields)
             is_random = any(work.pipeline and work.draws for work in dataset._table.native_work())
             if self._eval_fields is None and is_random:
                 raise ValueError(

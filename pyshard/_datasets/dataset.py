@@ -20,10 +20,11 @@ from pyshard._base.modes import plain_modes
 from pyshard._base.released import public
 from pyshard._base.types import Ints
 from pyshard._datasets.copying import write_view
+from pyshard._datasets.defaults import report_defaults
 from pyshard._datasets.filter import select
-from pyshard._datasets.ignored import WarnsOfTransform
 from pyshard._datasets.joining import with_schema
 from pyshard._datasets.subset import choose
+from pyshard._datasets.transform_guard import RefusesTransform
 from pyshard._datasets.values import Values
 from pyshard._engine.batch import Batch
 from pyshard._engine.memory import PooledMemory
@@ -42,6 +43,7 @@ from pyshard._storage.remote.storage import Storage
 from pyshard._table import lookup, split
 from pyshard._table.binding import Binding, open_shards
 from pyshard._table.selection import Whole
+from pyshard._table.shared_keys import check_matches
 from pyshard._table.table import Keys, Table
 from pyshard.transforms._step import Step
 
@@ -49,7 +51,7 @@ _NOT_GIVEN = Key()
 
 
 @public
-class ShardDataset(WarnsOfTransform, Dataset[Any]):
+class ShardDataset(RefusesTransform, Dataset[Any]):
     """The samples of WebDataset tar shards, with a length and random access.
 
     The shards are indexed once, and the index is cached.
@@ -121,6 +123,7 @@ class ShardDataset(WarnsOfTransform, Dataset[Any]):
         )
         table = Table([binding], Whole(index.size, index.fingerprint))
         self._table = with_schema(table, schema, self._num_threads).settle_missing()
+        report_defaults(self._table, self._num_threads, count_all=False)
         sides = [match.side for match in self._table.bindings[0].matches.values()]
         storage.options.check_used(index.names + [name for side in sides for name in side.files])
         self._reader = _Reader(self._num_threads)
@@ -171,7 +174,9 @@ class ShardDataset(WarnsOfTransform, Dataset[Any]):
             )
         if type(self).__getitem__ is not type(other).__getitem__:
             return super().__add__(other)
-        return self._with(self._table.followed_by(other._table))
+        table = self._table.followed_by(other._table)
+        check_matches(table)
+        return self._with(table)
 
     def __repr__(self) -> str:
         bindings = self._table.bindings
@@ -220,7 +225,9 @@ class ShardDataset(WarnsOfTransform, Dataset[Any]):
     ) -> Path:
         """Copy these samples into new shards, with a published index, and return its manifest.
 
-        Each keeps its key and all its stored members, byte for byte, whatever the fields are.
+        Each keeps its key and all its stored members, byte for byte. It raises an error if the
+        samples have values that the members do not: from a `Column`, a `Joined` or a transform.
+        Use a `Writer` to store those. Random image augmentation is simply not applied.
 
         Args:
             folder: A new or empty one. It appears whole, or not at all.
@@ -241,12 +248,13 @@ class ShardDataset(WarnsOfTransform, Dataset[Any]):
         Args:
             field: A field or an extension. The dataset's `transform` takes no part.
             cache_key: A name to cache the result under, if your own code takes part in the field.
-                Change it whenever that code changes.
+                The result is computed again when that code changes, as for `filter`.
         """
         _check_cache_key(cache_key)
         schema = Schema({"values": field_of("field", field)})
         table = with_schema(self._table, schema, self._num_threads)
         table.settle_missing(quietly=True)
+        report_defaults(table, self._num_threads, count_all=True)
         return Values(table, cache_key, self._num_threads).array()
 
     def filter(
@@ -267,18 +275,17 @@ class ShardDataset(WarnsOfTransform, Dataset[Any]):
             fields: All that is read. A dict or a tuple, as for the dataset; or one field or
                 extension, and then the predicate takes its bare value.
             cache_key: A name under which the result is stored beside the index, for later
-                launches and other ranks. Change it whenever the predicate changes.
+                launches and other ranks. The result is computed again if the predicate's code or
+                a value that it reads has changed, or if it now answers differently for one of a
+                few hundred samples that are tried at each call.
         """
         if not callable(predicate):
             raise TypeError(f"predicate must be a callable that takes a sample, not {predicate!r}")
         _check_cache_key(cache_key)
         is_bare = isinstance(fields, (str, Field))
-        judged = self.with_fields((fields,) if isinstance(fields, (str, Field)) else fields)
-        if len(judged) < len(self) and any(isinstance(f, Index) for f in judged._table.fields()):
-            raise ValueError(
-                "some samples lack one of the fields, and Index() would count without them; give "
-                "those fields a default="
-            )
+        fields = (fields,) if isinstance(fields, (str, Field)) else fields
+        judged = self._with_fields(fields, counts_all_defaults=True)
+        _check_indices_kept(self, judged)
         view = select(judged._table, predicate, is_bare, cache_key, self._num_threads)
         if len(judged) and not view.size:
             warn(
@@ -310,14 +317,27 @@ class ShardDataset(WarnsOfTransform, Dataset[Any]):
         return [self._with(table.through(view)) for view in views]
 
     def with_fields(self, fields: Fields | None) -> "ShardDataset":
-        """A view of the same samples with other fields. `on_missing` applies to those too."""
+        """A view of the same samples with other fields. `on_missing` applies to those too.
+
+        If that drops samples and a field is `Index`, it raises an error, because the indices would
+        not be those of this dataset.
+        """
+        view = self._with_fields(fields)
+        _check_indices_kept(self, view)
+        return view
+
+    def _with_fields(
+        self, fields: Fields | None, *, counts_all_defaults: bool = False
+    ) -> "ShardDataset":
         if fields is None:
             bindings = self._table.bindings
             members = {
                 member for binding in bindings for member in binding.index.native.field_counts()
             }
         schema = Schema.of_members(sorted(members)) if fields is None else Schema(fields)
-        return self._with(with_schema(self._table, schema, self._num_threads).settle_missing())
+        table = with_schema(self._table, schema, self._num_threads).settle_missing()
+        report_defaults(table, self._num_threads, count_all=counts_all_defaults)
+        return self._with(table)
 
     def _population(self) -> Population:
         return self._table.population(len(self))
@@ -369,6 +389,17 @@ class _Reader:
             threads = self._num_threads or default_threads()
             self._pool = os.getpid(), _core.ThreadPool(threads), threads
         return self._pool[1:]
+
+
+def _check_indices_kept(dataset: ShardDataset, view: ShardDataset) -> None:
+    dropped = len(dataset) - len(view)
+    if dropped and any(isinstance(field, Index) for field in view._table.fields()):
+        raise ValueError(
+            f"{dropped:,} of the {len(dataset):,} samples lack one of the fields and would be "
+            "dropped, so Index() would not give this dataset's indices. To keep all samples, give "
+            "those fields a default=. Or drop them first: call with_fields() without Index(), and "
+            "use the view that it returns in place of this dataset"
+        )
 
 
 def _check_cache_key(cache_key: object) -> None:

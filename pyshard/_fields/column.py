@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from pyshard._base import checks
-from pyshard._base.errors import ShardError, warn
+from pyshard._base.errors import ShardError
 from pyshard._base.released import public
 from pyshard._base.strings import Strings
 from pyshard._base.types import Ints, Transform
@@ -26,7 +26,7 @@ from pyshard._storage.stored import Stored
 from pyshard._storage.tables.source import InFiles, InMemory, TableSource, require_pyarrow
 from pyshard.transforms._program import step_name
 
-VERSION = 1
+VERSION = 2
 
 
 @public
@@ -45,6 +45,8 @@ class Column(KeyedField):
         dtype: Makes a tensor of each value, which may be a list of numbers.
         transform: Takes the value.
         default: Stands in for a missing value.
+        allow_shared_keys: Give different samples that have the same key the same row. By default
+            that is an error, because unrelated sets of shards often number their samples alike.
 
     Example:
         caption = pyshard.Column("demo/tables/captions.parquet", "text", default="")
@@ -61,9 +63,10 @@ class Column(KeyedField):
         dtype: torch.dtype | None = None,
         transform: Transform | None = None,
         default: Any = NO_DEFAULT,
+        allow_shared_keys: bool = False,
     ) -> None:
         require_pyarrow()
-        super().__init__(on)
+        super().__init__(on, allow_shared_keys)
         for argument, column in (("name", name), ("key", key)):
             if not isinstance(column, str):
                 raise TypeError(f"{argument} must be the name of a column, not {column!r}")
@@ -174,8 +177,11 @@ class _Table(Side):
         write = functools.partial(write_values, source, field._name)
         self.values = Stored(path.with_suffix(".arrow"), write, map_values)
         self.size = len(self.values.get().column)
-        if doubt := self.values.get().doubt:
-            warn(doubt)
+        if field._transform is None and (doubt := self.values.get().doubt):
+            raise ShardError(
+                f"{doubt}. If it should hold numbers, fix such cells or leave them empty. If it "
+                "is text, pass transform=str to Column, or a function that parses a cell"
+            )
 
     def key_lots(self) -> Iterator[KeyLot]:
         import pyarrow as pa

@@ -11,7 +11,7 @@ from pyshard._base.ranks import Ranks
 from pyshard._base.released import public
 from pyshard._datasets.arrangement import Arrangement, require_loadable
 from pyshard._datasets.dataset import ShardDataset
-from pyshard._datasets.ignored import WarnsOfTransform
+from pyshard._datasets.transform_guard import RefusesTransform
 from pyshard._engine.batch import Batch
 from pyshard._loading.batch_maker import BatchMaker, SampleSource
 from pyshard._order.blocks import Blocks
@@ -21,7 +21,7 @@ from pyshard._order.shared_position import SharedPosition
 
 
 @public
-class IterableShardDataset(WarnsOfTransform, IterableDataset[Any]):
+class IterableShardDataset(RefusesTransform, IterableDataset[Any]):
     """This rank's samples, for a DataLoader with the same `batch_size`.
 
     Whole batches are dealt to the DataLoader's workers in turn, so its length is exact and its

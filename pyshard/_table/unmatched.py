@@ -78,10 +78,5 @@ def report_mismatches(bindings: Sequence[Binding]) -> None:
                 cause = f"no sample matches, for field {name!r}, {field!r}, because {empty}"
             if field._reader()._default is NO_DEFAULT:
                 raise ShardError(cause, side.name)
-            warn(f"{side.name}: {cause}. All get the default")
-        shared = sum(match.matched_samples - match.matched_rows for match in matches)
-        if shared and field._on._is_key:
-            warn(
-                f"{shared:,} samples have the key of another, so they get its value for field "
-                f"{name!r}, {field!r}. If they are different samples, match on= something unique"
-            )
+            size = sum(binding.index.size for binding in bindings)
+            warn(f"{side.name}: {cause}. All {size:,} samples get the default")

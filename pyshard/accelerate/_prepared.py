@@ -11,6 +11,7 @@ from pyshard._base import checks
 from pyshard._base.released import public
 from pyshard._datasets.arrangement import Arrangement
 from pyshard._datasets.dataset import ShardDataset
+from pyshard._datasets.transform_guard import RefusesTransform
 from pyshard._loading.loader import Loader
 from pyshard._loading.sampler import ShardSampler
 from pyshard._order.order import Order
@@ -19,7 +20,7 @@ from pyshard.accelerate._passes import Skippable, reported_pass
 
 
 @public
-class PreparedLoader:
+class PreparedLoader(RefusesTransform):
     """What `prepare` gives. Its methods are those of the `Loader`."""
 
     def __init__(self, loader: Loader) -> None:

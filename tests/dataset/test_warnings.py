@@ -17,8 +17,13 @@ MIXED = {f"{n}.{'jpg' if n < 10 else 'JPEG'}": JPEG for n in range(100)}
 
 def test_images_under_another_extension(dataset_of):
     advice = r"'jpg;jpeg', or pyshard.Image\(\)"
-    with pytest.warns(UserWarning, match=f"90 samples are left out.*{advice}"):
-        assert len(dataset_of(MIXED, ["jpg"], on_missing="drop")) == 10
+    with pytest.raises(pyshard.ShardError, match=f"90 samples would be left out.*{advice}"):
+        dataset_of(MIXED, ["jpg"], on_missing="drop")
+    with pytest.raises(pyshard.ShardError, match="90 samples would be left out"):
+        dataset_of(MIXED, on_missing="drop").values(pyshard.Size("jpg"))
+    with pytest.warns(UserWarning, match="90 samples are left out"):
+        only_jpg = dataset_of(MIXED, [pyshard.Bytes("jpg")], on_missing="drop")
+    assert len(only_jpg.with_fields(["jpg"])) == 10
     with pytest.raises(pyshard.ShardError, match=advice) as raised:
         dataset_of(MIXED, ["jpg"])
     assert "drop" not in raised.value.cause
@@ -52,31 +57,6 @@ def test_views_with_no_samples(dataset_of):
     ):
         with pytest.warns(UserWarning, match="the epoch is empty"):
             assert list(batches) == []
-
-
-@pytest.mark.parametrize("name", ["transform", "target_transform", "transforms"])
-def test_assigning_a_transform(augmented, name):
-    stream, mixed = pyshard.IterableShardDataset(augmented, 2), pyshard.mix([augmented], [1])
-    for dataset in (augmented, stream, mixed):
-        with pytest.warns(UserWarning, match=rf"\.{name} .*no effect.*with_fields"):
-            setattr(dataset, name, abs)
-        setattr(dataset, name, None)
-
-
-def test_timms_loader_assigns_one(augmented):
-    timm_data = pytest.importorskip("timm.data")
-    with pytest.warns(UserWarning, match=r"pyshard.Image\(transform"):
-        timm_data.create_loader(augmented, (3, 8, 8), 2, use_prefetcher=False, num_workers=1)
-
-
-def test_a_subclass_may_use_its_own_transform(image_shards):
-    class Own(pyshard.ShardDataset):
-        def __getitem__(self, index):
-            return self.transform(super().__getitem__(index))
-
-    dataset = Own(image_shards, ["cls"])
-    dataset.transform = sum
-    assert dataset[3] == 3
 
 
 def beside_geometry(dataset_of, *steps):
