@@ -40,8 +40,9 @@ AVX2_INLINE __m256i round_to_bytes(const Sums& sums) {
   __m256i whole[4];
 #pragma GCC unroll 4
   for (int i = 0; i < 4; ++i) {
-    const __m256i sum = _mm256_add_epi32(sums.high[i], _mm256_srai_epi32(sums.low[i], kLowBits));
-    whole[i] = _mm256_srai_epi32(sum, kWeightBits - kLowBits - kKept);
+    // With thousands of taps each half can wrap around, but their total always fits in 32 bits.
+    const __m256i sum = _mm256_add_epi32(_mm256_slli_epi32(sums.high[i], kLowBits), sums.low[i]);
+    whole[i] = _mm256_srai_epi32(sum, kWeightBits - kKept);
   }
   const __m256i rounder = _mm256_set1_epi16(1 << (15 - kKept));
   return _mm256_packus_epi16(_mm256_mulhrs_epi16(_mm256_packs_epi32(whole[0], whole[1]), rounder),

@@ -72,6 +72,21 @@ TEST_CASE("convolve equals the scalar reference") {
   }
 }
 
+TEST_CASE("convolve equals the scalar reference with tens of thousands of taps") {
+  constexpr int kInputs = 50'000;
+  Random random(7);
+  for (int interpolation = 0; interpolation < 7; ++interpolation) {
+    CAPTURE(interpolation);
+    Filter filter;
+    filter.compute({kInputs, 0, kInputs, 2, 0, 2}, static_cast<Interpolation>(interpolation),
+                   ResizeRule::kHorizontalFirst);
+    const Bytes in = noise(size_t{kStrip} * filter.in_count, random);
+    check_against_scalar(size_t{2} * kStrip, [&](const Kernels& k, uint8_t* out) {
+      k.convolve(in.data(), kStrip, filter, filter.outputs, kStrip, out, kStrip);
+    });
+  }
+}
+
 TEST_CASE("convolve_across equals the scalar reference on each row") {
   Random random(6);
   for (const Kernels* kernel : available_kernels()) {
