@@ -226,6 +226,9 @@ class Format:
     ) -> None: ...
 
 class DecodeOptions:
+    upright: bool | None
+    all_frames: bool
+    keeps_bytes: bool
     def __init__(
         self,
         channels: int,
@@ -236,7 +239,21 @@ class DecodeOptions:
         /,
     ) -> None: ...
 
+class Motion(enum.Flag):
+    """The ways in which a step may move pixels. csrc/image/steps/steps.h explains them."""
+
+    none = 0
+    resize = 1
+    crop = 2
+    pad = 4
+    mirror = 8
+    warp = 16
+    random = 32
+    unknown = 64
+
 class Step:
+    @property
+    def motion(self) -> Motion: ...
     def size_after(self, size: Size, /) -> Size | None: ...
     @property
     def draws(self) -> bool: ...
@@ -333,12 +350,23 @@ class Geometry:
 
     @property
     def size(self) -> Size: ...
+    @property
+    def orientation(self) -> int: ...
+    decoder_orientation: int
+    def without_rotation(self) -> Geometry:
+        """The same moves, as if the image had been stored as it is after the EXIF rotation."""
     def integers(self) -> tuple[int, ...]: ...
     def matrix(self) -> list[float]: ...
 
 class MaskPipeline:
     def __init__(
-        self, fill: bytes, levels: bytes, size: Size | None, max_pixels: int, /
+        self,
+        fill: bytes,
+        levels: bytes,
+        size: Size | None,
+        max_pixels: int,
+        upright: bool | None,
+        /,
     ) -> None: ...
     def check_size(self, height: int, width: int, /) -> None: ...
     def run_on_values(
@@ -449,6 +477,7 @@ class BatchJob(Job):
         """Fill these rows with the ends of the members."""
     def take_outcomes(self, column: int, /) -> list[Any]:
         """Bytes; an error's text; None if missing; an image's values, or True if in its slot."""
+    def take_encoded(self, field: int, /) -> list[bytes]: ...
     def sources(self, column: int, /) -> list[int]: ...
     def geometry(self, column: int, /) -> list[list[Geometry]]: ...
 

@@ -231,6 +231,8 @@ void bind_jobs(py::module_& module) {
       .def("alike_members", alike_members)
       .def("take_ends", take_ends, py::arg(), py::arg().noconvert(), py::arg())
       .def("take_outcomes", over_cells(take_outcome))
+      .def("take_encoded",
+           over_cells([](Cell& cell) { return py::bytes(std::exchange(cell.encoded, {})); }))
       .def("sources", over_cells([](const Cell& cell) { return cell.source; }))
       .def("geometry", over_cells([](const Cell& cell) { return geometry_of(cell.views); }));
 }

@@ -87,6 +87,12 @@ py::tuple integers_of(const Geometry& geometry) {
                         crop.height, crop.width, geometry.flipped ? 1 : 0);
 }
 
+Geometry without_rotation(Geometry geometry) {
+  geometry.stored = geometry.upright_size();
+  geometry.orientation = geometry.decoder_orientation = 1;
+  return geometry;
+}
+
 void bind_values(py::module_& module) {
   py::native_enum<Dtype>(module, "Dtype", "enum.Enum")
       .value("uint8", Dtype::kUint8)
@@ -100,11 +106,17 @@ void bind_values(py::module_& module) {
       .def_readonly("width", &Size::width);
   py::class_<Geometry>(module, "Geometry")
       .def_readonly("size", &Geometry::size)
+      .def_readonly("orientation", &Geometry::orientation)
+      .def_readwrite("decoder_orientation", &Geometry::decoder_orientation)
+      .def("without_rotation", without_rotation)
       .def("integers", integers_of)
       .def("matrix", &Geometry::matrix);
   py::class_<Format>(module, "Format").def(py::init<Dtype, bool, Values, Values, bool>());
   py::class_<DecodeOptions>(module, "DecodeOptions")
-      .def(py::init<int, bool, std::optional<Colour>, double, int64_t>());
+      .def(py::init<int, bool, std::optional<Colour>, double, int64_t>())
+      .def_readwrite("upright", &DecodeOptions::upright)
+      .def_readwrite("all_frames", &DecodeOptions::all_frames)
+      .def_readwrite("keeps_bytes", &DecodeOptions::keeps_bytes);
 }
 
 }  // namespace
@@ -147,7 +159,7 @@ void bind_image(py::module_& module) {
       .def("run_on_pixels", run_on_pixels, py::arg(), py::arg(), py::arg(), py::arg(),
            py::arg("leader") = py::none());
   py::class_<MaskPipeline, std::shared_ptr<MaskPipeline>>(module, "MaskPipeline")
-      .def(py::init<std::string, std::string, std::optional<Size>, int64_t>())
+      .def(py::init<std::string, std::string, std::optional<Size>, int64_t, std::optional<bool>>())
       .def("check_size", &MaskPipeline::check_size)
       .def("run_on_values", run_on_values);
 }

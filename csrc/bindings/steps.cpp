@@ -40,6 +40,16 @@ void bind_arguments(py::module_& module) {
   bind_enum<ResizeRule>(
       module, "ResizeRule",
       {"horizontal_first", "by_aspect", "by_shrinkage", "torch_bytes", "torch_floats"});
+  py::native_enum<Motion>(module, "Motion", "enum.Flag")
+      .value("none", Motion::kNone)
+      .value("resize", Motion::kResize)
+      .value("crop", Motion::kCrop)
+      .value("pad", Motion::kPad)
+      .value("mirror", Motion::kMirror)
+      .value("warp", Motion::kWarp)
+      .value("random", Motion::kRandom)
+      .value("unknown", Motion::kUnknown)
+      .finalize();
   py::class_<Amount>(module, "Amount")
       .def(py::init<std::vector<double>, double, double, double, bool, bool, bool, double, Range,
                     std::optional<double>>());
@@ -56,6 +66,7 @@ void bind_steps(py::module_& module) {
   bind_arguments(module);
   py::class_<Step, StepPtr>(module, "Step")
       .def_property_readonly("draws", &Step::draws)
+      .def_property_readonly("motion", &Step::motion)
       .def("size_after",
            [](const Step& step, Size size) { return step.shape_after({size, 3}).size; });
 

@@ -195,6 +195,7 @@ void BatchJob::fill(size_t task, size_t field, Cell& cell, std::string_view memb
       if (const auto decoder = image::open_image(member, spec.pipeline->options(), seek_table)) {
         if (!seek_table.empty() && !decoder->has_seek_table()) bad_seek_table_ = request.sample;
         cell.views = spec.pipeline->run(*decoder, request.seed, slots, leader);
+        if (spec.pipeline->options().keeps_bytes) cell.encoded = member;
       }
     }
     if (cell.views.empty()) cell.bytes = member;

@@ -30,6 +30,7 @@ struct Cell {
   std::vector<image::Transformed> views;
   std::optional<Finding> finding;
   std::optional<std::string> error;
+  std::string encoded;        // Beside `views`, if the pipeline's options keep the bytes.
   std::vector<Cell> further;  // For a field that takes all its sources.
 };
 

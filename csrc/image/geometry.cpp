@@ -97,12 +97,39 @@ std::array<double, 9> Geometry::matrix() const {
   return mapper.map;
 }
 
-void Geometry::check_follower(Size other) const {
-  if (have_one_ratio(stored, other)) return;
-  const bool is_turned = have_one_ratio(stored, {other.width, other.height});
-  throw DataError("it is " + text_of(other) + ", and the image that it follows is stored as " +
-                  text_of(stored) + "; " +
-                  (is_turned ? "store both the same way up" : "they must have the same ratio"));
+Size Geometry::upright_size() const { return Orientation(orientation).shown(stored); }
+
+int Geometry::orientation_for(Size follower, int own, std::optional<bool> upright) const {
+  const int applied = orientation != 1 ? orientation : decoder_orientation;
+  const auto fits = [&](int candidate) {
+    return have_one_ratio(upright_size(), Orientation(candidate).shown(follower));
+  };
+  int chosen = own;
+  if (upright.has_value()) {
+    chosen = *upright ? 1 : applied;
+  } else if (own == 1 && applied != 1 && fits(applied)) {
+    if (fits(1)) {
+      throw DataError("the image that it follows has EXIF orientation " + std::to_string(applied) +
+                      ", and its size does not show which way it was drawn. Give its field "
+                      "upright=True if it was drawn on the image as a viewer shows it, or "
+                      "upright=False if it was drawn on the pixels as they are stored");
+    }
+    chosen = applied;
+  }
+  if (fits(chosen)) return chosen;
+
+  std::string fix = "they must have the same ratio";
+  if (fits(Orientation(chosen).transposed() ? 1 : 5)) {
+    if (upright.has_value() && Orientation(applied).transposed()) {
+      fix = std::string("its size fits upright=") + (*upright ? "False" : "True");
+    } else {
+      fix =
+          "store both the same way up, or give the image exif_orientation=True if it has an "
+          "EXIF rotation";
+    }
+  }
+  throw DataError("it is " + text_of(follower) + ", and the image that it follows is stored as " +
+                  text_of(Orientation(applied).shown(upright_size())) + "; " + fix);
 }
 
 }  // namespace pyshard::image

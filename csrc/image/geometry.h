@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <optional>
 #include <variant>
 #include <vector>
 
@@ -66,11 +67,17 @@ struct Geometry {
   int orientation = 1;
   std::vector<Move> moves = {};  // After the EXIF turn.
   Size size = {};                // At the end.
+  // An EXIF orientation that was applied before `stored` was measured, as Pillow does to a TIFF.
+  int decoder_orientation = 1;
 
   // From stored to final coordinates (x, y, 1), by rows. A pixel's centre is at +0.5.
   std::array<double, 9> matrix() const;
-  // Throws DataError unless an image of that stored size shows the same scene, at some scale.
-  void check_follower(Size other) const;
+  // The size after the EXIF rotation, and before the moves.
+  Size upright_size() const;
+  // The EXIF orientation that aligns a follower with the upright image. `own` is the follower's own
+  // orientation, and `upright` says whether it was drawn after the rotation. Throws DataError if
+  // the aspect ratios differ, or if the follower could have been drawn either way.
+  int orientation_for(Size follower, int own, std::optional<bool> upright) const;
 };
 
 }  // namespace pyshard::image

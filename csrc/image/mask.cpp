@@ -28,10 +28,9 @@ class Follower {
 
   Size size() const { return {static_cast<int>(rows_.size()), static_cast<int>(columns_.size())}; }
 
-  void follow(const Geometry& leader) {
-    leader.check_follower(size());
-    resize(leader.stored, Interpolation::kNearestExact);
-    const Orientation turn(leader.orientation);
+  void follow(const Geometry& leader, std::optional<bool> upright) {
+    const Orientation turn(leader.orientation_for(size(), 1, upright));
+    resize(turn.shown(leader.upright_size()), Interpolation::kNearestExact);
     if (turn.transposed()) std::swap(rows_, columns_);
     if (turn.rows_reversed()) (*this)(moves::Flip{true});
     if (turn.columns_reversed()) (*this)(moves::Flip{false});
@@ -171,7 +170,7 @@ uint8_t largest_in(const Pixels& pixels) {
 }  // namespace
 
 MaskPipeline::MaskPipeline(std::string fill, std::string levels, std::optional<Size> size,
-                           int64_t max_pixels)
+                           int64_t max_pixels, std::optional<bool> upright)
     : fill_(std::move(fill)), levels_(std::move(levels)), size_(size) {
   if (!std::has_single_bit(fill_.size()) || fill_.size() > 8) {
     throw std::invalid_argument("a value has 1, 2, 4 or 8 bytes");
@@ -179,6 +178,7 @@ MaskPipeline::MaskPipeline(std::string fill, std::string levels, std::optional<S
   options_.channels = 1;
   options_.max_pixels = max_pixels;
   options_.stored_values = true;
+  options_.upright = upright;
 }
 
 size_t MaskPipeline::slot_bytes() const {
@@ -213,7 +213,7 @@ Transformed MaskPipeline::follow(const Plane& plane, const char* levels, const G
   Transformed result;
   const auto with = [&]<typename T>(T /*type*/) {
     Follower<T> follower(plane, levels, load<T>(fill_.data()));
-    if (leader != nullptr) follower.follow(*leader);
+    if (leader != nullptr) follower.follow(*leader, options_.upright);
     result.geometry.size = follower.size();
     check_expected_size(follower.size(), size_);
     if (slot == nullptr) result.bytes = follower.size().area() * sizeof(T);

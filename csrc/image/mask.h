@@ -22,7 +22,9 @@ class MaskPipeline {
  public:
   // `fill` is one value of the output's type, and `levels` has one for each stored byte from 0 on,
   // as far as that type holds them. `size` is that of every result, if that is known.
-  MaskPipeline(std::string fill, std::string levels, std::optional<Size> size, int64_t max_pixels);
+  // `upright` is as in DecodeOptions.
+  MaskPipeline(std::string fill, std::string levels, std::optional<Size> size, int64_t max_pixels,
+               std::optional<bool> upright = std::nullopt);
 
   // Throws std::invalid_argument unless all results have one size.
   size_t slot_bytes() const;

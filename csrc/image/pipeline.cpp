@@ -48,9 +48,7 @@ struct Replay {
 };
 
 void follow(const Geometry& leader, Canvas& canvas) {
-  leader.check_follower(canvas.geometry().stored);
-  canvas.resize(Orientation(leader.orientation).shown(leader.stored), Interpolation::kBilinear,
-                ResizeRule::kHorizontalFirst);
+  canvas.resize(leader.upright_size(), Interpolation::kBilinear, ResizeRule::kHorizontalFirst);
   for (const Move& move : leader.moves) std::visit(Replay{canvas}, move);
   canvas.geometry().crop = leader.crop;
 }
@@ -105,8 +103,11 @@ std::vector<Transformed> Pipeline::run(Decoder& decoder, uint64_t seed,
   thread_local Scratch scratch;
   const AtExit trimming([] { scratch.trim(); });
 
-  Canvas trunk(decoder, leader != nullptr ? leader->orientation : decoder.orientation(), options_,
-               scratch);
+  int orientation = decoder.orientation();
+  if (leader != nullptr) {
+    orientation = leader->orientation_for(decoder.size(), orientation, options_.upright);
+  }
+  Canvas trunk(decoder, orientation, options_, scratch);
   if (leader != nullptr) follow(*leader, trunk);
   Run(shared_, combine(seed, stream_)).apply_all(trunk);
 

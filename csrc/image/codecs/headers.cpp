@@ -1,6 +1,8 @@
 #include "image/codecs/headers.h"
 
+#include <algorithm>
 #include <cstdint>
+#include <initializer_list>
 
 #include "base/bytes.h"
 #include "image/codecs/jpeg_markers.h"
@@ -61,6 +63,13 @@ std::optional<Size> webp_size(std::string_view head) {
   return std::nullopt;
 }
 
+bool png_has_chunk(std::string_view png, std::initializer_list<std::string_view> types) {
+  for (uint64_t at = 8; at + 8 <= png.size(); at += uint64_t{12} + big32(png, at)) {
+    if (std::ranges::count(types, png.substr(at + 4, 4)) > 0) return true;
+  }
+  return false;
+}
+
 }  // namespace
 
 std::optional<Size> size_in_header(std::string_view head, bool is_whole, bool upright) {
@@ -78,12 +87,10 @@ std::optional<Size> size_in_header(std::string_view head, bool is_whole, bool up
 
 // EXIF has its own chunk, and also travels in text chunks, as XMP does.
 bool png_may_have_orientation(std::string_view png) {
-  for (uint64_t at = 8; at + 8 <= png.size(); at += uint64_t{12} + big32(png, at)) {
-    const std::string_view type = png.substr(at + 4, 4);
-    if (type == "eXIf" || type == "tEXt" || type == "zTXt" || type == "iTXt") return true;
-  }
-  return false;
+  return png_has_chunk(png, {"eXIf", "tEXt", "zTXt", "iTXt"});
 }
+
+bool png_is_animated(std::string_view png) { return png_has_chunk(png, {"acTL"}); }
 
 // The flags of the extended format announce EXIF and XMP.
 bool webp_may_have_orientation(std::string_view webp) {

@@ -16,4 +16,6 @@ std::optional<Size> size_in_header(std::string_view head, bool is_whole, bool up
 bool png_may_have_orientation(std::string_view png);
 bool webp_may_have_orientation(std::string_view webp);
 
+bool png_is_animated(std::string_view png);
+
 }  // namespace pyshard::image

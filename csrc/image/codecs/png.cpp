@@ -175,6 +175,7 @@ class PngDecoder final : public Decoder {
 
 std::unique_ptr<Decoder> open_png(std::string_view bytes, const DecodeOptions& options) {
   if (options.exif_orientation && png_may_have_orientation(bytes)) return nullptr;
+  if (options.all_frames && png_is_animated(bytes)) return nullptr;
   auto decoder = std::make_unique<PngDecoder>(bytes, options);
   decoder->read_header();
   if (options.stored_values && !decoder->has_one_byte_a_pixel()) return nullptr;

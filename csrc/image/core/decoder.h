@@ -18,6 +18,10 @@ struct DecodeOptions {
   // For a PNG of one channel and at most 8 bits: its indices or levels, as they are stored.
   bool stored_values = false;
   bool fast = true;  // Tests turn the short cuts off, to compare them with the library alone.
+  // For an image that follows another: whether it was drawn after that one's EXIF rotation.
+  std::optional<bool> upright = std::nullopt;
+  bool all_frames = false;   // Leaves animations to Python, which decodes every frame.
+  bool keeps_bytes = false;  // Python gets the encoded image too, to read its metadata.
 };
 
 // One encoded image, whose header has been read. It borrows the bytes, and decodes once.

@@ -21,6 +21,10 @@ class ResizeToBucket final : public Step {
   bool draws() const override { return placement_ == Placement::kRandom; }
   bool defers(const Canvas& canvas) const override { return canvas.defers_resize(); }
 
+  Motion motion() const override {
+    return Motion::kResize | Motion::kCrop | only_if(draws(), Motion::kRandom);
+  }
+
   void apply(Canvas& canvas, Random& random) const override {
     const Size shape = nearest_shape(canvas.size(), shapes_);
     canvas.resize(covering_size(canvas.size(), shape), how_.interpolation, how_.rule);

@@ -8,6 +8,10 @@
 namespace pyshard::image::steps {
 namespace {
 
+Motion at_random(Motion motion) {
+  return motion | only_if(motion != Motion::kNone, Motion::kRandom);
+}
+
 class Either final : public Step {
  public:
   Either(double probability, Steps first, Steps second)
@@ -21,6 +25,12 @@ class Either final : public Step {
   }
 
   bool draws() const override { return true; }
+
+  Motion motion() const override {
+    if (probability_ <= 0) return motion_of_all(second_);
+    if (probability_ >= 1) return motion_of_all(first_);
+    return at_random(motion_of_all(first_) | motion_of_all(second_));
+  }
 
   void apply(Canvas& canvas, Random& random) const override {
     for (const StepPtr& step : random.uniform() < probability_ ? first_ : second_) {
@@ -58,6 +68,12 @@ class Choose final : public Step {
   }
 
   bool draws() const override { return true; }
+
+  Motion motion() const override {
+    Motion motion = Motion::kNone;
+    for (const Steps& option : options_) motion = motion | motion_of_all(option);
+    return only_if(count_[1] > 0, at_random(motion));
+  }
 
   void apply(Canvas& canvas, Random& random) const override {
     std::vector<double> weights = weights_;

@@ -18,6 +18,10 @@ class CropOrPad final : public Step {
   bool draws() const override { return placement_ == Placement::kRandom; }
   bool defers(const Canvas& canvas) const override { return canvas.size().covers(size_); }
 
+  Motion motion() const override {
+    return Motion::kCrop | Motion::kPad | only_if(draws(), Motion::kRandom);
+  }
+
   void apply(Canvas& canvas, Random& random) const override {
     const Size size = canvas.size();
     const Rect rect{start(size.height - size_.height, random),
@@ -53,6 +57,8 @@ class Trim final : public Step {
 
   Shape shape_after(Shape before) const override { return {std::nullopt, before.channels}; }
   bool defers(const Canvas& /*canvas*/) const override { return true; }
+
+  Motion motion() const override { return Motion::kCrop; }
 
   void apply(Canvas& canvas, Random& /*random*/) const override {
     const auto [height, width] = canvas.size();

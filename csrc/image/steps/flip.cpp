@@ -10,6 +10,12 @@ class RandomFlip final : public Step {
   bool draws() const override { return true; }
   bool defers(const Canvas& /*canvas*/) const override { return true; }
 
+  Motion motion() const override {
+    if (probability_ == 0) return Motion::kNone;
+    return (vertical_ ? Motion::kWarp : Motion::kMirror) |
+           only_if(probability_ < 1, Motion::kRandom);
+  }
+
   void apply(Canvas& canvas, Random& random) const override {
     if (random.uniform() >= probability_) return;
     vertical_ ? canvas.turn_over() : canvas.flip();

@@ -15,6 +15,12 @@ void blur(Canvas& canvas, double radius) {
   blur_as_pillow(pixels, static_cast<float>(radius), canvas.spare());
 }
 
+bool warps(Operation operation) {
+  return operation == Operation::kShearX || operation == Operation::kShearY ||
+         operation == Operation::kShiftX || operation == Operation::kShiftY ||
+         operation == Operation::kRotate;
+}
+
 void perform(Canvas& canvas, Operation operation, double by, const Style& style) {
   const Size size = canvas.size();
   switch (operation) {
@@ -77,6 +83,10 @@ class Drawn final : public Step {
 
   bool draws() const override { return true; }
 
+  Motion motion() const override {
+    return only_if(warps(operation_), Motion::kWarp | Motion::kRandom);
+  }
+
   void apply(Canvas& canvas, Random& random) const override {
     const int side = operation_ == Operation::kShiftY ? canvas.size().height : canvas.size().width;
     perform(canvas, operation_, draw(amount_, side, random), style_);
@@ -92,6 +102,8 @@ class Fixed final : public Step {
  public:
   Fixed(Operation operation, double amount, const Style& style)
       : operation_(operation), amount_(amount), style_(style) {}
+
+  Motion motion() const override { return only_if(warps(operation_), Motion::kWarp); }
 
   void apply(Canvas& canvas, Random& /*random*/) const override {
     perform(canvas, operation_, amount_, style_);

@@ -14,6 +14,8 @@ class Pad final : public Step {
     return before;
   }
 
+  Motion motion() const override { return only_if(padding_ != Padding(), Motion::kPad); }
+
   void apply(Canvas& canvas, Random& /*random*/) const override {
     pad(canvas, padding_, fill_, mode_);
   }

@@ -18,6 +18,8 @@ class RandomCrop final : public Step {
     return padding_ == Padding() && canvas.size().covers(size_);
   }
 
+  Motion motion() const override { return Motion::kCrop | Motion::kPad | Motion::kRandom; }
+
   void apply(Canvas& canvas, Random& random) const override {
     pad(canvas, padding_, fill_, mode_);
     if (pad_if_needed_) {

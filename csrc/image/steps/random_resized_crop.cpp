@@ -16,6 +16,8 @@ class RandomResizedCrop final : public Step {
   bool draws() const override { return true; }
   bool defers(const Canvas& canvas) const override { return canvas.defers_resize(); }
 
+  Motion motion() const override { return Motion::kCrop | Motion::kResize | Motion::kRandom; }
+
   void apply(Canvas& canvas, Random& random) const override {
     canvas.geometry().crop = draw_resized_crop(canvas.size(), scale_, ratio_, random);
     canvas.crop(canvas.geometry().crop);
@@ -36,6 +38,8 @@ class RandomAreaCrop final : public Step {
   Shape shape_after(Shape before) const override { return {std::nullopt, before.channels}; }
   bool draws() const override { return true; }
   bool defers(const Canvas& /*canvas*/) const override { return true; }
+
+  Motion motion() const override { return Motion::kCrop | Motion::kRandom; }
 
   void apply(Canvas& canvas, Random& random) const override {
     const Size size = canvas.size();

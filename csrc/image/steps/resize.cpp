@@ -26,6 +26,8 @@ class Resize final : public Step {
   bool draws() const override { return draws_; }
   bool defers(const Canvas& canvas) const override { return canvas.defers_resize(); }
 
+  Motion motion() const override { return Motion::kResize | only_if(draws_, Motion::kRandom); }
+
   void apply(Canvas& canvas, Random& random) const override {
     canvas.resize(target_(canvas.size(), random), how_.interpolation, how_.rule);
   }

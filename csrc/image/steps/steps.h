@@ -20,6 +20,26 @@ struct Shape {
   int channels;
 };
 
+// The ways in which a step may move pixels, as bit flags.
+enum class Motion : uint8_t {
+  kNone = 0,
+  kResize = 1,
+  kCrop = 2,
+  kPad = 4,
+  kMirror = 8,    // Left to right.
+  kWarp = 16,     // Any other move, including a vertical flip.
+  kRandom = 32,   // The move depends on a random draw.
+  kUnknown = 64,  // Only for steps that run in Python.
+};
+
+constexpr Motion operator|(Motion a, Motion b) {
+  return static_cast<Motion>(static_cast<uint8_t>(a) | static_cast<uint8_t>(b));
+}
+
+constexpr Motion only_if(bool condition, Motion motion) {
+  return condition ? motion : Motion::kNone;
+}
+
 // Immutable, so that all threads can share it.
 class Step {
  public:
@@ -29,6 +49,8 @@ class Step {
   // Only steps that draw are counted when they are given their seeds, so adding another step
   // to a transform does not change its crops.
   virtual bool draws() const { return false; }
+  // Must cover every move that `apply` can record in the canvas's geometry.
+  virtual Motion motion() const { return Motion::kNone; }
   // Whether `apply` would now only note what to do, and ask for no pixels.
   virtual bool defers(const Canvas& /*canvas*/) const { return false; }
   virtual void apply(Canvas& canvas, Random& random) const = 0;
@@ -41,6 +63,12 @@ using Range = std::array<double, 2>;
 inline Shape shape_after_all(const Steps& steps, Shape shape) {
   for (const StepPtr& step : steps) shape = step->shape_after(shape);
   return shape;
+}
+
+inline Motion motion_of_all(const Steps& steps) {
+  Motion motion = Motion::kNone;
+  for (const StepPtr& step : steps) motion = motion | step->motion();
+  return motion;
 }
 
 // What the automatic augmentations draw from. Each takes one number.

@@ -24,6 +24,11 @@ class RandomRotation final : public Step {
   }
   bool draws() const override { return true; }
 
+  Motion motion() const override {
+    return Motion::kWarp | only_if(expand_, Motion::kPad) |
+           only_if(degrees_[0] != degrees_[1], Motion::kRandom);
+  }
+
   void apply(Canvas& canvas, Random& random) const override {
     const Size size = canvas.size();
     const Matrix turn = rotation(draw(degrees_, random), centre_.value_or(centre_of(size)));
@@ -55,6 +60,8 @@ class RandomAffine final : public Step {
 
   bool draws() const override { return true; }
 
+  Motion motion() const override { return Motion::kWarp | Motion::kRandom; }
+
   void apply(Canvas& canvas, Random& random) const override {
     const Size size = canvas.size();
     const auto up_to = [&](double most) { return std::nearbyint(draw({-most, most}, random)); };
@@ -81,6 +88,8 @@ class RandomPerspective final : public Step {
       : distortion_(distortion), style_(style) {}
 
   bool draws() const override { return true; }
+
+  Motion motion() const override { return Motion::kWarp | Motion::kRandom; }
 
   void apply(Canvas& canvas, Random& random) const override {
     const Size size = canvas.size();
