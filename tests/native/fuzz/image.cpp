@@ -142,7 +142,7 @@ void check_pipeline(std::string_view bytes, const DecodeOptions& options, Random
   }
 
   const Geometry& leader = results.front().geometry;
-  const MaskPipeline mask("ab", std::string(512, 'c'), leader.size, options.max_pixels);
+  const MaskPipeline mask("ab", std::string(512, 'c'), leader.size, options.max_pixels, false);
   const Size stored = leader.stored;
   const std::vector<uint8_t> values(2 * stored.area());
   const Plane plane{values.data(), stored, ptrdiff_t{2} * stored.width, 2};
