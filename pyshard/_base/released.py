@@ -26,15 +26,6 @@ _SETTINGS = {  # From where they are to where they were, if that differs.
     "pyshard.transforms.": "",
 }
 
-# The steps, ours and others', that 5fccafe ran natively on a PIL image, by name. It copied them.
-FIRST_NATIVE_STEPS = frozenset(
-    """CenterCrop ColorJitter ConvertImageDtype GaussianBlur Grayscale ImageClassification
-    MaybeConvertMode MaybeToTensor Normalize Pad RandAugment RandomCrop RandomErasing
-    RandomGrayscale RandomHorizontalFlip RandomResizedCrop RandomResizedCropAndInterpolation
-    RandomSolarize RandomVerticalFlip Resize ResizeKeepRatio RGB ToDtype ToPureTensor ToTensor
-    TrivialAugmentWide _convert_to_rgb""".split()  # noqa: SIM905
-)
-
 
 def public(value: T) -> T:
     """Give a class or a function the path that users import it by. It may then move freely."""

@@ -1,5 +1,6 @@
 """Which samples each bucket has. It is made once, cached and mapped, at 4 bytes a sample."""
 
+import dataclasses
 import hashlib
 from collections.abc import Callable
 from multiprocessing.context import get_spawning_popen
@@ -10,19 +11,22 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from pyshard import _core
 from pyshard._base import checks
 from pyshard._base.errors import ShardError
 from pyshard._base.types import Ints
 from pyshard._datasets.digests import settings_digest
 from pyshard._datasets.joining import with_schema
 from pyshard._datasets.values import Values
-from pyshard._fields.schema import Schema
+from pyshard._fields.schema import BucketShapes, Schema
 from pyshard._index.keys import lots_of
 from pyshard._storage.cache import digest
 from pyshard._storage.stored import Stored
+from pyshard._table.binding import Binding
 from pyshard._table.table import Table
 
 VERSION = 1
+_CHECKED_SIZES = 4096
 
 
 class Grouping:
@@ -62,18 +66,39 @@ def by_label(table: Table, given: Any) -> Grouping:
     return _stored(table, ["labels", _hash(labels)], lambda: labels, lambda found: found)
 
 
-def by_shape(table: Table, name: Any, given: Any, threads: int | None) -> Grouping:
+def by_shape(table: Table, name: Any, given: Any, threads: int | None) -> tuple[Grouping, Table]:
+    """Also returns the table to load from. It raises if an edit changes the field's shapes."""
     fields = [binding.schema.given.get(name) for binding in table.bindings]
     if any(field is None or field._sizes() is None for field in fields):
         raise ValueError(f"by={name!r} must name an image field of {table.schema!r}")
     sizes = _sizes_in(table, name, threads) if given is None else _checked(table, given)
     steps = [settings_digest(binding.schema.fields[name]) for binding in table.bindings]
-    identity = ["shapes", _hash(sizes), *steps, table.selection.fingerprint]
+    identity = ["shapes-v2", _hash(sizes), *steps, table.selection.fingerprint]
 
     def halves(codes: Ints) -> Ints:
         return np.stack([codes >> 32, codes & 0xFFFFFFFF], axis=1)
 
-    return _stored(table, identity, lambda: _shapes(table, name, sizes), halves)
+    groups = _stored(table, identity, lambda: _shapes(table, name, sizes), halves)
+    return groups, _with_bucket_shapes(table, name, sizes, groups)
+
+
+def _with_bucket_shapes(table: Table, name: Any, sizes: NDArray[Any], groups: Grouping) -> Table:
+    """It records a few thousand sizes, so that the check stays cheap for any dataset."""
+    first_of_each = groups.members[np.cumsum(groups.counts) - groups.counts]
+    chosen = np.concatenate([sizes[:: len(sizes) // _CHECKED_SIZES + 1], sizes[first_of_each]])
+    chosen = np.unique(np.nan_to_num(chosen).astype(np.int64), axis=0)
+    bindings = []
+    for binding in table.bindings:
+        shapes = BucketShapes(chosen, _pipeline(binding, name).shapes_for(chosen))
+        bindings.append(dataclasses.replace(binding, schema=binding.schema.for_buckets(shapes)))
+    return Table(bindings, table.selection)
+
+
+def _pipeline(binding: Binding, name: Any) -> _core.Pipeline:
+    binding.refresh()
+    pipeline = binding.native[name].pipeline
+    assert pipeline is not None
+    return pipeline
 
 
 def _as_array(given: Any) -> NDArray[Any]:
@@ -126,8 +151,7 @@ def _shapes(table: Table, name: Any, sizes: NDArray[Any]) -> Ints:
     codes = np.empty(table.selection.size, np.int64)
     for lot in lots_of(len(codes)):
         for binding, _, rows in table.locate(lot):
-            pipeline = binding.native[name].pipeline
-            assert pipeline is not None
+            pipeline = _pipeline(binding, name)
             codes[lot[rows]] = pipeline.shapes_for(np.nan_to_num(sizes[lot[rows]]).astype(np.int64))
     if (codes < 0).any():
         raise ValueError(

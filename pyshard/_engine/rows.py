@@ -130,6 +130,9 @@ class JobRows(Rows):
         sources = self.fields[name]._sources
         return [sources[n] for n in self._job_of[name].native.sources(self._numbers[name])]
 
+    def encoded(self, name: Any) -> list[bytes]:
+        return self._job_of[name].native.take_encoded(self._numbers[name])
+
     def member_counts(self, name: Any) -> list[int]:
         return self._job_of[name].native.cell_counts(self._numbers[name])
 

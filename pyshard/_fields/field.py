@@ -12,10 +12,11 @@ import torch
 from numpy.typing import NDArray
 
 from pyshard import _core
-from pyshard._base.errors import DataError, warn
-from pyshard._base.member_names import to_bytes
+from pyshard._base.errors import DataError
+from pyshard._base.member_names import IMAGE_EXTENSIONS, to_bytes
 from pyshard._base.types import Ints
 from pyshard._fields import decoding
+from pyshard._fields.move_check import UnexpectedMove
 
 
 class Unset(enum.Enum):
@@ -66,6 +67,8 @@ class Setting(NamedTuple):
     stream: int  # It counts the pipelines before it, so that each has draws of its own.
     earlier: Mapping[Any, NativeWork]  # It holds that of the fields which it follows.
     shape: tuple[int, int] | None = None  # Of its values in this batch, if buckets go by it.
+    name: Any = None
+    fields: Mapping[Any, "Field"] = {}  # All of the dataset's fields.
 
     def size(self) -> _core.Size | None:
         return self.shape and _core.Size(*self.shape)
@@ -112,6 +115,9 @@ class Rows(Protocol):
         """Bytes; None if missing; an error's text; a probe's finding, in a tuple of one; a
         pipeline's values, or True if they are in the slot."""
 
+    def encoded(self, name: Any) -> list[bytes]:
+        """The members that a pipeline has decoded, if its options keep them."""
+
     def member_counts(self, name: Any) -> list[int]:
         """With `takes_all`, how many items each sample has in the lists of that field."""
 
@@ -155,6 +161,7 @@ class Field(ABC):
     _batches_as_list = False  # Otherwise, values that can be are stacked.
     _channels_last = False
     _takes_patterns = False
+    _finishes_last = False  # For a field that may follow an image without naming it.
     _is_of_place = False  # Whether it tells where the sample stands in a view or an epoch.
     _default: Any = NO_DEFAULT
 
@@ -170,8 +177,24 @@ class Field(ABC):
         return False
 
     def _check(self, name: Any, fields: Mapping[Any, "Field"]) -> None:
-        """Raise or warn if it does not fit the dataset's other fields."""
+        """Raise if it does not fit the dataset's other fields. It is repeated after an edit."""
         return
+
+    def _advise(self, name: Any, fields: Mapping[Any, "Field"]) -> None:
+        """Warn about the field, once, when the dataset is created."""
+        return
+
+    def _origin(self) -> object:
+        """The shards that it reads, if they are not the dataset's own."""
+        return None
+
+    def _reserved_members(self) -> Collection[str]:
+        """The members that a field without a source must leave to this one."""
+        return ()
+
+    def _avoiding(self, reserved: Collection[str]) -> "Field":
+        """The same field without these members, if it was given no source."""
+        return self
 
     def _goes_with(self, other: "Field") -> bool:
         """Whether their values may meet in a batch. One of the two saying so is enough."""
@@ -190,10 +213,6 @@ class Field(ABC):
         other = copy.copy(self)
         other._default = None if self._default is NO_DEFAULT else self._default
         return other
-
-    def _begin_pass(self) -> None:
-        """Called where the loader is, before it starts on an epoch."""
-        return
 
     def _version(self) -> object:
         """Asked before each batch. When it changes, so may `_native_work`."""
@@ -221,9 +240,10 @@ class Field(ABC):
 
 def checked_default(default: Any) -> Any:
     if isinstance(default, Field):
-        warn(
-            f"default={default!r} is not read: samples get that very object. To fall back on "
-            "another field, ask for both, and choose between them in the dataset's transform="
+        raise TypeError(
+            f"default must be a value, not the field {default!r}. To fall back on another field, "
+            "ask for both, give the first one default=None, and choose between them in the "
+            "dataset's transform="
         )
     return default
 
@@ -233,6 +253,7 @@ class MemberField(Field):
 
     _unpacks = True
     _takes_any = ""  # What it takes without a source, if that is more than one extension.
+    _avoided: tuple[str, ...] = ()  # The extensions that it leaves to other fields.
 
     def __init__(self, source: str | Sequence[str], default: Any) -> None:
         self._named = parse_source(source)
@@ -240,6 +261,15 @@ class MemberField(Field):
         if self._unpacks:
             self._sources += tuple(f"{name}.gz" for name in self._named if not name.endswith(".gz"))
         self._default = checked_default(default)
+
+    def _avoiding(self, reserved: Collection[str]) -> Field:
+        has_source = not self._takes_any or self._named != IMAGE_EXTENSIONS
+        if has_source or not any(source in reserved for source in self._sources):
+            return self
+        field = copy.copy(self)
+        field._sources = tuple(source for source in self._sources if source not in reserved)
+        field._avoided = (*self._avoided, *(name for name in self._named if name in reserved))
+        return field
 
     def _unpacked(self, source: str, outcome: Any) -> Any:
         if isinstance(outcome, str):
@@ -258,6 +288,8 @@ def on_threads(
         rows.check_cancelled()
         try:
             work(i)
+        except UnexpectedMove:
+            raise
         except Exception as error:
             rows.fail(i, f"member {sources[i]!r}", error)
 

@@ -9,9 +9,10 @@ import torch
 from pyshard._base import checks
 from pyshard._base.errors import warn
 from pyshard._base.released import public
-from pyshard._fields import leading
+from pyshard._core import Motion
 from pyshard._fields.field import Field, Rows, Stack
-from pyshard._fields.image import Image
+from pyshard._fields.image import Image, require_native_moves
+from pyshard.transforms._motion import first_with
 
 
 @public
@@ -43,29 +44,35 @@ class Geometry(Field):
         if not isinstance(image, Image):
             images = [name for name, other in fields.items() if isinstance(other, Image)]
             raise ValueError(f"field {name!r}: {self!r} must name an image field: {images}")
-        program = image._program
+        in_python = (move for move in image._moves if not move.is_native)
         if self._matrix:
-            leading.require_native_moves(program, f"field {name!r}: Geometry", image)
-        elif late := leading.python_steps_like(program, "crop|flip|resizetobucket"):
+            require_native_moves(f"field {name!r}: Geometry", image)
+        elif move := first_with(in_python, Motion.crop | Motion.mirror):
             raise ValueError(
-                f"field {name!r}: Geometry cannot see {late[0]}, which runs in or "
+                f"field {name!r}: Geometry cannot see {move.name}, which runs in or "
                 f"after Python in {image!r}; move it before the first step that does"
             )
-        elif unseen := leading.native_turns(program) + leading.python_moves(program):
+
+    def _advise(self, name: Any, fields: Mapping[Any, Field]) -> None:
+        image = fields[self._image_field]
+        assert isinstance(image, Image)
+        unseen = [
+            move.name for move in image._moves if move.motion & (Motion.warp | Motion.unknown)
+        ]
+        if unseen and not self._matrix:
             warn(
                 f"field {name!r}: the seven integers of Geometry do not tell what "
-                f"{', '.join(unseen)} may do to the places of pixels in {image!r}. They only hold "
-                "the last native crop and the horizontal flip; see matrix=True"
+                f"{', '.join(dict.fromkeys(unseen))} may do to the places of pixels in {image!r}. "
+                "They only hold the last native crop and the horizontal flip; see matrix=True"
             )
 
     def _finish(self, rows: Rows, name: Any) -> Stack:
-        image = rows.fields[self._image_field]
-        assert isinstance(image, Image)
+        program = rows.native[self._image_field].compiled.stage.program
         shape, dtype = ((3, 3), torch.float32) if self._matrix else ((7,), torch.int64)
-        unknown = [(0,) * math.prod(shape)] * len(image._program.outputs)
+        unknown = [(0,) * math.prod(shape)] * len(program.outputs)
         found = [
             [view.matrix() if self._matrix else view.integers() for view in views] or unknown
             for views in rows.geometry(self._image_field)
         ]
         table = torch.tensor(found, dtype=dtype, device="cpu").view(len(found), -1, *shape)
-        return Stack.of(table if image._program.views else table[:, 0])
+        return Stack.of(table if program.views else table[:, 0])

@@ -4,11 +4,12 @@ import contextlib
 import io
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import PIL.Image
 import PIL.ImageFile
+import PIL.ImageOps
 import PIL.TiffImagePlugin
 import torch
 from numpy.typing import NDArray
@@ -17,9 +18,12 @@ from pyshard import _core
 from pyshard._base.errors import DataError, ShardError, describe
 from pyshard._base.member_names import pillow_formats
 from pyshard._fields import missing_codecs
-from pyshard.transforms._pillow import to_tensor
+from pyshard.transforms._pillow import Info, to_tensor
 
 _ORIENTATION_TAG = 0x0112
+_SUBFILE_TYPE_TAG = 254
+_THUMBNAIL_OR_MASK = 0b101
+_EXIF_KEYS = ("exif", "Raw profile type exif", "xmp", "XML:com.adobe.xmp")
 
 
 class _Stream(io.BytesIO):
@@ -33,23 +37,86 @@ class _Stream(io.BytesIO):
         return data
 
 
-def load(data: bytes, pipeline: _core.Pipeline | _core.MaskPipeline) -> PIL.Image.Image:
-    """Decode the first frame, if its size is within the pipeline's limits."""
+class Frame(NamedTuple):
+    image: PIL.Image.Image  # It is valid only until the next frame is read.
+    # Pillow applies a TIFF's orientation as it decodes, and then removes the tag.
+    applied_orientation: int
+
+
+class Decoded(NamedTuple):
+    """An image that is ready for the native steps."""
+
+    pixels: NDArray[np.uint8]
+    info: Info
+    orientation: int  # The EXIF orientation that is still to be applied.
+    applied_orientation: int
+
+
+def frames(data: bytes, pipeline: _core.Pipeline | _core.MaskPipeline) -> Iterator[Frame]:
+    """Decode the pages or frames in turn, if their size is within the pipeline's limits."""
     stream = _Stream(data)
     with _as_data_errors(data):
         image = PIL.Image.open(stream, formats=pillow_formats())
-        pipeline.check_size(image.height, image.width)
-        stream.starved = False
-        image.load()
-    if stream.starved and PIL.ImageFile.LOAD_TRUNCATED_IMAGES:
-        raise DataError("its data ends before the image does")
-    missing_codecs.warn_if_missing(image.format)
-    return image
+    has_frame = True
+    while has_frame:
+        with _as_data_errors(data):
+            pipeline.check_size(image.height, image.width)
+            orientation = orientation_of(image) if image.format == "TIFF" else 1
+            stream.starved = False
+            image.load()
+        if stream.starved and PIL.ImageFile.LOAD_TRUNCATED_IMAGES:
+            raise DataError("its data ends before the image does")
+        missing_codecs.warn_if_missing(image.format)
+        yield Frame(image, orientation)
+        with _as_data_errors(data):
+            has_frame = _seek_next(image)
 
 
-def stored_values(data: bytes, mask: _core.MaskPipeline) -> NDArray[Any]:
+def _seek_next(image: PIL.Image.Image) -> bool:
+    """Move to the next page or frame. Thumbnails, layers and depth maps do not count."""
+    if image.format in ("MPO", "PSD"):
+        return False
+    for number in range(image.tell() + 1, getattr(image, "n_frames", 1)):
+        image.seek(number)
+        if not getattr(image, "tag_v2", {}).get(_SUBFILE_TYPE_TAG, 0) & _THUMBNAIL_OR_MASK:
+            return True
+    return False
+
+
+def info_of(data: bytes) -> Info:
+    """The metadata that Pillow gives for a JPEG, PNG or WebP, without decoding it if possible."""
+    pillow_formats()  # Loads the plugins.
+    name = "JPEG" if data[:1] == b"\xff" else "PNG" if data[:1] == b"\x89" else "WEBP"
+    try:
+        image = PIL.Image.OPEN[name][0](io.BytesIO(data), "")
+        if name == "PNG" and _has_chunks_after_pixels(data):
+            image.load()
+    except Exception:  # Broken metadata does not spoil good pixels.
+        return {}
+    return image.info
+
+
+def _has_chunks_after_pixels(png: bytes) -> bool:
+    position, last = 8, b""
+    while (kind := png[position + 4 : position + 8]) not in (b"IEND", b""):
+        position, last = position + 12 + int.from_bytes(png[position : position + 4], "big"), kind
+    return last != b"IDAT"
+
+
+def info_for_steps(info: Info, is_rotated: bool) -> Info:
+    """Remove what no longer describes the pixels: transparency, and an applied orientation."""
+    image = PIL.Image.new("L", (1, 1))
+    image.info = {key: value for key, value in info.items() if key != "transparency"}
+    if is_rotated:
+        try:
+            PIL.ImageOps.exif_transpose(image, in_place=True)
+        except Exception:  # Pillow cannot rewrite some damaged EXIF.
+            return {key: value for key, value in image.info.items() if key not in _EXIF_KEYS}
+    return image.info
+
+
+def stored_values(image: PIL.Image.Image, data: bytes) -> NDArray[Any]:
     """Pillow stretches some depths to 8 or 16 bits, which this undoes, and cuts others short."""
-    image = load(data, mask)
     values: NDArray[Any] = np.asarray(image)
     bits, is_signed = 8 * values.itemsize, True
     if image.format == "PNG" and image.mode != "P":
@@ -109,9 +176,12 @@ def to_pixels(
     if image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PNG", "PPM")):
         levels = np.asarray(image)  # Pillow would clip these at 255.
         transparent = image.info.get("transparency")
-        image = PIL.Image.fromarray((levels >> 8).astype(np.uint8))
+        bits = max(getattr(image, "tag_v2", {}).get(258, [16]))  # A TIFF may have 12.
+        image = PIL.Image.fromarray((levels >> (bits - 8)).astype(np.uint8))
         if transparent is not None:
             image.putalpha(PIL.Image.fromarray((levels != transparent) * np.uint8(255)))
+    elif image.mode in ("F", "I"):
+        _require_8_bit_levels(image)
     transparent = "transparency" in image.info or image.mode in ("RGBA", "LA", "PA", "RGBa", "La")
     if background is not None and (transparent or image.mode == "P"):
         front = image.convert("RGBA")
@@ -122,6 +192,17 @@ def to_pixels(
     if image.mode != mode:
         image = image.convert(mode)
     return np.asarray(image).reshape(image.height, image.width, -1)
+
+
+def _require_8_bit_levels(image: PIL.Image.Image) -> None:
+    """Floats and signed or 32-bit integers have no fixed range that could be scaled to 8 bits."""
+    values = np.asarray(image)
+    if image.mode == "F" or values.min() < 0 or values.max() > 255:
+        held, dtype = ("floats", "float32") if image.mode == "F" else ("integers", "int64")
+        raise DataError(
+            f"it holds {held} from {values.min()} to {values.max()}, which an 8-bit image would "
+            f"clip or round. Read the values with pyshard.Mask(source, dtype=torch.{dtype})"
+        )
 
 
 def tensors_for_images(value: Any) -> Any:

@@ -4,19 +4,23 @@ What a step in Python gives is only known once it has run. So the steps after it
 for each kind of image that comes up.
 """
 
+import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import PIL.Image
 import torch
 
 from pyshard import _core
 from pyshard._fields import pillow
 from pyshard._fields.field import Rows
+from pyshard._fields.move_check import MoveCheck
 from pyshard.transforms._adapters import albumentations
 from pyshard.transforms._compiler import compile_rest
 from pyshard.transforms._functional import all_kinds, kind_of, pixels_of
+from pyshard.transforms._motion import first_with, python_moves
+from pyshard.transforms._pillow import Info
 from pyshard.transforms._program import Kind, Program, Values, step_name
-from pyshard.transforms._watch import Watch
 
 
 class Sample(NamedTuple):
@@ -37,29 +41,29 @@ _WHOLE = _Place((), False)
 
 
 class Stage:
-    """A program's native steps, and all that follows them."""
+    """A program's native steps, and all that follows them. An edit calls for a new stage."""
 
     def __init__(
-        self, program: Program, stream: int, pipeline: _core.Pipeline | None = None
+        self,
+        program: Program,
+        stream: int,
+        check: MoveCheck,
+        pipeline: _core.Pipeline | None = None,
     ) -> None:
-        self.program, self._stream = program, stream
+        self.program, self._stream, self._check = program, stream, check
         self.pipeline = pipeline or program.pipeline(stream)
         self._has_one_size = [shape.size is not None for shape in self.pipeline.shapes]
         self._ends_natively = program.first_with_python is None
         # By view, position and kind: the stage, if it has a native step.
-        self._next: dict[tuple[int, int, Kind], tuple[Stage | None, Watch]] = {}
+        self._next: dict[tuple[int, int, Kind], Stage | None] = {}
+        steps = [step for part in (program, *program.views) for step in part.python if any(check)]
+        self._checked = {id(s) for s in steps if first_with(python_moves(s), _core.Motion.unknown)}
 
-    def refresh(self) -> None:
-        """A step that follows one in Python may be changed at any time, as if it ran there too."""
-        for key, (stage, watch) in list(self._next.items()):
-            if watch.sees_change():
-                self._next.pop(key, None)
-            elif stage is not None:
-                stage.refresh()
-
-    def finish(self, values: Values, sample: Sample, place: _Place | None = _WHOLE) -> Any:
+    def finish(
+        self, values: Values, sample: Sample, info: Info | None, place: _Place | None = _WHOLE
+    ) -> Any:
         """The value for what the pipeline gave. Native threads may still be writing its tensors."""
-        program, images = self.program, self.program.images(values)
+        program, images = self.program, self.program.images(values, info)
         if not program.views:
             return self._run_python(0, images[0], sample, self._inside(place, 0))
         inner = None if program.python else place
@@ -83,13 +87,16 @@ class Stage:
                 seed = _core.draw_seed(
                     int(sample.rows.seeds[sample.i]) ^ self._stream, part, position
                 )
-                value = albumentations.call(step, value, seed, is_last and place is not None)
+                ends = is_last and place is not None
+                call: Any = functools.partial(albumentations.call, step, seed=seed, is_last=ends)
             else:
-                value = step(value)
+                call = step
+            is_checked = id(step) in self._checked
+            value = self._check.run(step, call, value) if is_checked else call(value)
             if not is_last and (kind := kind_of(value)):
                 if (key := (part, position, kind)) not in self._next:
                     self._next[key] = self._compile(steps[position:], *key, place is None)
-                if stage := self._next.get(key, (None,))[0]:
+                if stage := self._next[key]:
                     return stage._run(value, sample, place)
         if place is None:
             return value
@@ -98,11 +105,11 @@ class Stage:
 
     def _compile(
         self, steps: list[Any], part: int, position: int, kind: Kind, feeds_python: bool
-    ) -> "tuple[Stage | None, Watch]":
+    ) -> "Stage | None":
         program = compile_rest(steps, kind, self.program.channels_last)
         program.feeds_python = feeds_python
         stream = _core.draw_seed(self._stream, part, position)
-        return Stage(program, stream) if program.native else None, Watch(program.native)
+        return Stage(program, stream, self._check) if program.native else None
 
     def _run(self, image: Any, sample: Sample, place: _Place | None) -> Any:
         """Only the last native steps are left to other threads, so Python sees samples in turn."""
@@ -112,7 +119,8 @@ class Stage:
         sizes = [(s.channels, size.height, size.width) for s in shapes if (size := s.size)]
         if place is None or not self._ends_natively or len(sizes) < len(shapes):
             values, _ = self.pipeline.run_on_pixels(pixels, 1, seed, ())
-            return self.finish(values, sample, place)
+            info = image.info if isinstance(image, PIL.Image.Image) else None
+            return self.finish(values, sample, info, place)
         rooms = [
             rows.room(name, i, self._key(place, view), size, output.dtype)
             for view, (size, output) in enumerate(zip(sizes, self.program.outputs, strict=True))

@@ -116,8 +116,8 @@ def buckets(
     require_native_access(dataset, "buckets")
     table = dataset._table
     if isinstance(by, (str, Integral)):
-        groups = grouping.by_shape(table, by, sizes, dataset._num_threads)
-        return Buckets(dataset, groups, by, batch_size)
+        groups, table = grouping.by_shape(table, by, sizes, dataset._num_threads)
+        return Buckets(dataset._with(table), groups, by, batch_size)
     if sizes is not None:
         raise ValueError("sizes is for buckets by an image field; with labels, leave it out")
     return Buckets(dataset, grouping.by_label(table, by), None, batch_size)

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -150,6 +150,11 @@ class AutoAugment(_Automatic):
         super().__init__(interpolation, fill)
         self.policies = sub_policies(self.policy)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "policy" and "policies" in vars(self):
+            self.policies = AutoAugment(value).policies
+        super().__setattr__(name, value)
+
     def __repr__(self) -> str:
         return f"AutoAugment({self.policy}, {self.interpolation}, fill={self.fill})"
 
@@ -222,7 +227,7 @@ class RandomErasing(Step):
         p: float = 0.5,
         scale: Sequence[float] = (0.02, 0.33),
         ratio: Sequence[float] = (0.3, 3.3),
-        value: float | Sequence[float] | str = 0,
+        value: float | Sequence[float] | str | None = 0,
         inplace: bool = False,
     ) -> None:
         self.p = probability(p)
@@ -231,7 +236,7 @@ class RandomErasing(Step):
         self.value: list[float] | None = None
         if isinstance(value, str):
             checks.choice("value", value, ("random",))
-        else:
+        elif value is not None:  # None is how the attribute stores "random".
             self.value = np.ravel(np.asarray(value, float)).tolist()
         self.inplace = inplace
 

@@ -9,14 +9,14 @@ from pyshard import _core
 from pyshard._base.types import Transform
 from pyshard.transforms._functional import happens
 from pyshard.transforms._program import NotNative, Program
-from pyshard.transforms._step import Compose, Step, number, probability
+from pyshard.transforms._step import Compose, Step, as_list, number, probability
 
 
 class RandomApply(Step):
     """Apply all of `transforms` with probability `p`, and otherwise none."""
 
     def __init__(self, transforms: Iterable[Transform], p: float = 0.5) -> None:
-        self.transforms = list(transforms)
+        self.transforms = as_list(transforms)
         self.p = probability(p)
 
     def __call__(self, image: Any) -> Any:
@@ -68,12 +68,12 @@ class Views(Step):
     def __init__(self, transforms: Iterable[Transform | Sequence[Transform]]) -> None:
         if not isinstance(transforms, Iterable):
             raise TypeError("Views takes a list, with a transform for each view")
-        self.transforms = [view if callable(view) else Compose(view) for view in transforms]
+        self.transforms = as_list(transforms)
         if not self.transforms:
             raise ValueError("Views needs at least one transform")
 
     def __call__(self, image: Any) -> list[Any]:
-        return [view(image) for view in self.transforms]
+        return [(view if callable(view) else Compose(view))(image) for view in self.transforms]
 
     def _compile(self, program: Program) -> None:
         if program.is_branch:
@@ -89,6 +89,6 @@ def weights(given: Any, count: int) -> list[float]:
 
 
 def _several(transforms: Iterable[Transform]) -> list[Transform]:
-    if not (listed := list(transforms)):
+    if not (listed := as_list(transforms)):
         raise ValueError("transforms must hold at least one step")
     return listed

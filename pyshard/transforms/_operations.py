@@ -79,7 +79,7 @@ class PixelStep(Step):
             raise self._wrong_input()
         tensor = run_alone(self._compile, F.pixels_of(image), F.draw_seed())
         if isinstance(image, PIL.Image.Image):
-            return _pillow.from_pixels(tensor.permute(1, 2, 0).numpy())
+            return _pillow.from_pixels(tensor.permute(1, 2, 0).numpy(), image.info)
         return tensor.contiguous()
 
     def _add(self, program: Program, step: _core.Step) -> None:

@@ -1,11 +1,15 @@
 """Conversions between PIL images and arrays, and how this Pillow resizes."""
 
+from typing import Any
+
 import numpy as np
 import PIL.Image
 import torch
 from numpy.typing import NDArray
 
 from pyshard import _core
+
+Info = dict[Any, Any]  # A PIL image's metadata, such as its ICC profile and EXIF.
 
 
 def _resize_rule() -> _core.ResizeRule:
@@ -18,12 +22,13 @@ def _resize_rule() -> _core.ResizeRule:
 RESIZE_RULE = _resize_rule()
 
 
-def from_pixels(pixels: NDArray[np.uint8]) -> PIL.Image.Image:
+def from_pixels(pixels: NDArray[np.uint8], info: Info | None = None) -> PIL.Image.Image:
     """A copy of height x width x channels. A fourth channel is padding, which makes it quicker."""
     height, width, channels = pixels.shape
     mode, layout = ("L", "L") if channels == 1 else ("RGB", "RGBX"[:channels])
     image = PIL.Image.new(mode, (width, height), None)  # Not filled first.
     image.frombytes(np.ascontiguousarray(pixels).data, "raw", layout)
+    image.info.update(info or {})
     return image
 
 

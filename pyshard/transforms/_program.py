@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from pyshard import _core
 from pyshard.transforms import _pillow
+from pyshard.transforms._pillow import Info
 
 DTYPES = {
     torch.uint8: _core.Dtype.uint8,
@@ -73,6 +74,7 @@ class Program:
         self.steps: list[_core.Step] = []
         self.views: list[Program] = []
         self.native: list[Callable[[Any], Any]] = []
+        self.motions: list[_core.Motion] = []  # One for each of `native`.
         self.python: list[Callable[[Any], Any]] = []
         self.reason = ""  # Why the first of those is not native.
         self._add_steps(self, transform)
@@ -138,6 +140,11 @@ class Program:
     def draws(self) -> bool:
         return any(step.draws for part in (self, *self.views) for step in part.steps)
 
+    @property
+    def gives_pil(self) -> bool:
+        """Whether a Python step receives a PIL image from the native steps."""
+        return any(map(self._gives_pil, self.outputs))
+
     def _gives_pil(self, output: "Program") -> bool:
         return not output.is_tensor and self._is_for_python(output)
 
@@ -156,12 +163,15 @@ class Program:
             views.append(_core.View(output.steps if self.views else [], format))
         return _core.Pipeline(options, self.steps, views, stream)
 
-    def images(self, values: Values) -> list[Any]:
-        """What the pipeline gave, as the next step expects it, or else as tensors."""
+    def images(self, values: Values, info: Info | None = None) -> list[Any]:
+        """What the pipeline gave, as the next step expects it, or else as tensors.
+
+        Each PIL image gets a copy of `info`.
+        """
         images: list[Any] = []
         for output, (flat, height, width) in zip(self.outputs, values, strict=True):
             if self._gives_pil(output):
-                images.append(_pillow.from_pixels(flat.reshape(height, width, -1)))
+                images.append(_pillow.from_pixels(flat.reshape(height, width, -1), info))
                 continue
             tensor = torch.from_numpy(flat).view(output.dtype)
             if self.channels_last:

@@ -1,6 +1,8 @@
 """What all steps share."""
 
 import enum
+import functools
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from numbers import Real
@@ -19,16 +21,33 @@ class Step(ABC):
     def _compile(self, program: Program) -> None:
         """Add this step to `program`, or raise NotNative if that would change its meaning."""
 
+    def _validated(self) -> "Step":
+        """A copy that has gone through the constructor, since attributes may have been edited."""
+        names = _parameters(type(self))
+        step = type(self)(**{name: getattr(self, name) for name in names})
+        vars(step).update({name: v for name, v in vars(self).items() if name not in names})
+        return step
+
     def __repr__(self) -> str:
         arguments = ", ".join(f"{name}={value!r}" for name, value in vars(self).items())
         return f"{type(self).__name__}({arguments})"
+
+
+@functools.cache
+def _parameters(kind: type) -> tuple[str, ...]:
+    return tuple(inspect.signature(kind).parameters)
+
+
+def as_list(steps: Iterable[Any]) -> list[Any]:
+    """A list is kept rather than copied, as in torchvision, so that edits to it take effect."""
+    return steps if isinstance(steps, list) else list(steps)
 
 
 class Compose:
     """Steps that run one after another."""
 
     def __init__(self, transforms: Iterable[Callable[[Any], Any]]) -> None:
-        self.transforms = list(transforms)
+        self.transforms = as_list(transforms)
 
     def __call__(self, image: Any) -> Any:
         for step in self.transforms:

@@ -341,3 +341,28 @@ def test_a_reduced_crop_equals_pillows_draft(load, sampling):
     draft.draft("RGB", (128, 128))
     image = load(data, transform=[T.CenterCrop(192), T.Resize(48)], reducing_gap=1)
     assert torch.equal(image, chw(draft)[:, 40:88, 40:88])
+
+
+@pytest.mark.parametrize(
+    ("values", "dtype"),
+    [([0.25, 0.5], "float32"), ([1e3, 7], "float32"), ([70000, 7], "int64"), ([-5, 7], "int64")],
+)
+def test_values_that_8_bits_cannot_hold_are_an_error(dataset_of, values, dtype):
+    stored = np.array([values], np.float32 if dtype == "float32" else np.int32)
+    dataset = dataset_of({"a.tif": encode(PIL.Image.fromarray(stored), "TIFF")})
+    with pytest.raises(ShardError, match=rf"pyshard.Mask\(source, dtype=torch.{dtype}\)"):
+        dataset[0]
+    mask = pyshard.Mask("tif", dtype=getattr(torch, dtype))
+    assert dataset.with_fields((mask,))[0][0].tolist() == [values]
+
+
+def test_32_bit_integers_that_fit_are_kept(dataset_of):
+    data = encode(PIL.Image.fromarray(np.array([[0, 255]], np.int32)), "TIFF")
+    assert dataset_of({"a.tif": data}, (Image(mode="L"),))[0][0].tolist() == [[[0, 255]]]
+
+
+def test_a_12_bit_tiff_uses_the_whole_range(dataset_of):
+    data = encode(PIL.Image.frombytes("I;16", (2, 1), b"\xff\xf8\x00\x00"), "TIFF")
+    bits = b"\x02\x01\x03\x00\x01\x00\x00\x00"  # The BitsPerSample tag, up to its value.
+    dataset = dataset_of({"a.tif": data.replace(bits + b"\x10", bits + b"\x0c")})
+    assert dataset[0]["tif"][0].tolist() == [[255, 128]]

@@ -1,5 +1,9 @@
 """Samples with several images."""
 
+import gzip
+import io
+
+import PIL.TiffImagePlugin
 import pytest
 
 import pyshard
@@ -52,3 +56,38 @@ def test_one_bad_image_is_a_bad_sample(dataset_of):
     with pytest.raises(ShardError, match=r"'b': member '1.jpg'"):
         dataset_of(members, (Images(),))[:]
     assert dataset_of(members, (Images(), pyshard.Key()), on_error="replace")[:][1] == list("acc")
+
+
+def test_by_default_it_takes_every_image_format(dataset_of):
+    images = [picture(8 + n, 8, n) for n in range(4)]
+    members = {
+        f"a.{n}.{extension}": encode(images[n], "PNG")
+        for n, extension in enumerate(["jpg", "png", "jpeg"])
+    }
+    members |= {"a.3.bmp.gz": gzip.compress(encode(images[3], "BMP")), "a.txt": ""}
+    assert same(dataset_of(members, (Images(),))[0][0], list(map(chw, images)))
+
+
+@pytest.mark.parametrize("format", ["TIFF", "PNG", "GIF", "WEBP"])
+def test_each_page_or_frame_is_an_image(dataset_of, format):
+    first, *others = pages = [picture(12, 8, n).quantize(16).convert("RGB") for n in range(3)]
+    data = encode(first, format, save_all=True, append_images=others, lossless=True)
+    members = {"a.0.img": data, "a.1.png": encode(first, "PNG"), "b.img": data}
+    (batch,) = dataset_of(members, (Images(transform=T.CenterCrop(6)),))[:]
+    expected = [chw(T.CenterCrop(6)(page)) for page in pages]
+    assert same(batch, [[*expected, expected[0]], expected])
+    with pytest.raises(ShardError, match=r"'0.img': its frames have more than max_pixels=200"):
+        dataset_of(members, (Images(max_pixels=200),))[0]
+
+
+def test_pages_may_differ_and_a_thumbnail_is_no_page(dataset_of):
+    pages = [picture(12, 8), picture(3, 2), picture(5, 9).convert("L")]
+    with PIL.TiffImagePlugin.AppendingTiffWriter(buffer := io.BytesIO()) as file:
+        for page, subfile_type in zip(pages, [2, 1, 2], strict=True):
+            page.save(file, "TIFF", tiffinfo={254: subfile_type})
+            file.newFrame()
+    data = buffer.getvalue()
+    dataset = dataset_of({"a.tif": data, "b.tif": data[:-30]}, (Images(),))
+    assert same(dataset[0][0], [chw(pages[0]), chw(pages[2].convert("RGB"))])
+    with pytest.raises(ShardError, match="'b': member 'tif'"):
+        dataset[1]

@@ -12,7 +12,7 @@ import pyshard
 from curating import npy
 from pyshard import Geometry, Image, Mask, ShardError
 from pyshard import transforms as T
-from shards import chw, encode, picture, same, write_tar
+from shards import encode, picture, same, write_tar
 
 v2 = pytest.importorskip("torchvision.transforms.v2")
 tv_tensors = pytest.importorskip("torchvision.tv_tensors")
@@ -32,9 +32,13 @@ def draws(dataset, count=12):
     return next(iter(pyshard.Loader(dataset, count, **options)))
 
 
-def pair(dataset_of, steps, *more, photo=None, mask=None, fill=255, **options):
+def pair(dataset_of, steps, *more, photo=None, mask=None, fill=255, upright=None, **options):
     members = {"a.jpg": photo or encode(PHOTO, "PNG"), "a.png": mask or paletted(CLASSES)}
-    fields = Image("jpg", transform=steps, **options), Mask(follow=0, fill=fill), *more
+    fields = (
+        Image("jpg", transform=steps, **options),
+        Mask(follow=0, fill=fill, upright=upright),
+        *more,
+    )
     return dataset_of(members, fields)
 
 
@@ -88,7 +92,7 @@ def test_the_matrix_leads_to_where_each_value_went(dataset_of, steps, orientatio
     exif[0x0112] = orientation
     places = np.arange(61 * 83, dtype=np.int32).reshape(61, 83)
     options = {"photo": encode(PHOTO, exif=exif), "mask": npy(places), "exif_orientation": True}
-    dataset = pair(dataset_of, steps, Geometry(0, matrix=True), fill=-1, **options)
+    dataset = pair(dataset_of, steps, Geometry(0, matrix=True), fill=-1, upright=False, **options)
     for image, mask, matrix in draws(dataset):
         assert mask.shape == image.shape[1:]
         y, x = (mask >= 0).nonzero().T
@@ -208,16 +212,6 @@ def test_defaults_transforms_joins_and_replacements(dataset_of, tmp_path):
     assert same(found, [expected, expected + 1])
 
 
-def test_a_follower_takes_the_exif_turn(dataset_of):
-    exif = PIL.Image.Exif()
-    exif[0x0112] = 8
-    dataset = dataset_of({"a.jpg": encode(PHOTO, exif=exif), "a.png": encode(PHOTO, "PNG")})
-    _, second = dataset.with_fields((Image("jpg", exif_orientation=True), Image("png", follow=0)))[
-        0
-    ]
-    assert same(second, chw(PHOTO.rotate(90, expand=True)))
-
-
 def test_what_cannot_be_followed_is_refused(dataset_of):
     dataset = dataset_of({"a.jpg": encode(PHOTO), "a.png": paletted(CLASSES)})
     late = Image("jpg", transform=[lambda image: image, T.RandomCrop(8)], native=False)
@@ -234,7 +228,6 @@ def test_what_cannot_be_followed_is_refused(dataset_of):
     cases = [
         ((named, Mask(follow=0)), "cannot see what blur_and_flip does"),
         ((holding, Mask(follow=0)), "cannot see what FlipWith does"),
-        ((holding, Geometry(0)), "cannot see FlipWith"),
         ((late, Mask(follow=0)), "cannot see what <lambda> does"),
         ((late, Geometry(0, matrix=True)), "cannot see what <lambda> does"),
         ((views, Mask(follow=0)), "several views"),
@@ -246,19 +239,6 @@ def test_what_cannot_be_followed_is_refused(dataset_of):
             dataset.with_fields(fields)
     with pytest.raises(ValueError, match="fill=-1 does not fit"):
         Mask(fill=-1, dtype=torch.uint8)
-
-
-def test_what_would_misalign_is_warned_of(dataset_of):
-    dataset = dataset_of({"a.jpg": encode(PHOTO), "a.png": paletted(CLASSES)})
-    image = Image("jpg", transform=(flip := T.RandomHorizontalFlip()))
-    cases = [
-        (Mask(), "pass follow=0"),
-        (Mask(follow=0, transform=T.Compose([T.Resize(8)])), "Resize in a Mask's own transform"),
-        (Image("png", follow=0, transform=flip), "moves it apart again"),
-    ]
-    for field, message in cases:
-        with pytest.warns(UserWarning, match=message):
-            dataset.with_fields((image, field))
 
 
 def test_odd_types_transforms_and_defaults(dataset_of):

@@ -15,7 +15,7 @@ from pyshard import transforms as T
 from pyshard._base.modes import one_torch_thread
 from pyshard._engine import stats
 from pyshard._loading import worker_count
-from shards import encode, picture
+from shards import chw, encode, picture, pillow
 
 pytestmark = needs_plain_pillow
 IMAGE = picture(61, 47)
@@ -98,22 +98,6 @@ def test_draws_after_it_depend_on_the_position_alone(image_shards):
     assert torch.equal(first, images_of(pyshard.Loader(dataset, 5, num_threads=3)))
     assert torch.equal(first, images_of(pyshard.Loader(dataset, 8, num_workers=2)))
     assert not torch.equal(first, images_of(pyshard.Loader(dataset, 8, seed=1)))
-
-
-def test_a_step_after_it_may_be_changed(image_shards):
-    resize = T.Resize((8, 8))
-    loader = pyshard.Loader(dataset_with(image_shards, [invert, resize]), 8)
-    assert images_of(loader).shape[-1] == 8
-    resize.size = (12, 12)
-    assert images_of(loader).shape[-1] == 12
-
-
-def test_changing_a_native_step_warns(image_shards):
-    resize = T.Resize((8, 8))
-    loader = pyshard.Loader(dataset_with(image_shards, [resize]), 8)
-    resize.size = (12, 12)
-    with pytest.warns(UserWarning, match="Resize was changed after.*with_fields"):
-        assert images_of(loader).shape[-1] == 8
 
 
 def test_a_step_after_it_can_fail_a_sample(dataset_of):
@@ -217,20 +201,49 @@ def test_steps_that_are_native_only_on_grey_draw_anew(image_shards):
     assert len({int(dataset[0][0].sum()) for _ in range(40)}) == 2
 
 
-@pytest.mark.parametrize("workers", [0, 1])
-def test_a_change_to_a_step_that_once_ran_in_python_takes_effect(image_shards, workers):
-    erasing = pytest.importorskip("timm.data.random_erasing").RandomErasing(1, device="cpu")
-    start = [T.Resize((16, 16)), T.ToTensor(), T.Normalize([-1.0], [1.0])]
-    dataset = dataset_with(image_shards, [*start, erasing])
-    assert "python" not in repr(dataset)
-    loader = pyshard.Loader(dataset, 8, num_workers=workers)
-    assert images_of(loader).min() == 0
-    erasing.probability = 0
-    assert images_of(loader).min() >= 1
-    assert dataset[0][0].min() >= 1
-
-
 def test_a_step_after_it_need_not_pickle(image_shards):
     resize = T.Resize((8, 8))
     resize.note = lambda: None
     assert dataset_with(image_shards, [same, resize])[0][0].shape == (3, 8, 8)
+
+
+def with_metadata(format):
+    exif = PIL.Image.Exif()
+    exif[0x0112], exif[0x010F] = 6, "A camera"
+    if format != "late PNG":
+        return encode(IMAGE, format, exif=exif, icc_profile=b"A profile")
+    data = encode(IMAGE, "PNG", exif=exif, icc_profile=b"A profile")
+    start, end = data.index(b"eXIf") - 4, data.index(b"IDAT") - 4
+    return data[:start] + data[end:-12] + data[start:end] + data[-12:]  # EXIF after the pixels.
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "late PNG", "WEBP", "TIFF"])
+@pytest.mark.parametrize("before", [[], [T.Resize(20)], [invert, T.RandomInvert(1)]])
+def test_it_gets_the_metadata_that_pillow_gives(dataset_of, format, before):
+    def describe(image):
+        return image.info.get("icc_profile"), image.info.get("dpi"), dict(image.getexif())
+
+    data = with_metadata(format)
+    fields = [
+        pyshard.Image(transform=[*before, describe], native=False),
+        pyshard.Images(transform=[*before, T.Views([describe])], native=False),
+    ]
+    expected = describe(pillow(data))
+    assert expected[0] == b"A profile"
+    assert dataset_of({"a.jpg": data}, fields)[0] == (expected, [[expected]])
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "TIFF"])
+@pytest.mark.parametrize("exif_orientation", [False, True])
+def test_exif_transpose_rotates_exactly_once(dataset_of, format, exif_orientation):
+    data = with_metadata(format)
+    steps = [PIL.ImageOps.exif_transpose, T.RandomInvert(0), PIL.ImageOps.exif_transpose]
+    field = pyshard.Image(transform=steps, exif_orientation=exif_orientation, native=False)
+    (image,) = dataset_of({"a.jpg": data}, (field,))[0]
+    assert image.shape == (3, 61, 47)
+    assert torch.equal(image, chw(PIL.ImageOps.exif_transpose(pillow(data))))
+
+
+def test_the_rest_of_the_exif_survives_the_rotation(dataset_of):
+    read = pyshard.Image(transform=lambda i: dict(i.getexif()), exif_orientation=True, native=False)
+    assert dataset_of({"a.jpg": with_metadata("JPEG")}, (read,))[0] == ({0x010F: "A camera"},)

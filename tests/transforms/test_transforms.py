@@ -3,6 +3,7 @@
 import pickle
 import random
 
+import numpy as np
 import PIL
 import PIL.Image
 import pytest
@@ -11,10 +12,10 @@ import torchvision.transforms as V
 from torchvision.transforms import functional as VF
 
 import pyshard
-from pixels import MEAN, STD, TOLERANCE, assert_close, distance
+from pixels import MEAN, STD, TOLERANCE, assert_close, distance, needs_plain_pillow
 from pyshard import Image, ShardError
 from pyshard import transforms as T
-from shards import chw, encode, picture, run_script, same
+from shards import chw, picture, run_script, same
 
 
 @pytest.mark.parametrize("mode", ["RGB", "L"])
@@ -205,15 +206,6 @@ def test_a_subclass_is_not_taken_for_the_step():
         Image(transform=Resize(8), native=True)
 
 
-def test_a_later_change_of_the_steps_reaches_no_copy(dataset_of):
-    steps = [T.Resize((8, 8))]
-    dataset = dataset_of({"a.jpg": encode(picture(20, 20))}, (Image(transform=steps),))
-    before = dataset[0]
-    steps[0].size = [4, 4]
-    steps.append(T.ToTensor())
-    assert same([dataset[0], pickle.loads(pickle.dumps(dataset))[0]], [before, before])
-
-
 def test_repr_shows_which_steps_run_where(dataset_of):
     field = Image(transform=[T.Resize(8), invert, T.ToTensor()], native=False)
     assert repr(dataset_of({"a.jpg": b""}, {"image": field})) == (
@@ -248,3 +240,12 @@ def test_repr_shows_which_steps_run_where(dataset_of):
 def test_wrong_arguments(make, message):
     with pytest.raises((TypeError, ValueError), match=message):
         make()
+
+
+@needs_plain_pillow
+@pytest.mark.parametrize("mode", ["bicubic", "bilinear", "box", "hamming", "lanczos"])
+@pytest.mark.parametrize("size", [(50_000, 2), (2, 50_000)])
+def test_a_resize_with_tens_of_thousands_of_taps(transformed, mode, size):
+    noise = np.random.default_rng(0).integers(100, 256, (*size, 3), np.uint8)
+    image, step = PIL.Image.fromarray(noise), T.Resize((2, 2), mode)
+    assert torch.equal(transformed(image, step)[0][0], chw(step(image)))

@@ -6,12 +6,51 @@ import numpy as np
 import PIL.Image
 import torch
 
+from pyshard._core import Motion
 from pyshard.transforms._functional import pixels_of
 from pyshard.transforms._pillow import from_pixels
+
+_CROP, _WARP = Motion.crop | Motion.random, Motion.warp | Motion.random
+# How its spatial transforms move pixels when they are applied: by class, or else by module.
+_MOTIONS = {
+    **dict.fromkeys(("NoOp", "ToTensorV2", "dropout"), Motion.none),
+    **dict.fromkeys(("Resize", "LongestMaxSize", "SmallestMaxSize"), Motion.resize),
+    **dict.fromkeys(("CenterCrop", "Crop"), Motion.crop),
+    "HorizontalFlip": Motion.mirror,
+    "VerticalFlip": Motion.warp,
+    "RandomScale": Motion.resize | Motion.random,
+    "pad": Motion.pad,
+    "crops": _CROP,
+    "geometric": _WARP | Motion.unknown,  # Some of these change the size.
+}
 
 
 def is_step(step: Any) -> bool:
     return any(base.__module__.startswith("albumentations.core.") for base in type(step).__mro__)
+
+
+def steps_inside(step: Any) -> list[Any] | None:
+    """The steps of a Compose, a OneOf or another of its containers."""
+    is_container = type(step).__module__ == "albumentations.core.composition"
+    return list(step.transforms) if is_container else None
+
+
+def chooses_steps(step: Any) -> bool:
+    """Whether it is a container that applies its steps at random."""
+    if steps_inside(step) is None:
+        return False
+    return bool(step.p < 1 or type(step).__name__ not in ("Compose", "ReplayCompose", "Sequential"))
+
+
+def motion_of(step: Any) -> Motion:
+    kind = type(step)
+    if not kind.__module__.startswith("albumentations."):
+        return Motion.unknown
+    if any(base.__name__ == "ImageOnlyTransform" for base in kind.__mro__):
+        return Motion.none
+    names = kind.__name__, *reversed(kind.__module__.split("."))
+    motion = next((_MOTIONS[name] for name in names if name in _MOTIONS), Motion.unknown)
+    return motion | Motion.random if motion & ~Motion.unknown and step.p < 1 else motion
 
 
 def call(pipeline: Any, image: Any, seed: int, is_last: bool) -> Any:

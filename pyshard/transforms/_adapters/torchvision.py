@@ -53,11 +53,6 @@ def _v2_random_crop(step: Any, program: Program) -> None:
     add_all(program, _restate(_geometry.RandomCrop, step, padding=(left, top, right, bottom)))
 
 
-def _v2_random_erasing(step: Any, program: Program) -> None:
-    value = "random" if step.value is None else step.value
-    add_all(program, _restate(_augment.RandomErasing, step, value=value))
-
-
 def _v2_random_resize(step: Any, program: Program) -> None:
     require_arguments(step, "min_size max_size interpolation antialias")
     if program.is_tensor and not step.antialias:
@@ -142,7 +137,6 @@ RULES: dict[str, Rule] = {
     "torchvision.transforms._presets.ImageClassification": _preset,
     f"{_V1_AUTOMATIC}.AutoAugment": _auto_augment,
     f"{V1}.ToPILImage": _to_pil,
-    f"{V2}._augment.RandomErasing": _v2_random_erasing,
     f"{V2}._auto_augment.AutoAugment": _auto_augment,
     f"{V2}._geometry.RandomCrop": _v2_random_crop,
     f"{V2}._geometry.RandomResize": _v2_random_resize,
