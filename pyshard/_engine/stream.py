@@ -119,8 +119,6 @@ def stream_batches(
     the thread that takes the batch. `depth` batches are under way, in each worker if there are any.
     Without workers there are more, if so few would leave threads idle, unless `depth` is 1.
     """
-    for field in table.fields():
-        field._begin_pass()
     count = threads or default_threads(workers or None)
     if pin and not workers:
         with selected(device):

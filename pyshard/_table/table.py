@@ -58,6 +58,8 @@ class Table:
         }
 
     def native_work(self) -> list[NativeWork]:
+        for binding in self.bindings:
+            binding.refresh()
         return [work for binding in self.bindings for work in binding.native.values()]
 
     @property
