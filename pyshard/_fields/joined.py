@@ -1,7 +1,7 @@
 """The field that is read from other shards."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, NoReturn
 
 import numpy as np
@@ -63,6 +63,17 @@ class Joined(KeyedField):
     def _or_none(self) -> Field:
         other = copy.copy(self)
         other._field = self._field._or_none()  # type: ignore[assignment]
+        return other
+
+    def _origin(self) -> object:
+        return self._shards
+
+    def _reserved_members(self) -> Collection[str]:
+        return self._field._reserved_members()
+
+    def _avoiding(self, reserved: Collection[str]) -> Field:
+        other = copy.copy(self)
+        other._field = self._field._avoiding(reserved)  # type: ignore[assignment]
         return other
 
     def _sizes(self) -> Field | None:
