@@ -280,6 +280,6 @@ def first_is_own(sample):
 
 
 @pytest.mark.parametrize("make", [pyshard.Text, functools.partial(pyshard.Column, "t.csv", "text")])
-def test_a_field_as_a_default_warns(make):
-    with pytest.warns(UserWarning, match=r"default=Text\('txt'\) is not read.*ask for both"):
+def test_a_field_as_a_default_is_refused(make):
+    with pytest.raises(TypeError, match=r"not the field Text\('txt'\).*ask for both"):
         make(default=pyshard.Text())
