@@ -1,6 +1,9 @@
 """Batches, made in worker processes."""
 
 import _thread
+import contextlib
+import functools
+import gc
 import pickle
 import threading
 import traceback
@@ -42,13 +45,14 @@ class Workers:
             sampler=requests,
             num_workers=workers,
             collate_fn=_unchanged,
+            worker_init_fn=functools.partial(_start_worker, gc.isenabled()),
             pin_memory=pin,
             prefetch_factor=depth,
             generator=torch.Generator(),  # Or it would take a draw from the global one.
         )
         self._requests = requests
         self.upcoming: int | None = requests.steps.start
-        with plain_modes():  # A forked worker keeps the modes of this thread.
+        with plain_modes(), _collector_paused():  # A forked worker keeps the modes of this thread.
             self._open: list[Iterator[_Reply]] = [iter(loader)]
         # The finaliser keeps the iterator out of any garbage cycle, in which its queues would be
         # closed before it has told its workers to stop.
@@ -71,6 +75,28 @@ class Workers:
     def close(self) -> None:
         self._requests.close()
         self._open.clear()
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A forked worker then starts with the collector off, until `_start_worker` has run."""
+    was_enabled = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _start_worker(collects: bool, worker_id: int) -> None:
+    """Keep the collector away from the parent's garbage.
+
+    Its finalisers may wait for threads that exist only in the parent, as PyAV's do.
+    """
+    gc.freeze()
+    if collects:
+        gc.enable()
 
 
 def _let_go(held: list[Any]) -> None:

@@ -1,8 +1,10 @@
 """A user's own step runs in Python, and the steps around it natively."""
 
+import gc
 import logging
 import multiprocessing
 import time
+import weakref
 
 import numpy as np
 import PIL.ImageOps
@@ -247,3 +249,24 @@ def test_exif_transpose_rotates_exactly_once(dataset_of, format, exif_orientatio
 def test_the_rest_of_the_exif_survives_the_rotation(dataset_of):
     read = pyshard.Image(transform=lambda i: dict(i.getexif()), exif_orientation=True, native=False)
     assert dataset_of({"a.jpg": with_metadata("JPEG")}, (read,))[0] == ({0x010F: "A camera"},)
+
+
+@pytest.mark.usefixtures("_forked")
+def test_a_worker_does_not_collect_its_parents_garbage(image_shards):
+    """A finaliser could wait there for a thread that only the parent has."""
+
+    def collect(image):
+        gc.collect()
+        return torch.tensor([garbage() is not None, gc.isenabled()])
+
+    class Cycle(list):
+        pass
+
+    loader = pyshard.Loader(dataset_with(image_shards, [collect]), 46, num_workers=1)
+    cycle = Cycle()
+    cycle.append(cycle)
+    garbage = weakref.ref(cycle)
+    gc.collect()  # It is now in the oldest generation, which the parent leaves alone for a while.
+    del cycle
+    assert images_of(loader).all()
+    assert gc.isenabled()
