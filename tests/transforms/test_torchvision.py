@@ -163,7 +163,8 @@ OPERATIONS = [
 def test_each_operation_of_a_policy(both, start, mode, fill, name):
     def make(module):
         step = module.AutoAugment(interpolation=mode, fill=fill)
-        bins = [None] if name in OPERATIONS[-3:] else [2, 7]
+        # These shears put no pixel on a tie, which torch rounds differently from CPU to CPU.
+        bins = [None] if name in OPERATIONS[-3:] else [4, 7]
         step.policies = step._policies = [((name, 1.0, n), (name, 0.0, n)) for n in bins]
         return step
 
