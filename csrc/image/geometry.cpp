@@ -118,7 +118,7 @@ int Geometry::orientation_for(Size follower, int own, std::optional<bool> uprigh
   }
   if (fits(chosen)) return chosen;
 
-  std::string fix = "they must have the same ratio";
+  std::string fix = "they must have the same ratio, or else its field needs follow=False";
   if (fits(Orientation(chosen).transposed() ? 1 : 5)) {
     if (upright.has_value() && Orientation(applied).transposed()) {
       fix = std::string("its size fits upright=") + (*upright ? "False" : "True");

@@ -253,6 +253,7 @@ class MemberField(Field):
 
     _unpacks = True
     _takes_any = ""  # What it takes without a source, if that is more than one extension.
+    _only_checks = False  # Its values are discarded, so they need not fit their type.
     _avoided: tuple[str, ...] = ()  # The extensions that it leaves to other fields.
 
     def __init__(self, source: str | Sequence[str], default: Any) -> None:

@@ -220,18 +220,18 @@ class Image(MemberField, extensions=IMAGE_EXTENSIONS):
     def _move_check(self, setting: Setting) -> MoveCheck:
         """What other fields and buckets require of the Python steps that pyshard does not know."""
         advice = "Use a step of pyshard.transforms instead, before any Python step"
-        on_new_size = on_flip = None
+        on_new_size = on_flip = on_crop = None
         if setting.shape is not None:
             on_new_size = f"so field {setting.name!r} does not have its bucket's shape. {advice}"
         if self._follow is not None:
-            on_flip = misalignment(self._follow)
+            on_flip = on_crop = misalignment(self._follow)
         for other, field in setting.fields.items():
             if setting.name in field._follows():
                 on_new_size = on_flip = (
                     f"which field {other!r}, {field!r}, cannot see. {advice}. For the EXIF "
                     "rotation, use exif_orientation=True"
                 )
-        return MoveCheck(on_new_size, on_flip)
+        return MoveCheck(on_new_size, on_flip, on_crop)
 
     def _native_work(self, setting: Setting, all_frames: bool = False) -> NativeWork:
         compiled = self._current()
@@ -334,6 +334,8 @@ class Image(MemberField, extensions=IMAGE_EXTENSIONS):
         return infos
 
     def _decoded(self, frame: pillow.Frame, rotates: bool) -> pillow.Decoded:
+        if not self._only_checks:
+            pillow.require_scalable_levels(frame.image)
         orientation = pillow.orientation_of(frame.image) if rotates else 1
         pixels = pillow.to_pixels(frame.image, self._mode, self._background)
         return pillow.Decoded(

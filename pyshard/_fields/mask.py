@@ -172,6 +172,9 @@ class Mask(MemberField):
                 "dtype=torch.float32 if the values may be blended"
             )
 
+    def _version(self) -> object:
+        return python_moves(self._transform)
+
     def _python_step(self) -> object:
         return self._transform
 
@@ -190,7 +193,7 @@ class Mask(MemberField):
             slots = SlotShape((((size.height, size.width), self._dtype),), False, False)
         check = None
         if leader is not None and first_with(python_moves(self._transform), Motion.unknown):
-            check = MoveCheck(on_flip=misalignment(leader))
+            check = MoveCheck(on_flip=misalignment(leader), on_crop=misalignment(leader))
         return NativeWork(mask=mask, slots=slots, leader=leader, compiled=(size, check))
 
     def _finish(self, rows: Rows, name: Any) -> list[Any]:

@@ -85,11 +85,11 @@ def _seek_next(image: PIL.Image.Image) -> bool:
 
 def info_of(data: bytes) -> Info:
     """The metadata that Pillow gives for a JPEG, PNG or WebP, without decoding it if possible."""
+    format_name = "JPEG" if data[:1] == b"\xff" else "PNG" if data[:1] == b"\x89" else "WEBP"
     pillow_formats()  # Loads the plugins.
-    name = "JPEG" if data[:1] == b"\xff" else "PNG" if data[:1] == b"\x89" else "WEBP"
     try:
-        image = PIL.Image.OPEN[name][0](io.BytesIO(data), "")
-        if name == "PNG" and _has_chunks_after_pixels(data):
+        image = PIL.Image.OPEN[format_name][0](io.BytesIO(data), "")
+        if format_name == "PNG" and _has_chunks_after_pixels(data):
             image.load()
     except Exception:  # Broken metadata does not spoil good pixels.
         return {}
@@ -105,13 +105,15 @@ def _has_chunks_after_pixels(png: bytes) -> bool:
 
 def info_for_steps(info: Info, is_rotated: bool) -> Info:
     """Remove what no longer describes the pixels: transparency, and an applied orientation."""
+    info = {key: value for key, value in info.items() if key != "transparency"}
+    if not is_rotated or info.keys().isdisjoint(_EXIF_KEYS):
+        return info
     image = PIL.Image.new("L", (1, 1))
-    image.info = {key: value for key, value in info.items() if key != "transparency"}
-    if is_rotated:
-        try:
-            PIL.ImageOps.exif_transpose(image, in_place=True)
-        except Exception:  # Pillow cannot rewrite some damaged EXIF.
-            return {key: value for key, value in image.info.items() if key not in _EXIF_KEYS}
+    image.info = info
+    try:
+        PIL.ImageOps.exif_transpose(image, in_place=True)
+    except Exception:  # Pillow cannot rewrite some damaged EXIF.
+        return {key: value for key, value in info.items() if key not in _EXIF_KEYS}
     return image.info
 
 
@@ -169,19 +171,21 @@ def orientation_of(image: PIL.Image.Image) -> int:
     return int(orientation) if orientation in range(1, 9) else 1
 
 
+def _has_16_bits(image: PIL.Image.Image) -> bool:
+    return image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PNG", "PPM"))
+
+
 def to_pixels(
     image: PIL.Image.Image, mode: str, background: tuple[int, int, int] | None
 ) -> NDArray[np.uint8]:
     """Height x width x channels."""
-    if image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PNG", "PPM")):
+    if _has_16_bits(image):
         levels = np.asarray(image)  # Pillow would clip these at 255.
         transparent = image.info.get("transparency")
         bits = max(getattr(image, "tag_v2", {}).get(258, [16]))  # A TIFF may have 12.
         image = PIL.Image.fromarray((levels >> (bits - 8)).astype(np.uint8))
         if transparent is not None:
             image.putalpha(PIL.Image.fromarray((levels != transparent) * np.uint8(255)))
-    elif image.mode in ("F", "I"):
-        _require_8_bit_levels(image)
     transparent = "transparency" in image.info or image.mode in ("RGBA", "LA", "PA", "RGBa", "La")
     if background is not None and (transparent or image.mode == "P"):
         front = image.convert("RGBA")
@@ -194,8 +198,10 @@ def to_pixels(
     return np.asarray(image).reshape(image.height, image.width, -1)
 
 
-def _require_8_bit_levels(image: PIL.Image.Image) -> None:
+def require_scalable_levels(image: PIL.Image.Image) -> None:
     """Floats and signed or 32-bit integers have no fixed range that could be scaled to 8 bits."""
+    if image.mode not in ("F", "I") or _has_16_bits(image):
+        return
     values = np.asarray(image)
     if image.mode == "F" or values.min() < 0 or values.max() > 255:
         held, dtype = ("floats", "float32") if image.mode == "F" else ("integers", "int64")

@@ -57,7 +57,7 @@ class Schema:
         return max((self._depth(other) + 1 for other in self.fields[name]._follows()), default=0)
 
     @classmethod
-    def of_members(cls, members: Collection[str]) -> "Schema":
+    def of_members(cls, members: Collection[str], *, only_checks: bool = False) -> "Schema":
         """Every member by its extension, in the samples that have it."""
         if len(members) > FIELDS_LIMIT:
             raise ShardError(
@@ -67,7 +67,7 @@ class Schema:
         fields: dict[str, Field] = {KEY: Key()}
         for name in members:
             field = fields[name] = type_of(name)([name], default=ABSENT)
-            field._sources = (name,)
+            field._sources, field._only_checks = (name,), only_checks
         return cls(fields)
 
     def goes_with(self, other: "Schema") -> bool:

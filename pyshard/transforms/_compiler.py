@@ -23,7 +23,7 @@ def compile_rest(steps: Sequence[Any], kind: Kind, channels_last: bool) -> Progr
 
 
 def _add_steps(refusals: tuple[type[Exception], ...], program: Program, transform: Any) -> None:
-    steps = list(flatten(transform))
+    steps = list(_flatten(transform))
     for position, step in enumerate(steps):
         before = dict(vars(program))
         try:
@@ -50,8 +50,7 @@ def _compile(step: Any, program: Program) -> None:
         _adapters.compile_step(step, program)
 
 
-def flatten(transform: Any) -> Iterator[Any]:
-    """The steps of a transform, taken out of any lists and Composes."""
+def _flatten(transform: Any) -> Iterator[Any]:
     if type(transform) is Compose:
         transform = transform.transforms
     elif (inner := _adapters.steps_inside(transform)) is not None:
@@ -62,6 +61,6 @@ def flatten(transform: Any) -> Iterator[Any]:
         yield transform
     elif isinstance(transform, Sequence) and not isinstance(transform, (str, bytes)):
         for step in transform:
-            yield from flatten(step)
+            yield from _flatten(step)
     elif transform is not None:
         raise TypeError(f"transform must be a callable or a list of them, not {transform!r}")

@@ -6,18 +6,18 @@ functions of known packages are trusted. Any other step has `Motion.unknown`, wh
 
 import functools
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from pyshard._core import Motion
 from pyshard.transforms import _adapters
 from pyshard.transforms._adapters import albumentations
 from pyshard.transforms._adapters.rule import name_of
-from pyshard.transforms._compiler import compile_rest, flatten
+from pyshard.transforms._compiler import compile_rest
 from pyshard.transforms._convert import ToTensor
 from pyshard.transforms._program import Kind, Program, step_name
 
-_PACKAGES = ("pyshard.transforms", "torchvision.", "timm.", "open_clip.")
+_PACKAGES = ("pyshard.transforms", "torchvision.", "timm.", "open_clip.", "torch.nn.")
 _IN_SEQUENCE = ("Compose", "Views")
 _AT_RANDOM = ("RandomApply", "RandomChoice", "RandomOrder")
 # The steps of those packages that have no native version, or none for some of their arguments.
@@ -66,7 +66,10 @@ def moves_in(program: Program) -> list[Move]:
 
 def python_moves(transform: Any) -> list[Move]:
     """For a transform that runs in Python. The steps inside containers are listed one by one."""
-    return [move for step in flatten(transform) for move in _moves_of(step) if move.motion]
+    if not callable(transform):
+        steps = transform if isinstance(transform, Sequence) else ()
+        return [move for step in steps for move in python_moves(step)]
+    return [move for move in _moves_of(transform) if move.motion]
 
 
 def first_with(moves: Iterable[Move], motion: Motion) -> Move | None:
@@ -77,7 +80,8 @@ def first_with(moves: Iterable[Move], motion: Motion) -> Move | None:
 def _moves_of(step: Any) -> Iterator[Move]:
     module, _, name = name_of(step).rpartition(".")
     is_known = module.startswith(_PACKAGES)
-    inner = _adapters.steps_inside(step) or albumentations.steps_inside(step)
+    if (inner := _adapters.steps_inside(step)) is None:
+        inner = albumentations.steps_inside(step)
     is_random = albumentations.chooses_steps(step)
     if is_known and name in (*_IN_SEQUENCE, *_AT_RANDOM):
         inner, is_random = list(step.transforms), name in _AT_RANDOM
@@ -86,7 +90,7 @@ def _moves_of(step: Any) -> Iterator[Move]:
             yield move._replace(motion=move.motion | Motion.random) if is_random else move
     elif albumentations.is_step(step):
         yield Move(step, albumentations.motion_of(step), False)
-    elif (motion := _native_motion(step)) is not None:
+    elif is_known and (motion := _native_motion(step)) is not None:
         yield Move(step, motion, False)
     elif is_known and name in _DECLARED:
         yield Move(step, _DECLARED[name], False)

@@ -134,6 +134,19 @@ def test_a_follower_that_flips_itself_in_python_is_refused(with_fields):
             with_fields((grey(), follower))[0]
 
 
+def test_a_follower_that_crops_itself_in_python_is_refused(with_fields):
+    for follower in (
+        Image("png", follow=0, transform=cut_to_rgb, native=False),
+        Image("png", follow=0, transform=lambda i: T.ToTensor()(cut_to_rgb(i)), native=False),
+        Mask(follow=0, dtype=torch.float32, transform=lambda mask: mask[1:, 5:]),
+    ):
+        with pytest.raises(ValueError, match="cropped its input off the centre, which would mis"):
+            with_fields((grey(), follower))[0]
+    for shrink in (lambda mask: mask[2:-2, 3:-3], lambda mask: mask[::2, ::2], torch.LongTensor):
+        _, mask = with_fields((grey(), Mask(follow=0, transform=shrink)))[0]
+        assert torch.equal(mask, shrink(STORED))
+
+
 def test_a_follower_may_have_fixed_moves_and_random_colours(with_fields):
     steps = [T.Resize(4), T.ColorJitter(0.5), lambda image: image.reduce(2)]
     small = Image("png", follow=0, transform=steps, native=False)

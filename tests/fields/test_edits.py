@@ -98,6 +98,7 @@ def test_indexing_draws_for_a_random_step_that_was_added(dataset_of):
     for _ in range(2):
         torch.manual_seed(0)
         crops.append(dataset[[0, 0, 0]])
+    assert crops[0][0].shape == (3, 3, 4, 4)
     assert same(*crops)
 
 
@@ -136,6 +137,15 @@ def test_masks_keep_up_with_an_edit(dataset_of):
     assert torch.equal(image[0].long(), mask)
     steps.append(v1.functional.hflip)
     with pytest.raises(ValueError, match="cannot follow hflip"):
+        dataset[0]
+
+
+def test_an_edit_to_a_masks_own_transform_is_checked(dataset_of):
+    grey, own = encode(picture(24, 16).convert("L"), "PNG"), v1.Compose([])
+    dataset = dataset_of({"a.jpg": grey, "a.png": grey}, ("jpg", Mask(follow=0, transform=own)))
+    dataset[0]
+    own.transforms.append(v1.RandomHorizontalFlip())
+    with pytest.raises(ValueError, match="random step RandomHorizontalFlip"):
         dataset[0]
 
 

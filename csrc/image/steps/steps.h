@@ -33,6 +33,7 @@ enum class Motion : uint8_t {
 };
 
 constexpr Motion operator|(Motion a, Motion b) {
+  // NOLINTNEXTLINE(clang-analyzer-optin.core.EnumCastOutOfRange): flags combine freely.
   return static_cast<Motion>(static_cast<uint8_t>(a) | static_cast<uint8_t>(b));
 }
 
