@@ -17,7 +17,7 @@ from pyshard._table.table import Table
 
 def audit(index: ShardIndex, threads: int) -> Iterator[tuple[int, list[ShardError]]]:
     """Yield, lot by lot, how many samples were tried, and the errors of the bad ones."""
-    schema = Schema.of_members(index.native.field_counts())
+    schema = Schema.of_members(index.native.field_counts(), only_checks=True)
     binding = Binding(index, schema, None, drops_missing=False, replaces_bad=True)
     table = Table([binding], Whole(index.size, index.fingerprint))
 

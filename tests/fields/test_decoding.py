@@ -18,7 +18,8 @@ import pyshard
 from pixels import TOLERANCE, assert_close
 from pyshard import Geometry, Image, ShardError
 from pyshard import transforms as T
-from shards import chw, encode, picture, pillow
+from pyshard._cli import main
+from shards import chw, encode, picture, pillow, write_tar
 
 SOURCE = picture(131, 93)
 JPEG = encode(SOURCE)
@@ -354,6 +355,11 @@ def test_values_that_8_bits_cannot_hold_are_an_error(dataset_of, values, dtype):
         dataset[0]
     mask = pyshard.Mask("tif", dtype=getattr(torch, dtype))
     assert dataset.with_fields((mask,))[0][0].tolist() == [values]
+
+
+def test_a_depth_map_is_not_bad_data(tmp_path):
+    depth = encode(PIL.Image.fromarray(np.float32([[0.5, 1e3]])), "TIFF")
+    assert main(["check", str(write_tar(tmp_path / "a.tar", {"a.tif": depth})), "--quiet"]) == 0
 
 
 def test_32_bit_integers_that_fit_are_kept(dataset_of):
