@@ -16,7 +16,7 @@ from shards import ROOT, blocks, documented, run, write_tar
 from storage.remote.server import Server
 
 DOCS = ROOT / "docs"
-PAGES = [ROOT / "README.md", *sorted(DOCS.rglob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(DOCS.rglob("*.md"))]
 
 
 @pytest.fixture(scope="module")

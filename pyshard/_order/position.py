@@ -57,6 +57,7 @@ class Cursor:
     turn: int = 0
     look: int = 0  # The pass counts once it has more batches than this.
     is_first_since_choice: bool = False
+    is_nested: bool = False  # It began while the main pass was in progress.
     may_be_discarded: bool = False  # StatefulDataLoader may prefetch this pass and drop it.
     batches: int = 0
     streak: int = 0  # The batches since another pass last had one.
@@ -187,7 +188,7 @@ class Position:
 
     def _overrules(self, cursor: Cursor, main: Cursor) -> bool:
         """True if the latest batches, which came from `cursor`, show it to be the training pass."""
-        if main.is_in_progress:
+        if main.is_in_progress or cursor.is_nested:
             is_new_epoch = cursor.is_first_since_choice and cursor.place.epoch != main.place.epoch
             return is_new_epoch or cursor.streak > min(main.batches, LOOK_BATCHES)
         return cursor.ticket > main.ticket or cursor.streak > 1 or not main.is_finished
@@ -225,6 +226,7 @@ class Position:
         if cursor.ticket == self._epochs.next_ticket():
             self._epochs.claim()
         main = self._main
+        cursor.is_nested = main is not None and main is not cursor and main.is_in_progress
         if main is None or (
             not main.is_in_progress
             and (cursor.is_first_since_choice or (main.batches <= 1 and not main.is_finished))
@@ -294,15 +296,13 @@ class Position:
     def _check_of(self, cursor: Cursor, batches: int, is_in_worker: bool) -> PassCheck | None:
         if (store := self._job_store()) is None:
             return None
-        main = self._main
-        is_nested = main is not None and main is not cursor and main.is_in_progress
         return PassCheck(
             store,
             self.order,
             cursor.place,
             site=self._site,
             batches=batches,
-            is_nested=is_nested and not cursor.is_first_since_choice,
+            is_nested=cursor.is_nested and not cursor.is_first_since_choice,
             is_in_worker=is_in_worker,
             alone=self.alone,
         )

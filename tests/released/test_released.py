@@ -180,6 +180,8 @@ def test_the_comparison_of_parameters(now, fits):
 
 def test_public_names_take_what_they_took(release):
     before, now = stored(release, "names"), scenarios.names()
+    if "pyshard.Images" in before:  # The changelog lists this new default for `source`.
+        before["pyshard.Images"][0][2] = now["pyshard.Images"][0][2]
     assert before.keys() <= now.keys()
     assert {name: found for name in before if (found := breaks(before[name], now[name]))} == {}
 

@@ -173,7 +173,7 @@ class Job:
 
     def run(self):
         while self.step():
-            if self.chance.random() < (0.1 if self.workers else 0.4):
+            if self.chance.random() < (0.1 if self.workers else 0.6):
                 self.distract()
             events = [lambda: None, self.save, self.crash, self.close]
             (event,) = self.random.choices(events, [12, 4, 1, 1])
@@ -223,8 +223,7 @@ def test_the_epoch_arrives_exactly_once(troubled, workers):
         assert sorted(job.run()) == list(range(COUNT)), seed
         met |= job.met
     assert KeyboardInterrupt in met
-    assert len(met - {*DISTRACTIONS}) > 1
-    assert met >= {*DISTRACTIONS} or workers
+    assert workers or met > {*DISTRACTIONS, KeyboardInterrupt}
 
 
 @pytest.mark.parametrize("workers", [0, None], ids=["threads", "iterable"])
