@@ -34,7 +34,7 @@ class BatchMaker:
 class SampleSource:
     """The items of a pass, from a stream whose values are lists of samples."""
 
-    steps_per_batch, batches_ahead = 1, 0
+    steps_per_batch = 1
 
     def __init__(self, stream: BatchStream, log: ReplacementLog) -> None:
         self._stream, self._log = stream, log

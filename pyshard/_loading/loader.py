@@ -239,7 +239,7 @@ def _finish(collate_fn: CollateFn | None, batch: Batch) -> Any:
 class BatchSource:
     """The batches of one pass. BatchStream says what follows an error."""
 
-    steps_per_batch, batches_ahead = 1, 0
+    steps_per_batch = 1
 
     def __init__(self, loader: Loader, plans: Plans) -> None:
         self._loader, self._workers = loader, loader._workers()

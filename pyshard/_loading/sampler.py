@@ -112,7 +112,6 @@ class _IndexSource:
         self._chunk: tuple[range, list[Any]] = range(0), []
         batch_size = callers.batch_size_of_data_loader() or _ASSUMED_BATCH_SIZE
         self.steps_per_batch = 1 if order.yields_batches else batch_size
-        self.batches_ahead = callers.batches_prefetched_by_data_loader()
 
     def take(self, step: int) -> tuple[int, Sequence[Any]] | None:
         steps, items = self._chunk

@@ -15,7 +15,7 @@ import dataclasses
 import functools
 import json
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 from pyshard._base.errors import logger
 from pyshard._order.job_store import JobStore, joined_store
@@ -40,11 +40,21 @@ _FIXES = {
 }
 
 
+class _Sequel(NamedTuple):
+    """A point in a later pass, which a rank reached after it had finished an earlier pass."""
+
+    finished: int  # How often the rank had finished the earlier pass.
+    key: str  # Of the later pass.
+    passes: int  # How many passes with that key came before it.
+    batches: int
+
+
 @dataclasses.dataclass
 class _Entry:
     """All of a rank's passes with one description."""
 
     description: dict[str, Any]
+    may_have_been_dropped: bool = False  # If so, the counts may lack earlier passes.
     site: str = ""
     batches: int = 0  # Of the latest pass, or 0 if that has finished.
     longest: int = 0  # The most batches of any of them. A finished pass is longer than a look.
@@ -52,9 +62,7 @@ class _Entry:
     is_interleaved: bool = False  # Ranks may then advance this loader at their own pace.
     nearly_finished: int = 0
     finished: int = 0
-    # What the rank did after these passes. Each lists `finished` at that time, the key of the later
-    # pass, how many passes with that key came before it, and its batches.
-    followed_by: list[tuple[int, str, int, int]] = dataclasses.field(default_factory=list)
+    followed_by: list[_Sequel] = dataclasses.field(default_factory=list)
 
 
 @dataclasses.dataclass
@@ -83,7 +91,15 @@ class _History:
 
 
 class PassCheck:
-    """Reports one pass, and raises ValueError if a neighbouring rank disagrees."""
+    """Reports one pass, and raises ValueError if a neighbouring rank disagrees.
+
+    Args:
+        site: Identifies the loader on all ranks.
+        batches: The batch that the consumer is at when the last one is asked for.
+        batches_ahead: How many batches a DataLoader prefetches.
+        is_in_background: True if another thread drives the pass, and may be far ahead of its use.
+        alone: The arguments that make one rank load everything, for error messages.
+    """
 
     _most_recent: object = None  # Identifies the pass that had the latest batch in this process.
 
@@ -95,14 +111,19 @@ class PassCheck:
         *,
         site: object,
         batches: int,
+        batches_ahead: int,
         is_nested: bool,
         is_in_worker: bool,
+        is_in_background: bool,
         alone: str,
     ) -> None:
         self._store, self._order, self._start = store, order, start
         self._site, self._is_nested, self._alone = digest([site])[:12], is_nested, alone
         self._is_in_worker = is_in_worker
-        self._nearly_finished_at = max(batches - LOOK_BATCHES, 1)
+        # Ranks may draw from several shuffled loaders at random, which a worker cannot see.
+        self._may_drift = is_in_background or (is_in_worker and bool(order.shuffle))
+        self._look_may_finish = batches_ahead > 0 and batches <= LOOK_BATCHES
+        self._nearly_finished_at = max(batches - batches_ahead - LOOK_BATCHES, 1)
         self._next_report = min(_FIRST_REPORT, self._nearly_finished_at)
         self._token = object()
         self._batches = 0
@@ -114,26 +135,25 @@ class PassCheck:
             PassCheck._most_recent = self._token
         self._batches = batches
         if batches >= self._next_report:
-            following = batches + min(batches - 1, _MAX_BATCHES_BETWEEN_REPORTS)
-            self._next_report = max(following, _FIRST_REPORT, batches + 1)
+            doubled = max(2 ** (batches - 1).bit_length() + 1, _FIRST_REPORT)  # 5, 9, 17 and so on.
+            self._next_report = min(doubled, batches + _MAX_BATCHES_BETWEEN_REPORTS)
             if batches < self._nearly_finished_at:
                 self._next_report = min(self._next_report, self._nearly_finished_at)
-            self._report(is_finished=False)
+            self._report(is_at_end=False)
 
-    def finish(self, *, is_certain: bool) -> None:
-        """`is_certain` is False if the pass may only have been prefetched."""
-        if is_certain and not (self._is_in_worker and self._batches < _FIRST_REPORT):
-            self._report(is_finished=True)
+    def finish(self) -> None:
+        self._report(is_at_end=True)
 
     @functools.cached_property
     def _description(self) -> dict[str, Any]:
         order = self._order
         varies = not order.is_same_in_every_epoch
+        is_cut_by_batch = order.drop_last or order.is_gathered or order.yields_batches
         return {
             "dataset": f"{len(order.dataset):,} samples ({order.population.fingerprint()[:16]})",
             "seed": order.seed if varies else None,
             "shuffle": repr(order.blocks or order.shuffle),
-            "batch_size": order.batch_size,
+            "batch_size": order.batch_size if varies or is_cut_by_batch else None,
             "drop_last": order.drop_last,
             "samples_per_epoch": order.samples_per_epoch,
             "repeats": order.repeats,
@@ -141,15 +161,15 @@ class PassCheck:
             "position": self._start.position,
         }
 
-    def _report(self, is_finished: bool) -> None:
+    def _report(self, is_at_end: bool) -> None:
         store, key = self._store, digest([self._description])[:12]
-        is_near_end = is_finished or self._batches >= self._nearly_finished_at
+        is_near_end = is_at_end or self._batches >= self._nearly_finished_at
         mine = _History(store.rank, {})
 
         def change(text: str | None) -> str:
             nonlocal mine
             mine = _History.parse(store.rank, text)
-            self._record(mine, key, is_near_end, is_finished)
+            self._record(mine, key, is_near_end, is_at_end)
             return mine.dump()
 
         store.update(change)
@@ -159,8 +179,10 @@ class PassCheck:
             if error := _conflict(*pair, self._site) or _skip(*pair) or _skip(*pair[::-1]):
                 raise ValueError(error)
 
-    def _record(self, history: _History, key: str, is_near_end: bool, is_finished: bool) -> None:
-        entry = history.entries.pop(key, None) or _Entry(self._description)
+    def _record(self, history: _History, key: str, is_near_end: bool, is_at_end: bool) -> None:
+        is_finished = is_at_end and not self._look_may_finish
+        new = _Entry(self._description, may_have_been_dropped=history.is_full)
+        entry = history.entries.pop(key, new)
         # Earlier passes finished before this one began, unless one of them interrupted it.
         is_later = not (self._has_reported or self._was_interrupted or self._is_in_worker)
         batches = max(entry.batches, 0 if is_later else self._batches)
@@ -169,15 +191,18 @@ class PassCheck:
             if other.finished > (other.followed_by[-1][0] if other.followed_by else 0):
                 other.followed_by = [
                     *other.followed_by[-1:],
-                    (other.finished, key, passes, batches),
+                    _Sequel(other.finished, key, passes, batches),
                 ]
         entry.site = self._site
         entry.batches = 0 if is_finished else self._batches
-        entry.longest = max(entry.longest, self._batches, is_finished * (LOOK_BATCHES + 1))
+        entry.longest = max(
+            entry.longest,
+            self._batches,
+            is_at_end * _FIRST_REPORT,
+            is_finished * (LOOK_BATCHES + 1),
+        )
         entry.is_nested &= self._is_nested
-        # A worker cannot see other loaders. Those that ranks draw from at random are shuffled.
-        is_unknown = self._is_in_worker and bool(self._order.shuffle)
-        entry.is_interleaved |= self._was_interrupted or is_unknown
+        entry.is_interleaved |= self._was_interrupted or self._may_drift
         entry.nearly_finished += is_near_end and not self._is_nearly_finished
         entry.finished += is_finished
         history.entries[key], history.alone = entry, self._alone
@@ -223,8 +248,8 @@ def _skip(ahead: _History, behind: _History) -> str | None:
     for key, entry in _unmatched(ahead, behind).items():
         done = behind.entries[key].nearly_finished if key in behind.entries else 0
         has_passed = any(
-            finished > done and _has_reached(behind, later, passes, batches, key in behind.entries)
-            for finished, later, passes, batches in entry.followed_by
+            sequel.finished > done and _has_reached(behind, sequel, key in behind.entries)
+            for sequel in map(_Sequel._make, entry.followed_by)
         )
         has_exited = behind.has_exited and not (behind.has_run(key) or behind.is_full)
         is_mutual = not (ahead.is_full or behind.is_full) and _unmatched(behind, ahead)
@@ -249,12 +274,13 @@ def _unmatched(ahead: _History, behind: _History) -> dict[str, _Entry]:
         key: entry
         for key, entry in list(ahead.entries.items())[-_MAX_ENTRIES // 4 :]
         if entry.finished > (other := behind.entries.get(key, absent)).nearly_finished
-        and not {entry.site, other.site} & interleaved
+        and not (other.may_have_been_dropped or {entry.site, other.site} & interleaved)
     }
 
 
-def _has_reached(history: _History, key: str, passes: int, batches: int, is_known: bool) -> bool:
-    keys = list(history.entries)
+def _has_reached(history: _History, sequel: _Sequel, is_known: bool) -> bool:
+    """`is_known` says whether the history has an entry for the earlier pass."""
+    keys, (_, key, passes, batches) = list(history.entries), sequel
     if (entry := history.entries.get(key)) is None:
         return False
     is_long_ago = key in keys[: _MAX_ENTRIES // 2] or entry.finished > passes + 1

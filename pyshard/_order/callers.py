@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 
 _DATA_LOADERS = "torch.utils.data.", "torchdata."
 _FIT_LOOPS = "lightning.pytorch.loops.fit_loop", "pytorch_lightning.loops.fit_loop"
-_SITE_FRAMES = 4
+_SITE_FRAMES = 12
 _made_at: collections.Counter[str] = collections.Counter()
 
 
@@ -48,8 +48,12 @@ def is_stateful_data_loader() -> bool:
 def is_split_by_accelerate() -> bool:
     if (module := sys.modules.get("accelerate.data_loader")) is None:
         return False
-    splitters = module.DataLoaderShard, module.DataLoaderDispatcher, module.IterableDatasetShard
-    return any(isinstance(caller, splitters) for caller in _objects(module.__name__))
+    splitters = module.BatchSamplerShard, module.DataLoaderDispatcher, module.IterableDatasetShard
+    return any(
+        isinstance(each, splitters)
+        for caller in _objects(module.__name__)
+        for each in (caller, getattr(caller, "dataset", None))
+    )
 
 
 def is_lightning_fit() -> bool:

@@ -94,8 +94,10 @@ class Epochs:
         row = self._row()
         return int(row[_CHOSEN_EPOCH]) if row[_CHOSEN_TICKET] > row[_COUNTED_TICKET] else None
 
-    def is_first_since_choice(self, ticket: int) -> bool:
-        return bool(self._row()[_CHOSEN_TICKET] == ticket)
+    def follows_look(self, ticket: int) -> bool:
+        """True if the pass before `ticket` did not count, and nothing has set a start since."""
+        row = self._row()
+        return bool(ticket > max(row[_ANCHOR_TICKET] + 1, row[_CHOSEN_TICKET], row[_SAVED_TICKET]))
 
     def choose(self, epoch: int) -> None:
         self._row()[[_CHOSEN_EPOCH, _CHOSEN_TICKET]] = epoch, self.next_ticket()

@@ -112,7 +112,8 @@ def job_store() -> JobStore | None:
 
 def joined_store() -> JobStore | None:
     """The store that this process, or the parent that forked it, has joined last."""
-    return _joined
+    is_alive = _joined is not None and (_joined.outlives_ranks or _joined.is_of_current_group())
+    return _joined if is_alive else None
 
 
 def join_before_forks() -> None:

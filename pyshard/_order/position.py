@@ -16,6 +16,7 @@ in a variable. When the main pass continues, it undoes what the looks did to the
 
 import collections
 import dataclasses
+import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
@@ -38,7 +39,6 @@ class Source(Protocol):
     """Makes the items of a pass: batches, samples or indices."""
 
     steps_per_batch: int  # More than 1 if the consumer joins steps into batches.
-    batches_ahead: int  # How many batches the consumer asks for before it uses the first.
 
     def take(self, step: int) -> tuple[int, Sequence[Any]] | None:
         """The first step from `step` on that is not given up, and its items. None at the end."""
@@ -56,16 +56,19 @@ class Cursor:
     ticket: int
     turn: int = 0
     look: int = 0  # The pass counts once it has more batches than this.
-    is_first_since_choice: bool = False
     is_nested: bool = False  # It began while the main pass was in progress.
     may_be_discarded: bool = False  # StatefulDataLoader may prefetch this pass and drop it.
     batches: int = 0
     streak: int = 0  # The batches since another pass last had one.
     interruptions: int = 0
-    finished_inside: int = 0  # The passes that have finished since this one last had a batch.
+    # Since this pass last had a batch: how many others have finished, and whether set_epoch has
+    # announced a new pass.
+    finished_inside: int = 0
+    is_superseded: bool = False
     is_counted: bool = False
     is_finished: bool = False
     iterator: "weakref.ref[Pass] | None" = None
+    replaced: "Cursor | None" = None  # Becomes the main pass again if this one was only a look.
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "iterator": None}
@@ -76,7 +79,8 @@ class Cursor:
 
     @property
     def is_in_progress(self) -> bool:
-        return self.is_open and self.batches > 1 and self.finished_inside < 2
+        is_abandoned = self.is_superseded or self.finished_inside > 1
+        return self.is_open and self.batches > 1 and not is_abandoned
 
 
 class Position:
@@ -90,14 +94,17 @@ class Position:
 
     # Error messages give this as the way to load all samples on one rank.
     alone = "rank=0, world_size=1"
+    _all_batches = 0  # Of all loaders in this process.
 
     def __init__(self, order: Order, *, is_loader: bool = False) -> None:
         self._order, self.is_loader = order, is_loader
         self._epochs = Epochs()
         self._site = callers.new_site()
-        self._main: Cursor | None = None
+        self._main: Cursor | None = None  # Read it through _main_pass().
         self._latest: Cursor | None = None
         self._finished_ticket = 0
+        self._all_batches_at_latest = 0
+        self._thread = threading.get_ident()
 
     @property
     def order(self) -> Order:
@@ -117,12 +124,12 @@ class Position:
         """The place that a state records."""
         if (cursor := self._followed()) is not None:
             return cursor.place
-        return self._start_of(self._epochs.next_ticket(), roll_over=False).place
+        return self._start_of(self._next_ticket(), roll_over=False).place
 
     @property
     def next_start(self) -> Place:
         """Where a pass that began now would start."""
-        return self._start_of(self._epochs.next_ticket()).place
+        return self._start_of(self._next_ticket()).place
 
     @property
     def chosen_epoch(self) -> int | None:
@@ -143,7 +150,11 @@ class Position:
         return self._epochs.saved is not None
 
     def set_epoch(self, epoch: int) -> None:
-        self._epochs.choose(checks.integer("epoch", epoch, 0, LAST_EPOCH))
+        self._epochs.choose(epoch := checks.integer("epoch", epoch, 0, LAST_EPOCH))
+        if (main := self._main_pass()) is not None:
+            # Lightning also names the current epoch before it validates in mid-epoch.
+            is_training = main.is_open and main.batches > LOOK_BATCHES
+            main.is_superseded = not (is_training and epoch == main.place.epoch)
 
     def state_dict(self) -> dict[str, Any]:
         return state_of(self.order, self.place)
@@ -177,8 +188,20 @@ class Position:
         self._main = self._latest = None
         return place
 
+    def _main_pass(self) -> Cursor | None:
+        while (main := self._main) and main.replaced and not main.is_open:
+            self._main = main.replaced
+        return main
+
+    def _make_main(self, cursor: Cursor) -> None:
+        main = self._main_pass()
+        may_return = main and (main.is_open or not main.is_superseded) and not cursor.is_counted
+        cursor.replaced, self._main = main if may_return else None, cursor
+        if main and main.replaced is cursor:
+            main.replaced = None
+
     def _followed(self) -> Cursor | None:
-        main, latest = self._main, self._latest
+        main, latest = self._main_pass(), self._latest
         if main is None or latest is None:
             return None
         if latest is not main and latest.is_open and self._overrules(latest, main):
@@ -189,19 +212,26 @@ class Position:
     def _overrules(self, cursor: Cursor, main: Cursor) -> bool:
         """True if the latest batches, which came from `cursor`, show it to be the training pass."""
         if main.is_in_progress or cursor.is_nested:
-            is_new_epoch = cursor.is_first_since_choice and cursor.place.epoch != main.place.epoch
-            return is_new_epoch or cursor.streak > min(main.batches, LOOK_BATCHES)
+            return cursor.streak > min(main.batches, LOOK_BATCHES)
         return cursor.ticket > main.ticket or cursor.streak > 1 or not main.is_finished
 
     def _plain_look(self) -> int:
         """The most batches of a look, where the start of the pass was not set explicitly."""
         return LOOK_BATCHES if self.order.ranks.must_agree else int(self.is_loader)
 
+    def _next_ticket(self) -> int:
+        ticket = self._epochs.next_ticket()
+        # One rank may look at a loader now and then, while it trains on another. Those looks are
+        # not in a row, so they share a ticket and never add up to an epoch on that rank alone.
+        is_apart = Position._all_batches - self._all_batches_at_latest > LOOK_BATCHES
+        is_retry = is_apart and self._epochs.follows_look(ticket) and self._plain_look() > 1
+        return ticket - is_retry
+
     def _start_of(self, ticket: int, *, roll_over: bool = True) -> Start:
         saved = self._epochs.saved
         after_end = roll_over and saved is not None and self.order.is_end(saved)
         start = self._epochs.start_of(ticket, retries=self._plain_look() > 0, after_end=after_end)
-        if (main := self._main) and main.is_in_progress and not start.is_chosen:
+        if (main := self._main_pass()) and main.is_in_progress and not start.is_chosen:
             # The main pass undoes the count of looks, which would then all be the same.
             later = max(main.interruptions - 2, 0)
             return start._replace(place=Place(start.place.epoch + later, 0)) if later else start
@@ -209,11 +239,11 @@ class Position:
 
     def _cursor_at(self, start: Start, ticket: int, turn: int = 0) -> Cursor:
         look = LOOK_BATCHES if start.is_chosen or start.is_loaded else self._plain_look()
-        return Cursor(start.place, ticket, turn, look, self._epochs.is_first_since_choice(ticket))
+        return Cursor(start.place, ticket, turn, look)
 
     def _begin(self) -> Cursor:
         # The ticket is claimed later, so that an interrupt cannot make one pass claim two.
-        ticket = self._epochs.next_ticket()
+        ticket = self._next_ticket()
         cursor = self._cursor_at(self._start_of(ticket), ticket)
         saved = self._epochs.saved
         if saved is not None and self._epochs.chosen not in (None, saved.epoch):
@@ -225,13 +255,12 @@ class Position:
         """The pass is about to make its first batch."""
         if cursor.ticket == self._epochs.next_ticket():
             self._epochs.claim()
-        main = self._main
+        main = self._main_pass()
         cursor.is_nested = main is not None and main is not cursor and main.is_in_progress
-        if main is None or (
-            not main.is_in_progress
-            and (cursor.is_first_since_choice or (main.batches <= 1 and not main.is_finished))
-        ):
+        if main is None or not (main.is_open or main.is_counted):
             self._main = cursor
+        elif not main.is_open:
+            self._make_main(cursor)
         self._latest = cursor
         self.order.warn_if_empty()
         for number, reason in self.order.slow_reads().items():
@@ -240,20 +269,19 @@ class Position:
 
     def _advance(self, cursor: Cursor, batches: int) -> None:
         """The pass has come to its batch number `batches`, counted from 1."""
-        if cursor.ticket < self._epochs.saved_ticket or self._main is None or self._latest is None:
+        main = self._main_pass()
+        if main is None or self._latest is None or cursor.ticket < self._epochs.saved_ticket:
             return  # A state has been loaded since the pass began.
         previous, is_interrupted = self._latest, self._latest is not cursor
-        cursor.streak = (0 if is_interrupted else cursor.streak) + batches - cursor.batches
-        cursor.batches, cursor.finished_inside, self._latest = batches, 0, cursor
-        if cursor is self._main:
-            if (
-                is_interrupted
-                and previous.is_open
-                and previous.batches > max(batches, LOOK_BATCHES)
-            ):
-                self._main = previous  # This one is an iterator that was kept for looks.
-        elif batches > 1 and not self._main.is_in_progress and self._overrules(cursor, self._main):
-            self._main = cursor
+        Position._all_batches += (new := batches - cursor.batches)
+        self._latest, self._all_batches_at_latest = cursor, Position._all_batches
+        cursor.streak = new if is_interrupted else cursor.streak + new
+        cursor.batches, cursor.finished_inside, cursor.is_superseded = batches, 0, False
+        if cursor is not main:
+            if batches > 1 and not main.is_in_progress and self._overrules(cursor, main):
+                self._make_main(cursor)
+        elif is_interrupted and previous.is_open and previous.batches > max(batches, LOOK_BATCHES):
+            self._main = previous  # `cursor` belongs to an iterator that was kept for looks.
         is_resumed = is_interrupted and cursor is self._main
         cursor.interruptions += is_resumed
         is_due = is_resumed if cursor.is_counted else batches > cursor.look
@@ -261,7 +289,7 @@ class Position:
             self._count(cursor)
 
     def _finish(self, cursor: Cursor) -> None:
-        if cursor.ticket >= self._epochs.saved_ticket and (main := self._main) is not None:
+        if cursor.ticket >= self._epochs.saved_ticket and (main := self._main_pass()) is not None:
             self._count(cursor)
             main.finished_inside += 1
             if not main.is_in_progress:
@@ -270,13 +298,11 @@ class Position:
         cursor.is_finished = True
 
     def _count(self, cursor: Cursor) -> None:
-        epochs, main = self._epochs, self._main
+        epochs = self._epochs
         if not (epochs.counted_ticket or epochs.saved_ticket or epochs.chosen is not None):
             self._warn_if_repeated()
         epochs.count(cursor.ticket, cursor.place.epoch, epochs.next_ticket() - 1)
-        cursor.is_counted = True
-        if main and cursor.is_first_since_choice and cursor.place.epoch != main.place.epoch:
-            self._main = cursor
+        cursor.is_counted, cursor.replaced = True, None
 
     def _warn_if_repeated(self) -> None:
         if not (order := self.order).shuffle:
@@ -290,10 +316,16 @@ class Position:
                 "epochs, or call its set_epoch(epoch)"
             )
 
+    def _batches_ahead(self) -> int:
+        """How many batches a DataLoader asks for before its consumer gets the first."""
+        return 0 if self.is_loader else callers.batches_prefetched_by_data_loader()
+
     def _job_store(self) -> JobStore | None:
         return job_store() if self.order.ranks.must_agree else None
 
-    def _check_of(self, cursor: Cursor, batches: int, is_in_worker: bool) -> PassCheck | None:
+    def _check_of(
+        self, cursor: Cursor, batches: int, ahead: int, is_in_worker: bool
+    ) -> PassCheck | None:
         if (store := self._job_store()) is None:
             return None
         return PassCheck(
@@ -302,8 +334,10 @@ class Position:
             cursor.place,
             site=self._site,
             batches=batches,
-            is_nested=cursor.is_nested and not cursor.is_first_since_choice,
+            batches_ahead=ahead,
+            is_nested=cursor.is_nested,
             is_in_worker=is_in_worker,
+            is_in_background=not is_in_worker and threading.get_ident() != self._thread,
             alone=self.alone,
         )
 
@@ -349,11 +383,12 @@ class Pass(Iterator[Any]):
         assert cursor is not None
         step, items, taken = self._at
         if not items:
+            if step % self._steps_per_batch == 0 and step < plans.steps.stop:
+                self._reach(cursor, step)
             if (found := source.take(step)) is None:
-                self._end(cursor, source)
+                self._end(cursor)
                 raise StopIteration
             step, items = found
-            self._reach(cursor, source, step)
 
         if taken + 1 < len(items):
             at = step, items, taken + 1
@@ -361,9 +396,10 @@ class Pass(Iterator[Any]):
             at = step + plans.steps.step, (), 0
             # Lightning never asks for more than the length. A single batch may still be a peek.
             if at[0] >= plans.steps.stop and (step > 0 or not self._position.is_loader):
-                self._end(cursor, source)
-        place = Place(cursor.place.epoch, plans.place(at[0], at[2]).position)
-        turn = max(at[0] - plans.steps.stop, 0)
+                self._end(cursor)
+        place, turn = plans.place(at[0], at[2]), max(at[0] - plans.steps.stop, 0)
+        if place.epoch != cursor.place.epoch:  # The order repeats its first epoch.
+            place = place._replace(epoch=cursor.place.epoch)
         # The item is delivered here. No call may follow, because it would let signals in.
         self._at, cursor.place, cursor.turn = at, place, turn
         return items[taken]
@@ -392,39 +428,35 @@ class Pass(Iterator[Any]):
         self._owns_last_step = not plans.steps or plans.steps[-1] in self._plans.steps
         self._unsplit_tasks = order.ranks.unsplit_tasks()
         source = self._open_source(self._plans)
-        self._batches = self._batch_of(source, len(self._plans.steps) - 1)
-        self._check = position._check_of(cursor, self._batches, self._workers > 0)
+        self._steps_per_batch, self._ahead = source.steps_per_batch, position._batches_ahead()
+        self._batches = self._batch_of(self._plans.steps[-1] if self._plans.steps else 0)
+        self._check = position._check_of(cursor, self._batches, self._ahead, self._workers > 0)
         self._source = source
         return source
 
-    def _batch_of(self, source: Source, earlier_steps: int) -> int:
-        """The number of the batch that the consumer is at when it asks for a step."""
-        return max(earlier_steps // source.steps_per_batch - source.batches_ahead, 0) + 1
+    def _batch_of(self, step: int) -> int:
+        """The number of the batch that the consumer is at when a DataLoader asks for `step`."""
+        return max(step // self._steps_per_batch - self._ahead, 0) + 1
 
-    def _reach(self, cursor: Cursor, source: Source, step: int) -> None:
-        earlier_steps = step // self._plans.steps.step
-        if source.steps_per_batch > 1 and earlier_steps % source.steps_per_batch:
-            return
-        batches = self._batch_of(source, earlier_steps)
+    def _reach(self, cursor: Cursor, step: int) -> None:
+        batches = self._batch_of(step)
+        # A worker's error reaches the consumer only with the batch that it belongs to.
         if batches > 1 or (self._workers and step > 0):
             self._refuse_unsplit_tasks()
         self._position._advance(cursor, batches)
         if self._check is not None:
             self._check.advance(batches)
 
-    def _end(self, cursor: Cursor, source: Source) -> None:
+    def _end(self, cursor: Cursor) -> None:
         if cursor.is_finished:
             return
         # A short pass may have been prefetched to its end, although the consumer only peeked.
-        is_prefetched = self._batches <= 1 and source.batches_ahead > 0
+        is_prefetched = self._batches <= 1 and self._ahead > 0
         if not is_prefetched:
             self._refuse_unsplit_tasks()
         if self._check is not None:
-            self._check.finish(is_certain=not is_prefetched)
-        may_be_discarded = cursor.may_be_discarded and self._batches <= (
-            LOOK_BATCHES if self._workers else int(is_prefetched)
-        )
-        if self._owns_last_step and not may_be_discarded:
+            self._check.finish()
+        if self._owns_last_step and not (cursor.may_be_discarded and is_prefetched):
             self._position._finish(cursor)
         cursor.is_finished = True
 

@@ -7,12 +7,16 @@ table in shared memory, on which the workers of each pass claim one numbered tic
 worker to ask fixes the ticket's epoch for the others. Nothing takes a lock, so a worker that is
 killed blocks nobody.
 
+How far a worker gets in a pass that the consumer leaves early is a race, and ranks must not depend
+on it. So without `set_epoch` or a loaded state, every ticket is an epoch. With either, the start
+holds until a pass finishes.
+
 StatefulDataLoader gives each worker a state of its own. Such a state shows whether that worker has
 finished its epoch, but not whether the others have. So each worker writes a vote in `__iter__`, and
 reads all votes at its first item, by which time the DataLoader has started every worker.
 """
 
-import multiprocessing
+import multiprocessing.context
 import os
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -55,12 +59,16 @@ class SharedPosition(Position):
         super().__init__(order)
         self._epochs = _SharedEpochs()
         self._worker_state: tuple[Place, int] | None = None  # A loaded place and turn.
-        self._store_of_parent: job_store.JobStore | None = None
+        self._of_parent: tuple[job_store.JobStore | None, int] | None = None
         if order.ranks.rank is None:
             job_store.join_before_forks()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_store_of_parent": super()._job_store()}
+        if multiprocessing.context.get_spawning_popen() is None:
+            return vars(self)
+        # A spawned worker has neither its parent's process group nor its parent's stack.
+        parent = super()._job_store(), super()._batches_ahead()
+        return {**vars(self), "_of_parent": parent}
 
     def state_dict(self) -> dict[str, Any]:
         if get_worker_info() is not None:
@@ -127,18 +135,28 @@ class SharedPosition(Position):
     def _followed(self) -> Cursor | None:
         return super()._followed() if get_worker_info() is None else self._main
 
+    def _plain_look(self) -> int:
+        return super()._plain_look() if get_worker_info() is None else 0
+
+    def _advance(self, cursor: Cursor, batches: int) -> None:
+        if get_worker_info() is None:
+            super()._advance(cursor, batches)
+
     def _count(self, cursor: Cursor) -> None:
         if get_worker_info() is None:
             super()._count(cursor)
-            return
-        if cursor.ticket > self._epochs.counted_ticket:  # A late worker must not undo a later pass.
+        elif (
+            cursor.ticket > self._epochs.counted_ticket
+        ):  # A late worker must not undo a later pass.
             self._epochs.count(cursor.ticket, cursor.place.epoch, cursor.ticket)
-        cursor.is_counted = True
+
+    def _batches_ahead(self) -> int:
+        return self._of_parent[1] if self._of_parent else super()._batches_ahead()
 
     def _job_store(self) -> job_store.JobStore | None:
         if (worker := get_worker_info()) is None:
             return super()._job_store()
-        store = self._store_of_parent or job_store.joined_store()
+        store = self._of_parent[0] if self._of_parent else job_store.joined_store()
         return store if worker.id == 0 and self.order.ranks.must_agree else None
 
 

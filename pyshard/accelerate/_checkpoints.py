@@ -67,8 +67,10 @@ class Checkpoints:
     def _check_restart(self, loader: Loader) -> bool:
         """Raise if a state was meant for this loader, unless it may restart. True if one was."""
         order = loader._position.order
-        for state in (offer.state for offer in self._untaken()):
-            is_alike = bool(state["shuffle"]) == bool(order.shuffle)
+        for offer in self._untaken():
+            state = offer.state
+            has_same_data = state["fingerprint"] == loader.state_dict()["fingerprint"]
+            is_alike = has_same_data or bool(state["shuffle"]) == bool(order.shuffle)
             if is_alike and (state["shuffle"] or state["position"]):
                 if not self._loaders[loader]:
                     cause = _refusal(loader, state)
@@ -76,6 +78,7 @@ class Checkpoints:
                         f"load_state cannot restore a loader's position: {cause}. To continue with "
                         'new data or options, pass on_mismatch="restart" to prepare()'
                     )
+                offer.takers.append(loader._position)
                 return True
         return False
 

@@ -16,6 +16,7 @@ from pyshard._base.released import public
 from pyshard._datasets.dataset import ShardDataset
 from pyshard._loading.batch_maker import SampleSource
 from pyshard._order.blocks import Blocks
+from pyshard._order.job_store import JobStore
 from pyshard._order.order import Order
 from pyshard._order.plans import Plans
 from pyshard._order.shared_position import SharedPosition
@@ -40,6 +41,10 @@ class _Position(SharedPosition):
 
     def _plain_look(self) -> int:
         return 0  # A WebDataset has no set_epoch, and a WebLoader may cut every pass short.
+
+    def _job_store(self) -> JobStore | None:
+        # Ranks need not agree about a stream whose end is not the end of the data.
+        return None if self.order.samples_per_epoch else super()._job_store()
 
 
 @public
@@ -171,8 +176,6 @@ class WebDataset(Fluent, IterableDataset[Any]):
 
         shuffle = Blocks() if self._shuffles and self._dataset._table.is_remote else None
         drop_last = batching is not None and not batching.partial
-        # Ranks need not agree about a stream whose end is not the end of the data.
-        is_compared = self._splits_ranks and samples is None
         return Order(
             self._dataset,
             batch_size=together,
@@ -180,7 +183,7 @@ class WebDataset(Fluent, IterableDataset[Any]):
             seed=seed,
             drop_last=drop_last,
             samples_per_epoch=samples,
-            ranks=self._ranks if is_compared else Ranks(rank, world_size),
+            ranks=self._ranks if self._splits_ranks else Ranks(rank, world_size),
             repeats_first_epoch=not self._shuffles,
         )
 

@@ -62,7 +62,7 @@ def test_prefetch_is_bounded_and_keeps_the_threads_busy(image_shards, threads, d
 def test_decoding_goes_on_while_python_holds_the_gil(augmented):
     batches = iter(Loader(augmented, 32, samples_per_epoch=96))
     next(batches)
-    job = batches._stream._producer._pending[-1].batch._jobs[0].native
+    job = batches._source._stream._producer._pending[-1].batch._jobs[0].native
     interval = sys.getswitchinterval()
     sys.setswitchinterval(100)
     try:

@@ -7,7 +7,10 @@ import gc
 import json
 import multiprocessing
 import os
+import queue
 import random
+import threading
+import time
 from pathlib import Path
 
 import torch.distributed as dist
@@ -50,7 +53,7 @@ def in_step():
     while store.add(f"step {steps}", 0) < WORLD_SIZE:
         if store.add("failed", 0):
             raise OtherRankFailedError
-        os.sched_yield()
+        time.sleep(0.0005)
 
 
 def train(loader):
@@ -62,6 +65,11 @@ def train(loader):
 def seed_plus_rank(way, workers=0, method=None):
     options = {"multiprocessing_context": method}
     train(make(way, DATA, 4, workers=workers, outer_options=options, seed=RANK)[0])
+
+
+@program(MISTAKES, iterable={"way": "iterable"}, sampler={"way": "sampler"})
+def seed_plus_rank_in_a_short_epoch(way):
+    train(make(way, DATA, 40, workers=1, seed=RANK)[0])
 
 
 @program(MISTAKES)
@@ -136,14 +144,17 @@ def validation_on_rank_0_after_the_others_have_finished():
 def logging_on_rank_0(way, workers=0):
     (loader, owner), val = make(way, DATA, 2, workers=workers), Loader(VAL, 4)
     seen = []
-    for _ in range(2):
+    needs_set_epoch = way == "iterable" and workers  # Otherwise each of its passes is an epoch.
+    for epoch in range(2):
+        if needs_set_epoch:
+            owner.set_epoch(epoch)
         if RANK == 0:
             take(loader, 1), take(loader, 5), take(val, 3), take(Loader(VAL, 2, seed=9), 20)
         for step, batch in enumerate(loader):
             seen += batch["label"].tolist()
-            if RANK == 0 and step % 12 == 3 and not workers:
+            if RANK == 0 and step % 12 == 3:
                 take(loader, 12 if step == 15 else 2)
-                assert owner.state_dict()["position"] == 6 * (step + 1)
+                assert workers or owner.state_dict()["position"] == 6 * (step + 1)
             in_step()
         list(val)
     dist.all_gather_object(everyone := [None] * WORLD_SIZE, seen)
@@ -157,7 +168,56 @@ def ranks_that_run_one_after_another(epochs):
     for turn in (1, 0, 2):
         for _ in range(epochs * (turn == RANK)):
             list(loader), list(val), take(Loader(DATA, 4), 12)
-        dist.barrier()
+        in_step()
+
+
+@program(RIGHT)
+def peeks_at_a_shuffled_validation_set():
+    """The history of passes is short, and these peeks push older passes out of it on rank 0."""
+    loader, val = Loader(DATA, 12, shuffle=True), Loader(VAL, 25, shuffle=True)
+    plain, small = Loader(VAL, 25), Loader(VAL, 10, shuffle=True)
+    for epoch in range(41):
+        train(loader)
+        if RANK == 0:
+            small.set_epoch(epoch)
+            next(iter(val)), next(iter(small))
+        if epoch % 20 == 0:
+            train(val), train(plain)
+
+
+@program(RIGHT, iterable={"way": "iterable"}, sampler={"way": "sampler"})
+def a_look_that_workers_prefetch_to_the_end(way):
+    options = {"prefetch_factor": 8}
+    val, _ = make(way, VAL, 5, workers=1, outer_options=options, shuffle=False)
+    if RANK == 0:
+        take(val, 2)
+    train(Loader(DATA, 4))
+
+
+@program(RIGHT)
+def a_thread_that_prefetches():
+    loader, val, queued = Loader(DATA, 2), Loader(VAL, 4), queue.Queue(64 if RANK else 1)
+    threading.Thread(target=lambda: [*map(queued.put, loader)], daemon=True).start()
+    for step in range(len(loader)):
+        queued.get(timeout=60)
+        if step == 20:
+            train(val)
+        in_step()
+    train(val)
+
+
+@program(RIGHT)
+def a_dataset_from_rank_0():
+    dist.broadcast_object_list(sent := [pyshard.IterableShardDataset(VAL, 2)])
+    loader = DataLoader(sent[0], 2, num_workers=1, persistent_workers=True)
+    for _ in range(2):
+        train(loader), train(Loader(DATA, 12))
+
+
+@program(RIGHT)
+def validation_with_a_batch_size_for_each_rank():
+    list(Loader(VAL, 2 + RANK))
+    train(Loader(DATA, 4))
 
 
 @program(RIGHT)
@@ -259,7 +319,6 @@ def main():
             try:
                 report[name] = run()
             except ValueError as error:
-                assert name in MISTAKES, name
                 report[name] = {"error": str(error), "steps": steps}
                 store.add("failed", 1)
             except OtherRankFailedError:

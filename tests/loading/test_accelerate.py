@@ -189,10 +189,11 @@ def test_a_checkpoint_without_any_state_loads_with_a_warning(accelerator, datase
 def test_a_state_that_does_not_fit_raises_unless_the_loader_may_restart(
     accelerator, dataset, tmp_path
 ):
-    def resumed(data, **options):
+    def resumed(data, shuffle=True, **options):
         later = accelerate.Accelerator(cpu=True)
-        loader = prepare(later, Loader(data, 4, shuffle=True), **options)
+        loader = prepare(later, Loader(data, 4, shuffle=shuffle), **options)
         later.load_state(tmp_path / "saved")
+        prepare(later, Loader(dataset.subset([0, 1]), 4, shuffle=True))
         return len(list(loader))
 
     take(saved := prepare(accelerator, Loader(dataset, 4, shuffle=True)), 2)
@@ -202,6 +203,8 @@ def test_a_state_that_does_not_fit_raises_unless_the_loader_may_restart(
     with pytest.raises(ValueError, match=r'from another dataset.*on_mismatch="restart"'):
         resumed(new_data)
     assert [resumed(data, on_mismatch="restart") for data in (new_data, dataset)] == [4, 3]
+    with pytest.raises(ValueError, match="saved with shuffle=True, not False"):
+        resumed(dataset, shuffle=False)
 
 
 def test_a_new_loader_does_not_refuse_the_state_of_another(accelerator, dataset, tmp_path):
@@ -232,6 +235,13 @@ def test_a_second_split_of_an_iterable_dataset_raises(accelerator, dataset, disp
     )
     with pytest.raises(ValueError, match="a second time, so only 1/2"):
         next(iter(loader))
+
+
+def test_a_prepared_data_loader_that_is_not_split_is_accepted(accelerator, dataset):
+    sampler = pyshard.ShardSampler(dataset, rank=0, world_size=2)
+    plain = torch.utils.data.DataLoader(dataset, 4, sampler=sampler)
+    loader = accelerate.data_loader.prepare_data_loader(plain, num_processes=1, process_index=0)
+    assert len(flat(labels(loader))) == 10
 
 
 def test_the_accelerator_gives_device_and_ranks(accelerator, dataset, monkeypatch):

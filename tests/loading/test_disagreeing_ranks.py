@@ -27,6 +27,7 @@ def job(tmp_path_factory):
     ("name", "message", "max_steps"),
     [
         *((f"seed_plus_rank {way}", SEED, 4) for way in (*WAYS, "spawned")),
+        *((f"seed_plus_rank_in_a_short_epoch {way}", SEED, 3) for way in WAYS[1:3]),
         ("shards_in_another_order", DATASET, 4),
         ("shards_split_by_hand", DATASET, 4),
         ("filter_by_rank", DATASET, 4),
@@ -44,7 +45,8 @@ def test_a_mistake_raises_soon_and_names_what_differs(job, name, message, max_st
     errors = [report[name] for report in job[0] if report[name]]
     assert errors
     assert all(re.search(message, each["error"]) for each in errors), errors
-    assert min(each["steps"] for each in errors) <= max_steps
+    prefetched = 2 * name.endswith(("iterable with workers", "spawned"))
+    assert min(each["steps"] for each in errors) <= max_steps + prefetched
 
 
 def test_right_programs_never_raise(job):

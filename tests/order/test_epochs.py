@@ -112,6 +112,48 @@ def test_a_peek_between_epochs_does_not_move_the_state(dataset):
     list(loader)
     next(iter(loader))
     assert place(loader) == (0, 46)
+    loader.set_epoch(1)  # This announces training, so a single batch is a step.
+    next(iter(loader))
+    assert place(loader) == (1, 8)
+
+
+@pytest.fixture
+def _on_two_ranks(monkeypatch):
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+
+
+@pytest.mark.usefixtures("_on_two_ranks")
+def test_on_several_ranks_a_longer_look_moves_neither_the_state_nor_the_epoch(dataset):
+    expected = epochs(dataset, 2, 2)
+    loader, _ = make("loader", dataset, 2)
+    next(batches := iter(loader))
+    take(loader, 4)
+    assert place(loader) == (0, 4)
+    list(batches)
+    take(loader, 4)
+    assert place(loader) == (0, 46)
+    assert same(list(loader), expected[1])
+
+
+@pytest.mark.usefixtures("_on_two_ranks")
+def test_on_several_ranks_peeks_that_are_far_apart_are_not_in_a_row(dataset):
+    (first,) = epochs(dataset, 8, 1)
+    train, val = make("loader", dataset, 1)[0], make("loader", dataset, 8)[0]
+    for _ in range(5):
+        list(train)
+        next(iter(val))
+    assert same(list(val), first)
+    assert len({tuple(*labels([next(iter(val))])) for _ in train}) > 15
+
+
+@pytest.mark.usefixtures("_on_two_ranks")
+@pytest.mark.parametrize("steps", [2, 13])
+def test_how_far_workers_have_prefetched_does_not_decide_the_epoch(tmp_path, steps):
+    dataset = numbered(tmp_path, [80])
+    loader, _ = make("iterable", dataset, 1, workers=2)
+    expected = [epoch[:steps] for epoch in epochs(dataset, 1, 3)]
+    assert same([take(loader, steps) for _ in range(3)], expected)
 
 
 @pytest.mark.parametrize("looked", [1, 3])
@@ -124,9 +166,11 @@ def test_an_iterator_that_is_kept_from_a_look_does_not_hold_the_state(dataset, l
         if sets_epoch:
             loader.set_epoch(epoch)
         places = [place(loader) for _ in loader]
-        settled = looked if epoch < first + 2 else 0
-        assert places[settled:-1] == [(epoch, 4 * step) for step in range(1, 12)][settled:]
-    assert place(loader) == (epoch, 46)
+        expected = [(epoch, min(4 * step, 46)) for step in range(1, 13)]
+        if first and epoch < 3:  # So far, this could be a pass inside the one that is kept.
+            assert places[looked:-1] == expected[looked:-1]
+        else:
+            assert [*places, place(loader)] == [*expected, (epoch, 46)]
     assert len(list(kept)) == len(loader) - looked
 
 
