@@ -30,6 +30,8 @@ from pyshard._storage.remote.urls import is_url
 
 # The only remark of a scan that does not mean lost members. Published indexes store this text.
 _JOINED_TARS = "members follow an end marker: tars were joined, or a range was zeroed"
+# A scan reports its first remark and counts the rest. Only links are reported after joined tars.
+_LINK_REMARKS = "link '", f"{_JOINED_TARS}; and "
 
 
 class Opened(NamedTuple):
@@ -38,6 +40,7 @@ class Opened(NamedTuple):
     entries: list[Entry]
     native: _core.Index
     remote_seek: dict[int, Place]  # By shard.
+    published: set[int]  # The shards whose entries come from a published index.
 
 
 class ShardIndex:
@@ -137,12 +140,16 @@ class ShardIndex:
         causes = {
             shard: cause
             for shard, damage, remark in self.native.complaints()
-            if (cause := damage or (remark if remark != _JOINED_TARS else ""))
+            if (cause := damage or ("" if self._only_warns(shard, remark) else remark))
         }
         for shard, (name, path) in enumerate(zip(self.names, self.opened.paths, strict=True)):
             if path not in (name, "") and (damage := unpack.damage_of(path)):
                 causes[shard] = damage
         return [ShardError(self._told(n, causes[n]), self.names[n]) for n in sorted(causes)]
+
+    def _only_warns(self, shard: int, remark: str) -> bool:
+        """Whoever published an index accepted the remarks of its scan, so it must keep opening."""
+        return remark == _JOINED_TARS or shard in self.opened.published
 
     def copies(self) -> Iterator[ShardError]:
         """An error for each compressed shard whose unpacked copy is listed too."""
@@ -167,6 +174,8 @@ class ShardIndex:
 
     def _told(self, shard: int, damage: str) -> str:
         """Where no sample was found, the file may be something else, or the remedy is the same."""
+        if damage.startswith(_LINK_REMARKS):
+            return f"{damage}. To include linked files, create the tar with `tar --dereference`"
         if self.starts[shard] < self.starts[shard + 1] or "sparse" in damage:
             return damage
         head = None
@@ -180,7 +189,7 @@ class ShardIndex:
     def doubts(self) -> Iterator[ShardError]:
         """What deserves a warning, although the shards can be used."""
         for shard, _, warning in self.native.complaints():
-            if warning == _JOINED_TARS:
+            if warning and self._only_warns(shard, warning):
                 yield ShardError(warning, self.names[shard])
         for name, times in Counter(self.names).items():
             if times > 1:
@@ -201,7 +210,8 @@ class ShardIndex:
         if damage and not salvage:
             others = f" ({len(damage) - 1} more shards are bad too)" if damage[1:] else ""
             whole = self.counts()[damage[0].shard or ""]
-            offer = f"; fetch it again, or {remedy} keeps its {whole:,} whole samples" * bool(whole)
+            fetch = "" if damage[0].cause.startswith(_LINK_REMARKS) else "fetch it again, "
+            offer = f"; {fetch}or {remedy} keeps its {whole:,} whole samples" * bool(whole)
             raise ShardError(f"{damage[0].cause}{offer}{others}", damage[0].shard)
         if copy := next(self.copies(), None):
             raise copy
@@ -243,7 +253,8 @@ def _open(sources: list[Tar | Manifest], storage: Storage, threads: int, show: S
     entries = [entry or found[name][1] for name, entry in listed]
     native = native_index(entries, names, paths, seek)
     native.expect_times({n: times[name] for n, name in enumerate(names) if name in times})
-    return Opened(names, paths, entries, native, remote_seek)
+    from_manifests = {n for n, (_, entry) in enumerate(listed) if entry is not None}
+    return Opened(names, paths, entries, native, remote_seek, from_manifests)
 
 
 def _from_cache(

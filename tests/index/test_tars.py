@@ -8,6 +8,7 @@ import webdataset
 
 import pyshard
 from pyshard import Bytes, Key, ShardDataset, ShardError
+from pyshard._cli import main
 from shards import tar_bytes, write_tar
 
 THREE = {f"{n}.{field}": f"{field} of {n}" * 90 for n in range(3) for field in ("bin", "txt")}
@@ -121,8 +122,11 @@ def test_links_inside_the_tar(dataset_of):
 def test_a_link_that_leads_nowhere_is_reported(tmp_path, dataset_of, target):
     (tmp_path / "secret.txt").write_text("secret")
     members = [("a.txt", "a"), link("b.txt", target.format(folder=tmp_path), tarfile.SYMTYPE)]
-    with pytest.raises(ShardError, match=r"link 'b\.txt' is left out.*salvage"):
+    with pytest.raises(
+        ShardError, match=r"link 'b\.txt' is left out.*dereference.*salvage"
+    ) as caught:
         dataset_of(members)
+    assert "again" not in caught.value.cause
     with pytest.warns(UserWarning, match=r"link 'b\.txt' is left out"):
         assert list(dataset_of(members, on_bad_shard="salvage").keys()) == ["a"]
 
@@ -196,6 +200,23 @@ def test_a_cut_between_two_members_is_a_bad_shard(tmp_path):
         ShardDataset(tmp_path / "a.tar")
     with pytest.warns(UserWarning, match="may be cut"):
         assert len(ShardDataset(tmp_path / "a.tar", on_bad_shard="salvage")) == 3
+
+
+@pytest.mark.parametrize(
+    ("data", "remark"),
+    [
+        (tar_bytes(THREE)[:9216], "may be cut"),
+        (tar_bytes([*THREE.items(), link("LICENSE.md", "../x", tarfile.SYMTYPE)]), "is left out"),
+    ],
+    ids=["no end marker", "link"],
+)
+def test_a_published_index_opens_despite_a_remark(tmp_path, data, remark):
+    (shard := tmp_path / "a.tar").write_bytes(data)
+    assert main(["index", str(shard), "--out", str(tmp_path / "index"), "--salvage"]) == 0
+    with pytest.warns(UserWarning, match=remark):
+        assert len(ShardDataset(tmp_path / "index")) == 3
+    with pytest.raises(ShardError, match=remark):
+        ShardDataset(shard)
 
 
 def test_stale_bytes_after_the_end_marker(tmp_path):
