@@ -13,6 +13,7 @@ import contextlib
 import fcntl
 import multiprocessing
 import os
+import re
 import shutil
 import uuid
 from pathlib import Path
@@ -28,6 +29,7 @@ _LAUNCHERS = {
     "HOROVOD_SIZE": ("HOROVOD_GLOO_RENDEZVOUS_ADDR", "HOROVOD_GLOO_RENDEZVOUS_PORT"),
     "WORLD_SIZE": ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID"),
 }
+_LOOPBACK = re.compile(r"localhost(\..*)?|127(\.\d+){3}|0\.0\.0\.0|\[?::1\]?", re.IGNORECASE)
 
 
 class Launch(NamedTuple):
@@ -66,7 +68,7 @@ def join(ledger: Ledger) -> Launch:
 
 def _identity() -> list[object]:
     """A value that the processes of this launch share, and no other running launch has."""
-    values: list[object] = [
+    values = [
         (name, os.environ[name])
         for count, names in _LAUNCHERS.items()
         if os.environ.get(count, "1") != "1"
@@ -74,7 +76,9 @@ def _identity() -> list[object]:
         if name in os.environ
     ]
     if values:
-        return values
+        # Jobs on other hosts may have the same loopback address, and share the cache.
+        is_local = any(_LOOPBACK.fullmatch(value) for _, value in values)
+        return [*values, os.environ.get("SLURM_JOB_ID"), os.uname().nodename if is_local else None]
     if parent := multiprocessing.parent_process():  # As under torch.multiprocessing.spawn.
         return [os.uname().nodename, parent.pid]
     return [uuid.uuid4()]

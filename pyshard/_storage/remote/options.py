@@ -18,6 +18,8 @@ _WEB_CLIENT_OPTIONS = {
     *("allow_http", "allow_invalid_certificates", "default_headers", "root_certificate"),
     *("proxy_ca_certificate", "proxy_excludes", "proxy_url", "user_agent"),
 }
+# How similar a key must be to an option's name. Azure's client_id and client_options have 0.7.
+_NEAR_MISS = 0.75
 
 
 @dataclass(frozen=True)
@@ -69,33 +71,29 @@ class Options:
         return cls(**own, client=client, store=store)
 
     def check_used(self, shards: Iterable[str]) -> None:
-        """Refuse the options that remote shards would ignore. A bucket's client does that itself.
+        """Report the options that these shards ignore. A bucket's client does that itself.
 
-        Local shards only get a warning, because no option can change what is read from them.
+        A misspelt option of remote shards is an error. Any other key only gets a warning, because
+        a Column or Joined that is added later may need it.
         """
         if not (self.store or self.client):
             return
         remote = [name for name in shards if urls.is_url(name)]
         if {name.partition(":")[0].lower() for name in remote} - {"http", "https", "hf", "pipe"}:
             return
-        problems = []
+        advice = "ignore this if a Column or Joined in a bucket will need it"
         if unused := sorted(self.client.keys() - _WEB_CLIENT_OPTIONS):
-            problems.append(f"client_options has {unused}, which only buckets use; remove them")
+            warn(f"client_options has {unused}, which only buckets use; {advice}")
         is_hub = any(name.startswith("hf:") or "/resolve/" in name for name in remote)
         known = [*self.names(), "client_options", *["token"] * is_hub]
         for name in self.store:
             if name not in known:
-                nearest = difflib.get_close_matches(str(name), known, 1)
-                hint = (
-                    f"did you mean {nearest[0]!r}?" if nearest else f"remove it. They take {known}"
-                )
-                problems.append(
-                    f"storage_options has {name!r}, which these shards do not use; {hint}"
-                )
-        if problems and remote:
-            raise ValueError(problems[0])
-        for problem in problems:
-            warn(problem)
+                problem = f"storage_options has {name!r}, which these shards do not use"
+                if nearest := difflib.get_close_matches(str(name), known, 1, _NEAR_MISS):
+                    problem += f"; did you mean {nearest[0]!r}?"
+                    if remote:
+                        raise ValueError(problem)
+                warn(problem if nearest else f"{problem}; {advice}. The shards take {known}")
 
 
 def _positive(name: str, value: Any) -> float:

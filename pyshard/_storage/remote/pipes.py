@@ -43,10 +43,10 @@ def run_for(url: str, launch: Launch | None) -> Run:
     """
     folder = os.getcwd()
     variables = [os.environ.get(name) for name in re.findall(r"\$\{?(\w+)", url)]
+    files = map(_size_and_time, _TAR_PATH.findall(url.removeprefix(urls.PIPE)))
     if launch is None:
-        files = map(_size_and_time, _TAR_PATH.findall(url.removeprefix(urls.PIPE)))
         return Run(digest([folder, *variables, *files]), folder, None)
-    command = digest([url, folder, *variables, launch.token])
+    command = digest([url, folder, *variables, *files, launch.token])
     opening = _shared_opening.get() or next(_openings[command])
     return Run(digest([command, opening]), folder, launch)
 

@@ -1,5 +1,6 @@
 """When the output of a pipe: command is reused, and when the command runs again."""
 
+import multiprocessing
 import os
 import pickle
 import subprocess
@@ -126,3 +127,50 @@ def test_disk_cache_gb_keeps_the_output_for_later_launches():
     assert launch(1, "--storage-option", "disk_cache_gb=1") == ["1 sample"]
     assert labelled(LOGGED, KEEP)[0] == (1,)
     assert runs() == 1
+
+
+def in_two_living_children(prepare):
+    """The label that each child reads. The second starts after the first has read its own."""
+    context = multiprocessing.get_context("fork")
+    labels, done = context.Queue(), context.Event()
+
+    def read(number):
+        labels.put(labelled(prepare(number))[0][0])
+        done.wait(60)
+
+    children = [context.Process(target=read, args=(n,), daemon=True) for n in range(2)]
+    found = [child.start() or labels.get(timeout=60) for child in children]
+    done.set()
+    for child in children:
+        child.join()
+    return found
+
+
+def test_a_sibling_process_notices_a_changed_tar():
+    def prepare(number):
+        store("live.tar", number)
+        os.utime("live.tar", (number, number))
+        return "pipe:cat live.tar"
+
+    assert in_two_living_children(prepare) == [0, 1]
+
+
+@pytest.mark.parametrize("difference", ["host", "job"])
+def test_jobs_with_the_same_loopback_address_do_not_share(difference):
+    def prepare(number):
+        os.environ.update(WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT="29500")
+        if difference == "job":
+            os.environ["SLURM_JOB_ID"] = str(number)
+        else:
+            os.uname = lambda: os.uname_result(("Linux", f"node{number}", "", "", ""))
+        store("source", number)
+        return LOGGED
+
+    assert in_two_living_children(prepare) == [0, 1]
+
+
+@pytest.mark.parametrize("option", ["region", "client_id"])
+def test_an_option_for_a_later_table_only_warns(option):
+    store("source", 1)
+    with pytest.warns(UserWarning, match=f"'{option}', which these shards do not use"):
+        assert labelled(LOGGED, {option: "x"})[0] == (1,)

@@ -131,7 +131,7 @@ def test_a_stored_filter_notices_new_bytes_behind_a_published_index(data, manife
 def test_an_option_that_would_be_ignored_is_named(data, manifest):
     with pytest.raises(ValueError, match=r"'disk_cache_gbs'.*did you mean 'disk_cache_gb'"):
         opened(manifest, disk_cache_gbs=5)
-    with pytest.raises(ValueError, match="'revision', which these shards do not use"):
+    with pytest.warns(UserWarning, match="'revision', which these shards do not use"):
         opened("hf://datasets/me/data/0.tar", revision="v2")
     with pytest.warns(UserWarning, match="'disk_cache_gbs'.*did you mean 'disk_cache_gb'"):
         opened(data, disk_cache_gbs=5)
