@@ -9,11 +9,7 @@ import numpy as np
 
 from pyshard import _core
 from pyshard._engine.members import read_members
-from pyshard._fields.field import Field, NativeWork
-from pyshard._fields.image import Image
-from pyshard._fields.images import Images
 from pyshard._storage.cache import PathLike
-from pyshard._table.binding import Binding
 from pyshard._table.table import Table
 from pyshard._writing.indexed import write_indexed
 from pyshard._writing.shards import Shards
@@ -31,12 +27,14 @@ def write_view(
     most_bytes, out = bytes_in(shard_mb), Path(os.path.realpath(local_folder(folder)))
     if table.selection.size == 0:
         raise ValueError("the dataset has no samples, so there is nothing to write")
-    if unwritten := next(filter(None, map(_unwritten_values, table.bindings)), None):
-        raise ValueError(
-            f"write() copies the stored members, not the values of {unwritten}. To store those "
-            "values, iterate over the dataset and pass each sample to a pyshard.Writer. To copy "
-            'the members as they are, call dataset.with_fields(["__key__"]).write(...)'
-        )
+    for schema in (binding.schema for binding in table.bindings):
+        for name in schema.keyed:
+            raise ValueError(
+                f"write() copies the stored members, not the values of field {name!r}, "
+                f"{schema.given[name]!r}. To store those values, iterate over the dataset and pass "
+                "each sample to a pyshard.Writer. To copy the members as they are, call "
+                'dataset.with_fields(["__key__"]).write(...)'
+            )
     with (
         staged(out, "write()", _check_empty) as (new, scratch),
         contextlib.closing(_samples(table, seed, threads)) as samples,  # type: ignore[type-var]
@@ -49,25 +47,6 @@ def write_view(
                 f"{error}. To do that, read the members as Bytes, and give them to a Writer"
             ) from None
     return out / manifest.relative_to(new)
-
-
-def _unwritten_values(binding: Binding) -> str | None:
-    """Names the first thing that gives the samples other values than their members hold."""
-    for name, field in binding.schema.given.items():
-        if name in binding.schema.keyed or _is_edited(field, binding.native[name]):
-            return f"field {name!r}, {field!r}"
-    if binding.transform is not None and binding.schema.own_members():
-        return "the dataset's transform"
-    return None
-
-
-def _is_edited(field: Field, work: NativeWork) -> bool:
-    """Image steps that are random or give floats prepare for training, so they do not count."""
-    image = field._image if isinstance(field, Images) else field
-    if not isinstance(image, Image):
-        return field._python_step() is not None
-    gives_floats = work.slots and all(dtype.is_floating_point for _, dtype in work.slots.views)
-    return bool(image._steps) and not (work.draws or gives_floats)
 
 
 def _check_empty(out: Path) -> None:

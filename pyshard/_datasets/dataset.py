@@ -225,9 +225,9 @@ class ShardDataset(RefusesTransform, Dataset[Any]):
     ) -> Path:
         """Copy these samples into new shards, with a published index, and return its manifest.
 
-        Each keeps its key and all its stored members, byte for byte. It raises an error if the
-        samples have values that the members do not: from a `Column`, a `Joined` or a transform.
-        Use a `Writer` to store those. Random image augmentation is simply not applied.
+        Each keeps its key and all its stored members, byte for byte. Transforms are not applied.
+        A view with a `Column` or a `Joined` raises an error, because its members lack those values.
+        Use a `Writer` to store them.
 
         Args:
             folder: A new or empty one. It appears whole, or not at all.

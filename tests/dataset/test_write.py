@@ -12,11 +12,6 @@ MEMBERS = {"a.jpg": encode(picture(16, 16)), "a.txt": "old"}
 VIEWS = {
     "Column": lambda _: {"fields": [pyshard.Column(pa.table({"key": ["a"], "v": ["new"]}), "v")]},
     "Joined": lambda other: {"fields": [pyshard.Joined(other, "txt")]},
-    "Text": lambda _: {"fields": [Text(transform=str.upper)]},
-    "Key": lambda _: {"fields": [pyshard.Key(transform=str.upper)]},
-    "Image": lambda _: {"fields": [Image(transform=T.Resize(8))]},
-    "Images": lambda _: {"fields": [pyshard.Images(transform=T.Resize(8))]},
-    "the dataset's transform": lambda _: {"fields": ["txt"], "transform": str},
 }
 
 
@@ -31,13 +26,17 @@ def test_values_that_would_not_be_written_are_refused(dataset_of, tmp_path, name
 
 
 def test_every_part_of_a_sum_is_checked(dataset_of, tmp_path):
-    both = dataset_of(MEMBERS, ["txt"]) + dataset_of({"b.txt": "b"}, [Text(transform=str.upper)])
+    column = pyshard.Column(pa.table({"key": ["b"], "v": ["new"]}), "v")
+    both = dataset_of(MEMBERS, ["txt"]) + dataset_of({"b.txt": "b"}, [column])
     with pytest.raises(ValueError, match="not the values of field 0"):
         both.write(tmp_path / "out")
 
 
-@pytest.mark.parametrize("steps", [None, T.RandomCrop(8), [T.CenterCrop(8), T.ToTensor()]])
+@pytest.mark.parametrize(
+    "steps", [None, T.Resize(8), T.RandomCrop(8), [T.CenterCrop(8), T.ToTensor()]]
+)
 def test_a_dataset_for_training_is_copied(dataset_of, tmp_path, steps):
-    view = dataset_of(MEMBERS, (Image(transform=steps), "txt", pyshard.Index(), pyshard.Size()))
+    fields = Image(transform=steps), Text(transform=str.upper), pyshard.Index(), pyshard.Size()
+    view = dataset_of(MEMBERS, fields, transform=list)
     manifest = view.write(tmp_path / "out")
     assert ShardDataset(manifest, (pyshard.Bytes("jpg"), "txt"))[0] == tuple(MEMBERS.values())
