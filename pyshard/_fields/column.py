@@ -177,10 +177,11 @@ class _Table(Side):
         write = functools.partial(write_values, source, field._name)
         self.values = Stored(path.with_suffix(".arrow"), write, map_values)
         self.size = len(self.values.get().column)
-        if field._transform is None and (doubt := self.values.get().doubt):
+        if field._transform is not str and (doubt := self.values.get().doubt):
             raise ShardError(
                 f"{doubt}. If it should hold numbers, fix such cells or leave them empty. If it "
-                "is text, pass transform=str to Column, or a function that parses a cell"
+                "is text, pass transform=str to Column. You can then parse the cells in the "
+                "dataset's transform"
             )
 
     def key_lots(self) -> Iterator[KeyLot]:

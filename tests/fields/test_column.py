@@ -237,6 +237,8 @@ def test_numbers_with_a_cell_that_is_not_one_are_refused(laion, tmp_path):
     for _ in range(2):  # The second time, the column is in the cache.
         with pytest.raises(ShardError, match="looks like numbers, but '1,5' is not one"):
             column_of(laion, Column(table, "v"), on_missing="drop")
+    with pytest.raises(ShardError, match="transform=str"):
+        column_of(laion, Column(table, "v", transform=lambda v: v == 1), on_missing="drop")
     assert column_of(laion, Column(table, "v", transform=str), on_missing="drop") == ["1", "1,5"]
 
 
