@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from pyshard import _core
 from pyshard._base.errors import ShardError, warn
 from pyshard._base.types import Ints
+from pyshard._datasets.pieces import cheap_indices
 from pyshard._datasets.values import Values
 from pyshard._engine.batch import Batch
 from pyshard._fields.field import NO_DEFAULT, Field
@@ -30,12 +31,13 @@ def report_defaults(table: Table, threads: int | None, *, count_all: bool) -> No
     """Check a table whose bindings all have the same fields.
 
     With `count_all`, a suspicious JSON path is counted in every sample, and not only in some.
+    Without it, nothing is read from remote shards.
     """
     for name, field in table.schema.fields.items():
         if field._default is not NO_DEFAULT and table.selection.size:
             if name in table.schema.keyed:
                 _report_unmatched(table, name)
-            if isinstance(field, Json) and field._path:
+            if isinstance(field, Json) and field._path and (count_all or not table.is_remote):
                 _report_absent_path(table, name, HasPath(field), threads, count_all)
 
 
@@ -86,19 +88,22 @@ def _report_absent_path(
             found = []
         return np.array([value for value in found if value is not None], np.bool_)
 
-    if (found := _sample(table, has_value)) is not None:
+    if (found := _sample(table, has_value, cheap_indices(probes))) is not None:
         noun = "samples" if table.selection.size <= _ROUNDS[-1] else "randomly chosen samples"
-        if count_all and table.selection.size > _ROUNDS[-1]:
+        if count_all:
             values = Values(probes, None, threads).array()
             found, noun = values[~np.isnan(values)], "samples"
         _warn_if_few([found], noun, field, "their JSON has no value at that path. Check the path")
 
 
-def _sample(table: Table, has_value: Callable[[Ints], NDArray[Any]]) -> NDArray[Any] | None:
+def _sample(
+    table: Table, has_value: Callable[[Ints], NDArray[Any]], among: Ints | None = None
+) -> NDArray[Any] | None:
     """Whether some random samples have a value, or None if so many do that all is well."""
-    size = table.selection.size
+    size = table.selection.size if among is None else len(among)
     for count in _ROUNDS:
-        found = has_value(np.sort(_core.permute(size, 0, np.arange(min(count, size)))))
+        chosen = np.sort(_core.permute(size, 0, np.arange(min(count, size))))
+        found = has_value(chosen if among is None else among[chosen])
         if np.count_nonzero(found) > 3 * _SUSPICIOUS_SHARE * len(found):
             return None
     return found if len(found) else None

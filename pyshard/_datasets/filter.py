@@ -63,6 +63,9 @@ class _Verdicts(Pieces):
             note(len(indices))
         return np.packbits(np.concatenate(verdicts), bitorder="little").tobytes()
 
+    def _differ_in_one_verdict(self, first: bytes, second: bytes) -> bool:
+        return (int.from_bytes(first, "little") ^ int.from_bytes(second, "little")).bit_count() == 1
+
     def _failure(self, index: int, error: Exception) -> ShardError:
         binding, samples, _ = next(self.table.locate(np.array([index])))
         return binding.index.error(int(samples[0]), f"the filter's predicate: {describe(error)}")

@@ -6,7 +6,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any
 
+import numpy as np
+
 from pyshard._base.progress import Progress
+from pyshard._base.types import Ints
 from pyshard._datasets.digests import callables_in
 from pyshard._datasets.piece_cache import PieceCache
 from pyshard._datasets.user_code import code_digests
@@ -64,6 +67,10 @@ class Pieces(ABC):
         """Whether two outputs for the same samples count as equal."""
         return first == second
 
+    @abstractmethod
+    def _differ_in_one_verdict(self, first: bytes, second: bytes) -> bool:
+        """Whether two outputs differ only in one boolean or integer."""
+
     def _cache_for_code(self, cache: PieceCache, functions: list[Any]) -> PieceCache:
         """The cache for these functions and those of the fields, as they behave now."""
         functions = functions + callables_in(self.table.schema.fields)
@@ -75,27 +82,48 @@ class Pieces(ABC):
         self._checked_outputs = outputs
         return cache.for_code(code, outputs, lambda stored: self._agree(stored, outputs))
 
-    def _check_repeatable(self) -> None:
+    def _check_repeatable(self, *, is_final: bool) -> None:
         """A function that is random or has a memory cannot be checked, and checking disturbs it."""
-        if self._cache is None or self._checked_outputs is None:
+        if self._cache is None or (expected := self._checked_outputs) is None:
             return
-        if not self._agree(self._checked_outputs, self._spot_check()):
+        if self._agree(expected, outputs := self._spot_check()):
+            return
+        if is_final:
+            # The function repeated itself before the pass, so one difference in hundreds of
+            # samples is taken for a score that rounding moved across a threshold.
+            has_many = self.table.selection.size >= _CHECKED_RUNS * _CHECKED_RUN_LENGTH
+            if has_many and self._differ_in_one_verdict(expected, outputs):
+                return
             self._cache.remove()
-            raise ValueError(
-                "the result cannot be cached under cache_key=, because your function gave "
-                "different results when it was run twice on the same samples. Make it depend only "
-                "on the sample, and take any random numbers from a pyshard.Seed() field. Or leave "
-                "out cache_key=, so that it runs once for each sample, and save the result yourself"
-            )
+        raise ValueError(
+            "the result cannot be cached under cache_key=, because your function gave different "
+            "results when it was run twice on the same samples. Make it depend only on the sample, "
+            "and take any random numbers from a pyshard.Seed() field. Or leave out cache_key=, so "
+            "that it runs once for each sample, and save the result yourself. If the function "
+            "keeps state, such as a set of the samples seen, reset that state before you try "
+            "again, because this check has already run the function"
+        )
 
     def _spot_check(self) -> bytes:
         """The output for a few hundred samples, which are the same in every process."""
         if not self.pieces:
             return b""
-        plans = in_sequence(self.table.selection.size, _CHECKED_RUN_LENGTH)
-        stride = max(len(plans.steps) // _CHECKED_RUNS, 1)
-        with contextlib.closing(self._batches(plans.over(plans.steps[::stride]), None)) as results:
+        with contextlib.closing(self._checked_batches()) as results:
             return self._evaluate(results, lambda _: None)
+
+    def _checked_batches(self) -> Generator[BatchResult, None, None]:
+        size, indices = self.table.selection.size, cheap_indices(self.table)
+        count = size if indices is None else len(indices)
+        stride = max(math.ceil(count / _CHECKED_RUN_LENGTH) // _CHECKED_RUNS, 1)
+        if indices is None:
+            plans = in_sequence(size, _CHECKED_RUN_LENGTH)
+            yield from self._batches(plans.over(plans.steps[::stride]), None)
+            return
+        # A batch has one sample here, because its neighbours in the view may be in other shards.
+        plans = in_sequence(size, 1)
+        indices = indices[np.arange(count) // _CHECKED_RUN_LENGTH % stride == 0]
+        for run in np.split(indices, np.flatnonzero(np.diff(indices) > 1) + 1):
+            yield from self._batches(plans.over(range(run[0], run[-1] + 1)), None)
 
     def _make(self, piece: range, note: Callable[[int], None]) -> bytes:
         # Draws follow from positions in this order, so it doesn't matter who makes a piece.
@@ -131,13 +159,13 @@ class Pieces(ABC):
                 for piece, is_mine in turns:
                     if is_mine:
                         if not has_made_any:
-                            self._check_repeatable()  # Fail early, if it shows already.
+                            self._check_repeatable(is_final=False)  # Fail early, if possible.
                         self._keep(piece, self._make(piece, note))
                         has_made_any = True
                     else:
                         note(len(piece))
         if has_made_any:
-            self._check_repeatable()
+            self._check_repeatable(is_final=True)
 
     def content(self, piece: range) -> bytes:
         if piece in self._held:
@@ -162,6 +190,24 @@ class Pieces(ABC):
                 if log is not None:
                     log.add(result.replaced)
                 yield result
+
+
+def cheap_indices(table: Table) -> Ints | None:
+    """The indices that a check of a few samples should choose from, or None for all of them.
+
+    If remote shards must be downloaded whole, these are the indices of the view's largest shard.
+    """
+    indexes = (index for binding in table.bindings for index in binding.indexes())
+    if not any(
+        not path and index.storage.is_packed(name)
+        for index in indexes
+        if index.is_remote
+        for name, path in zip(index.names, index.opened.paths, strict=True)
+    ):
+        return None
+    bounds = table.shard_bounds()
+    shard = int(np.argmax(table.selection.count_between(bounds)))
+    return table.selection.indices_within(bounds[[shard]], bounds[[shard + 1]])
 
 
 def _batch_size(table: Table) -> int:

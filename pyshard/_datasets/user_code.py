@@ -1,18 +1,21 @@
 """Digests of a user's functions and of the values that they read, for cached results.
 
 The search starts at the functions, and follows their globals, closures and bound arguments. Of an
-object or a config dict it follows only the names that occur in the code, so that an unrelated
-setting does not invalidate a result. It cannot see everything, such as the content of a file.
+object it follows only the attributes that occur in the code, so that an unrelated setting does not
+invalidate a result. A collection counts as a whole, because the data may choose the item. The
+search cannot see everything, such as the content of a file.
 `Pieces` covers the rest by evaluating some samples again.
 """
 
 import contextlib
+import dataclasses
 import datetime
 import dis
 import enum
 import functools
 import inspect
 import numbers
+import os
 import pathlib
 import re
 import sysconfig
@@ -41,7 +44,7 @@ _STANDARD_LIBRARY = sysconfig.get_path("stdlib"), "<frozen"
 
 _MAX_ROUTE_LENGTH = 16
 _MAX_NESTING = 4
-_MAX_CONFIG_ITEMS = 1000
+_MAX_SEARCHED_ITEMS = 1000
 # Of a larger collection or array, only the size counts. Hashing it would slow down every launch.
 _MAX_ITEMS = 100_000
 _MAX_ARRAY_ELEMENTS = 1 << 24
@@ -71,7 +74,7 @@ class _Search:
                 self._visit((number,), root)
 
     def _visit(self, route: _Route, value: Any) -> None:
-        if isinstance(value, (*_SCALARS, *_ARRAYS, re.Pattern)):
+        if _is_data(value):
             self.values[route] = value
         elif id(value) not in self._visited and len(route) < _MAX_ROUTE_LENGTH:
             self._visited[id(value)] = value
@@ -91,15 +94,13 @@ class _Search:
         elif isinstance(value, types.FunctionType):
             yield from self._parts_of_function(value)
             yield from self._attributes(value)
-        elif entries := self._named_entries(value):
-            yield from entries
-        elif isinstance(value, _COLLECTIONS):
-            self.values[route] = value
-            if len(value) <= _MAX_CONFIG_ITEMS and not isinstance(value, (set, frozenset)):
-                items = value.items() if isinstance(value, dict) else enumerate(value)
-                yield from ((name, item) for name, item in items if callable(item))
+        elif value is os.environ:  # Its other variables differ at each launch.
+            yield from ((name, value[name]) for name in self._names if name in value)
         else:
-            yield from self._attributes(value)
+            if isinstance(value, (*_COLLECTIONS, Mapping)):
+                yield from self._items(route, value)
+            if type(value) not in _COLLECTIONS:
+                yield from self._attributes(value)
 
     def _parts_of_function(self, function: types.FunctionType) -> _Parts:
         if _is_from_library(function) and function.__module__ not in self._root_modules:
@@ -124,14 +125,20 @@ class _Search:
         for name in dict.fromkeys(step.argval for step in steps if step.opname == "LOAD_GLOBAL"):
             yield ("global", name), function.__globals__.get(name)
 
-    def _named_entries(self, value: Any) -> list[tuple[str, Any]]:
-        """The entries of a config that the code names. A lookup table has none."""
-        entries = []
-        if isinstance(value, Mapping):
-            with contextlib.suppress(Exception):  # A mapping of another package may refuse a key.
-                names = self._names if len(value) <= _MAX_CONFIG_ITEMS else ()
-                entries = [(name, value[name]) for name in names if name in value]
-        return entries
+    def _items(self, route: _Route, collection: Any) -> _Parts:
+        """Record the collection's content, and yield the items that must be searched too."""
+        if not isinstance(collection, _COLLECTIONS):
+            collection = _as_dict(collection)
+        self.values[route] = collection
+        if len(collection) > _MAX_SEARCHED_ITEMS or isinstance(collection, (set, frozenset)):
+            return
+        if isinstance(collection, dict):
+            for key in sorted(collection, key=lambda key: _content(key, _MAX_NESTING)):
+                # A named entry still counts if the function changes another, such as a counter.
+                if key in self._names or not _is_data(collection[key]):
+                    yield key, collection[key]
+        else:
+            yield from ((n, item) for n, item in enumerate(collection) if not _is_data(item))
 
     def _attributes(self, owner: Any) -> _Parts:
         """The attributes that the code names. No property of the object is run."""
@@ -141,6 +148,27 @@ class _Search:
                 found = getattr(owner, name, None)
             if found is not None:
                 yield ("attribute", name), found
+
+
+def _is_data(value: Any) -> bool:
+    """True for a value that `_content` describes, and that has no parts to search."""
+    return isinstance(value, (*_SCALARS, *_ARRAYS, re.Pattern)) or _is_columnar(value)
+
+
+def _is_columnar(value: Any) -> bool:
+    """True for an array, an index or a table of pandas or Arrow."""
+    package = str(type(value).__module__).partition(".")[0]
+    return package in ("pandas", "pyarrow") and hasattr(value, "__array__")
+
+
+def _as_dict(mapping: Mapping[Any, Any]) -> dict[Any, Any]:
+    """A mapping of another package may refuse a key, or load each value from a disk."""
+    entries = {}
+    with contextlib.suppress(Exception):
+        for key in mapping if len(mapping) <= _MAX_SEARCHED_ITEMS else ():
+            with contextlib.suppress(Exception):
+                entries[key] = mapping[key]
+    return entries
 
 
 def _is_from_library(function: types.FunctionType) -> bool:
@@ -169,6 +197,11 @@ def _content(value: Any, depth: int) -> str:
         is_small = np.prod(value.shape) <= _MAX_ARRAY_ELEMENTS
         has_data = not getattr(value, "is_meta", False)
         return settings_digest(value) if is_small and has_data else repr(value.shape)
+    if _is_columnar(value):
+        is_small = np.prod(getattr(value, "shape", len(value))) <= _MAX_ARRAY_ELEMENTS
+        return digest(map(_column_content, _columns(value))) if is_small else f"{len(value)} rows"
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
     if not isinstance(value, _COLLECTIONS) or depth == 0:
         return type(value).__qualname__
     if len(value) > _MAX_ITEMS:
@@ -176,3 +209,18 @@ def _content(value: Any, depth: int) -> str:
     items = value.items() if isinstance(value, dict) else value
     contents = [_content(item, depth - 1) for item in items]
     return digest(contents if isinstance(value, (list, tuple)) else sorted(contents))
+
+
+def _columns(value: Any) -> list[Any]:
+    """The columns of pandas or Arrow data, with their names and row labels."""
+    if hasattr(value, "column_names"):
+        return [value.column_names, *value.columns]
+    if hasattr(value, "columns"):
+        return [*value.axes, *(column for _, column in value.items())]
+    return [*getattr(value, "axes", ()), value]
+
+
+def _column_content(column: Any) -> str:
+    array = np.asarray(column)
+    is_nested = array.dtype.hasobject and any(isinstance(c, (np.ndarray, set)) for c in array[:100])
+    return _content(array.tolist() if is_nested else array, _MAX_NESTING)

@@ -130,6 +130,15 @@ class Values(Pieces):
     def _agree(self, first: bytes, second: bytes) -> bool:
         return first == second or Lot.loads(first).is_close_to(Lot.loads(second))
 
+    def _differ_in_one_verdict(self, first: bytes, second: bytes) -> bool:
+        one, other = Lot.loads(first), Lot.loads(second)
+        return (
+            one.values.dtype.kind in "biu"
+            and one.form() == other.form()
+            and np.array_equal(one.present, other.present)
+            and np.count_nonzero(one.values != other.values) == 1
+        )
+
     def _at_once(self, piece: range) -> Lot | None:
         """Where a side has the numbers ready, there is no need for batches."""
         if not (match := self.table.bindings[0].matches.get(self._name)):

@@ -77,7 +77,9 @@ class Calls:
 
 def compiled(source, n):
     namespace = {"__name__": "script"}
-    imports = "import argparse, dataclasses, functools, os, re, numpy, torch"
+    imports = (
+        "import argparse, dataclasses, functools, os, re, types, numpy, pandas, pyarrow, torch"
+    )
     exec(f"{imports}\n{source}".replace("@@", str(n)), namespace)
     return namespace["keep"]
 
@@ -103,6 +105,16 @@ def compiled(source, n):
         "c = {'data': {'n': @@}}\nkeep = lambda x: x == c['data'].get('n')",
         "c = dataclasses.make_dataclass('C', ['n'], slots=True)(@@)\nkeep = lambda x: x == c.n",
         "c = argparse.Namespace(n=@@)\nf = lambda x, own: x == own.n\nkeep = lambda x: f(x, c)",
+        "c = {'default': False, @@: True}\nkeep = lambda x: c.get(x, c['default'])",
+        "c = types.MappingProxyType({'no': 0, @@: 1})\nkeep = lambda x: c.get(x, c['no'])",
+        "c = {'n': @@, 'i': 0}\ndef keep(x):\n c['i'] += 1\n return x == c['n']",
+        "c = {0: argparse.Namespace(n=@@)}\nkeep = lambda x: x == c[0].n",
+        "C = dataclasses.make_dataclass('C', 'n')\nc = [C(@@)]*2000\nkeep = lambda x: x == c[x].n",
+        "wanted = pandas.Index([str(@@)])\nkeep = lambda x: str(x) in wanted",
+        "wanted = pandas.Series([True], [@@])\nkeep = lambda x: x in wanted",
+        "t = pandas.DataFrame({'n': [@@], 'v': [numpy.ones(2)]})\nkeep = lambda x: x == t.n[0]",
+        "wanted = pyarrow.array([@@])\nkeep = lambda x: x in wanted.to_pylist()",
+        "t = pyarrow.table({'n': [@@], 's': ['a']})\nkeep = lambda x: x == t['n'][0].as_py()",
         "wanted = {-1, @@}\nkeep = lambda x: x in wanted",
         "wanted = {@@: True}\nkeep = lambda x: wanted.get(x, False)",
         "mask = numpy.arange(600) == @@\nkeep = lambda x: mask[x]",
@@ -128,7 +140,7 @@ def test_values_notice_an_edit(numbers):
         "bit_length = @@\nf = lambda x: x.bit_length()",
         "calls = @@\ndef f(x):\n global calls\n calls += 1\n return x",
         "seen = [@@]\nf = lambda x: seen.append(x) or x",
-        "c = {'n': 1, 'rank': @@}\nf = lambda x: x > c['n']",
+        "f = lambda x: os.environ.get('UNSET', x)",
         "c = argparse.Namespace(n=1, rank=@@)\nf = lambda x: x > c.n",
         "device = 'cuda:@@'\nf = lambda x: device and x",
         "loop = []\nloop.append(loop)\nf = lambda x: len(loop)",
@@ -169,7 +181,7 @@ def test_a_function_that_does_not_repeat_itself_is_refused(numbers):
     def is_first(n):
         return n % 7 not in seen and not seen.add(n % 7)
 
-    with pytest.raises(ValueError, match="different results when it was run twice"):
+    with pytest.raises(ValueError, match=r"run twice.*reset that state"):
         numbers.filter(is_first, "cls", cache_key="k")
     with pytest.raises(ValueError, match="different results when it was run twice"):
         numbers.values(pyshard.Label(transform=lambda _: random.random()), cache_key="k")
@@ -186,6 +198,18 @@ def test_a_function_whose_memory_shows_late_is_refused(numbers):
             numbers.filter(
                 lambda n, c=calls: c.note(n) >= 0 and c.count < 900, "cls", cache_key="k"
             )
+
+
+def test_one_borderline_verdict_keeps_the_finished_result(numbers):
+    def keep(calls, n):
+        return calls.note(n) > 0 or calls.count < 900
+
+    for expected in (CHECKED + COMPUTED, CHECKED):
+        predicate = functools.partial(keep, calls := Calls())
+        assert len(numbers.filter(predicate, "cls", cache_key="k")) == SIZE
+        assert calls.count == expected
+    field = pyshard.Label(transform=functools.partial(keep, Calls()))
+    assert numbers.values(field, cache_key="k").all()
 
 
 def test_awkward_defaults():
