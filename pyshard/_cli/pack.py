@@ -61,7 +61,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--skip-missing",
         action="store_true",
-        help="go on if images cannot be read, or if rows or masks have no image",
+        help="go on if images are empty or unreadable, or if rows or masks have no image",
     )
     size = parser.add_mutually_exclusive_group()
     size.add_argument(

@@ -32,6 +32,7 @@ _CAPTION_EXTENSIONS = ("txt", "caption")
 # The reasons to skip something that mean a lost image, and how an error describes each.
 _MISSING = {
     "unreadable": "images or folders cannot be read",
+    "empty": "image files are empty",
     "row_without_image": "rows of the table name an image that does not exist",
     "mask_without_image": "masks have no image",
 }
@@ -298,22 +299,28 @@ class ImageFolder:
                 names.append(name)
             else:
                 self._skip("empty", prefix + name)
-                self._rows.pop(as_utf8(prefix + name), None)
+        texts = {_split(name): name for name in files if _split(name)[1] in _CAPTION_EXTENSIONS}
+
+        def caption_of(name: str) -> str | None:
+            bases = name, _split(name)[0]
+            choices = ((base, end) for base in bases for end in _CAPTION_EXTENSIONS)
+            return next((texts[choice] for choice in choices if choice in texts), None)
+
+        def has_caption(name: str) -> bool:
+            return bool(caption_of(name)) or as_utf8(prefix + name) in self._rows
+
         if self._options.no_masks:
             pairing = Pairing({name: {} for name in names}, set(), [])
         else:
-            pairing = self._mask_finder.pair(prefix, names)
+            pairing = self._mask_finder.pair(prefix, names, has_caption)
         for path in pairing.unused:
             self._skip("mask_without_image", path)
 
         stems = Counter(_split(name)[0] for name in pairing.masks)
-        texts = {_split(name): name for name in files if _split(name)[1] in _CAPTION_EXTENSIONS}
         used = set()
         for name, masks in pairing.masks.items():
             stem = _split(name)[0]
-            choices = ((base, end) for base in (name, stem) for end in _CAPTION_EXTENSIONS)
-            caption = next((texts[choice] for choice in choices if choice in texts), None)
-            used.add(caption)
+            used.add(caption := caption_of(name))
             key = _ESCAPED.sub(lambda found: f"%{ord(found[0]) & 0xFF:02X}", as_utf8(prefix + stem))
             if stems[stem] > 1:
                 key += "~" + name[len(stem) + 1 :]
@@ -323,7 +330,9 @@ class ImageFolder:
                 prefix + name, key, masks, is_lone_mask, caption and prefix + caption, *row
             )
         for name in files:
-            if not has_image_format(name) and name not in used:
+            if has_image_format(name):
+                self._rows.pop(as_utf8(prefix + name), None)  # That of a mask or an empty file.
+            elif name not in used:
                 is_caption = _split(name)[1] in _CAPTION_EXTENSIONS
                 self._skip("unused_caption" if is_caption else "not_an_image", prefix + name)
 

@@ -2,7 +2,9 @@
 
 import os
 import re
+import shlex
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -43,6 +45,7 @@ class MaskFinder:
 
     def __init__(self, root: Path, masks_root: Path | None) -> None:
         self._root, self._masks_root = root, masks_root
+        self._masks_here = f"--masks {shlex.quote(str(root))}"  # For advice in errors.
         self.members = Counter[str]()  # How many samples have each mask member.
         self._images = self._paired = 0
         self._guess: str | None = None  # A mask whose name could also be that of a photo.
@@ -51,34 +54,44 @@ class MaskFinder:
         self._hints = Counter[frozenset[str]]()
         self._examples: dict[frozenset[str], str] = {}
 
-    def pair(self, prefix: str, names: list[str]) -> Pairing:
+    def pair(self, prefix: str, names: list[str], has_caption: Callable[[str], bool]) -> Pairing:
         """`names` are the image files in the subfolder `prefix`."""
         here = self._root / prefix
         pairing = Pairing({}, set(), [])
         bases: defaultdict[str, list[str]] = defaultdict(list)  # What masks may call each image.
         twins = _twins(names)
-        are_twins_masks = self._masks_root == self._root
+        are_masks_here = self._masks_root == self._root
         matches = {name: _mask_name(name) for name in names}
 
         # An image comes before the files that are named after it.
         for name in sorted(names, key=lambda n: (bool(matches[n]), len(n), n in twins)):
             stem = _stem(name)
             readings = filter(None, (matches[name], _DOTTED.fullmatch(stem)))
-            if found := next((each for each in readings if each["base"] in bases), None):
+            found = next((each for each in readings if each["base"] in bases), None)
+            reading = found or matches[name]
+            is_mask = reading and (are_masks_here or (_is_clear(reading) and not has_caption(name)))
+            if found and not is_mask and not self._masks_root:
+                raise ValueError(
+                    f"{prefix + name} is named after {bases[found['base']][0]}, but may be an "
+                    "image of its own. If such files are masks, or otherwise belong in that "
+                    f"image's sample, pass {self._masks_here}. If they are separate samples, pass "
+                    "--no-masks"
+                )
+            if found and is_mask:
                 _attach(pairing, bases[found["base"]], found["word"], here / name)
                 if not stem.lower().endswith(".mask"):
                     self._guess = self._guess or prefix + name
-            elif not (are_twins_masks and name in twins):
+            elif not (are_masks_here and name in twins):
                 pairing.masks[name] = {}
-                if matches[name]:
+                if is_mask:
                     pairing.lone_masks.add(name)
                 for base in {name, stem, _IMAGE_WORD.sub("", stem)}:
                     bases[base].append(name)
 
         if self._masks_root:
             there = self._masks_root / prefix
-            listed = os.listdir(there) if there.is_dir() and not are_twins_masks else []
-            for name in sorted(twins if are_twins_masks else filter(has_image_format, listed)):
+            listed = os.listdir(there) if there.is_dir() and not are_masks_here else []
+            for name in sorted(twins if are_masks_here else filter(has_image_format, listed)):
                 if _stem(name) in bases:
                     _attach(pairing, bases[_stem(name)], "mask", there / name)
                 elif (found := _mask_name(name)) and found["base"] in bases:
@@ -117,14 +130,14 @@ class MaskFinder:
             raise ValueError(
                 f"{self._guess} is named like the mask of another image, but only "
                 f"{self._paired:,} of {self._images:,} images have such a file. If these are "
-                f"masks, pass --masks {self._root}. If they are images of their own, pass "
+                f"masks, pass {self._masks_here}. If they are images of their own, pass "
                 "--no-masks"
             )
         elif suspect := self._certain or self._likely_mask():
             raise ValueError(
                 f"{suspect} looks like a mask, but would be packed as an image. If the masks have "
                 "their own folder, pack the images' folder with --masks and that folder. If 0.png "
-                f"is the mask of 0.jpg beside it, pass --masks {self._root}. Otherwise name each "
+                f"is the mask of 0.jpg beside it, pass {self._masks_here}. Otherwise name each "
                 "mask after its image, as in 0.mask.png. If these are not masks, pass --no-masks"
             )
 
@@ -159,6 +172,11 @@ def _by_name(item: tuple[str, object]) -> bytes:
 
 def _mask_name(name: str) -> re.Match[str] | None:
     return _SUFFIXED.fullmatch(_stem(name)) or _PREFIXED.fullmatch(_stem(name))
+
+
+def _is_clear(reading: re.Match[str]) -> bool:
+    """Whether the word in a file's name can only mean a mask, unlike "flipped" or "alpha"."""
+    return reading.re is not _DOTTED and not reading["word"].lower().startswith("alpha")
 
 
 def _twins(names: list[str]) -> set[str]:

@@ -21,6 +21,8 @@ _HEADER = re.compile(r"[^\r\n]*\bfile[ _]?name\b[^\r\n]*", re.IGNORECASE)
 _IDENTIFIER = re.compile(r"[0+]\d+")
 _NUMBER = re.compile(r"-?(?:(?:0|[1-9]\d*)(?:\.\d+)?|\.\d+)(?:e[+-]?\d{1,3})?", re.ASCII)
 _THOUSANDS = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}")
+# Measurements often mix 1 with 1.0, or 0 with -0. No identifiers differ only in that way.
+_REDUNDANT = re.compile(r"^-(?=0(?:[.,]0+)?$)|[.,]0+$")
 _NO_VALUE = {"", "na", "n/a", "#n/a", "nan", "null", "none"}
 _TRUTH = {"true": True, "false": False}
 
@@ -111,13 +113,26 @@ def _typed(cells: list[str], delimiter: str, column: str) -> list[Any]:
     if fractions and all(map(_THOUSANDS.fullmatch, fractions)):
         problem = f"{fractions[0]!r} could be a fraction or a number over a thousand"
     elif not (others := [cell for cell in present if numbers[cell] is None]):
-        return [numbers.get(cell) for cell in trimmed]
+        values = [numbers.get(cell) for cell in trimmed]
+        if not (pair := _indistinguishable(cells, values)):
+            return values
+        problem = f"{pair[0]!r:.60} and {pair[1]!r:.60} would become the same number"
     elif 2 * len(others) < len(present):
         problem = f"{others[0]!r:.60} is not a plain number"
     else:
         return cells
     warn(f"{column} is stored as text, because {problem}. To get numbers, correct such cells")
     return cells
+
+
+def _indistinguishable(cells: list[str], values: list[Any]) -> tuple[str, str] | None:
+    """Two cells that may be different identifiers but have one value, such as 1.1 and 1.10."""
+    first_cells: dict[Any, str] = {}
+    for cell, value in zip(map(str.strip, cells), values, strict=True):
+        first = first_cells.setdefault(value, cell)
+        if value is not None and _REDUNDANT.sub("", first) != _REDUNDANT.sub("", cell):
+            return first, cell
+    return None
 
 
 def _number(text: str) -> int | float | None:

@@ -71,20 +71,29 @@ def _move(source: Path, target: Path) -> None:
         return
     target.mkdir()
     names = sorted(os.listdir(source), key=lambda name: ((source / name).is_dir(), name))
-    for folder in (source, target):
-        (folder / _MARKER).touch()
-    for name in names:
-        if (source / name).is_dir():
-            _move(source / name, target / name)
-        else:
-            (source / name).rename(target / name)
+    try:
+        for folder in (target, source):
+            (folder / _MARKER).touch()
+        for name in names:
+            if (source / name).is_dir():
+                _move(source / name, target / name)
+            else:
+                (source / name).rename(target / name)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            if set(os.listdir(target)) <= {_MARKER}:  # Nothing was moved, so the source is intact.
+                (source / _MARKER).unlink(missing_ok=True)
+                shutil.rmtree(target)
+        raise
     for folder in (source, target):
         (folder / _MARKER).unlink()
     source.rmdir()
 
 
 def _how_to_finish(out: Path, new: Path, old: Path) -> str:
-    earlier = f" Files of the earlier output are in {old}." if old.exists() else ""
+    earlier = f" The earlier output is in {old}." if old.exists() else ""
+    if (old / _MARKER).exists():
+        earlier = f" The earlier output is now partly in {out} and partly in {old}."
     if (new / _MARKER).exists():
         return (
             f"Some of the finished files are still in {new}; move them into {out}, and delete "

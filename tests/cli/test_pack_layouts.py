@@ -142,11 +142,12 @@ def test_one_folder_of_images_beside_others_is_no_class(refusal):
     "damage",
     [
         lambda: Path("in/1.jpg").symlink_to("nowhere"),
+        lambda: Path("in/1.jpg").touch(),
         lambda: Path("in/more").symlink_to("nowhere"),
         lambda: Path("in/metadata.csv").write_text("file_name,n\n0.jpg,0\n1.jpg,1"),
         lambda: create("in/0.mask.png", "in/1.mask.png"),
     ],
-    ids=["image", "folder", "row", "mask"],
+    ids=["image", "empty", "folder", "row", "mask"],
 )
 def test_a_missing_image_is_not_passed_over(report, refusal, damage):
     create("in/0.jpg")
@@ -160,7 +161,7 @@ def test_a_missing_image_is_not_passed_over(report, refusal, damage):
     [
         ("{}.jpg", "{}.mask.png", "mask.png"),
         ("{}.jpg", "{}.jpg.mask.png", "mask.png"),
-        ("{}.jpg", "{}.normal.PNG", "normal.png"),
+        ("{}.jpg", "{}.depth.PNG", "depth.png"),
         ("{}.jpg", "{}_mask.JPEG", "mask.jpg"),
         ("{}.jpg", "{}-segmentation.png", "segmentation.png"),
         ("{}_sat.jpg", "{}_mask.png", "mask.png"),
@@ -194,6 +195,27 @@ def test_other_masks_need_an_option(report, refusal, image, mask, name):
     assert report(*PACK, "--no-masks", "--layout", "images", "--force")["samples"] == 4
 
 
+@pytest.mark.parametrize(
+    ("suffix", "captions"),
+    [(".flipped", None), ("_alpha", None), ("_alpha", "files"), ("_gt", "files"), ("_gt", "table")],
+)
+def test_a_file_that_may_be_an_image_of_its_own_needs_an_option(report, refusal, suffix, captions):
+    stems = ["0", "1", f"0{suffix}", f"1{suffix}"]
+    create(*(f"in/{stem}.jpg" for stem in stems))
+    if captions == "files":
+        create(*(f"in/{stem}.txt" for stem in stems))
+    if captions == "table":
+        Path("in/metadata.csv").write_text(
+            "file_name,text" + "".join(f"\n{s}.jpg,a" for s in stems)
+        )
+    advice = re.search(r"pass (--masks .*?)\. .*--no-masks", refusal(*PACK))[1]
+    assert report(*PACK, *shlex.split(advice))["masks"] == {f"{suffix[1:]}.jpg": 2}
+    assert report(*PACK, "--force", "--no-masks")["samples"] == 4
+
+    create(*(f"masks/{stem}.png" for stem in stems))
+    assert report(*PACK, "--force", "--masks", "masks")["masks"] == {"mask.png": 4}
+
+
 def test_masks_for_only_a_few_images(report, refusal):
     create(*(f"in/{n}.jpg" for n in range(9)), "in/0.mask.png")
     assert report(*PACK)["samples"] == 9
@@ -214,6 +236,7 @@ def test_masks_that_cannot_be_matched(refusal):
     assert "has a mask in" in refusal(*PACK, "--masks", "other")
 
 
+@pytest.mark.filterwarnings("ignore:.*would become the same number")
 def test_a_csv_gives_the_values_that_json_lines_give(report):
     columns = {
         "text": (["42", "1.50"], None),
@@ -223,6 +246,9 @@ def test_a_csv_gives_the_values_that_json_lines_give(report):
         "gap": (["", "7"], [None, 7]),
         "safe": (["TRUE", "false"], [True, False]),
         "id": (["007", "12"], ["007", "12"]),
+        "version": (["1.10", "1.1"], ["1.10", "1.1"]),
+        "weight": (["1", "1.0"], [1, 1.0]),
+        "offset": (["-0.0", "0.0"], [-0.0, 0.0]),
         "phone": (["+4912", "+4913"], ["+4912", "+4913"]),
         "code": (["12", "12a"], ["12", "12a"]),
         "country": (["NA", "US"], ["NA", "US"]),

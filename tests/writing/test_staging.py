@@ -71,6 +71,23 @@ def test_a_move_that_stops_half_way_can_be_finished(dataset, on_rename, caplog, 
     assert list(ShardDataset("out/index", ("cls",))) == list(dataset)
 
 
+@pytest.mark.usefixtures("dataset")
+def test_the_earlier_output_stays_intact_if_nothing_can_be_renamed(on_rename, capsys):
+    def fail(target):
+        if target.parent.name == "old":
+            raise OSError(errno.EIO, "I/O error")
+
+    os.mkdir("photos")
+    on_rename.append(fail)
+    for name, status in (("a", 0), ("b", 1)):
+        Path(f"photos/{name}.jpg").write_text(name)
+        assert main(["pack", "photos", "--out", "packed", "--force", "--quiet"]) == status
+    message = capsys.readouterr().err
+    assert "earlier output" not in message
+    assert len(ShardDataset("packed")) == 1
+    assert len(ShardDataset(re.search(r"kept in (\S+);", message)[1])) == 2
+
+
 def test_a_folder_that_is_filled_meanwhile_loses_nothing(dataset, monkeypatch):
     def fill(_):
         os.makedirs("out", exist_ok=True)
