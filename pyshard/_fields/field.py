@@ -17,6 +17,7 @@ from pyshard._base.member_names import IMAGE_EXTENSIONS, to_bytes
 from pyshard._base.types import Ints
 from pyshard._fields import decoding
 from pyshard._fields.move_check import UnexpectedMove
+from pyshard._fields.transform_guard import TransformGuard
 
 
 class Unset(enum.Enum):
@@ -151,7 +152,7 @@ class Rows(Protocol):
     def check_cancelled(self) -> None: ...
 
 
-class Field(ABC):
+class Field(TransformGuard, ABC):
     """All that the rest of pyshard knows of a field. docs/architecture.md tells how to add one.
 
     Fields are pickled, and shared by threads and datasets, so they keep nothing of a batch.
@@ -164,6 +165,10 @@ class Field(ABC):
     _finishes_last = False  # For a field that may follow an image without naming it.
     _is_of_place = False  # Whether it tells where the sample stands in a view or an epoch.
     _default: Any = NO_DEFAULT
+    _transform_advice = (
+        "Create a new field with the transform, as in pyshard.{field}(transform=...), and pass it "
+        "to dataset.with_fields(). Or edit the list or Compose that this field was created with"
+    )
 
     def __init_subclass__(cls, extensions: Sequence[str] = ()) -> None:
         BY_EXTENSION.update(dict.fromkeys(extensions, cls))

@@ -43,6 +43,7 @@ from pyshard._fields.images import Images
 from pyshard._fields.move_check import MoveCheck
 from pyshard.transforms._motion import Move, first_with, python_moves
 from pyshard.transforms._program import step_name
+from pyshard.transforms._watch import Watch
 
 
 @public
@@ -72,6 +73,7 @@ class Mask(MemberField):
 
     _finishes_last = True
     _upright: bool | None = None
+    _watch: Watch | None = None
 
     @plain_modes()
     def __init__(
@@ -96,6 +98,9 @@ class Mask(MemberField):
         for name, value in (("fill", fill), ("default", default)):
             if isinstance(value, Real) and decoding.all_typed([value], dtype) is None:
                 raise ValueError(f"{name}={value!r} does not fit dtype={dtype}")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_watch"}
 
     def __repr__(self) -> str:
         parts = [repr(";".join(self._named))]
@@ -173,7 +178,9 @@ class Mask(MemberField):
             )
 
     def _version(self) -> object:
-        return python_moves(self._transform)
+        if self._watch is None or self._watch.sees_change():
+            self._watch = Watch(self._transform)
+        return self._watch
 
     def _python_step(self) -> object:
         return self._transform

@@ -1,8 +1,14 @@
-"""Checks on each sample that a Python step of unknown meaning has left the pixels in place."""
+"""Checks that a Python step of unknown meaning has left the pixels in place.
 
+A correct step must never be refused by chance. So a move is reported only if the size has changed,
+or if the output is an exact flip, rotation or crop of the input that no change of colours explains.
+"""
+
+import collections
 import itertools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import PIL.Image
@@ -11,45 +17,71 @@ from numpy.typing import NDArray
 
 from pyshard.transforms._program import step_name
 
-_GRID_SIDE = 16
-_MIN_GRID_POINTS = 36  # With fewer, unrelated images can correlate by chance.
+# Pixels are compared on the first calls of each step, and then at intervals.
+_FIRST_CALLS = 32
+_CALL_INTERVAL = 128
+_MIN_CHANGED_PIXELS = 64  # With fewer, noise can equal a flip by chance.
 _MIN_LEVELS = 16  # With fewer, a resized image can equal a crop by chance.
+_GRID_SIDE = 16
 
 
 class UnexpectedMove(ValueError):
     """The transform is at fault rather than the sample, so the sample is not replaced."""
 
 
-class MoveCheck(NamedTuple):
-    """Each attribute is the end of the error message, or None if that kind of move is allowed."""
+@dataclass
+class MoveCheck:
+    """Each argument is the end of the error message, or None if that kind of move is allowed."""
 
     on_new_size: str | None = None
     on_flip: str | None = None
     on_crop: str | None = None  # For a crop off the centre, where resizing is allowed.
+    _calls: collections.Counter[int] = field(default_factory=collections.Counter, init=False)
+
+    def __bool__(self) -> bool:
+        return bool(self.on_new_size or self.on_flip or self.on_crop)
 
     def run(self, step: Any, call: Callable[[Any], Any], image: Any) -> Any:
         """Return `call(image)`, which runs `step`."""
-        before = _pixels_of(image)
-        if isinstance(image, (np.ndarray, torch.Tensor)) and before is not None:
-            before = before.copy()  # The step may work in place.
+        self._calls[id(step)] = count = self._calls[id(step)] + 1
+        is_due = count <= _FIRST_CALLS or count % _CALL_INTERVAL == 0
+        compares = is_due and bool(self.on_flip or self.on_crop)
+        if not (compares or self.on_new_size) or (size := _size_of(image)) is None:
+            return call(image)
+        before = np.array(_pixels_of(image)) if compares else None  # The step may work in place.
         result = call(image)
         is_patches = getattr(result, "ndim", 0) == 2 and getattr(image, "ndim", 0) != 2
-        if before is None or (is_patches and isinstance(result, torch.Tensor)):
+        if (is_patches and isinstance(result, torch.Tensor)) or not (new_size := _size_of(result)):
             return result
-        if (after := _pixels_of(result)) is not None and (problem := self._judge(before, after)):
+        problem = None
+        if self.on_new_size and new_size != size:
+            problem = f"changed the height and width from {size} to {new_size}, {self.on_new_size}"
+        elif before is not None and (after := _pixels_of(result)) is not None:
+            problem = self._compare(before, after)
+        if problem:
             raise UnexpectedMove(f"the Python step {step_name(step)} {problem}")
         return result
 
-    def _judge(self, before: NDArray[Any], after: NDArray[Any]) -> str | None:
-        size, new_size = before.shape[:2], after.shape[:2]
-        if new_size == size:
-            if self.on_flip and _is_flipped(_grid_of(before), _grid_of(after)):
+    def _compare(self, before: NDArray[Any], after: NDArray[Any]) -> str | None:
+        if (
+            before.dtype == np.uint8
+            and after.dtype.kind == "f"
+            and 0 <= after.min() <= after.max() <= 1
+        ):
+            after = np.rint(after * 255)  # Undo ToTensor.
+        if before.shape == after.shape:
+            if self.on_flip and _is_flipped(before, after):
                 return f"flipped or rotated its input, {self.on_flip}"
-        elif self.on_new_size:
-            return f"changed the height and width from {size} to {new_size}, {self.on_new_size}"
-        elif self.on_crop and _is_cropped_off_centre(before[..., 0], after[..., 0]):
+        elif self.on_crop and _is_cropped_off_centre(before, after):
             return f"cropped its input off the centre, {self.on_crop}"
         return None
+
+
+def _size_of(value: Any) -> tuple[int, ...] | None:
+    """Height and width, without copying a PIL image."""
+    if isinstance(value, PIL.Image.Image):
+        return value.height, value.width
+    return None if (pixels := _pixels_of(value)) is None else pixels.shape[:2]
 
 
 def _pixels_of(value: Any) -> NDArray[Any] | None:
@@ -71,45 +103,47 @@ def _pixels_of(value: Any) -> NDArray[Any] | None:
     return None if axis is None else np.moveaxis(array, axis, 2)
 
 
+def _is_flipped(before: NDArray[Any], after: NDArray[Any]) -> bool:
+    flips = [before[::-1], before[:, ::-1], before[::-1, ::-1]]
+    flips += [pixels.swapaxes(0, 1) for pixels in (before, *flips)]
+    return (
+        any(np.array_equal(f[0], after[0]) and np.array_equal(f, after) for f in flips)
+        and np.count_nonzero((before != after).any(axis=2)) >= _MIN_CHANGED_PIXELS
+        and not _is_recoloured(before, after)
+    )
+
+
 def _is_cropped_off_centre(before: NDArray[Any], after: NDArray[Any]) -> bool:
-    """Whether `after` is an exact part of `before`, perhaps divided by 255."""
-    if before.dtype == np.uint8 and after.dtype.kind == "f" and after.max() <= 1:
-        after = np.rint(after * 255)
-    (height, width), room = after.shape, np.subtract(before.shape, after.shape)
-    if room.min() < 0 or len(np.unique(_grid_of(after[:, :, None]))) < _MIN_LEVELS:
+    height, width, _ = after.shape
+    spare_rows, spare_columns, spare_channels = np.subtract(before.shape, after.shape)
+    if min(spare_rows, spare_columns) < 0 or spare_channels:
         return False
-    tops, lefts = np.nonzero(before[: room[0] + 1, : room[1] + 1] == after[0, 0])
-    for y, x in itertools.product(_symmetric_points(height), _symmetric_points(width)):
-        fits = before[tops + y, lefts + x] == after[y, x]
+    rows, columns = (np.arange(_GRID_SIDE) * side // _GRID_SIDE for side in (height, width))
+    if len(np.unique(after[np.ix_(rows, columns)][..., 0])) < _MIN_LEVELS:
+        return False
+    # A grid of points rules out most positions, and the others are compared in full.
+    tops, lefts = np.nonzero(before[: spare_rows + 1, : spare_columns + 1, 0] == after[0, 0, 0])
+    for y, x in itertools.product(rows, columns):
+        fits = before[tops + y, lefts + x, 0] == after[y, x, 0]
         tops, lefts = tops[fits], lefts[fits]
         if not len(tops):
             return False
-    return not ((abs(2 * tops - room[0]) <= 1) & (abs(2 * lefts - room[1]) <= 1)).any()
+    centres = itertools.product(*({n // 2, (n + 1) // 2} for n in (spare_rows, spare_columns)))
+    central = [before[y : y + height, x : x + width] for y, x in centres]
+    crops = (before[y : y + height, x : x + width] for y, x in zip(tops, lefts, strict=True))
+    return (
+        not any(np.array_equal(crop, after) for crop in central)
+        and any(np.array_equal(crop, after) for crop in crops)
+        and not any(_is_recoloured(crop, after) for crop in central)
+    )
 
 
-def _grid_of(pixels: NDArray[Any]) -> NDArray[np.float64]:
-    """The brightness at a grid of points. Every flip of the image maps the grid onto itself."""
-    rows, columns = map(_symmetric_points, pixels.shape[:2])
-    return np.asarray(pixels[np.ix_(rows, columns)].mean(axis=2, dtype=np.float64))
+def _is_recoloured(before: NDArray[Any], after: NDArray[Any]) -> bool:
+    """Whether equal pixels of `before` are still equal in `after`.
 
-
-def _symmetric_points(length: int) -> list[int]:
-    half = {n * length // _GRID_SIDE for n in range(_GRID_SIDE // 2)}
-    return sorted(half | {length - 1 - point for point in half})
-
-
-def _is_flipped(before: NDArray[np.float64], after: NDArray[np.float64]) -> bool:
-    """Correlation is used so that a flip still shows if the step also scales the values."""
-    if before.size < _MIN_GRID_POINTS or not _correlation(before, after) < 0.9:
-        return False
-    flips = [before[::-1], before[:, ::-1], before[::-1, ::-1]]
-    if before.shape[0] == before.shape[1]:
-        flips += [grid.T for grid in (before, *flips)]
-    return any(_correlation(grid, after) > 0.999 for grid in flips)
-
-
-def _correlation(a: NDArray[np.float64], b: NDArray[np.float64]) -> float:
-    """Its absolute value. It is NaN if either grid is flat."""
-    with np.errstate(all="ignore"):
-        a, b = a - a.mean(), b - b.mean()
-        return float(abs((a * b).sum()) / np.sqrt((a * a).sum() * (b * b).sum()))
+    Inverting a gradient, or swapping the classes of two halves, gives the same result as a flip.
+    """
+    old, new = (pixels.reshape(-1, pixels.shape[2]) for pixels in (before, after))
+    order = np.lexsort(old.T)
+    old, new = old[order], new[order]
+    return not ((old[1:] == old[:-1]).all(axis=1) & (new[1:] != new[:-1]).any(axis=1)).any()

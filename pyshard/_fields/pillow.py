@@ -3,6 +3,7 @@
 import contextlib
 import io
 import re
+import zlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -84,23 +85,30 @@ def _seek_next(image: PIL.Image.Image) -> bool:
 
 
 def info_of(data: bytes) -> Info:
-    """The metadata that Pillow gives for a JPEG, PNG or WebP, without decoding it if possible."""
+    """The metadata that Pillow gives for a JPEG, PNG or WebP, without decoding it."""
     format_name = "JPEG" if data[:1] == b"\xff" else "PNG" if data[:1] == b"\x89" else "WEBP"
+    if format_name == "PNG":
+        data = _without_pixels(data)
     pillow_formats()  # Loads the plugins.
     try:
-        image = PIL.Image.OPEN[format_name][0](io.BytesIO(data), "")
-        if format_name == "PNG" and _has_chunks_after_pixels(data):
-            image.load()
+        return PIL.Image.OPEN[format_name][0](io.BytesIO(data), "").info
     except Exception:  # Broken metadata does not spoil good pixels.
         return {}
-    return image.info
 
 
-def _has_chunks_after_pixels(png: bytes) -> bool:
-    position, last = 8, b""
-    while (kind := png[position + 4 : position + 8]) not in (b"IEND", b""):
-        position, last = position + 12 + int.from_bytes(png[position : position + 4], "big"), kind
-    return last != b"IDAT"
+def _without_pixels(png: bytes) -> bytes:
+    """The other chunks, and then an empty IDAT, which is where Pillow stops when it opens a PNG."""
+    parts, start, is_after_pixels = [png[:8]], 8, False
+    while (kind := png[start + 4 : start + 8]) != b"IEND":
+        end = start + 8 + int.from_bytes(png[start : start + 4], "big")
+        if end > len(png) or not kind.isalpha() or (is_after_pixels and kind == b"fcTL"):
+            break  # The file is damaged here, or the next frame begins.
+        if kind == b"IDAT":
+            is_after_pixels = True
+        else:  # Pillow ignores a wrong checksum after the pixels, so it must not see one now.
+            parts += png[start:end], zlib.crc32(png[start + 4 : end]).to_bytes(4, "big")
+        start = end + 4
+    return b"".join([*parts, b"\0\0\0\0IDAT"])
 
 
 def info_for_steps(info: Info, is_rotated: bool) -> Info:

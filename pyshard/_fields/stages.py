@@ -56,7 +56,7 @@ class Stage:
         self._ends_natively = program.first_with_python is None
         # By view, position and kind: the stage, if it has a native step.
         self._next: dict[tuple[int, int, Kind], Stage | None] = {}
-        steps = [step for part in (program, *program.views) for step in part.python if any(check)]
+        steps = [step for part in (program, *program.views) for step in part.python if check]
         self._checked = {id(s) for s in steps if first_with(python_moves(s), _core.Motion.unknown)}
 
     def finish(

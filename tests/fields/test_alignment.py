@@ -1,5 +1,7 @@
 """A mask, a follower or a Geometry matches its image, or there is an error."""
 
+import itertools
+
 import numpy as np
 import PIL.Image
 import PIL.ImageOps
@@ -128,10 +130,52 @@ def test_a_follower_with_random_moves_of_its_own_is_refused(with_fields, step):
 def test_a_follower_that_flips_itself_in_python_is_refused(with_fields):
     for follower in (
         Image("png", follow=0, transform=PIL.ImageOps.mirror, native=False),
-        Mask(follow=0, transform=lambda mask: mask.flip(0) + 1),
+        Mask(follow=0, transform=lambda mask: mask.flip(0)),
     ):
         with pytest.raises(ValueError, match="flipped or rotated its input, which would misalign"):
             with_fields((grey(), follower))[0]
+
+
+def two_squares():
+    mask = np.zeros((32, 32), np.uint8)
+    mask[4:12, 2:10], mask[4:12, 22:30] = 1, 255
+    return mask
+
+
+RAMP = np.tile(np.arange(256, dtype=np.uint8), (32, 1))
+
+
+@pytest.mark.parametrize(
+    ("stored", "relabel"),
+    [
+        (two_squares(), lambda m: m == 1),
+        (two_squares(), lambda m: torch.where(m == 255, 0, m)),
+        # The others give exactly what a flip or a crop off the centre would.
+        (two_squares(), lambda m: (256 - m) % 256),
+        (RAMP, lambda m: 255 - m),
+        (RAMP, lambda m: m[:, 8:-8] + 4),
+    ],
+)
+def test_new_labels_are_not_taken_for_a_move(dataset_of, stored, relabel):
+    data = encode(PIL.Image.fromarray(stored), "PNG")
+    dataset = dataset_of({"a.jpg": data, "a.png": data}, ("jpg", Mask(follow=0, transform=relabel)))
+    assert torch.equal(dataset[0][1], relabel(torch.from_numpy(stored).long()))
+
+
+@pytest.mark.parametrize(
+    "step", [PIL.ImageOps.invert, PIL.ImageOps.solarize, PIL.ImageOps.equalize]
+)
+def test_new_colours_are_not_taken_for_a_move(dataset_of, step):
+    ramp = PIL.Image.fromarray(RAMP).convert("RGB")
+    fields = Image(transform=lambda image: step(image), native=False), Geometry(0)
+    assert torch.equal(dataset_of({"a.png": encode(ramp, "PNG")}, fields)[0][0], chw(step(ramp)))
+
+
+def test_a_flip_that_starts_late_is_refused(with_fields):
+    calls = itertools.count()
+    late = Mask(follow=0, transform=lambda mask: mask.flip(1) if next(calls) > 50 else mask)
+    with pytest.raises(ValueError, match="flipped or rotated"):
+        with_fields((grey(), late))[[0] * 200]
 
 
 def test_a_follower_that_crops_itself_in_python_is_refused(with_fields):
@@ -234,7 +278,7 @@ def test_an_image_follows_by_its_own_orientation_or_by_default(dataset_of):
     second = Image("second", follow=0, mode="L")
     image, second = dataset.with_fields((grey(exif_orientation=True), second))[0]
     assert torch.equal(image, second)
-    with pytest.warns(UserWarning, match="all get its default"):
+    with pytest.warns(UserWarning, match="get its default"):
         absent = dataset.with_fields(
             (grey(exif_orientation=True), Image("png", follow=0, mode="L", default=GREY))
         )
@@ -257,7 +301,7 @@ def cut_to_rgb(image):
 
 
 def to_tensor(image):
-    return v1.functional.to_tensor(image).flip(-1) * 2 - 1
+    return v1.functional.to_tensor(image).flip(-1)
 
 
 def emphasize(image):

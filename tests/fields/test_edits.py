@@ -149,6 +149,31 @@ def test_an_edit_to_a_masks_own_transform_is_checked(dataset_of):
         dataset[0]
 
 
+def test_a_masks_transform_is_not_compiled_for_each_batch(dataset_of, monkeypatch):
+    grey = encode(picture(24, 16).convert("L"), "PNG")
+    mask = Mask(follow=0, transform=T.Compose([T.CenterCrop(4)]))
+    dataset = dataset_of({"a.jpg": grey, "a.png": grey}, ("jpg", mask))
+    first = dataset[0]
+    assert same(pickle.loads(pickle.dumps(dataset))[0], first)
+    monkeypatch.setattr("pyshard.transforms._motion.compile_rest", None)
+    assert same(dataset[0], first)
+
+
+@pytest.mark.parametrize("kind", [Image, pyshard.Images, Mask, pyshard.Label, pyshard.Text])
+def test_a_field_refuses_an_assigned_transform(kind):
+    with pytest.raises(AttributeError, match=r"cannot set \.transform .*with_fields"):
+        kind().transform = identity
+
+
+def test_a_subclass_of_a_field_may_keep_its_transform(dataset_of):
+    class Thumbnail(Image):
+        def __init__(self):
+            self.transform = resize()
+            super().__init__(transform=self.transform)
+
+    assert dataset_of(MEMBERS, (Thumbnail(),))[0][0].shape == (3, 8, 8)
+
+
 def test_cached_values_are_those_of_the_edited_steps(dataset_of):
     crop = v1.CenterCrop(4)
     dataset, field = dataset_of(MEMBERS), Image(transform=torch.nn.Sequential(crop))

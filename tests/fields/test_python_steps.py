@@ -1,6 +1,7 @@
 """A user's own step runs in Python, and the steps around it natively."""
 
 import gc
+import io
 import logging
 import multiprocessing
 import time
@@ -8,6 +9,7 @@ import weakref
 
 import numpy as np
 import PIL.ImageOps
+import PIL.PngImagePlugin
 import pytest
 import torch
 
@@ -233,6 +235,19 @@ def test_it_gets_the_metadata_that_pillow_gives(dataset_of, format, before):
     expected = describe(pillow(data))
     assert expected[0] == b"A profile"
     assert dataset_of({"a.jpg": data}, fields)[0] == (expected, [[expected]])
+
+
+@pytest.mark.parametrize("options", [{}, {"save_all": True, "append_images": [invert(IMAGE)]}])
+def test_a_png_is_not_decoded_again_for_its_metadata(dataset_of, monkeypatch, options):
+    data = encode(IMAGE, "PNG", dpi=(72, 72), **options)
+    data = data[:-12] + b"\0\0\0\x09tEXtdate\x002020" + bytes(4) + data[-12:]  # A wrong checksum.
+    (expected := PIL.Image.open(io.BytesIO(data))).load()
+    field = pyshard.Image(transform=lambda image: image.info, native=False)
+    dataset = dataset_of({"a.png": data}, (field,))
+    if not options:
+        assert expected.info["date"] == "2020"
+        monkeypatch.setattr(PIL.PngImagePlugin.PngImageFile, "load", None)
+    assert dataset[0] == (expected.info,)
 
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "TIFF"])
