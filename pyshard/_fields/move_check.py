@@ -108,7 +108,7 @@ def _is_flipped(before: NDArray[Any], after: NDArray[Any]) -> bool:
     flips += [pixels.swapaxes(0, 1) for pixels in (before, *flips)]
     return (
         any(np.array_equal(f[0], after[0]) and np.array_equal(f, after) for f in flips)
-        and np.count_nonzero((before != after).any(axis=2)) >= _MIN_CHANGED_PIXELS
+        and int((before != after).any(axis=2).sum()) >= _MIN_CHANGED_PIXELS
         and not _is_recoloured(before, after)
     )
 
