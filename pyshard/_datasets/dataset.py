@@ -3,6 +3,8 @@
 import copy
 import operator
 import os
+import sys
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -35,6 +37,7 @@ from pyshard._fields.key import Key
 from pyshard._fields.schema import Fields, Schema
 from pyshard._fields.shorthand import field_of
 from pyshard._fields.side import key_field
+from pyshard._order import callers
 from pyshard._order.plans import plan_of
 from pyshard._order.population import Population
 from pyshard._storage.cache import PathLike, cache_folder
@@ -46,8 +49,11 @@ from pyshard._table.selection import Whole
 from pyshard._table.shared_keys import check_matches
 from pyshard._table.table import Keys, Table
 from pyshard.transforms._step import Step
+from pyshard.transforms._watch import settings_of
 
 _NOT_GIVEN = Key()
+# For each DataLoader with persistent workers, the transforms that those were started with.
+_settings_in_workers: weakref.WeakKeyDictionary[Any, object] = weakref.WeakKeyDictionary()
 
 
 @public
@@ -141,6 +147,13 @@ class ShardDataset(RefusesTransform, Dataset[Any]):
                 break
 
     def __len__(self) -> int:
+        # This is the only call that torch's samplers make in the main process when a pass starts.
+        caller = sys._getframe(1)
+        if (
+            caller.f_code.co_name == "__iter__"
+            and caller.f_globals.get("__package__") == "torch.utils.data"
+        ):
+            check_persistent_workers()
         return self._table.selection.size
 
     def __getitem__(self, index: Any) -> Any:
@@ -423,6 +436,23 @@ def _index(value: Any) -> int:
             f"samples are named by integers or by keys, not by {value!r:.60}; "
             "subset() also takes a flat mask of booleans"
         ) from None
+
+
+def check_persistent_workers() -> None:
+    """At the start of a pass, raise if a DataLoader's workers still have an old transform."""
+    loader = callers.persistent_data_loader()
+    # A subclass may repeat the edit in the workers.
+    if loader is None or type(loader.dataset) is not ShardDataset:
+        return
+    settings = settings_of([field._editable_steps() for field in loader.dataset._table.fields()])
+    if getattr(loader, "_iterator", None) is None:  # The workers have just started.
+        _settings_in_workers[loader] = settings
+    elif _settings_in_workers.get(loader, settings) != settings:
+        raise RuntimeError(
+            "a field's transform was edited, but a DataLoader with persistent_workers=True never "
+            "sends the edit to its workers. Create a new DataLoader after each edit, pass "
+            "persistent_workers=False, or use pyshard.Loader"
+        )
 
 
 def require_native_access(dataset: object, user: str) -> None:

@@ -223,6 +223,10 @@ class Field(TransformGuard, ABC):
         """Asked before each batch. When it changes, so may `_native_work`."""
         return None
 
+    def _editable_steps(self) -> object:
+        """The transform that `_version` watches."""
+        return None
+
     def _among(self, members: Collection[str]) -> "Field":
         """The field for shards that have these members. Only with `_takes_patterns` is it asked."""
         return self

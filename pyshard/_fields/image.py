@@ -166,6 +166,9 @@ class Image(MemberField, extensions=IMAGE_EXTENSIONS):
     def _version(self) -> object:
         return self._current()
 
+    def _editable_steps(self) -> object:
+        return self._steps
+
     def _identity(self) -> object:
         # A digest cannot see into every kind of container, so the steps are taken out of theirs.
         steps = [*self._program.native, *self._program.python]

@@ -90,6 +90,9 @@ class Images(MemberField):
     def _version(self) -> object:
         return self._image._version()
 
+    def _editable_steps(self) -> object:
+        return self._image._editable_steps()
+
     def _native_work(self, setting: Setting) -> NativeWork:
         work = self._image._native_work(setting, all_frames=True)
         return work._replace(slots=None, takes_all=True)

@@ -182,6 +182,9 @@ class Mask(MemberField):
             self._watch = Watch(self._transform)
         return self._watch
 
+    def _editable_steps(self) -> object:
+        return self._transform
+
     def _python_step(self) -> object:
         return self._transform
 

@@ -9,6 +9,7 @@ from torch.utils.data import DistributedSampler, SequentialSampler
 from pyshard._base.ranks import Ranks
 from pyshard._base.released import public
 from pyshard._datasets.arrangement import Arrangement
+from pyshard._datasets.dataset import check_persistent_workers
 from pyshard._datasets.weighted import Weighted
 from pyshard._order import callers
 from pyshard._order.blocks import Blocks
@@ -100,6 +101,7 @@ class ShardSampler(DistributedSampler[int]):
 
     def _open(self, plans: Plans) -> "_IndexSource":
         self._position.refuse_second_split("ShardSampler", ", or pass rank=0, world_size=1")
+        check_persistent_workers()
         return _IndexSource(self._position.order, plans)
 
 

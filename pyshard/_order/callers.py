@@ -41,6 +41,12 @@ def batches_prefetched_by_data_loader() -> int:
     return 0 if loader is None else loader.num_workers * (loader.prefetch_factor or 0)
 
 
+def persistent_data_loader() -> "DataLoader[Any] | None":
+    """The DataLoader that is starting a pass, if it keeps its workers between passes."""
+    loader = _data_loader()
+    return loader if loader is not None and loader.persistent_workers else None
+
+
 def is_stateful_data_loader() -> bool:
     return hasattr(_data_loader(), "load_state_dict") and any(_frames("torchdata."))
 

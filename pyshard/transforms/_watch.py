@@ -1,5 +1,6 @@
 """Detects edits to a transform, quickly enough to check before every batch."""
 
+import enum
 import types
 from collections.abc import Callable, MutableSequence
 from typing import Any
@@ -8,10 +9,8 @@ import numpy as np
 import torch
 
 # The packages whose steps are compiled from their attributes.
-_COMPILED_PACKAGES = (
-    *("pyshard.transforms", "torchvision.", "timm.", "open_clip.", "transformers."),
-    "torch.nn.modules.container",
-)
+_STEP_PACKAGES = "pyshard.transforms", "torchvision.", "timm.", "open_clip."
+_COMPILED_PACKAGES = (*_STEP_PACKAGES, "transformers.", "torch.nn.modules.container")
 _MAX_ARRAY_SIZE = 4096  # A larger array is not an argument of any native step.
 
 
@@ -65,3 +64,20 @@ class Watch:
 
 def _values_of(array: Any) -> object:
     return array.tolist()
+
+
+def settings_of(part: Any) -> object:
+    """The steps of a transform and their plain arguments, as a value that can be compared.
+
+    A Watch may report a change that means nothing. This may miss an edit instead: it leaves out
+    arrays, which may be in shared memory, and the attributes of the user's own steps.
+    """
+    if part is None or isinstance(part, (int, float, str, enum.Enum)):
+        return part
+    if isinstance(part, (list, tuple, torch.nn.Sequential)):
+        return [settings_of(item) for item in part]
+    if not type(part).__module__.startswith(_STEP_PACKAGES):
+        return None
+    attributes = getattr(part, "__dict__", {})
+    names = (name for name in attributes if not name.startswith("_") and name != "training")
+    return type(part), {name: settings_of(attributes[name]) for name in names}

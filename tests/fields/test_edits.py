@@ -89,6 +89,47 @@ def test_an_edit_between_the_passes_of_one_loader(dataset_of, workers):
     assert images.min() >= 1
 
 
+SAMPLERS = {
+    "default": lambda dataset: None,
+    "random": torch.utils.data.RandomSampler,
+    "distributed": lambda dataset: torch.utils.data.DistributedSampler(dataset, 1, 0),
+    "ShardSampler": pyshard.ShardSampler,
+}
+
+
+def persistent_loader(dataset, sampler=None):
+    return torch.utils.data.DataLoader(
+        dataset, 4, sampler=sampler, num_workers=1, persistent_workers=True, timeout=60
+    )
+
+
+@pytest.mark.usefixtures("_forked")
+@pytest.mark.parametrize("sampler", SAMPLERS)
+def test_an_edit_that_cannot_reach_persistent_workers_raises(dataset_of, sampler):
+    dataset = dataset_of(MEMBERS, (Image(transform=(step := resize())),))
+    loader = persistent_loader(dataset, SAMPLERS[sampler](dataset))
+    step.size = (6, 6)  # The workers have not started yet.
+    assert [images.shape[-1] for _ in range(2) for (images,) in loader] == [6, 6]
+    step.size = (4, 4)
+    assert len(loader) == 1
+    with pytest.raises(RuntimeError, match="persistent_workers=True never sends the edit"):
+        list(loader)
+    ((images,),) = persistent_loader(dataset, loader.sampler)
+    assert images.shape[-1] == 4
+
+
+@pytest.mark.usefixtures("_forked")
+def test_persistent_workers_allow_changes_that_need_not_be_sent(dataset_of):
+    mean = torch.zeros(3).share_memory_()
+    steps = [resize(v2), T.ToTensor(), v1.Normalize(mean, [1.0] * 3)]
+    loader = persistent_loader(dataset_of(MEMBERS, (Image(transform=steps),)))
+    ((before,),) = loader
+    steps[0] = resize(v2).eval()
+    mean.fill_(1)
+    ((after,),) = loader
+    torch.testing.assert_close(after, before - 1)
+
+
 def test_indexing_draws_for_a_random_step_that_was_added(dataset_of):
     steps = []
     dataset = dataset_of(MEMBERS, (Image(transform=steps),))
