@@ -278,11 +278,7 @@ def test_an_image_follows_by_its_own_orientation_or_by_default(dataset_of):
     second = Image("second", follow=0, mode="L")
     image, second = dataset.with_fields((grey(exif_orientation=True), second))[0]
     assert torch.equal(image, second)
-<<<<<<< HEAD
     with pytest.warns(UserWarning, match="all 1 get its default"):
-=======
-    with pytest.warns(UserWarning, match="get its default"):
->>>>>>> fields2
         absent = dataset.with_fields(
             (grey(exif_orientation=True), Image("png", follow=0, mode="L", default=GREY))
         )
