@@ -116,6 +116,14 @@ def joined_store() -> JobStore | None:
     return _joined if is_alive else None
 
 
+def collective_count() -> int:
+    """One more than the collective operations that the default group has issued. 0 if unknown."""
+    try:
+        return int(dist.group.WORLD._get_sequence_number_for_group()) + 1
+    except (AttributeError, RuntimeError):  # There is no group, or its backend does not count.
+        return 0
+
+
 def join_before_forks() -> None:
     """A DataLoader runs none of an iterable dataset's code in the parent before it forks."""
     global _joins_before_forks

@@ -24,8 +24,9 @@ from typing import Any, Protocol
 from pyshard._base import checks
 from pyshard._base.errors import warn
 from pyshard._order import callers
-from pyshard._order.agreement import LOOK_BATCHES, PassCheck
+from pyshard._order.agreement import PassCheck
 from pyshard._order.epochs import LAST_EPOCH, Epochs, Start
+from pyshard._order.history import LOOK_BATCHES
 from pyshard._order.job_store import JobStore, job_store
 from pyshard._order.order import Order
 from pyshard._order.plans import Place, Plans

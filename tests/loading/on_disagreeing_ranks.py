@@ -13,8 +13,9 @@ import threading
 import time
 from pathlib import Path
 
+import torch
 import torch.distributed as dist
-from torch.utils.data import DataLoader
+from torch.utils.data import ConcatDataset, DataLoader, random_split
 
 import pyshard
 from ordering import LABELS, WAYS, make, take
@@ -54,6 +55,7 @@ def in_step():
         if store.add("failed", 0):
             raise OtherRankFailedError
         time.sleep(0.0005)
+    dist.all_reduce(torch.zeros(1))
 
 
 def train(loader):
@@ -106,6 +108,37 @@ def epoch_by_rank():
     train(loader)
     loader.set_epoch(RANK + 1)
     train(loader)
+
+
+@program(MISTAKES, whole={"size": 4, "workers": 0}, prefetched={"size": 60, "workers": 1})
+def an_extra_pass_on_rank_0(size, workers):
+    """Rank 0 is then an epoch ahead, although every rank goes through the same epochs."""
+    loader, _ = make("sampler", DATA, size, workers=workers)
+    if RANK == 0:
+        take(loader, 1 if workers else None)
+    in_step()
+    for _ in range(3):
+        train(loader)
+
+
+@program(MISTAKES)
+def random_split_by_rank():
+    part, _ = random_split(DATA, [300, 60], torch.Generator().manual_seed(RANK))
+    train(make("sampler", part, 4)[0])
+
+
+@program(MISTAKES)
+def shards_concatenated_by_rank():
+    parts = ConcatDataset([pyshard.ShardDataset(each, LABELS) for each in FILES[RANK::WORLD_SIZE]])
+    train(make("sampler", parts, 4)[0])
+
+
+@program(MISTAKES)
+def validation_on_rank_0_with_another_training_loader():
+    for _ in range(3):
+        train(range(40))
+        if RANK == 0:
+            list(Loader(VAL, 4))
 
 
 @program(MISTAKES)
@@ -218,6 +251,17 @@ def a_dataset_from_rank_0():
 def validation_with_a_batch_size_for_each_rank():
     list(Loader(VAL, 2 + RANK))
     train(Loader(DATA, 4))
+
+
+@program(RIGHT)
+def rank_0_makes_its_pass_first():
+    loader = Loader(DATA, 4, shuffle=True)
+    if RANK != 0:
+        in_step()
+    list(loader)
+    if RANK == 0:
+        in_step()
+    train(loader), train(loader)
 
 
 @program(RIGHT)
