@@ -1,9 +1,9 @@
 """Digests of a user's functions and of the values that they read, for cached results.
 
-The search starts at the functions, and follows their globals, closures and bound arguments. Of an
-object it follows only the attributes that occur in the code, so that an unrelated setting does not
-invalidate a result. A collection counts as a whole, because the data may choose the item. The
-search cannot see everything, such as the content of a file.
+The search starts at the functions, and follows their globals, imports, closures and arguments.
+Of an object it follows only the attributes that occur in the code, so that an unrelated setting
+does not invalidate a result. A collection counts as a whole, because the data may choose the item.
+The search cannot see everything, such as the content of a file.
 `Pieces` covers the rest by evaluating some samples again.
 """
 
@@ -39,6 +39,7 @@ _SCALARS = (
 _ARRAYS = np.ndarray, torch.Tensor
 _COLLECTIONS = list, tuple, set, frozenset, dict
 _IMPLICIT_NAMES = "__call__", "__contains__", "__getitem__", "__wrapped__", "forward"
+_ATTRIBUTE_READS = "LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM"
 _GPU_NAME = re.compile(r"cuda:\d+")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib"), "<frozen"
 
@@ -91,6 +92,8 @@ class _Search:
             yield from enumerate((value.__qualname__, value.__self__))
         elif isinstance(value, property):
             yield "getter", value.fget
+        elif value is os.getenv:
+            yield "environ", os.environ
         elif isinstance(value, types.FunctionType):
             yield from self._parts_of_function(value)
             yield from self._attributes(value)
@@ -112,7 +115,7 @@ class _Search:
         yield "code", digest([instructions, *(_content(c, _MAX_NESTING) for c in constants)])
 
         steps = [step for code in codes for step in dis.get_instructions(code)]
-        attributes = [step.argval for step in steps if step.opname in ("LOAD_ATTR", "LOAD_METHOD")]
+        attributes = [step.argval for step in steps if step.opname in _ATTRIBUTE_READS]
         self._names.update(dict.fromkeys(attributes + [c for c in constants if isinstance(c, str)]))
 
         yield from enumerate(function.__defaults__ or ())
@@ -124,6 +127,7 @@ class _Search:
                 yield ("closure", name), cell.cell_contents
         for name in dict.fromkeys(step.argval for step in steps if step.opname == "LOAD_GLOBAL"):
             yield ("global", name), function.__globals__.get(name)
+        yield from _imports(steps, function.__globals__)
 
     def _items(self, route: _Route, collection: Any) -> _Parts:
         """Record the collection's content, and yield the items that must be searched too."""
@@ -148,6 +152,16 @@ class _Search:
                 found = getattr(owner, name, None)
             if found is not None:
                 yield ("attribute", name), found
+
+
+def _imports(steps: list[dis.Instruction], namespace: dict[str, Any]) -> _Parts:
+    """Run a function's import statements, so that its digest is the same before its first call."""
+    steps = [step for step in steps if step.opname != "EXTENDED_ARG"]
+    for level, names, step in zip(steps, steps[1:], steps[2:], strict=False):
+        if step.opname == "IMPORT_NAME":
+            with contextlib.suppress(Exception):  # The function may not need this module.
+                module = __import__(step.argval, namespace, None, names.argval, level.argval)
+                yield ("import", module.__name__), module
 
 
 def _is_data(value: Any) -> bool:

@@ -234,6 +234,11 @@ class Image(MemberField, extensions=IMAGE_EXTENSIONS):
                     f"which field {other!r}, {field!r}, cannot see. {advice}. For the EXIF "
                     "rotation, use exif_orientation=True"
                 )
+            elif self._follow is None and getattr(field, "_infers_leader", False):
+                on_new_size = on_flip = (
+                    f"which the mask in field {other!r} cannot follow. {advice}, or pass "
+                    "follow=False to keep the mask as it is stored"
+                )
         return MoveCheck(on_new_size, on_flip, on_crop)
 
     def _native_work(self, setting: Setting, all_frames: bool = False) -> NativeWork:

@@ -28,6 +28,7 @@ from pyshard._fields.field import (
     SlotShape,
     on_threads,
 )
+from pyshard._fields.geometry import Geometry
 from pyshard._fields.image import (
     DEFAULT_MAX_PIXELS,
     Image,
@@ -112,6 +113,10 @@ class Mask(MemberField):
     def _follows(self) -> Sequence[Any]:
         return [] if self._follow is None or self._follow is False else [self._follow]
 
+    @property
+    def _infers_leader(self) -> bool:
+        return self._follow is None
+
     def _reserved_members(self) -> Collection[str]:
         return self._sources
 
@@ -143,6 +148,11 @@ class Mask(MemberField):
             obstacle = (
                 "its own transform may already make up for that. "
                 f"Pass follow={leader!r} to apply the image's moves before that transform"
+            )
+        elif any(isinstance(f, Geometry) and leader in f._follows() for f in fields.values()):
+            obstacle = (
+                "your code may already align it by that image's Geometry. "
+                f"Pass follow={leader!r} if your code does not move the mask"
             )
         else:
             return leader
@@ -247,8 +257,11 @@ class Mask(MemberField):
 
 
 def _misaligning_step(image: Image) -> str | None:
-    """What may misalign the image with a mask that stays as stored. A fixed resize does not."""
-    if move := first_with(image._moves, ~Motion.resize):
+    """What may misalign the image with a mask that stays as stored. A fixed resize does not.
+
+    An unknown Python step is no evidence of a move. The image's `MoveCheck` watches it as it runs.
+    """
+    if move := first_with(image._moves, ~(Motion.resize | Motion.unknown)):
         return move.name
     return "exif_orientation=True" if image._exif_orientation else None
 

@@ -1,5 +1,6 @@
 """Finds the mask of each image in a folder, and notices masks that belong to no image."""
 
+import itertools
 import os
 import re
 import shlex
@@ -7,6 +8,8 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
+
+import PIL.Image
 
 from pyshard._base.member_names import FORMAT_EXTENSIONS, has_image_format, member_extension
 
@@ -27,17 +30,95 @@ _MASK_WORD = re.compile(rf"(?<![a-z])(?i:{_MASK})(?![a-z])")
 # "mask" alone is missing here, because it is also a class of ImageNet.
 _MASK_FOLDER = re.compile(
     r"(?:^|/)(masks|labels|annotations|ann_dir|trimaps|gt(?:fine|coarse)?|ground[ _-]?truth"
-    r"|segmentation(?:s|class|object)?)(?=/)",
+    r"|segmentation(?:s|class|object)?|semantic|(?:train|val|test)annot)(?=/)",
     re.I,
 )
 _MASK_FORMATS = ("png", "gif", "bmp", "tif", "tiff")  # The likeliest first.
 _SAME_NAME = "same name"
+_ANY_SUFFIX = re.compile(r"(?P<base>.+)[._-](?P<word>[^._-]+)")
+_MAX_MASK_VALUES = 32
+_MIN_PHOTO_VALUES = 65
+# These limit the time and the memory for judging files by their content.
+_FILES_PER_GROUP = 6
+_FOLDERS_PER_STEM = 6
+_MAX_STEMS = 64
+_MAX_SUFFIXES = 1000
 
 
 class Pairing(NamedTuple):
     masks: dict[str, dict[str, str]]  # For each image's name: its masks' paths, by member.
     lone_masks: set[str]  # Those of the images that are named like a mask themselves.
     unused: list[str]  # The paths in the folder of masks that match no image.
+
+
+class _Content(NamedTuple):
+    size: tuple[int, int]
+    is_lossless: bool
+    is_single_channel: bool
+    values: int  # The number of distinct colours, up to _MIN_PHOTO_VALUES.
+
+
+class _ContentCheck:
+    """Finds masks whose paths give no hint, by comparing a few files that have matching names."""
+
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self._by_stem: defaultdict[str, list[str]] = defaultdict(list)
+        self._suffixes = Counter[str]()
+        self._by_suffix: defaultdict[str, list[tuple[str, str]]] = defaultdict(list)
+        self._contents: dict[str, _Content | None] = {}
+
+    def add(self, prefix: str, names: list[str]) -> None:
+        paths = {_stem(name): prefix + name for name in names}
+        for stem in sorted(paths)[:_FILES_PER_GROUP]:
+            has_room = stem in self._by_stem or len(self._by_stem) < _MAX_STEMS
+            if has_room and len(self._by_stem[stem]) < _FOLDERS_PER_STEM:
+                self._by_stem[stem].append(paths[stem])
+        for stem, path in paths.items():
+            if (found := _ANY_SUFFIX.fullmatch(stem)) and found["base"] in paths:
+                word = found["word"]
+                if word in self._suffixes or len(self._suffixes) < _MAX_SUFFIXES:
+                    self._suffixes[word] += 1
+                    if self._suffixes[word] <= _FILES_PER_GROUP:
+                        self._by_suffix[word].append((path, paths[found["base"]]))
+
+    def likely_mask(self, images: int) -> str | None:
+        """A file of a folder or a common suffix whose compared files all look like masks."""
+        by_folders = defaultdict(list)
+        for paths in self._by_stem.values():
+            for mask, image in itertools.permutations(paths, 2):
+                by_folders[os.path.dirname(mask), os.path.dirname(image)].append((mask, image))
+        common = [self._by_suffix[word] for word, n in self._suffixes.items() if 5 * n >= images]
+        for pairs in (*by_folders.values(), *common):
+            if len(pairs) > 1 and all(itertools.starmap(self._is_mask_of, pairs)):
+                return pairs[0][0]
+        return None
+
+    def _is_mask_of(self, mask_path: str, image_path: str) -> bool:
+        """The two must differ in kind, because every class of a dataset may be grey."""
+        if member_extension(mask_path) not in _MASK_FORMATS:
+            return False
+        for path in {mask_path, image_path}.difference(self._contents):
+            self._contents[path] = _content_of(self._root / path)
+        mask, image = self._contents[mask_path], self._contents[image_path]
+        if not (mask and image and mask.is_lossless and mask.size == image.size):
+            return False
+        if mask.is_single_channel and not image.is_single_channel:
+            return True
+        return mask.values <= _MAX_MASK_VALUES and image.values >= _MIN_PHOTO_VALUES
+
+
+def _content_of(path: Path) -> _Content | None:
+    try:
+        with PIL.Image.open(path) as image:
+            is_lossless = str(image.format).lower() in _MASK_FORMATS
+            values = _MIN_PHOTO_VALUES
+            if is_lossless:
+                countable = image.convert("I") if image.mode.startswith("I;") else image
+                values = len(countable.getcolors(values) or range(values))
+            return _Content(image.size, is_lossless, len(image.getbands()) == 1, values)
+    except Exception:  # Pillow raises many types. Packing does not require a file to decode.
+        return None
 
 
 class MaskFinder:
@@ -53,6 +134,7 @@ class MaskFinder:
         # The images, by the hints in their paths that they are masks, with an example of each.
         self._hints = Counter[frozenset[str]]()
         self._examples: dict[frozenset[str], str] = {}
+        self._content = _ContentCheck(root)
 
     def pair(self, prefix: str, names: list[str], has_caption: Callable[[str], bool]) -> Pairing:
         """`names` are the image files in the subfolder `prefix`."""
@@ -103,6 +185,7 @@ class MaskFinder:
 
     def _count(self, prefix: str, pairing: Pairing, twins: set[str]) -> None:
         folders = {f"{name.lower()}/" for name in _MASK_FOLDER.findall(prefix)}
+        self._content.add(prefix, [name for name, masks in pairing.masks.items() if not masks])
         for name, masks in pairing.masks.items():
             self.members.update(masks.keys())
             self._images += 1
@@ -133,7 +216,11 @@ class MaskFinder:
                 f"masks, pass {self._masks_here}. If they are images of their own, pass "
                 "--no-masks"
             )
-        elif suspect := self._certain or self._likely_mask():
+        elif (
+            suspect := self._certain
+            or self._likely_mask()
+            or self._content.likely_mask(self._images)
+        ):
             raise ValueError(
                 f"{suspect} looks like a mask, but would be packed as an image. If the masks have "
                 "their own folder, pack the images' folder with --masks and that folder. If 0.png "

@@ -5,7 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 _SPLIT = re.compile(
-    r"(.*[ ._-]|)(train(?:ing)?|val(?:id|idation)?|test(?:ing)?|dev|eval)((?:set)?(?:[\d ._-].*)?)",
+    r"(.*[ ._-]|)(train(?:ing)?|val(?:id|idation)?|test(?:ing)?|dev|eval)"
+    r"((?:set)?(?:[\d ._-].*)?|(?-i:(?<=[a-z])[A-Z]))",  # The capital is for trainA and testA.
     re.IGNORECASE,
 )
 

@@ -5,6 +5,7 @@ import re
 import shlex
 from pathlib import Path
 
+import numpy as np
 import PIL.Image
 import pytest
 
@@ -97,7 +98,12 @@ def test_a_file_of_classes_that_does_not_fit(refusal, name, text, cause):
 
 @pytest.mark.parametrize(
     "folders",
-    [("train/cat", "val/cat"), ("Train2017", "Test2017"), ("cat/x_train", "cat/x_valid", "dog")],
+    [
+        ("train/cat", "val/cat"),
+        ("Train2017", "Test2017"),
+        ("cat/x_train", "cat/x_valid", "dog"),
+        ("trainA", "trainB", "testA", "testB"),
+    ],
 )
 def test_splits_are_not_packed_together(report, refusal, folders):
     create(*(f"in/{folder}/0.jpg" for folder in folders))
@@ -228,6 +234,47 @@ def test_masks_for_only_a_few_images(report, refusal):
     Path("in/0_mask.png").unlink()
     PIL.Image.new("P", (2, 2)).save("in/0.png")
     assert "0.png looks like a mask" in refusal(*PACK, "--force")
+
+
+def draw(pattern, mode, levels, side=16):
+    for n in range(3):
+        path = Path("in", pattern.format(n))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        values = np.random.default_rng(n).integers(0, levels, (side, side), np.uint8)
+        PIL.Image.fromarray(values).convert(mode).save(path)
+
+
+@pytest.mark.parametrize(
+    ("image", "mask"),
+    [
+        (("train/{}.png", "RGB", 256), ("trainannot/{}.png", "L", 12)),
+        (("image_2/{}.png", "RGB", 256), ("semantic/{}.png", "L", 30)),
+        (("a/{}.jpg", "RGB", 256), ("b/{}.png", "P", 256)),
+        (("a/{}.png", "RGB", 256), ("b/{}.png", "RGB", 5)),
+        (("a/{}.png", "L", 256), ("b/{}.png", "L", 2)),
+        (("Image_{}.jpg", "RGB", 256), ("Image_{}_1stHO.png", "1", 256)),
+    ],
+)
+def test_masks_are_recognised_by_their_content(report, refusal, image, mask):
+    draw(*image)
+    draw(*mask)
+    assert f"{mask[0].format(0)} looks like a mask" in refusal(*PACK)
+    assert report(*PACK, "--no-masks")["samples"] == 6
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        (("cat/{}.jpg", "RGB", 256), ("dog/{}.jpg", "L", 2)),
+        (("0/{}.png", "L", 256), ("1/{}.png", "L", 256)),
+        (("0/{}.png", "L", 2), ("1/{}.png", "L", 40)),
+        (("photo/{}.jpg", "RGB", 256), ("sketch/{}.png", "L", 2, 20)),
+    ],
+)
+def test_classes_may_number_their_files_alike(report, first, second):
+    draw(*first)
+    draw(*second)
+    assert report(*PACK)["classes"] == 2
 
 
 def test_masks_that_cannot_be_matched(refusal):

@@ -2,6 +2,7 @@
 
 import functools
 import random
+import sys
 
 import numpy as np
 import PIL.Image
@@ -124,6 +125,27 @@ def compiled(source, n):
 def test_an_edit_is_noticed_even_if_no_checked_sample_shows_it(numbers, source):
     for n in (9, 10):
         assert list(numbers.filter(compiled(source, n), "cls", cache_key="k")) == [(n,)]
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "keep = lambda x: x == int(os.getenv('WANTED'))",
+        "from os import getenv\nkeep = lambda x: x == int(getenv('WANTED'))",
+        "def keep(x):\n import os\n return x == int(os.environ['WANTED'])",
+        "def keep(x):\n import own_settings\n return x == own_settings.N",
+        "def keep(x):\n from own_settings import N\n return x == N",
+        "def keep(x):\n if x < 0: import not_installed\n return x == @@",
+    ],
+)
+def test_the_environment_and_imports_inside_a_function(numbers, source, tmp_path, monkeypatch):
+    (tmp_path / "own_settings.py").write_text("import os\nN = int(os.environ['WANTED'])")
+    monkeypatch.syspath_prepend(tmp_path)
+    for n in (9, 10):
+        monkeypatch.setenv("WANTED", str(n))
+        found = list(numbers.filter(compiled(source, n), "cls", cache_key="k"))
+        sys.modules.pop("own_settings", None)
+        assert found == [(n,)]
 
 
 def test_values_notice_an_edit(numbers):

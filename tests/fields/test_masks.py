@@ -251,3 +251,41 @@ def test_odd_types_transforms_and_defaults(dataset_of):
     assert same(masks, torch.full((2, 4, 4), 255))
     red = Image("png", follow=0, default=PIL.Image.new("RGB", (1, 1), "red"))
     assert dataset.subset([1]).with_fields((image, red))[0][1][:, 3, 3].tolist() == [255, 0, 0]
+
+
+def beside(dataset_of, steps, *fields):
+    members = {"a.jpg": encode(PHOTO, "PNG"), "a.png": paletted(CLASSES)}
+    return dataset_of(members, (Image("jpg", transform=steps, native=False), *fields))
+
+
+@pytest.mark.parametrize("matrix", [False, True])
+def test_a_script_with_a_geometry_may_align_the_mask_itself(dataset_of, matrix):
+    flip, geometry = T.RandomHorizontalFlip(1), Geometry(0, matrix=matrix)
+    with pytest.raises(ValueError, match=r"Geometry.*follow=0.*follow=False"):
+        beside(dataset_of, flip, Mask(), geometry)
+    for steps, follow, expected in [
+        (flip, 0, CLASSES[:, ::-1]),
+        (flip, False, CLASSES),
+        (T.Resize(8), None, CLASSES),
+    ]:
+        _, mask, _ = beside(dataset_of, steps, Mask(follow=follow), geometry)[0]
+        assert np.array_equal(mask, expected)
+
+
+@pytest.mark.parametrize("first", [[], [T.Resize(32)]])
+def test_an_unknown_step_that_moves_nothing_leaves_the_mask_as_stored(dataset_of, first):
+    steps = [*first, T.ToTensor(), v2.Lambda(lambda x: x * 2 - 1)]
+    image, mask = beside(dataset_of, steps, Mask())[0]
+    assert image.min() < 0
+    assert np.array_equal(mask, CLASSES)
+
+
+@pytest.mark.parametrize("step", [lambda x: x.flip(-1), lambda x: x[:, 3:]])
+def test_an_unknown_step_that_moves_the_image_is_refused_when_it_runs(dataset_of, step):
+    dataset = beside(dataset_of, [T.ToTensor(), step], Mask())
+    with pytest.raises(ValueError, match=r"field 1 cannot follow.*follow=False"):
+        dataset[0]
+    _, mask = beside(dataset_of, [T.ToTensor(), step], Mask(follow=False))[0]
+    assert np.array_equal(mask, CLASSES)
+    with pytest.raises(ValueError, match=r"cannot follow <lambda>.*follow=False"):
+        beside(dataset_of, [T.RandomCrop(8), T.ToTensor(), step], Mask())
