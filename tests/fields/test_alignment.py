@@ -90,7 +90,7 @@ def test_a_function_on_a_default_mask_comes_after_random_moves(with_fields):
         ([grey(T.RandomCrop(8)), grey()], {}, r"any of the fields \[1, 2\]"),
         ([grey(T.Views([T.RandomCrop(8)]))], {}, "several images"),
         ([Images("jpg", transform=T.RandomCrop(8))], {}, "several images"),
-        ([grey(PIL.ImageOps.mirror)], {}, "cannot follow mirror"),
+        ([grey(T.RandomCrop(8), PIL.ImageOps.mirror)], {}, "cannot follow mirror"),
         ([grey(T.CenterCrop(8))], {"transform": lambda m: m}, "may already make up"),
         ([grey(T.RandomCrop(8))], {"transform": T.CenterCrop(24)}, "may already make up"),
         ([grey()], {"transform": T.RandomHorizontalFlip()}, "random step RandomHorizontalFlip"),
