@@ -12,9 +12,8 @@ from bench.suites import SUITES
 PROGRAM = "python -m bench"
 
 
-def main(*leading: str) -> None:
-    """`leading` goes ahead of the command line's arguments."""
-    name, *options = [*leading, *sys.argv[1:]] or ["--help"]
+def main() -> None:
+    name, *options = sys.argv[1:] or ["--help"]
     if name in ("-h", "--help"):
         print(usage())
         return

@@ -49,8 +49,7 @@ def test_run_compares_loader_with_webdataset(tmp_path: Path) -> None:
         "--samples 16 --threads 1 --rounds 1 --seconds 0 --index-members 100"
     )
     out = tmp_path / "out"
-    script = ROOT / "bench" / "run.py"
-    finished = run(script, *options.split(), *folders(tmp_path), cwd=tmp_path, timeout=120)
+    finished = bench("run", *options.split(), *folders(tmp_path))
 
     text = (out / "run.json").read_text()
     assert str(tmp_path) not in text

@@ -7,18 +7,9 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-# Where 5fccafe kept them. The other fields and the steps are still found under their old paths.
-_MOVED = {
-    "_blocks": ["Blocks"],
-    "_collate": ["collate"],
-    "_dataset": ["ShardDataset"],
-    "_errors": ["CancelledError", "DataError", "ShardError", "ShardNotFoundError"],
-    "_image": ["Image"],
-    "_iterable": ["IterableShardDataset"],
-    "_loader": ["Loader"],
-    "_mix": ["mix"],
-    "_sampler": ["ShardSampler"],
-}
+# The modules in which 5fccafe kept objects that checkpoints may hold. Its other fields and its
+# steps are still found under their old paths.
+_MOVED = {"_blocks": "Blocks", "_collate": "collate", "_errors": "ShardError", "_image": "Image"}
 _SETTINGS = {  # From where they are to where they were, if that differs.
     "pyshard._fields.image": "pyshard._image",
     "pyshard._fields.": "pyshard._fields",
@@ -46,9 +37,9 @@ def public(value: T) -> T:
 
 def keep_old_paths(package: types.ModuleType) -> None:
     def find(old: str, name: str) -> Any:
-        if name not in _MOVED[old]:
+        if name != _MOVED[old]:
             raise AttributeError(f"module 'pyshard.{old}' has no attribute {name!r}")
-        return getattr(sys.modules["pyshard._base.errors"] if old == "_errors" else package, name)
+        return getattr(package, name)
 
     for old in _MOVED:
         module = sys.modules[f"pyshard.{old}"] = types.ModuleType(f"pyshard.{old}")

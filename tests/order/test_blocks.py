@@ -226,8 +226,9 @@ def test_blocks_need_no_torch(tmp_path):
 
 def test_the_benchmark_prints_its_table(monkeypatch, capsys):
     pytest.importorskip("webdataset")
-    monkeypatch.setattr(sys, "argv", ["shuffle.py", "--samples", "16384"])
-    runpy.run_path(str(ROOT / "bench" / "shuffle.py"), run_name="__main__")
+    monkeypatch.setattr(sys, "argv", ["bench", "shuffle", "--samples", "16384"])
+    monkeypatch.syspath_prepend(ROOT)
+    runpy.run_module("bench", run_name="__main__")
     rows = [line.split("|") for line in capsys.readouterr().out.splitlines()[2:]]
     classes = [int(row[3]) for row in rows]
     assert len(classes) == 8
