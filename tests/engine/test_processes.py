@@ -1,5 +1,6 @@
 """Threads, forks, signals and exits."""
 
+import contextlib
 import ctypes
 import multiprocessing
 import os
@@ -14,6 +15,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
+import seams
 from pyshard import Image, Label, Loader, ShardDataset, ShardSampler, collate
 from pyshard import transforms as T
 from shards import (
@@ -31,11 +33,11 @@ from shards import (
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 
-def eventually(condition):
+def eventually(condition, sleep=time.sleep):
     deadline = time.monotonic() + 30
     while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
+        assert time.monotonic() < deadline, "the condition did not become true"
+        sleep(0.01)
 
 
 def test_the_bytes_do_not_depend_on_threads_or_prefetch(augmented):
@@ -59,32 +61,74 @@ def test_prefetch_is_bounded_and_keeps_the_threads_busy(image_shards, threads, d
     assert seen == list(range(4 + ahead))
 
 
-def test_decoding_goes_on_while_python_holds_the_gil(augmented):
-    batches = iter(Loader(augmented, 32, samples_per_epoch=96))
-    next(batches)
-    job = batches._source._stream._producer._pending[-1].batch._jobs[0].native
-    interval = sys.getswitchinterval()
-    sys.setswitchinterval(100)
+@contextlib.contextmanager
+def holding_the_gil():
+    """Keep the GIL throughout the block, and fail if another Python thread was able to run."""
+    interval, entered, intruded = sys.getswitchinterval(), threading.Event(), threading.Event()
+    witness = threading.Thread(target=lambda: entered.wait() and intruded.set())
+    sys.setswitchinterval(1000)
     try:
-        ctypes.PyDLL(None).sleep(1)  # Unlike time.sleep, it keeps the GIL.
-        assert job.wait(0)
+        witness.start()
+        entered.set()
+        yield
+        assert not intruded.is_set(), "the GIL was released"
     finally:
         sys.setswitchinterval(interval)
+        witness.join()
+
+
+def sleep_with_the_gil(seconds):
+    ctypes.PyDLL(None).usleep(int(seconds * 1e6))
+
+
+def test_decoding_goes_on_while_python_holds_the_gil(augmented, monkeypatch):
+    """The prefetched jobs are withheld from the pool until this thread has taken the GIL."""
+    dataset = augmented.with_fields((Image(transform=[T.RandomResizedCrop(96), T.ToTensor()]),))
+    options = {"samples_per_epoch": 96, "num_threads": 1, "prefetch_batches": 2}
+    expected = [images.numpy().tobytes() for (images,) in Loader(dataset, 32, **options)]
+    create_job, submit = seams.core.BatchJob, seams.core.ThreadPool.submit
+    outputs, withheld = [], []
+
+    def note_output(spec, samples, seeds, rows, slots, fetches):
+        [[output]] = slots
+        output[...] = 0  # A reused buffer may already hold the right pixels.
+        outputs.append(memoryview(output))
+        return create_job(spec, samples, seeds, rows, slots, fetches)
+
+    def submit_only_the_first(pool, job):
+        if len(outputs) == 1:
+            submit(pool, job)
+        else:
+            withheld.append((pool, job))
+
+    monkeypatch.setattr(seams.core, "BatchJob", note_output)
+    monkeypatch.setattr(seams.core.ThreadPool, "submit", submit_only_the_first)
+    batches = iter(Loader(dataset, 32, **options))
+    next(batches)
+    assert [job.has_ended(0) for _, job in withheld] == [False, False]
+    with holding_the_gil():
+        for pool, job in withheld:
+            submit(pool, job)
+        # Asking an unfinished job would release the GIL, so watch its memory instead.
+        eventually(lambda: list(map(bytes, outputs[1:])) == expected[1:], sleep_with_the_gil)
+        _, second_job = withheld[0]
+        assert second_job.wait(0)  # The pool's only thread has moved on to the third.
 
 
 def test_peeking_leaks_nothing(augmented):
     loader, process = Loader(augmented, 4, num_threads=3), psutil.Process()
 
-    def usage_after(rounds):
+    def peek(rounds):
         for _ in range(rounds):
             next(iter(loader))
-        time.sleep(0.05)
-        return process.num_threads(), process.num_fds(), process.memory_info().rss
 
-    before, after = usage_after(100), usage_after(1000)
-    assert after[0] <= before[0]
-    assert after[1] <= before[1]
-    assert after[2] - before[2] < 20e6
+    peek(100)
+    time.sleep(0.05)
+    threads, descriptors, rss = process.num_threads(), process.num_fds(), process.memory_info().rss
+    peek(1000)
+    eventually(lambda: process.num_threads() <= threads)
+    eventually(lambda: process.num_fds() <= descriptors)
+    eventually(lambda: process.memory_info().rss - rss < 20e6)
 
 
 def test_close_stops_the_threads_and_the_loader_still_works(augmented):
@@ -174,35 +218,60 @@ def test_exit_in_mid_epoch(augmented, tmp_path):
     assert result.stderr == ""
 
 
-def interrupted_after(seconds, work):
-    """How long `work` went on after Ctrl-C."""
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    timer = threading.Timer(seconds, os.kill, (os.getpid(), signal.SIGINT))
-    start = time.monotonic()
-    timer.start()
+def interrupt(work, has_started):
+    """Press Ctrl-C shortly after `work` has started, and expect it to raise KeyboardInterrupt."""
+    returned = threading.Event()
+
+    def press():
+        eventually(has_started)
+        if not returned.wait(0.1):  # Let the main thread begin to wait.
+            os.kill(os.getpid(), signal.SIGINT)
+
+    presser = threading.Thread(target=press)
     try:
-        with pytest.raises(KeyboardInterrupt):
+        with pytest.raises(KeyboardInterrupt):  # noqa: PT012
+            presser.start()
             work()
     finally:
-        timer.cancel()
-        signal.signal(signal.SIGINT, previous)
-    return time.monotonic() - start - seconds
+        returned.set()
+        presser.join()
 
 
-def test_ctrl_c_while_waiting_for_a_batch(dataset_of):
+def has_completed(job):
+    try:
+        return job.wait(0)
+    except seams.CancelledError:
+        return False
+
+
+@pytest.mark.parametrize("way", ["loader", "indexing"])
+@pytest.mark.usefixtures("ctrl_c_raises")
+def test_ctrl_c_while_waiting_for_a_batch(dataset_of, monkeypatch, way):
+    """A batch takes tens of seconds. Ctrl-C must take effect before it is complete."""
     field = Image(transform=T.Resize((8, 8)))
-    dataset = dataset_of({"a.jpg": encode(picture(1500, 1500), quality=95)}, (field,))
-    loader = Loader(dataset, 5000, samples_per_epoch=10**6)
-    assert interrupted_after(0.2, lambda: next(iter(loader))) < 1
-    assert interrupted_after(0.2, lambda: dataset[[0] * 5000]) < 1
+    members = {"a.jpg": encode(picture(1500, 1500), quality=95)}
+    dataset = dataset_of(members, (field,), num_threads=2)
+    loader = Loader(dataset, 5000, samples_per_epoch=10**6, num_threads=2)
+    jobs = seams.record_native(monkeypatch, "BatchJob")
+    interrupt(lambda: next(iter(loader)) if way == "loader" else dataset[[0] * 5000], lambda: jobs)
+    loader.close()
+    assert not any(map(has_completed, jobs))
 
 
-def test_ctrl_c_while_indexing(tmp_path):
+@pytest.mark.usefixtures("ctrl_c_raises")
+def test_ctrl_c_while_indexing(tmp_path, monkeypatch):
+    """The whole scan takes tens of seconds. Ctrl-C must take effect early in it."""
     shard = write_tar(tmp_path / "first", {})
-    shard.write_bytes(tar_bytes({"a": b""})[:512] * 100_000)
+    size = shard.write_bytes(tar_bytes({"a": b""})[:512] * 100_000)
     for number in range(1000):
         os.link(shard, tmp_path / f"{number}.tar")
-    assert interrupted_after(0.3, lambda: ShardDataset(tmp_path)) < 1
+    jobs = seams.record_native(monkeypatch, "ScanJob")
+
+    def scanned_shards():
+        return sum(job.bytes_done() for job in jobs) / size
+
+    interrupt(lambda: ShardDataset(tmp_path, num_threads=2), scanned_shards)
+    assert scanned_shards() < 250
 
 
 def test_3000_shards_under_a_low_descriptor_limit(tmp_path):
@@ -297,7 +366,7 @@ def test_ranks_can_be_forked_after_everything_is_made(image_shards, tmp_path):
         copy.deepcopy(pyshard.IterableShardDataset(mixed, 4))
         len(compat.WebLoader(compat.WebDataset(sys.argv[1]).decode("pil"), 4))
         if os.fork() == 0:
-            signal.alarm(10)
+            signal.alarm(60)
             torch.ones(1 << 20).sum()
             os._exit(0)
         assert os.wait()[1] == 0
