@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import pyshard
+import seams
 from pyshard import transforms as T
 from shards import encode, numbered_shards, write_tar
 
@@ -46,7 +47,7 @@ def _own_environment(tmp_path_factory, monkeypatch):
     for name in ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
         monkeypatch.delenv(name, raising=False)
     # Each test stands for a program of its own, whose first loader repeats nothing.
-    monkeypatch.setattr("pyshard._order.position._first_epochs", collections.Counter())
+    seams.patch(monkeypatch, first_epochs=collections.Counter())
 
 
 @pytest.fixture

@@ -10,8 +10,8 @@ import pytest
 from PIL import Image
 
 import pyshard
+import seams
 from pixels import needs_plain_pillow
-from pyshard import _core
 from shards import ROOT, run
 
 pytestmark = pytest.mark.slow
@@ -34,7 +34,7 @@ def earlier(tmp_path):
     """A copy of the package, which calls itself 0.0.1."""
     package = tmp_path / "earlier" / "pyshard"
     shutil.copytree(Path(pyshard.__file__).parent, package)
-    shutil.copy(_core.__file__, package)
+    shutil.copy(seams.core.__file__, package)
     with (package / "__init__.py").open("a") as file:
         file.write("_info = build_info()\nbuild_info = lambda: {**_info, 'version': '0.0.1'}\n")
     return package.parent

@@ -15,6 +15,7 @@ import torchvision.transforms as torchvision
 from webdataset.tariterators import base_plus_ext
 
 import pyshard
+import seams
 from pixels import assert_close
 from pyshard import ShardDataset, ShardError
 from pyshard import transforms as T
@@ -55,7 +56,7 @@ def members_by_pyshard(path):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         dataset = ShardDataset(path, on_bad_shard="salvage")
-    names = dataset._table.bindings[0].index.native.field_counts()
+    names = seams.native_index(dataset).field_counts()
     fields = {name: pyshard.Bytes([name], default=None) for name in names}
     samples = dataset.with_fields({"__key__": pyshard.Key(), **fields})
     return {(s["__key__"], f): s[f] for s in samples for f in fields if s[f] is not None}

@@ -11,7 +11,7 @@ import pytest
 
 import pyshard
 import pyshard.compat
-from pyshard._cli import main
+from seams import main
 from shards import ROOT, blocks, documented, run, write_tar
 from storage.remote.server import Server
 

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from pyshard._cli import main
+from seams import main
 
 
 @pytest.fixture

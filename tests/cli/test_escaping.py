@@ -7,7 +7,7 @@ import os
 import pytest
 
 import pyshard
-from pyshard._cli import main
+from seams import main
 from shards import encode, picture, write_tar
 
 ODD = "\x1b[31m\x9b\r\u202e"

@@ -8,9 +8,9 @@ import shutil
 
 import pytest
 
-from pyshard import ShardDataset, ShardError, _core
-from pyshard._cli import main
-from pyshard._index.catalog import Catalog
+import seams
+from pyshard import ShardDataset, ShardError
+from seams import main
 from shards import encode, numbered_shards, picture, run, tar_bytes, write_tar
 
 
@@ -69,7 +69,7 @@ def published(data, tmp_path):
 
 
 def test_a_published_index_needs_no_scan(published, monkeypatch):
-    monkeypatch.delattr(_core, "ScanJob")
+    monkeypatch.delattr(seams.core, "ScanJob")
     assert labels(published) == labels(published / "pyshard-index.json") == list(range(22))
     assert pickle.loads(pickle.dumps(ShardDataset(published)))[21]["cls"] == 21
 
@@ -112,7 +112,7 @@ def test_an_index_from_a_later_release_is_refused(published):
 
 def test_a_version_1_index_still_opens(tmp_path, monkeypatch):
     """Published indexes must open for good. If this fails, write a migration; keep the bytes."""
-    monkeypatch.delattr(_core, "ScanJob")
+    monkeypatch.delattr(seams.core, "ScanJob")
     write_tar(tmp_path / "a.tar", {"a.cls": "4", "a.txt": "four", "b.cls": "5"})
     (tmp_path / "a.idx").write_bytes(bytes.fromhex(VERSION_1_SEGMENT))
     (tmp_path / "pyshard-index.json").write_text(
@@ -160,16 +160,18 @@ def test_check_lists_everything_that_is_bad(tmp_path, capsys):
 
 
 def test_an_interrupted_run_goes_on_where_it_stopped(data, monkeypatch):
-    scanned, scan = [], _core.ScanJob
-    monkeypatch.setattr(_core, "ScanJob", lambda paths: scanned.append(len(paths)) or scan(paths))
+    scanned, scan = [], seams.core.ScanJob
+    monkeypatch.setattr(
+        seams.core, "ScanJob", lambda paths: scanned.append(len(paths)) or scan(paths)
+    )
     with monkeypatch.context() as patch:
-        add = Catalog.add
+        add = seams.add_index_segment
 
         def add_and_stop(*arguments):
             add(*arguments)
             raise KeyboardInterrupt
 
-        patch.setattr(Catalog, "add", add_and_stop)
+        seams.patch(patch, add_index_segment=add_and_stop)
         assert main(["index", "data"]) == 130
     scanned.clear()
     assert main(["index", "data"]) == 0
@@ -189,5 +191,5 @@ def test_the_first_task_of_a_job_writes_the_results(data, monkeypatch, first, ot
         for name, value in environment.items():
             monkeypatch.setenv(name, value)
         assert main(["index", "data", "--out", "data/index"]) == 0
-        monkeypatch.setattr(_core, "ScanJob", None)  # The other task's work counts.
+        monkeypatch.setattr(seams.core, "ScanJob", None)  # The other task's work counts.
     assert labels("data/index") == list(range(22))

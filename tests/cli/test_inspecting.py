@@ -9,7 +9,7 @@ import numpy as np
 import PIL.Image
 import pytest
 
-from pyshard._cli import main
+from seams import main
 from shards import encode, picture, run, write_tar
 from storage.remote.server import Server
 

@@ -9,11 +9,10 @@ import numpy as np
 import pytest
 
 import pyshard
+import seams
 from pyshard import Json, Loader, ShardDataset, ShardError
 from pyshard import transforms as T
-from pyshard._cli import main
-from pyshard._datasets import pieces
-from pyshard._table.selection import Masked, Whole
+from seams import main
 from shards import numbered_shards, run, write_tar
 
 KEPT = [n for n in range(70) if n % 3]
@@ -21,11 +20,9 @@ KEPT = [n for n in range(70) if n % 3]
 
 @pytest.fixture(autouse=True)
 def _small_pieces(monkeypatch):
-    monkeypatch.setattr(pieces, "_PIECE_UNIT", 16)
-    monkeypatch.setattr(pieces, "_LARGEST_BATCH", 4)
-    monkeypatch.setattr(pieces, "_LARGEST_BATCH_OF_IMAGES", 4)
+    seams.patch(monkeypatch, FILTER_CHUNK_SIZE=16, FILTER_BATCH_SIZE=4, FILTER_IMAGE_BATCH_SIZE=4)
     # These tests count evaluations. test_filter_identity.py covers the spot check.
-    monkeypatch.setattr(pieces.Pieces, "_spot_check", lambda self: b"")
+    seams.patch(monkeypatch, spot_check=lambda self: b"")
 
 
 @pytest.fixture
@@ -57,13 +54,21 @@ def judged(dataset, field="cls", cache_key="k"):
     return len(predicate.seen)
 
 
+@pytest.fixture(scope="module")
+def long_shard(tmp_path_factory):
+    members = {f"{n}.cls": str(n) for n in range(5001)}
+    return write_tar(tmp_path_factory.mktemp("long") / "0.tar", members)
+
+
+@pytest.mark.filterwarnings("ignore:.*mask that is all false")
 @pytest.mark.parametrize("share", [0, 0.002, 0.5, 1])
 @pytest.mark.parametrize("size", [0, 1, 64, 5001])
-def test_a_mask_gives_its_set_bits(size, share):
+def test_a_mask_gives_its_set_bits(long_shard, size, share):
     mask = np.random.default_rng(0).random(size) < share
-    view = pickle.loads(pickle.dumps(Masked(Whole(size, 0), np.packbits(mask, bitorder="little"))))
-    assert view.samples(np.arange(view.size)).tolist() == np.flatnonzero(mask).tolist()
-    assert view.fingerprint
+    whole = ShardDataset(long_shard, ("cls",)).subset(range(size))
+    view = pickle.loads(pickle.dumps(whole.subset(mask)))
+    assert list(map(int, view.keys())) == np.flatnonzero(mask).tolist()
+    assert state(view)["fingerprint"]
 
 
 @pytest.mark.parametrize(
@@ -88,7 +93,7 @@ def test_only_the_filters_fields_are_decoded_and_no_transform_runs(dataset_of):
 
 def test_filters_compose_with_other_views(dataset):
     view = dataset.filter(Predicate(), "cls")
-    assert view._table.selection.ascending
+    assert seams.is_known_to_ascend(view)
     assert list(view.shard_counts().values()) == [20, 0, 4, 22]
     assert labels(Loader(pickle.loads(pickle.dumps(view)), 8)) == KEPT
     assert view["000004"] == (4,)

@@ -11,7 +11,7 @@ import torch
 from torchvision import transforms as torchvision
 
 import pyshard
-from pyshard._datasets.digests import settings_digest
+import seams
 from shards import run_script, write_tar
 
 SIZE = 600
@@ -51,7 +51,8 @@ def with_one(make, value):
     ],
 )
 def test_fields_are_told_by_content(make):
-    assert settings_digest(make(1)) == settings_digest(make(1)) != settings_digest(make(2))
+    first, again, other = (seams.settings_digest(make(n)) for n in (1, 1, 2))
+    assert first == again != other
 
 
 @pytest.fixture(scope="module")
@@ -238,7 +239,7 @@ def test_awkward_defaults():
     cycle = []
     cycle += [cycle, cycle]
     values = cycle, torch.zeros(1, 3)[:, 0], torch.zeros(0), torch.ones(1, dtype=torch.bfloat16)
-    assert len({settings_digest(pyshard.Json(default=value)) for value in values}) == 4
+    assert len({seams.settings_digest(pyshard.Json(default=value)) for value in values}) == 4
 
 
 def test_other_processes_agree(dataset, tmp_path):

@@ -38,7 +38,7 @@ def test_loaders_refuse_a_transform(augmented, image_shards):
 
 def test_the_prepared_loader_refuses_a_transform(augmented):
     pytest.importorskip("accelerate")
-    from pyshard.accelerate._prepared import PreparedLoader
+    from pyshard.accelerate import PreparedLoader
 
     with pytest.raises(AttributeError, match="never be applied"):
         PreparedLoader(pyshard.Loader(augmented, 2)).transform = abs

@@ -12,18 +12,15 @@ import pytest
 import torch
 
 import pyshard
+import seams
 from curating import NUMBERS, download, key_of, latents, row_of, uid_of
 from pyshard import Column, Json, Label, ShardDataset, ShardError
-from pyshard._datasets import pieces
-from pyshard._datasets.values import Values
 from shards import run_script, write_tar
 
 
 @pytest.fixture(autouse=True)
 def _small_pieces(monkeypatch):
-    monkeypatch.setattr(pieces, "_PIECE_UNIT", 4)
-    monkeypatch.setattr(pieces, "_LARGEST_BATCH", 2)
-    monkeypatch.setattr(pieces, "_LARGEST_BATCH_OF_IMAGES", 2)
+    seams.patch(monkeypatch, FILTER_CHUNK_SIZE=4, FILTER_BATCH_SIZE=2, FILTER_IMAGE_BATCH_SIZE=2)
 
 
 @pytest.fixture(scope="module")
@@ -71,8 +68,8 @@ def test_each_kind_of_field(dataset, laion, tmp_path):
 
 def test_what_is_cached(dataset_of, monkeypatch):
     dataset, made = dataset_of({f"{n}.cls": str(n) for n in range(4)}), []
-    make = Values._make
-    monkeypatch.setattr(Values, "_make", lambda *given: made.append(1) or make(*given))
+    make = seams.compute_values
+    seams.patch(monkeypatch, compute_values=lambda *given: made.append(1) or make(*given))
     own = Label(transform=abs)
     for field, key, passes in (
         ("cls", None, 1),
@@ -147,10 +144,8 @@ def test_values_that_fit_no_array_are_refused(dataset_of, values, message):
 
 def test_processes_share_the_work(laion, tmp_path):
     script = """
-        import multiprocessing, os, sys, time, pyshard
-        from pyshard._datasets import pieces
-        pieces._PIECE_UNIT = pieces._LARGEST_BATCH = 2
-        pieces.Pieces._spot_check = lambda self: b""
+        import multiprocessing, os, sys, time, pyshard, seams
+        seams.patch_process(FILTER_CHUNK_SIZE=2, FILTER_BATCH_SIZE=2, spot_check=lambda self: b"")
 
         def noted(n):
             time.sleep(0.02)
@@ -166,7 +161,7 @@ def test_processes_share_the_work(laion, tmp_path):
         with multiprocessing.get_context("fork").Pool(3) as pool:
             assert all(pool.map(work, range(3), 1))
     """
-    run_script(script, laion, cwd=tmp_path)
+    run_script(script, laion, cwd=tmp_path, env=seams.importable())
     assert sorted(map(int, (tmp_path / "log").read_text().split())) == NUMBERS
 
 

@@ -9,9 +9,9 @@ import torch
 from fake_cuda import Streams
 
 import pyshard
+import seams
 from ordering import labels, numbered, take
 from pyshard import Loader, ShardError, collate
-from pyshard._engine import delivery
 from shards import run, same
 
 Pair = collections.namedtuple("Pair", "first second")
@@ -50,7 +50,7 @@ def dataset(tmp_path):
 @pytest.fixture
 def cuda(monkeypatch):
     yield Streams(monkeypatch)
-    delivery._side_stream.cache_clear()
+    seams.copy_stream.cache_clear()
 
 
 @pytest.mark.parametrize("device", ["meta", "stand-in", pytest.param(0, marks=pytest.mark.gpu)])
@@ -180,7 +180,7 @@ def test_no_buffer_is_reused_or_read_too_early(augmented, late):
             batch["image"].zero_()
     found, start = torch.zeros_like(expected, device="cuda:0"), 0
     torch.cuda.synchronize()
-    side = delivery._side_stream(torch.device("cuda:0"))
+    side = seams.copy_stream(torch.device("cuda:0"))
     with torch.cuda.stream(side if late == "copy" else torch.cuda.current_stream()):
         delayed = delay()
     for batch in loader:

@@ -9,6 +9,7 @@ import pytest
 from torch.utils.data import DataLoader
 
 import pyshard
+import seams
 from shards import encode, run_script, write_tar
 
 
@@ -109,8 +110,7 @@ def test_a_pass_that_ends_in_an_error_is_followed_by_the_next_epoch(dataset_of):
 def test_a_lost_shard_is_tried_again_only_once(dataset_of, tmp_path, monkeypatch):
     loader = pyshard.Loader(dataset_of({f"{n}.cls": "1" for n in range(9)}, ["cls"]), 1)
     (tmp_path / "made-0.tar").unlink()
-    pools, make = [], pyshard._core.ThreadPool
-    monkeypatch.setattr(pyshard._core, "ThreadPool", lambda n: pools.append(n) or make(n))
+    pools = seams.record_native(monkeypatch, "ThreadPool")
     batches = iter(loader)
     for _ in range(9):
         with pytest.raises(FileNotFoundError):

@@ -10,6 +10,7 @@ import torch
 from fake_cuda import Recorder
 from torch.utils.data import DataLoader, get_worker_info
 
+import seams
 from pyshard import Image, IterableShardDataset, Loader, ShardDataset, collate
 from pyshard import transforms as T
 from shards import encode, picture, same
@@ -40,7 +41,7 @@ def test_dead_buffers_are_reused(augmented):
         marks.append(batch["image"].data_ptr())
     assert len(marks) == 50
     assert len(set(marks)) <= 4
-    assert len(loader._maker.memory._pools) == 1
+    assert seams.buffer_pool_count(loader) == 1
 
 
 def file_of_batch(samples):

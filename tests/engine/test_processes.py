@@ -244,7 +244,7 @@ def has_completed(job):
         return False
 
 
-@pytest.mark.parametrize("way", ["loader", "indexing"])
+@pytest.mark.parametrize("way", ["loader", "dataset"])
 @pytest.mark.usefixtures("ctrl_c_raises")
 def test_ctrl_c_while_waiting_for_a_batch(dataset_of, monkeypatch, way):
     """A batch takes tens of seconds. Ctrl-C must take effect before it is complete."""

@@ -5,30 +5,20 @@ import os
 import pytest
 
 import pyshard
-from pyshard._engine import read_ahead as _read_ahead
-from pyshard._engine.batch import Batch, Timings
+import seams
 from shards import numbered_shards, same
 
 
 @pytest.fixture
 def fetches(monkeypatch):
-    """The reads and the bytes of each stretch that is started."""
-    started, start = [], _read_ahead.Fetch.start
-
-    def note(self, *arguments):
-        started.append((self.native.reads(), self.size))
-        return start(self, *arguments)
-
-    monkeypatch.setattr(_read_ahead.Fetch, "start", note)
-    return started
+    """The native objects that read ahead, one for each group of samples."""
+    return seams.record_native(monkeypatch, "Fetch")
 
 
 def pretend(monkeypatch, reading_share, slow_share):
-    def effort(batch, _):
-        size = len(batch.plan.indices)
-        return Timings(size, 1.0, reading_share, size * slow_share)
-
-    monkeypatch.setattr(Batch, "timings", effort)
+    """Make each batch of 8 report these shares of time spent reading, and of slow reads."""
+    timings = 1.0, reading_share, 8 * slow_share
+    monkeypatch.setattr(seams.core.BatchJob, "timings", lambda job: timings)
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -53,8 +43,8 @@ def test_a_run_of_blocks_takes_one_read(tmp_path, fetches):
     loader = pyshard.Loader(dataset, 7, shuffle=pyshard.Blocks(run=50, window=4))
     assert sorted(n for labels, _ in loader for n in labels.tolist()) == list(range(1000))
     assert len(fetches) == 5
-    assert sum(reads for reads, _ in fetches) <= 21
-    assert sum(size for _, size in fetches) < path.stat().st_size
+    assert sum(fetch.reads() for fetch in fetches) <= 21
+    assert sum(fetch.size() for fetch in fetches) < path.stat().st_size
 
 
 def test_a_failed_read_is_raised_by_its_own_batch(tmp_path):

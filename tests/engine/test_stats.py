@@ -5,8 +5,7 @@ import time
 import pytest
 
 import pyshard
-from pyshard._engine.batch import Timings
-from pyshard._engine.stats import Stats
+import seams
 
 
 @pytest.mark.parametrize(
@@ -14,8 +13,8 @@ from pyshard._engine.stats import Stats
     [(0.1, 0.1, 0, "decoding"), (2, 0.1, 0, "reading"), (2, 1.5, 0, "python"), (2, 1.5, 11, None)],
 )
 def test_the_limit(reading, python, away, limit):
-    stats = Stats()
-    effort = Timings(8, 4.0, reading, 0, python, threads=4)
+    stats = seams.Stats()
+    effort = seams.Timings(8, 4.0, reading, 0, python, threads=4)
     stats.add(8, effort, waited=100, away=None)
     assert stats.as_dict()["limit"] is None
     stats.add(8, effort, waited=1, away=away)

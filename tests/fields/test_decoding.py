@@ -18,7 +18,7 @@ import pyshard
 from pixels import TOLERANCE, assert_close
 from pyshard import Geometry, Image, ShardError
 from pyshard import transforms as T
-from pyshard._cli import main
+from seams import main
 from shards import chw, encode, picture, pillow, write_tar
 
 SOURCE = picture(131, 93)

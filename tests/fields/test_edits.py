@@ -9,6 +9,7 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 import pyshard
+import seams
 from pyshard import Image, Loader, Mask
 from pyshard import transforms as T
 from shards import encode, picture, same
@@ -162,7 +163,7 @@ def test_a_step_that_counts_its_calls_is_not_compiled_again(dataset_of, monkeypa
             return image
 
     dataset = dataset_of(MEMBERS, (Image(transform=[resize(), step := Counting()], native=False),))
-    monkeypatch.setattr("pyshard._fields.image.compile_transform", None)
+    seams.patch(monkeypatch, compile_image_transform=None)
     load(dataset), load(dataset)
     assert step.calls == 8
 
@@ -196,7 +197,7 @@ def test_a_masks_transform_is_not_compiled_for_each_batch(dataset_of, monkeypatc
     dataset = dataset_of({"a.jpg": grey, "a.png": grey}, ("jpg", mask))
     first = dataset[0]
     assert same(pickle.loads(pickle.dumps(dataset))[0], first)
-    monkeypatch.setattr("pyshard.transforms._motion.compile_rest", None)
+    seams.patch(monkeypatch, compile_mask_transform=None)
     assert same(dataset[0], first)
 
 

@@ -22,7 +22,8 @@ def npy(array, **options):
 
 @pytest.fixture
 def value_of(dataset_of):
-    return lambda field, data: dataset_of({f"a.{field._sources[0]}": data}, (field,))[0][0]
+    extensions = {Array: "npy", Json: "json", Label: "cls", Text: "txt"}
+    return lambda field, data: dataset_of({f"a.{extensions[type(field)]}": data}, (field,))[0][0]
 
 
 def test_samples_and_batches(dataset_of):

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import pyshard
+import seams
 from curating import NUMBERS, download, key_of, latents, npy, uid_of
 from ordering import WAYS, make
 from pyshard import Array, Joined, ShardDataset, ShardError
@@ -26,7 +27,9 @@ def numbers_in(latent):
 
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize(("shuffle", "workers"), [(True, 0), (pyshard.Blocks(run=2), 0), (True, 2)])
-def test_it_is_as_if_the_members_were_in_one_tar(laion, tmp_path, way, shuffle, workers):
+def test_it_is_as_if_the_members_were_in_one_tar(
+    laion, tmp_path, monkeypatch, way, shuffle, workers
+):
     image = pyshard.Image("png", transform=[T.RandomResizedCrop(8), T.ToTensor()])
     other = latents(tmp_path / "other", NUMBERS[::-1])
     joined = Joined(other, "npy"), Joined(other, image), pyshard.Geometry(1), "cls"
@@ -35,7 +38,9 @@ def test_it_is_as_if_the_members_were_in_one_tar(laion, tmp_path, way, shuffle, 
     found = list(make(way, dataset, 4, shuffle=shuffle, workers=workers)[0])
     assert same([batch[:3] for batch in found], list(make("loader", both, 4, shuffle=shuffle)[0]))
     assert all(numbers_in(batch[0]) == batch[3].tolist() for batch in found)
-    assert len(dataset._table.bindings[0].readings) == 2
+    jobs = seams.record_native(monkeypatch, "BatchJob")
+    dataset[:4]
+    assert len(jobs) == 2  # The two joined fields share one.
 
 
 def test_on_another_field(laion, tmp_path):

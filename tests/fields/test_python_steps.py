@@ -14,11 +14,9 @@ import pytest
 import torch
 
 import pyshard
+import seams
 from pixels import needs_plain_pillow
 from pyshard import transforms as T
-from pyshard._base.modes import one_torch_thread
-from pyshard._engine import stats
-from pyshard._loading import worker_count
 from shards import chw, encode, picture, pillow
 
 pytestmark = needs_plain_pillow
@@ -138,7 +136,7 @@ def test_auto_workers_are_for_python_only(image_shards, monkeypatch):
         info = torch.utils.data.get_worker_info()
         return torch.tensor(info.id if info else -1)
 
-    monkeypatch.setattr(worker_count, "rank_cpus", lambda: 3)
+    seams.patch(monkeypatch, cpus_for_workers=lambda: 3)
     native = pyshard.Loader(dataset_with(image_shards, [T.Resize(8)]), 8, num_workers="auto")
     children = set(multiprocessing.active_children())
     for _ in native:
@@ -154,8 +152,8 @@ def test_waiting_for_python_is_told_once(image_shards, monkeypatch, caplog):
         time.sleep(0.003)
         return image
 
-    monkeypatch.setattr(worker_count, "rank_cpus", lambda: 4)
-    monkeypatch.setattr(stats, "PATIENCE_SECONDS", 0.01)
+    seams.patch(monkeypatch, cpus_for_workers=lambda: 4)
+    seams.patch(monkeypatch, SLOW_PYTHON_WARNING_SECONDS=0.01)
     loader = pyshard.Loader(dataset_with(image_shards, [slow]), 4)
     with caplog.at_level(logging.WARNING, "pyshard"):
         images_of(loader), images_of(loader)
@@ -164,11 +162,14 @@ def test_waiting_for_python_is_told_once(image_shards, monkeypatch, caplog):
     assert 'num_workers="auto" would spread it over 4' in message
 
 
-def test_torchs_threads_are_given_back():
+def test_torchs_threads_are_given_back(image_shards):
+    def thread_count(_):
+        return torch.tensor(torch.get_num_threads())
+
+    dataset = dataset_with(image_shards, [thread_count])
     torch.set_num_threads(2)
     try:
-        with one_torch_thread():
-            assert torch.get_num_threads() == 1 or not torch.backends.openmp.is_available()
+        assert images_of([dataset[:1]]).tolist() == [1] or not torch.backends.openmp.is_available()
         assert torch.get_num_threads() == 2
     finally:
         torch.set_num_threads(1)

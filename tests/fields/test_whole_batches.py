@@ -11,10 +11,10 @@ import torch
 from torch.utils.data import DataLoader
 
 import pyshard
+import seams
 from curating import npy
 from ordering import WAYS, make, take
 from pyshard import Array, Json, ShardError, Size
-from pyshard._fields.field import NativeWork
 from shards import encode, picture, same
 
 TOKENS = [
@@ -50,7 +50,7 @@ def test_json_is_what_python_makes_of_it(dataset_of, monkeypatch, dtype):
     fields = [Json(path=path, dtype=dtype) for path in ("a", "1", "a.0")]
     fields.append(Json(path="a", dtype=dtype, default=1))
     quick = [[outcome(dataset.with_fields((f,)), n) for n in asked] for f in fields]
-    monkeypatch.setattr(Json, "_native_work", lambda *_: NativeWork())
+    seams.patch(monkeypatch, json_native_work=lambda *_: seams.NativeWork())
     assert quick == [[outcome(dataset.with_fields((f,)), n) for n in asked] for f in fields]
 
 

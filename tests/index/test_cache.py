@@ -8,9 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from pyshard import Loader, ShardDataset, ShardError, _core
-from pyshard._storage.cache import digest
-from pyshard._storage.claims import Claims
+import seams
+from pyshard import Loader, ShardDataset, ShardError
 from shards import numbered_shards, run_script, write_tar
 
 
@@ -22,13 +21,13 @@ def cache():
 @pytest.fixture
 def scanned(monkeypatch):
     """The names of the shards that get scanned."""
-    names, scan_job = [], _core.ScanJob
+    names, scan_job = [], seams.core.ScanJob
 
     def record(paths):
         names.extend(os.path.basename(path).decode() for path in paths)
         return scan_job(paths)
 
-    monkeypatch.setattr(_core, "ScanJob", record)
+    monkeypatch.setattr(seams.core, "ScanJob", record)
     return names
 
 
@@ -58,7 +57,7 @@ def test_shards_indexed_one_by_one_are_merged(tmp_path, scanned):
     dataset = ShardDataset(paths, ("cls",))
     assert dataset[:][0].tolist() == list(range(32))
     assert len(scanned) == 32
-    assert len({entry.segment for entry in dataset._table.bindings[0].index.opened.entries}) == 2
+    assert seams.index_segment_count(dataset) == 2
 
 
 def test_the_index_is_small(tmp_path, cache):
@@ -139,7 +138,7 @@ def test_a_pickle_carries_paths_not_tables(tmp_path):
 
 
 def marker_of(cache, paths):
-    marker = cache / "index-v1" / "claims" / digest(paths)
+    marker = cache / "index-v1" / "claims" / seams.cache_digest(paths)
     marker.parent.mkdir(parents=True)
     return marker
 
@@ -161,7 +160,7 @@ def test_a_live_claim_is_waited_for(tmp_path, cache, scanned):
 
 
 def test_a_claim_from_a_dead_node_expires(tmp_path, cache, monkeypatch):
-    monkeypatch.setattr(Claims, "EXPIRY_SECONDS", 0.2)
+    seams.patch(monkeypatch, CLAIM_EXPIRY_SECONDS=0.2)
     paths = numbered_shards(tmp_path, [2])
     marker_of(cache, paths).write_text("another-node 1")
     assert labels(paths) == [0, 1]
@@ -173,11 +172,12 @@ def test_eight_processes_open_a_cold_dataset(tmp_path, cache):
     (tmp_path / "data").chmod(0o555)
     script = """
         import multiprocessing, os, resource, signal, warnings
-        from pyshard import ShardDataset, _core
+        import seams
+        from pyshard import ShardDataset
 
         def open_dataset(number, results):
             if number == 0:
-                _core.ScanJob = lambda paths: os.kill(os.getpid(), signal.SIGKILL)
+                seams.core.ScanJob = lambda paths: os.kill(os.getpid(), signal.SIGKILL)
             if number == 1:
                 warnings.simplefilter("ignore")
                 resource.setrlimit(resource.RLIMIT_FSIZE, (300, 300))
@@ -192,6 +192,7 @@ def test_eight_processes_open_a_cold_dataset(tmp_path, cache):
             child.start()
         print(children[0].exitcode, [results.get(timeout=60) for _ in children[1:]])
     """
-    assert run_script(script, cwd=tmp_path).stdout.strip() == f"-9 {[True] * 7}"
+    result = run_script(script, cwd=tmp_path, env=seams.importable())
+    assert result.stdout.strip() == f"-9 {[True] * 7}"
     assert not list(cache.rglob("*.part"))
     assert labels(tmp_path / "data") == list(range(800))

@@ -10,9 +10,8 @@ import pytest
 from torch.utils.data import DataLoader
 
 import pyshard
-from pyshard._cli import main
-from pyshard._index import published
-from pyshard._storage.cache import hold, temporary_beside
+import seams
+from seams import main
 from shards import encode, picture, run_script, tar_bytes, write_tar
 
 
@@ -43,7 +42,7 @@ def test_a_published_shard_is_overwritten_in_mid_epoch(manifest, tmp_path, name,
 
 @pytest.mark.usefixtures("_forked")
 def test_what_one_worker_saw_holds_for_the_next(manifest, tmp_path, monkeypatch):
-    monkeypatch.setattr(published, "_SHARDS_CHECKED", 1)  # So b.tar is not looked at on opening.
+    seams.patch(monkeypatch, CHECKED_PUBLISHED_SHARDS=1)  # Opening does not check b.tar.
     loader = pyshard.Loader(pyshard.ShardDataset(manifest, ["txt"]), 40, num_workers=1)
     assert len(list(loader)) == 2
     write_texts(tmp_path / "data" / "b.tar", "new")
@@ -68,7 +67,7 @@ def test_index_files_shrink_or_change_while_in_use(tmp_path):
     script = """
         import itertools, os, pathlib, warnings
         import torch, pyshard
-        from pyshard._cli import main
+        from seams import main
 
         warnings.simplefilter("ignore")
         fields = pyshard.Key(), pyshard.Image(transform=pyshard.transforms.RandomResizedCrop(8))
@@ -89,7 +88,7 @@ def test_index_files_shrink_or_change_while_in_use(tmp_path):
                 assert keys == wanted and torch.equal(images, pixels)
         print(number + 1)
     """
-    assert run_script(script, cwd=tmp_path).stdout.split()[-1] == "16"
+    assert run_script(script, cwd=tmp_path, env=seams.importable()).stdout.split()[-1] == "16"
 
 
 @pytest.fixture
@@ -105,22 +104,22 @@ def packed(tmp_path, monkeypatch):
 def test_the_parts_of_killed_jobs_make_room(packed, tmp_path):
     script = """
         import os, signal, sys
-        from pyshard._cli import main
-        from pyshard._storage import unpack
+        import seams
 
-        unpack.flush_to_disk = lambda _: os.kill(os.getpid(), signal.SIGKILL)
-        main(["index", sys.argv[1]])
+        seams.patch_process(flush_unpacked_shard=lambda _: os.kill(os.getpid(), signal.SIGKILL))
+        seams.main(["index", sys.argv[1]])
     """
     for n in range(4):
-        assert run_script(script, f"{n}.tar.gz", cwd=tmp_path, check=False).returncode == -9
+        job = run_script(script, f"{n}.tar.gz", cwd=tmp_path, env=seams.importable(), check=False)
+        assert job.returncode == -9
         assert 900_000 < sum(path.stat().st_size for path in packed.glob("*/*")) <= 2_500_000
     assert len(pyshard.ShardDataset(tmp_path / "{3..4}.tar.gz")) == 2
     assert not list(packed.glob("*/*.part"))
 
 
 def test_the_parts_of_running_jobs_count_and_stay(packed, tmp_path):
-    with temporary_beside(packed / "other" / "shard") as part, open(part, "wb") as file:
-        hold(file)
+    with seams.partial_file_beside(packed / "other" / "shard") as part, open(part, "wb") as file:
+        seams.lock_partial_file(file)
         file.write(bytes(2_000_000))
         with pytest.raises(pyshard.ShardError, match="PYSHARD_UNPACK_LIMIT_GB"):
             pyshard.ShardDataset(tmp_path / "0.tar.gz")

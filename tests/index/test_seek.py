@@ -10,8 +10,9 @@ from pathlib import Path
 import pytest
 
 import pyshard
+import seams
 from pyshard import transforms as T
-from pyshard._cli import main
+from seams import main
 from shards import encode, picture, run, run_script, same, write_tar
 
 pytestmark = pytest.mark.codec("jpeg")
@@ -147,7 +148,7 @@ def test_publishing_without_tables_removes_the_earlier_ones(data):
 
 def test_only_new_and_changed_shards_are_read(data):
     def sections():
-        return sum(len(pyshard._core.SeekFile(bytes(path)).keys()) for path in seek_files())
+        return sum(len(seams.core.SeekFile(bytes(path)).keys()) for path in seek_files())
 
     main(["index", "data", "--seek"])
     main(["index", "data", "--seek"])
@@ -216,8 +217,8 @@ def test_a_dataset_makes_only_what_is_missing(data, monkeypatch):
     write_tar(data / "3.tar", members(50))
     shards = [data / "index" / "pyshard-index.json", data / "3.tar"]
     dataset_of(shards, seek_tables=True)
-    assert [len(pyshard._core.SeekFile(bytes(path)).keys()) for path in seek_files()] == [1]
-    monkeypatch.setattr(pyshard._index.shard_index, "SeekTables", None)
+    assert [len(seams.core.SeekFile(bytes(path)).keys()) for path in seek_files()] == [1]
+    seams.patch(monkeypatch, SeekTables=None)
     dataset_of(shards, seek_tables=True)
 
 
@@ -225,17 +226,18 @@ def test_processes_share_the_making(tmp_path):
     for shard in range(40):
         write_tar(tmp_path / "data" / f"{shard}.tar", members(shard, 1))
     script = """
-        import os, pyshard
-        made, job = [], pyshard._core.SeekJob
-        pyshard._core.SeekJob = lambda index, shard: made.append(shard) or job(index, shard)
+        import os, pyshard, seams
+        made, job = [], seams.core.SeekJob
+        seams.core.SeekJob = lambda index, shard: made.append(shard) or job(index, shard)
         child = os.fork()
         dataset = pyshard.ShardDataset("data", ("jpg",), seek_tables=True)
-        native = dataset._table.bindings[0].index.native
+        native = seams.native_index(dataset)
         assert all(map(native.has_seek_section, range(40)))
         os.write(1, "".join(f"{shard} " for shard in made).encode())
         assert not child or os.waitpid(child, 0)[1] == 0
     """
-    assert sorted(map(int, run_script(script, cwd=tmp_path).stdout.split())) == list(range(40))
+    result = run_script(script, cwd=tmp_path, env=seams.importable())
+    assert sorted(map(int, result.stdout.split())) == list(range(40))
 
 
 def test_the_data_module_passes_the_option_on(data):

@@ -8,7 +8,7 @@ import webdataset
 
 import pyshard
 from pyshard import Bytes, Key, ShardDataset, ShardError
-from pyshard._cli import main
+from seams import main
 from shards import tar_bytes, write_tar
 
 THREE = {f"{n}.{field}": f"{field} of {n}" * 90 for n in range(3) for field in ("bin", "txt")}

@@ -12,6 +12,7 @@ import torch.distributed.nn  # Before the group is made: see examples/imagenet_d
 import write_latents
 
 import pyshard
+import seams
 from ordering import LABELS, WAYS, flat, labels, make
 
 
@@ -20,7 +21,7 @@ def main():
     launched = {name: os.environ.pop(name) for name in ("RANK", "WORLD_SIZE")}
     rank = int(launched["RANK"])
     torch.manual_seed(rank)
-    multiprocessing.set_forkserver_preload(["pyshard._loading.iterable"])
+    multiprocessing.set_forkserver_preload([seams.iterable_module.__name__])
     dataset = pyshard.ShardDataset("shards", LABELS)
     loaders = {way: make(way, dataset, 4)[0] for way in WAYS}
     for method in ("fork", "spawn", "forkserver"):

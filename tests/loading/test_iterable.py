@@ -10,6 +10,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import pyshard
+import seams
 from ordering import epochs, labels, make, numbered, take
 from shards import same
 
@@ -25,7 +26,7 @@ def with_workers(dataset, **options):
 
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
 def test_every_start_method_gives_the_loaders_epochs_persistent_or_not(augmented, method):
-    multiprocessing.set_forkserver_preload(["pyshard._loading.iterable"])
+    multiprocessing.set_forkserver_preload([seams.iterable_module.__name__])
     expected = epochs(augmented, 8, 3)
     stream = pyshard.IterableShardDataset(augmented, 8, shuffle=True)
     options = {"num_workers": 2, "collate_fn": pyshard.collate, "multiprocessing_context": method}
@@ -118,7 +119,7 @@ def test_a_late_worker_keeps_to_its_pass_after_set_epoch(dataset):
 def test_a_late_worker_resumes_after_the_other_has_reached_the_end(dataset):
     take(saved := make("loader", dataset, 8)[0], 3)
     _, stream, first, rest, event = with_a_late_worker(dataset, saved.state_dict())
-    while stream._position.has_unused_state:
+    while seams.has_unused_state(stream):
         time.sleep(0.01)
     event.set()
     assert same([first, *rest], epochs(dataset, 8, 1)[0][3:])

@@ -12,20 +12,20 @@ import numpy as np
 import pytest
 
 import pyshard
+import seams
 from ordering import WAYS, epochs, make, numbered, take, valid_labels
 from pyshard import Blocks
-from pyshard._base.ranks import Ranks
-from pyshard._order.order import Order
-from pyshard._order.plans import Place
 from shards import ROOT, run, same
 
 SMALL = Blocks(run=3, window=2)
 
 
 def share(size, blocks, rank=0, world_size=1, place=(0, 0), samples_per_epoch=None, seed=0):
-    options = {"seed": seed, "samples_per_epoch": samples_per_epoch}
-    order = Order(range(size), shuffle=blocks, ranks=Ranks(rank, world_size), **options)
-    return order.plans(Place(*place)).share
+    options = {"shuffle": blocks, "seed": seed, "samples_per_epoch": samples_per_epoch}
+    epoch, consumed = place
+    return seams.native_share(
+        size, rank=rank, world_size=world_size, epoch=epoch, consumed=consumed, **options
+    )
 
 
 def samples(share):

@@ -9,9 +9,8 @@ import torch
 from torch.utils.data import DataLoader
 
 import pyshard
+import seams
 from ordering import LABELS, epochs, flat, labels, make, numbered, take, valid_labels
-from pyshard import _core
-from pyshard._engine import read_ahead as _read_ahead
 from shards import same, write_tar
 from storage.remote.server import Server
 
@@ -33,7 +32,7 @@ def mixed(sources):
 
 def dealt(sizes, weights, size, *, epoch=0, rank=0, ranks=1, blocks=None):
     """The source of each of a rank's samples, and the samples, without any shards."""
-    share = _core.Share(
+    share = seams.core.Share(
         dataset_size=sum(sizes),
         epoch_size=size,
         shuffle=True,
@@ -185,7 +184,7 @@ def test_a_replacement_comes_from_the_same_source(dataset_of):
 @pytest.mark.filterwarnings("ignore:.*have no index")
 @pytest.mark.parametrize("batches_ahead", [4096, 12])
 def test_remote_blocks_are_read_whole_and_by_one_rank(tmp_path, monkeypatch, batches_ahead):
-    monkeypatch.setattr(_read_ahead, "_MOST_BATCHES_AHEAD", batches_ahead)
+    seams.patch(monkeypatch, MAX_BATCHES_AHEAD=batches_ahead)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     for name, size in (("a", 384), ("b", 128)):
         write_tar(tmp_path / f"{name}.tar", {f"{name}{n}.bin": bytes(7680) for n in range(size)})

@@ -5,6 +5,7 @@ import io
 import json
 import re
 import shutil
+import sys
 import zipfile
 
 import numpy as np
@@ -13,11 +14,16 @@ import pytest
 import torch
 
 import pyshard
+import seams
 from ordering import LABELS
 from pyshard import Json, ShardDataset, ShardError, compat
-from pyshard._cli import main
-from pyshard._storage.compression import zstd
+from seams import main
 from shards import encode, numbered_shards, picture, run, tar_bytes, write_tar
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 from storage.remote.server import Server
 
 NAMES = ["0000.tar", "0001.tar", "0002.tar"]
@@ -147,7 +153,7 @@ def test_zstandard(data):
 
 
 def test_zstandard_has_the_limit_of_the_others(tmp_path, monkeypatch):
-    monkeypatch.setattr("pyshard._storage.compression.GROWTH_FLOOR_BYTES", 1000)
+    seams.patch(monkeypatch, UNPACK_GROWTH_FLOOR_BYTES=1000)
     (tmp_path / "a.tar.zst").write_bytes(zstd.compress(tar_bytes({"a.bin": bytes(5_000_000)})))
     with pytest.raises(ShardError, match="over the limit of 500 times"):
         labels(tmp_path)

@@ -10,9 +10,8 @@ from pathlib import Path
 import pytest
 
 import pyshard
+import seams
 from pyshard import ShardDataset, ShardError
-from pyshard._fields import decoding as _decoding
-from pyshard._storage import compression
 from shards import chw, encode, picture, same, tar_bytes
 
 MEMBERS = {f"{n}.bin": random.Random(n).randbytes(40000) for n in range(10)}
@@ -79,7 +78,7 @@ def test_the_limits_on_unpacking(tmp_path, monkeypatch):
         patch.setenv("PYSHARD_UNPACK_LIMIT_GB", "0.001")
         with pytest.raises(ShardError, match=r"PYSHARD_UNPACK_LIMIT_GB=0\.001"):
             ShardDataset(path)
-    monkeypatch.setattr(compression, "GROWTH_FLOOR_BYTES", 1 << 20)
+    seams.patch(monkeypatch, UNPACK_GROWTH_FLOOR_BYTES=1 << 20)
     with pytest.raises(ShardError, match="limit of 500 times its size"):
         ShardDataset(path)
     assert unpacked() == []
@@ -97,7 +96,7 @@ def test_gzipped_members(dataset_of):
 
 
 def test_bad_gzipped_members(dataset_of, monkeypatch):
-    monkeypatch.setattr(_decoding, "UNPACKED_MEMBER_LIMIT", 1 << 20)
+    seams.patch(monkeypatch, MAX_UNPACKED_MEMBER_BYTES=1 << 20)
     big = gzip.compress(b"a" * (2 << 20))
     dataset = dataset_of({"a.txt.gz": big, "b.txt.gz": big[:99], "c.txt.gz": b"plain"})
     for key, cause in {"a": "over the limit", "b": "not valid gzip", "c": "not valid gzip"}.items():

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from pyshard import Joined, ShardDataset, ShardError, compat
-from pyshard._cli import main
+from seams import main
 from shards import numbered_shards, write_tar
 
 

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from pyshard import ShardDataset
-from pyshard._index import keys as _keys
+import seams
+from pyshard import Loader, ShardDataset
 from shards import numbered_shards
 
 KEYS = ["000017", "000002", "000017", "000011"]
@@ -12,7 +12,7 @@ KEYS = ["000017", "000002", "000017", "000011"]
 
 @pytest.fixture
 def dataset(tmp_path, monkeypatch):
-    monkeypatch.setattr(_keys, "CHUNK", 3)
+    seams.patch(monkeypatch, KEY_CHUNK_SIZE=3)
     return ShardDataset(numbered_shards(tmp_path, [10, 0, 30]), ("cls",))
 
 
@@ -30,11 +30,11 @@ def dataset(tmp_path, monkeypatch):
 def test_keys_keep_their_order_and_repeats(dataset, form):
     view = dataset.subset(form(KEYS))
     assert list(view.keys()) == KEYS
-    assert (
-        view._table.selection.fingerprint
-        == dataset.subset([17, 2, 17, 11])._table.selection.fingerprint
-    )
-    assert "_key_table" not in vars(dataset._table)
+    by_index = dataset.subset([17, 2, 17, 11])
+    assert Loader(view, 1).state_dict() == Loader(by_index, 1).state_dict()
+    assert not seams.has_key_table(dataset)
+    dataset[KEYS[0]]
+    assert seams.has_key_table(dataset)
 
 
 def test_a_set_takes_the_datasets_order(dataset):

@@ -6,6 +6,7 @@ import pyarrow as pa
 import pytest
 
 import pyshard
+import seams
 from pyshard import Column, Joined, Json, Key, ShardDataset, ShardError
 from shards import write_tar
 
@@ -95,6 +96,6 @@ def test_subset_by_a_shared_key_raises(shards):
 
 def test_a_field_that_was_pickled_without_the_option(shards, field_of):
     field = field_of(VALUES)
-    del field._allows_shared_keys
+    seams.remove_shared_keys_option(field)
     with pytest.raises(ShardError, match=ERROR):
         ShardDataset(shards, (pickle.loads(pickle.dumps(field)),))

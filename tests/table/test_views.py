@@ -60,17 +60,18 @@ def test_chains_of_views_equal_the_same_on_lists(dataset):
     draw = random.Random(0)
     shard_of = [shard for shard, size in enumerate(SIZES) for _ in range(size)]
     for _ in range(40):
-        view, expected = dataset, list(range(25))
+        view, expected, is_sum = dataset, list(range(25)), False
         for _ in range(3):
             step = draw.choice(["subset", "keys", "add", "split", "shards", "pickle"])
             chosen = draw.choices(range(len(view)), k=12)
             if step == "subset":
                 view, expected = view.subset(chosen), [expected[i] for i in chosen]
-            elif step == "keys" and len(view._table.bindings) == 1:
+            elif step == "keys" and not is_sum:  # The keys of a sum may be ambiguous.
                 expected = [expected[i] for i in chosen]
                 view = view.subset(f"{n:06}" for n in expected)
             elif step == "add":
                 view, expected = view + dataset.subset([4, 2]), [*expected, 4, 2]
+                is_sum = True
             elif step == "pickle":
                 view = pickle.loads(pickle.dumps(view))
             elif step != "keys" and len(view) > 4:

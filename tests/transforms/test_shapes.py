@@ -5,11 +5,10 @@ import math
 import numpy as np
 import pytest
 
+import seams
 from pixels import needs_plain_pillow
 from pyshard import ShardError
 from pyshard import transforms as T
-from pyshard.transforms._compiler import compile_transform
-from pyshard.transforms._program import Kind
 from shards import chw, picture, same
 
 SIZES = np.exp(np.random.default_rng(0).uniform(2.6, 7.8, (3000, 2))).astype(np.int64)
@@ -17,7 +16,7 @@ SIZES[:400] = SIZES[:400] // 14 * 14 + 14  # Halves of a patch, which round to e
 
 
 def shapes_of(step):
-    codes = compile_transform(step, Kind(3), False).pipeline().shapes_for(SIZES)
+    codes = seams.native_pipeline(step).shapes_for(SIZES)
     return [(code >> 32, code & 0xFFFFFFFF) for code in codes.tolist()]
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from pyshard import ShardDataset, ShardError
-from pyshard._cli import main
+from seams import main
 from shards import numbered_shards
 
 

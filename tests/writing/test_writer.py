@@ -18,9 +18,8 @@ import pytest
 import torch
 
 import pyshard
+import seams
 from pyshard import Array, Bytes, Mask, ShardDataset, ShardError, Writer, compat
-from pyshard._writing import shards as shard_files
-from pyshard._writing.tars import _header
 from shards import USUAL_COLLECTOR, chw, picture, run_script, same, write_tar
 
 
@@ -94,7 +93,7 @@ def test_headers_are_tarfiles():
             "".join(draw.choices("ab/~ \xe9", [9, 9, 1, 1, 1, 0.1], k=draw.randint(1, 110))) + ".x"
         )
         info.size = draw.randrange(8 ** draw.randint(1, 12))
-        assert _header(info.name, info.size) == info.tobuf(tarfile.PAX_FORMAT, "utf-8")
+        assert seams.tar_header(info.name, info.size) == info.tobuf(tarfile.PAX_FORMAT, "utf-8")
 
 
 @pytest.mark.parametrize(
@@ -160,14 +159,14 @@ def test_an_exception_or_a_forgotten_close_loses_nothing(tmp_path):
 
 
 def test_an_interrupt_in_mid_write_leaves_a_whole_shard(tmp_path, monkeypatch):
-    write = shard_files._Whole.write
+    write = seams.write_to_shard
 
     def interrupted(file, data):
         write(file, data[:1000])
         monkeypatch.undo()
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(shard_files._Whole, "write", interrupted)
+    seams.patch(monkeypatch, write_to_shard=interrupted)
     with pytest.raises(KeyboardInterrupt), Writer(tmp_path) as writer:
         writer.write("a", {"bin": b"x" * 2_000_000})
     assert stored(*writer.paths) == {"a.bin": b"x" * 2_000_000}
@@ -200,7 +199,7 @@ def test_a_compressed_tar_that_an_interrupt_has_spoilt_does_not_appear(tmp_path,
         monkeypatch.undo()
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(shard_files._Whole, "write", interrupted)
+    seams.patch(monkeypatch, write_to_shard=interrupted)
     with pytest.raises(KeyboardInterrupt):
         writer.write({"__key__": "a", "bin": random.randbytes(2_000_000)})
     with pytest.raises(OSError, match="this tar is lost"):

@@ -20,12 +20,14 @@ class Hub:
         self._server = server
         self.limits = {"api": 500, "resolvers": 3000}  # An anonymous user's, in a fixed window.
         self.window_seconds = 300
+        self.window_starts_when_spent = False  # So a slow client still reaches the limit.
         self.asked = collections.Counter()  # In this window.
         self.refused = 0
         self.page = 2
         self.token, self.is_gated = None, False
         self.commit = "0" * 40
         self.signature, self.signed_seconds = "first", 3600
+        self.skipped_seconds = 0  # Moves the signatures' clock forward.
         self.storage_url = self.linked_url = server.url  # For files, and for the next page.
         self._window = time.monotonic()
         self._lock = threading.Lock()
@@ -36,7 +38,7 @@ class Hub:
         if request.path.startswith("/signed/"):
             is_valid = query.get("Signature") == self.signature
             is_in_range = query.get("Range") in (None, request.headers.get("range"))
-            is_in_time = float(query.get("Expires", 0)) > time.time()
+            is_in_time = float(query.get("Expires", 0)) > self._now()
             return None if is_valid and is_in_range and is_in_time else (403, b"", {})
         pattern = r"(/api)?/datasets/me/data/(?:tree|resolve)/([^/]+)/?(.*)"
         if not (found := re.fullmatch(pattern, urlsplit(request.target).path)):
@@ -47,9 +49,15 @@ class Hub:
         status, body, headers = self._answer(request, query, *map(unquote, found.groups("")))
         return status, body, {**headers, **limit}
 
+    def _now(self):
+        return time.time() + self.skipped_seconds
+
     def _count(self, kind):
         with self._lock:
-            if (now := time.monotonic()) >= self._window + self.window_seconds:
+            now = time.monotonic()
+            if self.window_starts_when_spent and not self.refused:
+                self._window = now
+            if now >= self._window + self.window_seconds:
                 self._window, self.asked = now, collections.Counter()
             self.asked[kind] += 1
             left = self.limits[kind] - self.asked[kind]
@@ -74,7 +82,7 @@ class Hub:
         headers = {"X_Repo_Commit": self.commit, "X_Linked_Etag": f'"{tag_of(path)}"'}
         if name.endswith(".json"):  # Small files stay on the Hub itself.
             return 307, b"", {**headers, "Location": f"/{quote(name)}"}
-        signed = f"Expires={time.time() + self.signed_seconds}&Signature={self.signature}"
+        signed = f"Expires={self._now() + self.signed_seconds}&Signature={self.signature}"
         if "range" in request.headers:
             signed += f"&Range={quote(request.headers['range'])}"
         location = f"{self.storage_url}/signed/{quote(name)}?{signed}"

@@ -5,7 +5,7 @@ import random
 import warnings
 
 import pyshard
-from pyshard._cli import main
+from seams import main
 from shards import write_tar
 
 SHARDS = 6

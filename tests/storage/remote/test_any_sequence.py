@@ -11,7 +11,7 @@ from remoting import BLOCKS, COUNT, checked, opened
 from torch.utils.data import default_collate
 
 import pyshard
-from pyshard._base.errors import CancelledError
+import seams
 
 pytestmark = [
     pytest.mark.usefixtures("_forked"),  # Workers start hundreds of times.
@@ -119,7 +119,7 @@ class Job:
             rank.close()
         first = self.ranks[0]
         if first.is_loader and first.steps and self.is_in_mid_epoch():
-            with pytest.raises(CancelledError):
+            with pytest.raises(seams.CancelledError):
                 next(first.items)
         self.save()
         self.crash()
@@ -182,10 +182,11 @@ class Job:
 
 
 @pytest.fixture(params=["disk", "server"])
-def troubled(request, data):
+def troubled(request, data, monkeypatch):
     """A dataset, and a context in which its shards cannot be read."""
     if request.param == "server":
         server = request.getfixturevalue("server")
+        seams.tolerate_slow_replies(monkeypatch)
         dataset = opened(f"{server.url}/index/pyshard-index.json", timeout_seconds=0.4)
 
         @contextlib.contextmanager

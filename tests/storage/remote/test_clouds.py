@@ -13,8 +13,8 @@ from server import Server
 from torch.utils.data import DataLoader
 
 import pyshard
+import seams
 from pyshard import ShardError
-from pyshard._storage.remote import buckets, credentials
 
 pytest.importorskip("botocore")
 
@@ -26,7 +26,7 @@ EXPIRED = 400, b"<Error><Code>ExpiredToken</Code><Token-0>SECRET</Token-0></Erro
 @pytest.fixture
 def s3(server, tmp_path, monkeypatch):
     server.folder = tmp_path
-    monkeypatch.setattr(buckets, "_RENEWAL_SECONDS", 0)
+    seams.patch(monkeypatch, CREDENTIAL_RENEWAL_SECONDS=0)
     return server
 
 
@@ -88,12 +88,8 @@ def test_a_profile_may_ask_for_the_bucket_in_the_host(aws_file):
         "config",
         "[default]\nendpoint_url = http://localhost:1\ns3 =\n  addressing_style = virtual\n",
     )
-    settings = credentials.settings_for("s3://data", KEYS)
-    assert (
-        settings["endpoint"]
-        == credentials.bucket_url(settings, "data")
-        == "http://data.localhost:1"
-    )
+    settings = seams.bucket_settings("s3://data", KEYS)
+    assert settings["endpoint"] == seams.bucket_url(settings, "data") == "http://data.localhost:1"
     assert settings["virtual_hosted_style_request"]
 
 
@@ -201,7 +197,9 @@ def test_the_buckets_region_is_found(s3, status, options):
     ids=lambda value: str(value)[:8],
 )
 @pytest.mark.parametrize("scheme", ["s3", "http"])
-def test_each_lasting_fault_is_told_for_what_it_is(s3, scheme, fault, cause):
+def test_each_lasting_fault_is_told_for_what_it_is(s3, monkeypatch, scheme, fault, cause):
+    if fault not in ("stall", "trickle"):
+        seams.tolerate_slow_replies(monkeypatch)
     options = {"endpoint": s3.url, **KEYS} if scheme == "s3" else {}
     shards = MANIFEST if scheme == "s3" else f"{s3.url}/data/index/pyshard-index.json"
     dataset = opened(shards, timeout_seconds=1, **options)

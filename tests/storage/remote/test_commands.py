@@ -9,8 +9,9 @@ from pathlib import Path
 
 import pytest
 
+import seams
 from pyshard import Joined, ShardDataset
-from pyshard._cli import main
+from seams import main
 from shards import encode, picture, write_tar
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*remote shards have no index")
@@ -83,7 +84,7 @@ def test_views_and_commands_that_open_twice_run_it_once():
 # The command line needs no torch, so these processes start quickly.
 RANK = """
 import sys
-from pyshard._cli import main
+from seams import main
 main(["index", "--quiet", *sys.argv[1:]])
 sys.stdout.flush()
 sys.stdin.read()
@@ -96,7 +97,7 @@ def launch(ranks, *options, killed=False):
     processes = [
         subprocess.Popen(
             [sys.executable, "-c", RANK, LOGGED, *options],
-            env={**os.environ, **group, "RANK": str(rank)},
+            env={**os.environ, **seams.importable(), **group, "RANK": str(rank)},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,

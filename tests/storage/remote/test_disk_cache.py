@@ -22,8 +22,8 @@ from remoting import (
 )
 
 import pyshard
+import seams
 from pyshard import ShardError
-from pyshard._storage.remote.ledger import locked
 
 
 def cache_bytes(folder=None):
@@ -198,22 +198,16 @@ def test_a_command_whose_output_changes(data):
 
 # Without torch, so that four of them start quickly.
 READER = """
-import sys, threading, warnings
+import sys, warnings
 from pathlib import Path
-from pyshard._storage.cache import cache_folder
-from pyshard._storage.names import resolve
-from pyshard._index.shard_index import ShardIndex
-from pyshard._storage.remote.storage import Storage
+from seams import shard_reader
 
 warnings.simplefilter("ignore")
 shards, folder, limit, first = sys.argv[1:]
-storage = Storage({"disk_cache_gb": float(limit), "connections": 2}, cache_folder(None))
-index = ShardIndex(resolve(shards, storage), storage)
+read = shard_reader(shards, {"disk_cache_gb": float(limit), "connections": 2})
 for step in range(6):
     shard = (int(first) + step) % 6
-    remote = index.remote(shard)
-    [got] = storage.read_each(remote, [(0, remote.size)], threading.Event())
-    assert bytes(got) == Path(folder, f"{shard}.tar").read_bytes()
+    assert read(shard) == Path(folder, f"{shard}.tar").read_bytes()
 """
 
 
@@ -225,7 +219,8 @@ def test_four_processes_a_small_cache_and_a_kill(server, packed, tmp_path, suffi
 
     def start(first):
         arguments = [shards, packed, limit / 1e9, first]
-        return subprocess.Popen([sys.executable, "-c", READER, *map(str, arguments)], cwd=tmp_path)
+        command = [sys.executable, "-c", READER, *map(str, arguments)]
+        return subprocess.Popen(command, cwd=tmp_path, env=os.environ | seams.importable())
 
     server.seconds_per_64_kb = 0.05
     victim = start(0)
@@ -239,7 +234,7 @@ def test_four_processes_a_small_cache_and_a_kill(server, packed, tmp_path, suffi
     server.seconds_per_64_kb = 0.002
     try:
         while any(process.poll() is None for process in others):
-            with locked(ledger_file()):
+            with seams.lock_ledger(ledger_file()):
                 assert cache_bytes() <= limit
             time.sleep(0.01)
     finally:

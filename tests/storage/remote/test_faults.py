@@ -5,16 +5,13 @@ import threading
 import time
 import traceback
 
-import numpy as np
 import pytest
 from remoting import COUNT, PATTERN, assert_whole, epoch, opened, total_bytes, write_shard
 from server import Server
 
 import pyshard
+import seams
 from pyshard import ShardError
-from pyshard._engine.fetch import on_demand
-from pyshard._storage.remote import retry
-from pyshard._storage.remote.replies import RequestError
 
 PASSING = ["drop", 408, 429, 503]
 
@@ -47,7 +44,9 @@ def test_one_stall_is_tried_again(server, manifest):
         ("stall", "sent nothing for too long"),
     ],
 )
-def test_a_lasting_fault_names_the_url_without_its_secrets(server, when, fault, cause):
+def test_a_lasting_fault_names_the_url_without_its_secrets(server, monkeypatch, when, fault, cause):
+    if fault != "stall":
+        seams.tolerate_slow_replies(monkeypatch)
     secret = "".join(["hid", "den"])  # Tracebacks show source lines.
     url = server.url.replace("//", f"//me:{secret}@") + f"/0.tar?X-Amz-Signature={secret}"
     dataset = opened(url, timeout_seconds=1) if when == "reading" else None
@@ -107,25 +106,32 @@ def test_an_object_that_changes_is_an_error(server, manifest, data, published, c
 def test_closing_stops_the_retries(server, data):
     dataset = opened([data / "0.tar", f"{server.url}/1.tar"])
     server.forget()
-    server.always = 503
+    requested, closed = threading.Event(), threading.Event()
+
+    def fail_after_closing(request):
+        requested.set()
+        closed.wait(60)
+        return 503
+
+    server.judge = fail_after_closing
     loader = pyshard.Loader(dataset, 1, prefetch_batches=1)
     batches = iter(loader)
     next(batches)
-    while not server.requests:
-        time.sleep(0.01)
+    assert requested.wait(60)
     loader.close()
-    time.sleep(0.2)
-    server.forget()
-    time.sleep(0.6)
-    assert server.requests == []
+    closed.set()
+    time.sleep(0.6)  # The first retry would come within 0.2 s.
+    assert len(server.requests) == 1
 
 
-@pytest.mark.timeout(10)
+@pytest.mark.usefixtures("_forked")
 def test_reads_in_the_queue_do_not_each_wait_out_the_timeout(server, manifest):
-    [part] = opened(manifest, timeout_seconds=0.4, connections=1)._table.bindings
+    dataset = opened(manifest, timeout_seconds=0.4, connections=1).subset(range(0, COUNT, 10))
+    loader = pyshard.Loader(dataset, len(dataset), num_workers=1)
     server.forget()
     server.always = "stall"
-    on_demand(part.readings[0], np.arange(0, COUNT, 10)).wait()  # As a Loader with workers does.
+    with pytest.raises(ShardError, match="sent nothing for too long"):
+        next(iter(loader))
     assert 0 < len(server.requests) <= 4
 
 
@@ -143,14 +149,16 @@ class _Clock(threading.Event):
 
 
 @pytest.mark.parametrize(
-    ("seconds", "error", "tries"),
+    ("seconds", "failure", "tries"),
     [
-        (1000, RequestError(None, "a long download broke"), range(3, 4)),
-        (0, RequestError(429, "come back later", 300), range(3, 20)),
+        (1000, (None, "a long download broke"), range(3, 4)),
+        (0, (429, "come back later", 300), range(3, 20)),
     ],
 )
-def test_patience_is_neither_short_nor_endless(monkeypatch, seconds, error, tries):
-    monkeypatch.setattr(retry, "time", clock := _Clock())
+def test_patience_is_neither_short_nor_endless(monkeypatch, seconds, failure, tries):
+    error = seams.RequestError(*failure)
+    clock = _Clock()
+    seams.patch(monkeypatch, retry_clock=clock)
     starts = []
 
     def attempt():
@@ -159,7 +167,7 @@ def test_patience_is_neither_short_nor_endless(monkeypatch, seconds, error, trie
         raise error
 
     with pytest.raises(ShardError, match=error.text):
-        retry.RetryPolicy(120).insist("name", attempt, clock)
+        seams.retry_loop(seams.RetryPolicy(120), "name", attempt, clock)
     assert len(starts) in tries
 
 

@@ -25,7 +25,7 @@ from torch.utils.data import DataLoader
 import pyshard
 from pyshard import ShardError
 from pyshard import transforms as T
-from pyshard._cli import main
+from seams import main
 from shards import USUAL_COLLECTOR, run_script, same, write_tar
 
 

@@ -3,15 +3,15 @@
 import multiprocessing
 import os
 import shutil
-import time
 
 import pytest
 from remoting import COUNT, PATTERN, assert_whole, epoch, opened, scanning, write_shard
 from server import Server
 
 import pyshard
+import seams
 from pyshard import ShardError
-from pyshard._cli import main
+from seams import main
 from shards import write_tar
 
 HUB = "hf://datasets/me/data"
@@ -41,11 +41,9 @@ def test_every_way_to_name_shards(server, shards):
 def test_the_hub_is_asked_once_a_shard_until_a_signature_expires(hub, root):
     dataset = opened(f"{root}/{MANIFEST}")
     hub.asked.clear()
-    hub.signed_seconds = 1.5
     assert_whole(dataset)
     assert hub.asked == {"resolvers": 6}
-    time.sleep(hub.signed_seconds)
-    hub.signed_seconds = 3600
+    hub.skipped_seconds = hub.signed_seconds
     assert_whole(dataset)
     assert_whole(dataset)
     assert hub.asked == {"resolvers": 12}
@@ -97,7 +95,9 @@ def test_signatures_are_kept_private_and_out_of_the_cache(hub, tmp_path):
     assert list(private.iterdir()) == []
 
 
-def test_a_spent_limit_is_waited_out(hub, caplog):
+def test_a_spent_limit_is_waited_out(hub, monkeypatch, caplog):
+    seams.tolerate_slow_replies(monkeypatch)
+    hub.window_starts_when_spent = True
     hub.limits["resolvers"], hub.window_seconds = 4, 1.5
     assert_whole(opened(f"{HUB}/{PATTERN}", timeout_seconds=0.8))
     assert 0 < hub.refused <= 2

@@ -9,13 +9,15 @@ from remoting import BLOCKS, COUNT, EACH, checked, opened, write_shard
 from torch.utils.data import DataLoader
 
 import pyshard
-from pyshard._engine import stream as _stream
+import seams
 from shards import USUAL_COLLECTOR, run_script
 
 
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("then", ["resume", "go on"])
-def test_a_failed_batch_is_not_handed_out(server, manifest, workers, then):
+def test_a_failed_batch_is_not_handed_out(server, manifest, monkeypatch, workers, then):
+    seams.tolerate_slow_replies(monkeypatch)
+
     def make():
         dataset = opened(manifest, timeout_seconds=0.4, read_ahead_mb=0.2)
         return pyshard.Loader(dataset, 4, num_workers=workers)
@@ -35,7 +37,8 @@ def test_a_failed_batch_is_not_handed_out(server, manifest, workers, then):
 
 @pytest.mark.parametrize("gone_for_good", ["404", "503"])
 def test_a_loop_that_catches_every_error_ends(server, manifest, monkeypatch, caplog, gone_for_good):
-    monkeypatch.setattr(_stream, "MOST_TRIES", 2)
+    seams.tolerate_slow_replies(monkeypatch)
+    seams.patch(monkeypatch, MAX_BATCH_TRIES=2)
     batches = iter(pyshard.Loader(opened(manifest, timeout_seconds=0.1), COUNT // 2))
     server.always = int(gone_for_good)
     for _ in range(2 if gone_for_good == "404" else 4):
@@ -72,7 +75,7 @@ def test_an_abandoned_iterator_may_be_collected_on_any_thread(server, manifest, 
         abandoned = None
 
         def trace(frame, event, _):
-            pauses = frame.f_back and frame.f_back.f_code.co_name == "insist"
+            pauses = frame.f_back and frame.f_back.f_code.co_name == sys.argv[2]
             if not pauses or frame.f_code.co_name != "wait":
                 return None
             lines = iter(range(10**6))
@@ -84,6 +87,9 @@ def test_an_abandoned_iterator_may_be_collected_on_any_thread(server, manifest, 
 
             return on_line
 
+        def is_fetching():
+            return any(thread.name == "pyshard-fetch" for thread in threading.enumerate())
+
         gc.disable()
         threading.settrace(trace)
         dataset = pyshard.ShardDataset(sys.argv[1], ("cls", "bin"))
@@ -91,10 +97,11 @@ def test_an_abandoned_iterator_may_be_collected_on_any_thread(server, manifest, 
             cycle = [iter(pyshard.Loader(dataset, 4, prefetch_batches=8))]
             cycle.append(cycle)
             next(cycle[0])
+            assert is_fetching()
             abandoned, cycle = weakref.ref(cycle[0]), None
             while abandoned():
                 time.sleep(0.05)
-        while any(thread.name == "pyshard-fetch" for thread in threading.enumerate()):
+        while is_fetching():
             time.sleep(0.05)
         print("collected")
     """
@@ -106,7 +113,9 @@ def test_an_abandoned_iterator_may_be_collected_on_any_thread(server, manifest, 
             return super().__truediv__(name)
 
     server.folder = OneShardFails(server.folder)
-    assert run_script(script, manifest, cwd=tmp_path, env=USUAL_COLLECTOR).stdout == "collected\n"
+    retry_loop = seams.retry_loop.__name__
+    result = run_script(script, manifest, retry_loop, cwd=tmp_path, env=USUAL_COLLECTOR)
+    assert result.stdout == "collected\n"
 
 
 def test_workers_notice_a_published_shard_that_changed_between_epochs(data, manifest):

@@ -11,7 +11,7 @@ import pytest
 from remoting import COUNT, assert_whole, epoch, opened, write_data, write_shard
 
 from pyshard import ShardError
-from pyshard._cli import main
+from seams import main
 
 pytestmark = pytest.mark.skipif(not shutil.which("weed"), reason="needs SeaweedFS")
 

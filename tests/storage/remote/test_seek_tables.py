@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 import pyshard
+import seams
 from pyshard import transforms as T
-from pyshard._cli import main
-from pyshard._storage.claims import Claims
+from seams import main
 from shards import encode, picture, same, write_tar
 
 pytestmark = pytest.mark.codec("jpeg")
@@ -38,7 +38,7 @@ def epoch(dataset, **options):
 def sections(folder):
     """Of the one seek file there."""
     for path in Path(folder).rglob("*.seek"):
-        file = pyshard._core.SeekFile(bytes(path))
+        file = seams.core.SeekFile(bytes(path))
         return [file.section(n) for n in range(3)]
     return None
 
@@ -124,7 +124,7 @@ def test_a_damaged_download_is_not_kept(manifest, data, recwarn):
 
 
 def test_the_claim_of_a_dead_node_expires(manifest, data, monkeypatch):
-    monkeypatch.setattr(Claims, "EXPIRY_SECONDS", 0.05)
+    seams.patch(monkeypatch, CLAIM_EXPIRY_SECONDS=0.05)
     dataset = pyshard.ShardDataset(manifest, FIELDS, seek_tables=True)
     first, second, third = sections(data)
     epoch(dataset.subset(range(4)))

@@ -15,15 +15,15 @@ from server import Server
 from torch.utils.data import DataLoader
 
 import pyshard
+import seams
 from pyshard import ShardError
-from pyshard._cli import main
-from pyshard._storage.remote import objects, retry
+from seams import main
 from shards import write_tar
 
 
 @pytest.mark.parametrize("where", ["workers", "here"])
 def test_an_outage_at_the_first_read_is_waited_out(server, tmp_path, monkeypatch, where):
-    monkeypatch.setattr(retry, "_FIRST_PAUSE_SECONDS", 0.001)
+    seams.patch(monkeypatch, FIRST_RETRY_PAUSE_SECONDS=0.001)
     main(["index", f"{server.url}/{PATTERN}", "--out", str(tmp_path / "out"), "--quiet"])
     dataset = opened(tmp_path / "out")
     server.faults = ["hang up"] * 5  # A host that may be misspelt gets four tries.
@@ -33,7 +33,10 @@ def test_an_outage_at_the_first_read_is_waited_out(server, tmp_path, monkeypatch
 
 
 @pytest.mark.parametrize(("status", "form"), [(429, "seconds"), (503, "date")])
-def test_no_request_is_sent_inside_a_named_wait(server, manifest, caplog, status, form):
+def test_no_request_is_sent_inside_a_named_wait(
+    server, manifest, monkeypatch, caplog, status, form
+):
+    seams.tolerate_slow_replies(monkeypatch)
     dataset = opened(manifest, timeout_seconds=0.6)  # A named wait does not count.
     after = 1 if form == "seconds" else email.utils.formatdate(time.time() + 2, usegmt=True)
     server.forget()
@@ -74,7 +77,7 @@ def test_one_ignored_range_is_asked_again(server, manifest, data):
 
 
 def test_ranges_that_never_work_are_warned_of_and_tried_again_later(server, manifest, monkeypatch):
-    monkeypatch.setattr(objects, "_WITHOUT_RANGES_SECONDS", 0)
+    seams.patch(monkeypatch, WITHOUT_RANGES_SECONDS=0)
     dataset, server.ignores_range = opened(manifest), True
     with pytest.warns(UserWarning, match="ignores ranges, so such files are downloaded whole"):
         assert dataset[0]["label"] == 0
