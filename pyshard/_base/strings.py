@@ -1,5 +1,7 @@
-"""Many strings without an object for each."""
+"""Decoding text, and storing many strings without a Python object for each."""
 
+import codecs
+import json
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,20 +10,26 @@ from numpy.typing import NDArray
 from pyshard import _core
 from pyshard._base.types import Ints
 
-_AS_NAMES = "surrogateescape"
+_FILE_NAME_ERRORS = "surrogateescape"
+_BYTE_ORDER_MARKS = codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE
+
+
+def text_encoding(data: bytes, default: str = "utf-8") -> str:
+    """The codec for text that starts with `data`. A byte-order mark overrides `default`."""
+    return json.detect_encoding(data) if data.startswith(_BYTE_ORDER_MARKS) else default
 
 
 class Strings(NamedTuple):
-    bounds: Ints  # In `text`. There is one more than there are strings.
+    bounds: Ints  # Offsets into `text`. There is one more offset than there are strings.
     text: NDArray[np.uint8]
 
     @classmethod
-    def of(cls, strings: list[str | bytes], errors: str = _AS_NAMES) -> "Strings":
+    def of(cls, strings: list[str | bytes], errors: str = _FILE_NAME_ERRORS) -> "Strings":
         return cls(*_core.pack_strings(strings, errors))
 
     @classmethod
     def of_arrow(cls, array: Any) -> "Strings":
-        """Of text, bytes or integers. A null becomes an empty string."""
+        """Convert an Arrow array of text, bytes or integers. A null becomes an empty string."""
         import pyarrow as pa
 
         if pa.types.is_dictionary(array.type):
@@ -41,7 +49,7 @@ class Strings(NamedTuple):
         return np.diff(self.bounds)
 
     def at(self, i: int) -> str:
-        return _core.unpack_strings(self.bounds[i : i + 2], self.text, _AS_NAMES)[0]
+        return _core.unpack_strings(self.bounds[i : i + 2], self.text, _FILE_NAME_ERRORS)[0]
 
-    def tolist(self, errors: str = _AS_NAMES) -> list[str]:
+    def tolist(self, errors: str = _FILE_NAME_ERRORS) -> list[str]:
         return _core.unpack_strings(*self, errors)

@@ -1,6 +1,5 @@
-"""Members that are not images, from bytes to values. Failures are DataErrors."""
+"""Decodes members other than images. Invalid data raises DataError."""
 
-import codecs
 import gzip
 import io
 import json
@@ -13,31 +12,23 @@ import torch
 from numpy.typing import NDArray
 
 from pyshard._base.errors import DataError
+from pyshard._base.strings import text_encoding
 
 JSON_DEPTH_LIMIT = 200
 UNPACKED_MEMBER_LIMIT = 1 << 30
 
-_BOMS = (  # UTF-32's first, because UTF-16's is the start of one.
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-_ANY_BOM = tuple(bom for bom, _ in _BOMS)
 _INTEGER = re.compile(r"[+-]?[0-9]{1,19}")
 _JSON_STRING = re.compile(r'"(?:[^"\\]+|\\.)*"?', re.DOTALL)
 
 
-def text(data: bytes, encoding: str = "utf-8", remedy: str = "") -> str:
-    if data.startswith(_ANY_BOM):
-        encoding = next(name for bom, name in _BOMS if data.startswith(bom))
+def text(data: bytes, encoding: str = "utf-8", advice: str = "") -> str:
+    encoding = text_encoding(data, encoding)
     try:
         decoded = data.decode(encoding)
     except UnicodeError as error:
-        raise DataError(f"it is not valid {encoding} ({error}){remedy}") from error
+        raise DataError(f"it is not valid {encoding} ({error}){advice}") from error
     if "\0" in decoded and decoded.count("\0") * 3 > len(decoded):
-        raise DataError(f"it is full of NULs, like UTF-16 without a byte-order mark{remedy}")
+        raise DataError(f"it is full of NULs, like UTF-16 without a byte-order mark{advice}")
     return decoded
 
 
@@ -64,7 +55,7 @@ def json_value(data: bytes) -> Any:
 
 
 def typed(value: Any, dtype: torch.dtype) -> torch.Tensor:
-    """Numbers as a tensor. Floats may be rounded; nothing else may change."""
+    """Convert numbers to a tensor. Raises if a value would change, except by rounding a float."""
     try:
         tensor = torch.as_tensor(value, dtype=dtype)
     except (TypeError, ValueError, RuntimeError, OverflowError) as error:
@@ -78,17 +69,17 @@ def typed(value: Any, dtype: torch.dtype) -> torch.Tensor:
 
 
 def all_typed(values: Any, dtype: torch.dtype) -> torch.Tensor | None:
-    """Of a batch's values at once. None if they are unlike, or if one is bad."""
+    """Convert a whole batch at once. Returns None if the shapes differ or a value is invalid."""
     try:
         batch = typed(values, dtype)
     except DataError:
         return None
-    return batch if batch.numel() else None  # After an empty first one, torch looks no further.
+    return batch if batch.numel() else None  # torch ignores the rest if the first is empty.
 
 
 def check_dtype(dtype: torch.dtype | None) -> torch.dtype | None:
     if dtype is not None and not isinstance(dtype, torch.dtype):
-        raise TypeError(f"dtype must be a torch dtype, as torch.float32, not {dtype!r}")
+        raise TypeError(f"dtype must be a torch dtype, such as torch.float32, not {dtype!r}")
     return dtype
 
 

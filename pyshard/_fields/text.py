@@ -28,9 +28,7 @@ class Text(ValueField, extensions=("txt", "text", "transcript")):
             self._encoding = codecs.lookup(encoding).name
             "".encode(encoding)
         except (LookupError, TypeError):
-            raise ValueError(
-                f'encoding must name one, as "cp1252" does, not {encoding!r}'
-            ) from None
+            raise ValueError(f'encoding must be a codec like "cp1252", not {encoding!r}') from None
 
     def _decode(self, data: bytes) -> str:
         return decoding.text(data, self._encoding, "; name its encoding with Text(encoding=...)")

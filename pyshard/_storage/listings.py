@@ -1,25 +1,25 @@
-"""The forms in which datasets list their shards."""
+"""Parses the text and JSON files in which datasets list their shards."""
 
-import json
 import re
 from typing import Any
 
 from pyshard._base.errors import ShardError
+from pyshard._base.strings import text_encoding
 
-Entry = tuple[str, int | None]  # A shard, and the samples that it is said to have.
+Entry = tuple[str, int | None]  # A shard's name, and its number of samples if the file gives one.
 
 ALL_SPLITS = "*"
 
-_FORMS = 'expected shard paths, in a list or with their counts, as {"0.tar": 1000}'
+_EXPECTED_JSON = 'expected shard paths, in a list or with their counts, as {"0.tar": 1000}'
 _COUNTED = re.compile(r"""(["']?)(.*\.t(?:ar|gz)(?:\.\w+)?)\1[\s,;]+(\d{1,18})""")
 
 
 def of_text(content: bytes, path: str) -> list[Entry]:
-    """A shard on each line, perhaps with its count."""
+    """Parse a file with one shard on each line, optionally followed by its number of samples."""
     try:
-        text = content.decode(json.detect_encoding(content))
+        text = content.decode(text_encoding(content))
     except UnicodeError as error:
-        raise ShardError(f"this list is not UTF-8 ({error}); save it so", path) from None
+        raise ShardError(f"this list cannot be read ({error}); save it as UTF-8", path) from None
     entries: list[Entry] = []
     for line in map(str.strip, text.replace("\x1a", "").splitlines()):
         if found := _COUNTED.fullmatch(line):
@@ -32,7 +32,7 @@ def of_text(content: bytes, path: str) -> list[Entry]:
 
 
 def of_json(content: Any, path: str, split: str | None) -> list[Entry]:
-    """Paths, or paths with counts; or the files of timm, wids or Energon."""
+    """Parse a list of paths, an object of paths and counts, or a timm, wids or Energon file."""
     try:
         if isinstance(content, dict) and isinstance(content.get("splits"), dict):
             pairs: list[tuple[Any, Any]] = []
@@ -41,7 +41,7 @@ def of_json(content: Any, path: str, split: str | None) -> list[Entry]:
                 counts = chosen.get("shard_lengths") or [None] * len(chosen["filenames"])
                 pairs += zip(chosen["filenames"], counts, strict=True)
         elif split not in (None, ALL_SPLITS):
-            raise ShardError(f"it has no splits, so leave #{split} out", path)
+            raise ShardError(f"it has no splits, so remove #{split} from the name", path)
         elif isinstance(content, dict) and "shardlist" not in content:
             pairs = list(content.get("shard_counts", content).items())
         else:
@@ -50,9 +50,9 @@ def of_json(content: Any, path: str, split: str | None) -> list[Entry]:
                 (i, None) if isinstance(i, str) else (i["url"], i.get("nsamples")) for i in items
             ]
     except (AttributeError, KeyError, TypeError, ValueError):
-        raise ShardError(_FORMS, path) from None
+        raise ShardError(_EXPECTED_JSON, path) from None
     if not pairs or isinstance(content, str) or not all(isinstance(n, str) for n, _ in pairs):
-        raise ShardError(_FORMS, path)
+        raise ShardError(_EXPECTED_JSON, path)
     return [(name, _count(name, count, path)) for name, count in pairs]
 
 

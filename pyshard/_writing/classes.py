@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from pyshard._base.member_names import as_utf8, has_image_format
+from pyshard._base.strings import text_encoding
 from pyshard._writing.pack_record import is_pack
 from pyshard._writing.splits import is_training_split, split_groups
 
@@ -40,7 +41,8 @@ def read_classes(path: Path) -> list[str]:
     if path.is_dir():
         return read_classes(path / CLASSES_NAME) if is_pack(path) else classes_in(path)
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        content = path.read_bytes()
+        text = content.decode(text_encoding(content))
         if path.suffix.lower() == ".json":
             names = _names_in_json(json.loads(text))
         else:
