@@ -23,7 +23,7 @@ from pyshard._fields.value import ValueField
 from pyshard._storage.cache import digest
 from pyshard._storage.patterns import listed, shown
 from pyshard._storage.stored import Stored
-from pyshard._storage.tables.source import InFiles, InMemory, TableSource, require_pyarrow
+from pyshard._storage.tables import require_pyarrow
 from pyshard.transforms._program import step_name
 
 VERSION = 2
@@ -65,15 +65,16 @@ class Column(KeyedField):
         default: Any = NO_DEFAULT,
         allow_shared_keys: bool = False,
     ) -> None:
-        require_pyarrow()
+        require_pyarrow("Column cannot be used")
         super().__init__(on, allow_shared_keys)
         for argument, column in (("name", name), ("key", key)):
             if not isinstance(column, str):
                 raise TypeError(f"{argument} must be the name of a column, not {column!r}")
-        is_one_column = getattr(table, "ndim", 2) == 1 and hasattr(table, "iloc")
-        if is_one_column:
+        if getattr(table, "ndim", 2) == 1 and hasattr(table, "iloc"):
             raise TypeError("table must be a DataFrame, not a Series; pass its reset_index()")
         if hasattr(table, "__arrow_c_stream__") or hasattr(table, "columns"):
+            from pyshard._storage.tables.source import InMemory
+
             self._table: InMemory | tuple[str, ...] = InMemory(table, [key, name])
         elif isinstance(table, (str, os.PathLike, Iterable)) and not isinstance(table, dict):
             self._table = listed("table", table)
@@ -89,7 +90,7 @@ class Column(KeyedField):
 
     def __repr__(self) -> str:
         table = self._table
-        where = f"<{table.name}>" if isinstance(table, InMemory) else repr(shown(table[0]))
+        where = repr(shown(table[0])) if isinstance(table, tuple) else f"<{table.name}>"
         python = [] if self._transform is None else [f"python=[{step_name(self._transform)}]"]
         return f"Column({', '.join([where, repr(self._name), *self._shown_on(), *python])})"
 
@@ -103,7 +104,9 @@ class Column(KeyedField):
         return sorted(item for item in vars(self).items() if item[0] != "_table")
 
     def _open(self, opening: Opening) -> Side:
-        if isinstance(self._table, InMemory):
+        from pyshard._storage.tables.source import InFiles
+
+        if not isinstance(self._table, tuple):
             side = _Table(self, self._table, opening)
             self._table.is_cached = {self._name} - {self._key}
             return side
@@ -112,12 +115,11 @@ class Column(KeyedField):
         return _Table(self, opening.opened[name], opening)
 
     def _finish(self, rows: Rows, name: Any) -> list[Any] | Stack:
+        from pyshard._storage.tables.values import cell_values
+
         side, found = rows.matched(name)
         column = side.values.get().column
-        plain = (
-            _as_numbers if self._dtype is not None and _holds_floats(column.type) else _as_python
-        )
-        values: list[Any] = [None if row < 0 else plain(column[row]) for row in found.tolist()]
+        values = cell_values(column, found.tolist(), as_arrays=self._dtype is not None)
         if self._transform is None and not any(value is None for value in values):
             if self._dtype is None:
                 return values
@@ -143,38 +145,20 @@ class Column(KeyedField):
         return value if self._transform is None else self._transform(value)
 
 
-def _as_python(cell: Any) -> Any:
-    return cell.as_py()
-
-
-def _holds_floats(kind: Any) -> bool:
-    import pyarrow as pa
-
-    return bool(pa.types.is_floating(getattr(kind, "value_type", pa.null())))
-
-
-def _as_numbers(cell: Any) -> Any:
-    """Of a list of floats, such as an embedding."""
-    from pyshard._storage.tables.values import numbers_in
-
-    if not cell.is_valid or cell.values.null_count:
-        return cell.as_py()
-    return np.array(numbers_in(cell.values))
-
-
 class _Table(Side):
     row_noun = "row"
 
-    def __init__(self, field: Column, source: TableSource, opening: Opening) -> None:
+    def __init__(self, field: Column, source: Any, opening: Opening) -> None:
         from pyshard._storage.tables.values import map_values, write_values
 
-        self._source, self._key = source, field._key
+        self._source, self._key, self._column = source, field._key, field._name
         self._is_plain = field._dtype is None and field._transform is None
         self.name, self.files = source.name, list(source.files)
         self.keys_identity = source.identity(field._key)
         self.values_identity = source.identity(field._name)
         path = opening.storage.cache / f"columns-v{VERSION}" / digest([self.values_identity])
-        write = functools.partial(write_values, source, field._name)
+        read = functools.partial(source.read, field._name, field._key)
+        write = functools.partial(write_values, read, field._name)
         self.values = Stored(path.with_suffix(".arrow"), write, map_values)
         self.size = len(self.values.get().column)
         if field._transform is not str and (doubt := self.values.get().doubt):
@@ -188,7 +172,7 @@ class _Table(Side):
         import pyarrow as pa
         import pyarrow.compute as pc
 
-        for file, array, delimiter in self._source.read(self._key):
+        for file, array, delimiter in self._source.read(self._key, self._column):
             kind = array.type
             is_text = kind in (pa.large_string(), pa.large_binary())
             if pa.types.is_integer(kind):
@@ -206,18 +190,12 @@ class _Table(Side):
         pa.default_memory_pool().release_unused()
 
     def lacks(self) -> Callable[[Ints], NDArray[np.bool_]] | None:
+        from pyshard._storage.tables.values import column_numbers
+
         column = self.values.get().column
-        return _joined(column.is_null()).take if column.null_count else None
+        return column_numbers(column.is_null()).take if column.null_count else None
 
     def numbers(self) -> NDArray[Any] | None:
-        from pyshard._storage.tables.values import numbers_in
+        from pyshard._storage.tables.values import column_numbers
 
-        column = self.values.get().column
-        has_numbers = self._is_plain and len(column) and numbers_in(column.chunk(0)) is not None
-        return _joined(column) if has_numbers else None
-
-
-def _joined(column: Any) -> Any:
-    from pyshard._storage.tables.values import numbers_in
-
-    return np.concatenate([np.asarray(numbers_in(chunk)) for chunk in column.chunks])
+        return column_numbers(self.values.get().column) if self._is_plain else None

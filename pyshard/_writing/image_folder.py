@@ -61,7 +61,7 @@ class _Image(NamedTuple):
     masks: dict[str, str]  # Absolute paths, by member.
     is_lone_mask: bool  # It is named like a mask, but no image has the matching name.
     caption: str | None
-    text: str | None  # These two are from a table of metadata.
+    text: str | None  # `text` and `rest` come from the metadata table.
     rest: str | None
 
     @property
@@ -76,12 +76,12 @@ class Skipped:
 
 
 class ImageFolder:
-    """The samples of a folder. Their list lies in `spool`, and memory holds only offsets."""
+    """The samples of a folder. They are listed in `spool`; only offsets are kept in memory."""
 
     def __init__(self, folder: Path, options: PackOptions, spool: BinaryIO, show: Show) -> None:
         self.skipped: defaultdict[str, Skipped] = defaultdict(Skipped)
         self._folder, self._options, self._spool = folder, options, spool
-        self._rows: dict[str, metadata.Row] = {}  # Whose images are still to come, by path.
+        self._rows: dict[str, metadata.Row] = {}  # Rows whose images are not yet found, by path.
         self._mask_finder = MaskFinder(folder, options.masks)
         self.mask_members = self._mask_finder.members
         given_classes = read_classes(options.classes) if options.classes else None
@@ -103,7 +103,7 @@ class ImageFolder:
         self.size = len(self._offsets)
         self._check_nothing_is_missing()
         if not self.size:
-            raise ValueError(f"{folder} holds {self._lack()}")
+            raise ValueError(f"{folder} holds {self._describe_empty()}")
 
     def _listed(self) -> Iterator[tuple[int, _Image]]:
         """Each image in the spool, with its offset."""
@@ -119,10 +119,8 @@ class ImageFolder:
         """The layout that keeps every image and caption. Raises if there is none."""
         total = captioned = nested = described = 0
         uncaptioned = unnested = ""  # An example of each.
-        tops, subfolders = (
-            set[str](),
-            set[str](),
-        )  # The first and the second folder of the images' paths.
+        # The first and second folders in the images' paths.
+        tops, subfolders = set[str](), set[str]()
         for _, image in self._listed():
             if self._is_stray_mask(image):
                 continue
@@ -136,7 +134,7 @@ class ImageFolder:
             tops.update(folders[:1])
             if len(subfolders) < 2:
                 subfolders.update(folders[1:2])
-        # With a table, one folder is merely where the images lie.
+        # With a metadata table, a single subfolder only holds the images and is not a class.
         has_classes = 2 * nested > total and not (described and len(tops) == 1)
 
         if not self._options.classes:
@@ -228,12 +226,12 @@ class ImageFolder:
             warn(f"some classes have a label but no samples, such as {empty[:5]}")
         return offsets
 
-    def _lack(self) -> str:
+    def _describe_empty(self) -> str:
         if next(self._listed(), None) is None:
             return f"no images; their names must end in one of {', '.join(FORMAT_EXTENSIONS)}"
         if self.layout == "classes":
             return "no folder of images; give each class one, or pass --layout images"
-        return "no captions; put that of cat.jpg in cat.txt, or pass --layout images"
+        return "no captions; put the caption of cat.jpg in cat.txt, or pass --layout images"
 
     def _skip(self, reason: str, path: str) -> None:
         skipped = self.skipped[reason]
@@ -331,7 +329,7 @@ class ImageFolder:
             )
         for name in files:
             if has_image_format(name):
-                self._rows.pop(as_utf8(prefix + name), None)  # That of a mask or an empty file.
+                self._rows.pop(as_utf8(prefix + name), None)  # A mask's or empty file's row.
             elif name not in used:
                 is_caption = _split(name)[1] in _CAPTION_EXTENSIONS
                 self._skip("unused_caption" if is_caption else "not_an_image", prefix + name)

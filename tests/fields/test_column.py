@@ -210,7 +210,7 @@ def test_keys_that_differ_in_their_zeros(dataset_of, tmp_path):
 )
 @pytest.mark.parametrize("files", [1, 3])
 def test_a_column_has_one_type(dataset_of, tmp_path, monkeypatch, suffix, cells, expected, files):
-    monkeypatch.setattr(formats, "_JSON_ROWS_TO_JUDGE", 1)
+    monkeypatch.setattr(formats, "_JSON_SAMPLE_ROWS", 1)
     rows = [{"key": key, "v": cell} for key, cell in zip("abc", cells, strict=True)]
     for number, part in enumerate([rows] if files == 1 else [[row] for row in rows]):
         path = tmp_path / f"{number}.{suffix}"
@@ -244,7 +244,7 @@ def test_numbers_with_a_cell_that_is_not_one_are_refused(laion, tmp_path):
 
 @pytest.mark.parametrize("last", [7, float("inf")])
 def test_json_lines_in_many_blocks(laion, tmp_path, monkeypatch, last):
-    monkeypatch.setattr(formats, "_JSON_ROWS_TO_JUDGE", 2)
+    monkeypatch.setattr(formats, "_JSON_SAMPLE_ROWS", 2)
     monkeypatch.setattr(formats, "_BLOCK_BYTES", 128)
     values = [*range(29), last]
     rows = [{"key": key_of(n), "v": v, "other": [n, "a"]} for n, v in enumerate(values)]
@@ -337,7 +337,7 @@ def test_a_tsv_that_is_only_joined_with_tabs(laion, tmp_path, captions):
 
 
 def test_nothing_is_lost_to_the_type_of_the_first_rows(laion, tmp_path, monkeypatch):
-    monkeypatch.setattr(formats, "_JSON_ROWS_TO_JUDGE", 1)
+    monkeypatch.setattr(formats, "_JSON_SAMPLE_ROWS", 1)
     table = tmp_path / "t.jsonl"
     table.write_text(json_lines([{"key": 0, "v": {"a": 1}}, {"key": 1, "v": {"a": 2, "b": 3}}]))
     assert cells_of(laion, table) == [{"a": 1, "b": None}, {"a": 2, "b": 3}]

@@ -1,0 +1,102 @@
+"""`pack` and `Column` read the same table files."""
+
+import sys
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from pyshard import Column, Json, Key, ShardDataset, ShardError
+
+PACK = "pack", "in", "--out", "out"
+ROWS = 'file_name,text,n\na.jpg,"a ""big"" café,\non two lines",1\nb.jpg,a 12" disc,2\n'
+TEXTS = ['a "big" café,\non two lines', 'a 12" disc']
+
+
+@pytest.fixture
+def table(tmp_path):
+    (folder := tmp_path / "in").mkdir()
+    for name in ("a.jpg", "b.jpg"):
+        (folder / name).write_text(name)
+    return folder / "metadata.csv"
+
+
+def separated_by(delimiter):
+    return ROWS.replace(",", delimiter).replace(f"é{delimiter}", "é,")
+
+
+def packed(*fields):
+    return ShardDataset("out", fields).subset(["a", "b"])[:]
+
+
+def column(table, name):
+    return Column(table, name, key="file_name", on=Key(transform="{}.jpg".format))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        pytest.param(ROWS.encode(), id="plain"),
+        pytest.param(f"sep=;\r\n{separated_by(';')}".encode("utf-8-sig"), id="sep"),
+        pytest.param(f'"Best" photos, 2\n\n{ROWS}'.encode(), id="title"),
+        pytest.param(f"Text,,\n,,\n{ROWS}".encode(), id="title like a column"),
+        pytest.param(ROWS.replace("file_name,text", "File Name,TEXT").encode(), id="capitals"),
+        pytest.param(separated_by("|").encode(), id="bars"),
+        pytest.param(separated_by(", ").encode(), id="spaces"),
+        pytest.param(separated_by("\t").encode("utf-16"), id="utf-16"),
+        pytest.param(f"{ROWS},,\n \n,\n".encode(), id="blank rows"),
+    ],
+)
+def test_both_read_a_csv_as_people_save_it(report, table, content):
+    table.write_bytes(content)
+    report(*PACK)
+    for fields in (("txt", Json(path="n")), (column(table, "text"), column(table, "n"))):
+        texts, numbers = packed(*fields)
+        assert (texts, list(numbers)) == (TEXTS, [1, 2])
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b'Title\nfile_name,text\na.jpg,"Open\nb.jpg,b\n', "quote that opens a cell in line 3"),
+        (b"file_name,text\na.jpg,a\nb.jpg,b, c\n", "line 3 does not match the header"),
+        (b"file_name,text,text\na.jpg,a,b\n", "two columns named 'text'"),
+        (b"file_name,text\na.jpg,caf\xe9\n", "save it as UTF-8"),
+    ],
+)
+def test_both_refuse_a_broken_csv(report, refusal, table, content, message):
+    report(*PACK)
+    table.write_bytes(content)
+    assert message in refusal(*PACK, "--force")
+    with pytest.raises(ShardError, match=message):
+        packed(column(table, "text"))
+
+
+def test_an_exact_name_is_preferred(report, table):
+    table.write_text("file_name,Text,text\na.jpg,A,a\nb.jpg,B,b\n")
+    report(*PACK)
+    lower, upper = ["a", "b"], ["A", "B"]
+    assert packed("txt", Json(path="Text")) == (lower, upper)
+    assert packed(column(table, "text"), column(table, "Text")) == (lower, upper)
+
+
+def test_only_pack_accepts_uneven_rows(report, table):
+    table.write_text('file_name,text,note\na.jpg, "a, b",,,\nb.jpg," c"')
+    report(*PACK)
+    assert packed("txt", Json(path="note", default="absent")) == (["a, b", " c"], ["", "absent"])
+    with pytest.raises(ShardError, match="line 2 does not match the header"):
+        packed(column(table, "text"))
+
+
+def test_pack_reads_parquet(report, table):
+    rows = pa.table({"file_name": ["a.jpg", "b.jpg"], "text": TEXTS, "box": [[1], None]})
+    pq.write_table(rows, table.with_suffix(".parquet"))
+    report(*PACK)
+    assert packed("txt", Json()) == (TEXTS, [{"box": [1]}, {"box": None}])
+
+
+def test_pack_needs_pyarrow_only_for_a_table(report, refusal, table, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pyarrow", None)
+    assert report(*PACK)["samples"] == 2
+    table.write_text(ROWS, "utf-8")
+    assert "`tables` extra" in refusal(*PACK, "--force")
