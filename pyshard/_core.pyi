@@ -372,8 +372,8 @@ class MaskPipeline:
     def check_size(self, height: int, width: int, /) -> None: ...
     def run_on_values(
         self, values: _Bytes, leader: Geometry | None, slots: tuple[_Bytes, ...], /
-    ) -> Any:
-        """`values` is height x width x the bytes of one. It gives what a Pipeline would."""
+    ) -> Decoded:
+        """Run on `values`, an array of height x width x the bytes of one value."""
 
 class Pipeline:
     def __init__(
@@ -395,8 +395,7 @@ class Pipeline:
         slots: tuple[_Bytes, ...],
         /,
         leader: Geometry | None = None,
-    ) -> tuple[Any, list[Geometry]]:
-        """By view: the values with their height and width, or True if in slots; the geometry."""
+    ) -> tuple[Decoded, list[Geometry]]: ...
 
 # The engine.
 
@@ -417,22 +416,26 @@ class SeekJob(Job):
     def bytes_done(self) -> int: ...
     def section(self) -> bytes: ...
 
-class Probe:
-    """Picks a value out of a member."""
+class FieldOperation:
+    """What a field does to its member in the native job. It may leave a member to Python."""
 
-def size_probe(exif_orientation: bool, /) -> Probe: ...
-def json_probe(path: Sequence[tuple[bytes, int]], /) -> Probe | None:
-    """Each step is a name, and an index or -1. None in a build without simdjson."""
+    @property
+    def views(self) -> int:
+        """The number of images that it gives for each member. It is 0 for a probe."""
+
+def image_operation(pipeline: Pipeline, /) -> FieldOperation: ...
+def mask_operation(mask: MaskPipeline, /) -> FieldOperation: ...
+def size_probe(exif_orientation: bool, /) -> FieldOperation: ...
+def json_probe(path: Sequence[tuple[bytes, int]], /) -> FieldOperation | None:
+    """Each step of the path is a name, and an index or -1. A build without simdjson gives None."""
 
 class FieldSpec:
     def __init__(
         self,
         sources: Sequence[bytes],
-        pipeline: Pipeline | None = None,
-        probe: Probe | None = None,
-        mask: MaskPipeline | None = None,
+        operation: FieldOperation | None = None,
         leader: int | None = None,
-        takes_all: bool = False,
+        reads_all: bool = False,
     ) -> None: ...
 
 class ReadSpec:
@@ -471,16 +474,45 @@ class BatchJob(Job):
         """Its threads' seconds, those of them spent reading, and the slow reads."""
     def sample_with_bad_seek_table(self) -> int:
         """-1 if there is none."""
-    def cell_counts(self, column: int, /) -> list[int]: ...
-    def alike_members(self, column: int, most: int, /) -> tuple[bytes, int] | None:
-        """If all are there and of one size: the first, and how many first bytes are equal."""
-    def take_ends(self, column: int, memory: NDArray[np.uint8], rows: list[int], /) -> None:
-        """Fill these rows with the ends of the members."""
-    def take_outcomes(self, column: int, /) -> list[Any]:
-        """Bytes; an error's text; None if missing; an image's values, or True if in its slot."""
-    def take_encoded(self, field: int, /) -> list[bytes]: ...
-    def sources(self, column: int, /) -> list[int]: ...
-    def geometry(self, column: int, /) -> list[list[Geometry]]: ...
+
+class Failure:
+    """A member that cannot be read or decoded."""
+
+    cause: str
+
+class Probed:
+    """The value that a probe has picked out of a member."""
+
+    value: Any
+    is_absent: bool  # The member is valid, but has no such value.
+
+class Decoded:
+    """An image or a mask after its native steps."""
+
+    # Each view's bytes, height and width. It is empty if they were written into the batch's slots.
+    views: list[tuple[_Bytes, int, int]]
+    encoded: bytes  # The member as it is stored, if the pipeline's options keep it.
+
+class FieldResults:
+    """One field's results in a job that has ended. Its lists have an item for each member."""
+
+    def __init__(self, job: BatchJob, field: int, /) -> None: ...
+    def take(self) -> list[bytes | Decoded | Probed | Failure | None]:
+        """Return the results, once. Bytes are for Python to decode. None is a missing member."""
+    def sources(self) -> list[int]:
+        """Return which of the field's sources each member is."""
+    def geometry(self) -> list[list[Geometry]]:
+        """Return the geometry of each view, or an empty list for a member that was not decoded."""
+    def member_counts(self) -> list[int]:
+        """Return how many results each sample has. That is 1 unless the field reads all sources."""
+    def are_in_slots(self) -> bool:
+        """Return True if every member was decoded into the batch."""
+    def probed_values(self) -> list[Any] | None:
+        """Return the probed values, or None unless every member has one."""
+    def first_of_equal_size(self, max_prefix: int, /) -> tuple[bytes, int] | None:
+        """If all results are bytes of one size, return the first and their common prefix's size."""
+    def take_ends(self, memory: _Bytes, rows: list[int], /) -> None:
+        """Fill these rows of `memory` with the last bytes of each member."""
 
 class PixelJob(Job):
     def __init__(

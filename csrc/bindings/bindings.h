@@ -34,8 +34,8 @@ std::span<uint8_t> writable_bytes(const py::handle& array);
 
 // A Geometry for each view.
 py::list geometry_of(const std::vector<image::Transformed>& views);
-// For each view: its values as flat bytes, its height and its width. True if they are in slots.
-py::object take_values(std::vector<image::Transformed>& views);
+// Moves the views' values into a `_core.Decoded`.
+py::object take_decoded(std::vector<image::Transformed>& views, const std::string& encoded = {});
 
 void bind_engine(py::module_& module);
 void bind_image(py::module_& module);
@@ -43,6 +43,7 @@ void bind_index(py::module_& module);
 void bind_keys(py::module_& module);
 void bind_order(py::module_& module);
 void bind_pixel_job(py::module_& module);
+void bind_results(py::module_& module);
 void bind_steps(py::module_& module);
 void bind_fetch(py::module_& module);
 

@@ -42,7 +42,7 @@ py::tuple run_on_pixels(const std::shared_ptr<Pipeline>& pipeline, const Array<u
   auto& job = handle->as<engine::PixelJob>();
   without_gil([&] { job.work(); });
   job.check();
-  return py::make_tuple(take_values(job.views()), geometry_of(job.views()));
+  return py::make_tuple(take_decoded(job.views()), geometry_of(job.views()));
 }
 
 // `array` is height x width x the bytes of a value.
@@ -56,7 +56,7 @@ py::object run_on_values(const MaskPipeline& mask, const Array<uint8_t>& array,
   if (!slots.empty() && slot.size() != mask.slot_bytes()) throw py::value_error("wrong slot");
   std::vector<Transformed> views;
   views.push_back(without_gil([&] { return mask.run(plane, leader, slot.data()); }));
-  return take_values(views);
+  return take_decoded(views);
 }
 
 // For each height and width, those of the first view, in the halves of a number. It is 0 where
@@ -120,25 +120,6 @@ void bind_values(py::module_& module) {
 }
 
 }  // namespace
-
-py::list geometry_of(const std::vector<Transformed>& views) {
-  py::list rows;
-  for (const Transformed& view : views)
-    rows.append(py::cast(view.geometry, py::return_value_policy::copy));
-  return rows;
-}
-
-py::object take_values(std::vector<Transformed>& views) {
-  if (views.front().values.data() == nullptr) return py::bool_(true);
-  py::list all;
-  for (auto& [geometry, values, bytes] : views) {
-    auto owned = std::make_unique<Buffer>(std::move(values));
-    const py::capsule owner(owned.get(), [](void* buffer) { delete static_cast<Buffer*>(buffer); });
-    const Array<uint8_t> flat(py::ssize_t_cast(bytes), owned.release()->data(), owner);
-    all.append(py::make_tuple(flat, geometry.size.height, geometry.size.width));
-  }
-  return all;
-}
 
 void bind_image(py::module_& module) {
   bind_values(module);

@@ -53,6 +53,10 @@ class JobHandle {
   py::object memory_;
 };
 
+struct BatchHandle final : JobHandle {
+  using JobHandle::JobHandle;
+};
+
 struct FetchHandle final : JobHandle {
   using JobHandle::JobHandle;
 };

@@ -4,7 +4,7 @@
 #include "base/fork.h"
 #include "base/limits.h"
 #include "bindings/bindings.h"
-#include "engine/probe.h"
+#include "engine/operation.h"
 #include "image/codecs/registry.h"
 
 namespace pyshard::bindings {

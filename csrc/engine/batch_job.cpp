@@ -8,7 +8,6 @@
 #include "base/error.h"
 #include "base/limits.h"
 #include "engine/member_reader.h"
-#include "image/codecs/registry.h"
 #include "tar/header.h"
 
 namespace pyshard::engine {
@@ -35,11 +34,12 @@ BatchJob::BatchJob(std::shared_ptr<const ReadSpec> spec, std::vector<Request> re
   for (size_t field = 0; field < slots_.size(); ++field) {
     cells_[field].resize(requests_.size());
     if (slots_[field].empty()) continue;
-    if (slots_[field].size() != spec_->fields[field].views()) {
+    const auto& operation = spec_->fields[field].operation;
+    if (!operation || slots_[field].size() != operation->views()) {
       throw std::invalid_argument("slots are for images, one for each view");
     }
     for (size_t view = 0; view < slots_[field].size(); ++view) {
-      const size_t rows = slots_[field][view].size() / spec_->fields[field].slot_bytes(view);
+      const size_t rows = slots_[field][view].size() / operation->slot_bytes(view);
       for (const Request& request : requests_) {
         if (request.row >= rows) throw std::invalid_argument("the batch is too small");
       }
@@ -106,34 +106,42 @@ void BatchJob::read_sample(size_t task, const index::Index::Located& sample) {
     Cell& cell = is_further ? first.further.emplace_back() : first;
     cell.source = match.source;
     if (extent.size > limits::kMemberBytes) {
-      cell.error = "it has " + std::to_string(extent.size) +
-                   " bytes, over the member size limit of " + std::to_string(limits::kMemberBytes);
+      cell.result =
+          Failure{"it has " + std::to_string(extent.size) +
+                  " bytes, over the member size limit of " + std::to_string(limits::kMemberBytes)};
       continue;
     }
-    const auto& probe = spec_->fields[field].probe;
-    if (probe && probe_head(sample.shard, extent, *probe, cell, buffer)) continue;
+    const FieldSpec& spec = spec_->fields[field];
+    if (spec.operation && spec.operation->reads_header_only() && fetches_.empty()) {
+      if (auto result = run_on_header(sample.shard, extent, *spec.operation, buffer)) {
+        cell.result = std::move(*result);
+        continue;
+      }
+    }
     targets.emplace_back(field, &cell);
     extents.push_back(extent);
-    const bool decodes = spec_->fields[field].pipeline && image::fast_jpeg_enabled();
-    seek_tables.push_back(decodes ? seek_table(task, sample, match.member) : std::string());
+    seek_tables.push_back(spec.uses_seek_tables() ? seek_table(task, sample, match.member)
+                                                  : std::string());
   }
 
   const auto bytes = read(sample.shard, extents, buffer);
   for (size_t i = 0; i < targets.size(); ++i) {
-    fill(task, targets[i].first, *targets[i].second, bytes[i], seek_tables[i]);
+    const auto& [field, cell] = targets[i];
+    auto result = run_operation(task, field, bytes[i], seek_tables[i]);
+    cell->result = result ? std::move(*result) : Encoded{std::string(bytes[i])};
   }
   buffer.trim();
 }
 
 // Most headers are short. Those of cameras hold a thumbnail and a colour profile.
-bool BatchJob::probe_head(size_t shard, tar::Extent extent, const Probe& probe, Cell& cell,
-                          Buffer& buffer) {
-  if (!probe.takes_heads() || !fetches_.empty()) return false;
+std::optional<Result> BatchJob::run_on_header(size_t shard, tar::Extent extent,
+                                              const FieldOperation& operation, Buffer& buffer) {
   const uint64_t whole = extent.size;
-  for (extent.size = 1024; extent.size < whole && !cell.finding; extent.size *= 8) {
-    cell.finding = probe.find(read(shard, {&extent, 1}, buffer)[0], false);
+  for (extent.size = 1024; extent.size < whole; extent.size *= 8) {
+    const std::string_view head = read(shard, {&extent, 1}, buffer)[0];
+    if (auto result = operation.run({.bytes = head, .is_whole = false})) return result;
   }
-  return cell.finding.has_value();
+  return std::nullopt;
 }
 
 std::vector<std::string_view> BatchJob::read(size_t shard, std::span<const tar::Extent> extents,
@@ -168,39 +176,28 @@ std::string BatchJob::seek_table(size_t task, const index::Index::Located& sampl
   }
 }
 
-void BatchJob::fill(size_t task, size_t field, Cell& cell, std::string_view member,
-                    std::string_view seek_table) {
+std::optional<Result> BatchJob::run_operation(size_t task, size_t field, std::string_view member,
+                                              std::string_view seek_table) {
   const FieldSpec& spec = spec_->fields[field];
-  if (spec.probe) cell.finding = spec.probe->find(member, true);
-  if (cell.finding) return;
+  if (!spec.operation) return std::nullopt;
   const Request& request = requests_[task];
   std::vector<uint8_t*> slots(slots_[field].size());
   for (size_t view = 0; view < slots.size(); ++view) {
-    slots[view] = &slots_[field][view][request.row * spec.slot_bytes(view)];
+    slots[view] = &slots_[field][view][request.row * spec.operation->slot_bytes(view)];
   }
-  const image::Geometry* leader = nullptr;
+  Input input{.bytes = member, .seed = request.seed, .slots = slots, .seek_table = seek_table};
   if (spec.leader) {
-    const auto& views = cells_.at(*spec.leader)[task].views;
-    if (views.empty()) {  // Python follows one that was not decoded here.
-      cell.bytes = member;
-      return;
-    }
-    leader = &views.front().geometry;
+    const auto* leader = std::get_if<Decoded>(&cells_.at(*spec.leader)[task].result);
+    if (leader == nullptr) return std::nullopt;  // Python decodes the leader, and then this.
+    input.leader = &leader->views.front().geometry;
   }
   try {
-    if (spec.mask) {
-      auto mask = spec.mask->run(member, leader, slots.empty() ? nullptr : slots.front());
-      if (mask) cell.views.push_back(std::move(*mask));
-    } else if (spec.pipeline) {
-      if (const auto decoder = image::open_image(member, spec.pipeline->options(), seek_table)) {
-        if (!seek_table.empty() && !decoder->has_seek_table()) bad_seek_table_ = request.sample;
-        cell.views = spec.pipeline->run(*decoder, request.seed, slots, leader);
-        if (spec.pipeline->options().keeps_bytes) cell.encoded = member;
-      }
-    }
-    if (cell.views.empty()) cell.bytes = member;
+    auto result = spec.operation->run(input);
+    const auto* decoded = result ? std::get_if<Decoded>(&*result) : nullptr;
+    if (decoded != nullptr && decoded->rejected_seek_table) bad_seek_table_ = request.sample;
+    return result;
   } catch (const DataError& error) {
-    cell.error = error.what();
+    return Failure{error.what()};
   }
 }
 

@@ -23,15 +23,11 @@ struct Request {
 // One field's memory: none, or for each view of its images, room for every requested row.
 using Slots = std::vector<std::span<uint8_t>>;
 
-// One field of one sample. With none of its four outcomes, the member is missing.
+// One field of one sample.
 struct Cell {
   size_t source = 0;
-  std::optional<std::string> bytes;  // Also of an image that is left to Pillow.
-  std::vector<image::Transformed> views;
-  std::optional<Finding> finding;
-  std::optional<std::string> error;
-  std::string encoded;        // Beside `views`, if the pipeline's options keep the bytes.
-  std::vector<Cell> further;  // For a field that takes all its sources.
+  Result result;
+  std::vector<Cell> further;  // For a field that reads all its sources.
 };
 
 // Summed over a job's threads.
@@ -41,7 +37,7 @@ struct Timings {
   int64_t slow_reads;      // The samples that took longer to read than from the page cache.
 };
 
-// A bad sample is an `error` in its cell; a shard that cannot be read fails the job.
+// A bad sample is a `Failure` in its cell; a shard that cannot be read fails the job.
 //
 // Note [Buffer lifetime]
 // The job borrows its slots. Their owner must keep them until the job has been waited for, also
@@ -64,12 +60,13 @@ class BatchJob final : public Job {
  private:
   void run(size_t task) override;
   void read_sample(size_t task, const index::Index::Located& sample);
-  bool probe_head(size_t shard, tar::Extent extent, const Probe& probe, Cell& cell, Buffer& buffer);
+  std::optional<Result> run_on_header(size_t shard, tar::Extent extent,
+                                      const FieldOperation& operation, Buffer& buffer);
   std::vector<std::string_view> read(size_t shard, std::span<const tar::Extent> extents,
                                      Buffer& buffer);
   std::string seek_table(size_t task, const index::Index::Located& sample, size_t member);
-  void fill(size_t task, size_t field, Cell& cell, std::string_view member,
-            std::string_view seek_table);
+  std::optional<Result> run_operation(size_t task, size_t field, std::string_view member,
+                                      std::string_view seek_table);
 
   std::shared_ptr<const ReadSpec> spec_;
   std::vector<Request> requests_;

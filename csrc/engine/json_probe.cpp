@@ -1,4 +1,4 @@
-#include "engine/probe.h"
+#include "engine/operation.h"
 
 #ifdef PYSHARD_SIMDJSON
 #include <simdjson.h>
@@ -10,8 +10,8 @@ using simdjson::dom::element;
 using simdjson::dom::element_type;
 
 // Each thread's parser keeps memory in proportion to this.
-constexpr size_t kLargestDocument = size_t{1} << 20;
-constexpr size_t kDeepest = 64;  // Below the limit that Python holds members to.
+constexpr size_t kMaxDocumentBytes = size_t{1} << 20;
+constexpr size_t kMaxDepth = 64;  // Below the limit that Python holds members to.
 
 std::optional<element> follow(element from, const JsonStep& step) {
   std::optional<element> found;
@@ -25,54 +25,55 @@ std::optional<element> follow(element from, const JsonStep& step) {
   return found;
 }
 
-std::optional<Finding> finding_of(element value) {
+std::optional<Probed> value_of(element value) {
   switch (value.type()) {
     case element_type::NULL_VALUE:
-      return Finding{nullptr};
+      return Probed{nullptr};
     case element_type::BOOL:
-      return Finding{value.get_bool().value_unsafe()};
+      return Probed{value.get_bool().value_unsafe()};
     case element_type::INT64:
-      return Finding{value.get_int64().value_unsafe()};
+      return Probed{value.get_int64().value_unsafe()};
     case element_type::DOUBLE:
-      return Finding{value.get_double().value_unsafe()};
+      return Probed{value.get_double().value_unsafe()};
     case element_type::STRING:
-      return Finding{std::string(value.get_string().value_unsafe())};
+      return Probed{std::string(value.get_string().value_unsafe())};
     case element_type::ARRAY: {
       const simdjson::dom::array array = value.get_array().value_unsafe();
-      std::vector<Finding> items;
+      std::vector<Probed> items;
       for (const element item : array) {
-        auto finding = finding_of(item);
-        if (!finding) return std::nullopt;
-        items.push_back(std::move(*finding));
+        auto probed = value_of(item);
+        if (!probed) return std::nullopt;
+        items.push_back(std::move(*probed));
       }
-      return Finding{std::move(items)};
+      return Probed{std::move(items)};
     }
     default:
       return std::nullopt;
   }
 }
 
-class JsonProbe final : public Probe {
+class JsonProbe final : public FieldOperation {
  public:
   explicit JsonProbe(std::vector<JsonStep> path) : path_(std::move(path)) {}
 
   // The whole document is checked. simdjson refuses NaN, huge numbers and lone surrogates.
-  std::optional<Finding> find(std::string_view bytes, bool /*is_whole*/) const override {
-    thread_local simdjson::dom::parser parser(kLargestDocument);
-    if (parser.max_depth() != kDeepest && parser.allocate(4096, kDeepest) != simdjson::SUCCESS) {
+  std::optional<Result> run(const Input& input) const override {
+    const std::string_view bytes = input.bytes;
+    thread_local simdjson::dom::parser parser(kMaxDocumentBytes);
+    if (parser.max_depth() != kMaxDepth && parser.allocate(4096, kMaxDepth) != simdjson::SUCCESS) {
       return std::nullopt;
     }
     element value;
-    if (bytes.size() > kLargestDocument ||
+    if (bytes.size() > kMaxDocumentBytes ||
         parser.parse(bytes.data(), bytes.size()).get(value) != simdjson::SUCCESS) {
       return std::nullopt;
     }
     for (const JsonStep& step : path_) {
       const auto next = follow(value, step);
-      if (!next) return Finding{};
+      if (!next) return Probed{};
       value = *next;
     }
-    return finding_of(value);
+    return value_of(value);
   }
 
  private:
@@ -81,7 +82,7 @@ class JsonProbe final : public Probe {
 
 }  // namespace
 
-std::shared_ptr<Probe> json_probe(std::vector<JsonStep> path) {
+std::shared_ptr<FieldOperation> json_probe(std::vector<JsonStep> path) {
   return std::make_shared<JsonProbe>(std::move(path));
 }
 
@@ -95,7 +96,7 @@ std::string json_library() {
 #else
 namespace pyshard::engine {
 
-std::shared_ptr<Probe> json_probe(std::vector<JsonStep> /*path*/) { return nullptr; }
+std::shared_ptr<FieldOperation> json_probe(std::vector<JsonStep> /*path*/) { return nullptr; }
 std::string json_library() { return {}; }
 
 }  // namespace pyshard::engine

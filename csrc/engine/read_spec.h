@@ -3,24 +3,19 @@
 #include <memory>
 #include <vector>
 
-#include "engine/probe.h"
-#include "image/mask.h"
-#include "image/pipeline.h"
+#include "engine/operation.h"
 #include "index/index.h"
 
 namespace pyshard::engine {
 
 struct FieldSpec {
   index::Sources sources;
-  std::shared_ptr<const image::Pipeline> pipeline;  // Null for members that are only read.
-  std::shared_ptr<const Probe> probe = nullptr;
-  std::shared_ptr<const image::MaskPipeline> mask = nullptr;
-  std::optional<size_t> leader = std::nullopt;  // The field whose moves it follows.
-  bool takes_all = false;  // Each of its sources that a sample has, and not only the first.
+  std::shared_ptr<const FieldOperation> operation;  // Null for members that are only read.
+  std::optional<size_t> leader = std::nullopt;      // The field whose moves it follows.
+  bool reads_all = false;  // Each of its sources that a sample has, and not only the first.
 
-  size_t views() const { return pipeline ? pipeline->shapes().size() : (mask ? 1 : 0); }
-  size_t slot_bytes(size_t view) const {
-    return mask ? mask->slot_bytes() : pipeline->slot_bytes(view);
+  bool uses_seek_tables() const {
+    return operation && !sources.empty() && operation->uses_seek_tables();
   }
 };
 
@@ -45,7 +40,7 @@ struct ReadSpec {
       auto match = index::match(*sample.record.layout, spec.sources);
       while (match) {
         wanted.push_back({field, *match, extents[match->member]});
-        if (!spec.takes_all) break;
+        if (!spec.reads_all) break;
         match = index::match(*sample.record.layout, spec.sources, match->source + 1);
       }
     }

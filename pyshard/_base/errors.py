@@ -94,6 +94,10 @@ class DataError(ShardError):
     """Bytes make no sense. Whoever knows their shard and key adds those."""
 
 
+class TransformError(ValueError):
+    """A user's transform is wrong for every sample, so replacing the sample would not help."""
+
+
 class CancelledError(RuntimeError):
     """Work was stopped before it gave its result."""
 

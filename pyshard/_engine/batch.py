@@ -1,8 +1,10 @@
-"""Decodes these samples into this batch. The datasets and the loader only choose the samples."""
+"""Decodes the samples of a plan into a batch, and replaces the bad ones."""
 
+import bisect
 import copy
+import itertools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -10,20 +12,21 @@ import numpy as np
 import torch
 
 from pyshard import _core
-from pyshard._base.errors import ShardError
+from pyshard._base.errors import ShardError, logger
 from pyshard._engine.collate import collate_into, holds_only_arrays, stack
 from pyshard._engine.fetch import Fetched
-from pyshard._engine.field_batch import FieldBatch
-from pyshard._engine.memory import Memory
-from pyshard._engine.replacing import stand_ins
-from pyshard._engine.rows import JobRows
-from pyshard._fields.field import ABSENT
-from pyshard._order.plans import BatchPlan
+from pyshard._engine.memory import Memory, PrivateMemory, RawBytes
+from pyshard._engine.reading import BatchPart
+from pyshard._fields.field import ABSENT, IN_SLOT, SlotShape, Stack
+from pyshard._order.plans import SPARES, BatchPlan
+from pyshard._table.selection import Selection
 from pyshard._table.table import Table
+
+FAILURES_IN_A_ROW_LIMIT = 100
 
 
 class Timings(NamedTuple):
-    """What a batch took. The first times are summed over the native threads."""
+    """The time spent on a batch. `seconds` and `reading_seconds` are sums over native threads."""
 
     samples: int = 0
     seconds: float = 0
@@ -48,7 +51,7 @@ class BatchResult:
     error: BaseException | None = None
 
     def pop_error(self) -> BaseException:
-        """Its traceback will lead back here, and that cycle would keep the loader's threads."""
+        """Remove and return the error, so that no cycle through its traceback keeps threads."""
         error, self.error = self.error, None
         assert error is not None
         return error
@@ -58,18 +61,18 @@ Finish = Callable[["Batch"], Any]
 
 
 class Producer(Protocol):
-    """Makes the batches of some steps, ahead and in order."""
+    """Creates the batches of a range of steps in order, before they are asked for."""
 
-    upcoming: int | None  # The step that `take` would give. None once an exception has spoilt it.
+    upcoming: int | None  # The step that `take` would give, or None after an exception.
 
     def take(self) -> BatchResult: ...
     def close(self) -> None: ...
 
 
 class Batch:
-    """Native threads start on it at once. `samples` or `collated` waits, and does the rest.
+    """A batch whose native work starts at once. `samples` or `collated` waits and finishes it.
 
-    Without a pool, the native work is done by the thread that makes the batch.
+    Without a pool, the native work runs on the thread that creates the batch.
     """
 
     def __init__(
@@ -83,75 +86,87 @@ class Batch:
     ) -> None:
         self.plan = plan
         self.replaced: list[ShardError] = []
-        self._of_any_shape, table = table, table.shaped(plan.shape)
+        self._table_for_any_shape, table = table, table.shaped(plan.shape)
         self._table, self._memory, self._threads = table, memory, threads
-        self._transformed: dict[int, Any] = {}
+        self._transformed: dict[int, Any] = {}  # The results of the dataset's transform, by row.
         shapes = table.slot_shapes()
+        self._readers = table.bindings[0].readers
         self._fields = {
             name: FieldBatch(name, len(plan.indices), shapes.get(name), memory)
             for name in table.schema.fields
         }
-        self._rows = [
-            JobRows(
-                table.bindings[n],
-                samples,
-                rows,
-                plan,
-                self._fields,
-                {place: some for (owner, place), some in (fetched or {}).items() if owner == n},
-                pool,
-                threads,
-            )
-            for n, samples, rows in table.locate_bindings(plan.indices)
-        ]
-        self._jobs = [job for rows in self._rows for job in rows.jobs]
+        self._parts = []
+        for number, samples, rows in table.locate_bindings(plan.indices):
+            own = {n: some for (owner, n), some in (fetched or {}).items() if owner == number}
+            binding = table.bindings[number]
+            part = BatchPart(binding, samples, rows, plan, self._fields, own, pool, threads)
+            self._parts.append(part)
+        self._jobs = [job for part in self._parts for job in part.jobs]
         for job in self._jobs:
-            if pool is None:
-                job.work()
-            else:
-                pool.submit(job.native)
+            job.start(pool)
 
     def wait(self) -> None:
-        """For the native work to end. `samples` and `collated` wait too, and raise its errors."""
+        """Wait for the native work to end. Its errors are raised later, when the batch is used."""
         for job in self._jobs:
             job.wait()
 
     def make(self, finish: Finish) -> BatchResult:
+        """Wait for the native work, call `finish`, and return its value or its error."""
         try:
             self.wait()
             start = time.perf_counter()
             value = finish(self)
-            return BatchResult(
-                self.plan, value, self.replaced, self.timings(time.perf_counter() - start)
-            )
+            timings = self._timings(time.perf_counter() - start)
+            return BatchResult(self.plan, value, self.replaced, timings)
         except Exception as error:
             return BatchResult(self.plan, error=error)
 
-    def timings(self, python_seconds: float) -> Timings:
+    def _timings(self, finish_seconds: float) -> Timings:
         sums = np.sum([(0, 0, 0), *(job.native.timings() for job in self._jobs)], axis=0)
         seconds, reading_seconds, slow_reads = sums.tolist()
-        helping = sum(rows.helping_seconds for rows in self._rows)
-        seconds, python_seconds = seconds + helping, max(python_seconds - helping, 0)
+        native = sum(part.native_seconds for part in self._parts)
+        seconds, python_seconds = seconds + native, max(finish_seconds - native, 0)
         size = len(self.plan.indices)
         return Timings(size, seconds, reading_seconds, slow_reads, python_seconds, self._threads)
 
     def cancel(self) -> None:
-        for rows in self._rows:
-            rows.cancel()
+        for part in self._parts:
+            part.cancel()
 
     def samples(self) -> list[Any]:
-        """The tensors of images that are all alike are views of one buffer."""
-        self._finish()
+        """Return the samples as a list. Images of one shape are views of one buffer."""
+        self._replace_bad()
         return self.unreplaced()
 
+    def collated(self) -> Any:
+        """Return the batch as one tuple or dict, with the values of each field stacked."""
+        self._replace_bad()
+        schema, readers = self._table.schema, self._readers
+        if self._transformed:
+            samples = self.unreplaced()
+            kept = samples[0] if schema.is_dict and isinstance(samples[0], dict) else ()
+            lists = [name for name in kept if name in readers and readers[name].batches_as_list]
+            plain = [name for name in lists if not holds_only_arrays(samples[0][name])]
+            return collate_into(self._memory, samples, plain)
+        batch: list[Any] = []
+        for name, own in self._fields.items():
+            reader = readers[name]
+            if reader.batches_as_list and all(value is not ABSENT for value in own.values):
+                batch.append(own.by_sample())
+            elif (whole := own.whole()) is not None:
+                batch.append(whole)
+            else:
+                batch.append(stack(self._memory, repr(name), own.by_sample(), reader.channels_last))
+        return schema.pack(batch)
+
     def good_samples(self) -> dict[int, Any]:
-        """By row. Where `samples` would replace a bad one, this leaves it out."""
-        failures = self._left_out()
+        """Return the samples by row, without the bad ones that `samples` would replace."""
+        failures = self._skip_bad()
         return {row: sample for row, sample in enumerate(self.unreplaced()) if row not in failures}
 
     def good_values(self, name: Any) -> Any:
-        """One field's, as a tensor or a list. A bad sample that would be replaced has None."""
-        failures, own = self._left_out(), self._fields[name]
+        """Return one field's values, with None for the bad samples that would be replaced."""
+        failures, own = self._skip_bad(), self._fields[name]
         if not failures and isinstance(whole := own.whole(), torch.Tensor):
             return whole
         values = own.by_sample()
@@ -159,95 +174,216 @@ class Batch:
             values[row] = None
         return values
 
-    def _left_out(self) -> dict[int, ShardError]:
-        failures = self.failures()
-        for row, failure in failures.items():
-            if not any(row in r.failures and r.binding.replaces_bad for r in self._rows):
-                raise self._to_raise(failure)
-        self.replaced += failures.values()
-        return failures
-
-    def collated(self) -> Any:
-        self._finish()
-        schema = self._table.schema
-        if self._transformed:
-            samples = self.unreplaced()
-            kept = samples[0] if schema.is_dict and isinstance(samples[0], dict) else ()
-            lists = [n for n in kept if n in schema.fields and schema.fields[n]._batches_as_list]
-            plain = [n for n in lists if not holds_only_arrays(samples[0][n])]
-            return collate_into(self._memory, samples, plain)
-        batch: list[Any] = []
-        for name, field in schema.fields.items():
-            own = self._fields[name]
-            if field._batches_as_list and all(value is not ABSENT for value in own.values):
-                batch.append(own.by_sample())
-            elif (whole := own.whole()) is not None:
-                batch.append(whole)
-            else:
-                batch.append(stack(self._memory, repr(name), own.by_sample(), field._channels_last))
-        return schema.pack(batch)
-
     def failures(self) -> dict[int, ShardError]:
-        """Finish the samples, and tell by row which are bad."""
+        """Finish all samples, and return the errors of the bad ones by row."""
         failures = {}
-        for rows in self._rows:
-            rows.finish()
+        for part in self._parts:
+            part.finish()
         samples = None
-        for rows in self._rows:
-            if rows.binding.transform is not None:
+        for part in self._parts:
+            if part.binding.transform is not None:
                 samples = samples or self.unreplaced()
-                self._transform(rows, samples)
-            failures.update(rows.failures)
+                self._transform(part, samples)
+            failures.update(part.failures)
         return dict(sorted(failures.items()))
 
-    def _transform(self, rows: JobRows, samples: list[Any]) -> None:
-        assert rows.binding.transform is not None
-        for i, row in enumerate(rows.rows):
-            rows.check_cancelled()
-            if row not in rows.failures:
-                try:
-                    self._transformed[row] = rows.binding.transform(samples[row])
-                except Exception as error:
-                    rows.fail(i, "the dataset's transform", error)
-
     def unreplaced(self) -> list[Any]:
-        """The samples as they stand. After `failures`, the bad ones hold nothing of use."""
-        pack = self._table.schema.pack
-        samples = list(
-            map(pack, zip(*map(FieldBatch.by_sample, self._fields.values()), strict=True))
-        )
+        """Return the samples after `failures`. The bad ones hold meaningless values."""
+        by_field = map(FieldBatch.by_sample, self._fields.values())
+        samples = list(map(self._table.schema.pack, zip(*by_field, strict=True)))
         for row, sample in self._transformed.items():
             samples[row] = sample
         return samples
 
-    def _finish(self) -> None:
+    def _transform(self, part: BatchPart, samples: list[Any]) -> None:
+        assert part.binding.transform is not None
+        for i, row in enumerate(part.rows):
+            part.check_cancelled()
+            if row not in part.failures:
+                try:
+                    self._transformed[row] = part.binding.transform(samples[row])
+                except Exception as error:
+                    part.fail(i, "the dataset's transform", error)
+
+    def _tolerated_failures(self) -> Iterator[tuple[int, ShardError]]:
+        """Yield each bad row and its error. Raises at the first one that may not be replaced."""
         for row, failure in self.failures().items():
-            rows = next(rows for rows in self._rows if row in rows.failures)
-            if not rows.binding.replaces_bad:
-                raise self._to_raise(failure)
-            self._replace(row, failure, rows)
+            if not any(row in part.failures and part.binding.replaces_bad for part in self._parts):
+                raise self._detached(failure)
+            yield row, failure
             self.replaced.append(failure)
 
-    def _to_raise(self, failure: ShardError) -> ShardError:
-        """A copy, since tracebacks lead to this batch, which must not lead back to them."""
+    def _skip_bad(self) -> set[int]:
+        return {row for row, _ in self._tolerated_failures()}
+
+    def _replace_bad(self) -> None:
+        for row, failure in self._tolerated_failures():
+            self._replace(row, failure)
+
+    def _detached(self, failure: ShardError) -> ShardError:
+        """Return a copy to raise. Its traceback will refer to this batch, so avoid a cycle."""
         raised = copy.copy(failure)
         raised.__cause__ = failure.__cause__
-        for rows in self._rows:
-            for kept in rows.failures.values():
+        for part in self._parts:
+            for kept in part.failures.values():
                 kept.__cause__ = None
         return raised
 
-    def _replace(self, row: int, failure: ShardError, rows: JobRows) -> None:
+    def _replace(self, row: int, failure: ShardError) -> None:
         bad = 1
-        for plan in stand_ins(self._table.selection, self.plan, row):
-            rows.check_cancelled()
-            if (other := Batch(self._of_any_shape, plan)).failures():
+        for plan in replacement_plans(self._table.selection, self.plan, row):
+            self._parts[0].check_cancelled()
+            if (other := Batch(self._table_for_any_shape, plan)).failures():
                 bad += 1
                 continue
-            for name, mine in self._fields.items():
-                mine.copy_first_of(other._fields[name], row)
+            for name, own in self._fields.items():
+                own.copy_first_of(other._fields[name], row)
             if other._transformed:
                 self._transformed[row] = other._transformed[0]
             return
         cause = f"{failure.cause}. It cannot be replaced, because {bad} samples in a row are bad"
         raise ShardError(cause, failure.shard, failure.key)
+
+
+class FieldBatch:
+    """One field's values in a batch. The value IN_SLOT stands for that row of the slots."""
+
+    def __init__(self, name: Any, size: int, shape: SlotShape | None, memory: Memory) -> None:
+        self.values: list[Any] = [None] * size
+        self.name, self._memory = name, memory
+        self._late_slots: dict[Hashable, tuple[Sequence[torch.Tensor], RawBytes]] = {}
+        self._is_list = shape is not None and shape.is_list
+        allocated = (
+            [
+                memory.empty((name, view), (size, *dimensions), dtype, shape.channels_last)
+                for view, (dimensions, dtype) in enumerate(shape.views)
+            ]
+            if shape
+            else []
+        )
+        self._slots = [tensor for tensor, _ in allocated]
+        self.slot_bytes = tuple(memory for _, memory in allocated)
+
+    def put(self, rows: list[int], values: list[Any] | Stack) -> None:
+        """Store the values of these rows, which must be in ascending order."""
+        if isinstance(values, Stack):
+            values = self._unstack(rows, values)
+        if len(rows) == len(values) == len(self.values):
+            self.values = values
+            return
+        for row, value in zip(rows, values, strict=True):
+            self.values[row] = value
+
+    def _unstack(self, rows: list[int], stack: Stack) -> list[Any]:
+        """Copy a stack into the slots. If the field has none yet, they get this stack's shape."""
+        size = len(self.values)
+        if not self._slots and size > 1:
+            batch, memory = self._memory.empty((self.name, 0), (size, *stack.shape), stack.dtype)
+            self._slots, self.slot_bytes = [batch], (memory,)
+        if self._slot_types() == [(stack.shape, stack.dtype)]:
+            stack.fill(self.slot_bytes[0], rows)
+            return [IN_SLOT] * len(rows)
+        batch, memory = PrivateMemory().empty(None, (len(rows), *stack.shape), stack.dtype)
+        stack.fill(memory, list(range(len(rows))))
+        return list(batch)
+
+    def _slot_types(self) -> list[tuple[tuple[int, ...], torch.dtype]]:
+        return [(tuple(slots.shape[1:]), slots.dtype) for slots in self._slots]
+
+    def allocate(
+        self,
+        row: int,
+        key: Hashable | None,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        channels_last: bool,
+    ) -> tuple[torch.Tensor, RawBytes]:
+        """Return memory for one image. The first image with each key sets that key's shape."""
+        if key is not None:
+            key = key, channels_last
+            if key not in self._late_slots:
+                size = len(self.values), *shape
+                batch, memory = self._memory.empty((self.name, key), size, dtype, channels_last)
+                self._late_slots[key] = batch.unbind(), memory
+            tensors, memory = self._late_slots[key]
+            if tensors[row].shape == shape and tensors[row].dtype == dtype:
+                return tensors[row], memory[row]
+        batch, memory = PrivateMemory().empty(None, (1, *shape), dtype, channels_last)
+        return batch[0], memory[0]
+
+    def whole(self) -> Any:
+        """Return the field's batch if all values are in the slots, and otherwise None."""
+        if not self._slots or not all(value is IN_SLOT for value in self.values):
+            return None
+        return self._slots if self._is_list else self._slots[0]
+
+    def by_sample(self) -> list[Any]:
+        if not self._slots:
+            return self.values
+        rows = zip(self.values, *map(torch.unbind, self._slots), strict=True)
+        return [
+            (views if self._is_list else views[0]) if value is IN_SLOT else value
+            for value, *views in rows
+        ]
+
+    def copy_first_of(self, other: "FieldBatch", row: int) -> None:
+        if other.values[0] is not IN_SLOT or other._slot_types() != self._slot_types():
+            self.values[row] = other.by_sample()[0]
+            return
+        self.values[row] = IN_SLOT
+        for mine, theirs in zip(self.slot_bytes, other.slot_bytes, strict=True):
+            mine[row] = theirs[0]
+
+
+def replacement_plans(selection: Selection, plan: BatchPlan, row: int) -> Iterator[BatchPlan]:
+    """Yield a plan for each sample to try in place of a bad one.
+
+    The samples come from the same bucket, from the same source of a mix, or next in the view.
+    """
+    index, seeds = int(plan.indices[row]), plan.seeds[row : row + 1]
+    if plan.spares is None:
+        others = _following(selection, index, plan.source_bounds or (0, selection.size))
+    else:
+        spares = plan.spares[plan.spares != index]
+        others = iter(np.roll(spares, int(seeds[0]) % max(len(spares), 1)).tolist())
+    for other in itertools.islice(others, FAILURES_IN_A_ROW_LIMIT - 1):
+        yield BatchPlan(np.array([other]), seeds, np.zeros(1, np.bool_), shape=plan.shape)
+    if plan.spares is not None and len(plan.spares) < SPARES:
+        # Every sample of this small bucket is bad, so all rows of the batch get here. They take the
+        # same sample from outside the bucket, so that they have one shape.
+        others = _following(selection, int(plan.spares.min()), (0, selection.size))
+        for other in itertools.islice(others, FAILURES_IN_A_ROW_LIMIT - 1):
+            yield BatchPlan(np.array([other]), seeds, np.zeros(1, np.bool_))
+
+
+def _following(selection: Selection, index: int, bounds: Sequence[int]) -> Iterator[int]:
+    following = bisect.bisect_right(bounds, index)
+    first, stop, other = bounds[following - 1], bounds[following], index
+    while True:
+        if other + 1 == stop or (other := selection.first_drawn(other + 1)) == stop:
+            other = selection.first_drawn(first)
+        if other == index:
+            return
+        yield other
+
+
+class ReplacementLog:
+    """Logs a warning for each of the first 20 bad samples, and then at each power of two."""
+
+    _ALWAYS_WARNS_UP_TO = 20
+
+    def __init__(self, verb: str = "replaced") -> None:
+        self.count = 0
+        self._verb = verb
+
+    def add(self, failures: Sequence[ShardError]) -> None:
+        for failure in failures:
+            self.count += 1
+            if self.count <= self._ALWAYS_WARNS_UP_TO:
+                logger.warning("%s a bad sample: %s", self._verb, failure)
+            elif self.count.bit_count() == 1:
+                logger.warning(
+                    "%s %d bad samples so far; the latest: %s", self._verb, self.count, failure
+                )
+            else:
+                logger.debug("%s a bad sample: %s", self._verb, failure)

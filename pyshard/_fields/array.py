@@ -8,16 +8,17 @@ from typing import Any, TypeVar
 
 import torch
 
+from pyshard import _core
 from pyshard._base.errors import DataError
 from pyshard._base.released import public
 from pyshard._base.types import Transform
 from pyshard._fields import decoding
-from pyshard._fields.field import NO_DEFAULT, Fill, Rows, Stack
-from pyshard._fields.value import ValueField
+from pyshard._fields.field import NO_DEFAULT, BindContext, FieldReader, Stack
+from pyshard._fields.value import ValueField, ValueReader
 
 T = TypeVar("T")
 
-_LONGEST_HEADER = 256
+_MAX_HEADER_BYTES = 256
 _NPY = b"\x93NUMPY"
 
 
@@ -25,7 +26,8 @@ _NPY = b"\x93NUMPY"
 class Array(ValueField, extensions=("npy",)):
     """An .npy member as a tensor, or one array of an .npz or a .safetensors member.
 
-    `name` chooses that array, where there are several. Objects are refused, never unpickled.
+    `name` chooses the array if the member has several. Arrays of Python objects are refused,
+    because loading them would run pickle.
     """
 
     _name: str | None = None
@@ -49,14 +51,14 @@ class Array(ValueField, extensions=("npy",)):
 
     def _decode(self, data: bytes) -> torch.Tensor:
         if data.startswith(b"PK"):
-            return self._of_npz(data)
+            return self._from_npz(data)
         if data[8:9] == b"{" and not data.startswith(_NPY):
-            return self._of_safetensors(data)
+            return self._from_safetensors(data)
         if self._name is not None and data.startswith(_NPY):
             raise DataError("an .npy member holds one array, with no name; leave name= out")
         return decoding.array(data)
 
-    def _of_npz(self, data: bytes) -> torch.Tensor:
+    def _from_npz(self, data: bytes) -> torch.Tensor:
         try:
             with zipfile.ZipFile(io.BytesIO(data)) as archive:
                 files = {info.filename.removesuffix(".npy"): info for info in archive.infolist()}
@@ -67,41 +69,28 @@ class Array(ValueField, extensions=("npy",)):
                     raise DataError(f"it unpacks to over the limit of {limit} bytes")
                 return decoding.array(archive.read(info))
         except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError) as error:
-            raise DataError(f"it is not a whole .npz file ({error})") from error
+            raise DataError(f"it is not a valid .npz file ({error})") from error
 
-    def _of_safetensors(self, data: bytes) -> torch.Tensor:
+    def _from_safetensors(self, data: bytes) -> torch.Tensor:
         import safetensors.torch
 
         try:
             tensors = safetensors.torch.load(data)
         except (safetensors.SafetensorError, KeyError) as error:
-            raise DataError(f"it is not a whole .safetensors file ({error})") from error
+            raise DataError(f"it is not a valid .safetensors file ({error})") from error
         return self._chosen(tensors)
 
     def _chosen(self, arrays: Mapping[str, T]) -> T:
         if self._name is None and len(arrays) == 1:
             return next(iter(arrays.values()))
         if self._name is None or self._name not in arrays:
-            raise DataError(f"it holds {sorted(arrays)[:20]}; choose one with Array(name=...)")
+            raise DataError(
+                f"it holds the arrays {sorted(arrays)[:20]}; choose one with Array(name=...)"
+            )
         return arrays[self._name]
 
-    def _finish(self, rows: Rows, name: Any) -> list[Any] | Stack:
-        alike = rows.alike(name, _LONGEST_HEADER) if self._transform is None else None
-        return (alike and self._stack(*alike)) or super()._finish(rows, name)
-
-    def _stack(self, data: bytes, equal_bytes: int, fill: Fill) -> Stack | None:
-        """Arrays with one header are alike, so only the first is parsed."""
-        if not data.startswith(_NPY):
-            return None
-        try:
-            first = self._decode(data)
-        except DataError:
-            return None
-        header = data[: 10 + int.from_bytes(data[8:10], "little")]
-        is_plain = header[6] == 1 and b"'fortran_order': False" in header and b">" not in header
-        if is_plain and len(header) <= equal_bytes and 0 < first.nbytes == len(data) - len(header):
-            return Stack(tuple(first.shape), first.dtype, fill)
-        return None
+    def bind(self, context: BindContext) -> FieldReader:
+        return _ArrayReader(self)
 
     def _default_value(self) -> torch.Tensor:
         value = super()._default_value()
@@ -109,3 +98,20 @@ class Array(ValueField, extensions=("npy",)):
         if tensor.dtype == torch.get_default_dtype() and not hasattr(value, "dtype"):
             return torch.as_tensor(value, dtype=torch.float32)
         return tensor
+
+
+class _ArrayReader(ValueReader):
+    def _whole_batch(self, results: _core.FieldResults) -> Stack | None:
+        """If all .npy members have the same header, parse the first and copy the others' data."""
+        data, equal_bytes = results.first_of_equal_size(_MAX_HEADER_BYTES) or (b"", 0)
+        if not data.startswith(_NPY):
+            return None
+        try:
+            first = self.field._decode(data)
+        except DataError:
+            return None
+        header = data[: 10 + int.from_bytes(data[8:10], "little")]
+        is_plain = header[6] == 1 and b"'fortran_order': False" in header and b">" not in header
+        if is_plain and len(header) <= equal_bytes and 0 < first.nbytes == len(data) - len(header):
+            return Stack(tuple(first.shape), first.dtype, results.take_ends)
+        return None

@@ -16,10 +16,17 @@ from pyshard._base.released import public
 from pyshard._base.strings import Strings
 from pyshard._base.types import Ints, Transform
 from pyshard._fields import decoding
-from pyshard._fields.field import NO_DEFAULT, Field, Rows, Stack, checked_default
-from pyshard._fields.key import Key
-from pyshard._fields.side import KeyedField, KeyLot, Opening, Side
-from pyshard._fields.value import ValueField
+from pyshard._fields.field import (
+    NO_DEFAULT,
+    BindContext,
+    Field,
+    FieldReader,
+    Samples,
+    Stack,
+    checked_default,
+)
+from pyshard._fields.joined import JoinContext, JoinSource, KeyChunk, KeyedField
+from pyshard._fields.sample_info import Key
 from pyshard._storage.cache import digest
 from pyshard._storage.patterns import listed, shown
 from pyshard._storage.stored import Stored
@@ -33,18 +40,19 @@ VERSION = 2
 class Column(KeyedField):
     """The value in column `name` of the row whose column `key` equals the sample's `on`.
 
-    A null or an absent row is missing. Rows may come in any order, but no key twice. The match and
-    the values are made once, and mapped from the cache. It needs the ``tables`` extra.
+    The field is missing if there is no such row, or if the value is null. Rows may be in any order,
+    but their keys must be unique. The table is read and matched once, and the result is cached. It
+    needs the ``tables`` extra.
 
     Args:
         table: Parquet, Arrow, JSONL, CSV or TSV files, named as shards are; or a pyarrow Table or
             a pandas DataFrame.
         name: The column of values. Integers and floats give a tensor, and all else a list.
         key: The column of keys: text or integers. The integer 7 matches the key "000007".
-        on: The field that gives each sample's key in the table, as ``Json(path="uid")``.
-        dtype: Makes a tensor of each value, which may be a list of numbers.
-        transform: Takes the value.
-        default: Stands in for a missing value.
+        on: The field that gives each sample's key in the table, such as ``Json(path="uid")``.
+        dtype: Converts each value, which may be a list of numbers, to a tensor.
+        transform: A function that is applied to each value.
+        default: The value for a sample that has none in the table.
         allow_shared_keys: Give different samples that have the same key the same row. By default
             that is an error, because unrelated sets of shards often number their samples alike.
 
@@ -92,63 +100,65 @@ class Column(KeyedField):
         table = self._table
         where = repr(shown(table[0])) if isinstance(table, tuple) else f"<{table.name}>"
         python = [] if self._transform is None else [f"python=[{step_name(self._transform)}]"]
-        return f"Column({', '.join([where, repr(self._name), *self._shown_on(), *python])})"
-
-    def _python_step(self) -> object:
-        return self._transform
-
-    def _goes_with(self, other: Field) -> bool:
-        return isinstance(other, (Column, ValueField))
+        return f"Column({', '.join([where, repr(self._name), *self._on_for_repr(), *python])})"
 
     def _identity(self) -> object:
         return sorted(item for item in vars(self).items() if item[0] != "_table")
 
-    def _open(self, opening: Opening) -> Side:
+    def _open(self, context: JoinContext) -> JoinSource:
         from pyshard._storage.tables.source import InFiles
 
         if not isinstance(self._table, tuple):
-            side = _Table(self, self._table, opening)
+            source = _TableSource(self, self._table, context)
             self._table.is_cached = {self._name} - {self._key}
-            return side
-        if (name := (InFiles, self._table)) not in opening.opened:
-            opening.opened[name] = InFiles(self._table, opening.storage)
-        return _Table(self, opening.opened[name], opening)
+            return source
+        if (name := (InFiles, self._table)) not in context.opened:
+            context.opened[name] = InFiles(self._table, context.storage)
+        return _TableSource(self, context.opened[name], context)
 
-    def _finish(self, rows: Rows, name: Any) -> list[Any] | Stack:
+    def bind(self, context: BindContext) -> FieldReader:
+        return _ColumnReader(self, context.match)
+
+
+class _ColumnReader(FieldReader):
+    def __init__(self, field: Column, match: Any) -> None:
+        self._field, self._match, self.python_step = field, match, field._transform
+
+    def finish(self, samples: Samples) -> list[Any] | Stack:
         from pyshard._storage.tables.values import cell_values
 
-        side, found = rows.matched(name)
-        column = side.values.get().column
-        values = cell_values(column, found.tolist(), as_arrays=self._dtype is not None)
-        if self._transform is None and not any(value is None for value in values):
-            if self._dtype is None:
+        source, dtype = self._match.source, self._field._dtype
+        rows = self._match.rows[samples.numbers].tolist()
+        values = cell_values(source.values.get().column, rows, as_arrays=dtype is not None)
+        if self.python_step is None and not any(value is None for value in values):
+            if dtype is None:
                 return values
             are_arrays = all(
                 isinstance(v, np.ndarray) and v.shape == values[0].shape for v in values
             )
-            batch = decoding.all_typed(np.stack(values) if are_arrays else values, self._dtype)
+            batch = decoding.all_typed(np.stack(values) if are_arrays else values, dtype)
             if batch is not None:
                 return Stack.of(batch)
-        for i, value in enumerate(values):
-            rows.check_cancelled()
-            try:
-                values[i] = self._value(value)
-            except Exception as error:
-                rows.fail(i, f"column {self._name!r} of {side.name}", error)
+
+        def convert(row: int) -> None:
+            values[row] = self._value(values[row])
+
+        samples.for_each(convert, lambda _: f"column {self._field._name!r} of {source.name}")
         return values
 
     def _value(self, value: Any) -> Any:
-        if value is None and (value := copy.deepcopy(self._default)) is None:
+        field = self._field
+        if value is None and (value := copy.deepcopy(field._default)) is None:
             return None
-        if self._dtype is not None:
-            value = decoding.typed(value, self._dtype)
-        return value if self._transform is None else self._transform(value)
+        if field._dtype is not None:
+            value = decoding.typed(value, field._dtype)
+        return value if field._transform is None else field._transform(value)
 
 
-class _Table(Side):
+class _TableSource(JoinSource):
     row_noun = "row"
 
-    def __init__(self, field: Column, source: Any, opening: Opening) -> None:
+    def __init__(self, field: Column, source: Any, context: JoinContext) -> None:
         from pyshard._storage.tables.values import map_values, write_values
 
         self._source, self._key, self._column = source, field._key, field._name
@@ -156,7 +166,7 @@ class _Table(Side):
         self.name, self.files = source.name, list(source.files)
         self.keys_identity = source.identity(field._key)
         self.values_identity = source.identity(field._name)
-        path = opening.storage.cache / f"columns-v{VERSION}" / digest([self.values_identity])
+        path = context.storage.cache / f"columns-v{VERSION}" / digest([self.values_identity])
         read = functools.partial(source.read, field._name, field._key)
         write = functools.partial(write_values, read, field._name)
         self.values = Stored(path.with_suffix(".arrow"), write, map_values)
@@ -168,7 +178,7 @@ class _Table(Side):
                 "dataset's transform"
             )
 
-    def key_lots(self) -> Iterator[KeyLot]:
+    def key_chunks(self) -> Iterator[KeyChunk]:
         import pyarrow as pa
         import pyarrow.compute as pc
 
@@ -176,20 +186,20 @@ class _Table(Side):
             kind = array.type
             is_text = kind in (pa.large_string(), pa.large_binary())
             if pa.types.is_integer(kind):
-                yield KeyLot(file, Strings.of_arrow(array), "integers")
+                yield KeyChunk(file, Strings.of_arrow(array), "integers")
             elif delimiter:
-                yield KeyLot(file, Strings.of_arrow(pc.utf8_trim_whitespace(array)), "either")
+                yield KeyChunk(file, Strings.of_arrow(pc.utf8_trim_whitespace(array)), "either")
             elif is_text or pa.types.is_null(kind) or pa.types.is_fixed_size_binary(kind):
-                yield KeyLot(file, Strings.of_arrow(array), "text")
+                yield KeyChunk(file, Strings.of_arrow(array), "text")
             else:
                 raise ShardError(
-                    f"the key column {self._key!r} holds {kind}, and keys are text or integers; "
-                    "convert it, or name another with key=",
+                    f"the key column {self._key!r} holds {kind}, but keys must be text or "
+                    "integers; convert it, or name another with key=",
                     file,
                 )
         pa.default_memory_pool().release_unused()
 
-    def lacks(self) -> Callable[[Ints], NDArray[np.bool_]] | None:
+    def null_test(self) -> Callable[[Ints], NDArray[np.bool_]] | None:
         from pyshard._storage.tables.values import column_numbers
 
         column = self.values.get().column

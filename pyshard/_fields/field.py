@@ -1,10 +1,13 @@
-"""The protocol of a field: what a dataset takes from each sample."""
+"""The interface between fields and the engine. docs/architecture.md explains how to add a field.
+
+A `Field` holds the user's settings. `Field.bind` turns it into a `FieldReader` for one index. The
+engine runs the reader's `NativeWork` without the GIL, and then calls `FieldReader.finish`.
+"""
 
 import copy
 import enum
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -12,19 +15,18 @@ import torch
 from numpy.typing import NDArray
 
 from pyshard import _core
-from pyshard._base.errors import DataError
 from pyshard._base.member_names import IMAGE_EXTENSIONS, to_bytes
 from pyshard._base.types import Ints
-from pyshard._fields import decoding
-from pyshard._fields.move_check import UnexpectedMove
 from pyshard._fields.transform_guard import TransformGuard
+from pyshard._index.shard_index import ShardIndex
+from pyshard.transforms._watch import Watch
 
 
 class Unset(enum.Enum):
     __module__ = "pyshard._fields"
 
     NO_DEFAULT = enum.auto()
-    ABSENT = enum.auto()  # As a default: the sample goes without this field.
+    ABSENT = enum.auto()  # As a default, it leaves the field out of samples that lack it.
 
     def __repr__(self) -> str:
         return self.name
@@ -33,62 +35,23 @@ class Unset(enum.Enum):
 NO_DEFAULT = Unset.NO_DEFAULT
 ABSENT = Unset.ABSENT
 
-BY_EXTENSION: dict[str, Any] = {}  # The kinds of field that an extension is short for.
-IN_SLOT = object()  # As a value: the native job has written it into the batch.
+# What the native job gives for one member. Bytes are left to Python, and None is a missing member.
+MemberResult: TypeAlias = bytes | _core.Decoded | _core.Probed | _core.Failure | None
+
+IN_SLOT = object()  # Stands for a value that has been written straight into the batch.
 
 
-class SlotShape(NamedTuple):
-    """Of a field whose values are all alike, and are decoded straight into the batch."""
-
-    views: tuple[tuple[tuple[int, ...], torch.dtype], ...]
-    is_list: bool
-    channels_last: bool
-
-
-class NativeWork(NamedTuple):
-    """What a field asks of the native job, beyond reading its member."""
-
-    pipeline: _core.Pipeline | None = None
-    slots: SlotShape | None = None
-    draws: bool = False
-    compiled: Any = None  # Whatever else the field wants back in `_finish`.
-    probe: _core.Probe | None = None
-    mask: _core.MaskPipeline | None = None
-    leader: Any = None  # The name of the field whose moves it follows.
-    takes_all: bool = False  # Each of its sources that a sample has, and not only the first.
-
-    @property
-    def has_pixels(self) -> bool:
-        return self.pipeline is not None or self.mask is not None
-
-
-class Setting(NamedTuple):
-    """What a field's native work depends on, besides the field."""
-
-    stream: int  # It counts the pipelines before it, so that each has draws of its own.
-    earlier: Mapping[Any, NativeWork]  # It holds that of the fields which it follows.
-    shape: tuple[int, int] | None = None  # Of its values in this batch, if buckets go by it.
-    name: Any = None
-    fields: Mapping[Any, "Field"] = {}  # All of the dataset's fields.
-
-    def size(self) -> _core.Size | None:
-        return self.shape and _core.Size(*self.shape)
-
-
-class Several(list[Any]):
-    """A sample's list, which stays one in a batch."""
-
-
-# Writes the bytes of each sample into its row of the memory.
-Fill: TypeAlias = Callable[[NDArray[np.uint8], list[int]], None]
+class SampleList(list[Any]):
+    """A list that is one sample's value. Collation does not transpose it."""
 
 
 class Stack(NamedTuple):
-    """A tensor for each sample, all alike. They go into the batch without an object for each."""
+    """The values of all samples, as tensors of one shape that need no Python object each."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
-    fill: Fill
+    # Copies each sample's bytes into the given rows of the memory.
+    fill: Callable[[NDArray[np.uint8], list[int]], None]
 
     @classmethod
     def of(cls, batch: torch.Tensor) -> "Stack":
@@ -100,151 +63,158 @@ class Stack(NamedTuple):
         )
 
 
-class Rows(Protocol):
-    """The samples of a batch that one native job has read. A list has an item for each."""
+class SlotShape(NamedTuple):
+    """The shape and dtype of each view of a field that is decoded straight into the batch."""
 
-    fields: Mapping[Any, "Field"]
-    native: Mapping[Any, NativeWork]
-    indices: Ints  # In the dataset.
-    seeds: NDArray[np.uint64]  # Functions of the seed, the epoch and the position.
-    valid: NDArray[np.bool_]
-    threads: int  # How many a field may use.
+    views: tuple[tuple[tuple[int, ...], torch.dtype], ...]
+    is_list: bool  # True if the field's value is a list of views instead of a single tensor.
+    channels_last: bool
 
-    def keys(self) -> list[str]: ...
 
-    def outcomes(self, name: Any) -> list[Any]:
-        """Bytes; None if missing; an error's text; a probe's finding, in a tuple of one; a
-        pipeline's values, or True if they are in the slot."""
+class NativeWork(NamedTuple):
+    """What the native job does for a field."""
 
-    def encoded(self, name: Any) -> list[bytes]:
-        """The members that a pipeline has decoded, if its options keep them."""
+    sources: tuple[str, ...] = ()  # The extensions that can supply it, in order of preference.
+    operation: _core.FieldOperation | None = None
+    slots: SlotShape | None = None
+    leader: Any = None  # The name of the field whose crops and flips it follows.
+    reads_all: bool = False  # True to read every source that a sample has, not just the first.
+    is_random: bool = False  # True if the field needs the samples' seeds.
 
-    def member_counts(self, name: Any) -> list[int]:
-        """With `takes_all`, how many items each sample has in the lists of that field."""
+    @property
+    def gives_pixels(self) -> bool:
+        return self.operation is not None and self.operation.views > 0
 
-    def alike(self, name: Any, most: int) -> tuple[bytes, int, Fill] | None:
-        """In place of `outcomes`, if all members are there and of one size: the first; how many
-        of their first bytes are equal, up to `most`; and what takes their ends."""
 
-    def matched(self, name: Any) -> tuple[Any, Ints]:
-        """Of a KeyedField: its Side, and each sample's row there, or -1."""
+class Samples(Protocol):
+    """The samples of a batch that come from one index, as one field sees them.
 
-    def sources(self, name: Any) -> list[str]:
-        """The extensions of the members that were read."""
+    A `row` is a position in these arrays.
+    """
 
-    def slots(self, name: Any, i: int) -> tuple[NDArray[np.uint8], ...]:
-        """The bytes of a sample's place in the batch, for each view."""
+    numbers: Ints  # The samples' numbers in the index.
+    indices: Ints  # Their indices in the dataset.
+    seeds: NDArray[np.uint64]
+    valid: NDArray[np.bool_]  # False for padding and for replacements.
+    results: _core.FieldResults
 
-    def room(
-        self, name: Any, i: int, key: Hashable | None, shape: Sequence[int], dtype: torch.dtype
-    ) -> tuple[torch.Tensor, NDArray[np.uint8]]:
-        """An uninitialised image, and its bytes. Those of one `key` make a batch without a copy."""
+    def for_each(
+        self,
+        work: Callable[[int], None],
+        where: Callable[[int], str],
+        rows: Iterable[int] | None = None,
+        *,
+        parallel: bool = False,
+    ) -> None:
+        """Call `work` for each row. If it raises, that sample is bad, and `where` names the part.
 
-    def start(self, i: int, where: str, job: _core.Job) -> None:
-        """Have a small job done before the field's values are used. It may fail the sample."""
+        Pass `parallel=True` for work that releases the GIL.
+        """
 
     def geometry(self, name: Any) -> list[list[_core.Geometry]]:
-        """By view. Empty where the job decoded nothing; the field may fill those in."""
+        """Return the geometry of each view of an image field, for each row.
 
-    def fail(self, i: int, where: str, error: Exception) -> None:
-        """Note why a sample is bad. Its value is then ignored."""
+        A row is empty if the native job did not decode it. The image's reader then fills it in.
+        """
 
-    def check_cancelled(self) -> None: ...
+    def slots(self, row: int) -> tuple[NDArray[np.uint8], ...]:
+        """Return the sample's memory in the batch for each view, if the field has slots."""
+
+    def allocate(
+        self, row: int, key: Hashable | None, shape: Sequence[int], dtype: torch.dtype
+    ) -> tuple[torch.Tensor, NDArray[np.uint8]]:
+        """Return an uninitialised image and its bytes. Images of one `key` share a batch buffer."""
+
+    def submit(self, row: int, where: str, job: _core.Job) -> None:
+        """Run a native job before the field's values are used. If it fails, the sample is bad."""
+
+
+class FieldReader(ABC):
+    """A field that is bound to one index. Threads share it, so it keeps nothing of a batch."""
+
+    work = NativeWork()
+    batches_as_list = False  # Otherwise the values are stacked, where that is possible.
+    channels_last = False
+    python_step: object = None  # The first of the user's steps that runs in Python.
+    transform: object = None  # The user's steps, if they may be edited later.
+    watch: Watch | None = None  # When it sees such an edit, the field is bound again.
+    warning: str | None = None  # It is shown once, when the dataset is created.
+
+    @abstractmethod
+    def finish(self, samples: Samples) -> list[Any] | Stack:
+        """Return the field's value for each sample, after the native job has ended."""
+
+
+class BindContext(NamedTuple):
+    """What a field is bound to. Without an index, binding only checks the field."""
+
+    name: Any = None
+    fields: Mapping[Any, "Field"] = {}  # All fields of the dataset.
+    readers: Mapping[Any, FieldReader] = {}  # The fields that have been bound before this one.
+    index: ShardIndex | None = None
+    match: Any = None  # For a `KeyedField`, its `source` and each sample's number in `rows`.
+    size: _core.Size | None = None  # The size of its images, if it is bound for one bucket.
 
 
 class Field(TransformGuard, ABC):
-    """All that the rest of pyshard knows of a field. docs/architecture.md tells how to add one.
+    """The settings for one value of each sample. Datasets and processes may share a field."""
 
-    Fields are pickled, and shared by threads and datasets, so they keep nothing of a batch.
-    """
-
-    _sources: tuple[str, ...] = ()  # The members that can supply it, the most wanted first.
-    _batches_as_list = False  # Otherwise, values that can be are stacked.
-    _channels_last = False
-    _takes_patterns = False
-    _finishes_last = False  # For a field that may follow an image without naming it.
-    _is_of_place = False  # Whether it tells where the sample stands in a view or an epoch.
     _default: Any = NO_DEFAULT
     _transform_advice = (
         "Create a new field with the transform, as in pyshard.{field}(transform=...), and pass it "
         "to dataset.with_fields(). Or edit the list or Compose that this field was created with"
     )
 
-    def __init_subclass__(cls, extensions: Sequence[str] = ()) -> None:
-        BY_EXTENSION.update(dict.fromkeys(extensions, cls))
-
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"
 
-    @property
-    def _is_key(self) -> bool:
-        """Then the index has its values."""
-        return False
-
-    def _check(self, name: Any, fields: Mapping[Any, "Field"]) -> None:
-        """Raise if it does not fit the dataset's other fields. It is repeated after an edit."""
-        return
-
-    def _advise(self, name: Any, fields: Mapping[Any, "Field"]) -> None:
-        """Warn about the field, once, when the dataset is created."""
-        return
-
-    def _origin(self) -> object:
-        """The shards that it reads, if they are not the dataset's own."""
-        return None
-
-    def _reserved_members(self) -> Collection[str]:
-        """The members that a field without a source must leave to this one."""
-        return ()
-
-    def _avoiding(self, reserved: Collection[str]) -> "Field":
-        """The same field without these members, if it was given no source."""
-        return self
-
-    def _goes_with(self, other: "Field") -> bool:
-        """Whether their values may meet in a batch. One of the two saying so is enough."""
-        return type(self) is type(other)
-
-    def _follows(self) -> Sequence[Any]:
-        """The names of the fields that must finish before it."""
-        return ()
-
-    def _python_step(self) -> object:
-        """The first of the user's steps that runs in Python, if there is one."""
-        return None
-
-    def _or_none(self) -> "Field":
-        """The same field, with None as its default if it has none."""
-        other = copy.copy(self)
-        other._default = None if self._default is NO_DEFAULT else self._default
-        return other
-
-    def _version(self) -> object:
-        """Asked before each batch. When it changes, so may `_native_work`."""
-        return None
-
-    def _editable_steps(self) -> object:
-        """The transform that `_version` watches."""
-        return None
-
-    def _among(self, members: Collection[str]) -> "Field":
-        """The field for shards that have these members. Only with `_takes_patterns` is it asked."""
-        return self
-
-    def _sizes(self) -> "Field | None":
-        """The field of the heights and widths that decide its shapes, if buckets can go by it."""
-        return None
-
-    def _native_work(self, setting: Setting) -> NativeWork:
-        return NativeWork()
-
     @abstractmethod
-    def _finish(self, rows: Rows, name: Any) -> list[Any] | Stack:
-        """Its value for each sample, once the native job is done."""
+    def bind(self, context: BindContext) -> FieldReader:
+        """Return the field's reader. Raises if the field conflicts with the other fields."""
+
+    @property
+    def _phase(self) -> int:
+        """Fields are bound and finished in ascending order of this, so leaders come first."""
+        return 0
 
     def _identity(self) -> object:
-        """All that its values depend on, for caches."""
-        return sorted(vars(copy.copy(self)).items())  # A copy is without what was compiled.
+        """Return the settings that the field's values depend on, as a key for caches."""
+        return sorted(vars(copy.copy(self)).items())
+
+
+FIELD_FOR_EXTENSION: dict[str, Any] = {}
+
+
+class MemberField(Field):
+    """A field that reads a member of the sample's tar.
+
+    `class Words(MemberField, extensions=("words",))` makes "words" short for `Words("words")`.
+    """
+
+    _unpacks = True  # Whether it also accepts "name.gz", and decompresses that.
+    _takes_any = ""  # What it reads by default, if that is more than one extension.
+    _only_checks = False  # True if the values are discarded, so that they need not fit a dtype.
+    _avoided: tuple[str, ...] = ()  # The extensions that it leaves to other fields.
+
+    def __init__(self, source: str | Sequence[str], default: Any) -> None:
+        self._named = parse_source(source)
+        self._sources = self._named
+        if self._unpacks:
+            self._sources += tuple(f"{name}.gz" for name in self._named if not name.endswith(".gz"))
+        self._default = checked_default(default)
+
+    def __init_subclass__(cls, extensions: Sequence[str] = ()) -> None:
+        FIELD_FOR_EXTENSION.update(dict.fromkeys(extensions, cls))
+
+    def _without(self, reserved: Collection[str]) -> "MemberField":
+        """Return a field that does not read these extensions, unless the user named a source."""
+        has_source = not self._takes_any or self._named != IMAGE_EXTENSIONS
+        if has_source or not any(source in reserved for source in self._sources):
+            return self
+        field = copy.copy(self)
+        field._sources = tuple(source for source in self._sources if source not in reserved)
+        field._avoided = (*self._avoided, *(name for name in self._named if name in reserved))
+        return field
 
 
 def checked_default(default: Any) -> Any:
@@ -257,66 +227,15 @@ def checked_default(default: Any) -> Any:
     return default
 
 
-class MemberField(Field):
-    """A field that reads a member."""
-
-    _unpacks = True
-    _takes_any = ""  # What it takes without a source, if that is more than one extension.
-    _only_checks = False  # Its values are discarded, so they need not fit their type.
-    _avoided: tuple[str, ...] = ()  # The extensions that it leaves to other fields.
-
-    def __init__(self, source: str | Sequence[str], default: Any) -> None:
-        self._named = parse_source(source)
-        self._sources = self._named
-        if self._unpacks:
-            self._sources += tuple(f"{name}.gz" for name in self._named if not name.endswith(".gz"))
-        self._default = checked_default(default)
-
-    def _avoiding(self, reserved: Collection[str]) -> Field:
-        has_source = not self._takes_any or self._named != IMAGE_EXTENSIONS
-        if has_source or not any(source in reserved for source in self._sources):
-            return self
-        field = copy.copy(self)
-        field._sources = tuple(source for source in self._sources if source not in reserved)
-        field._avoided = (*self._avoided, *(name for name in self._named if name in reserved))
-        return field
-
-    def _unpacked(self, source: str, outcome: Any) -> Any:
-        if isinstance(outcome, str):
-            raise DataError(outcome)
-        if isinstance(outcome, bytes) and self._unpacks and source.endswith(".gz"):
-            return decoding.gunzip(outcome)
-        return outcome
-
-
-def on_threads(
-    rows: Rows, work: Callable[[int], None], items: Iterable[int], sources: list[str], threads: int
-) -> None:
-    """Do some work for these samples. Pillow decodes without the GIL, so threads help there."""
-
-    def attempt(i: int) -> None:
-        rows.check_cancelled()
-        try:
-            work(i)
-        except UnexpectedMove:
-            raise
-        except Exception as error:
-            rows.fail(i, f"member {sources[i]!r}", error)
-
-    if len(items := list(items)) > 1 and threads > 1:
-        with ThreadPoolExecutor(threads) as pool:
-            list(pool.map(attempt, items))
-    else:
-        list(map(attempt, items))
-
-
 def parse_source(source: str | Sequence[str]) -> tuple[str, ...]:
+    """Split a field's `source` argument into lowercase extensions."""
     names = source.split(";") if isinstance(source, str) else source
+    message = f'source must be an extension, such as "jpg" or "jpg;png", not {source!r}'
     if not isinstance(names, Sequence) or not all(isinstance(name, str) for name in names):
-        raise TypeError(f'source must be an extension, as "jpg" or "jpg;png", not {source!r}')
+        raise TypeError(message)
     if not names or (isinstance(source, str) and not all(name.strip(". ") for name in names)):
-        raise ValueError(f'source must be an extension, as "jpg" or "jpg;png", not {source!r}')
+        raise ValueError(message)
     if isinstance(source, str):
         names = [name.strip().removeprefix(".") for name in names]
-    # Only ASCII is folded, as in the index.
+    # The index changes the case of ASCII letters only.
     return tuple(to_bytes(name).lower().decode(errors="surrogateescape") for name in names)

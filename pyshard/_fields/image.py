@@ -1,10 +1,10 @@
-"""The image field."""
+"""The image field, and the checks for fields that follow an image."""
 
 import copy
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from numbers import Real
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import PIL.Image
 import PIL.ImageColor
@@ -21,28 +21,30 @@ from pyshard._fields import pillow
 from pyshard._fields.field import (
     IN_SLOT,
     NO_DEFAULT,
+    BindContext,
     Field,
+    FieldReader,
     MemberField,
     NativeWork,
-    Rows,
-    Setting,
+    Samples,
     SlotShape,
-    on_threads,
 )
-from pyshard._fields.move_check import MoveCheck, UnexpectedMove
-from pyshard._fields.size import Size
-from pyshard._fields.stages import Sample, Stage, may_draw, where
+from pyshard._fields.move_check import MoveCheck
+from pyshard._fields.python_steps import Sample, Stage, describe_steps, may_be_random
+from pyshard._fields.value import member_bytes, sources_read
 from pyshard.transforms._compiler import compile_transform
 from pyshard.transforms._motion import Move, first_with, moves_in
 from pyshard.transforms._pillow import Info
 from pyshard.transforms._program import Kind, Program, step_name
 from pyshard.transforms._watch import Watch
 
-DEFAULT_MAX_PIXELS = 178_956_970  # Where Pillow refuses too.
+DEFAULT_MAX_PIXELS = 178_956_970  # Pillow refuses larger images too.
+# A field that follows an image names it in `_leader`. This means that a mask infers its leader.
+INFERRED = object()
 
 
 class _Compiled:
-    """A transform as it was at one moment."""
+    """A compiled transform, with the means to notice that the user has edited it since."""
 
     def __init__(self, transform: Any, channels: int, channels_last: bool) -> None:
         self.watch = Watch(transform)
@@ -53,40 +55,32 @@ class _Compiled:
         return moves_in(self.program)
 
 
-class ImageWork(NamedTuple):
-    """What an image field needs to finish a batch."""
-
-    stage: Stage
-    rotates: bool  # Whether the EXIF orientation is applied.
-    needs_info: bool  # Whether a Python step may read the image's metadata.
-
-
 @public
 class Image(MemberField, extensions=IMAGE_EXTENSIONS):
-    """An image, told by its content, as a channels x height x width tensor.
+    """An image as a channels x height x width tensor. Its format is detected from its content.
 
     Args:
         source: The member's extension, or several as "jpg;png". By default, any image extension
             that no `Mask` or follower names.
-        transform: A list of steps, a Compose or any callable. It means what it would do to a PIL
-            image. The steps that pyshard knows run natively, and only the others in Python. Edits
-            to it take effect by the next pass.
-        follow: The name of another image field. This one takes its crops, resizes, pads, flips,
-            warps and EXIF turn, but not its colour steps, and then its own `transform`,
-            which must not move pixels at random.
+        transform: A list of steps, a Compose or any callable. It gives the result that it would
+            give for a PIL image. The steps that pyshard knows run natively, and the others run in
+            Python. Edits to it take effect by the next pass.
+        follow: The name of another image field. This image gets the same crops, resizes, pads,
+            flips, warps and EXIF rotation, but not the colour steps. Its own `transform` comes
+            after those, and must not move pixels at random.
         upright: With `follow`, whether this image was drawn after the other's EXIF rotation, as
             for `Mask`.
         mode: "RGB", or "L" for grey.
-        exif_orientation: Turn the image upright first.
+        exif_orientation: Apply the EXIF rotation before the transform.
         background: The colour behind transparent pixels. Without it, alpha is ignored.
-        reducing_gap: Lets a JPEG be decoded at 1/2, 1/4 or 1/8 size, while the crop stays this
-            many times the output. It is faster, and changes pixels.
+        reducing_gap: Decode a JPEG at 1/2, 1/4 or 1/8 size, as long as the crop is still this many
+            times the size of the output. This is faster, and changes the pixels.
         max_pixels: Larger images are refused before they are decoded.
         channels_last: Lay batches out as ``torch.channels_last``. Shapes stay NCHW.
         native: What to do about a step that runs in Python: None warns, True raises, and False
             says nothing.
-        default: Stands in for a missing member. A PIL image goes through the transform; any other
-            value is used as it is.
+        default: The value for a sample without the member. A PIL image goes through the transform,
+            and any other value is used as it is.
 
     Example:
         steps = [T.RandomResizedCrop(64), T.ToTensor()]
@@ -115,7 +109,7 @@ class Image(MemberField, extensions=IMAGE_EXTENSIONS):
         native: bool | None = None,
         default: Any = NO_DEFAULT,
     ) -> None:
-        # A copy is loaded, so threads can share it.
+        # Copying a PIL image loads its pixels, so that threads can share it.
         super().__init__(
             source, default.copy() if isinstance(default, PIL.Image.Image) else default
         )
@@ -123,7 +117,10 @@ class Image(MemberField, extensions=IMAGE_EXTENSIONS):
             raise ValueError(f"reducing_gap must be None or at least 1, not {reducing_gap!r}")
         follow = None if checked_follow(follow) is False else follow
         if follow is not None and exif_orientation:
-            raise ValueError("a follower takes its leader's EXIF turn; leave out exif_orientation")
+            raise ValueError(
+                "an image with follow= takes the EXIF rotation of the image that it follows; leave "
+                "out exif_orientation"
+            )
         self._steps, self._follow = transform, follow
         self._upright = checked_upright(upright, may_follow=follow is not None)
         self._mode = checks.choice("mode", mode, ("RGB", "L"))
@@ -150,7 +147,7 @@ class Image(MemberField, extensions=IMAGE_EXTENSIONS):
             )
 
     def _current(self) -> _Compiled:
-        """The compiled transform. It is compiled again after an edit."""
+        """Return the compiled transform. It is compiled again after an edit."""
         if (compiled := self._compiled) is None or compiled.watch.sees_change():
             compiled = self._compiled = _Compiled(self._steps, len(self._mode), self._channels_last)
         return compiled
@@ -163,14 +160,20 @@ class Image(MemberField, extensions=IMAGE_EXTENSIONS):
     def _moves(self) -> list[Move]:
         return self._current().moves
 
-    def _version(self) -> object:
-        return self._current()
+    @property
+    def _phase(self) -> int:
+        return 0 if self._follow is None else 1
 
-    def _editable_steps(self) -> object:
-        return self._steps
+    @property
+    def _leader(self) -> Any:
+        return self._follow
+
+    @property
+    def _is_named_follower(self) -> bool:
+        return self._follow is not None and self._named != IMAGE_EXTENSIONS
 
     def _identity(self) -> object:
-        # A digest cannot see into every kind of container, so the steps are taken out of theirs.
+        # A digest cannot see into every kind of container, so it gets a flat list of the steps.
         steps = [*self._program.native, *self._program.python]
         return sorted({**self.__getstate__(), "_steps": steps}.items())
 
@@ -182,178 +185,173 @@ class Image(MemberField, extensions=IMAGE_EXTENSIONS):
         parts += [f"except {';'.join(self._avoided)!r}"] if self._avoided else []
         parts += [] if self._follow is None else [f"follow={self._follow!r}"]
         parts += [] if self._upright is None else [f"upright={self._upright}"]
-        return f"Image({', '.join(parts + where(self._program))})"
+        return f"Image({', '.join(parts + describe_steps(self._program))})"
 
-    def _follows(self) -> Sequence[Any]:
-        return [] if self._follow is None else [self._follow]
-
-    def _reserved_members(self) -> Collection[str]:
-        return self._sources if self._follows() and self._named != IMAGE_EXTENSIONS else ()
-
-    def _check(self, name: Any, fields: Mapping[Any, Field]) -> None:
-        if self._follow is None:
-            return
-        check_leader(name, self._follow, self._upright, fields)
-        check_own_moves(name, self._moves, self._follow, fields)
+    def bind(self, context: BindContext) -> FieldReader:
+        if self._follow is not None:
+            check_leader(context.name, self._follow, self._upright, context.fields)
+            check_own_moves(context.name, self._moves, self._follow, context.fields)
+        if context.size is not None:
+            self._check_for_buckets()  # The transform may have been edited.
+        return ImageReader(self, context)
 
     def _check_for_buckets(self) -> None:
         if self._follow is not None or self._program.views:
-            raise ValueError(f"buckets go by an image without follow= or Views, not by {self!r}")
+            raise ValueError(f"buckets need an image field without follow= or Views, not {self!r}")
         in_python = (move for move in self._moves if not move.is_native)
         if move := first_with(in_python, Motion.resize | Motion.crop | Motion.pad):
             raise ValueError(
-                f"buckets cannot tell which shapes {move.name} gives, since it runs in or after "
-                f"Python in {self!r}; move it before the first step that does"
+                f"buckets cannot tell which shapes {move.name} gives, because it runs in or after "
+                f"a Python step in {self!r}. Move it before the first Python step"
             )
 
-    def _sizes(self) -> Field:
-        self._check_for_buckets()
-        default = self._default
-        if isinstance(default, PIL.Image.Image):
-            default = default.height, default.width
-        elif default is not NO_DEFAULT:
-            default = None
-        size = Size(self._named, exif_orientation=self._exif_orientation, default=default)
-        return size._avoiding({*self._avoided, *(f"{name}.gz" for name in self._avoided)})
 
-    def _python_step(self) -> object:
-        part = self._program.first_with_python
-        return part and part.python[0]
+class ImageReader(FieldReader):
+    """Finishes the images that need Python: formats without a native codec, and Python steps."""
 
-    def _move_check(self, setting: Setting) -> MoveCheck:
-        """What other fields and buckets require of the Python steps that pyshard does not know."""
-        advice = "Use a step of pyshard.transforms instead, before any Python step"
-        on_new_size = on_flip = on_crop = None
-        if setting.shape is not None:
-            on_new_size = f"so field {setting.name!r} does not have its bucket's shape. {advice}"
-        if self._follow is not None:
-            on_flip = on_crop = misalignment(self._follow)
-        for other, field in setting.fields.items():
-            if setting.name in field._follows():
-                on_new_size = on_flip = (
-                    f"which field {other!r}, {field!r}, cannot see. {advice}. For the EXIF "
-                    "rotation, use exif_orientation=True"
-                )
-            elif self._follow is None and getattr(field, "_infers_leader", False):
-                on_new_size = on_flip = (
-                    f"which the mask in field {other!r} cannot follow. {advice}, or pass "
-                    "follow=False to keep the mask as it is stored"
-                )
-        return MoveCheck(on_new_size, on_flip, on_crop)
-
-    def _native_work(self, setting: Setting, all_frames: bool = False) -> NativeWork:
-        compiled = self._current()
-        program = compiled.program
-        leader = None if self._follow is None else setting.earlier[self._follow]
-        rotates = self._exif_orientation if leader is None else leader.compiled.rotates
-        needs_info = program.gives_pil and first_with(compiled.moves, Motion.unknown) is not None
-        options = _core.DecodeOptions(
-            len(self._mode), rotates, self._background, self._reducing_gap or 0.0, self._max_pixels
+    def __init__(self, image: Image, context: BindContext, *, all_frames: bool = False) -> None:
+        compiled, follow = image._current(), image._follow
+        program, leader = compiled.program, None if follow is None else context.readers[follow]
+        self._image, self.channels_last = image, image._channels_last
+        self.transform, self.watch = image._steps, compiled.watch
+        self.python_step = (part := program.first_with_python) and part.python[0]
+        self._rotates: bool = (
+            leader._rotates if isinstance(leader, ImageReader) else image._exif_orientation
         )
-        options.upright, options.all_frames = self._upright, all_frames
-        options.keeps_bytes = needs_info
-        pipeline = program.pipeline(setting.stream, options)
-        if start := leader_size(self._follow, setting):
+        # A Python step that pyshard does not know may read the metadata of its PIL image.
+        self._needs_info = program.gives_pil and bool(first_with(compiled.moves, Motion.unknown))
+
+        reducing_gap = image._reducing_gap or 0.0
+        options = _core.DecodeOptions(
+            len(image._mode), self._rotates, image._background, reducing_gap, image._max_pixels
+        )
+        options.upright, options.all_frames = image._upright, all_frames
+        options.keeps_bytes = self._needs_info
+        # Each image field of a sample has its own stream of random numbers.
+        stream = sum(isinstance(reader, ImageReader) for reader in context.readers.values())
+        pipeline = program.pipeline(stream, options)
+        if start := output_size(leader):
             pipeline = pipeline.starting_from(start)
-        if size := setting.size():
-            self._check_for_buckets()  # The transform may have been edited.
-            pipeline = pipeline.giving(size)
-        stage = Stage(program, setting.stream, self._move_check(setting), pipeline)
+        self.pipeline = pipeline if context.size is None else pipeline.giving(context.size)
+        self._stage = Stage(program, stream, _move_check(image, context), self.pipeline)
+
         views = tuple(
             ((shape.channels, shape.size.height, shape.size.width), output.dtype)
-            for shape, output in zip(stage.pipeline.shapes, program.outputs, strict=True)
+            for shape, output in zip(self.pipeline.shapes, program.outputs, strict=True)
             if shape.size is not None
         )
-        is_fixed = len(views) == len(program.outputs) and program.first_with_python is None
-        slots = SlotShape(views, bool(program.views), self._channels_last) if is_fixed else None
-        work = ImageWork(stage, rotates, needs_info)
-        return NativeWork(stage.pipeline, slots, may_draw(program), work, leader=self._follow)
+        has_slots = len(views) == len(program.outputs) and part is None
+        self.work = NativeWork(
+            image._sources,
+            _core.image_operation(self.pipeline),
+            SlotShape(views, bool(program.views), self.channels_last) if has_slots else None,
+            leader=follow,
+            is_random=may_be_random(program),
+        )
+        self._name = context.name
 
-    def _finish(self, rows: Rows, name: Any) -> list[Any]:
-        outcomes = rows.outcomes(name)
-        if all(outcome is True for outcome in outcomes):
-            return [IN_SLOT] * len(outcomes)
-        sources = rows.sources(name)
-        infos = self._decode_the_rest(rows, name, sources, outcomes)
+    def finish(self, samples: Samples) -> list[Any]:
+        if samples.results.are_in_slots():
+            return [IN_SLOT] * len(samples.indices)
+        values: list[Any] = samples.results.take()
+        sources = sources_read(self, samples)
+        infos = self._decode_with_pillow(samples, values, sources)
+
+        def where(row: int) -> str:
+            return f"the transform of member {sources[row]!r}"
+
+        def run_steps(row: int) -> None:
+            if (result := values[row]) is None:
+                values[row] = copy.deepcopy(self._image._default)
+            elif isinstance(result, _core.Decoded):
+                sample = Sample(samples, row, where(row))
+                values[row] = self._run_python_steps(result, infos.get(row), sample)
+
         with one_torch_thread():
-            self._make_values(rows, name, sources, outcomes, infos)
-        return outcomes
+            samples.for_each(run_steps, where)
+        return values
 
-    def _make_values(
-        self, rows: Rows, name: Any, sources: list[str], outcomes: list[Any], infos: dict[int, Info]
-    ) -> None:
-        work: ImageWork = rows.native[name].compiled
-        encoded = rows.encoded(name) if work.needs_info else []
-        for i, outcome in enumerate(outcomes):
-            rows.check_cancelled()
-            if outcome is True:
-                outcomes[i] = IN_SLOT
-            elif outcome is None:
-                outcomes[i] = copy.deepcopy(self._default)
-            elif isinstance(outcome, list):
-                sample = Sample(rows, name, i, f"the transform of member {sources[i]!r}")
-                info = None
-                if work.needs_info:
-                    info = infos[i] if i in infos else pillow.info_of(encoded[i])
-                    info = pillow.info_for_steps(info, work.rotates)
-                try:
-                    outcomes[i] = work.stage.finish(outcome, sample, info)
-                except UnexpectedMove:
-                    raise
-                except Exception as error:
-                    rows.fail(i, sample.where, error)
-
-    def _decode_the_rest(
-        self, rows: Rows, name: Any, sources: list[str], outcomes: list[Any]
+    def _decode_with_pillow(
+        self, samples: Samples, results: list[Any], sources: list[str]
     ) -> dict[int, Info]:
-        """Pillow decodes what the job did not, and the native steps follow.
+        """Decode what the native job has left, run the native steps, and return the metadata."""
+        default = self._image._default
+        has_default_image = isinstance(default, PIL.Image.Image)
+        rows = [
+            row
+            for row, result in enumerate(results)
+            if not isinstance(result, _core.Decoded) and (result is not None or has_default_image)
+        ]
+        if not rows:
+            return {}
+        geometry, infos = samples.geometry(self._name), {}
+        leaders = LeaderGeometry(samples, self.work.leader)
 
-        Returns the metadata of those images.
-        """
-        kinds: tuple[type, ...] = bytes, str, pillow.Decoded
-        kinds += (type(None),) if isinstance(self._default, PIL.Image.Image) else ()
-        left = [i for i, outcome in enumerate(outcomes) if isinstance(outcome, kinds)]
-        pipeline, geometry = rows.native[name].pipeline, rows.geometry(name) if left else []
-        assert pipeline is not None
-        rotates = rows.native[name].compiled.rotates
-        leader_of = leader_geometry(rows, self._follow if left else None)
-        infos: dict[int, Info] = {}
-
-        def decode(i: int) -> None:
-            image = self._unpacked(sources[i], outcomes[i])
-            leader = leader_of(i)
-            if image is None:
-                default = self._default
-                if leader:
-                    leader = leader.without_rotation()
-                    default = default.resize(list(leader.integers()[1::-1]))
-                image = self._decoded(pillow.Frame(default, 1), rotates and not leader)
-            elif isinstance(image, bytes):
-                image = self._decoded(next(pillow.frames(image, pipeline)), rotates)
+        def decode(row: int) -> None:
+            data = None if results[row] is None else member_bytes(results[row], sources[row])
+            leader = leaders.at(row)
+            if data is not None:
+                image = self._pixels_of(next(pillow.frames(data, self.pipeline)), self._rotates)
+            elif leader is None:
+                image = self._pixels_of(pillow.Frame(default, 1), self._rotates)
+            else:  # The default is stretched to the size of the leader's image.
+                leader = leader.without_rotation()
+                resized = default.resize(list(leader.integers()[1::-1]))
+                image = self._pixels_of(pillow.Frame(resized, 1), False)
             if leader and image.applied_orientation != 1:
                 leader = leader.without_rotation()
-            outcomes[i], geometry[i] = pipeline.run_on_pixels(
-                image.pixels, image.orientation, int(rows.seeds[i]), rows.slots(name, i), leader
+            results[row], geometry[row] = self.pipeline.run_on_pixels(
+                image.pixels, image.orientation, int(samples.seeds[row]), samples.slots(row), leader
             )
-            geometry[i][0].decoder_orientation = image.applied_orientation
-            infos[i] = image.info
+            geometry[row][0].decoder_orientation = image.applied_orientation
+            infos[row] = image.info
 
-        on_threads(rows, decode, left, sources, rows.threads)
+        samples.for_each(decode, lambda row: f"member {sources[row]!r}", rows, parallel=True)
         return infos
 
-    def _decoded(self, frame: pillow.Frame, rotates: bool) -> pillow.Decoded:
-        if not self._only_checks:
+    def _pixels_of(self, frame: pillow.Frame, rotates: bool) -> pillow.Pixels:
+        if not self._image._only_checks:
             pillow.require_scalable_levels(frame.image)
         orientation = pillow.orientation_of(frame.image) if rotates else 1
-        pixels = pillow.to_pixels(frame.image, self._mode, self._background)
-        return pillow.Decoded(
-            pixels, dict(frame.image.info), orientation, frame.applied_orientation
-        )
+        pixels = pillow.to_pixels(frame.image, self._image._mode, self._image._background)
+        return pillow.Pixels(pixels, dict(frame.image.info), orientation, frame.applied_orientation)
+
+    def _run_python_steps(self, decoded: _core.Decoded, info: Info | None, sample: Sample) -> Any:
+        """Return an image's value. `info` is its metadata, if Pillow has decoded it."""
+        if not decoded.views:
+            return IN_SLOT
+        if not self._needs_info:
+            return self._stage.finish(decoded.views, sample, None)
+        info = pillow.info_of(decoded.encoded) if info is None else info
+        return self._stage.finish(decoded.views, sample, pillow.info_for_steps(info, self._rotates))
+
+
+def _move_check(image: Image, context: BindContext) -> MoveCheck:
+    """Return the check of unknown Python steps that buckets and the other fields need."""
+    advice = "Use a step of pyshard.transforms instead, before any Python step"
+    on_new_size = on_flip = on_crop = None
+    if context.size is not None:
+        on_new_size = f"so field {context.name!r} does not have its bucket's shape. {advice}"
+    if image._follow is not None:
+        on_flip = on_crop = misalignment(image._follow)
+    for other, field in context.fields.items():
+        leader = getattr(field, "_leader", None)
+        if leader is INFERRED and image._follow is None:
+            on_new_size = on_flip = (
+                f"which the mask in field {other!r} cannot follow. {advice}, or pass "
+                "follow=False to keep the mask as it is stored"
+            )
+        elif leader is not None and leader == context.name:
+            on_new_size = on_flip = (
+                f"which field {other!r}, {field!r}, cannot see. {advice}. For the EXIF "
+                "rotation, use exif_orientation=True"
+            )
+    return MoveCheck(on_new_size, on_flip, on_crop)
 
 
 def checked_follow(follow: Any) -> Any:
-    if follow is True:  # It would pass for the position 1.
-        raise TypeError('follow must be the name of an image field, as "image", not True')
+    if follow is True:  # Otherwise it would be taken as the position 1.
+        raise TypeError('follow must be the name of an image field, such as "image", not True')
     return follow
 
 
@@ -364,7 +362,7 @@ def checked_upright(upright: bool | None, *, may_follow: bool) -> bool | None:
 
 
 def misalignment(leader: Any) -> str:
-    """The end of the message about a follower's own moves."""
+    """Return the end of the error message for a follower whose own steps move pixels."""
     return (
         f"which would misalign it with field {leader!r}. Put that step into the transform of "
         f"field {leader!r}, whose moves it follows, or pass follow=False to keep them independent"
@@ -372,11 +370,11 @@ def misalignment(leader: Any) -> str:
 
 
 def check_leader(name: Any, follow: Any, upright: bool | None, fields: Mapping[Any, Field]) -> None:
-    leaders = {n: f for n, f in fields.items() if isinstance(f, Image) and not f._follows()}
+    leaders = {n: f for n, f in fields.items() if isinstance(f, Image) and f._follow is None}
     if follow not in leaders:
         raise ValueError(
-            f"field {name!r}: follow={follow!r} must name an Image that follows none: "
-            f"{list(leaders)}"
+            f"field {name!r}: follow={follow!r} must name an Image that has no follow= itself, "
+            f"which is one of {list(leaders)}"
         )
     leader = leaders[follow]
     if leader._program.views:
@@ -393,7 +391,7 @@ def check_leader(name: Any, follow: Any, upright: bool | None, fields: Mapping[A
 
 
 def check_own_moves(name: Any, own: list[Move], leader: Any, fields: Mapping[Any, Any]) -> None:
-    """A follower may resize or crop itself further, but not at random, and not by mistake."""
+    """Raise if a follower's own steps move pixels at random, or repeat the leader's steps."""
     if move := first_with(own, Motion.random):
         raise ValueError(
             f"field {name!r} has the random step {move.name} in its own transform, "
@@ -410,32 +408,32 @@ def check_own_moves(name: Any, own: list[Move], leader: Any, fields: Mapping[Any
 def require_native_moves(who: str, image: Image) -> None:
     if move := next((move for move in image._moves if not move.is_native), None):
         raise ValueError(
-            f"{who} cannot see what {move.name} does to the places of pixels, since it runs in "
-            f"or after Python in {image!r}. Put native steps that move pixels first, with plain "
-            "numbers for fill; a Mask has its own. Move other steps into the dataset's "
-            "transform=, and there apply to the mask too any that moves pixels"
+            f"{who} cannot see how {move.name} moves pixels, because it runs in or after a Python "
+            f"step in {image!r}. Put the native steps that move pixels first, and give them plain "
+            "numbers as fill (a Mask has its own fill). Move the other steps into the dataset's "
+            "transform=, and apply any that moves pixels to the mask there too"
         )
 
 
-def leader_size(follow: Any, setting: Setting) -> _core.Size | None:
-    """That of all its leader's results, if they have one."""
-    pipeline = None if follow is None else setting.earlier[follow].pipeline
-    return None if pipeline is None else pipeline.shapes[0].size
+def output_size(reader: FieldReader | None) -> _core.Size | None:
+    """Return the size of a leader's images, if they all have the same size."""
+    return reader.pipeline.shapes[0].size if isinstance(reader, ImageReader) else None
 
 
-def leader_geometry(rows: Rows, follow: Any) -> Callable[[int], _core.Geometry | None]:
-    """What gives each sample's. Without `follow`, that is None."""
+class LeaderGeometry:
+    """The crops and flips of a follower's leader in one batch. Threads may share it."""
 
-    def of(i: int) -> _core.Geometry | None:
-        if follow is None:
+    def __init__(self, samples: Samples, leader: Any) -> None:
+        self._leader = leader
+        self._geometry = None if leader is None else samples.geometry(leader)
+
+    def at(self, row: int) -> _core.Geometry | None:
+        """Return the leader's geometry for one sample, or None if the field has no leader."""
+        if self._geometry is None:
             return None
-        if not (views := rows.geometry(follow)[i]):
-            raise DataError(f"it follows field {follow!r}, which has no image here")
+        if not (views := self._geometry[row]):
+            raise DataError(f"it follows field {self._leader!r}, which has no image in this sample")
         return views[0]
-
-    if follow is not None:
-        rows.geometry(follow)  # Once, before any threads ask.
-    return of
 
 
 def _colour(value: int | str | Sequence[int]) -> tuple[int, int, int]:

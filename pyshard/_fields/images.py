@@ -4,28 +4,27 @@ import copy
 import fnmatch
 import itertools
 import re
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
-
-import numpy as np
-import torch
 
 from pyshard import _core
 from pyshard._base.errors import DataError
 from pyshard._base.member_names import IMAGE_EXTENSIONS
+from pyshard._base.modes import one_torch_thread
 from pyshard._base.released import public
 from pyshard._fields import pillow
 from pyshard._fields.field import (
     NO_DEFAULT,
-    Field,
+    BindContext,
+    FieldReader,
     MemberField,
-    NativeWork,
-    Rows,
-    Setting,
-    Several,
-    on_threads,
+    SampleList,
+    Samples,
 )
-from pyshard._fields.image import Image
+from pyshard._fields.image import Image, ImageReader
+from pyshard._fields.python_steps import Sample
+from pyshard._fields.value import member_bytes, sources_read
+from pyshard.transforms._pillow import Info
 
 _ANY_IMAGE = tuple(f"*.{extension}" for extension in IMAGE_EXTENSIONS)
 
@@ -38,26 +37,24 @@ class Images(MemberField):
     TIFF gives each of its pages, and an animation each of its frames.
 
     Args:
-        source: A pattern for what follows the key's dot, or several as "*.jpg;*.png". "*.jpg" takes
+        source: A pattern for what follows the key's dot, or several as "*.jpg;*.png". "*.jpg" reads
             "jpg", "2.jpg" and "left.jpg". Members come in natural order, so 2 is before 10. By
             default, every member with an image extension that no `Mask` or follower names.
-        default: Stands in for the list, where no member matches.
+        default: The value for a sample in which no member matches.
 
     The other options are those of `Image`, except for `follow`. `max_pixels` limits the sum over a
     member's pages or frames.
     """
 
-    _batches_as_list = True
-    _takes_patterns = True
-
     def __init__(
         self, source: str | Sequence[str] = _ANY_IMAGE, *, default: Any = NO_DEFAULT, **options: Any
     ) -> None:
         if "follow" in options:
-            raise TypeError("Images cannot follow; give each member a pyshard.Image(follow=...)")
+            raise TypeError(
+                "Images has no follow=; read each member with pyshard.Image(follow=...)"
+            )
         super().__init__(source, default)
         self._image = Image(default=None, **options)
-        self._sources, self._channels_last = (), self._image._channels_last
 
     def __repr__(self) -> str:
         parts = [] if self._named == _ANY_IMAGE else [repr(";".join(self._named))]
@@ -65,7 +62,7 @@ class Images(MemberField):
         parts += filter(None, [repr(self._image).removeprefix("Image(").removesuffix(")")])
         return f"Images({', '.join(parts)})"
 
-    def _avoiding(self, reserved: Collection[str]) -> Field:
+    def _without(self, reserved: Collection[str]) -> MemberField:
         if self._named != _ANY_IMAGE:
             return self
         field = copy.copy(self)
@@ -73,114 +70,81 @@ class Images(MemberField):
         field._avoided = tuple(sorted(names.union(self._avoided)))
         return field
 
-    def _among(self, members: Collection[str]) -> Field:
+    def bind(self, context: BindContext) -> FieldReader:
+        members = () if context.index is None else context.index.native.field_counts()
+        return _ImagesReader(self, context, self._matching(members))
+
+    def _matching(self, members: Collection[str]) -> tuple[str, ...]:
         def matches(member: str) -> bool:
             if (plain := member.removesuffix(".gz")) in self._avoided:
                 return False
             names = member, f".{member}", plain, f".{plain}"
             return any(fnmatch.fnmatchcase(n, pattern) for n in names for pattern in self._named)
 
-        bound = copy.copy(self)
-        bound._sources = tuple(sorted(filter(matches, members), key=_natural))
-        return bound
-
-    def _python_step(self) -> object:
-        return self._image._python_step()
-
-    def _version(self) -> object:
-        return self._image._version()
-
-    def _editable_steps(self) -> object:
-        return self._image._editable_steps()
-
-    def _native_work(self, setting: Setting) -> NativeWork:
-        work = self._image._native_work(setting, all_frames=True)
-        return work._replace(slots=None, takes_all=True)
-
-    def _finish(self, rows: Rows, name: Any) -> list[Any]:
-        found = [Several() for _ in rows.seeds]
-        if self._sources:
-            items = self._decode_frames(rows, name)
-            item_rows: Any = _ItemRows(rows, items)
-            for item, image in zip(items, self._image._finish(item_rows, name), strict=True):
-                found[item.owner].append(image)
-        return [each if each and each[0] is not None else self._instead() for each in found]
-
-    def _decode_frames(self, rows: Rows, name: Any) -> "list[_Item]":
-        """An item for each member, or for each of its frames if it was left to Pillow."""
-        counts, sources = rows.member_counts(name), rows.sources(name)
-        owners = np.repeat(np.arange(len(counts)), counts).tolist()
-        members = list(map(_Item, owners, sources, rows.outcomes(name), rows.encoded(name)))
-        work, limit = rows.native[name], self._image._max_pixels
-        frames = [[member] for member in members]
-
-        def decode(i: int) -> None:
-            assert work.pipeline is not None
-            frames[i], pixels = [], 0
-            data = self._unpacked(sources[i], members[i].outcome)
-            for frame in pillow.frames(data, work.pipeline):
-                if (pixels := pixels + frame.image.height * frame.image.width) > limit:
-                    raise DataError(f"its frames have more than max_pixels={limit} pixels in all")
-                decoded = self._image._decoded(frame, work.compiled.rotates)
-                frames[i].append(members[i]._replace(outcome=decoded))
-
-        left = [i for i, member in enumerate(members) if isinstance(member.outcome, bytes)]
-        member_rows: Any = _ItemRows(rows, members)
-        on_threads(member_rows, decode, left, sources, rows.threads)
-        return list(itertools.chain(*frames))
-
-    def _instead(self) -> Any:
-        default = copy.deepcopy(self._default)
-        return Several(default) if type(default) is list else default
+        return tuple(sorted(filter(matches, members), key=_natural_order))
 
 
-class _Item(NamedTuple):
-    """A member of a sample, or one frame of a member."""
+class _Frame(NamedTuple):
+    """A member, or one page or frame of it, after the native steps."""
 
-    owner: int  # The sample's row.
     source: str
-    outcome: Any
-    encoded: bytes
+    decoded: _core.Decoded
+    info: Info | None = None
 
 
-class _ItemRows:
-    """Rows, with one for each item rather than for each sample."""
+class _ImagesReader(ImageReader):
+    batches_as_list = True
 
-    def __init__(self, rows: Rows, items: list[_Item]) -> None:
-        self._rows, self._items = rows, items
-        self._owners = [item.owner for item in items]
-        self.seeds = rows.seeds[self._owners]
+    def __init__(self, field: Images, context: BindContext, sources: tuple[str, ...]) -> None:
+        super().__init__(field._image, context, all_frames=True)
+        self.work = self.work._replace(sources=sources, slots=None, reads_all=True)
+        self._default = field._default
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._rows, name)
+    def finish(self, samples: Samples) -> list[Any]:
+        if not self.work.sources:
+            return [self._default_value() for _ in samples.indices]
+        pairs = zip(sources_read(self, samples), samples.results.take(), strict=True)
+        members = [list(itertools.islice(pairs, n)) for n in samples.results.member_counts()]
+        frames: list[list[_Frame]] = [[] for _ in members]
+        values: list[Any] = [SampleList() for _ in members]
+        where = [""] * len(members)  # The member that each sample has reached, for errors.
 
-    def outcomes(self, name: Any) -> list[Any]:
-        return [item.outcome for item in self._items]
+        def decode(row: int) -> None:
+            for source, result in members[row]:
+                where[row] = f"member {source!r}"
+                if isinstance(result, _core.Decoded):
+                    frames[row].append(_Frame(source, result))
+                elif result is not None:
+                    data = member_bytes(result, source)
+                    frames[row] += self._decode_frames(data, source, int(samples.seeds[row]))
 
-    def sources(self, name: Any) -> list[str]:
-        return [item.source for item in self._items]
+        def run_steps(row: int) -> None:
+            for source, decoded, info in frames[row]:
+                where[row] = f"the transform of member {source!r}"
+                sample = Sample(samples, row, where[row], shares_batch=False)
+                values[row].append(self._run_python_steps(decoded, info, sample))
 
-    def encoded(self, name: Any) -> list[bytes]:
-        return [item.encoded for item in self._items]
+        needs_pillow = any(isinstance(result, bytes) for _, result in itertools.chain(*members))
+        samples.for_each(decode, where.__getitem__, parallel=needs_pillow)
+        with one_torch_thread():
+            samples.for_each(run_steps, where.__getitem__)
+        return [value or self._default_value() for value in values]
 
-    def geometry(self, name: Any) -> list[list[_core.Geometry]]:
-        return [[] for _ in self._items]
+    def _decode_frames(self, data: bytes, source: str, seed: int) -> list[_Frame]:
+        frames, pixel_count, limit = [], 0, self._image._max_pixels
+        for frame in pillow.frames(data, self.pipeline):
+            if (pixel_count := pixel_count + frame.image.height * frame.image.width) > limit:
+                raise DataError(f"its frames have more than max_pixels={limit} pixels in all")
+            image = self._pixels_of(frame, self._rotates)
+            decoded, _ = self.pipeline.run_on_pixels(image.pixels, image.orientation, seed, ())
+            frames.append(_Frame(source, decoded, image.info))
+        return frames
 
-    def slots(self, name: Any, i: int) -> tuple[()]:
-        return ()
-
-    def room(
-        self, name: Any, i: int, key: Hashable | None, shape: Sequence[int], dtype: torch.dtype
-    ) -> Any:
-        return self._rows.room(name, self._owners[i], None, shape, dtype)
-
-    def start(self, i: int, where: str, job: _core.Job) -> None:
-        self._rows.start(self._owners[i], where, job)
-
-    def fail(self, i: int, where: str, error: Exception) -> None:
-        self._rows.fail(self._owners[i], where, error)
+    def _default_value(self) -> Any:
+        default = copy.deepcopy(self._default)
+        return SampleList(default) if type(default) is list else default
 
 
-def _natural(member: str) -> tuple[list[Any], str]:
+def _natural_order(member: str) -> tuple[list[Any], str]:
     parts = re.split(r"([0-9]+)", member)
     return [int(part) if n % 2 else part for n, part in enumerate(parts)], member

@@ -1,33 +1,116 @@
-"""The field that is read from other shards."""
+"""Fields whose values are stored outside the dataset's shards, and are looked up by a key."""
 
-import copy
-from collections.abc import Callable, Collection, Iterator
-from typing import Any, NoReturn
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from pyshard._base import checks
 from pyshard._base.errors import ShardError, warn
 from pyshard._base.member_names import to_bytes
 from pyshard._base.released import public
+from pyshard._base.strings import Strings
 from pyshard._base.types import Ints
-from pyshard._fields.field import NO_DEFAULT, Field, MemberField, Rows
-from pyshard._fields.key import Key
-from pyshard._fields.shorthand import field_of
-from pyshard._fields.side import KeyedField, KeyLot, Opening, Side
+from pyshard._fields.field import NO_DEFAULT, BindContext, Field, FieldReader, MemberField
+from pyshard._fields.images import Images
+from pyshard._fields.sample_info import Key, PositionField, is_plain_key
+from pyshard._fields.value import field_of
 from pyshard._index.keys import keys_of
 from pyshard._index.shard_index import ShardIndex
 from pyshard._storage.patterns import Shards, listed, shown
+from pyshard._storage.remote.storage import Storage
+
+
+class KeyChunk(NamedTuple):
+    """The keys of some consecutive rows of a `JoinSource`."""
+
+    file: str
+    keys: Strings  # An empty string means that the row has no key.
+    # "either" is text from a CSV file. It may have been integers, which lose their leading zeros.
+    kind: Literal["text", "integers", "either"]
+
+
+class JoinSource(ABC):
+    """Numbered rows that each have a key: the rows of a table, or the samples of other shards."""
+
+    name: str  # For messages.
+    row_noun: str  # What messages call a row.
+    size: int
+    files: list[str]
+    keys_identity: object  # Caches depend on this for the keys,
+    values_identity: object = None  # and on this and on `shards` for the values.
+    shards: ShardIndex | None = None  # Set if the native job reads the field from other shards.
+
+    @abstractmethod
+    def key_chunks(self) -> Iterator[KeyChunk]: ...
+
+    @abstractmethod
+    def null_test(self) -> Callable[[Ints], NDArray[np.bool_]] | None:
+        """Return a function that is True for rows without a value, or None if all rows have one."""
+
+    def numbers(self) -> NDArray[Any] | None:
+        """Return the values of all rows, if they are numbers that need no decoding."""
+        return None
+
+
+class JoinContext(NamedTuple):
+    """What a dataset provides for opening the tables and shards that its fields name."""
+
+    storage: Storage
+    open_shards: Callable[[Shards], ShardIndex]
+    opened: dict[Any, Any]  # Fields that name the same files share them through this.
+
+
+class Join(NamedTuple):
+    """How a dataset finds the rows of one `KeyedField`."""
+
+    on: Field  # The field that gives each sample's key.
+    allows_shared_keys: bool
+    open: Callable[[JoinContext], JoinSource]
+
+
+class KeyedField(Field):
+    """A field that takes its value from the row whose key equals the sample's `on` field."""
+
+    _allows_shared_keys = False
+
+    def __init__(self, on: Field | str, allow_shared_keys: bool) -> None:
+        self._on = key_field(on)
+        self._allows_shared_keys = checks.flag("allow_shared_keys", allow_shared_keys)
+
+    @abstractmethod
+    def _open(self, context: JoinContext) -> JoinSource: ...
+
+    def _on_for_repr(self) -> list[str]:
+        return [] if is_plain_key(self._on) else [f"on={self._on!r}"]
+
+
+def key_field(on: Field | str) -> Field:
+    """Check the argument `on`, and return it as a field."""
+    field = field_of("on", on)
+    if isinstance(field, PositionField):
+        raise TypeError(
+            f"on={on!r} cannot be a key, because its values differ from view to view. Store "
+            "dataset.keys() with your values, and leave out on="
+        )
+    if field._phase or field.bind(BindContext()).work.gives_pixels:
+        raise TypeError(
+            f'on must be a field that gives text or an integer, such as Json(path="uid"), '
+            f"not {on!r}"
+        )
+    return field
 
 
 @public
 class Joined(KeyedField):
     """`field`, read from the sample of other `shards` whose key equals this sample's `on`.
 
-    It is read ahead and decoded as any other field is. Where there is no such sample, it is
+    It is read ahead and decoded like any other field. If there is no such sample, the field is
     missing, and the `default` of `field` applies. The other shards are opened with the dataset's
-    options, and may hold their samples in any order, but no key twice. If two of the dataset's own
-    samples share a key, that is an error too, unless `allow_shared_keys` is true.
+    options. Their samples may be in any order, but their keys must be unique. It is also an error
+    if two of the dataset's own samples share a key, unless `allow_shared_keys` is true.
 
     Example:
         fields = {"caption": "txt", "latent": pyshard.Joined("demo/latents", pyshard.Array())}
@@ -46,57 +129,30 @@ class Joined(KeyedField):
         self._shards = listed("shards", shards)
         if not isinstance(inner := field_of("field", field), MemberField):
             raise TypeError(
-                f"Joined takes a field that reads a member, as pyshard.Array() does, not {inner!r}"
+                f"Joined takes a field that reads a member, such as pyshard.Array(), not {inner!r}"
             )
-        if inner._takes_patterns:
+        if isinstance(inner, Images):
             raise TypeError(f"Joined cannot take {inner!r}; join each member as a field of its own")
         self._field = inner
 
     def __repr__(self) -> str:
-        arguments = repr(shown(self._shards[0])), repr(self._field), *self._shown_on()
+        arguments = repr(shown(self._shards[0])), repr(self._field), *self._on_for_repr()
         return f"Joined({', '.join(arguments)})"
 
-    def _reader(self) -> Field:
-        return self._field
+    @property
+    def _phase(self) -> int:
+        return self._field._phase
 
-    def _python_step(self) -> object:
-        return self._field._python_step()
+    def bind(self, context: BindContext) -> FieldReader:
+        return self._field.bind(context)
 
-    def _or_none(self) -> Field:
-        return self._with_reader(self._field._or_none())
-
-    def _origin(self) -> object:
-        return self._shards
-
-    def _reserved_members(self) -> Collection[str]:
-        return self._field._reserved_members()
-
-    def _avoiding(self, reserved: Collection[str]) -> Field:
-        other = copy.copy(self)
-        other._field = self._field._avoiding(reserved)  # type: ignore[assignment]
-        return other
-
-    def _sizes(self) -> Field | None:
-        sizes = self._field._sizes()
-        return sizes and self._with_reader(sizes)
-
-    def _with_reader(self, field: Field) -> "Joined":
-        """The same join, for another field of the other shards."""
-        assert isinstance(field, MemberField)
-        other = copy.copy(self)
-        other._field = field
-        return other
-
-    def _open(self, opening: Opening) -> Side:
-        if (name := (ShardIndex, self._shards)) not in opening.opened:
-            opening.opened[name] = opening.open_shards(self._shards)
-        return _OtherShards(opening.opened[name], self._field)
-
-    def _finish(self, rows: Rows, name: Any) -> NoReturn:
-        raise AssertionError("a schema holds the inner field in its place")
+    def _open(self, context: JoinContext) -> JoinSource:
+        if (name := (ShardIndex, self._shards)) not in context.opened:
+            context.opened[name] = context.open_shards(self._shards)
+        return _ShardSource(context.opened[name], self._field)
 
 
-class _OtherShards(Side):
+class _ShardSource(JoinSource):
     row_noun = "sample"
     shards: ShardIndex
 
@@ -114,12 +170,12 @@ class _OtherShards(Side):
                 raise ShardError(f"{cause}; name one of those", self.name)
             warn(f"{self.name}: {cause}, so all get the default")
 
-    def key_lots(self) -> Iterator[KeyLot]:
+    def key_chunks(self) -> Iterator[KeyChunk]:
         starts = self.shards.starts
         for name, first, stop in zip(self.files, starts, starts[1:], strict=False):
-            yield KeyLot(name, keys_of(self.shards.native, np.arange(first, stop)), "text")
+            yield KeyChunk(name, keys_of(self.shards.native, np.arange(first, stop)), "text")
 
-    def lacks(self) -> Callable[[Ints], NDArray[np.bool_]] | None:
+    def null_test(self) -> Callable[[Ints], NDArray[np.bool_]] | None:
         lacking = self.shards.native.samples_lacking([list(map(to_bytes, self._sources))])
         if len(lacking) == 0:
             return None

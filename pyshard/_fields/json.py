@@ -12,19 +12,19 @@ from pyshard._base.errors import DataError
 from pyshard._base.released import public
 from pyshard._base.types import Transform
 from pyshard._fields import decoding
-from pyshard._fields.field import NO_DEFAULT, NativeWork, Setting, Stack
-from pyshard._fields.value import NO_VALUE, ValueField, findings
+from pyshard._fields.field import NO_DEFAULT, BindContext, FieldReader, Stack
+from pyshard._fields.value import USE_DEFAULT, ValueField, ValueReader
 
 _NUMBER = re.compile(r"[+-]?[0-9]{1,40}(\.[0-9]*)?([eE][+-]?[0-9]{1,2})?")
 
 
 @public
 class Json(ValueField, extensions=("json", "jsn")):
-    """A JSON member, or the value at a dotted `path` in it, as "faces.0.box".
+    """A JSON member, or the value at a dotted `path` in it, such as "faces.0.box".
 
-    With `dtype`, the value becomes a tensor, also if its numbers are in quotes. `default` also
-    stands in where the path leads nowhere, and for null with `dtype` or ``on_null="default"``.
-    If nearly all samples would get the default, a warning counts them.
+    With `dtype`, the value becomes a tensor, even if its numbers are in quotes. `default` is used
+    for a missing member, for a path that does not exist, and for null with `dtype` or
+    ``on_null="default"``. If nearly all samples would get the default, a warning counts them.
 
     Example:
         score = pyshard.Json(path="similarity", dtype=torch.float32, default=0.0)
@@ -55,14 +55,14 @@ class Json(ValueField, extensions=("json", "jsn")):
     def _arguments(self) -> list[str]:
         return super()._arguments() + [f"path={'.'.join(self._path)!r}"] * bool(self._path)
 
-    def _native_work(self, setting: Setting) -> NativeWork:
+    def bind(self, context: BindContext) -> FieldReader:
         if not self._path and self._dtype is None:
-            return NativeWork()
+            return _JsonReader(self)
         steps = [
             (name.encode(errors="surrogatepass"), min(int(name), 2**62) if name.isdecimal() else -1)
             for name in self._path
         ]
-        return NativeWork(probe=_core.json_probe(steps))
+        return _JsonReader(self, _core.json_probe(steps))
 
     def _decode(self, data: bytes) -> Any:
         value = decoding.json_value(data)
@@ -72,55 +72,62 @@ class Json(ValueField, extensions=("json", "jsn")):
             elif isinstance(value, list) and name.isdecimal() and int(name) < len(value):
                 value = value[int(name)]
             else:
-                return self._found(...)
-        return self._found(value)
+                return self._convert(None, is_absent=True)
+        return self._convert(value, is_absent=False)
 
-    def _found(self, value: Any) -> Any:
-        if value is ...:
-            return self._instead(f"it has no {'.'.join(self._path)!r}")
-        if value is None and self._dtype is not None:
-            return self._instead(f"null cannot become {self._dtype}")
-        if value is None and not self._keeps_null:
-            return self._instead("it is null")
-        return self._typed(value if self._dtype is None else _unquoted(value))
+    def _convert(self, value: Any, *, is_absent: bool) -> Any:
+        """Return the field's value for what was found at the path."""
+        if is_absent:
+            problem = f"it has no {'.'.join(self._path)!r}"
+        elif value is None and self._dtype is not None:
+            problem = f"null cannot become {self._dtype}"
+        elif value is None and not self._keeps_null:
+            problem = "it is null"
+        else:
+            return value if self._dtype is None else decoding.typed(_unquoted(value), self._dtype)
+        if self._default is NO_DEFAULT:
+            raise DataError(f"{problem}; give Json(default=...) for such samples")
+        return USE_DEFAULT
 
-    def _decode_all(self, outcomes: list[Any]) -> list[Any] | Stack | None:
-        if (values := findings(outcomes)) is None:
-            return None
+    def _convert_all(self, values: list[Any]) -> list[Any] | Stack | None:
+        """Convert the values of a whole batch, or return None if some need `_convert`."""
         if self._dtype is None:
-            return None if ... in values or (not self._keeps_null and None in values) else values
+            return values if self._keeps_null or None not in values else None
         batch = decoding.all_typed(values, self._dtype)
         return None if batch is None else Stack.of(batch)
 
-    def _instead(self, cause: str) -> Any:
-        if self._default is NO_DEFAULT:
-            raise DataError(f"{cause}; give Json(default=...) for such samples")
-        return NO_VALUE
-
     def _default_value(self) -> Any:
-        return self._typed(super()._default_value())
-
-    def _typed(self, value: Any) -> Any:
+        value = super()._default_value()
         return value if self._dtype is None else decoding.typed(value, self._dtype)
 
 
+class _JsonReader(ValueReader):
+    field: Json
+
+    def _whole_batch(self, results: _core.FieldResults) -> list[Any] | Stack | None:
+        values = results.probed_values()
+        return None if values is None else self.field._convert_all(values)
+
+    def _from_probe(self, probed: _core.Probed) -> Any:
+        return self.field._convert(probed.value, is_absent=probed.is_absent)
+
+
 class HasPath(Json):
-    """Whether a Json field finds a value of its own. It is None where the member is missing."""
+    """True where a Json field finds a value without its default. None if the member is missing."""
 
     def __init__(self, field: Json) -> None:
         super().__init__(field._named, path=".".join(field._path), default=None)
         self._keeps_null = field._keeps_null and field._dtype is None
 
-    def _found(self, value: Any) -> bool:
-        return value is not ... and (value is not None or self._keeps_null)
+    def _convert(self, value: Any, *, is_absent: bool) -> bool:
+        return not is_absent and (value is not None or self._keeps_null)
 
-    def _decode_all(self, outcomes: list[Any]) -> list[Any] | None:
-        values = findings(outcomes)
-        return None if values is None else list(map(self._found, values))
+    def _convert_all(self, values: list[Any]) -> list[Any]:
+        return [value is not None or self._keeps_null for value in values]
 
 
 def _unquoted(value: Any) -> Any:
-    """Numbers that came through a CSV file are often strings."""
+    """Convert strings that hold numbers, as metadata that came from a CSV file often has."""
     if isinstance(value, list):
         return list(map(_unquoted, value))
     if isinstance(value, str) and (found := _NUMBER.fullmatch(value.strip())):

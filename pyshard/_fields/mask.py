@@ -1,7 +1,7 @@
 """The field for class maps, depth and other values that must not be blended."""
 
 import copy
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any, Literal
 
@@ -20,28 +20,30 @@ from pyshard._fields import decoding, pillow
 from pyshard._fields.field import (
     IN_SLOT,
     NO_DEFAULT,
+    BindContext,
     Field,
+    FieldReader,
     MemberField,
     NativeWork,
-    Rows,
-    Setting,
+    Samples,
     SlotShape,
-    on_threads,
 )
-from pyshard._fields.geometry import Geometry
 from pyshard._fields.image import (
     DEFAULT_MAX_PIXELS,
+    INFERRED,
     Image,
+    LeaderGeometry,
     check_leader,
     check_own_moves,
     checked_follow,
     checked_upright,
-    leader_geometry,
-    leader_size,
     misalignment,
+    output_size,
 )
+from pyshard._fields.image_info import Geometry
 from pyshard._fields.images import Images
 from pyshard._fields.move_check import MoveCheck
+from pyshard._fields.value import member_bytes, sources_read
 from pyshard.transforms._motion import Move, first_with, python_moves
 from pyshard.transforms._program import step_name
 from pyshard.transforms._watch import Watch
@@ -55,16 +57,17 @@ class Mask(MemberField):
 
     Args:
         source: The member's extension, or several as "png;npy".
-        follow: The name of an image field. The mask takes its crops, resizes, pads, flips, warps
-            and EXIF rotation, by nearest neighbour. By default it follows the dataset's only
-            image, if that is cropped, padded, flipped or rotated, or resized at random. With
-            False it stays as it is stored.
+        follow: The name of an image field. The mask gets the same crops, resizes, pads, flips,
+            warps and EXIF rotation, with nearest-neighbour sampling. By default it follows the
+            dataset's only image, if that is cropped, padded, flipped or rotated, or resized at
+            random. With False it stays as it is stored.
         upright: Whether the mask was drawn after the image's EXIF rotation, as a viewer shows the
-            image. Without it, a sample is bad if its sizes do not show the answer.
-        fill: For what a pad or a warp brings in, such as 255 for "ignore".
+            image. Without it, a sample is bad if the two sizes do not settle this.
+        fill: The value of the pixels that a pad or a warp adds, such as 255 for "ignore".
         dtype: The tensor's type. A stored value that it cannot hold is an error.
-        transform: Takes the tensor, after it has followed. It must not move pixels at random.
-        default: Stands in for a missing member. If it follows, a number fills a whole mask.
+        transform: A function of the tensor, applied last. It must not move pixels at random.
+        default: The value for a sample without the member. If the mask follows an image, a number
+            fills a whole mask.
 
     Example:
         image = pyshard.Image("jpg", transform=T.RandomCrop(64))
@@ -72,9 +75,7 @@ class Mask(MemberField):
         assert pyshard.ShardDataset("demo/mixed", fields)[0]["mask"].shape == (64, 64)
     """
 
-    _finishes_last = True
     _upright: bool | None = None
-    _watch: Watch | None = None
 
     @plain_modes()
     def __init__(
@@ -90,7 +91,9 @@ class Mask(MemberField):
     ) -> None:
         super().__init__(source, default)
         if decoding.check_dtype(dtype) is None or dtype.is_complex:
-            raise TypeError(f"dtype must be a real torch dtype, as torch.float32, not {dtype!r}")
+            raise TypeError(
+                f"dtype must be a real torch dtype, such as torch.float32, not {dtype!r}"
+            )
         self._follow, self._dtype, self._fill = checked_follow(follow), dtype, fill
         self._upright = checked_upright(upright, may_follow=follow is not False)
         self._transform = checks.optional_callable("transform", transform)
@@ -100,9 +103,6 @@ class Mask(MemberField):
             if isinstance(value, Real) and decoding.all_typed([value], dtype) is None:
                 raise ValueError(f"{name}={value!r} does not fit dtype={dtype}")
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_watch"}
-
     def __repr__(self) -> str:
         parts = [repr(";".join(self._named))]
         parts += [] if self._follow is None else [f"follow={self._follow!r}"]
@@ -110,22 +110,27 @@ class Mask(MemberField):
         parts += [] if self._transform is None else [f"python=[{step_name(self._transform)}]"]
         return f"Mask({', '.join(parts)})"
 
-    def _follows(self) -> Sequence[Any]:
-        return [] if self._follow is None or self._follow is False else [self._follow]
+    @property
+    def _phase(self) -> int:
+        return 2
 
     @property
-    def _infers_leader(self) -> bool:
-        return self._follow is None
+    def _leader(self) -> Any:
+        if self._follow is None:
+            return INFERRED
+        return None if self._follow is False else self._follow
 
-    def _reserved_members(self) -> Collection[str]:
-        return self._sources
+    def bind(self, context: BindContext) -> FieldReader:
+        leader = self._find_leader(context.name, context.fields)
+        self._check(context.name, leader, context.fields)
+        return _MaskReader(self, leader, output_size(context.readers.get(leader)))
 
-    def _leader(self, name: Any, fields: Mapping[Any, Field]) -> Any:
-        """The name of the image that it follows, or None."""
+    def _find_leader(self, name: Any, fields: Mapping[Any, Field]) -> Any:
+        """Return the name of the image field that the mask follows, or None."""
         if self._follow is not None:
-            return None if self._follow is False else self._follow
+            return self._leader
         images = {n: f._image if isinstance(f, Images) else f for n, f in fields.items()}
-        leaders = {n: f for n, f in images.items() if isinstance(f, Image) and not f._follows()}
+        leaders = {n: f for n, f in images.items() if isinstance(f, Image) and f._follow is None}
         moved = [(n, step) for n, image in leaders.items() if (step := _misaligning_step(image))]
         if not moved:
             return None
@@ -141,15 +146,15 @@ class Mask(MemberField):
             )
         elif late := next((move for move in image._moves if not move.is_native), None):
             obstacle = (
-                f"it cannot follow {late.name}, which runs in or after Python. Use native steps to "
-                "move pixels, and put other Python steps into the dataset's transform="
+                f"it cannot follow {late.name}, which runs in or after a Python step. Use native "
+                "steps to move pixels, and put other Python steps into the dataset's transform="
             )
         elif self._may_move_itself(image):
             obstacle = (
                 "its own transform may already make up for that. "
                 f"Pass follow={leader!r} to apply the image's moves before that transform"
             )
-        elif any(isinstance(f, Geometry) and leader in f._follows() for f in fields.values()):
+        elif any(isinstance(f, Geometry) and leader == f._leader for f in fields.values()):
             obstacle = (
                 "your code may already align it by that image's Geometry. "
                 f"Pass follow={leader!r} if your code does not move the mask"
@@ -162,15 +167,16 @@ class Mask(MemberField):
         )
 
     def _may_move_itself(self, image: Image) -> bool:
-        """A function can repeat the image's fixed moves, but not its random ones."""
+        """Return True if the mask's own transform may be repeating the image's crops or flips."""
+        # An unknown function can repeat fixed moves, but not random ones.
         own = python_moves(self._transform)
         is_random = first_with(image._moves, Motion.random) is not None
         return bool(first_with(own, ~Motion.unknown) if is_random else own)
 
-    def _check(self, name: Any, fields: Mapping[Any, Field]) -> None:
+    def _check(self, name: Any, leader: Any, fields: Mapping[Any, Field]) -> None:
         own = python_moves(self._transform)
         images = [n for n, field in fields.items() if isinstance(field, Image)]
-        if (leader := self._leader(name, fields)) is not None:
+        if leader is not None:
             check_leader(name, leader, self._upright, fields)
             check_own_moves(name, own, leader, fields)
         elif images and self._upright:
@@ -187,79 +193,81 @@ class Mask(MemberField):
                 "dtype=torch.float32 if the values may be blended"
             )
 
-    def _version(self) -> object:
-        if self._watch is None or self._watch.sees_change():
-            self._watch = Watch(self._transform)
-        return self._watch
 
-    def _editable_steps(self) -> object:
-        return self._transform
-
-    def _python_step(self) -> object:
-        return self._transform
-
+class _MaskReader(FieldReader):
     @plain_modes()
-    def _native_work(self, setting: Setting) -> NativeWork:
-        leader = self._leader(setting.name, setting.fields)
-        size = leader_size(leader, setting)
-        levels = torch.arange(256).to(self._dtype)
-        fitting = int((levels.double() == torch.arange(256)).cumprod(0).sum())
-        fill = torch.tensor([self._fill], dtype=self._dtype)
-        mask = _core.MaskPipeline(
-            _bytes(fill), _bytes(levels[:fitting]), size, DEFAULT_MAX_PIXELS, self._upright
+    def __init__(self, field: Mask, leader: Any, size: _core.Size | None) -> None:
+        self._field, self._size, dtype = field, size, field._dtype
+        self.python_step = self.transform = transform = field._transform
+        self.watch = Watch(transform)
+        # The native path converts stored bytes through a table, as far as the dtype holds them.
+        levels = torch.arange(256).to(dtype)
+        exact_levels = int((levels.double() == torch.arange(256)).cumprod(0).sum())
+        fill = torch.tensor([field._fill], dtype=dtype)
+        self._pipeline = _core.MaskPipeline(
+            _bytes(fill), _bytes(levels[:exact_levels]), size, DEFAULT_MAX_PIXELS, field._upright
         )
         slots = None
-        if size is not None and self._transform is None:
-            slots = SlotShape((((size.height, size.width), self._dtype),), False, False)
-        check = None
-        if leader is not None and first_with(python_moves(self._transform), Motion.unknown):
-            check = MoveCheck(on_flip=misalignment(leader), on_crop=misalignment(leader))
-        return NativeWork(mask=mask, slots=slots, leader=leader, compiled=(size, check))
+        if size is not None and transform is None:
+            slots = SlotShape((((size.height, size.width), dtype),), False, False)
+        self.work = NativeWork(field._sources, _core.mask_operation(self._pipeline), slots, leader)
+        self._check = MoveCheck()
+        if leader is not None and first_with(python_moves(transform), Motion.unknown):
+            self._check = MoveCheck(on_flip=misalignment(leader), on_crop=misalignment(leader))
 
-    def _finish(self, rows: Rows, name: Any) -> list[Any]:
-        values = rows.outcomes(name)
-        if all(value is True for value in values):
-            return [IN_SLOT] * len(values)
-        sources, work = rows.sources(name), rows.native[name]
-        mask, (size, check) = work.mask, work.compiled
-        leader_of = leader_geometry(rows, work.leader)
-        assert mask is not None
+    def finish(self, samples: Samples) -> list[Any]:
+        if samples.results.are_in_slots():
+            return [IN_SLOT] * len(samples.indices)
+        values: list[Any] = samples.results.take()
+        sources, leaders = sources_read(self, samples), LeaderGeometry(samples, self.work.leader)
 
-        def decode(i: int) -> None:
-            data = self._unpacked(sources[i], values[i])
-            array, is_rotated = _stored_values(data, mask)
-            stored = _held_by(self._dtype, array)
+        def where(row: int) -> str:
+            return f"member {sources[row]!r}"
+
+        def decode(row: int) -> None:
+            data = member_bytes(values[row], sources[row])
+            array, is_rotated = _stored_values(data, self._pipeline)
+            stored = _convert_exactly(array, self._field._dtype)
             content = stored.contiguous().view(torch.uint8).numpy().reshape(*stored.shape, -1)
-            if (leader := leader_of(i)) and is_rotated:
+            if (leader := leaders.at(row)) and is_rotated:
                 leader = leader.without_rotation()
-            values[i] = mask.run_on_values(content, leader, rows.slots(name, i))
+            values[row] = self._pipeline.run_on_values(content, leader, samples.slots(row))
 
-        def finish(i: int) -> None:
-            if (value := values[i]) is None:
-                value = copy.deepcopy(self._default)
-                if isinstance(value, Real) and work.leader is not None:
-                    whole = size or leader_of(i).size  # type: ignore[union-attr]
-                    value = torch.tensor(value, dtype=self._dtype).repeat(whole.height, whole.width)
-            elif isinstance(value, list):
-                ((flat, *shape),) = value
-                value = torch.from_numpy(flat).view(self._dtype).view(shape)
-            else:  # It is in its slot, or has failed.
-                values[i] = IN_SLOT if value is True else None
-                return
-            if value is not None and (transform := self._transform) is not None:
-                value = check.run(transform, transform, value) if check else transform(value)
-            values[i] = value
+        def transform(row: int) -> None:
+            if (result := values[row]) is None:
+                values[row] = self._transformed(self._default_value(leaders, row))
+            elif isinstance(result, _core.Decoded) and result.views:
+                ((flat, *shape),) = result.views
+                tensor = torch.from_numpy(flat).view(self._field._dtype).view(shape)
+                values[row] = self._transformed(tensor)
+            elif isinstance(result, _core.Decoded):
+                values[row] = IN_SLOT
 
-        left = [i for i, value in enumerate(values) if isinstance(value, (bytes, str))]
-        on_threads(rows, decode, left, sources, rows.threads)
-        on_threads(rows, finish, range(len(values)), sources, 1)
+        undecoded = [
+            i for i, value in enumerate(values) if isinstance(value, (bytes, _core.Failure))
+        ]
+        samples.for_each(decode, where, undecoded, parallel=True)
+        samples.for_each(transform, where)
         return values
+
+    def _default_value(self, leaders: LeaderGeometry, row: int) -> Any:
+        value = copy.deepcopy(self._field._default)
+        if not isinstance(value, Real) or self.work.leader is None:
+            return value
+        size = self._size or leaders.at(row).size  # type: ignore[union-attr]
+        return torch.tensor(value, dtype=self._field._dtype).repeat(size.height, size.width)
+
+    def _transformed(self, mask: Any) -> Any:
+        if mask is None or (transform := self._field._transform) is None:
+            return mask
+        return self._check.run(transform, transform, mask) if self._check else transform(mask)
 
 
 def _misaligning_step(image: Image) -> str | None:
-    """What may misalign the image with a mask that stays as stored. A fixed resize does not.
+    """Return the name of a step that would misalign the image with an unchanged mask, or None.
 
-    An unknown Python step is no evidence of a move. The image's `MoveCheck` watches it as it runs.
+    A fixed resize does not count. Nor does an unknown Python step, because the image's `MoveCheck`
+    watches that as it runs.
     """
     if move := first_with(image._moves, ~(Motion.resize | Motion.unknown)):
         return move.name
@@ -276,7 +284,7 @@ def _bytes(values: torch.Tensor) -> bytes:
 
 
 def _stored_values(data: bytes, mask: _core.MaskPipeline) -> tuple[NDArray[Any], bool]:
-    """The values, and whether Pillow has rotated them by the file's own orientation."""
+    """Return a mask's values, and whether Pillow has already applied the file's orientation."""
     if data.startswith(b"\x93NUMPY"):
         values, orientation = decoding.numpy_array(data), 1
         if values.ndim == 3 and len(values) == 1:
@@ -289,24 +297,27 @@ def _stored_values(data: bytes, mask: _core.MaskPipeline) -> tuple[NDArray[Any],
         levels, alpha = values[..., :colours], values[..., colours:]
         if not (levels == levels[..., :1]).all() or not (alpha == alpha[:1, :1]).all():
             raise DataError(
-                "it has colours or transparency, and a mask has one value a pixel; store indices, "
-                'or read it with pyshard.Image(follow=...) after steps with interpolation="nearest"'
+                "it has colours or transparency, but a mask must have one value for each pixel. "
+                "Store class indices, or read it with pyshard.Image(follow=...) and use steps "
+                'with interpolation="nearest"'
             )
         values = values[..., 0]
     if values.ndim != 2 or values.dtype.kind not in "biuf":
-        raise DataError(f"a mask is height x width numbers, not {values.shape} of {values.dtype}")
+        raise DataError(
+            f"a mask must be height x width numbers, not {values.shape} of {values.dtype}"
+        )
     return values, orientation != 1
 
 
-def _held_by(dtype: torch.dtype, values: NDArray[Any]) -> torch.Tensor:
-    """Floats may be rounded to other floats. Nothing else may change."""
+def _convert_exactly(values: NDArray[Any], dtype: torch.dtype) -> torch.Tensor:
+    """Convert to `dtype`. Raises if a value would change, except by rounding a float."""
     if (
         values.dtype.kind == "u"
         and values.dtype.itemsize == 8
-        and (most := values.max(initial=0)) >= 2**63
+        and (highest := values.max(initial=0)) >= 2**63
     ):
-        raise DataError(f"it holds {most}, which does not fit torch.int64")
-    if values.dtype.kind == "u" and values.dtype.itemsize > 1:  # torch can do little with those.
+        raise DataError(f"it holds {highest}, which does not fit torch.int64")
+    if values.dtype.kind == "u" and values.dtype.itemsize > 1:  # torch barely supports them.
         values = values.astype(np.int32 if values.dtype.itemsize == 2 else np.int64)
     stored = torch.from_numpy(np.array(values, values.dtype.newbyteorder("=")))
     result = stored.to(dtype)
@@ -319,6 +330,7 @@ def _held_by(dtype: torch.dtype, values: NDArray[Any]) -> torch.Tensor:
     if changed.any():
         raise DataError(
             f"it holds {stored[changed][0].item()!r}, which does not fit {dtype}; give Mask a "
-            f"dtype= that does, as torch.{'float32' if stored.is_floating_point() else 'int64'}"
+            "dtype= that holds it, such as "
+            f"torch.{'float32' if stored.is_floating_point() else 'int64'}"
         )
     return result

@@ -1,4 +1,4 @@
-"""Checks that a Python step of unknown meaning has left the pixels in place.
+"""Checks that a Python step which pyshard does not know has not cropped or flipped its image.
 
 A correct step must never be refused by chance. So a move is reported only if the size has changed,
 or if the output is an exact flip, rotation or crop of the input that no change of colours explains.
@@ -15,6 +15,7 @@ import PIL.Image
 import torch
 from numpy.typing import NDArray
 
+from pyshard._base.errors import TransformError
 from pyshard.transforms._program import step_name
 
 # Pixels are compared on the first calls of each step, and then at intervals.
@@ -25,13 +26,12 @@ _MIN_LEVELS = 16  # With fewer, a resized image can equal a crop by chance.
 _GRID_SIDE = 16
 
 
-class UnexpectedMove(ValueError):
-    """The transform is at fault rather than the sample, so the sample is not replaced."""
-
-
 @dataclass
 class MoveCheck:
-    """Each argument is the end of the error message, or None if that kind of move is allowed."""
+    """Runs Python steps, and raises if one moves pixels in a way that other fields cannot follow.
+
+    Each attribute is the end of the error message for one kind of move, or None to allow that kind.
+    """
 
     on_new_size: str | None = None
     on_flip: str | None = None
@@ -42,7 +42,7 @@ class MoveCheck:
         return bool(self.on_new_size or self.on_flip or self.on_crop)
 
     def run(self, step: Any, call: Callable[[Any], Any], image: Any) -> Any:
-        """Return `call(image)`, which runs `step`."""
+        """Run `step` as `call(image)`, check how it moved the pixels, and return its result."""
         self._calls[id(step)] = count = self._calls[id(step)] + 1
         is_due = count <= _FIRST_CALLS or count % _CALL_INTERVAL == 0
         compares = is_due and bool(self.on_flip or self.on_crop)
@@ -59,7 +59,7 @@ class MoveCheck:
         elif before is not None and (after := _pixels_of(result)) is not None:
             problem = self._compare(before, after)
         if problem:
-            raise UnexpectedMove(f"the Python step {step_name(step)} {problem}")
+            raise TransformError(f"the Python step {step_name(step)} {problem}")
         return result
 
     def _compare(self, before: NDArray[Any], after: NDArray[Any]) -> str | None:
@@ -78,14 +78,14 @@ class MoveCheck:
 
 
 def _size_of(value: Any) -> tuple[int, ...] | None:
-    """Height and width, without copying a PIL image."""
+    """Return an image's height and width, or None for a value that is not an image."""
     if isinstance(value, PIL.Image.Image):
         return value.height, value.width
     return None if (pixels := _pixels_of(value)) is None else pixels.shape[:2]
 
 
 def _pixels_of(value: Any) -> NDArray[Any] | None:
-    """Height x width x channels, or None for a value that is not an image."""
+    """Return an image as height x width x channels, or None for a value that is not an image."""
     if isinstance(value, PIL.Image.Image):
         return np.atleast_3d(np.asarray(value))
     if isinstance(value, torch.Tensor) and value.layout == torch.strided:
@@ -139,7 +139,7 @@ def _is_cropped_off_centre(before: NDArray[Any], after: NDArray[Any]) -> bool:
 
 
 def _is_recoloured(before: NDArray[Any], after: NDArray[Any]) -> bool:
-    """Whether equal pixels of `before` are still equal in `after`.
+    """Return True if a change of colours alone could turn `before` into `after`.
 
     Inverting a gradient, or swapping the classes of two halves, gives the same result as a flip.
     """

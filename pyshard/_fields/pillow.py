@@ -1,8 +1,10 @@
-"""Images that have no native codec."""
+"""Decodes the images that have no native codec, and reads image metadata, with Pillow."""
 
 import contextlib
 import io
+import mmap
 import re
+import sys
 import zlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -16,9 +18,8 @@ import torch
 from numpy.typing import NDArray
 
 from pyshard import _core
-from pyshard._base.errors import DataError, ShardError, describe
+from pyshard._base.errors import DataError, ShardError, describe, warn
 from pyshard._base.member_names import pillow_formats
-from pyshard._fields import missing_codecs
 from pyshard.transforms._pillow import Info, to_tensor
 
 _ORIENTATION_TAG = 0x0112
@@ -26,15 +27,29 @@ _SUBFILE_TYPE_TAG = 254
 _THUMBNAIL_OR_MASK = 0b101
 _EXIF_KEYS = ("exif", "Raw profile type exif", "xmp", "XML:com.adobe.xmp")
 
+# The packages that provide each native codec, for apt, dnf, conda and brew.
+_CODEC_PACKAGES = {
+    "jpeg": ("libjpeg-dev", "libjpeg-turbo-devel", "libjpeg-turbo", "jpeg-turbo"),
+    "png": (
+        "libpng-dev libdeflate-dev",
+        "libpng-devel libdeflate-devel",
+        "libpng libdeflate",
+        "libpng libdeflate",
+    ),
+    "webp": ("libwebp-dev", "libwebp-devel", "libwebp", "webp"),
+}
+# One flag for each codec. Workers are forked again in every epoch, so the memory is shared.
+_has_warned = mmap.mmap(-1, len(_CODEC_PACKAGES))
+
 
 class _Stream(io.BytesIO):
-    """Notes a read at the end, of which Pillow says nothing under LOAD_TRUNCATED_IMAGES."""
+    """Records a read past the end, which Pillow does not report under LOAD_TRUNCATED_IMAGES."""
 
-    starved = False
+    ran_out = False
 
     def read(self, size: int | None = -1, /) -> bytes:
         data = super().read(size)
-        self.starved = self.starved or (not data and size != 0)
+        self.ran_out = self.ran_out or (not data and size != 0)
         return data
 
 
@@ -44,7 +59,7 @@ class Frame(NamedTuple):
     applied_orientation: int
 
 
-class Decoded(NamedTuple):
+class Pixels(NamedTuple):
     """An image that is ready for the native steps."""
 
     pixels: NDArray[np.uint8]
@@ -54,7 +69,7 @@ class Decoded(NamedTuple):
 
 
 def frames(data: bytes, pipeline: _core.Pipeline | _core.MaskPipeline) -> Iterator[Frame]:
-    """Decode the pages or frames in turn, if their size is within the pipeline's limits."""
+    """Decode an image's pages or frames one by one. Raises if one is too large for `pipeline`."""
     stream = _Stream(data)
     with _as_data_errors(data):
         image = PIL.Image.open(stream, formats=pillow_formats())
@@ -63,14 +78,36 @@ def frames(data: bytes, pipeline: _core.Pipeline | _core.MaskPipeline) -> Iterat
         with _as_data_errors(data):
             pipeline.check_size(image.height, image.width)
             orientation = orientation_of(image) if image.format == "TIFF" else 1
-            stream.starved = False
+            stream.ran_out = False
             image.load()
-        if stream.starved and PIL.ImageFile.LOAD_TRUNCATED_IMAGES:
+        if stream.ran_out and PIL.ImageFile.LOAD_TRUNCATED_IMAGES:
             raise DataError("its data ends before the image does")
-        missing_codecs.warn_if_missing(image.format)
+        _warn_if_codec_is_missing(image.format)
         yield Frame(image, orientation)
         with _as_data_errors(data):
             has_frame = _seek_next(image)
+
+
+def _warn_if_codec_is_missing(pillow_format: str | None) -> None:
+    """Warn once about a format that is slow only because this build lacks its library."""
+    codec = "jpeg" if pillow_format == "MPO" else str(pillow_format).lower()
+    if codec in _core.CODECS or codec not in _CODEC_PACKAGES:
+        return
+    if _has_warned[flag := list(_CODEC_PACKAGES).index(codec)]:
+        return
+    _has_warned[flag] = 1
+    apt, dnf, conda, brew = _CODEC_PACKAGES[codec]
+    install = (
+        f"`brew install {brew}`"
+        if sys.platform == "darwin"
+        else f"`sudo apt-get install {apt}` (Debian, Ubuntu), `sudo dnf install {dnf}` "
+        f"(Fedora, RHEL) or `conda install -c conda-forge {conda}`"
+    )
+    warn(
+        f"pyshard was built without a library for {codec.upper()}, so these images go through "
+        f"Pillow, which is slower. Run {install}, and then, in pyshard's source folder, "
+        "`pip install --force-reinstall --no-deps --no-cache-dir .`"
+    )
 
 
 def _seek_next(image: PIL.Image.Image) -> bool:
@@ -85,7 +122,7 @@ def _seek_next(image: PIL.Image.Image) -> bool:
 
 
 def info_of(data: bytes) -> Info:
-    """The metadata that Pillow gives for a JPEG, PNG or WebP, without decoding it."""
+    """Return the metadata that Pillow gives for a JPEG, PNG or WebP, without decoding it."""
     format_name = "JPEG" if data[:1] == b"\xff" else "PNG" if data[:1] == b"\x89" else "WEBP"
     if format_name == "PNG":
         data = _without_pixels(data)
@@ -97,7 +134,7 @@ def info_of(data: bytes) -> Info:
 
 
 def _without_pixels(png: bytes) -> bytes:
-    """The other chunks, and then an empty IDAT, which is where Pillow stops when it opens a PNG."""
+    """Return a PNG with all metadata first and an empty IDAT last, where Pillow stops reading."""
     parts, start, is_after_pixels = [png[:8]], 8, False
     while (kind := png[start + 4 : start + 8]) != b"IEND":
         end = start + 8 + int.from_bytes(png[start : start + 4], "big")
@@ -126,7 +163,10 @@ def info_for_steps(info: Info, is_rotated: bool) -> Info:
 
 
 def stored_values(image: PIL.Image.Image, data: bytes) -> NDArray[Any]:
-    """Pillow stretches some depths to 8 or 16 bits, which this undoes, and cuts others short."""
+    """Return the values that the file stores. Pillow scales some bit depths, and this undoes it.
+
+    Raises for the bit depths from which Pillow drops bits.
+    """
     values: NDArray[Any] = np.asarray(image)
     bits, is_signed = 8 * values.itemsize, True
     if image.format == "PNG" and image.mode != "P":
@@ -134,27 +174,27 @@ def stored_values(image: PIL.Image.Image, data: bytes) -> NDArray[Any]:
     elif isinstance(image, PIL.TiffImagePlugin.TiffImageFile) and image.mode != "P":
         bits, is_signed = max(image.tag_v2.get(258, [1])), image.tag_v2.get(339, [1])[0] != 1
     elif image.format == "PPM" and image.mode in ("L", "I", "RGB"):
-        most = int(re.sub(rb"#.*", b"", data[:4096]).split()[3])
-        bits, full = (16, 65535) if most > 255 else (8, 255)
-        values = np.rint(values * (most / full)).astype(values.dtype)
+        max_value = int(re.sub(rb"#.*", b"", data[:4096]).split()[3])
+        bits, full = (16, 65535) if max_value > 255 else (8, 255)
+        values = np.rint(values * (max_value / full)).astype(values.dtype)
     if bits > 8 * values.itemsize or (image.format == "BMP" and image.mode == "1" and data[28] > 1):
-        raise DataError("Pillow does not keep the values of this kind; store it as a grey PNG")
+        raise DataError("Pillow does not keep the values at this bit depth; store it as a grey PNG")
     if image.mode == "1":
-        return values.view(np.uint8).clip(0, 1)  # Pillow's true is the byte 255.
+        return values.view(np.uint8).clip(0, 1)  # Pillow stores True as the byte 255.
     if bits < 8:
         return np.asarray(values // (255 // (2**bits - 1)))
     return values if is_signed or image.mode != "I" else values.view(np.uint32)
 
 
-def size_of(data: bytes, upright: bool) -> tuple[int, int]:
-    """Height and width."""
+def size_of(data: bytes, rotates: bool) -> tuple[int, int]:
+    """Return an image's height and width, after the EXIF rotation if `rotates` is true."""
     with _as_data_errors(data):
         image = PIL.Image.open(io.BytesIO(data), formats=pillow_formats())
     width, height = image.size
     if isinstance(image, PIL.TiffImagePlugin.TiffImageFile):
-        # Pillow always turns a TIFF as it decodes it, but only some versions' sizes allow for that.
-        width, height, upright = image.tag_v2[256], image.tag_v2[257], True
-    return (width, height) if upright and orientation_of(image) >= 5 else (height, width)
+        # Pillow always rotates a TIFF as it decodes it, but only some versions report that size.
+        width, height, rotates = image.tag_v2[256], image.tag_v2[257], True
+    return (width, height) if rotates and orientation_of(image) >= 5 else (height, width)
 
 
 @contextlib.contextmanager
@@ -164,7 +204,7 @@ def _as_data_errors(data: bytes) -> Iterator[None]:
     except PIL.UnidentifiedImageError:
         raise DataError(f"it is not an image in a known format; it starts {data[:24]!r}") from None
     except PIL.Image.DecompressionBombError as error:
-        raise DataError(f"{error} For this format, PIL.Image.MAX_IMAGE_PIXELS sets that") from error
+        raise DataError(f"{error} To allow it, raise PIL.Image.MAX_IMAGE_PIXELS") from error
     except (ShardError, MemoryError):
         raise
     except Exception as error:
@@ -186,7 +226,7 @@ def _has_16_bits(image: PIL.Image.Image) -> bool:
 def to_pixels(
     image: PIL.Image.Image, mode: str, background: tuple[int, int, int] | None
 ) -> NDArray[np.uint8]:
-    """Height x width x channels."""
+    """Return the image in `mode` as an 8-bit array of height x width x channels."""
     if _has_16_bits(image):
         levels = np.asarray(image)  # Pillow would clip these at 255.
         transparent = image.info.get("transparency")
@@ -200,14 +240,14 @@ def to_pixels(
         image = PIL.Image.new("RGB", front.size, background)
         image.paste(front, mask=front)
     elif image.mode == "P" and transparent:
-        image = image.convert("RGBA")  # Pillow warns on the direct way.
+        image = image.convert("RGBA")  # Pillow warns about a direct conversion.
     if image.mode != mode:
         image = image.convert(mode)
     return np.asarray(image).reshape(image.height, image.width, -1)
 
 
 def require_scalable_levels(image: PIL.Image.Image) -> None:
-    """Floats and signed or 32-bit integers have no fixed range that could be scaled to 8 bits."""
+    """Raise for an image of floats or wide integers, which has no range to scale to 8 bits."""
     if image.mode not in ("F", "I") or _has_16_bits(image):
         return
     values = np.asarray(image)

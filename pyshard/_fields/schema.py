@@ -1,17 +1,24 @@
-"""The fields of a dataset, and the shape of its samples."""
+"""The fields of a dataset, and what the other layers ask about a field."""
 
 import copy
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from pyshard._base.errors import ShardError
+from pyshard import _core
+from pyshard._base.errors import ShardError, warn
 from pyshard._base.types import Ints
-from pyshard._fields.field import ABSENT, NO_DEFAULT, Field, MemberField, NativeWork, Setting
-from pyshard._fields.key import Key
-from pyshard._fields.shorthand import KEY, field_of, type_of
-from pyshard._fields.side import KeyedField
+from pyshard._fields.column import Column
+from pyshard._fields.field import ABSENT, NO_DEFAULT, BindContext, Field, FieldReader, MemberField
+from pyshard._fields.image import Image, ImageReader
+from pyshard._fields.image_info import size_field_for
+from pyshard._fields.joined import Join, Joined, KeyedField
+from pyshard._fields.json import HasPath, Json
+from pyshard._fields.mask import Mask
+from pyshard._fields.sample_info import Key
+from pyshard._fields.value import KEY, ValueField, field_class, field_of
+from pyshard._index.shard_index import ShardIndex
 from pyshard._order.plans import BatchShape
 
 Fields: TypeAlias = Mapping[str, Field | str] | Sequence[Field | str]
@@ -20,124 +27,182 @@ FIELDS_LIMIT = 1000
 
 
 class BucketShapes(NamedTuple):
-    """Some sizes of images, and the shapes that a field gave them when buckets were created."""
+    """Some image sizes, and the shapes that a field gave them when its buckets were created."""
 
     sizes: Ints
     shapes: Ints
 
 
 class Schema:
+    """A dataset's fields by name. The fields of a tuple are named by their positions."""
+
     _bucket_shapes: BucketShapes | None = None
 
     def __init__(self, fields: Fields) -> None:
         if isinstance(fields, (str, bytes)) or not isinstance(fields, (Mapping, Sequence)):
-            raise TypeError(f'fields must be a dict or a tuple, as ("jpg", "cls"), not {fields!r}')
+            raise TypeError(
+                f'fields must be a dict or a tuple, such as ("jpg", "cls"), not {fields!r}'
+            )
         if not fields:
             raise ValueError("fields is empty; leave it out to get every member")
         self.is_dict = isinstance(fields, Mapping)
         entries = fields.items() if isinstance(fields, Mapping) else enumerate(fields)
-        self.given = _without_reserved(
+        self.fields = _without_reserved(
             {name: field_of(f"field {name!r}", entry) for name, entry in entries}
         )
-        self.keyed = {n: field for n, field in self.given.items() if isinstance(field, KeyedField)}
-        # Those that make the values.
-        self.fields = self.given | {name: field._reader() for name, field in self.keyed.items()}
-        self._check()
-        for name, field in self.fields.items():
-            field._advise(name, self.fields)
-        self.finishing_order = sorted(
-            self.fields, key=lambda name: (self.fields[name]._finishes_last, self._depth(name))
-        )
-
-    def _check(self) -> None:
-        for name, field in self.fields.items():
-            field._check(name, self.fields)
-
-    def _depth(self, name: Any) -> int:
-        return max((self._depth(other) + 1 for other in self.fields[name]._follows()), default=0)
+        self.joins = {
+            name: Join(field._on, field._allows_shared_keys, field._open)
+            for name, field in self.fields.items()
+            if isinstance(field, KeyedField)
+        }
+        for reader in self.bind(None, {}, None).values():
+            if reader.warning:
+                warn(reader.warning)
 
     @classmethod
     def of_members(cls, members: Collection[str], *, only_checks: bool = False) -> "Schema":
-        """Every member by its extension, in the samples that have it."""
+        """Return a schema that decodes each member by its extension, where a sample has it."""
         if len(members) > FIELDS_LIMIT:
             raise ShardError(
-                f"the shards have {len(members)} distinct fields, as {list(members)[:3]}, over the "
-                f"limit of {FIELDS_LIMIT}. A key ends at the first dot of a member's name"
+                f"the shards have {len(members)} distinct fields, such as {list(members)[:3]}, "
+                f"which is over the limit of {FIELDS_LIMIT}. A key ends at the first dot of a "
+                "member's name, so check for dots in the keys, or pass fields="
             )
         fields: dict[str, Field] = {KEY: Key()}
         for name in members:
-            field = fields[name] = type_of(name)([name], default=ABSENT)
-            field._sources, field._only_checks = (name,), only_checks
+            field = fields[name] = read_exactly(field_class(name)([name], default=ABSENT), name)
+            field._only_checks = only_checks
         return cls(fields)
 
-    def goes_with(self, other: "Schema") -> bool:
-        """Whether their samples may meet in a batch."""
-        pairs = zip(self.fields.values(), other.fields.values(), strict=False)
-        has_names = (self.is_dict, list(self.fields)) == (other.is_dict, list(other.fields))
-        return has_names and all(a._goes_with(b) or b._goes_with(a) for a, b in pairs)
+    def __repr__(self) -> str:
+        return repr(self.pack(self.fields.values()))
 
-    def own_members(self) -> dict[Any, MemberField]:
-        """The fields that are read from the dataset's own shards."""
-        return {n: field for n, field in self.given.items() if isinstance(field, MemberField)}
-
-    def required(self) -> dict[Any, MemberField]:
-        return {n: field for n, field in self.own_members().items() if field._default is NO_DEFAULT}
-
-    def among(self, members: Callable[[], Collection[str]]) -> "Schema":
-        """For shards that have these members."""
-        if not any(field._takes_patterns for field in self.given.values()):
-            return self
-        bound, found = copy.copy(self), members()
-        bound.given = {name: field._among(found) for name, field in self.given.items()}
-        bound.fields = bound.given | {name: self.fields[name] for name in self.keyed}
-        return bound
+    def bind(
+        self, index: ShardIndex | None, matches: Mapping[Any, Any], shape: BatchShape | None
+    ) -> dict[Any, FieldReader]:
+        """Return the fields' readers, in the order in which they must finish a batch."""
+        inner = {name: inner_field(field) for name, field in self.fields.items()}
+        readers: dict[Any, FieldReader] = {}
+        for name, field in sorted(inner.items(), key=lambda item: item[1]._phase):
+            size = _core.Size(*shape.size) if shape is not None and shape.field == name else None
+            context = BindContext(name, inner, readers, index, matches.get(name), size)
+            readers[name] = field.bind(context)
+        if shape is not None and (expected := self._bucket_shapes) is not None:
+            found = output_shapes(readers[shape.field], expected.sizes)
+            if not np.array_equal(found, expected.shapes):
+                raise ValueError(
+                    f"the transform of field {shape.field!r} was edited after its buckets were "
+                    "created, and now gives other shapes. Call pyshard.buckets() again, and create "
+                    "a new loader from the result"
+                )
+        return readers
 
     def for_buckets(self, shapes: BucketShapes) -> "Schema":
-        """A copy that refuses to load a bucket once an edit has changed the field's shapes."""
-        bound = copy.copy(self)
-        bound._bucket_shapes = shapes
-        return bound
+        """Return a copy that refuses to load a bucket once an edit has changed these shapes."""
+        schema = copy.copy(self)
+        schema._bucket_shapes = shapes
+        return schema
 
-    def native_work(self, shape: BatchShape | None) -> dict[Any, NativeWork]:
-        self._check()  # A transform may have been edited.
-        work: dict[Any, NativeWork] = {}
-        streams = 0
-        for name in self.finishing_order:
-            own = shape.size if shape is not None and shape.field == name else None
-            setting = Setting(streams, work, own, name, self.fields)
-            work[name] = self.fields[name]._native_work(setting)
-            streams += work[name].pipeline is not None
-        if shape is not None and self._bucket_shapes is not None:
-            _check_buckets(shape.field, work[shape.field], self._bucket_shapes)
-        return work
+    def is_compatible(self, other: "Schema") -> bool:
+        """Return True if samples of both schemas can be in one batch."""
+        if (self.is_dict, list(self.fields)) != (other.is_dict, list(other.fields)):
+            return False
+        return all(map(_are_compatible, self.fields.values(), other.fields.values()))
 
     def pack(self, values: Iterable[Any]) -> Any:
-        """A sample or a batch, from one value for each field."""
+        """Return a sample or a batch, as a tuple or a dict, from one value for each field."""
         if not self.is_dict:
             return tuple(values)
         named = zip(self.fields, values, strict=True)
         return {name: value for name, value in named if value is not ABSENT}
 
-    def __repr__(self) -> str:
-        return repr(self.pack(self.given.values()))
+
+def inner_field(field: Field) -> Field:
+    """Return the field that decodes the values: the one inside a `Joined`, or else `field`."""
+    return field._field if isinstance(field, Joined) else field
+
+
+def default_of(field: Field) -> Any:
+    """Return the field's default, or NO_DEFAULT."""
+    return inner_field(field)._default
+
+
+def identity_of(field: Field) -> object:
+    """Return the settings that the field's values depend on, as a key for caches."""
+    return field._identity()
+
+
+def has_user_code(field: Field) -> bool:
+    """Return True if a user's function or subclass takes part in the field's values.
+
+    The `on` of a keyed field does not count, because the match has its own identity.
+    """
+    classes = type(field), type(inner_field(field))
+    if any(each.__module__.partition(".")[0] != "pyshard" for each in classes):
+        return True
+    return field.bind(BindContext()).python_step is not None
+
+
+def read_exactly(field: MemberField, member: str) -> MemberField:
+    """Restrict a new field to one extension, so that it does not also read "member.gz"."""
+    field._sources = (member,)
+    return field
+
+
+def with_none_default(field: Field) -> Field:
+    """Return the field with None as its default, unless it has a default already."""
+    inner = copy.copy(inner_field(field))
+    inner._default = None if inner._default is NO_DEFAULT else inner._default
+    return _with_inner(field, inner)
+
+
+def size_field(field: Field) -> Field | None:
+    """Return a field that reads the sizes of an image field's members, or None for other fields."""
+    inner = inner_field(field)
+    return _with_inner(field, size_field_for(inner)) if isinstance(inner, Image) else None
+
+
+def has_path_field(field: Field) -> Field | None:
+    """For a `Json` with a path, return a field that is True where the member has that path."""
+    inner = inner_field(field)
+    return _with_inner(field, HasPath(inner)) if isinstance(inner, Json) and inner._path else None
+
+
+def output_shapes(reader: FieldReader, sizes: Ints) -> Ints:
+    """Return the shape that an image field gives to each size, as `Pipeline.shapes_for` does."""
+    assert isinstance(reader, ImageReader)
+    return reader.pipeline.shapes_for(sizes)
+
+
+def _with_inner(field: Field, inner: Any) -> Field:
+    if not isinstance(field, Joined):
+        return inner  # type: ignore[no-any-return]
+    joined = copy.copy(field)
+    joined._field = inner
+    return joined
+
+
+def _are_compatible(*fields: Field) -> bool:
+    first, second = pair = list(map(inner_field, fields))
+    if any(isinstance(field, Column) for field in pair):
+        return all(isinstance(field, (Column, ValueField)) for field in pair)
+    return type(first) is type(second)
 
 
 def _without_reserved(fields: dict[Any, Field]) -> dict[Any, Field]:
-    """Keep fields that have no source from taking the members of masks and followers."""
-    reserved: dict[object, set[str]] = {}
+    """Keep fields that were given no source from reading the members of masks and followers."""
+    reserved: dict[object, set[str]] = {}  # By the shards that the members are in.
+
+    def reserved_for(field: Field) -> set[str]:
+        return reserved.setdefault(field._shards if isinstance(field, Joined) else None, set())
+
     for field in fields.values():
-        reserved.setdefault(field._origin(), set()).update(field._reserved_members())
+        inner = inner_field(field)
+        if isinstance(inner, Mask) or (isinstance(inner, Image) and inner._is_named_follower):
+            reserved_for(field).update(inner._sources)
     return {
-        name: field._avoiding(members) if (members := reserved[field._origin()]) else field
+        name: _with_inner(field, inner._without(members))
+        if (members := reserved_for(field)) and isinstance(inner := inner_field(field), MemberField)
+        else field
         for name, field in fields.items()
     }
-
-
-def _check_buckets(name: Any, work: NativeWork, expected: BucketShapes) -> None:
-    assert work.pipeline is not None
-    if not np.array_equal(work.pipeline.shapes_for(expected.sizes), expected.shapes):
-        raise ValueError(
-            f"the transform of field {name!r} was edited after its buckets were created, and now "
-            "gives other shapes. Call pyshard.buckets() again, and create a new loader from the "
-            "result"
-        )

@@ -26,7 +26,7 @@ class TransformGuard:
 
 
 def _uses(cls: type, attribute: str) -> bool:
-    """True if the user's part of the class refers to the attribute, or returns the samples."""
+    """Return True if a user's subclass refers to the attribute, or returns the samples itself."""
     ours = [base for base in cls.__mro__ if base.__module__.partition(".")[0] == "pyshard"]
     inherited = {ancestor for base in ours for ancestor in base.__mro__}
     return any(

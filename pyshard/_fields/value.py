@@ -1,20 +1,42 @@
-"""What the fields share whose members are decoded in Python."""
+"""The fields whose members are decoded in Python, and the fields that extensions stand for."""
 
+import codecs
 import copy
 from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
+from pyshard import _core
 from pyshard._base import checks
+from pyshard._base.errors import DataError
+from pyshard._base.released import public
 from pyshard._base.types import Transform
-from pyshard._fields.field import ABSENT, MemberField, Rows, Stack
+from pyshard._fields import decoding
+from pyshard._fields.field import (
+    ABSENT,
+    FIELD_FOR_EXTENSION,
+    NO_DEFAULT,
+    BindContext,
+    Field,
+    FieldReader,
+    MemberField,
+    MemberResult,
+    NativeWork,
+    Samples,
+    Stack,
+    parse_source,
+)
+from pyshard._fields.sample_info import Key
 from pyshard.transforms._program import step_name
 
-NO_VALUE = object()  # From decoding: the default is to stand in.
+KEY = "__key__"
+USE_DEFAULT = object()  # Decoding returns this if the member lacks the value.
 
 
 class ValueField(MemberField):
-    """A field whose member is decoded in Python."""
+    """A field that decodes one member in Python. A subclass only has to define `_decode`."""
+
+    _batches_as_list = False
 
     def __init__(
         self, source: str | Sequence[str], transform: Transform | None, default: Any
@@ -29,48 +51,183 @@ class ValueField(MemberField):
     def _arguments(self) -> list[str]:
         return [repr(";".join(self._named))]
 
-    def _python_step(self) -> object:
-        return self._transform
+    def bind(self, context: BindContext) -> FieldReader:
+        return ValueReader(self)
 
     @abstractmethod
-    def _decode(self, data: bytes) -> Any: ...
-
-    def _found(self, value: Any) -> Any:
-        """In place of `_decode`, where the field's probe has found a value."""
-        return value
-
-    def _decode_all(self, outcomes: list[Any]) -> list[Any] | Stack | None:
-        """A whole batch at once, where that is quicker. None leaves them to `_decode`."""
-        return None
-
-    def _finish(self, rows: Rows, name: Any) -> list[Any] | Stack:
-        values = rows.outcomes(name)
-        if self._transform is None and (quick := self._decode_all(values)) is not None:
-            return quick
-        for i, source in enumerate(rows.sources(name)):
-            rows.check_cancelled()
-            try:
-                values[i] = self._value(self._unpacked(source, values[i]))
-            except Exception as error:
-                rows.fail(i, f"member {source!r}", error)
-        return values
-
-    def _value(self, data: bytes | tuple[Any] | None) -> Any:
-        """`data` is None where the member is missing."""
-        if isinstance(data, tuple):
-            value = self._found(*data)
-        else:
-            value = NO_VALUE if data is None else self._decode(data)
-        if value is NO_VALUE:
-            if self._default is None or self._default is ABSENT:
-                return self._default
-            value = self._default_value()
-        return value if self._transform is None else self._transform(value)
+    def _decode(self, data: bytes) -> Any:
+        """Return a member's value. Raises DataError if the bytes are invalid."""
 
     def _default_value(self) -> Any:
         return copy.deepcopy(self._default)
 
 
-def findings(outcomes: list[Any]) -> list[Any] | None:
-    """What a probe found, if it took every sample."""
-    return [value for (value,) in outcomes] if set(map(type, outcomes)) == {tuple} else None
+class ValueReader(FieldReader):
+    """Decodes the members one by one. A subclass may add a native probe, or a faster path."""
+
+    def __init__(self, field: ValueField, probe: _core.FieldOperation | None = None) -> None:
+        self.field, self.work = field, NativeWork(field._sources, probe)
+        self.batches_as_list, self.python_step = field._batches_as_list, field._transform
+
+    def finish(self, samples: Samples) -> list[Any] | Stack:
+        if self.python_step is None and (batch := self._whole_batch(samples.results)) is not None:
+            return batch
+        values: list[Any] = samples.results.take()
+        if self.python_step is None and (decoded := self._decode_all(values)) is not None:
+            return decoded
+        sources = sources_read(self, samples)
+
+        def decode(row: int) -> None:
+            values[row] = self._value(values[row], sources[row])
+
+        samples.for_each(decode, lambda row: f"member {sources[row]!r}")
+        return values
+
+    def _whole_batch(self, results: _core.FieldResults) -> list[Any] | Stack | None:
+        """Return all values without a Python object for each member, or None if it cannot."""
+        return None
+
+    def _decode_all(self, results: list[Any]) -> list[Any] | None:
+        """Decode all members at once, or return None to have them decoded one by one."""
+        return None
+
+    def _from_probe(self, probed: _core.Probed) -> Any:
+        return probed.value
+
+    def _value(self, result: MemberResult, source: str) -> Any:
+        field = self.field
+        if result is None:
+            value = USE_DEFAULT
+        elif isinstance(result, _core.Probed):
+            value = self._from_probe(result)
+        else:
+            value = field._decode(member_bytes(result, source if field._unpacks else ""))
+        if value is USE_DEFAULT:
+            if field._default is None or field._default is ABSENT:
+                return field._default
+            value = field._default_value()
+        return value if field._transform is None else field._transform(value)
+
+
+def sources_read(reader: FieldReader, samples: Samples) -> list[str]:
+    """Return the extension of each member that was read for a field."""
+    sources = reader.work.sources
+    return [sources[number] for number in samples.results.sources()]
+
+
+def member_bytes(result: MemberResult, source: str) -> bytes:
+    """Return the bytes that the native job has left to Python, decompressed if `source` is .gz."""
+    if isinstance(result, _core.Failure):
+        raise DataError(result.cause)
+    assert isinstance(result, bytes)
+    return decoding.gunzip(result) if source.endswith(".gz") else result
+
+
+@public
+class Bytes(ValueField):
+    """A member's bytes, exactly as they are stored."""
+
+    _unpacks = False
+
+    def __init__(
+        self,
+        source: str | Sequence[str],
+        *,
+        transform: Transform | None = None,
+        default: Any = NO_DEFAULT,
+    ) -> None:
+        super().__init__(source, transform, default)
+
+    def _decode(self, data: bytes) -> bytes:
+        return data
+
+
+class UnpackedBytes(Bytes):
+    """The decompressed bytes of a member such as "bin.gz", whose extension has no other field."""
+
+    __module__ = "pyshard._fields"
+    _unpacks = True
+
+
+@public
+class Text(ValueField, extensions=("txt", "text", "transcript")):
+    """A member as a str. A byte-order mark overrides `encoding`, and is dropped."""
+
+    def __init__(
+        self,
+        source: str | Sequence[str] = "txt",
+        *,
+        encoding: str = "utf-8",
+        transform: Transform | None = None,
+        default: Any = NO_DEFAULT,
+    ) -> None:
+        super().__init__(source, transform, default)
+        try:
+            self._encoding = codecs.lookup(encoding).name
+            "".encode(encoding)
+        except (LookupError, TypeError):
+            raise ValueError(
+                f'encoding must be the name of a text encoding, such as "cp1252", not {encoding!r}'
+            ) from None
+
+    def _decode(self, data: bytes) -> str:
+        return decoding.text(data, self._encoding, "; name its encoding with Text(encoding=...)")
+
+
+@public
+class Label(ValueField, extensions=("cls", "cls2", "index", "inx", "id")):
+    """A member that holds one integer."""
+
+    def __init__(
+        self,
+        source: str | Sequence[str] = "cls",
+        *,
+        transform: Transform | None = None,
+        default: Any = NO_DEFAULT,
+    ) -> None:
+        super().__init__(source, transform, default)
+
+    def bind(self, context: BindContext) -> FieldReader:
+        return _LabelReader(self)
+
+    def _decode(self, data: bytes) -> int:
+        return decoding.label(data)
+
+
+class _LabelReader(ValueReader):
+    def _decode_all(self, results: list[Any]) -> list[Any] | None:
+        are_bytes = set(map(type, results)) == {bytes}
+        if are_bytes and all(map(bytes.isdigit, results)) and max(map(len, results)) < 19:
+            return list(map(int, results))
+        return None
+
+
+def field_of(argument: str, entry: Field | str) -> Field:
+    """Return `entry` as a field. A string is "__key__", or extensions such as "jpg;png"."""
+    if isinstance(entry, Field):
+        return entry
+    if not isinstance(entry, str):
+        raise TypeError(
+            f'{argument} must be an extension, such as "txt", or a field object, such as '
+            f"pyshard.Text(), not {entry!r}"
+        )
+    if entry == KEY:
+        return Key()
+    classes = {field_class(source) for source in parse_source(entry)}
+    if len(classes) > 1:
+        raise ValueError(
+            f"{argument}: the extensions in {entry!r} are of different types, so they cannot be "
+            f"decoded in one way. Pass a field object, such as pyshard.Bytes({entry!r})"
+        )
+    field: Field = classes.pop()(entry)
+    return field
+
+
+def decoding_field_class(member: str) -> Any:
+    """Return the class of field that decodes this extension, or None if there is none."""
+    return FIELD_FOR_EXTENSION.get(member.removesuffix(".gz").rpartition(".")[2])
+
+
+def field_class(member: str) -> Any:
+    """Return the class of field for this extension. Unknown extensions give bytes."""
+    return decoding_field_class(member) or (UnpackedBytes if member.endswith(".gz") else Bytes)

@@ -1,4 +1,4 @@
-"""One index with the fields that are read from it. A sum of datasets has several."""
+"""One index with the fields that are read from it. A sum of datasets has several bindings."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -8,7 +8,7 @@ from typing import Any
 from pyshard import _core
 from pyshard._base.member_names import to_bytes
 from pyshard._base.types import Ints
-from pyshard._fields.field import NativeWork
+from pyshard._fields.field import FieldReader
 from pyshard._fields.schema import Schema
 from pyshard._index.shard_index import ShardIndex
 from pyshard._order.plans import BatchShape
@@ -20,53 +20,54 @@ from pyshard._table.match import Match
 
 @dataclass
 class Reading:
-    """What one native job reads: the binding's own shards, or some that are joined to them."""
+    """The fields that one native job reads, from a binding's own shards or from joined ones."""
 
     index: ShardIndex
-    spec: _core.ReadSpec  # It has all fields, and no members for those of other readings.
+    spec: _core.ReadSpec  # It lists all fields, but has sources only for those in `names`.
     names: list[Any]
     match: Match | None
 
     def samples_for(self, own: Ints) -> Ints:
-        """In `index`, or -1."""
+        """Return the number in `index` of each of the binding's samples, or -1 if it has none."""
         return own if self.match is None else self.match.rows[own]
 
 
 @dataclass
 class Binding:
+    """An index, the schema that is read from it, and the dataset's options for its samples."""
+
     index: ShardIndex
     schema: Schema
     transform: Callable[[Any], Any] | None
     drops_missing: bool
     replaces_bad: bool
-    salvages: bool = False  # These two are for shards that fields name.
+    salvages: bool = False  # This and `seeks` are for opening joined shards.
     seeks: bool = False
-    matches: dict[Any, Match] = field(default_factory=dict)  # Of the schema's keyed fields.
-    shape: BatchShape | None = None  # If it is for the batches of one bucket.
+    matches: dict[Any, Match] = field(default_factory=dict)  # One for each of the schema's joins.
+    shape: BatchShape | None = None  # Set if the binding loads the batches of one bucket.
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: self.__dict__[name] for name in self.__dataclass_fields__}
 
     def refresh(self) -> None:
-        """Forget the native work if a field has changed since."""
-        versions = [each._version() for each in self.schema.fields.values()]
-        if versions != vars(self).get("_versions"):
-            vars(self).pop("native", None)
+        """Have the fields bound again if the user has edited a transform."""
+        readers = vars(self).get("readers", {}).values()
+        if any(reader.watch is not None and reader.watch.sees_change() for reader in readers):
+            vars(self).pop("readers", None)
             vars(self).pop("readings", None)
-            self._versions = versions
 
     @cached_property
-    def native(self) -> dict[Any, NativeWork]:
-        return self.schema.native_work(self.shape)
+    def readers(self) -> dict[Any, FieldReader]:
+        return self.schema.bind(self.index, self.matches, self.shape)
 
     @cached_property
     def readings(self) -> list[Reading]:
-        """The first is of its own shards. Fields that are joined alike share one."""
+        """One reading for the binding's own shards, and then one for each join to other shards."""
         groups: dict[object, list[Any]] = {None: []}
         for name in self.schema.fields:
             match = self.matches.get(name)
-            is_joined = match is not None and match.side.shards is not None
-            group = (id(match.side.shards), match.identity) if match and is_joined else None
+            is_joined = match is not None and match.source.shards is not None
+            group = (id(match.source.shards), match.identity) if match and is_joined else None
             groups.setdefault(group, []).append(name)
         return [
             self._reading(names, None if group is None else self.matches[names[0]])
@@ -74,22 +75,18 @@ class Binding:
         ]
 
     def indexes(self) -> list[ShardIndex]:
-        """Its own, and each that is joined to it."""
-        joined = (match.side.shards for match in self.matches.values())
+        """Return the binding's own index, and each index that is joined to it."""
+        joined = (match.source.shards for match in self.matches.values())
         return list(dict.fromkeys([self.index, *filter(None, joined)]))
 
     def _reading(self, names: list[Any], match: Match | None) -> Reading:
-        index = (match and match.side.shards) or self.index
+        index = (match and match.source.shards) or self.index
         fields, order = [], list(self.schema.fields)
-        for name, each in self.schema.fields.items():
-            work = self.native[name]
-            sources = list(map(to_bytes, each._sources)) if name in names else []
+        for name in order:
+            work = self.readers[name].work
+            sources = list(map(to_bytes, work.sources)) if name in names else []
             leader = None if work.leader is None else order.index(work.leader)
-            fields.append(
-                _core.FieldSpec(
-                    sources, work.pipeline, work.probe, work.mask, leader, work.takes_all
-                )
-            )
+            fields.append(_core.FieldSpec(sources, work.operation, leader, work.reads_all))
         return Reading(index, _core.ReadSpec(index.native, fields), names, match)
 
 

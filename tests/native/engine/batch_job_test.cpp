@@ -39,7 +39,7 @@ struct Dataset {
       requests.push_back({static_cast<int64_t>(first + 7 * i) % index->size(), i, kRows - 1 - i});
     }
     batch.assign(kRows * row_bytes, 0);
-    const ReadSpec spec{index, {{{"jpg", "img"}, pipeline}, {{"txt"}, nullptr}}};
+    const ReadSpec spec{index, {{{"jpg", "img"}, image_operation(pipeline)}, {{"txt"}, nullptr}}};
     return std::make_shared<BatchJob>(std::make_shared<ReadSpec>(spec), requests,
                                       std::vector<Slots>{{batch}, {}});
   }
@@ -79,19 +79,19 @@ TEST_CASE_FIXTURE(Dataset, "many threads fill batches with what each image gives
       const size_t sample = (first + 7 * i) % index->size();
       const size_t image = sample % (images.size() + 1);
       const Cell& cell = jobs[first]->cells(0)[i];
-      CHECK(jobs[first]->cells(1)[i].bytes == std::to_string(sample));
+      CHECK(std::get<Encoded>(jobs[first]->cells(1)[i].result).bytes == std::to_string(sample));
       if (image == images.size()) {
-        CHECK((cell.views.empty() && !cell.bytes && !cell.error));
+        CHECK(std::holds_alternative<Missing>(cell.result));
         ++outcomes["missing"];
       } else if (image == images.size() - 1) {
-        CHECK(contains(cell.error.value_or(""), "ends before the image does"));
+        CHECK(contains(std::get<Failure>(cell.result).cause, "ends before the image does"));
         ++outcomes["broken"];
       } else if (const auto decoder = open_image(images[image], pipeline->options())) {
-        CHECK((cell.views.size() == 1 && cell.source == 1));
+        CHECK((std::get<Decoded>(cell.result).views.size() == 1 && cell.source == 1));
         pipeline->run(*decoder, i, std::array{&expected[(kRows - 1 - i) * row_bytes]});
         ++outcomes[images[image].substr(0, 2)];
       } else {
-        CHECK(cell.bytes == images[image]);
+        CHECK(std::get<Encoded>(cell.result).bytes == images[image]);
         ++outcomes["for Pillow"];
       }
     }
@@ -132,7 +132,8 @@ TEST_CASE_FIXTURE(Dataset, "a missing shard fails the job, with the first key th
 }
 
 TEST_CASE_FIXTURE(Dataset, "a row outside the batch is refused") {
-  const auto spec = std::make_shared<ReadSpec>(ReadSpec{index_of(tars), {{{"img"}, pipeline}}});
+  const auto spec =
+      std::make_shared<ReadSpec>(ReadSpec{index_of(tars), {{{"img"}, image_operation(pipeline)}}});
   std::vector<uint8_t> batch(2 * row_bytes - 1);
   CHECK_THROWS_AS(BatchJob(spec, {{0, 0, 1}}, {Slots{batch}}), std::invalid_argument);
 }

@@ -78,7 +78,7 @@ TEST_CASE("a batch waits for pieces that other threads read or fill") {
     }
     REQUIRE(job->wait(30s));
     for (size_t i = 0; i < samples.size(); ++i) {
-      CHECK(job->cells(0)[i].bytes == Shard::content(samples[i]));
+      CHECK(std::get<Encoded>(job->cells(0)[i].result).bytes == Shard::content(samples[i]));
     }
   }
 }

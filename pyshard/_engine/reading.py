@@ -1,0 +1,275 @@
+"""Native jobs that read samples, and the fields' view of their results.
+
+This module does not import torch, so that commands can read members without it.
+"""
+
+from __future__ import annotations
+
+import itertools
+import time
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pyshard import _core
+from pyshard._base.cpus import default_threads
+from pyshard._base.errors import (
+    CancelledError,
+    DataError,
+    OutOfMemoryError,
+    ShardError,
+    TransformError,
+    describe,
+)
+from pyshard._base.member_names import to_bytes
+from pyshard._base.types import Ints
+from pyshard._engine.fetch import Fetch, PackedFetch, Readable, on_demand
+from pyshard._index.shard_index import ShardIndex
+
+if TYPE_CHECKING:
+    import torch
+
+    from pyshard._engine.batch import FieldBatch
+    from pyshard._order.plans import BatchPlan
+    from pyshard._table.binding import Binding
+
+# `read_members` reads this much in each job. Local chunks stay in the CPU's cache.
+_CHUNK_BYTES = 4_000_000
+_REMOTE_CHUNK_BYTES = 32_000_000
+_MAX_CHUNK_SAMPLES = 1024
+
+Member = bytes | _core.Failure | None  # None stands for a missing member.
+
+
+class ReadJob:
+    """A native job that reads and decodes samples of one index. Sample -1 has no members."""
+
+    def __init__(
+        self,
+        reading: Readable,
+        samples: Ints,
+        seeds: NDArray[np.uint64],
+        rows: Ints,
+        slots: tuple[tuple[NDArray[np.uint8], ...], ...],
+        fetched: list[Fetch] | PackedFetch | None = None,
+        sparing: bool = False,
+    ) -> None:
+        self.index, self.samples = reading.index, samples
+        if isinstance(fetched, PackedFetch):
+            fetched = [fetched.unpack(reading, samples[samples >= 0])]
+        elif not fetched and reading.index.is_remote:
+            fetched = [on_demand(reading, samples[samples >= 0], sparing)]
+        self._fetches = fetched or []
+        natives = [fetch.native for fetch in self._fetches]
+        self.native = _core.BatchJob(reading.spec, samples, seeds, rows, slots, natives)
+
+    def start(self, pool: _core.ThreadPool | None) -> None:
+        """Submit the job to `pool`. Without a pool, run it now on this thread."""
+        if pool is not None:
+            pool.submit(self.native)
+            return
+        for fetch in self._fetches:  # Python can handle signals while it waits for these.
+            fetch.wait()
+        self.native.work()
+
+    def wait(self) -> None:
+        while not self.native.has_ended(100):  # Python handles signals in between.
+            pass
+
+    def check(self) -> None:
+        """Wait for the job, and raise its error if a shard could not be read."""
+        self.wait()
+        self.native.wait(0)
+        if (sample := self.native.sample_with_bad_seek_table()) >= 0:
+            self.index.warn_of_seek_table(sample)
+
+
+class BatchPart:
+    """The samples of a batch that come from one binding. `rows` are their rows in the batch."""
+
+    def __init__(
+        self,
+        binding: Binding,
+        samples: Ints,
+        rows: Ints,
+        plan: BatchPlan,
+        batches: Mapping[Any, FieldBatch],
+        fetched: Mapping[int, list[Fetch] | PackedFetch],
+        pool: _core.ThreadPool | None,
+        threads: int,
+    ) -> None:
+        self.binding, self.samples, self.pool, self.threads = binding, samples, pool, threads
+        self.indices, self.seeds = plan.indices[rows], plan.seeds[rows]
+        self.valid = plan.valid[rows]
+        self.rows: list[int] = rows.tolist()
+        self.failures: dict[int, ShardError] = {}  # The first error in each row of the batch.
+        self.native_seconds = 0.0  # The time that `finish` spent on native jobs, or waiting.
+        self.is_cancelled = False
+        self._batches, self._readers = batches, binding.readers
+        self._geometry: dict[Any, list[list[_core.Geometry]]] = {}
+        slots = tuple(batch.slot_bytes for batch in batches.values())
+        self.jobs: list[ReadJob] = []  # The first one reads the binding's own shards.
+        self._job_of: dict[Any, ReadJob] = {}
+        for n, reading in enumerate(binding.readings):
+            numbers, sparing = reading.samples_for(samples), plan.spares is not None
+            job = ReadJob(reading, numbers, self.seeds, rows, slots, fetched.get(n), sparing)
+            self.jobs.append(job)
+            self._job_of.update(dict.fromkeys(reading.names, job))
+        self._field_numbers = {name: number for number, name in enumerate(batches)}
+
+    def cancel(self) -> None:
+        self.is_cancelled = True
+        for job in self.jobs:
+            job.native.cancel()
+
+    def check_cancelled(self) -> None:
+        if self.is_cancelled:
+            raise CancelledError
+
+    def finish(self) -> None:
+        """Wait for the native jobs, and have each field put its values into the batch."""
+        for job in self.jobs:
+            job.check()
+        for name, reader in self._readers.items():
+            batch = self._batches[name]
+            samples = _FieldSamples(self, self._job_of[name], self._results(name), batch)
+            batch.put(self.rows, reader.finish(samples))
+            samples.wait_for_jobs(0)
+
+    def geometry(self, name: Any) -> list[list[_core.Geometry]]:
+        if name not in self._geometry:
+            self._geometry[name] = self._results(name).geometry()
+        return self._geometry[name]
+
+    def fail(self, row: int, where: str, error: Exception, job: ReadJob | None = None) -> None:
+        """Record that a sample is bad. The error names the shard that `job` has read."""
+        self.check_cancelled()
+        job = job if job is not None and job.samples[row] >= 0 else self.jobs[0]
+        sample = int(job.samples[row])
+        if isinstance(error, MemoryError):  # The sample itself may be good.
+            cause = f"{where}: out of memory; allow the process more, or lower num_threads"
+            raise job.index.error(sample, cause, OutOfMemoryError) from error
+        if self.rows[row] not in self.failures:
+            failure = job.index.error(sample, f"{where}: {describe(error)}")
+            # A traceback refers to this object, and that cycle would keep the buffers from reuse.
+            if not self.binding.replaces_bad:
+                failure.__cause__ = error.__cause__ if isinstance(error, DataError) else error
+            self.failures[self.rows[row]] = failure
+
+    def _results(self, name: Any) -> _core.FieldResults:
+        return _core.FieldResults(self._job_of[name].native, self._field_numbers[name])
+
+
+class _FieldSamples:
+    """The implementation of the `Samples` protocol in _fields/field.py."""
+
+    def __init__(
+        self, part: BatchPart, job: ReadJob, results: _core.FieldResults, batch: FieldBatch
+    ) -> None:
+        self.numbers, self.indices, self.results = part.samples, part.indices, results
+        self.seeds, self.valid = part.seeds, part.valid
+        self._part, self._job, self._batch = part, job, batch
+        self._submitted: deque[tuple[int, str, _core.Job]] = deque()
+
+    def for_each(
+        self,
+        work: Callable[[int], None],
+        where: Callable[[int], str],
+        rows: Iterable[int] | None = None,
+        *,
+        parallel: bool = False,
+    ) -> None:
+        part = self._part
+
+        def run(rows: Iterable[int]) -> None:
+            for row in rows:
+                if part.is_cancelled:
+                    raise CancelledError
+                try:
+                    work(row)
+                except TransformError:
+                    raise
+                except Exception as error:
+                    part.fail(row, where(row), error, self._job)
+
+        rows = range(len(part.rows)) if rows is None else list(rows)
+        if parallel and len(rows) > 1 and part.threads > 1:
+            with ThreadPoolExecutor(part.threads) as pool:
+                list(pool.map(run, ([row] for row in rows)))
+        else:
+            run(rows)
+
+    def geometry(self, name: Any) -> list[list[_core.Geometry]]:
+        return self._part.geometry(name)
+
+    def slots(self, row: int) -> tuple[NDArray[np.uint8], ...]:
+        return tuple(view[self._part.rows[row]] for view in self._batch.slot_bytes)
+
+    def allocate(
+        self, row: int, key: Hashable | None, shape: Sequence[int], dtype: torch.dtype
+    ) -> tuple[torch.Tensor, NDArray[np.uint8]]:
+        channels_last = self._part._readers[self._batch.name].channels_last
+        return self._batch.allocate(self._part.rows[row], key, shape, dtype, channels_last)
+
+    def submit(self, row: int, where: str, job: _core.Job) -> None:
+        part = self._part
+        part.check_cancelled()
+        self._submitted.append((row, where, job))
+        if part.pool is not None:
+            part.pool.submit(job, first=True)
+        self.wait_for_jobs(0 if part.pool is None else 2 * part.threads)
+
+    def wait_for_jobs(self, max_left: int) -> None:
+        """Finish the oldest jobs. They run on this thread if the pool is busy with other work."""
+        start = time.perf_counter()
+        while len(self._submitted) > max_left:
+            row, where, job = self._submitted.popleft()
+            if not job.has_ended(0):
+                job.work()
+            try:
+                while not job.wait(100):
+                    pass
+            except Exception as error:
+                self._part.fail(row, where, error, self._job)
+        self._part.native_seconds += time.perf_counter() - start
+
+
+@dataclass
+class _Members:
+    index: ShardIndex
+    spec: _core.ReadSpec
+
+
+def read_members(
+    index: ShardIndex, samples: Ints, extensions: Sequence[str], threads: int | None
+) -> Iterator[tuple[Member, ...]]:
+    """Yield each sample's members as they are stored, one for each extension."""
+    fields = [_core.FieldSpec([to_bytes(extension)]) for extension in extensions]
+    members = _Members(index, _core.ReadSpec(index.native, fields))
+    bytes_per_sample = int(index.native.sizes().sum()) // max(index.size, 1) + 1
+    chunk_bytes = _REMOTE_CHUNK_BYTES if index.is_remote else _CHUNK_BYTES
+    step = min(chunk_bytes // bytes_per_sample + 1, _MAX_CHUNK_SAMPLES)
+    pool = _core.ThreadPool(threads or default_threads())
+
+    def start(first: int) -> ReadJob:
+        chunk = samples[first : first + step]
+        seeds, rows = np.zeros(len(chunk), np.uint64), np.arange(len(chunk))
+        (job := ReadJob(members, chunk, seeds, rows, ((),) * len(fields))).start(pool)
+        return job
+
+    try:
+        jobs = map(start, range(0, len(samples), step))
+        for job, _ in itertools.pairwise(itertools.chain(jobs, [None])):  # One job runs ahead.
+            assert job is not None
+            job.check()
+            columns: list[Any] = [
+                _core.FieldResults(job.native, n).take() for n in range(len(fields))
+            ]
+            yield from zip(*columns, strict=True)
+    finally:
+        pool.close()

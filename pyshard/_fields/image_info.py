@@ -1,0 +1,142 @@
+"""The fields that describe an image instead of giving its pixels: Size and Geometry."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import PIL.Image
+import torch
+
+from pyshard import _core
+from pyshard._base import checks
+from pyshard._base.member_names import IMAGE_EXTENSIONS
+from pyshard._base.released import public
+from pyshard._base.types import Transform
+from pyshard._core import Motion
+from pyshard._fields import decoding, pillow
+from pyshard._fields.field import NO_DEFAULT, BindContext, Field, FieldReader, Samples, Stack
+from pyshard._fields.image import Image, require_native_moves
+from pyshard._fields.value import ValueField, ValueReader
+from pyshard.transforms._motion import first_with
+
+
+@public
+class Size(ValueField):
+    """An image's height and width as two integers, read from its header alone.
+
+    With `exif_orientation`, they are the height and width after the EXIF rotation.
+    """
+
+    _takes_any = "image extension"
+
+    def __init__(
+        self,
+        source: str | Sequence[str] = IMAGE_EXTENSIONS,
+        *,
+        exif_orientation: bool = False,
+        transform: Transform | None = None,
+        default: Any = NO_DEFAULT,
+    ) -> None:
+        super().__init__(source, transform, default)
+        self._exif_orientation = checks.flag("exif_orientation", exif_orientation)
+
+    def _arguments(self) -> list[str]:
+        return [] if self._named == IMAGE_EXTENSIONS else super()._arguments()
+
+    def bind(self, context: BindContext) -> FieldReader:
+        return _SizeReader(self, _core.size_probe(self._exif_orientation))
+
+    def _decode(self, data: bytes) -> torch.Tensor:
+        return torch.tensor(pillow.size_of(data, self._exif_orientation), dtype=torch.int64)
+
+    def _default_value(self) -> Any:
+        return decoding.typed(self._default, torch.int64).clone()
+
+
+class _SizeReader(ValueReader):
+    def _whole_batch(self, results: _core.FieldResults) -> Stack | None:
+        sizes = results.probed_values()
+        return None if sizes is None else Stack.of(torch.tensor(sizes, dtype=torch.int64))
+
+    def _from_probe(self, probed: _core.Probed) -> torch.Tensor:
+        return torch.tensor(probed.value, dtype=torch.int64)
+
+
+def size_field_for(image: Image) -> Field:
+    """Return a `Size` that reads the same members as `image`, to group them into buckets."""
+    image._check_for_buckets()
+    default = image._default
+    if isinstance(default, PIL.Image.Image):
+        default = default.height, default.width
+    elif default is not NO_DEFAULT:
+        default = None
+    size = Size(image._named, exif_orientation=image._exif_orientation, default=default)
+    return size._without({*image._avoided, *(f"{name}.gz" for name in image._avoided)})
+
+
+@public
+class Geometry(Field):
+    """The crop and flip that were applied to the image of another field, as seven integers.
+
+    The integers are the stored height and width; the top, left, height and width of the last native
+    crop, relative to that step's input; and 1 if the image was flipped. `image_field` is the image
+    field's name or, in a tuple, its position. With Views, there is a row for each view.
+
+    With `matrix`, the value is instead the 3 x 3 float32 matrix that maps (x, y, 1) in the stored
+    image to the output, for boxes and points. A pixel's centre is at +0.5.
+    """
+
+    _matrix = False
+
+    def __init__(self, image_field: str | int, *, matrix: bool = False) -> None:
+        self._image_field = image_field
+        self._matrix = checks.flag("matrix", matrix)
+
+    def __repr__(self) -> str:
+        return f"Geometry({self._image_field!r}{', matrix=True' * self._matrix})"
+
+    @property
+    def _phase(self) -> int:
+        return 2
+
+    @property
+    def _leader(self) -> Any:
+        return self._image_field
+
+    def bind(self, context: BindContext) -> FieldReader:
+        name, image = context.name, context.fields.get(self._image_field)
+        if not isinstance(image, Image):
+            images = [n for n, other in context.fields.items() if isinstance(other, Image)]
+            raise ValueError(f"field {name!r}: {self!r} must name an image field: {images}")
+        in_python = (move for move in image._moves if not move.is_native)
+        if self._matrix:
+            require_native_moves(f"field {name!r}: Geometry", image)
+        elif move := first_with(in_python, Motion.crop | Motion.mirror):
+            raise ValueError(
+                f"field {name!r}: Geometry cannot see {move.name}, which runs in or after a Python "
+                f"step in {image!r}. Move it before the first Python step"
+            )
+        reader = _GeometryReader(self._image_field, len(image._program.views), self._matrix)
+        unseen = [m.name for m in image._moves if m.motion & (Motion.warp | Motion.unknown)]
+        if unseen and not self._matrix:
+            reader.warning = (
+                f"field {name!r}: the seven integers of Geometry do not describe how "
+                f"{', '.join(dict.fromkeys(unseen))} may move pixels in {image!r}. They only hold "
+                "the last native crop and the horizontal flip. Pass matrix=True for the whole map"
+            )
+        return reader
+
+
+class _GeometryReader(FieldReader):
+    def __init__(self, image_field: Any, views: int, gives_matrix: bool) -> None:
+        self._image_field, self._views, self._gives_matrix = image_field, views, gives_matrix
+
+    def finish(self, samples: Samples) -> Stack:
+        shape, dtype = ((3, 3), torch.float32) if self._gives_matrix else ((7,), torch.int64)
+        zeros = [(0,) * math.prod(shape)] * max(self._views, 1)  # For a sample without an image.
+        found = [
+            [view.matrix() if self._gives_matrix else view.integers() for view in views] or zeros
+            for views in samples.geometry(self._image_field)
+        ]
+        table = torch.tensor(found, dtype=dtype, device="cpu").view(len(found), -1, *shape)
+        return Stack.of(table if self._views else table[:, 0])

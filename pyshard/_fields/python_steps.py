@@ -1,0 +1,188 @@
+"""Runs an image through its Python steps, and hands any later native steps back to the threads.
+
+The type of a Python step's result is only known once the step has run. So the steps after it are
+compiled then, once for each kind of image that comes up.
+"""
+
+import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import PIL.Image
+import torch
+
+from pyshard import _core
+from pyshard._fields import pillow
+from pyshard._fields.field import Samples
+from pyshard._fields.move_check import MoveCheck
+from pyshard.transforms._adapters import albumentations
+from pyshard.transforms._compiler import compile_rest
+from pyshard.transforms._functional import all_kinds, kind_of, pixels_of
+from pyshard.transforms._motion import first_with, python_moves
+from pyshard.transforms._pillow import Info
+from pyshard.transforms._program import Kind, Program, Values, step_name
+
+
+class Sample(NamedTuple):
+    samples: Samples
+    row: int
+    where: str  # Names the member in error messages.
+    shares_batch: bool = True  # False if the sample has several images, which cannot be stacked.
+
+
+class _Output(NamedTuple):
+    """A value that no more Python steps will see, so that it can be written into the batch."""
+
+    views: tuple[int, ...]  # Its position among nested Views.
+    has_one_size: bool  # True if the native steps give every sample the same size.
+
+
+_WHOLE_FIELD = _Output((), False)
+
+
+class Stage:
+    """The native steps of a program, and the Python steps and further stages that follow them."""
+
+    def __init__(
+        self,
+        program: Program,
+        stream: int,
+        check: MoveCheck,
+        pipeline: _core.Pipeline | None = None,
+    ) -> None:
+        self.program, self._stream, self._check = program, stream, check
+        self.pipeline = pipeline or program.pipeline(stream)
+        self._has_one_size = [shape.size is not None for shape in self.pipeline.shapes]
+        self._ends_natively = program.first_with_python is None
+        # The stage that follows each Python step, by view, position and kind of image. It is None
+        # if the next step is not native.
+        self._next: dict[tuple[int, int, Kind], Stage | None] = {}
+        steps = [step for part in (program, *program.views) for step in part.python if check]
+        self._checked = {id(s) for s in steps if first_with(python_moves(s), _core.Motion.unknown)}
+
+    def finish(
+        self,
+        values: Values,
+        sample: Sample,
+        info: Info | None,
+        target: _Output | None = _WHOLE_FIELD,
+    ) -> Any:
+        """Run the remaining steps on the pipeline's `values`, and return the field's value.
+
+        Native threads may still be writing its tensors. `target` is None if more Python follows.
+        """
+        program, images = self.program, self.program.images(values, info)
+        if not program.views:
+            return self._run_python(0, images[0], sample, self._inside(target, 0))
+        inner = None if program.python else target
+        images = [
+            self._run_python(view + 1, image, sample, self._inside(inner, view))
+            for view, image in enumerate(images)
+        ]
+        return self._run_python(0, images, sample, target) if program.python else images
+
+    def _inside(self, target: _Output | None, view: int) -> _Output | None:
+        return target and _Output(
+            (*target.views, view), target.has_one_size or self._has_one_size[view]
+        )
+
+    def _run_python(self, part: int, value: Any, sample: Sample, target: _Output | None) -> Any:
+        """Run the Python steps of the program itself if `part` is 0, or of view `part - 1`."""
+        steps = (self.program.views[part - 1] if part else self.program).python
+        for position, step in enumerate(steps, 1):
+            is_last = position == len(steps)
+            if albumentations.is_step(step):
+                seed = _core.draw_seed(
+                    int(sample.samples.seeds[sample.row]) ^ self._stream, part, position
+                )
+                ends = is_last and target is not None
+                call: Any = functools.partial(albumentations.call, step, seed=seed, is_last=ends)
+            else:
+                call = step
+            is_checked = id(step) in self._checked
+            value = self._check.run(step, call, value) if is_checked else call(value)
+            if not is_last and (kind := kind_of(value)):
+                if (key := (part, position, kind)) not in self._next:
+                    self._next[key] = self._compile(steps[position:], *key, target is None)
+                if stage := self._next[key]:
+                    return stage._run(value, sample, target)
+        if target is None:
+            return value
+        value = pillow.tensors_for_images(value)
+        return _copy_into_batch(value, sample, target) if steps else value
+
+    def _compile(
+        self, steps: list[Any], part: int, position: int, kind: Kind, feeds_python: bool
+    ) -> "Stage | None":
+        program = compile_rest(steps, kind, self.program.channels_last)
+        program.feeds_python = feeds_python
+        stream = _core.draw_seed(self._stream, part, position)
+        return Stage(program, stream, self._check) if program.native else None
+
+    def _run(self, image: Any, sample: Sample, target: _Output | None) -> Any:
+        """Run this stage. Only final native steps go to other threads, to keep Python in order."""
+        samples, row, where, _ = sample
+        pixels, seed = pixels_of(image), int(samples.seeds[row])
+        shapes = self.pipeline.shapes_from(_core.Size(*pixels.shape[:2]))
+        sizes = [(s.channels, size.height, size.width) for s in shapes if (size := s.size)]
+        if target is None or not self._ends_natively or len(sizes) < len(shapes):
+            decoded, _ = self.pipeline.run_on_pixels(pixels, 1, seed, ())
+            info = image.info if isinstance(image, PIL.Image.Image) else None
+            return self.finish(decoded.views, sample, info, target)
+        memory = [
+            samples.allocate(row, self._key(sample, target, view), size, output.dtype)
+            for view, (size, output) in enumerate(zip(sizes, self.program.outputs, strict=True))
+        ]
+        tensors, slots = zip(*memory, strict=True)
+        samples.submit(row, where, _core.PixelJob(self.pipeline, pixels, 1, seed, slots, tensors))
+        return list(tensors) if self.program.views else tensors[0]
+
+    def _key(self, sample: Sample, target: _Output, view: int) -> tuple[int, ...] | None:
+        has_one_size = target.has_one_size or self._has_one_size[view]
+        return (*target.views, view) if has_one_size and sample.shares_batch else None
+
+
+def _copy_into_batch(value: Any, sample: Sample, target: _Output) -> Any:
+    """Copy a tensor while it is in the CPU's cache, so that the next sample reuses its memory."""
+    is_plain = type(value) is torch.Tensor and value.is_cpu and value.layout == torch.strided
+    if not (is_plain and target.has_one_size and value.dim() == 3 and value.numel()):
+        return value
+    if value.requires_grad or value.is_quantized or not sample.shares_batch:
+        return value
+    slot, _ = sample.samples.allocate(sample.row, target.views, value.shape, value.dtype)
+    return slot.copy_(value)
+
+
+def _native_continuations(program: Program, kind: Kind) -> Iterator[tuple[int, Program]]:
+    """Yield each position at which native steps could take over from Python, given `kind`."""
+    for position in range(1, len(program.python)):
+        if (rest := compile_rest(program.python[position:], kind, False)).native:
+            yield position, rest
+
+
+def may_be_random(program: Program) -> bool:
+    """Return True if any step of the program may need the sample's seed."""
+    rests = (rest for kind in all_kinds() for _, rest in _native_continuations(program, kind))
+    return (
+        program.draws
+        or any(map(albumentations.is_step, program.python))
+        or any(map(may_be_random, program.views))
+        or any(rest.draws or any(map(may_be_random, rest.views)) for rest in rests)
+    )
+
+
+def describe_steps(program: Program) -> list[str]:
+    """List the native and the Python steps, assuming that Python steps keep the kind of image."""
+    native = [step_name(step) for step in program.native]
+    if program.views:
+        views = (", ".join(describe_steps(view)) for view in program.views)
+        native[-1] += f"[{', '.join(f'({view})' for view in views)}]"
+    may_resume = program.dtype == torch.uint8 and not program.views
+    end, rest = (
+        next(_native_continuations(program, program.kind), (None, None))
+        if may_resume
+        else (None, None)
+    )
+    groups = {"native": native, "python": [step_name(step) for step in program.python[:end]]}
+    parts = [f"{label}=[{', '.join(names)}]" for label, names in groups.items() if names]
+    return parts + (describe_steps(rest) if rest else [])
