@@ -1,23 +1,465 @@
-"""The cache folder, which many processes on many nodes may use at once, without locks."""
+"""The cache folder, which many processes on many nodes can use at the same time.
+
+An entry is a file that never changes once it is published. Its key is its path inside the cache
+folder, such as ``f"matches-v3/{digest(inputs)}"``, and must cover everything that the content
+depends on. `Cache` has three groups of methods:
+
+- `get_or_build`, `get`, `put` and `entry` handle entries that the cache verifies with a checksum.
+- `put_file` and `path` handle files whose format has its own checks, and which are opened by path.
+- `share_work` divides the building of many entries of either kind among processes.
+
+Note [Shared caches]: the cache may be on NFS, where file locks can be missing and a client
+remembers "no such file" for up to a minute. So correctness never depends on a lock. A claim only
+avoids duplicate work, and a file is published with `link`, which fails on the server if the name
+exists. The first file therefore stays, and is never replaced under a process that has mapped it.
+"""
 
 import contextlib
 import fcntl
 import hashlib
+import io
+import math
+import mmap
 import os
 import socket
 import sys
+import tempfile
+import threading
 import time
 import uuid
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from pathlib import Path
-from typing import BinaryIO, TypeAlias
+from typing import Any, BinaryIO, Generic, TypeAlias, TypeVar
 
+import numpy as np
+from numpy.typing import NDArray
+
+from pyshard import _core
+from pyshard._base.errors import ShardError, warn
+
+T = TypeVar("T")
 PathLike: TypeAlias = str | os.PathLike[str]
+Build: TypeAlias = Callable[[BinaryIO], object]
 
-_STALE_SECONDS = 600
+_ABANDONED_SECONDS = 600
+_CHECKSUM_BYTES = 24
+_CHUNK_BYTES = 1 << 20
+_CLAIM_EXPIRY_SECONDS = 10.0
+_POLL_SECONDS = 0.05
+
+
+class Cache:
+    """A cache folder. The object can be pickled, and used by several threads.
+
+    Args:
+        folder: The user's ``cache_dir``. None selects ``PYSHARD_CACHE_DIR``, or else the user's
+            cache folder. Nothing is created until something is stored.
+    """
+
+    def __init__(self, folder: PathLike | None) -> None:
+        self.folder = cache_folder(folder)
+        self._unpublished: dict[str, memoryview] = {}  # Entries that only this process has.
+        self._verified: dict[str, tuple[int, ...]] = {}  # The inode, size and times of large ones.
+        self._cleaned: set[Path] = set()
+        self._warned: set[str] = set()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_unpublished": {}, "_cleaned": set()}
+
+    def __deepcopy__(self, memo: object) -> "Cache":
+        return self
+
+    def get_or_build(self, key: str, build: Build) -> memoryview:
+        """Return an entry's content, and build the entry first if it is missing or damaged.
+
+        One process builds the entry while the others wait. See `put` for the meaning of `build`.
+        """
+        content = None
+
+        def is_stored(key: str) -> bool:
+            nonlocal content
+            content = self.get(key)
+            return content is not None
+
+        def store(key: str) -> None:
+            nonlocal content
+            content = self.put(key, build)
+
+        self.share_work({key: key}, is_stored, store)
+        assert content is not None
+        return content
+
+    def get(self, key: str) -> memoryview | None:
+        """Return an entry's read-only content, or None if the entry is missing or damaged.
+
+        A large entry is memory-mapped, so `load_array`, `numpy.frombuffer` and
+        `pyarrow.py_buffer` do not copy it. Its checksum is verified only once by this object and
+        its forked or pickled copies, unless the file changes.
+        """
+        if key in self._unpublished:
+            return self._unpublished[key]
+        try:
+            with open(self.path(key), "rb") as file:
+                status = os.fstat(file.fileno())
+                size = status.st_size - _CHECKSUM_BYTES
+                stamp = (status.st_ino, size, status.st_mtime_ns, status.st_ctime_ns)
+                if self._verified.get(key) != stamp:
+                    stored = os.pread(file.fileno(), _CHECKSUM_BYTES, max(size, 0))
+                    if stored != _checksum(key, file, size):
+                        return None
+                    if size > _CHUNK_BYTES:
+                        self._verified[key] = stamp
+                return _content_of(file, size)
+        except OSError:
+            return None
+
+    def put(self, key: str, build: Build | bytes) -> memoryview:
+        """Store an entry without claiming it, and return its content as `get` does.
+
+        If another process has already published an intact entry, that content is returned.
+        If the cache cannot be written, a warning is issued and this object keeps the entry for
+        the current process.
+
+        Args:
+            build: The content, or a function that writes it to an empty, seekable file and leaves
+                that file open. If the function raises an OSError other than a ShardError, it is
+                called once more with an anonymous temporary file.
+        """
+        write = (lambda file: file.write(build)) if isinstance(build, bytes) else build
+        own_copy: memoryview | None = None
+
+        def write_with_checksum(file: BinaryIO) -> str:
+            nonlocal own_copy
+            write(file)
+            file.flush()
+            size = file.seek(0, os.SEEK_END)
+            own_copy = _content_of(file, size)
+            file.write(_checksum(key, file, size))
+            return name
+
+        folder, _, name = key.rpartition("/")
+        self._unpublished.pop(key, None)
+        try:
+            self.put_file(
+                folder, write_with_checksum, lambda _: self.get(key) is None, durable=False
+            )
+        except OSError as error:
+            if isinstance(error, ShardError):
+                raise
+            if own_copy is None:
+                own_copy = memoryview(build) if isinstance(build, bytes) else _build_private(build)
+            self.warn_unwritable(folder, error)
+        if (content := self.get(key)) is None:
+            assert own_copy is not None
+            content = self._unpublished[key] = own_copy
+        return content
+
+    def entry(self, key: str, build: Build, load: Callable[[memoryview], T]) -> "CacheEntry[T]":
+        """Return a handle to an entry. Nothing is read or built until the handle is used.
+
+        Args:
+            build: Writes the content, as in `put`.
+            load: Converts the content to the value that the handle returns, as `load_array` does.
+        """
+        return CacheEntry(self, key, build, load)
+
+    def put_file(
+        self,
+        folder: str,
+        write: Callable[[BinaryIO], str],
+        is_damaged: Callable[[Path], bool] = lambda _: False,
+        *,
+        durable: bool = True,
+    ) -> Path:
+        """Publish a file exactly as it is written, without a checksum, and return its path.
+
+        There is no fallback: the caller handles the OSError of an unwritable cache.
+
+        Args:
+            folder: The part of the key before the file's name.
+            write: Writes the content and returns the file's name, which may depend on the content.
+            is_damaged: Decides whether an existing file of that name is replaced.
+            durable: Whether to flush the file to the disk first, so that a crash cannot damage
+                it. A file whose checks cover every byte does not need that.
+        """
+        parent = self.path(folder)
+        if parent not in self._cleaned:
+            self._cleaned.add(parent)
+            remove_abandoned(parent.glob(".*.part"))
+        with temporary_beside(parent / "new") as temporary, open(temporary, "w+b") as file:
+            hold(file)
+            path = parent / write(file)
+            if durable:
+                flush_to_disk(file)
+            else:
+                file.flush()
+                os.close(os.dup(file.fileno()))  # NFS sends the content to the server on close.
+            # A file that this node cannot see yet is not known to be damaged.
+            if not _link(temporary, path) and os.path.exists(path) and is_damaged(path):
+                os.replace(temporary, path)
+        return path
+
+    def warn_unwritable(self, folder: str, error: Exception) -> None:
+        """Warn that entries cannot be stored, once for each top-level folder of the cache."""
+        if (top := folder.partition("/")[0]) not in self._warned:
+            self._warned.add(top)
+            warn(
+                f"Cache entries cannot be stored in {self.path(top)} ({error}), so each process "
+                "builds its own temporary copy. Set cache_dir= or PYSHARD_CACHE_DIR to a writable "
+                "folder with free space."
+            )
+
+    def path(self, key: str) -> Path:
+        """Return the path of an entry, or of a folder of entries, whether or not it exists."""
+        return self.folder / key
+
+    def keys_in(self, folder: str) -> list[str]:
+        """Return the sorted keys of the entries directly inside a folder, without verifying any."""
+        keys = {key for key in list(self._unpublished) if key.rpartition("/")[0] == folder}
+        with contextlib.suppress(OSError), os.scandir(self.path(folder)) as files:
+            keys.update(f"{folder}/{f.name}" for f in files if f.name[0] != "." and f.is_file())
+        return sorted(keys)
+
+    def remove(self, key: str) -> None:
+        """Remove an entry if it exists. Content that this node has already mapped stays valid."""
+        self._unpublished.pop(key, None)
+        remove(self.path(key))
+
+    def share_work(
+        self,
+        tasks: Mapping[str, T],
+        is_done: Callable[[T], bool],
+        run: Callable[[T], object],
+        *,
+        threads: int = 0,
+        poll: Callable[[], object] = lambda: None,
+        cancel: Callable[[], object] = lambda: None,
+        progress: Callable[[], object] = time.monotonic,
+    ) -> None:
+        """Run the tasks that no other process has claimed, and wait until the rest are done.
+
+        A task is taken over if its process dies or stops responding, so it can run twice.
+
+        Args:
+            tasks: The tasks, by the key under which each is claimed. That is usually the key of
+                the entry that the task builds.
+            is_done: Returns whether a task's result is stored. It is called repeatedly on the
+                calling thread, until it returns True or the task is run here.
+            run: Does a task and stores the result, with `put` or `put_file`.
+            threads: The number of tasks to run at once on new threads. With 0, they run one at a
+                time on the calling thread.
+            poll: Called on the calling thread between tasks and while it waits, for example to
+                update a progress bar. It can raise an exception to stop waiting.
+            cancel: Called after an error or an interrupt, to make the running tasks return early.
+            progress: Returns a value that changes while the work advances. If it stays the same
+                for ten seconds, other processes take over. By default they wait for as long as
+                this process responds.
+        """
+        waiting = deque((key, task) for key, task in tasks.items() if not is_done(task))
+        if not waiting:
+            return
+        running: dict[Future[object], str] = {}
+        with _Claims(self.folder, progress) as claims, ThreadPoolExecutor(threads or 1) as pool:
+            try:
+                while waiting or running:
+                    for _ in range(len(waiting)):
+                        if threads and len(running) == threads:
+                            break
+                        key, task = waiting.popleft()
+                        is_claimed = claims.acquire(key)
+                        # This comes second, because the previous holder may have just finished.
+                        if is_done(task):
+                            claims.release(key)
+                        elif not is_claimed:
+                            waiting.append((key, task))
+                        elif threads:
+                            running[pool.submit(run, task)] = key
+                        else:
+                            run(task)
+                            claims.release(key)
+                        poll()
+                    if running:
+                        for future in wait(running, _POLL_SECONDS, FIRST_COMPLETED).done:
+                            future.result()
+                            claims.release(running.pop(future))
+                    elif waiting:
+                        time.sleep(_POLL_SECONDS)
+                    poll()
+            except BaseException:
+                cancel()
+                raise
+
+
+class CacheEntry(Generic[T]):
+    """A handle to one cache entry, which loads the entry on first use and keeps the value.
+
+    A pickled handle carries its two functions but not the value, so a spawned worker maps the
+    file again, or rebuilds it if it is gone.
+    """
+
+    def __init__(
+        self, cache: Cache, key: str, build: Build, load: Callable[[memoryview], T]
+    ) -> None:
+        self.cache, self.key = cache, key
+        self._build, self._load = build, load
+        self._value: T | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_value": None}
+
+    def __deepcopy__(self, memo: object) -> "CacheEntry[T]":
+        return self
+
+    def exists(self) -> bool:
+        """Return whether the entry is stored and intact, without building it."""
+        if self._value is None and (content := self.cache.get(self.key)) is not None:
+            self._value = self._load(content)
+        return self._value is not None
+
+    def get(self) -> T:
+        """Return the entry's value, and build the entry first if it is missing or damaged."""
+        if self._value is None:
+            self._value = self._load(self.cache.get_or_build(self.key, self._build))
+        return self._value
+
+
+class _Claims:
+    """Marker files that tell other processes which tasks this process is working on.
+
+    A thread touches the markers every second. Another process's marker has expired if that
+    process ran on this host and is gone, or if the marker has not been touched for ten seconds.
+    The observer measures that time itself, so the nodes' clocks need not agree.
+    """
+
+    def __init__(self, folder: Path, progress: Callable[[], object]) -> None:
+        self._folder, self._progress = folder, progress
+        self._host = socket.gethostname()
+        self._held: set[str] = set()
+        self._observed: dict[Path, tuple[int, float]] = {}  # Each mtime, and when it first showed.
+        self._closed = threading.Event()
+        self._heartbeat = threading.Thread(target=self._renew, name="pyshard-claims", daemon=True)
+
+    def __enter__(self) -> "_Claims":
+        self._heartbeat.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._closed.set()
+        for key in list(self._held):
+            self.release(key)
+        self._heartbeat.join()
+
+    def acquire(self, key: str) -> bool:
+        """Try to claim a task. This also succeeds if markers cannot be written."""
+        marker, owner = self._marker(key), f"{self._host} {os.getpid()}\n"
+        with contextlib.suppress(OSError):
+            marker.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                with open(marker, "x") as file:
+                    file.write(owner)
+            except FileExistsError:
+                if not self._has_expired(marker):
+                    return False
+                marker.write_text(owner)
+        self._held.add(key)
+        return True
+
+    def release(self, key: str) -> None:
+        if key in self._held:
+            self._held.remove(key)
+            remove(self._marker(key))
+
+    def _marker(self, key: str) -> Path:
+        folder, _, name = key.rpartition("/")
+        return self._folder / folder / "claims" / name
+
+    def _renew(self) -> None:
+        previous: object = None
+        while not self._closed.wait(1):
+            if (current := self._progress()) != previous:
+                previous = current
+                for key in self._held.copy():
+                    with contextlib.suppress(OSError):
+                        os.utime(self._marker(key))
+
+    def _has_expired(self, marker: Path) -> bool:
+        try:
+            host, _, pid = marker.read_text(errors="replace").strip().rpartition(" ")
+            modified = marker.stat().st_mtime_ns
+            if host == self._host and pid.isdigit():
+                with contextlib.suppress(PermissionError, OverflowError):
+                    os.kill(int(pid), 0)
+        except ProcessLookupError:
+            return True
+        except FileNotFoundError:
+            return False
+        previous, since = self._observed.get(marker, (None, 0.0))
+        if modified != previous:
+            self._observed[marker] = (modified, time.monotonic())
+            return False
+        return time.monotonic() - since > _CLAIM_EXPIRY_SECONDS
+
+
+def read_array(content: memoryview, offset: int = 0) -> tuple[NDArray[Any], int]:
+    """Return the array that `numpy.save` wrote at an offset, and the offset at which it ends.
+
+    The array is a read-only view of `content`.
+    """
+    header = io.BytesIO(content[offset : offset + (1 << 16)])
+    np.lib.format.read_magic(header)
+    shape, is_fortran, dtype = np.lib.format.read_array_header_1_0(header)
+    start = offset + header.tell()
+    array = np.frombuffer(content, dtype, math.prod(shape), start)
+    return array.reshape(shape, order="F" if is_fortran else "C"), start + array.nbytes
+
+
+def load_array(content: memoryview) -> NDArray[Any]:
+    """Return a read-only view of the array in an entry that has the .npy format."""
+    return read_array(content)[0]
+
+
+def _checksum(key: str, file: BinaryIO, size: int) -> bytes:
+    """Hash the first `size` bytes of a file. The key is included, so a misplaced file fails."""
+    chunks = (
+        os.pread(file.fileno(), min(_CHUNK_BYTES, size - start), start)
+        for start in range(0, size, _CHUNK_BYTES)
+    )
+    return digest([key, *map(_core.hash_bytes, chunks)]).encode()
+
+
+def _content_of(file: BinaryIO, size: int) -> memoryview:
+    """Return the first `size` bytes of a file. Small files are read, as a mapping holds an fd."""
+    if size <= _CHUNK_BYTES:
+        return memoryview(os.pread(file.fileno(), size, 0))
+    return memoryview(mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ))
+
+
+def _build_private(build: Build) -> memoryview:
+    """Build an entry in a file without a name, which disappears even if the process is killed."""
+    with tempfile.TemporaryFile(prefix="pyshard-") as file:
+        build(file)
+        file.flush()
+        return _content_of(file, file.seek(0, os.SEEK_END))
+
+
+def _link(temporary: Path, path: Path) -> bool:
+    """Give a finished file its final name, and return False if that name is already taken."""
+    try:
+        os.link(temporary, path)
+    except FileExistsError:
+        return False
+    except OSError:
+        # Without hard links, as on exFAT and mounted buckets, the check and the rename can race.
+        if os.path.exists(path):
+            return False
+        os.replace(temporary, path)
+    return True
 
 
 def cache_folder(given: PathLike | None) -> Path:
+    """Return the absolute path of the given cache folder, or of the default one."""
     if chosen := given or os.environ.get("PYSHARD_CACHE_DIR"):
         return Path(os.path.abspath(os.path.expanduser(chosen)))
     default = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
@@ -25,17 +467,19 @@ def cache_folder(given: PathLike | None) -> Path:
 
 
 def digest(parts: Iterable[object]) -> str:
+    """Hash the string forms of some values to 24 hexadecimal digits, for use in a key."""
     text = "\0".join(map(str, parts)).encode(errors="surrogatepass")
     return hashlib.blake2b(text, digest_size=12).hexdigest()
 
 
 def temporary_in(folder: Path) -> Path:
+    """Return a unique path for a hidden temporary file in a folder."""
     return folder / f".{uuid.uuid4().hex}{_host_tag()}.part"
 
 
 @contextlib.contextmanager
 def temporary_beside(path: Path) -> Iterator[Path]:
-    """A name to write to, and then to rename from. Whatever is left under it is removed."""
+    """Yield a temporary path in the folder of `path`, and remove any file left there on exit."""
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = temporary_in(path.parent)
     try:
@@ -45,19 +489,22 @@ def temporary_beside(path: Path) -> Iterator[Path]:
 
 
 def hold(temporary: BinaryIO) -> None:
-    """Until it is closed, or this process is killed, `remove_abandoned` leaves the file alone."""
-    with contextlib.suppress(OSError):  # Where there are no locks, it leaves every file alone.
+    """Protect a temporary file from `remove_abandoned` until it is closed or the process dies."""
+    with contextlib.suppress(OSError):  # Without lock support, no file is ever removed.
         fcntl.flock(temporary, fcntl.LOCK_EX)
 
 
 def remove_abandoned(temporaries: Iterable[Path]) -> None:
-    """Of files that are held from before their first byte until they are renamed."""
+    """Remove the temporary files whose writers have died.
+
+    A writer must call `hold` before its first byte, and keep the file open until it is published.
+    """
     for path in temporaries:
         with contextlib.suppress(OSError), open(path, "r+b") as file:
             status = os.fstat(file.fileno())
             is_local = path.stem.endswith(_host_tag())
-            # Another node's lock may not show here.
-            if status.st_size and (is_local or time.time() - status.st_mtime > _STALE_SECONDS):
+            # Another node's lock may not be visible here, so its files must also be old.
+            if status.st_size and (is_local or time.time() - status.st_mtime > _ABANDONED_SECONDS):
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 path.unlink()
 
@@ -72,7 +519,10 @@ def flush_to_disk(file: BinaryIO) -> None:
 
 
 def write_atomically(path: Path, content: bytes, *, durable: bool = True) -> None:
-    """Readers see all of the file or none. What has a checksum need not be `durable`."""
+    """Create or replace a file so that readers never see a part of it.
+
+    With `durable`, the content is flushed to the disk first, so that a crash cannot damage it.
+    """
     with temporary_beside(path) as temporary:
         try:
             with open(temporary, "wb") as file:
@@ -82,10 +532,11 @@ def write_atomically(path: Path, content: bytes, *, durable: bool = True) -> Non
             os.replace(temporary, path)
         except OSError as error:
             if error.errno:
-                error.filename = str(path)  # The temporary name would tell the user nothing.
+                error.filename = str(path)  # The temporary name would mean nothing to the user.
             raise
 
 
 def remove(path: Path) -> None:
+    """Remove a file, and ignore any failure."""
     with contextlib.suppress(OSError):
         path.unlink()
