@@ -1,1 +1,1 @@
-"""Which samples a shard holds. Nothing here imports torch."""
+"""The index, which locates the samples in each shard. This package does not import torch."""

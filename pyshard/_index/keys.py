@@ -1,4 +1,4 @@
-"""Keys as users give them, millions at a time, in a form that can be matched to an index."""
+"""Converts large collections of sample keys to a form that can be matched against an index."""
 
 import itertools
 from collections.abc import Iterable, Iterator
@@ -11,51 +11,54 @@ from pyshard import _core
 from pyshard._base.strings import Strings
 from pyshard._base.types import Ints
 
-CHUNK = 1 << 16
+CHUNK_SIZE = 1 << 16
 
 
 def key_set(keys: Iterable[Any], *, by_number: bool = False) -> tuple[_core.KeySet, Ints]:
-    """The distinct keys, and the number that each given one has among them."""
-    wanted = _core.KeySet(by_number)
-    return wanted, np.concatenate(
-        [np.empty(0, np.int64), *(wanted.add(*lot) for lot in _lots(keys))]
-    )
+    """Return the set of distinct keys, and the position of each given key in that set."""
+    distinct = _core.KeySet(by_number)
+    positions = [distinct.add(*chunk) for chunk in _key_chunks(keys)]
+    return distinct, np.concatenate([np.empty(0, np.int64), *positions])
 
 
-def lots_of(size: int) -> Iterator[Ints]:
-    return (np.arange(first, min(first + CHUNK, size)) for first in range(0, size, CHUNK))
+def index_chunks(size: int) -> Iterator[Ints]:
+    """Yield the integers from 0 to `size` - 1, in arrays of at most `CHUNK_SIZE`."""
+    starts = range(0, size, CHUNK_SIZE)
+    return (np.arange(start, min(start + CHUNK_SIZE, size)) for start in starts)
 
 
 def keys_of(index: _core.Index, samples: Ints) -> Strings:
+    """Return the keys of the given samples, without creating a Python string for each."""
     return Strings(*_core.pack_keys(index, samples))
 
 
 def is_arrow(values: object) -> bool:
+    """Return whether the object comes from pyarrow, without importing pyarrow."""
     return type(values).__module__.startswith("pyarrow.")
 
 
-def _lots(keys: Any) -> Iterator[Strings]:
+def _key_chunks(keys: Any) -> Iterator[Strings]:
     if is_arrow(keys):
-        for chunk in getattr(keys, "chunks", [keys]):
-            yield from (
-                Strings.of_arrow(chunk.slice(n, CHUNK)) for n in range(0, len(chunk), CHUNK)
-            )
+        for array in getattr(keys, "chunks", [keys]):
+            for start in range(0, len(array), CHUNK_SIZE):
+                yield Strings.of_arrow(array.slice(start, CHUNK_SIZE))
     elif isinstance(keys, np.ndarray):
         if keys.ndim != 1:
             raise ValueError(
-                f"an array of keys must have one dimension, not the shape {keys.shape}"
+                f"an array of keys must have one dimension, but this one has shape {keys.shape}"
             )
-        for lot in (keys[first : first + CHUNK] for first in range(0, len(keys), CHUNK)):
-            text = lot.astype("S") if keys.dtype.kind in "iu" else lot
-            yield Strings.of((_hex_digits(lot) if keys.dtype.kind == "V" else text).tolist())
+        for start in range(0, len(keys), CHUNK_SIZE):
+            chunk = keys[start : start + CHUNK_SIZE]
+            text = chunk.astype("S") if keys.dtype.kind in "iu" else chunk
+            yield Strings.of((_hex_digits(chunk) if keys.dtype.kind == "V" else text).tolist())
     else:
-        rest = iter(keys)
-        while chunk := list(itertools.islice(rest, CHUNK)):
-            yield Strings.of(chunk)
+        remaining = iter(keys)
+        while items := list(itertools.islice(remaining, CHUNK_SIZE)):
+            yield Strings.of(items)
 
 
 def _hex_digits(uids: NDArray[Any]) -> NDArray[np.bytes_]:
-    """Of pairs of 64-bit integers, the high half first."""
+    """Format each pair of 64-bit integers as 32 hexadecimal digits, with the high half first."""
     halves = [uids[name] for name in uids.dtype.names or ()]
     if [(half.dtype.kind, half.itemsize, half.ndim) for half in halves] != [("u", 8, 1)] * 2:
         raise TypeError(f'a structured array of uids must have dtype "u8,u8", not {uids.dtype}')

@@ -1,145 +1,195 @@
-"""Downloads the published seek tables of remote shards, a shard at a time.
+"""Downloads the published seek tables of remote shards, one shard's section at a time.
 
-The copy of a seek file starts as its two ends with a hole between. Every process maps it, and so
-sees each section as soon as any of them has filled that in. A section counts once its first word
-is there, which is written last.
+The cached copy of a seek file starts as a sparse file that has only the header and the directory.
+Every process maps it, and so sees a section as soon as any process has filled it in. The decoder
+ignores a section until its first word is nonzero, so that word is written last.
+
+The range cache cannot replace these copies, because the decoder needs the header, the sections and
+the directory in one mapping. A separate file for each shard would exceed the limit on mappings.
 """
 
 import contextlib
 import os
-from collections.abc import Iterable
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
+from typing import BinaryIO, NamedTuple
 
 from pyshard import _core
 from pyshard._base.errors import CancelledError, DataError, ShardError, describe, warn
-from pyshard._index import seek_files
-from pyshard._storage.cache import digest, remove, temporary_beside
-from pyshard._storage.claims import Claims
+from pyshard._index.seek import SEEK_FOLDER, SEEK_SUFFIX, open_seek_file
+from pyshard._storage.cache import digest, flush_to_disk
 from pyshard._storage.remote.storage import RemoteShard, Storage, remote_version
 from pyshard._storage.remote.threads import Stop, Threads
 
+_FOLDER = f"{SEEK_FOLDER}/remote"
 _CHUNK_BYTES = 8 << 20
 _WORD_BYTES = 4
-_THREADS = 2  # Not the storage's, where samples would wait behind their tables.
+_THREADS = 2  # These are separate from the storage's threads, so samples never wait for tables.
 
 
-class Place(NamedTuple):
-    """Where a shard's section is."""
+class RemoteSection(NamedTuple):
+    """The location of one shard's seek tables in a published seek file."""
 
-    file: str
+    url: str
     number: int
-    sections: int
+    sections_in_file: int
 
 
 class RemoteSeekTables:
-    """Works in the background, in one process. Until a table is there, its image goes without."""
+    """Downloads seek tables on background threads of the process that created this object.
 
-    def __init__(self, index: _core.Index, places: dict[int, Place], storage: Storage) -> None:
-        self._copier = _Copier(index, storage)
-        self._places = places
+    An image is decoded without its table until the table has arrived.
+
+    Args:
+        sections: The location of each shard's tables, by the shard's number.
+    """
+
+    def __init__(
+        self, index: _core.Index, sections: dict[int, RemoteSection], storage: Storage
+    ) -> None:
+        self._downloader = _Downloader(index, storage)
+        self._sections = sections
+        self._requested: set[int] = set()
         self._threads = Threads(_THREADS)
         self.pid = os.getpid()
 
     def download(self, shards: Iterable[int]) -> None:
-        for place in filter(None, map(self._places.get, shards)):
-            if place not in self._copier.asked:
-                self._copier.asked.add(place)
-                self._threads.submit(self._copier.copy, place)
+        """Start downloading the tables of these shards, unless they were requested before."""
+        if new := [n for n in shards if n not in self._requested and n in self._sections]:
+            self._requested.update(new)
+            sections = [self._sections[shard] for shard in new]
+            self._threads.submit(self._downloader.download, sections, self._downloader.is_filled)
+
+    def repair(self, shard: int) -> None:
+        """Start downloading a shard's tables again if the cached copy is damaged."""
+        if section := self._sections.get(shard):
+            self._threads.submit(self._downloader.download, [section], self._downloader.is_intact)
 
     def attach(self, shards: Iterable[int]) -> None:
-        """Use what another process downloads."""
-        for file in {place.file for place in filter(None, map(self._places.get, shards))}:
-            with contextlib.suppress(ShardError):
-                self._copier.open(file)
+        """Let the decoder use the tables that another process downloads for these shards."""
+        for url in {section.url for section in filter(None, map(self._sections.get, shards))}:
+            self._downloader.try_open(url)
 
     def __del__(self) -> None:
-        self._copier.stop.set()
+        self._downloader.stop.set()
 
 
-class _Copier:
+class _Downloader:
+    """The state that the background threads use. It must not keep `RemoteSeekTables` alive."""
+
     def __init__(self, index: _core.Index, storage: Storage) -> None:
         self.stop = Stop()
-        self.asked: set[Place] = set()
-        self._index, self._storage = index, storage
-        self._folder = seek_files.folder_in(storage.cache) / "remote"
-        self._claims = Claims(self._folder)
-        self._opened: dict[str, _core.SeekFile] = {}
-        self._given_up: set[str] = set()
+        self._index, self._storage, self._cache = index, storage, storage.cache
+        self._copies: dict[str, _core.SeekFile] = {}
+        self._failed: set[str] = set()
 
-    def open(self, file: str) -> _core.SeekFile:
-        if file not in self._opened:
-            self._opened[file] = _core.SeekFile(os.fsencode(self._path(file)))
-            self._index.attach([self._opened[file]])
-        return self._opened[file]
+    def try_open(self, url: str) -> bool:
+        """Attach the cached copy of a seek file to the index, and return whether there is one."""
+        with contextlib.suppress(ShardError):
+            self._open(url)
+        return url in self._copies
 
-    def copy(self, place: Place) -> None:
-        path = self._path(place.file)
-        if self.stop.is_set() or place.file in self._given_up:
-            return
-        try:
-            with self._claims.fresh() as claims:
-                for _, is_mine in claims.in_turn({path.stem: path}, Path.exists):
-                    if is_mine:
-                        self._start_copy(place, path)
-                self._fill(place, path, claims)
-        except CancelledError:
-            pass
-        except (OSError, ShardError) as error:
-            is_first = not self._given_up
-            self._given_up.add(place.file)
-            if isinstance(error, DataError):
-                remove(path)
-            if is_first:
-                warn(
-                    f"{place.file} cannot be copied to {self._folder} ({describe(error)}). Images "
-                    "are decoded without those seek tables, which is only slower"
-                )
+    def is_filled(self, section: RemoteSection) -> bool:
+        begin, end = self._byte_range(section)
+        with open(self._cache.path(_key(section.url)), "rb", buffering=0) as copy:
+            return begin == end or any(os.pread(copy.fileno(), _WORD_BYTES, begin))
 
-    def _path(self, file: str) -> Path:
-        """A seek file is named by its content, so it never changes."""
-        return self._folder / (digest([file]) + seek_files.SUFFIX)
+    def is_intact(self, section: RemoteSection) -> bool:
+        return self._open(section.url).is_intact(section.number)
 
-    def _remote(self, file: str) -> RemoteShard:
-        [info] = self._storage.info([file])
-        return RemoteShard(file, info.size, remote_version(info))
+    def download(
+        self, sections: list[RemoteSection], is_stored: Callable[[RemoteSection], bool]
+    ) -> None:
+        """Download the sections that are not stored, and share the work with other processes."""
 
-    def _start_copy(self, place: Place, path: Path) -> None:
-        remote = self._remote(place.file)
-        head, tail = _core.SeekFileEncoder.end_sizes(place.sections)
-        if remote.size < head + tail:
-            raise DataError("it is cut short")
-        with temporary_beside(path) as temporary:
-            with open(temporary, "wb") as copy:
-                for begin, end in (0, head), (remote.size - tail, remote.size):
-                    copy.seek(begin)
-                    copy.write(self._storage.read(remote, begin, end, self.stop))
-            os.replace(temporary, path)
+        def is_done(section: RemoteSection) -> bool:
+            try:
+                return section.url in self._failed or is_stored(section)
+            except (OSError, ShardError):
+                return False
 
-    def _fill(self, place: Place, path: Path, claims: Claims) -> None:
-        file = self.open(place.file)
+        def run(section: RemoteSection) -> None:
+            try:
+                self._create_copy(section)
+                if not is_stored(section):
+                    self._fill(section)
+            except (OSError, ShardError) as error:
+                self._give_up(section.url, error)
+
+        with contextlib.suppress(CancelledError):
+            self._check_stop()
+            tasks = {f"{_key(section.url)}-{section.number}": section for section in sections}
+            self._cache.share_work(tasks, is_done, run, poll=self._check_stop)
+
+    def _check_stop(self) -> None:
+        if self.stop.is_set():
+            raise CancelledError
+
+    def _give_up(self, url: str, error: Exception) -> None:
+        is_first = not self._failed
+        self._failed.add(url)
+        if isinstance(error, DataError):
+            self._cache.remove(_key(url))
+        if is_first:
+            warn(
+                f"The seek file {url} cannot be copied to {self._cache.path(_FOLDER)} "
+                f"({describe(error)}). Images are decoded without those seek tables, which is "
+                "only slower"
+            )
+
+    def _open(self, url: str) -> _core.SeekFile:
+        if url not in self._copies:
+            self._copies[url] = open_seek_file(self._cache.path(_key(url)))
+            self._index.attach([self._copies[url]])
+        return self._copies[url]
+
+    def _remote(self, url: str) -> RemoteShard:
+        [info] = self._storage.info([url])
+        return RemoteShard(url, info.size, remote_version(info))
+
+    def _create_copy(self, section: RemoteSection) -> None:
+        """Create the sparse copy of a section's seek file, unless a usable copy exists."""
+        url, key = section.url, _key(section.url)
+
+        def write(copy: BinaryIO) -> str:
+            remote = self._remote(url)
+            head, tail = _core.SeekFileEncoder.end_sizes(section.sections_in_file)
+            if remote.size < head + tail:
+                raise DataError("the file is truncated")
+            for begin, end in (0, head), (remote.size - tail, remote.size):
+                copy.seek(begin)
+                copy.write(self._storage.read(remote, begin, end, self.stop))
+            return os.path.basename(key)
+
+        def create(url: str) -> None:
+            self._cache.put_file(_FOLDER, write, lambda _: not self.try_open(url), durable=False)
+
+        self._cache.share_work({key: url}, self.try_open, create, poll=self._check_stop)
+
+    def _byte_range(self, section: RemoteSection) -> tuple[int, int]:
+        file = self._open(section.url)
         sizes = list(map(file.section_size, range(len(file.keys()))))
-        if len(sizes) != place.sections:
-            raise DataError("it has other shards than the manifest lists")
-        begin = _core.SeekFileEncoder.end_sizes(0)[0] + sum(sizes[: place.number])
-        end = begin + sizes[place.number]
-        with open(path, "r+b") as copy:
-            copy.seek(begin)
-            if begin == end or any(copy.read(_WORD_BYTES)):
-                return
-            if not claims.take(f"{path.stem}-{place.number}"):
-                self.asked.discard(place)  # Its holder may not live to finish.
-                return
-            remote, first_word = self._remote(place.file), b""
+        if len(sizes) != section.sections_in_file:
+            raise DataError("the file has a different number of shards than the manifest lists")
+        begin = _core.SeekFileEncoder.end_sizes(0)[0] + sum(sizes[: section.number])
+        return begin, begin + sizes[section.number]
+
+    def _fill(self, section: RemoteSection) -> None:
+        begin, end = self._byte_range(section)
+        remote, first_word = self._remote(section.url), b""
+        with open(self._cache.path(_key(section.url)), "r+b") as copy:
+            copy.seek(begin + _WORD_BYTES)
             for start in range(begin, end, _CHUNK_BYTES):
                 stop = min(start + _CHUNK_BYTES, end)
                 chunk = memoryview(self._storage.read(remote, start, stop, self.stop))
                 if start == begin:
                     first_word, chunk = bytes(chunk[:_WORD_BYTES]), chunk[_WORD_BYTES:]
                 copy.write(chunk)
-                claims.keep_alive()
-            copy.flush()
-            os.fsync(copy.fileno())
+            flush_to_disk(copy)
             os.pwrite(copy.fileno(), first_word, begin)
-        if not file.is_intact(place.number):
-            raise DataError("it is damaged")
+        if not self.is_intact(section):
+            raise DataError("the downloaded tables are damaged")
+
+
+def _key(url: str) -> str:
+    """Return the cache key of a seek file. The file is named by content, so it never changes."""
+    return f"{_FOLDER}/{digest([url])}{SEEK_SUFFIX}"

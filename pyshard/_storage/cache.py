@@ -29,7 +29,7 @@ import time
 import uuid
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from pathlib import Path
 from typing import Any, BinaryIO, Generic, TypeAlias, TypeVar
 
@@ -61,7 +61,8 @@ class Cache:
     def __init__(self, folder: PathLike | None) -> None:
         self.folder = cache_folder(folder)
         self._unpublished: dict[str, memoryview] = {}  # Entries that only this process has.
-        self._verified: dict[str, tuple[int, ...]] = {}  # The inode, size and times of large ones.
+        # Whether each large file's checksum matched, by its key, inode, size and times.
+        self._is_intact: dict[tuple[object, ...], bool] = {}
         self._cleaned: set[Path] = set()
         self._warned: set[str] = set()
 
@@ -104,14 +105,13 @@ class Cache:
             with open(self.path(key), "rb") as file:
                 status = os.fstat(file.fileno())
                 size = status.st_size - _CHECKSUM_BYTES
-                stamp = (status.st_ino, size, status.st_mtime_ns, status.st_ctime_ns)
-                if self._verified.get(key) != stamp:
+                version = (key, status.st_ino, size, status.st_mtime_ns, status.st_ctime_ns)
+                if (is_intact := self._is_intact.get(version)) is None:
                     stored = os.pread(file.fileno(), _CHECKSUM_BYTES, max(size, 0))
-                    if stored != _checksum(key, file, size):
-                        return None
+                    is_intact = stored == _checksum(key, file, size)
                     if size > _CHUNK_BYTES:
-                        self._verified[key] = stamp
-                return _content_of(file, size)
+                        self._is_intact[version] = is_intact
+                return _content_of(file, size) if is_intact else None
         except OSError:
             return None
 
@@ -261,7 +261,7 @@ class Cache:
         if not waiting:
             return
         running: dict[Future[object], str] = {}
-        with _Claims(self.folder, progress) as claims, ThreadPoolExecutor(threads or 1) as pool:
+        with _Claims(self.folder, progress) as claims:
             try:
                 while waiting or running:
                     for _ in range(len(waiting)):
@@ -275,7 +275,7 @@ class Cache:
                         elif not is_claimed:
                             waiting.append((key, task))
                         elif threads:
-                            running[pool.submit(run, task)] = key
+                            running[_run_on_thread(run, task)] = key
                         else:
                             run(task)
                             claims.release(key)
@@ -289,6 +289,7 @@ class Cache:
                     poll()
             except BaseException:
                 cancel()
+                wait(running)
                 raise
 
 
@@ -331,6 +332,8 @@ class _Claims:
     A thread touches the markers every second. Another process's marker has expired if that
     process ran on this host and is gone, or if the marker has not been touched for ten seconds.
     The observer measures that time itself, so the nodes' clocks need not agree.
+
+    The `filelock` package does not fit: its leases are renewed even while the work is stuck.
     """
 
     def __init__(self, folder: Path, progress: Callable[[], object]) -> None:
@@ -400,6 +403,20 @@ class _Claims:
             self._observed[marker] = (modified, time.monotonic())
             return False
         return time.monotonic() - since > _CLAIM_EXPIRY_SECONDS
+
+
+def _run_on_thread(run: Callable[[T], object], task: T) -> Future[object]:
+    """Start a task on a new thread. An executor would refuse once the main thread has ended."""
+    future: Future[object] = Future()
+
+    def target() -> None:
+        try:
+            future.set_result(run(task))
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=target, name="pyshard-cache", daemon=True).start()
+    return future
 
 
 def read_array(content: memoryview, offset: int = 0) -> tuple[NDArray[Any], int]:

@@ -1,9 +1,12 @@
 """The cached index: reuse, changed shards, damage, and many processes at once."""
 
+import errno
 import os
 import pickle
+import shutil
 import socket
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -11,6 +14,8 @@ import pytest
 import seams
 from pyshard import Loader, ShardDataset, ShardError
 from shards import numbered_shards, run_script, write_tar
+
+DAY = 24 * 3600
 
 
 @pytest.fixture
@@ -75,9 +80,67 @@ def test_a_shard_replaced_in_place_is_indexed_again(tmp_path, cache):
     write_tar(path, {"b.cls": "2"})
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))  # The size is the same too.
     assert ShardDataset(path)[0] == {"__key__": "b", "cls": 2}
-    assert len(list(cache.rglob("*.idx"))) == 1
     with pytest.raises(ShardError, match=r"a\.tar: sample 'a'.*has changed"):
         old[0]
+    let_time_pass(cache, 8 * DAY)
+    assert ShardDataset(path)[0] == {"__key__": "b", "cls": 2}
+    assert len(list(cache.rglob("*.idx"))) == len(list(cache.rglob("*.json"))) == 1
+
+
+def let_time_pass(cache, seconds):
+    for path in cache.rglob("*"):
+        os.utime(path, (time.time(), path.stat().st_mtime - seconds))
+
+
+def test_two_nodes_with_their_own_copies_share_a_cache(tmp_path, cache, scanned):
+    numbered_shards(tmp_path / "first", [2] * 20)
+    shutil.copytree(tmp_path / "first", tmp_path / "second", copy_function=shutil.copyfile)
+
+    def launch(node):
+        (tmp_path / node).rename(tmp_path / "data")
+        assert labels(tmp_path / "data") == list(range(40))
+        (tmp_path / "data").rename(tmp_path / node)
+
+    for _ in range(5):
+        launch("first")
+        launch("second")
+        let_time_pass(cache, 3 * DAY)
+    assert len(scanned) == 40
+    assert len(list(cache.rglob("*.idx"))) == 4
+
+    for _ in range(3):  # The first node is retired.
+        launch("second")
+        let_time_pass(cache, 3 * DAY)
+    assert len(scanned) == 40
+    assert len(list(cache.rglob("*.idx"))) == 2
+
+
+@pytest.mark.parametrize("has_hard_links", [True, False])
+def test_the_first_index_to_be_published_stays(tmp_path, cache, monkeypatch, has_hard_links):
+    """On NFS, a node can miss another node's file until it tries to publish its own."""
+    paths = numbered_shards(tmp_path, [3])
+    labels(paths)
+    (segment,) = cache.rglob("*.idx")
+    inode, hidden = segment.stat().st_ino, segment.rename(tmp_path / "hidden")
+    scan_job = seams.core.ScanJob
+
+    def reveal_and_scan(paths):
+        hidden.rename(segment)
+        return scan_job(paths)
+
+    def refuse(*_):
+        raise OSError(errno.EPERM, "Operation not permitted")
+
+    monkeypatch.setattr(seams.core, "ScanJob", reveal_and_scan)
+    if not has_hard_links:
+        monkeypatch.setattr(os, "link", refuse)
+    assert labels(paths) == [0, 1, 2]
+    assert segment.stat().st_ino == inode
+    assert not list(cache.rglob("*.part"))
+
+    monkeypatch.setattr(seams.core, "ScanJob", scan_job)
+    assert labels(paths, cache_dir=tmp_path / "empty") == [0, 1, 2]
+    assert len(list((tmp_path / "empty").rglob("*.idx"))) == 1
 
 
 @pytest.mark.parametrize("change", ["cut", "rewritten", "removed"])
@@ -102,7 +165,8 @@ def test_a_damaged_index_is_rebuilt(tmp_path, cache):
     (segment,) = cache.rglob("*.idx")
     good = segment.read_bytes()
     flips = [good[:i] + bytes([good[i] ^ 0x10]) + good[i + 1 :] for i in range(0, len(good), 7)]
-    for bad in [b"", good[:-1], good + b"x", *flips]:
+    zeros = [good[:i] + bytes(32) + good[i + 32 :] for i in range(0, len(good) - 32, 32)]
+    for bad in [b"", good[:-1], good + b"x", *flips, *zeros]:
         segment.unlink()
         segment.write_bytes(bad)
         assert labels(paths) == list(range(7))
@@ -110,19 +174,19 @@ def test_a_damaged_index_is_rebuilt(tmp_path, cache):
         assert segment.read_bytes() == good
 
 
-def test_a_damaged_manifest_is_ignored(tmp_path, cache, scanned):
+def test_a_damaged_hint_is_ignored(tmp_path, cache, scanned):
     paths = numbered_shards(tmp_path, [3])
     labels(paths)
-    (manifest,) = cache.rglob("*.json")
+    (hint,) = cache.rglob("*.json")
     for text in ("", "[1]", '["gone.idx"]', "7"):
-        manifest.write_text(text)
+        hint.write_text(text)
         assert labels(paths) == [0, 1, 2]
     assert len(scanned) == 1
 
 
-def test_with_nowhere_to_write_it_lives_in_memory(tmp_path):
+def test_an_unwritable_cache_keeps_the_index_in_memory(tmp_path):
     paths = numbered_shards(tmp_path, [3])
-    with pytest.warns(UserWarning, match="lives in memory"):
+    with pytest.warns(UserWarning, match="cannot be stored.*cache_dir="):
         assert labels(paths, cache_dir=paths[0] / "below-a-file") == [0, 1, 2]
 
 
@@ -133,12 +197,15 @@ def test_a_pickle_carries_paths_not_tables(tmp_path):
     assert len(pickled) < 2000
     assert pickle.loads(pickled)[2999] == (2999,)
     numbered_shards(tmp_path, [5])
-    with pytest.raises(ShardError, match="changed since the dataset was made"):
+    with pytest.raises(ShardError, match="changed since the dataset was created"):
         pickle.loads(pickled)[0]
 
 
 def marker_of(cache, paths):
-    marker = cache / "index-v1" / "claims" / seams.cache_digest(paths)
+    (path,) = paths
+    status = path.stat()
+    version = path, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    marker = cache / "index-v1" / "claims" / seams.cache_digest(version)
     marker.parent.mkdir(parents=True)
     return marker
 
@@ -162,8 +229,51 @@ def test_a_live_claim_is_waited_for(tmp_path, cache, scanned):
 def test_a_claim_from_a_dead_node_expires(tmp_path, cache, monkeypatch):
     seams.patch(monkeypatch, CLAIM_EXPIRY_SECONDS=0.2)
     paths = numbered_shards(tmp_path, [2])
-    marker_of(cache, paths).write_text("another-node 1")
+    (marker := marker_of(cache, paths)).write_text("another-node 1")
     assert labels(paths) == [0, 1]
+    assert not marker.exists()
+
+
+def test_a_stuck_task_is_taken_over(cache, monkeypatch):
+    """The first process still responds, but its work does not advance."""
+    seams.patch(monkeypatch, CLAIM_EXPIRY_SECONDS=1.5)
+    started, taken_over = threading.Event(), threading.Event()
+
+    def hang(_):
+        started.set()
+        taken_over.wait(60)
+
+    def share(run, **options):
+        seams.Cache(cache).share_work({"tasks/a": None}, lambda _: False, run, **options)
+
+    stuck = threading.Thread(target=share, args=(hang,), kwargs={"progress": lambda: 0})
+    stuck.start()
+    assert started.wait(60)
+    alive = []
+    share(lambda _: alive.append(stuck.is_alive()))
+    taken_over.set()
+    stuck.join()
+    assert alive == [True]
+
+
+@pytest.mark.parametrize("size", [100, 3 << 20])
+def test_an_entry_is_replaced_only_if_it_is_damaged(cache, size):
+    first, second = b"1" * size, b"2" * size
+    assert seams.Cache(cache).put("values/a", first) == first
+    assert seams.Cache(cache).put("values/a", second) == first
+    with open(cache / "values" / "a", "r+b") as file:
+        file.seek(size // 2)
+        file.write(bytes(8))
+    assert seams.Cache(cache).get("values/a") is None
+    assert seams.Cache(cache).get_or_build("values/a", lambda file: file.write(second)) == second
+    assert seams.Cache(cache).get("values/a") == second
+
+
+def test_workers_do_not_verify_a_large_entry_again(cache, monkeypatch):
+    parent, content = seams.Cache(cache), b"1" * (3 << 20)
+    parent.put("values/a", content)
+    monkeypatch.setattr(seams.core, "hash_bytes", None)
+    assert pickle.loads(pickle.dumps(parent)).get("values/a") == content
 
 
 def test_eight_processes_open_a_cold_dataset(tmp_path, cache):

@@ -127,7 +127,7 @@ def test_published_tables_travel_and_notice_a_changed_image(data, expected, tmp_
     content = bytearray((copy / "0.tar").read_bytes())
     content[content.index(b"\xff\xdb") + 5] += 3
     (copy / "0.tar").write_bytes(content)
-    with pytest.warns(UserWarning, match="sample '0': .* made for other bytes"):
+    with pytest.warns(UserWarning, match="sample '0': .* built for a different image"):
         changed = epoch(dataset_of(manifest))
     assert same(changed, epoch(dataset_of(copy / "*.tar")))
     assert not same(changed, expected)
@@ -210,6 +210,46 @@ def test_a_dataset_makes_and_uses_the_commands_tables(data, expected, tmp_path):
     spoil_tables(path)
     with pytest.warns(UserWarning, match="its seek table is damaged"):
         assert same(epoch(dataset), expected)
+
+
+def test_a_dataset_rebuilds_tables_with_a_range_of_zeros(data, expected):
+    dataset_of(data, seek_tables=True)
+    (path,) = seek_files()
+    intact = path.read_bytes()
+    path.write_bytes(intact[:100] + bytes(400) + intact[500:])
+    with pytest.warns(UserWarning, match="its seek table is damaged"):
+        assert same(epoch(dataset_of(data, seek_tables=True)), expected)
+    assert same(epoch(dataset_of(data, seek_tables=True)), expected)
+    assert path.read_bytes() == intact
+
+
+def test_two_nodes_with_their_own_copies_build_tables_once(data, tmp_path, monkeypatch):
+    shutil.copytree(data, tmp_path / "second", copy_function=shutil.copyfile)
+    data.rename(tmp_path / "first")
+    jobs = seams.record_native(monkeypatch, "SeekJob")
+    for node in ["first", "second"] * 2:
+        (tmp_path / node).rename(data)
+        native = seams.native_index(dataset_of(data, seek_tables=True))
+        assert all(map(native.has_seek_section, range(3)))
+        data.rename(tmp_path / node)
+    assert len(jobs) == 2 * 3
+
+
+def test_the_first_seek_file_to_be_published_stays(data, expected, tmp_path, monkeypatch):
+    """On NFS, a node can miss another node's file until it tries to publish its own."""
+    dataset_of(data, seek_tables=True)
+    (path,) = seek_files()
+    inode, hidden = path.stat().st_ino, path.rename(tmp_path / "hidden")
+    seek_job = seams.core.SeekJob
+
+    def reveal_and_build(index, shard):
+        if shard == 0:
+            hidden.rename(path)
+        return seek_job(index, shard)
+
+    monkeypatch.setattr(seams.core, "SeekJob", reveal_and_build)
+    assert same(epoch(dataset_of(data, seek_tables=True)), expected)
+    assert [file.stat().st_ino for file in seek_files()] == [inode]
 
 
 def test_a_dataset_makes_only_what_is_missing(data, monkeypatch):

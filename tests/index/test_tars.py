@@ -177,7 +177,7 @@ def test_damage(tmp_path, damage, cause, whole):
         assert contents(path, on_bad_shard="salvage") == good[:whole]
 
 
-@pytest.mark.filterwarnings("ignore:.*(whole samples|end-of-archive)")
+@pytest.mark.filterwarnings("ignore:.*(complete samples|end-of-archive)")
 @pytest.mark.parametrize("interleaved", [False, True])
 def test_salvage_at_every_cut_gives_only_right_bytes(tmp_path, interleaved):
     members = sorted(THREE.items(), key=lambda item: item[0][2:] if interleaved else item[0])
@@ -196,7 +196,7 @@ def test_salvage_at_every_cut_gives_only_right_bytes(tmp_path, interleaved):
 
 def test_a_cut_between_two_members_is_a_bad_shard(tmp_path):
     (tmp_path / "a.tar").write_bytes(tar_bytes(THREE)[:9216])
-    with pytest.raises(ShardError, match=r"may be cut.*salvage.* keeps its 3"):
+    with pytest.raises(ShardError, match=r"may be cut.*salvage.* to keep its 3"):
         ShardDataset(tmp_path / "a.tar")
     with pytest.warns(UserWarning, match="may be cut"):
         assert len(ShardDataset(tmp_path / "a.tar", on_bad_shard="salvage")) == 3
