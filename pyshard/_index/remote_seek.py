@@ -117,7 +117,7 @@ class _Downloader:
 
         with contextlib.suppress(CancelledError):
             self._check_stop()
-            tasks = {f"{_key(section.url)}-{section.number}": section for section in sections}
+            tasks = {f"{_FOLDER}/{digest([s.url])}-{s.number}": s for s in sections}
             self._cache.share_work(tasks, is_done, run, poll=self._check_stop)
 
     def _check_stop(self) -> None:
@@ -148,7 +148,7 @@ class _Downloader:
 
     def _create_copy(self, section: RemoteSection) -> None:
         """Create the sparse copy of a section's seek file, unless a usable copy exists."""
-        url, key = section.url, _key(section.url)
+        url = section.url
 
         def write(copy: BinaryIO) -> str:
             remote = self._remote(url)
@@ -158,12 +158,13 @@ class _Downloader:
             for begin, end in (0, head), (remote.size - tail, remote.size):
                 copy.seek(begin)
                 copy.write(self._storage.read(remote, begin, end, self.stop))
-            return os.path.basename(key)
+            return os.path.basename(_key(url))
 
         def create(url: str) -> None:
             self._cache.put_file(_FOLDER, write, lambda _: not self.try_open(url), durable=False)
 
-        self._cache.share_work({key: url}, self.try_open, create, poll=self._check_stop)
+        task = {f"{_FOLDER}/{digest([url])}": url}
+        self._cache.share_work(task, self.try_open, create, poll=self._check_stop)
 
     def _byte_range(self, section: RemoteSection) -> tuple[int, int]:
         file = self._open(section.url)
