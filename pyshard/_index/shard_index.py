@@ -163,12 +163,13 @@ class ShardIndex:
         """
         if (shard := self._shard_of(sample)) in self._bad_seek_shards:
             return
+        is_first = not self._bad_seek_shards
         self._bad_seek_shards.add(shard)
         if self.opened.paths[shard]:
             remove_if_damaged(self.storage.cache, self.native.seek_keys(False)[shard])
         elif downloader := self.remote_seek_tables():
             downloader.repair(shard)
-        if len(self._bad_seek_shards) == 1:
+        if is_first:
             cause = "its seek table is damaged, or was built for a different image"
             warn_unusable(str(self.error(sample, cause)))
 
