@@ -1,1 +1,1 @@
-"""Where bytes live: names, the cache and servers. Nothing here imports torch."""
+"""Finds, reads and caches the files of a dataset. This package does not import torch."""

@@ -1,4 +1,4 @@
-"""What each cloud's own tools would use to reach a bucket, as settings for obstore."""
+"""Finds a bucket's credentials, region and endpoint in the same way as its cloud's own tools."""
 
 import importlib.util
 import json
@@ -8,18 +8,23 @@ from datetime import datetime, timedelta, timezone
 from pathlib import Path
 from typing import Any
 
-from pyshard._storage.remote import urls
-from pyshard._storage.remote.replies import REFUSED, RequestError
+from pyshard._storage import urls
+from pyshard._storage.stores.store import INVALID_REQUEST, RequestError
 
 Settings = dict[str, Any]
 
-# With any of these settings, obstore is told what to use.
-_AWS_OWN = {
+# If any of these settings is present, the user has chosen the credentials explicitly.
+_AWS_EXPLICIT = {
     *("access_key_id", "web_identity_token_file", "metadata_endpoint"),
     *("container_credentials_relative_uri", "container_credentials_full_uri"),
 }
-_GOOGLE_OWN = {"service_account", "service_account_path", "service_account_key", "bearer_token"}
-_AZURE_OWN = {
+_GOOGLE_EXPLICIT = {
+    "service_account",
+    "service_account_path",
+    "service_account_key",
+    "bearer_token",
+}
+_AZURE_EXPLICIT = {
     *("account_key", "access_key", "master_key", "sas_key", "sas_token", "token", "bearer_token"),
     *("client_id", "use_azure_cli", "use_emulator", "credential_type", "msi_endpoint"),
     *("identity_endpoint", "object_id", "msi_resource_id", "fabric_token_service_url"),
@@ -28,75 +33,83 @@ _AWS_ENDPOINT = "endpoint", "endpoint_url_s3", "endpoint_url"
 _ADVICE = {
     "s3": "Set $AWS_ACCESS_KEY_ID or, with botocore installed, $AWS_PROFILE",
     "gs": "Set $GOOGLE_APPLICATION_CREDENTIALS, or run `gcloud auth application-default login`",
-    "az": "Give a key or a connection_string, or install azure-identity and run `az login`",
+    "az": "Put a key or a connection_string in storage_options, or install azure-identity and run "
+    "`az login`",
 }
+_GOOGLE_AUTH = "google-auth[requests]"
 _PUBLIC = "; for a public bucket, put skip_signature=True in storage_options"
 
 
 def settings_for(url: str, given: Mapping[str, Any]) -> Settings:
-    """`given` are the user's, which come first."""
+    """Return the obstore settings for a bucket. The user's settings in `given` take precedence."""
     scheme, _, bucket = url.partition("://")
     stripped = {name: v.strip() if isinstance(v, str) else v for name, v in given.items()}
     settings = {"s3": _for_aws, "gs": _for_google, "az": _for_azure}[scheme](stripped, bucket)
     for name, value in settings.items():
         if name.lower().endswith(("endpoint", "_url")) and not urls.is_http(str(value).lower()):
-            raise RequestError(REFUSED, f"the {name} must start with https:// or http://")
+            raise RequestError(
+                INVALID_REQUEST, f"the {name} setting must start with https:// or http://"
+            )
     return settings
 
 
-def lacking(scheme: str, cause: object) -> RequestError:
+def missing_error(scheme: str, cause: object) -> RequestError:
+    """Return the error for credentials that cannot be found, with advice for that cloud."""
     text = f"there are no usable credentials ({urls.scrub(str(cause))}). {_ADVICE[scheme]}{_PUBLIC}"
-    return RequestError(REFUSED, text)
+    return RequestError(INVALID_REQUEST, text)
 
 
-def _by_plain_name(settings: Mapping[str, Any], *prefixes: str) -> Settings:
-    """obstore takes each setting in either case, and with or without the service's prefix."""
-    plain = {}
+def _normalize_names(settings: Mapping[str, Any], *prefixes: str) -> Settings:
+    """Lowercase the settings' names and remove the cloud's prefix. obstore accepts either form."""
+    normalized = {}
     for name, value in settings.items():
         name = name.lower()
-        plain[next((name[len(p) :] for p in prefixes if name.startswith(p)), name)] = value
-    return plain
+        normalized[next((name[len(p) :] for p in prefixes if name.startswith(p)), name)] = value
+    return normalized
 
 
 def _environment(*prefixes: str) -> Settings:
-    own = {k: v for k, v in os.environ.items() if v and k.lower().startswith(prefixes)}
-    return _by_plain_name(own, *prefixes)
+    variables = {k: v for k, v in os.environ.items() if v and k.lower().startswith(prefixes)}
+    return _normalize_names(variables, *prefixes)
 
 
-def _needs_none(*settings: Settings) -> bool:
+def _needs_no_lookup(*settings: Settings) -> bool:
+    """Return True if the user passed a credential provider, or turned off signing."""
     skips = (str(some.get("skip_signature")).lower() for some in settings)
     return "credential_provider" in settings[0] or bool({"true", "1", "yes", "on", "y"} & {*skips})
 
 
-def _has(package: str) -> bool:
+def _is_installed(package: str) -> bool:
     try:
         return importlib.util.find_spec(package) is not None
-    except ModuleNotFoundError:  # Its parent.
+    except ModuleNotFoundError:  # The parent package is missing.
         return False
 
 
 def _for_aws(given: Settings, bucket: str) -> Settings:
-    if not _has("botocore"):
+    if not _is_installed("botocore"):
         return given
     from botocore.configprovider import ConfiguredEndpointProvider
     from botocore.exceptions import BotoCoreError
     from botocore.session import Session
 
     profile = given.pop("profile", None)
-    named, environment = _by_plain_name(given, "aws_"), _environment("aws_")
-    has_own = bool(named.keys() & _AWS_OWN) or _needs_none(named, environment)
+    named, environment = _normalize_names(given, "aws_"), _environment("aws_")
+    is_explicit = bool(named.keys() & _AWS_EXPLICIT) or _needs_no_lookup(named, environment)
     session = Session(profile=profile)
     try:
         scoped = session.get_scoped_config()
     except BotoCoreError as error:
-        if has_own or ("access_key_id" in environment and not profile):
+        if is_explicit or ("access_key_id" in environment and not profile):
             return given
-        raise RequestError(REFUSED, f"the AWS configuration can't be used: {error}") from None
+        raise RequestError(
+            INVALID_REQUEST, f"the AWS configuration cannot be used: {error}"
+        ) from None
 
     found: Settings = {}
     region = environment.get("region") or session.get_config_variable("region")
-    of_provider = getattr(given.get("credential_provider"), "config", None) or {}
-    if region and not {*named, *of_provider} & {"region", "default_region"}:
+    provider_config = getattr(given.get("credential_provider"), "config", None) or {}
+    if region and not {*named, *provider_config} & {"region", "default_region"}:
         found["region"] = region
     if not (named.keys() & {*_AWS_ENDPOINT} or "endpoint" in environment):
         is_ignored = session.get_config_variable("ignore_configured_endpoint_urls")
@@ -109,20 +122,20 @@ def _for_aws(given: Settings, bucket: str) -> Settings:
                 found["virtual_hosted_style_request"] = True
     if bundle := session.get_config_variable("ca_bundle"):
         found["ca_file"] = os.path.expanduser(bundle)
-    if not has_own:
+    if not is_explicit:
         found["credential_provider"] = _AwsKeys(session)
     return {**found, **given}
 
 
 def bucket_url(settings: Settings, bucket: str) -> str:
-    """Of an S3 bucket, on its service's first endpoint."""
-    known = {**_environment("aws_"), **_by_plain_name(settings, "aws_")}
+    """Return the HTTP URL of an S3 bucket, on the configured endpoint or AWS's global one."""
+    known = {**_environment("aws_"), **_normalize_names(settings, "aws_")}
     endpoint: str = next(filter(None, map(known.get, _AWS_ENDPOINT)), "https://s3.amazonaws.com")
     return endpoint if f"//{bucket}." in endpoint else f"{endpoint.rstrip('/')}/{bucket}"
 
 
 class _AwsKeys:
-    """botocore renews keys when it is asked for them, so obstore keeps them only for moments."""
+    """Gives obstore botocore's keys with a short lifetime, so that botocore can renew them."""
 
     refresh_threshold = timedelta(0)
 
@@ -131,7 +144,7 @@ class _AwsKeys:
 
     def __call__(self) -> Settings:
         if (credentials := self._session.get_credentials()) is None:
-            raise LookupError("botocore finds none")
+            raise LookupError("botocore found no AWS credentials")
         keys = credentials.get_frozen_credentials()
         return {
             "access_key_id": keys.access_key,
@@ -142,8 +155,8 @@ class _AwsKeys:
 
 
 def _for_google(given: Settings, bucket: str) -> Settings:
-    named, environment = _by_plain_name(given, "google_"), _environment("google_")
-    if {*named, *environment} & _GOOGLE_OWN or _needs_none(named, environment):
+    named, environment = _normalize_names(given, "google_"), _environment("google_")
+    if {*named, *environment} & _GOOGLE_EXPLICIT or _needs_no_lookup(named, environment):
         return given
     folder = os.environ.get("CLOUDSDK_CONFIG") or os.path.expanduser("~/.config/gcloud")
     default = Path(folder, "application_default_credentials.json")
@@ -153,16 +166,11 @@ def _for_google(given: Settings, bucket: str) -> Settings:
     except (OSError, ValueError, KeyError, TypeError):
         return given
     if kind in ("service_account", "authorized_user"):  # obstore reads these itself.
-        return (
-            given
-            if "application_credentials" in named
-            else {"application_credentials": str(path), **given}
-        )
-    if not (_has("google.auth") and _has("requests")):
-        text = (
-            f"credentials of the type {kind} need google-auth: pip install 'google-auth[requests]'"
-        )
-        raise RequestError(REFUSED, text)
+        found = {} if "application_credentials" in named else {"application_credentials": str(path)}
+        return {**found, **given}
+    if not (_is_installed("google.auth") and _is_installed("requests")):
+        text = f"Google credentials of type {kind} need google-auth: pip install '{_GOOGLE_AUTH}'"
+        raise RequestError(INVALID_REQUEST, text)
 
     def provider() -> Any:
         import google.auth
@@ -173,24 +181,24 @@ def _for_google(given: Settings, bucket: str) -> Settings:
         credentials, _ = load(str(path), scopes)
         return GoogleCredentialProvider(credentials)
 
-    return {**given, "credential_provider": _built("gs", provider)}
+    return {**given, "credential_provider": _create_provider("gs", provider)}
 
 
 def _for_azure(given: Settings, bucket: str) -> Settings:
     prefixes = "azure_storage_", "azure_"
     text = given.pop("connection_string", None)
-    named, environment = _by_plain_name(given, *prefixes), _environment(*prefixes)
-    has_own = bool({*named, *environment} & _AZURE_OWN) or _needs_none(named, environment)
-    if text or (not has_own and (text := environment.get("connection_string"))):
-        found = _of_connection_string(text)
-        if text is not environment.get("connection_string") or named.get("account_name") in (
-            None,
-            found.get("account_name"),
-        ):
+    named, environment = _normalize_names(given, *prefixes), _environment(*prefixes)
+    is_explicit = bool({*named, *environment} & _AZURE_EXPLICIT) or _needs_no_lookup(
+        named, environment
+    )
+    if text or (not is_explicit and (text := environment.get("connection_string"))):
+        found = _parse_connection_string(text)
+        is_same_account = named.get("account_name") in (None, found.get("account_name"))
+        if is_same_account or text is not environment.get("connection_string"):
             return {**{name: v for name, v in found.items() if name not in named}, **given}
     if "account_name" not in {*named, *environment} and "account" in environment:
-        given["account_name"] = environment["account"]  # As the Azure CLI names it.
-    if has_own or not _has("azure.identity"):
+        given["account_name"] = environment["account"]  # This is the Azure CLI's variable.
+    if is_explicit or not _is_installed("azure.identity"):
         return given
 
     def provider() -> Any:
@@ -198,17 +206,18 @@ def _for_azure(given: Settings, bucket: str) -> Settings:
 
         return AzureCredentialProvider()
 
-    return {**given, "credential_provider": _built("az", provider)}
+    return {**given, "credential_provider": _create_provider("az", provider)}
 
 
-def _of_connection_string(text: str) -> Settings:
+def _parse_connection_string(text: str) -> Settings:
     pairs = (part.strip().partition("=") for part in text.split(";"))
     parts = {name.lower(): value for name, _, value in pairs}
     if parts.get("usedevelopmentstorage", "").lower() == "true":
         return {"use_emulator": True}
     account, endpoint = parts.get("accountname"), parts.get("blobendpoint")
     if not (account or endpoint):
-        raise RequestError(REFUSED, "the connection string has no AccountName and no BlobEndpoint")
+        problem = "the Azure connection string must contain an AccountName or a BlobEndpoint"
+        raise RequestError(INVALID_REQUEST, problem)
     scheme, suffix = parts.get("defaultendpointsprotocol", "https"), parts.get("endpointsuffix")
     found = {
         "account_name": account or urls.origin_of(endpoint or "").partition("://")[2].split(".")[0],
@@ -219,8 +228,8 @@ def _of_connection_string(text: str) -> Settings:
     return {name: value for name, value in found.items() if value}
 
 
-def _built(scheme: str, build: Callable[[], Any]) -> Any:
+def _create_provider(scheme: str, create: Callable[[], Any]) -> Any:
     try:
-        return build()
-    except Exception as error:  # Each library has many kinds.
-        raise lacking(scheme, error) from None
+        return create()
+    except Exception as error:  # Each library raises many different types.
+        raise missing_error(scheme, error) from None

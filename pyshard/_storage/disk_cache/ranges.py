@@ -1,4 +1,4 @@
-"""Ranges of remote shards, on the local disk, just as they were downloaded."""
+"""Caches byte ranges of remote files on the local disk, exactly as they were downloaded."""
 
 import contextlib
 import os
@@ -8,25 +8,25 @@ from pathlib import Path
 from typing import Any
 
 from pyshard._base.errors import warn
-from pyshard._storage.remote.ledger import Ledger
+from pyshard._storage.disk_cache.ledger import Ledger
 
-_REGION_BYTES = 16 << 20  # Of a shard, in one folder.
+_REGION_BYTES = 16 << 20  # Each region of a file has a folder for its ranges.
 _IDLE_SECONDS = 600
 
-Needs = Callable[[int, int], bool]  # Whether any bytes between a begin and an end matter.
+Needs = Callable[[int, int], bool]  # Returns whether the caller needs any byte in a range.
 
 
 class RangeCache:
-    """When it is full, it evicts only what was idle before this run.
+    """A cache of byte ranges that, when full, evicts only what was idle before this job started.
 
-    Each epoch reads everything once, so replacing this run's ranges with one another would make
+    Each epoch reads everything once, so replacing this job's ranges with one another would make
     nearly every read a miss.
     """
 
-    def __init__(self, ledger: Ledger, opened: float) -> None:
+    def __init__(self, ledger: Ledger, job_start: float) -> None:
         self._ledger = ledger
-        self._opened = opened
-        self._writable = True
+        self._job_start = job_start
+        self._is_writable = True
 
     def read(
         self,
@@ -36,14 +36,16 @@ class RangeCache:
         download: Callable[[int, int], Any],
         needs: Needs | None,
     ) -> Any:
-        """Downloads only what is missing. None if `download` gives that."""
+        """Return a buffer with a range of a file, and download only the parts that are missing.
+
+        A missing part that `needs` rejects is filled with zeros instead.
+        """
         parts = []
-        for start, stop, data in list(self._cover(key, begin, end)):
+        for start, stop, data in list(self._split(key, begin, end)):
             if data is None and needs is not None and not needs(start, stop):
                 data = bytes(stop - start)
             if data is None:
-                if (data := download(start, stop)) is None:
-                    return None
+                data = download(start, stop)
                 self._store(key, start, memoryview(data))
             parts.append(data)
         return parts[0] if len(parts) == 1 else b"".join(parts)
@@ -51,16 +53,18 @@ class RangeCache:
     def _folder(self, key: str, region: int) -> Path:
         return self._ledger.folder / "ranges" / f"{key}-{region}"
 
-    def _cover(self, key: str, begin: int, end: int) -> Iterator[tuple[int, int, bytes | None]]:
-        """Consecutive ranges, with their bytes where the cache has them."""
-        for first, last, path in self._stored(key, begin, end):
+    def _split(self, key: str, begin: int, end: int) -> Iterator[tuple[int, int, bytes | None]]:
+        """Split a range into consecutive parts, each with its cached bytes or with None."""
+        for first, last, path in self._cached_ranges(key, begin, end):
             start, stop = max(first, begin), min(last, end)
             if start >= stop:
                 continue
             data = b""
             with contextlib.suppress(OSError), open(path, "rb", buffering=0) as file:
                 data = os.pread(file.fileno(), stop - start, start - first)
-            if len(data) < stop - start:  # Evicted just now.
+                if len(data) < stop - start:  # The file is damaged, so let a download replace it.
+                    self._ledger.delete(os.path.relpath(path, self._ledger.folder))
+            if len(data) < stop - start:  # It may also have been evicted just now.
                 continue
             if begin < start:
                 yield begin, start, None
@@ -69,7 +73,7 @@ class RangeCache:
         if begin < end:
             yield begin, end, None
 
-    def _stored(self, key: str, begin: int, end: int) -> list[tuple[int, int, str]]:
+    def _cached_ranges(self, key: str, begin: int, end: int) -> list[tuple[int, int, str]]:
         found = []
         for region in _regions(begin, end):
             folder = self._folder(key, region)
@@ -82,20 +86,23 @@ class RangeCache:
         return sorted(found)
 
     def _store(self, key: str, begin: int, data: memoryview) -> None:
-        unused_since = min(self._opened, time.time() - _IDLE_SECONDS)
+        unused_since = min(self._job_start, time.time() - _IDLE_SECONDS)
         end = begin + len(data)
-        for region in _regions(begin, end) if self._writable else ():
+        for region in _regions(begin, end) if self._is_writable else ():
             start = max(begin, region * _REGION_BYTES)
             stop = min(end, (region + 1) * _REGION_BYTES)
             try:
-                with self._ledger.part() as part:
-                    if part.grant(stop - start, unused_since):
+                with self._ledger.new_part() as part:
+                    if self._ledger.reserve(part, stop - start, unused_since):
                         part.write(data[start - begin : stop - begin])
-                        part.keep(self._folder(key, region) / f"{start}-{stop}")
+                        self._ledger.publish(part, self._folder(key, region) / f"{start}-{stop}")
             except OSError as error:
-                if self._writable:
-                    self._writable = False
-                    warn(f"nothing more is cached in {self._ledger.folder}: {error}")
+                if self._is_writable:
+                    self._is_writable = False
+                    warn(
+                        f"downloads are no longer cached, because {self._ledger.folder} cannot be "
+                        f"written ({error}); choose another disk_cache_dir in storage_options"
+                    )
                 return
 
 

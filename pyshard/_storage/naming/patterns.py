@@ -1,0 +1,141 @@
+"""Parses the names that users pass: lists, lines, `::`, braces and paths. It lists no folders."""
+
+import itertools
+import os
+import re
+from collections.abc import Iterable, Iterator
+from typing import TypeAlias
+from urllib.parse import quote, unquote, urlsplit
+
+import braceexpand
+
+from pyshard._base.errors import ShardError, ShardNotFoundError
+from pyshard._storage import urls
+from pyshard._storage.cache import PathLike
+
+Shards: TypeAlias = PathLike | Iterable[PathLike]
+
+MAX_BRACE_NAMES = 1_000_000
+TAR_NAME = re.compile(r"\.(tar(\.(gz|bz2|xz|zstd?))?|tgz|tbz2?|txz|tzst)$", re.IGNORECASE)
+_WHITESPACE = " \t\r\n\ufeff\xa0"
+_EMPTY_NAME = "the name of a shard is empty; pass a path, a URL or a pattern"
+
+
+def parse_patterns(argument: str, names: Shards) -> tuple[str, ...]:
+    """Convert a user's paths and patterns to strings that mean the same if passed in again.
+
+    An existing file or a `Path` is written so that it can never be mistaken for a command.
+    `argument` is the name of the parameter, for error messages.
+    """
+    if isinstance(names, (str, os.PathLike)):
+        names = [names]
+    if not isinstance(names, Iterable) or isinstance(names, bytes):
+        raise TypeError(f"{argument} must be a path, a pattern or a list of these, not {names!r}")
+    patterns: list[str] = []
+    for item in (names := list(names)):
+        if isinstance(item, str):
+            patterns += _split_lines(item)
+        elif isinstance(item, os.PathLike):
+            patterns.append(_escape_path(os.fspath(item)))
+        else:
+            raise TypeError(f"each item of {argument} must be a path or a pattern, not {item!r}")
+    if not patterns:
+        empty_list = f"the list of {argument} is empty; pass at least one path, URL or pattern"
+        raise ShardNotFoundError(_EMPTY_NAME if len(names) == 1 else empty_list)
+    return tuple(patterns)
+
+
+def expand_patterns(argument: str, given: Shards) -> Iterator[str]:
+    """Yield each name in a user's argument, after expanding `::` and braces but not wildcards."""
+    for pattern in parse_patterns(argument, given):
+        if ("::" not in pattern and "{" not in pattern) or _exists(pattern):
+            yield pattern
+            continue
+        names = list(map(_prefer_file, expand_braces(pattern)))
+        _reject_embedded_commands(pattern, names)
+        yield from names
+
+
+def expand_braces(pattern: str) -> Iterator[str]:
+    """Split a pattern at `::` and expand its braces, without looking at any file."""
+    if "::" not in pattern and "{" not in pattern:
+        yield pattern
+        return
+    for part in re.split(r"::(?![0-9a-fA-F:]*\])", pattern):  # This skips IPv6 addresses.
+        names: list[str] = []
+        safe_name = urls.name_of(part) if urls.is_url(part) else part
+        ranges = re.findall(r"\{(-?\d+)\.\.(-?\d+)(?:\.\.-?\d+)?\}", part)
+        # braceexpand holds a whole range in memory, so a long one is rejected first.
+        too_long = any(abs(int(last) - int(first)) >= MAX_BRACE_NAMES for first, last in ranges)
+        try:
+            if not too_long:
+                expansion = braceexpand.braceexpand(part, escape=False)
+                names = list(itertools.islice(expansion, MAX_BRACE_NAMES + 1))
+        except ValueError:
+            cause = "the pattern's braces are unbalanced; close each { with a }"
+            raise ShardError(cause, safe_name) from None
+        if too_long or len(names) > MAX_BRACE_NAMES:
+            raise ShardError(
+                f"the brace pattern expands to over the limit of {MAX_BRACE_NAMES} shards; check "
+                "its ranges",
+                safe_name,
+            )
+        yield from names
+
+
+def without_secrets(pattern: str) -> str:
+    """Return a pattern or a command in a form that is safe to show in a message."""
+    return urls.name_of(pattern) if pattern.startswith(urls.PIPE) else urls.scrub(pattern)
+
+
+def local_path(name: str) -> str:
+    """Return the absolute path for a local name, which may use `~` or be a file: URL."""
+    if not name:
+        raise ShardNotFoundError(_EMPTY_NAME)
+    if name.startswith("file:"):
+        name = unquote(urlsplit(name).path, errors="surrogateescape")
+    name = os.path.expanduser(name)
+    # After a symbolic link, only the file system knows where ".." leads.
+    folder, dots, rest = name.rpartition("../")
+    if dots and (not folder or folder.endswith("/")):
+        name = os.path.join(os.path.realpath(folder + dots), rest)
+    return os.path.abspath(name)
+
+
+def _escape_path(path: str) -> str:
+    """Return a `Path` as a string that is never split or run. Braces and wildcards still work."""
+    if re.match(r"(https?|s3|gs|az|hf):/", path):
+        raise TypeError("a Path removes one of the slashes in a URL; pass the URL as a string")
+    if (path.startswith(urls.PIPE) or "::" in path or "\n" in path) and not _exists(path):
+        return "file:" + quote(path, safe="/{},*[]", errors="surrogateescape")
+    return _prefer_file(path)
+
+
+def _split_lines(text: str) -> list[str]:
+    """Return the names in a string, which may be a line or the whole text of a file of names."""
+    if (text == text.strip(_WHITESPACE) != "" and "\n" not in text) or _exists(text):
+        return [_prefer_file(text)]
+    stripped = (line.strip(_WHITESPACE) for line in text.splitlines())
+    lines = [_prefer_file(line) for line in stripped if line]
+    if text.startswith(urls.PIPE) and lines[0].startswith(urls.PIPE):
+        return [text]  # A command may have several lines.
+    _reject_embedded_commands(lines[0] if lines else "", lines)
+    return lines
+
+
+def _exists(name: str) -> bool:
+    return os.path.lexists(os.path.expanduser(name))
+
+
+def _prefer_file(name: str) -> str:
+    return f"./{name}" if name.startswith((urls.PIPE, "file:")) and _exists(name) else name
+
+
+def _reject_embedded_commands(text: str, names: list[str]) -> None:
+    """Reject a command inside text that starts as a path or URL, as a listing may have made it."""
+    if not text.startswith(urls.PIPE) and any(name.startswith(urls.PIPE) for name in names):
+        raise ShardError(
+            "a pipe: command runs only if the string starts with it. To combine commands with "
+            "other shards, pass a list in which each command is a separate string",
+            without_secrets(text.partition(urls.PIPE)[0]),
+        )

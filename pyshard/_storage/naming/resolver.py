@@ -1,0 +1,413 @@
+"""Resolves local and remote names of files, folders, globs and shard lists to single files."""
+
+import contextlib
+import glob
+import json
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, TypeAlias
+
+from pyshard._base.errors import ShardError, ShardNotFoundError, logger, warn
+from pyshard._base.strings import text_encoding
+from pyshard._storage import urls
+from pyshard._storage.file_types import read_head
+from pyshard._storage.naming.patterns import (
+    TAR_NAME,
+    Shards,
+    expand_braces,
+    expand_patterns,
+    local_path,
+    without_secrets,
+)
+from pyshard._storage.storage import Storage
+from pyshard._storage.stores.store import WILDCARD
+
+MANIFEST_NAME = "pyshard-index.json"
+MANIFEST_FORMAT = "pyshard-index"
+
+_ALL_SPLITS = "*"
+_LIST_NAME = re.compile(r"\.(json|txt|list|lst)$", re.IGNORECASE)
+_NAME_WITH_SPLIT = re.compile(r"(.*\.json(?:\?[^#]*)?)#([\w.+-]+)")
+_LINE_WITH_COUNT = re.compile(r"""(["']?)(.*\.t(?:ar|gz)(?:\.\w+)?)\1[\s,;]+(\d{1,18})""")
+# The names that an unfinished download or `split` leaves, and those of unsupported formats.
+_UNFINISHED_NAME = re.compile(
+    r"(.*\.tar(?:\.\w+)??)(\.(?:part\w*|crdownload|download|incomplete|aria2|tmp|lz4|\d+)|\?.*)"
+)
+_WRITER_PART_NAME = re.compile(r".*/\.[0-9a-f]{32}\.\w{8}\.part")
+_SIDECAR_NAME = re.compile(
+    r"\.(parquet|arrow|jsonl|csv|tsv|md|idx|index|ya?ml|np[yz]|log|md5|sha\d+|py|sh)$"
+    r"|/(README|LICEN[CS]E|\w+SUMS|_SUCCESS)$"
+)
+_NOT_A_SHARD_LIST = (
+    'this JSON file does not list shards; expected shard paths in a list, like ["0.tar"], or with '
+    'their sample counts, like {"0.tar": 1000}'
+)
+
+_Entry: TypeAlias = tuple[str, int | None]  # A name in a shard list, and its listed sample count.
+
+
+@dataclass(frozen=True)
+class Tar:
+    path: str
+    listed_count: int | None = None  # The number of samples according to a shard list.
+
+
+@dataclass(frozen=True)
+class Manifest:
+    path: str
+
+
+def resolve(shards: Shards, storage: Storage) -> list[Tar | Manifest]:
+    """Return the tars and manifests that a `shards` argument names, without checking the tars.
+
+    Each path is absolute, or is the name that `Storage.register` gave to a URL.
+    """
+    found = []
+    for name in _without_sidecars(list(expand_patterns("shards", shards)), storage):
+        if (split := _NAME_WITH_SPLIT.fullmatch(name)) and not os.path.lexists(name):
+            file = storage.register(split[1]) if urls.is_url(name) else local_path(split[1])
+            found += _resolve_list(file, storage, split[2])
+        else:
+            found += _resolve_name(name, storage)
+    return found
+
+
+def resolve_files(names: Shards, storage: Storage, suffix: re.Pattern[str], noun: str) -> list[str]:
+    """Resolve the names of files that are not shards, such as tables.
+
+    From a folder or a glob, this takes the files that match `suffix`. `noun` is for messages.
+    """
+    found: list[str] = []
+    for name in expand_patterns(noun, names):
+        kind, files = _find(name, storage, suffix)
+        matching = [file for file in files if suffix.search(file) and not _is_hidden(file)]
+        if kind == "folder" and not matching:
+            raise ShardNotFoundError(
+                f"this folder contains no {noun}; to search its subfolders, use a glob with **",
+                without_secrets(name),
+            )
+        found += map(storage.register, matching or files)
+    return found
+
+
+def _find(
+    name: str, storage: Storage, suffix: re.Pattern[str]
+) -> tuple[Literal["file", "folder", "glob"], list[str]]:
+    """Return what kind of name this is, and the paths or URLs that it stands for.
+
+    To save a request, a remote name that matches `suffix` is assumed to be a file.
+    """
+    is_remote = urls.is_url(name)
+    location = name if is_remote else local_path(name)
+    if is_remote:
+        storage.register(name)  # This rejects invalid URLs.
+    if _is_glob(name, location):
+        return "glob", _glob(name, storage)
+    path = urls.path_of(name) if is_remote else location
+    is_file = TAR_NAME.search(path) or (is_remote and suffix.search(path))
+    if not is_file and (files := storage.list_folder(location)) is not None:
+        return "folder", files
+    return "file", [location]
+
+
+def _is_glob(name: str, location: str) -> bool:
+    if not WILDCARD.search(name) or name.startswith(urls.PIPE):
+        return False
+    if not urls.is_url(location):
+        return not os.path.lexists(location)
+    path = urls.path_of(location)
+    return "*" in path if urls.is_http(location) else bool(WILDCARD.search(path))
+
+
+def _glob(pattern: str, storage: Storage) -> list[str]:
+    if urls.is_url(pattern):
+        matches = storage.glob(pattern)
+    else:
+        local = local_path(pattern) if pattern.startswith("file:") else os.path.expanduser(pattern)
+        matches = [local_path(os.path.join(os.curdir, path)) for path in storage.glob(local)]
+    if not matches:
+        raise ShardNotFoundError("no file matches this pattern", pattern)
+    return sorted(matches)
+
+
+def _is_hidden(path: str) -> bool:
+    return path.rpartition("/")[2].startswith(".")
+
+
+def _resolve_name(name: str, storage: Storage, split: str | None = None) -> list[Tar | Manifest]:
+    if urls.is_http(name) and urls.name_of(name).endswith("/"):
+        with contextlib.suppress(ShardError):  # `_find` then explains that HTTP cannot list files.
+            return _resolve_file(urls.join(name, MANIFEST_NAME), storage)
+    kind, files = _find(name, storage, _LIST_NAME)
+    if kind == "file":
+        return _resolve_file(files[0], storage, split)
+    location = name.rstrip("/") if urls.is_url(name) or kind == "glob" else local_path(name)
+    _check_unfinished(files, location)
+    if tars := [f for f in files if TAR_NAME.search(f) and (kind == "glob" or not _is_hidden(f))]:
+        return list(map(Tar, tars))
+    if kind == "glob":  # Only a local glob can match folders.
+        resolve_match = _resolve_file if urls.is_url(name) else _resolve_name
+        return [source for file in files for source in resolve_match(file, storage)]
+    if (manifest := os.path.join(location, MANIFEST_NAME)) in files:
+        return [Manifest(manifest)]
+    raise ShardNotFoundError(
+        f"this folder contains no tar files. To search its subfolders, use '{location}/**/*.tar'. "
+        "To create shards from image files, run `pyshard pack`",
+        location,
+    )
+
+
+def _resolve_file(file: str, storage: Storage, split: str | None = None) -> list[Tar | Manifest]:
+    name = storage.register(file)
+    if urls.is_url(file):
+        is_list = not file.startswith(urls.PIPE) and bool(_LIST_NAME.search(urls.path_of(file)))
+    else:
+        is_list = bool(_LIST_NAME.search(file)) and not (
+            os.path.isfile(file) and b"ustar" in read_head(file)[257:]
+        )
+    return _resolve_list(name, storage, split) if is_list else [Tar(name)]
+
+
+def _check_unfinished(files: list[str], location: str) -> None:
+    """Raise an error if a folder or a glob would skip a shard whose download did not finish."""
+    present = set(files)
+    others = [file for file in files if not TAR_NAME.search(file)]
+    unfinished = [
+        file
+        for file in others
+        if (found := _UNFINISHED_NAME.fullmatch(os.path.basename(file)))
+        and not _is_hidden(file)
+        # aria2 writes to the tar itself, and deletes its control file when it is done.
+        and (file.removesuffix(found[2]) not in present or found[2] == ".aria2")
+    ]
+    if unfinished:
+        raise ShardError(
+            f"{len(unfinished):,} files look like shards that are unfinished or misnamed, such as "
+            f"{unfinished[0]}. Finish downloading them or rename them. To use only the other "
+            "shards, pass a glob that ends in *.tar",
+            location,
+        )
+    if parts := list(filter(_WRITER_PART_NAME.fullmatch, others)):
+        warn(
+            f"{location} has {len(parts):,} unfinished shards of writers that are still running or "
+            f"were killed, such as {os.path.basename(parts[0])}. Their samples are not in the "
+            "dataset. If a writer was killed, write its samples again and delete that file"
+        )
+
+
+# Sidecar files: the tables, indexes and notes that a shell's `folder/*` passes along with the tars.
+
+
+def _without_sidecars(names: list[str], storage: Storage) -> list[str]:
+    if all(map(TAR_NAME.search, names)):
+        return names
+    paths = {name: local_path(name) for name in names if not urls.is_url(name)}
+    tars = set(filter(TAR_NAME.search, paths.values()))
+    folders = set(map(os.path.dirname, tars))
+    sidecars = {
+        name
+        for name, path in paths.items()
+        if path not in tars
+        and os.path.dirname(path) in folders
+        and _is_sidecar(path, tars, storage)
+    }
+    if sidecars:
+        logger.info("ignored %d files and folders that are next to the tars", len(sidecars))
+    return [name for name in names if name not in sidecars]
+
+
+def _is_sidecar(path: str, tars: set[str], storage: Storage) -> bool:
+    """Return True if a file or folder adds no shards to `tars`, and can be ignored.
+
+    A broken name that may stand for other shards is not a sidecar, so that its error is raised.
+    """
+    is_folder = os.path.isdir(path)
+    if not is_folder and not (os.path.isfile(path) and _LIST_NAME.search(path)):
+        return os.path.isfile(path) and bool(_SIDECAR_NAME.search(path))
+    try:
+        shards = set(_all_shards_in(path, storage))
+    except (ShardError, KeyError, TypeError):
+        if is_folder:
+            return not any(TAR_NAME.search(n) for *_, names in os.walk(path) for n in names)
+        return b'.tar"' not in Path(path).read_bytes()
+    others = [shard for shard in shards - tars if urls.is_url(shard) or os.path.isfile(shard)]
+    return not others and (bool(shards & tars) or not any(map(TAR_NAME.search, shards)))
+
+
+def _all_shards_in(path: str, storage: Storage) -> Iterator[str]:
+    """Yield the shards of a local folder, shard list or manifest, from all of its splits."""
+    for source in _resolve_name(path, storage, _ALL_SPLITS):
+        if isinstance(source, Tar):
+            yield source.path
+            continue
+        folder = os.path.dirname(source.path)
+        for segment in read_json(source.path, storage).get("segments", ()):
+            yield from (os.path.normpath(os.path.join(folder, name)) for name in segment["shards"])
+
+
+# Shard lists: the text and JSON files in which datasets list their shards.
+
+
+def read_json(path: str, storage: Storage) -> Any:
+    """Parse a local or remote JSON file. A duplicate key is an error."""
+
+    def reject_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(mapping := dict(pairs)) < len(pairs):
+            raise ValueError("an object has the same key twice")
+        return mapping
+
+    content = storage.read_small_file(path)
+    try:
+        return json.loads(content, object_pairs_hook=reject_duplicates)
+    except (ValueError, RecursionError) as error:
+        raise ShardError(f"this file cannot be read as JSON: {error}", path) from error
+
+
+def listed_url(listing: str, entry: str, folder: str, storage: Storage) -> str | None:
+    """Return the registered name of a file in a manifest or shard list, or None if it is local.
+
+    `folder` is the folder that the relative paths in a local list start from.
+    """
+    if entry.startswith(urls.PIPE):
+        if not urls.is_url(listing) and os.path.lexists(os.path.join(folder, entry)):
+            return None
+        raise ShardError(
+            "this file lists a pipe: command, but commands run only when you pass them yourself",
+            listing,
+        )
+    if not urls.is_url(listing):
+        return storage.register(entry) if urls.is_url(entry) else None
+    if not urls.is_url(entry):
+        return storage.register(urls.join(storage.url_of(listing), entry))
+    if urls.origin_of(entry) != urls.origin_of(listing):
+        raise ShardError(
+            f"this file lists shards on another host, {urls.origin_of(entry)}, which would be sent "
+            "your credentials; if you trust that host, download the file and pass its local path",
+            listing,
+        )
+    return storage.register(entry)
+
+
+def _resolve_list(path: str, storage: Storage, split: str | None) -> list[Tar | Manifest]:
+    if re.search(r"\.json(#\w+)?$", path, re.IGNORECASE):  # The hash of a URL's query may follow.
+        content = read_json(path, storage)
+        if isinstance(content, dict) and content.get("format") == MANIFEST_FORMAT:
+            return [Manifest(path)]
+        entries = _parse_json_list(content, path, split)
+    else:
+        entries = _parse_text_list(storage.read_small_file(path), path)
+    folder = "" if urls.is_url(path) else _base_folder(path, entries)
+    tars: list[Tar | Manifest] = []
+    for entry, count in entries:
+        for name in _expand_entry(entry, count, folder):
+            if url := listed_url(path, name, folder, storage):
+                tars.append(Tar(url, count))
+            elif count is None and _is_glob(name, _listed_path(folder, name)):
+                pattern = _listed_path(glob.escape(folder), name)
+                if not (matches := list(filter(TAR_NAME.search, _glob(pattern, storage)))):
+                    raise ShardNotFoundError("no tar matches this pattern", pattern)
+                tars += map(Tar, matches)
+            else:
+                tars.append(Tar(_listed_path(folder, name), count))
+    return tars
+
+
+def _parse_text_list(content: bytes, path: str) -> list[_Entry]:
+    """Parse a file with one shard on each line, optionally followed by its number of samples."""
+    try:
+        text = content.decode(text_encoding(content))
+    except UnicodeError as error:
+        cause = f"this list of shards cannot be decoded ({error}); save it as UTF-8"
+        raise ShardError(cause, path) from None
+    entries: list[_Entry] = []
+    for line in map(str.strip, text.replace("\x1a", "").splitlines()):
+        if found := _LINE_WITH_COUNT.fullmatch(line):
+            entries.append((found[2], None if re.search(r"[{*]", found[2]) else int(found[3])))
+        elif line and not line.startswith("#"):
+            entries.append((re.sub(r"""^(["'])(.*)\1,?$""", r"\2", line), None))
+    if not entries:
+        raise ShardError("this file lists no shards; put one path on each line", path)
+    return entries
+
+
+def _parse_json_list(content: Any, path: str, split: str | None) -> list[_Entry]:
+    """Parse a list of paths, an object of paths and counts, or a timm, wids or Energon file."""
+    try:
+        if isinstance(content, dict) and isinstance(content.get("splits"), dict):
+            pairs: list[tuple[Any, Any]] = []
+            for name in _choose_splits(list(content["splits"]), split, path):
+                chosen = content["splits"][name]
+                counts = chosen.get("shard_lengths") or [None] * len(chosen["filenames"])
+                pairs += zip(chosen["filenames"], counts, strict=True)
+        elif split not in (None, _ALL_SPLITS):
+            raise ShardError(f"this file has no splits, so remove #{split} from its name", path)
+        elif isinstance(content, dict) and "shardlist" not in content:
+            pairs = list(content.get("shard_counts", content).items())
+        else:
+            items = content["shardlist"] if isinstance(content, dict) else content
+            pairs = [
+                (i, None) if isinstance(i, str) else (i["url"], i.get("nsamples")) for i in items
+            ]
+    except (AttributeError, KeyError, TypeError, ValueError):
+        raise ShardError(_NOT_A_SHARD_LIST, path) from None
+    if not pairs or isinstance(content, str) or not all(isinstance(n, str) for n, _ in pairs):
+        raise ShardError(_NOT_A_SHARD_LIST, path)
+    for name, count in pairs:
+        if count is not None and not re.fullmatch(r"\d{1,18}(\.0*)?", str(count).strip()):
+            cause = f"the sample count of {name!r} is {count!r:.60}, which is not a whole number"
+            raise ShardError(cause, path)
+    return [(name, None if count is None else int(float(count))) for name, count in pairs]
+
+
+def _choose_splits(splits: list[str], wanted: str | None, path: str) -> list[str]:
+    if wanted == _ALL_SPLITS or (wanted is None and len(splits) == 1):
+        return splits
+    if wanted is None or wanted not in splits:
+        cause = f"this file has the splits {splits}; name one after a #, as in _info.json#NAME"
+        raise ShardError(cause, path)
+    return [wanted]
+
+
+def _expand_entry(entry: str, count: int | None, folder: str) -> list[str]:
+    names = list(expand_braces(entry)) if count is None else [entry]
+    is_file = folder and names != [entry] and os.path.lexists(os.path.join(folder, entry))
+    return [entry] if is_file else names
+
+
+def _base_folder(listing: str, entries: list[_Entry]) -> str:
+    """Return the one folder that all the relative paths in a local shard list start from.
+
+    It is the list's own folder, unless that has none of the files and the working folder has some.
+    Choosing for each path would replace a missing shard with another of the same name.
+    """
+    folder = os.path.dirname(listing)
+    relative = [item for item in entries if not re.match(r"[/~]|file:/|[\w+.-]+://", item[0])]
+
+    def has_any(base: str) -> bool:
+        return any(
+            os.path.lexists(_listed_path(base, name))
+            or glob.glob(_listed_path(glob.escape(base), name), recursive=True)
+            for entry, count in relative
+            for name in _expand_entry(entry, count, base)
+        )
+
+    if not relative or has_any(folder):
+        return folder
+    if os.path.basename(folder) == ".nv-meta":  # Energon keeps its list in a subfolder.
+        return os.path.dirname(folder)
+    are_bare = not any("/" in entry for entry, _ in relative)
+    if are_bare and any(map(TAR_NAME.search, os.listdir(folder))):
+        return folder  # The list describes the shards next to it, and these are missing.
+    return os.getcwd() if has_any(os.getcwd()) else folder
+
+
+def _listed_path(folder: str, name: str) -> str:
+    if name.startswith("file:/"):
+        return local_path(name)
+    path = os.path.join(folder, os.path.expanduser(name))
+    if "\\" in name and not os.path.lexists(path):  # The list was written on Windows.
+        path = os.path.join(folder, os.path.expanduser(name.replace("\\", "/")))
+    return local_path(path)

@@ -1,0 +1,1 @@
+"""The `Store` interface, and one implementation for each kind of location."""
