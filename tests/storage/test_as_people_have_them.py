@@ -115,7 +115,7 @@ def test_a_name_beside_a_tar_that_stands_for_others_is_kept(data):
     (data / "more/star.txt").write_text("*")
     for name, cause in [
         ("all.json", "as JSON"),
-        ("more", "holds no tar"),
+        ("more", "contains no tar"),
         ("more/star.txt", "no tar matches"),
     ]:
         with pytest.raises(ShardError, match=cause):

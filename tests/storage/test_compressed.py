@@ -5,6 +5,8 @@ import gzip
 import lzma
 import os
 import random
+import socket
+import time
 from pathlib import Path
 
 import pytest
@@ -18,7 +20,12 @@ MEMBERS = {f"{n}.bin": random.Random(n).randbytes(40000) for n in range(10)}
 
 
 def unpacked():
-    return list(Path(os.environ["PYSHARD_CACHE_DIR"]).glob("unpacked/*/*"))
+    files = Path(os.environ["PYSHARD_CACHE_DIR"]).glob("unpacked/*/*")
+    return [path for path in files if path.suffix != ".used"]
+
+
+def identities(paths):
+    return {(path, path.stat().st_ino, path.stat().st_mtime_ns) for path in paths}
 
 
 def blobs(path, **options):
@@ -41,6 +48,75 @@ def test_a_changed_shard_replaces_its_copy(tmp_path):
         (tmp_path / "a.tgz").write_bytes(gzip.compress(tar_bytes({"a.bin": value})))
         assert blobs(tmp_path / "a.tgz") == [value]
     assert len(unpacked()) == 1
+
+
+@pytest.fixture
+def on_node(tmp_path, monkeypatch):
+    """A function that puts one node's own copy of a shard at the path that all nodes use."""
+    for number, node in enumerate("ab"):
+        (tmp_path / node).mkdir()
+        (tmp_path / node / "0.tar.gz").write_bytes(gzip.compress(tar_bytes(MEMBERS), 0))
+        os.utime(tmp_path / node / "0.tar.gz", (number, number))
+
+    def switch(node, host=None):
+        (tmp_path / "data").unlink(missing_ok=True)
+        (tmp_path / "data").symlink_to(node)
+        monkeypatch.setattr(socket, "gethostname", lambda: host or node)
+        return tmp_path / "data/0.tar.gz"
+
+    return switch
+
+
+@pytest.mark.parametrize("host", [None, "same"], ids=["nodes", "containers"])
+def test_nodes_with_their_own_shards_at_one_path_each_unpack_once(on_node, host):
+    running = [ShardDataset(on_node(node, host)) for node in "ab"]
+    copies = identities(unpacked())
+    assert len(copies) == 2
+    for node in "abab":
+        assert blobs(on_node(node, host)) == list(MEMBERS.values())
+    assert identities(unpacked()) == copies
+    for dataset in running:
+        assert [sample["bin"] for sample in dataset] == list(MEMBERS.values())
+
+
+def test_another_nodes_copy_is_removed_after_a_month_without_use(on_node):
+    def pass_days(days):
+        for path in unpacked()[0].parent.glob("*.used"):
+            os.utime(path, (time.time(), path.stat().st_mtime - days * 24 * 3600))
+
+    blobs(on_node("a"))
+    own = identities(unpacked())
+    for _ in range(2):
+        blobs(on_node("b"))
+        pass_days(20)
+        blobs(on_node("a"))
+        assert len(unpacked()) == 2
+    pass_days(20)
+    blobs(on_node("a"))
+    assert identities(unpacked()) == own
+
+
+def test_a_full_cache_gives_up_only_this_hosts_older_copy(on_node, monkeypatch):
+    monkeypatch.setenv("PYSHARD_UNPACK_LIMIT_GB", "0.0006")  # Room for one copy.
+    blobs(on_node("a"))
+    first = unpacked()
+    with pytest.raises(ShardError, match="PYSHARD_UNPACK_LIMIT_GB"):
+        blobs(on_node("b"))
+    assert unpacked() == first
+    assert blobs(on_node("b", host="a")) == list(MEMBERS.values())
+    assert len(unpacked()) == 1
+
+
+def test_the_first_copy_to_be_published_stays(on_node, monkeypatch):
+    """An NFS client can miss a file that another node has just published."""
+    running = ShardDataset(on_node("a"))
+    copies, exists = identities(unpacked()), os.path.exists
+    monkeypatch.setattr(
+        os.path, "exists", lambda path: "unpacked" not in str(path) and exists(path)
+    )
+    assert blobs(on_node("a", host="b")) == list(MEMBERS.values())
+    assert identities(unpacked()) == copies
+    assert running[9]["bin"] == MEMBERS["9.bin"]
 
 
 def test_a_shard_beside_its_compressed_copy_is_refused(tmp_path):

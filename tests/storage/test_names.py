@@ -71,7 +71,7 @@ def test_no_match_names_the_pattern(folder, shards):
 @pytest.mark.parametrize(
     ("shards", "cause"),
     [
-        (".", r"holds no tar.*\*\*"),
+        (".", r"contains no tar.*\*\*"),
         ([], "empty"),
         ("", "empty"),
         ("data/{0..99999999999}.tar", "limit of 1000000 shards"),

@@ -105,6 +105,7 @@ class LocalUnpacker:
         self._cache, self._folder = cache, cache.path("unpacked")
         self._host = digest([socket.gethostname(), os.getuid()])
         self._shards: list[Version] = []
+        self._copies: dict[Version, Path] = {}
         self._writers: list[TarWriter] = []
         self._stop = Stop()
         self._allowance = 0.0  # The bytes that may be written before the folder is measured again.
@@ -127,7 +128,7 @@ class LocalUnpacker:
                     cancel=self._stop.set,
                     progress=self._bytes_read,
                 )
-        return {shard.path: str(_find(self._stem(shard))) for shard in shards}
+        return {shard.path: str(self._copies[shard]) for shard in shards}
 
     def _stem(self, shard: Version) -> Path:
         return self._folder / digest([shard.path]) / digest(shard)
@@ -137,15 +138,17 @@ class LocalUnpacker:
 
         Removing that name changes the file's ctime, which the index records.
         """
-        path = _find(self._stem(shard))
+        if path := _find(self._stem(shard)):
+            self._copies[shard] = path
         return path is not None and path.stat().st_nlink <= 1
 
     def _bytes_read(self) -> int:
         return sum(writer.input_bytes for writer in self._writers)
 
     def _unpack_one(self, shard: Version) -> None:
-        if _find(stem := self._stem(shard)):
+        if shard in self._copies:
             return
+        stem = self._stem(shard)
 
         def write(file: BinaryIO) -> str:
             writer = TarWriter(
@@ -158,7 +161,8 @@ class LocalUnpacker:
             return stem.name + outcome
 
         with _explain_write_errors(shard.path, self._folder, "cache_dir= or PYSHARD_CACHE_DIR"):
-            self._cache.put_file(str(stem.parent.relative_to(self._cache.folder)), write)
+            folder = str(stem.parent.relative_to(self._cache.folder))
+            self._copies[shard] = self._cache.put_file(folder, write)
 
     def _mark_used(self, shard: Version) -> None:
         """Record that this node uses a version of a shard, and clean up, at most once a day."""

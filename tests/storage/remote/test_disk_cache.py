@@ -1,8 +1,10 @@
 """The disk cache, and the shards that go whole through it."""
 
+import contextlib
 import gzip
 import lzma
 import os
+import random
 import subprocess
 import sys
 import time
@@ -17,6 +19,7 @@ from remoting import (
     epoch,
     opened,
     payload,
+    scanning,
     total_bytes,
     write_shard,
 )
@@ -24,12 +27,14 @@ from remoting import (
 import pyshard
 import seams
 from pyshard import ShardError
+from shards import tar_bytes
 
 
 def cache_bytes(folder=None):
     total = 0
     for root, _, names in os.walk(Path(folder or os.environ["PYSHARD_CACHE_DIR"], "remote-v1")):
-        for name in set(names) - {"ledger"} if "launches" not in Path(root).parts else ():
+        is_bookkeeping = {"launches", "claims"} & set(Path(root).parts)
+        for name in () if is_bookkeeping else set(names) - {"ledger"}:
             try:
                 total += os.stat(Path(root, name)).st_size
             except FileNotFoundError:
@@ -90,9 +95,19 @@ def test_an_idle_dataset_makes_room(server, data, tmp_path):
     assert 0 < cache_bytes(tmp_path / "fast") <= 600_000
 
 
+def test_a_cached_range_that_is_cut_short_is_replaced(server, manifest):
+    assert_whole(dataset := opened(manifest, disk_cache_gb=1))
+    for path in Path(os.environ["PYSHARD_CACHE_DIR"]).glob("remote-v1/ranges/*/*"):
+        os.truncate(path, 10)
+    assert_whole(dataset)
+    server.forget()
+    assert_whole(dataset)
+    assert server.requests == []
+
+
 def test_a_cache_that_cannot_be_written_only_warns(manifest, tmp_path):
     (tmp_path / "file").touch()
-    with pytest.warns(UserWarning, match="nothing more is cached"):
+    with pytest.warns(UserWarning, match="downloads are no longer cached"):
         assert_whole(opened(manifest, disk_cache_gb=1, disk_cache_dir=tmp_path / "file"))
 
 
@@ -102,6 +117,41 @@ def test_compressed_shards_are_downloaded_once(server, packed):
     server.forget()
     assert_whole(opened(f"{server.url}/{PATTERN}.gz"))
     assert server.tar_reads() == [1] * 6
+
+
+@pytest.mark.parametrize("changes", [False, True])
+def test_a_broken_download_continues_only_with_the_same_file(server, data, changes):
+    content = random.Random(0).randbytes(5_000_000)
+    (path := data / "large.tar.gz").write_bytes(gzip.compress(tar_bytes({"a.bin": content}), 0))
+    downloads = []
+
+    def drop_the_first(request):
+        if "range" in request.headers:
+            return None
+        downloads.append(request)
+        if changes and downloads[1:]:
+            os.utime(path, (0, 0))
+        return len(downloads) == 1 and "drop"
+
+    server.judge = drop_the_first
+    error = pytest.raises(ShardError, match="changed during its download")
+    with scanning(), error if changes else contextlib.nullcontext():
+        assert pyshard.ShardDataset(f"{server.url}/{path.name}", ("bin",))[0] == (content,)
+    assert len(downloads) == 2
+
+
+def test_the_first_copy_of_a_commands_output_stays(data, tmp_path):
+    """The command publishes a copy itself, as another node would that could not see the claim."""
+    whole, name = Path(os.environ["PYSHARD_CACHE_DIR"], "remote-v1/whole"), tmp_path / "name"
+    race = f"test -e {name} && ln {data}/0.tar $(cat {name})"
+    dataset = opened(f"pipe:{race}; cat {data}/0.tar")
+    [copy] = whole.iterdir()
+    copy.unlink()
+    name.write_text(str(copy))
+    with pytest.warns(UserWarning, match="downloaded again"):
+        assert dataset[0]["data"] == payload(0)
+    assert copy.samefile(data / "0.tar")
+    assert cache_bytes() == copy.stat().st_size
 
 
 def test_a_cut_compressed_shard(server, packed):
@@ -147,8 +197,8 @@ def test_a_command_that_fails(data, size):
 @pytest.mark.parametrize(
     ("output", "status", "cause"),
     [
-        (b"", 0, "no tar"),
-        (b"<html>503 Service Unavailable</html>" * 20, 0, "no tar"),
+        (b"", 0, "not a tar"),
+        (b"<html>503 Service Unavailable</html>" * 20, 0, "not a tar"),
         (gzip.compress(b"")[:10] + b"\xff" * 300_000, 3, "exit status 3"),
     ],
     ids=["nothing", "page", "corrupt"],

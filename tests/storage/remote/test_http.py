@@ -25,7 +25,7 @@ from torch.utils.data import DataLoader
 import pyshard
 from pyshard import ShardError
 from pyshard import transforms as T
-from seams import main
+from seams import importable, main
 from shards import USUAL_COLLECTOR, run_script, same, write_tar
 
 
@@ -77,6 +77,18 @@ def test_an_index_made_from_urls(server, tmp_path, capsys):
     assert_whole(dataset)
     assert main(["index", str(out), "--seek"]) == 1
     assert "needs the shards on a disk" in capsys.readouterr().err
+
+
+def test_local_shards_load_no_network_library(data, tmp_path):
+    script = """
+        import sys
+        from seams import importable, main
+
+        main(["index", sys.argv[1], "--quiet"])
+        print(sorted({"filelock", "fsspec", "http.client", "obstore", "urllib3"} & {*sys.modules}))
+    """
+    result = run_script(script, data / "*.tar", cwd=tmp_path, env=importable())
+    assert result.stdout.splitlines()[-1] == "[]"
 
 
 def test_images_are_decoded_as_from_a_disk(image_shards, server):
@@ -238,8 +250,8 @@ def test_a_remote_listing_stays_on_its_host(server, data):
 @pytest.mark.parametrize(
     ("name", "cause"),
     [
-        ("*.tar", "HTTP can't list files"),
-        ("", "HTTP can't list files"),
+        ("*.tar", "HTTP cannot list"),
+        ("", "HTTP cannot list"),
         ("empty.tar", "the file is empty"),
         ("cut.tar", "cut short"),
     ],

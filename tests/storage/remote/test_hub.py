@@ -38,6 +38,23 @@ def test_every_way_to_name_shards(server, shards):
     assert dataset[COUNT - 1]["label"] == COUNT - 1
 
 
+@pytest.mark.parametrize(
+    "pattern", ["*.tar", "**/*.tar", "**", "s**/?.tar", "*/[!1].tar", ".*/*.tar", "**/.*.tar"]
+)
+def test_a_remote_glob_matches_what_a_local_one_does(server, data, pattern):
+    for name in ["0", "._0", "sub/1", "sub/2", "sub/.3", "sub/deep/4", ".git/5", ".git/.6"]:
+        write_tar(data / "tree" / f"{name}.tar", {"a.cls": "0", "a.bin": b""})
+    remote, local = (opened(f"{root}/tree/{pattern}").shard_counts() for root in (HUB, data))
+    assert [name.replace(HUB, str(data)) for name in remote] == list(local)
+
+
+@pytest.mark.parametrize("shards", ["", "/*"])
+def test_an_unfinished_upload_is_refused(server, data, shards):
+    (data / "5.tar").rename(data / "5.tar.part")
+    with pytest.raises(ShardError, match=r"unfinished or misnamed, such as .*5\.tar\.part"):
+        opened(HUB + shards)
+
+
 def test_the_hub_is_asked_once_a_shard_until_a_signature_expires(hub, root):
     dataset = opened(f"{root}/{MANIFEST}")
     hub.asked.clear()
@@ -85,7 +102,7 @@ def test_signatures_are_kept_private_and_out_of_the_cache(hub, tmp_path):
     private = tmp_path / f"pyshard-{os.getuid()}"
     for path in filter(lambda path: path.is_file(), tmp_path.rglob("*")):
         assert "SECRET" not in str(path)
-        assert (b"SECRET" in path.read_bytes()) == (path.parent == private)
+        assert (b"SECRET" in path.read_bytes()) == (path.parent == private and not path.suffix)
         assert b"hf_SECRET" not in path.read_bytes()
     assert private.stat().st_mode & 0o777 == 0o700
 

@@ -43,12 +43,12 @@ def test_no_request_is_sent_inside_a_named_wait(
     server.faults = [(status, b"", {"Retry_After": after})]
     waiting = threading.Thread(target=dataset.__getitem__, args=(0,))
     waiting.start()
-    while "as it asks" not in caplog.text:
+    while "as it requested" not in caplog.text:
         time.sleep(0.01)
     assert_whole(dataset)
     waiting.join()
     assert server.requests[1].time - server.requests[0].time >= 1
-    assert caplog.text.count("as it asks") == 1
+    assert caplog.text.count("as it requested") == 1
 
 
 def test_a_wait_of_days_is_refused_at_once(server):
@@ -182,13 +182,23 @@ def test_a_redirect_to_another_host_drops_the_login(server, data):
     assert {("authorization" in r.headers, r.headers["x-b"]) for r in other.requests} == {(0, "b")}
 
 
+def test_a_redirect_uses_the_proxy_of_its_target(server, data, monkeypatch):
+    with Server(data) as target, Server(data) as proxy:
+        monkeypatch.setenv("http_proxy", proxy.url)
+        monkeypatch.setenv("no_proxy", server.url.removeprefix("http://"))
+        server.judge = lambda request: (302, b"", {"Location": target.url + request.path})
+        assert len(opened(f"{server.url}/0.tar")) == 20
+    assert {request.target for request in proxy.requests} == {f"{target.url}/0.tar"}
+    assert target.requests == []
+
+
 def test_no_log_holds_a_secret(server, caplog):
     caplog.set_level(logging.DEBUG)
     server.faults = [503, "drop", (429, b"", {"Retry_After": "0.1"})]
     assert_whole(opened(server.url.replace("//", "//me:SECRET@") + f"/{PATTERN}?a='')&sig=SECRET"))
     assert "GET /0.tar" in caplog.text
     assert "SECRET" not in caplog.text
-    with pytest.raises(ValueError, match="'Authorization' holds a line break") as caught:
+    with pytest.raises(ValueError, match="'Authorization' .* contains a line break") as caught:
         opened(f"{server.url}/0.tar", headers={"Authorization": "SECRET\n"})
     assert "SECRET" not in str(caught.value)
 
