@@ -209,7 +209,7 @@ class Launches:
         return _joined_launches.setdefault(key, launch)
 
     def _lock(self) -> Any:
-        from filelock import FileLock  # Local datasets import this module, and never need it.
+        from filelock import FileLock  # Imported late, because local datasets never need it.
 
         self._folder.mkdir(parents=True, exist_ok=True)
         return FileLock(self._folder.with_suffix(".lock"))

@@ -4,7 +4,7 @@ import contextlib
 import glob
 import os
 import stat
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, TypeVar
 
@@ -29,26 +29,13 @@ class LocalStore(Store):
     """Reads files on a mounted file system. Its listings include subfolders."""
 
     def stat(self, url: str, stop: Stop) -> FileInfo:
-        version = version_of(url)
-        return FileInfo(version.size, f"{version.modified}-{version.changed}")
+        status = _stat(url)
+        return FileInfo(status.st_size, f"{status.st_mtime_ns}-{status.st_ctime_ns}")
 
     @contextlib.contextmanager
     def read(self, url: str, stop: Stop, span: Span | None = None) -> Iterator[Content]:
-        with contextlib.ExitStack() as stack:
-            with _as_shard_error(url):
-                file = stack.enter_context(open(url, "rb"))
-                status = os.fstat(file.fileno())
-
-            def chunks() -> Iterator[bytes]:
-                with _as_shard_error(url):
-                    if span:
-                        file.seek(span[0])
-                        yield file.read(span[1] - span[0])
-                    else:
-                        yield from iter(lambda: file.read(CHUNK_BYTES), b"")
-
-            tag = f"{status.st_mtime_ns}-{status.st_ctime_ns}"
-            yield Content(FileInfo(status.st_size, tag), chunks())
+        with contextlib.closing(_read_chunks(url, span)) as chunks:
+            yield Content(self.stat(url, stop), chunks)
 
     def list(self, url: str, stop: Stop, recursive: bool = False) -> Listing | None:
         if not os.path.isdir(url):
@@ -62,10 +49,20 @@ class LocalStore(Store):
         return dict.fromkeys(glob.glob(pattern, recursive=True))
 
 
-@contextlib.contextmanager
-def _as_shard_error(path: str) -> Iterator[None]:
+def _read_chunks(path: str, span: Span | None) -> Generator[bytes, None, None]:
     try:
-        yield
+        with open(path, "rb") as file:
+            if span:
+                yield os.pread(file.fileno(), span[1] - span[0], span[0])
+            else:
+                yield from iter(lambda: file.read(CHUNK_BYTES), b"")
+    except OSError as error:
+        raise _shard_error(path, error) from None
+
+
+def _stat(path: str) -> os.stat_result:
+    try:
+        return os.stat(path)
     except (OSError, ValueError) as error:
         raise _shard_error(path, error) from None
 
@@ -78,10 +75,7 @@ def _shard_error(path: str, error: Exception) -> ShardError:
 
 
 def version_of(path: str) -> Version:
-    try:
-        status = os.stat(path)
-    except (OSError, ValueError) as error:
-        raise _shard_error(path, error) from None
+    status = _stat(path)
     if not stat.S_ISREG(status.st_mode):
         raise ShardError("a shard must be a regular file, not a folder, pipe or device", path)
     return Version(path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)

@@ -295,7 +295,9 @@ class NetworkStore(Store):
 class _Download:
     """A download that requests its file again after a failure, and skips what it has delivered."""
 
-    def __init__(self, name: str, get: Callable[[], Generator[Any, None, None]], stop: Stop):
+    def __init__(
+        self, name: str, get: Callable[[], Generator[Any, None, None]], stop: Stop
+    ) -> None:
         self._name, self._get, self._stop = name, get, stop
         self._parts: Generator[Any, None, None] | None = None
         self._received = 0  # The bytes of the current request.
