@@ -1,20 +1,25 @@
-"""A Lightning DataModule that is right on any number of GPUs by default."""
+"""A Lightning DataModule that splits the data correctly over any number of GPUs."""
 
-import copy
 import importlib
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from importlib import metadata, util
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal
 
 from pyshard._base import checks
-from pyshard._datasets.arrangement import Arrangement, require_loadable
-from pyshard._datasets.dataset import ShardDataset
-from pyshard._datasets.transform_guard import RefusesTransform
+from pyshard._datasets.dataset import (
+    Loadable,
+    RefusesTransform,
+    ShardDataset,
+    require_loadable,
+    table_of,
+    view_with_fields,
+    with_table,
+)
 from pyshard._fields.schema import Fields
 from pyshard._fields.shorthand import KEY
-from pyshard._loading.loader import CollateFn, Loader
+from pyshard._loading.loader import CollateFn, Loader, position_of
 from pyshard._order.blocks import Blocks
 from pyshard._storage.cache import PathLike
 from pyshard._storage.patterns import Shards
@@ -23,17 +28,19 @@ from pyshard.transforms._step import Step
 
 __all__ = ["ShardDataModule"]
 
-Loadable: TypeAlias = ShardDataset | Arrangement
 _NOT_OPTIONS = "cls", "train", "val", "test"
 
 
 def _bases() -> tuple[type, ...]:
-    """Each package's Trainer insists on its own LightningDataModule, so ours is both."""
+    """Return the LightningDataModule classes of lightning and pytorch_lightning, if installed.
+
+    Each package's Trainer accepts only its own class, so `ShardDataModule` derives from both.
+    """
     modules = {"lightning": "lightning.pytorch", "pytorch_lightning": "pytorch_lightning"}
     installed = [name for name in modules if name in sys.modules or util.find_spec(name)]
     if not installed:
         raise ImportError("pyshard.lightning needs Lightning: pip install 'lightning>=2.2'")
-    # A Trainer would take the hooks of another release for overrides of its own.
+    # A Trainer would mistake the hooks of a different release for overridden hooks.
     if len(set(map(metadata.version, installed))) > 1:
         installed = [next((name for name in installed if name in sys.modules), installed[0])]
     return tuple(importlib.import_module(modules[name]).LightningDataModule for name in installed)
@@ -47,9 +54,10 @@ else:
 
 
 class _TrainingLoader(Loader):
-    """Lightning loads no state into a loader that it made early, for estimated_stepping_batches.
+    """A loader that can also resume from the state that its DataModule has saved.
 
-    So the DataModule saves the state too, and leaves it in `checkpointed` for the first pass.
+    Lightning does not restore a loader that it created early for estimated_stepping_batches. So the
+    DataModule saves the state too, and leaves it in `checkpointed` for the first pass.
     """
 
     checkpointed: dict[str, Any]
@@ -60,26 +68,28 @@ class _TrainingLoader(Loader):
 
 
 class ShardDataModule(RefusesTransform, _DataModule):
-    """Training, validation, test and prediction loaders over tar shards.
+    """A DataModule with training, validation, test and prediction loaders for tar shards.
 
-    Evaluation is unshuffled and complete. Prediction uses the test set or, failing that, the
-    validation set or the training set. ``trainer.fit(ckpt_path=...)`` resumes in mid-epoch.
+    Evaluation loads every sample, unshuffled. Prediction uses the test set if there is one, else
+    the validation set, else the training set. ``trainer.fit(ckpt_path=...)`` resumes in mid-epoch.
 
     Args:
-        shards: As for `ShardDataset`, a counts file included.
-        fields: As for `ShardDataset`. The image and text transforms are given here.
-        batch_size: On each rank.
-        eval_fields: The fields for all but training. By default, `fields`, unless their image
-            transform is random.
-        eval_batch_size: By default, `batch_size`.
-        split: Fractions of the shards, in their listed order, for training, validation and,
-            optionally, test.
-        val_shards: A validation set of its own.
-        test_shards: A test set of its own.
-        eval_transform: For all but training: "same" as `transform`, another, or None.
-        eval_collate_fn: For all but training: "same" as `collate_fn`, another, or None.
+        shards: The shards, in any form that `ShardDataset` accepts, including a file of counts.
+        fields: The fields, as for `ShardDataset`. Image and text transforms belong in the fields.
+        batch_size: The number of samples in a batch on each rank.
+        eval_fields: The fields for validation, test and prediction. The default is `fields`, which
+            raises an error if their image transform is random.
+        eval_batch_size: The batch size for evaluation. The default is `batch_size`.
+        split: The fractions of the shards, in their listed order, to use for training, validation
+            and optionally test.
+        val_shards: Separate shards for validation.
+        test_shards: Separate shards for testing.
+        eval_transform: The sample transform for evaluation: a callable, None, or "same" to use
+            `transform`.
+        eval_collate_fn: The collate function for evaluation: a callable, None, or "same" to use
+            `collate_fn`.
 
-    The rest are the options of `ShardDataset` and `Loader`. `shuffle`, `drop_last`,
+    The other arguments are those of `ShardDataset` and `Loader`. `shuffle`, `drop_last`,
     `samples_per_epoch` and `repeats` apply to training only.
 
     Example:
@@ -127,8 +137,8 @@ class ShardDataModule(RefusesTransform, _DataModule):
         self.eval_batch_size = checks.optional_integer("eval_batch_size", eval_batch_size, 1)
         if isinstance(eval_transform, (list, tuple, Step)):
             raise TypeError(
-                "eval_transform is one callable over the whole sample; an image transform belongs "
-                "in pyshard.Image(transform=...), in eval_fields or in the dataset's fields"
+                "eval_transform must be one callable that takes a whole sample; an image transform "
+                "belongs in pyshard.Image(transform=...), in eval_fields or in the dataset's fields"
             )
         self._eval_transform = _same_or_callable("eval_transform", eval_transform)
         self._eval_collate_fn = _same_or_callable("eval_collate_fn", eval_collate_fn)
@@ -168,7 +178,7 @@ class ShardDataModule(RefusesTransform, _DataModule):
         for number, name in ((1, "val"), (2, "test")):
             if self._is_split_off(number) and self._shards[number] is not None:
                 raise ValueError(f"split and {name}_shards both give a {name} set; keep one")
-        # Lightning skips validation in silence only if the hook is absent.
+        # Lightning silently skips validation only if the hook is absent.
         if not self._has(1) and type(self).val_dataloader is ShardDataModule.val_dataloader:
             self.val_dataloader = None  # type: ignore[assignment, method-assign]
 
@@ -196,17 +206,18 @@ class ShardDataModule(RefusesTransform, _DataModule):
         eval_transform: Callable[[Any], Any] | Literal["same"] | None = "same",
         eval_collate_fn: CollateFn | Literal["same"] | None = "same",
     ) -> "Self":
-        """Over datasets of your own: views, or what `mix`, `weighted` or `buckets` gives.
+        """Create a DataModule from existing datasets, including mixed, weighted or bucketed ones.
 
-        The options are the constructor's. `eval_transform` takes the place of the `transform` that
-        a dataset has, in all but training.
+        The options are those of the constructor. For validation, test and prediction,
+        `eval_transform` replaces the dataset's own `transform`.
         """
         options = {name: value for name, value in locals().items() if name not in _NOT_OPTIONS}
         for dataset in (train, *(other for other in (val, test) if other is not None)):
             if isinstance(dataset, (list, tuple, dict, Loader)):
                 raise TypeError(
-                    f"from_datasets takes one dataset a set, not a {type(dataset).__name__}. "
-                    "Add datasets with +, or give Loaders straight to the trainer"
+                    "from_datasets takes one dataset each for train, val and test, not a "
+                    f"{type(dataset).__name__}. Combine datasets with +, or pass Loaders directly "
+                    "to the trainer"
                 )
             require_loadable(dataset, "from_datasets")
         module = cls([], None, **options)
@@ -218,7 +229,7 @@ class ShardDataModule(RefusesTransform, _DataModule):
     @cached_property
     def train_dataset(self) -> Loadable:
         given = self._given[0]
-        return self._samples(0)._with_fields(self._fields) if given is None else given
+        return view_with_fields(self._samples(0), self._fields) if given is None else given
 
     @cached_property
     def val_dataset(self) -> Loadable:
@@ -233,8 +244,9 @@ class ShardDataModule(RefusesTransform, _DataModule):
         loader = _TrainingLoader(self.train_dataset, self.batch_size, **options)
         loader.checkpointed = self._checkpointed
         overfits = bool(getattr(self.trainer, "overfit_batches", 0))
-        loader._position.order = loader._position.order.with_options(repeats_first_epoch=overfits)
-        return self._on_ranks_of_trainer(loader)
+        position = position_of(loader)
+        position.order = position.order.with_options(repeats_first_epoch=overfits)
+        return self._with_trainer_ranks(loader)
 
     def val_dataloader(self) -> Loader:
         return self._eval_loader(self.val_dataset)
@@ -263,12 +275,14 @@ class ShardDataModule(RefusesTransform, _DataModule):
         return self._is_split_off(number) or any(source is not None for source in own)
 
     def _samples(self, number: int) -> ShardDataset:
-        """The training (0), validation (1) or test (2) samples, before any field is asked for."""
+        """Return the training (0), validation (1) or test (2) samples, with only their keys."""
         if self._is_split_off(number):
             return self._parts[number]
         if (shards := self._shards[number]) is None:
             name = ("", "val", "test")[number]
-            ways = f"{name}_shards=, or a share in split=" if self._given[0] is None else f"{name}="
+            ways = (
+                f"{name}_shards=, or a fraction in split=" if self._given[0] is None else f"{name}="
+            )
             raise ValueError(f"there is no {name} set; give {ways}")
         return ShardDataset(shards, (KEY,), **self._dataset_options)
 
@@ -280,8 +294,10 @@ class ShardDataModule(RefusesTransform, _DataModule):
 
     def _for_evaluation(self, number: int) -> Loadable:
         if (dataset := self._given[number]) is None:
-            dataset = self._samples(number)._with_fields(self._eval_fields or self._fields)
-            is_random = any(work.pipeline and work.draws for work in dataset._table.native_work())
+            dataset = view_with_fields(self._samples(number), self._eval_fields or self._fields)
+            is_random = any(
+                work.pipeline and work.draws for work in table_of(dataset).native_work()
+            )
             if self._eval_fields is None and is_random:
                 raise ValueError(
                     "evaluation would use the training fields, whose image transform is random. "
@@ -289,8 +305,7 @@ class ShardDataModule(RefusesTransform, _DataModule):
                     "there to evaluate with augmentation"
                 )
         if self._eval_transform != "same":
-            dataset = copy.copy(dataset)
-            dataset._table = dataset._table.transformed(self._eval_transform)
+            dataset = with_table(dataset, table_of(dataset).transformed(self._eval_transform))
         return dataset
 
     def _eval_loader(self, dataset: Loadable) -> Loader:
@@ -298,14 +313,14 @@ class ShardDataModule(RefusesTransform, _DataModule):
         if self._eval_collate_fn != "same":
             options["collate_fn"] = self._eval_collate_fn
         loader = Loader(dataset, self.eval_batch_size or self.batch_size, **options)
-        return self._on_ranks_of_trainer(loader)
+        return self._with_trainer_ranks(loader)
 
-    def _on_ranks_of_trainer(self, loader: Loader) -> Loader:
-        """The strategy knows the data-parallel ranks, which need not be all of the job's."""
+    def _with_trainer_ranks(self, loader: Loader) -> Loader:
+        """Give a loader the trainer's data-parallel ranks, which may not be the global ranks."""
         if self.trainer is not None:
             ranks = self.trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
-            position = loader._position
-            position.order = position.order.on_ranks_of_framework(
+            position = position_of(loader)
+            position.order = position.order.with_framework_ranks(
                 ranks["rank"], ranks["num_replicas"]
             )
         return loader

@@ -1,1 +1,1 @@
-"""What users open and combine: datasets, filters and mixes."""
+"""The datasets that users open and combine, and the operations that create views of them."""

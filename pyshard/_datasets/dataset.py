@@ -1,4 +1,4 @@
-"""The map-style dataset."""
+"""The map-style dataset, and the base class that it shares with all that a loader accepts."""
 
 import copy
 import operator
@@ -7,7 +7,7 @@ import sys
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 import torch
@@ -26,7 +26,6 @@ from pyshard._datasets.defaults import report_defaults
 from pyshard._datasets.filter import select
 from pyshard._datasets.joining import with_schema
 from pyshard._datasets.subset import choose
-from pyshard._datasets.transform_guard import RefusesTransform
 from pyshard._datasets.values import Values
 from pyshard._engine.batch import Batch
 from pyshard._engine.memory import PooledMemory
@@ -37,10 +36,11 @@ from pyshard._fields.key import Key
 from pyshard._fields.schema import Fields, Schema
 from pyshard._fields.shorthand import field_of
 from pyshard._fields.side import key_field
+from pyshard._fields.transform_guard import TransformGuard
 from pyshard._order import callers
-from pyshard._order.plans import plan_of
-from pyshard._order.population import Population
-from pyshard._storage.cache import PathLike, cache_folder
+from pyshard._order.order import Order
+from pyshard._order.plans import plan_for_indices
+from pyshard._storage.cache import Cache, PathLike
 from pyshard._storage.patterns import Shards
 from pyshard._storage.remote.storage import Storage
 from pyshard._table import lookup, split
@@ -52,34 +52,85 @@ from pyshard.transforms._step import Step
 from pyshard.transforms._watch import settings_of
 
 _NOT_GIVEN = Key()
-# For each DataLoader with persistent workers, the transforms that those were started with.
+# For each DataLoader with persistent workers, the transforms that its workers were started with.
 _settings_in_workers: weakref.WeakKeyDictionary[Any, object] = weakref.WeakKeyDictionary()
+
+LoadableT = TypeVar("LoadableT", bound="Loadable")
+
+
+class RefusesTransform(TransformGuard):
+    """A base class that refuses ``dataset.transform = ...``, which would have no effect."""
+
+    _transform_advice = (
+        "Put the steps in a field, as in pyshard.{field}(transform=...), and pass the fields to "
+        "ShardDataset() or to dataset.with_fields()"
+    )
+
+
+class DatasetOrder(Order):
+    """The order of a dataset whose samples are stored in shards."""
+
+    dataset: "Loadable"
+
+    def fingerprint(self) -> str:
+        return self.dataset._table.selection.fingerprint
+
+    def bytes_per_sample(self) -> float:
+        return self.dataset._table.bytes_per_sample
+
+    def is_in_stored_order(self) -> bool:
+        return self.dataset._table.selection.ascending
+
+
+class Loadable(RefusesTransform):
+    """The base class of everything that a loader accepts: a table of samples and its `Order`.
+
+    Code outside this package uses `table_of`, `with_table`, `num_threads_of` and `Order.of`.
+    """
+
+    _order_type: type[Order] = DatasetOrder
+    _works_with_sampler = True
+    # The error for a use that would bypass the order. It contains "{action}", such as "indexed".
+    _bypass_error: str
+
+    def __init__(self, table: Table, num_threads: int | None) -> None:
+        self._table, self._num_threads = table, num_threads
+
+    def __len__(self) -> int:
+        return self._table.selection.size
+
+    def __getitem__(self, index: Any) -> Any:
+        raise TypeError(self._bypass_error.format(action="indexed"))
 
 
 @public
-class ShardDataset(RefusesTransform, Dataset[Any]):
-    """The samples of WebDataset tar shards, with a length and random access.
+class ShardDataset(Loadable, Dataset[Any]):
+    """A dataset of the samples in WebDataset tar shards, with a length and random access.
 
     The shards are indexed once, and the index is cached.
 
     Args:
         shards: A path, URL, folder, glob, brace pattern or ``a::b``; a list of these; a manifest
             written by ``pyshard index``; or a text or JSON file that lists shards.
-        fields: A dict gives dict samples, and a tuple gives tuples. Each entry is a field object,
-            or extensions such as "jpg;png". None gives every member, and "__key__".
-        transform: A Python callable over the whole decoded sample. Image transforms belong in the
-            image field, where they run natively.
-        on_missing: What to do about a sample that lacks a field.
-        on_bad_shard: What to do about a damaged tar. "salvage" keeps its whole samples.
-        on_error: What to do when decoding or a transform fails. "replace" takes the next sample
-            that works.
-        cache_dir: Where the index is kept. By default $PYSHARD_CACHE_DIR, or the user's cache.
-        num_threads: For indexing and decoding. By default, this process's share of the CPUs.
+        fields: What each sample contains. With a dict, samples are dicts, and with a tuple they are
+            tuples. Each entry is a field object, or file extensions such as "jpg;png". With None,
+            samples contain every member and "__key__".
+        transform: A Python callable that is applied to each whole decoded sample. Image transforms
+            belong in the image field, where they run natively.
+        on_missing: What to do with a sample that lacks a field.
+        on_bad_shard: What to do with a damaged tar. "salvage" keeps its complete samples.
+        on_error: What to do when decoding or a transform fails. "replace" substitutes the next
+            sample that loads without an error.
+        cache_dir: The folder in which the index is cached. The default is $PYSHARD_CACHE_DIR, or
+            else the user's cache folder.
+        num_threads: The number of threads for indexing and decoding. The default is this process's
+            share of the CPUs.
         storage_options: Credentials, timeouts and caching for remote shards, and how far to read
             ahead. docs/reference/storage.md lists them.
-        seek_tables: Decode crops of baseline JPEGs faster, for 3% of their bytes in the cache. The
-            tables that are missing are made now, which reads those shards once. Remote shards get
-            theirs from their published index, as each is first read. The pixels stay the same.
+        seek_tables: If True, crops of baseline JPEGs are decoded faster, with identical pixels. The
+            tables take 3% of the images' size in the cache. Missing tables are built now, which
+            reads those shards once. A remote shard's tables are downloaded from its published index
+            when the shard is first read.
 
     Example:
         dataset = pyshard.ShardDataset("demo/shards", {"caption": "txt", "label": "cls"})
@@ -103,7 +154,7 @@ class ShardDataset(RefusesTransform, Dataset[Any]):
     ) -> None:
         if isinstance(transform, (list, tuple, Step)):
             raise TypeError(
-                "transform is one callable over the whole sample; "
+                "transform must be one callable that takes a whole sample; "
                 "an image transform belongs in pyshard.Image(transform=...)"
             )
         checks.optional_callable("transform", transform)
@@ -114,7 +165,7 @@ class ShardDataset(RefusesTransform, Dataset[Any]):
         self._num_threads = checks.thread_count(num_threads)
         schema = None if fields is None else Schema(fields)
 
-        storage = Storage(storage_options, cache_folder(cache_dir))
+        storage = Storage(storage_options, Cache(cache_dir))
         salvages = on_bad_shard == "salvage"
         index = open_shards(shards, storage, self._num_threads, salvages, seeks=False)
         schema = schema or Schema.of_members(index.native.field_counts())
@@ -138,7 +189,7 @@ class ShardDataset(RefusesTransform, Dataset[Any]):
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        # A DataLoader prefers __getitems__, and would pass by a subclass's own __getitem__.
+        # A DataLoader prefers __getitems__, which would bypass a subclass's own __getitem__.
         for base in cls.__mro__:
             if "__getitems__" in vars(base):
                 break
@@ -157,7 +208,7 @@ class ShardDataset(RefusesTransform, Dataset[Any]):
         return self._table.selection.size
 
     def __getitem__(self, index: Any) -> Any:
-        """A sample, by index or key. A list of those, or a slice, gives a collated batch."""
+        """Return the sample with an index or a key, or a collated batch for a list or a slice."""
         if isinstance(index, slice):
             index = range(len(self))[index]
         if (
@@ -171,7 +222,7 @@ class ShardDataset(RefusesTransform, Dataset[Any]):
         return self._read(index, Batch.collated)
 
     def __getitems__(self, indices: Iterable[Any]) -> list[Any]:
-        """A list of samples, decoded together into one batch buffer."""
+        """Return a list of samples, which are decoded together into one batch buffer."""
         indices = _as_sequence(indices)
         samples: list[Any] = self._read(indices, Batch.samples) if len(indices) else []
         return samples
@@ -182,14 +233,14 @@ class ShardDataset(RefusesTransform, Dataset[Any]):
         mine, theirs = self._table.schema, other._table.schema
         if not mine.goes_with(theirs):
             raise ValueError(
-                f"datasets with the fields {mine!r} and {theirs!r} cannot be added; give them the "
-                "same names and types, in the same order, through with_fields()"
+                f"datasets with the fields {mine!r} and {theirs!r} cannot be added; use "
+                "with_fields() to give them the same field names and types, in the same order"
             )
         if type(self).__getitem__ is not type(other).__getitem__:
             return super().__add__(other)
         table = self._table.followed_by(other._table)
         check_matches(table)
-        return self._with(table)
+        return with_table(self, table)
 
     def __repr__(self) -> str:
         bindings = self._table.bindings
@@ -198,11 +249,11 @@ class ShardDataset(RefusesTransform, Dataset[Any]):
         return f"{type(self).__name__}({len(self)} samples, {shards} shards, fields={fields})"
 
     def keys(self) -> Sequence[str]:
-        """The samples' keys, in order. They are read from the index as they are asked for."""
+        """Return the samples' keys in order, as a sequence that reads the index on demand."""
         return Keys(self._table)
 
     def shard_counts(self) -> dict[str, int]:
-        """How many of this dataset's samples each shard holds, by absolute path."""
+        """Return the number of this dataset's samples in each shard, keyed by absolute path."""
         counts = dict.fromkeys(names := self._table.shard_names(), 0)
         found = self._table.selection.count_between(self._table.shard_bounds())
         for name, count in zip(names, found.tolist(), strict=True):
@@ -216,51 +267,51 @@ class ShardDataset(RefusesTransform, Dataset[Any]):
         on: Field | str = _NOT_GIVEN,
         on_missing: Literal["raise", "drop"] = "raise",
     ) -> "ShardDataset":
-        """A view of these samples, in this order. There may be millions.
+        """Return a view of the given samples, in the given order. There may be millions of them.
 
         Args:
             indices_or_keys: Indices, keys, or a mask of booleans, in a list or in a numpy, torch,
                 Arrow or pandas array. A set gives the samples in the dataset's order. An array of
-                dtype "u8,u8" stands for keys of 32 hex digits.
-            on: A field to match in place of the key, as ``Json(path="uid")``. A value takes all
-                the samples that have it, and integers are values rather than indices. A "u8,u8"
-                array then counts as having no order.
-            on_missing: "drop" passes over the keys that no sample has, and logs their number.
+                dtype "u8,u8" represents keys of 32 hex digits.
+            on: A field to match instead of the key, such as ``Json(path="uid")``. Each value
+                selects all samples that have it, and integers are values rather than indices. A
+                "u8,u8" array is then treated as a set.
+            on_missing: "drop" skips the keys that no sample has, and logs how many there were.
         """
         drops = checks.choice("on_missing", on_missing, ("raise", "drop")) == "drop"
         table, threads = self._table, self._num_threads
         field = None if on is _NOT_GIVEN else key_field(on)
         view = choose(table, indices_or_keys, field, drops, self._indices, threads)
-        return self._with(table.through(view))
+        return with_table(self, table.through(view))
 
     def write(
         self, folder: PathLike, *, shuffle: bool = False, seed: int = 0, shard_mb: float = 500
     ) -> Path:
-        """Copy these samples into new shards, with a published index, and return its manifest.
+        """Copy the samples to new shards with a published index, and return the manifest's path.
 
-        Each keeps its key and all its stored members, byte for byte. Transforms are not applied.
-        A view with a `Column` or a `Joined` raises an error, because its members lack those values.
-        Use a `Writer` to store them.
+        Each sample keeps its key and all its stored members, byte for byte. Transforms are not
+        applied. A view with a `Column` or a `Joined` field raises an error, because those values
+        are not among its members. Use a `Writer` to store them.
 
         Args:
-            folder: A new or empty one. It appears whole, or not at all.
-            shuffle: Permute the samples, by `seed`.
-            shard_mb: The most megabytes in a shard, unless one sample has more.
+            folder: A new or empty folder. The output appears there completely or not at all.
+            shuffle: If True, the samples are written in a random order, which `seed` determines.
+            shard_mb: The maximum size of a shard in megabytes, unless a single sample is larger.
         """
         seed = checks.integer("seed", seed, 0, 2**64 - 1)
         order = seed if checks.flag("shuffle", shuffle) else None
         return write_view(self._table, folder, order, shard_mb, self._num_threads)
 
     def values(self, field: Field | str, *, cache_key: str | None = None) -> NDArray[Any]:
-        """A read-only array with the value of `field` for each sample, in order.
+        """Return a read-only array with the value of `field` for each sample, in order.
 
-        Values are numbers, arrays of one shape, or strings, which give an array of objects. A
-        sample that `on_missing` would drop, or `on_error` replace, has NaN, or None among strings.
-        Processes share the work and the result through the cache.
+        The values may be numbers, arrays of one shape, or strings. Strings give an array of
+        objects. A sample that `on_missing` would drop or `on_error` would replace gets NaN, or None
+        if the values are strings. Processes share the work and the result through the cache.
 
         Args:
-            field: A field or an extension. The dataset's `transform` takes no part.
-            cache_key: A name to cache the result under, if your own code takes part in the field.
+            field: A field or an extension. The dataset's `transform` is not applied.
+            cache_key: The name under which to cache the result, if the field runs your own code.
                 The result is computed again when that code changes, as for `filter`.
         """
         _check_cache_key(cache_key)
@@ -277,35 +328,35 @@ class ShardDataset(RefusesTransform, Dataset[Any]):
         *,
         cache_key: str | None = None,
     ) -> "ShardDataset":
-        """A view of the samples for which `predicate` is true, with this dataset's own fields.
+        """Return a view of the samples for which `predicate` is true, with this dataset's fields.
 
-        Every sample is judged now, so the view has an exact length. `on_missing` applies to
+        Every sample is tested now, so the view has an exact length. `on_missing` applies to
         `fields` too. With on_error="replace", a sample that fails to decode is left out.
 
         Args:
-            predicate: Takes one sample of `fields`, without the dataset's `transform`. It must
-                give the same answer in every process.
-            fields: All that is read. A dict or a tuple, as for the dataset; or one field or
-                extension, and then the predicate takes its bare value.
-            cache_key: A name under which the result is stored beside the index, for later
-                launches and other ranks. The result is computed again if the predicate's code or
-                a value that it reads has changed, or if it now answers differently for one of a
-                few hundred samples that are tried at each call.
+            predicate: A function that takes one sample with `fields`. The dataset's `transform` is
+                not applied. The function must return the same result in every process.
+            fields: The fields that are read for the predicate, as a dict or a tuple. With a single
+                field or extension, the predicate receives just that field's value.
+            cache_key: The name under which to cache the result, for later runs and other ranks. The
+                result is computed again if the predicate's code or a value that it reads has
+                changed, or if its result differs for one of a few hundred samples that are tested
+                again at each call.
         """
         if not callable(predicate):
             raise TypeError(f"predicate must be a callable that takes a sample, not {predicate!r}")
         _check_cache_key(cache_key)
         is_bare = isinstance(fields, (str, Field))
         fields = (fields,) if isinstance(fields, (str, Field)) else fields
-        judged = self._with_fields(fields, counts_all_defaults=True)
-        _check_indices_kept(self, judged)
-        view = select(judged._table, predicate, is_bare, cache_key, self._num_threads)
-        if len(judged) and not view.size:
+        tested = view_with_fields(self, fields, counts_all_defaults=True)
+        _check_indices_kept(self, tested)
+        view = select(tested._table, predicate, is_bare, cache_key, self._num_threads)
+        if len(tested) and not view.size:
             warn(
-                f"filter() kept none of the {len(judged)} samples; check that the predicate "
-                "returns its answer, since None counts as false"
+                f"filter() kept none of the {len(tested)} samples; check that the predicate "
+                "returns a value, because None counts as false"
             )
-        return self._with(self._table.through(view))
+        return with_table(self, self._table.through(view))
 
     def split(
         self,
@@ -314,12 +365,12 @@ class ShardDataset(RefusesTransform, Dataset[Any]):
         by: Literal["sample", "shard"] = "sample",
         seed: int | None = 0,
     ) -> list["ShardDataset"]:
-        """Disjoint views that together hold every sample.
+        """Split the dataset into disjoint views that together hold every sample.
 
         Args:
-            fractions: Each view's share. They add up to 1.
-            by: With "shard", shards stay whole, and the shares are of the number of shards.
-            seed: Decides the assignment. None keeps the listed order.
+            fractions: The fraction of the dataset that each view gets. They must add up to 1.
+            by: With "shard", shards stay whole, and the fractions apply to the number of shards.
+            seed: The seed of the random assignment. With None, the views follow the listed order.
         """
         seed = checks.optional_integer("seed", seed, 0, 2**64 - 1)
         table = self._table
@@ -327,37 +378,16 @@ class ShardDataset(RefusesTransform, Dataset[Any]):
             views = split.by_sample(table.selection, fractions, seed)
         else:
             views = split.by_shard(table.selection, table.shard_bounds(), fractions, seed)
-        return [self._with(table.through(view)) for view in views]
+        return [with_table(self, table.through(view)) for view in views]
 
     def with_fields(self, fields: Fields | None) -> "ShardDataset":
-        """A view of the same samples with other fields. `on_missing` applies to those too.
+        """Return a view of the same samples with other fields, to which `on_missing` also applies.
 
-        If that drops samples and a field is `Index`, it raises an error, because the indices would
-        not be those of this dataset.
+        If samples are dropped and one of the fields is `Index`, this raises an error, because the
+        indices would no longer be those of this dataset.
         """
-        view = self._with_fields(fields)
+        view = view_with_fields(self, fields)
         _check_indices_kept(self, view)
-        return view
-
-    def _with_fields(
-        self, fields: Fields | None, *, counts_all_defaults: bool = False
-    ) -> "ShardDataset":
-        if fields is None:
-            bindings = self._table.bindings
-            members = {
-                member for binding in bindings for member in binding.index.native.field_counts()
-            }
-        schema = Schema.of_members(sorted(members)) if fields is None else Schema(fields)
-        table = with_schema(self._table, schema, self._num_threads).settle_missing()
-        report_defaults(table, self._num_threads, count_all=counts_all_defaults)
-        return self._with(table)
-
-    def _population(self) -> Population:
-        return self._table.population(len(self))
-
-    def _with(self, table: Table) -> "ShardDataset":
-        view = copy.copy(self)
-        view._table = table
         return view
 
     def _indices(self, given: Sequence[Any]) -> Ints:
@@ -374,7 +404,7 @@ class ShardDataset(RefusesTransform, Dataset[Any]):
 
     @plain_modes()
     def _read(self, given: Sequence[Any], finish: Callable[[Batch], Any]) -> Any:
-        plan = plan_of(self._indices(given), given, self._table.draws)
+        plan = plan_for_indices(self._indices(given), given, self._table.draws)
         reader = self._reader
         pool, threads = reader.threads() if len(given) > 1 else (None, 1)
         batch = Batch(self._table, plan, None, reader.memory, pool, threads)
@@ -386,7 +416,7 @@ class ShardDataset(RefusesTransform, Dataset[Any]):
 
 
 class _Reader:
-    """The threads and buffers with which a dataset and its views make batches in this process."""
+    """The threads and buffers that a dataset and its views use to load samples in this process."""
 
     def __init__(self, num_threads: int | None) -> None:
         self._num_threads = num_threads
@@ -417,7 +447,7 @@ def _check_indices_kept(dataset: ShardDataset, view: ShardDataset) -> None:
 
 def _check_cache_key(cache_key: object) -> None:
     if cache_key is not None and not (isinstance(cache_key, str) and cache_key):
-        raise TypeError(f'cache_key must be a name, as "long-captions-v1", not {cache_key!r}')
+        raise TypeError(f'cache_key must be a name such as "long-captions-v1", not {cache_key!r}')
 
 
 def _as_sequence(values: Iterable[Any]) -> Any:
@@ -433,15 +463,15 @@ def _index(value: Any) -> int:
         return operator.index(value)
     except TypeError:
         raise TypeError(
-            f"samples are named by integers or by keys, not by {value!r:.60}; "
-            "subset() also takes a flat mask of booleans"
+            f"samples are selected by integers or by keys, not by {value!r:.60}; "
+            "subset() also accepts a one-dimensional boolean mask"
         ) from None
 
 
 def check_persistent_workers() -> None:
-    """At the start of a pass, raise if a DataLoader's workers still have an old transform."""
+    """Raise RuntimeError if the calling DataLoader's workers still have an outdated transform."""
     loader = callers.persistent_data_loader()
-    # A subclass may repeat the edit in the workers.
+    # A subclass is not checked, because it may repeat the edit in the workers.
     if loader is None or type(loader.dataset) is not ShardDataset:
         return
     settings = settings_of([field._editable_steps() for field in loader.dataset._table.fields()])
@@ -455,18 +485,67 @@ def check_persistent_workers() -> None:
         )
 
 
-def require_native_access(dataset: object, user: str) -> None:
-    """Check that `user` may decode the dataset's samples without calling its __getitem__."""
+def table_of(dataset: Loadable) -> Table:
+    return dataset._table
+
+
+def num_threads_of(dataset: Loadable) -> int | None:
+    return dataset._num_threads
+
+
+def with_table(dataset: LoadableT, table: Table) -> LoadableT:
+    """Return a shallow copy of a dataset that takes its samples from another table."""
+    view = copy.copy(dataset)
+    view._table = table
+    return view
+
+
+def view_with_fields(
+    dataset: ShardDataset, fields: Fields | None, *, counts_all_defaults: bool = False
+) -> ShardDataset:
+    """Return the view that `dataset.with_fields` would, without its check of `Index` fields."""
+    if fields is None:
+        bindings = dataset._table.bindings
+        members = {member for binding in bindings for member in binding.index.native.field_counts()}
+    schema = Schema.of_members(sorted(members)) if fields is None else Schema(fields)
+    table = with_schema(dataset._table, schema, dataset._num_threads).settle_missing()
+    report_defaults(table, dataset._num_threads, count_all=counts_all_defaults)
+    return with_table(dataset, table)
+
+
+def require_shard_dataset(dataset: object, caller: str, advice: str = "") -> None:
+    """Raise TypeError unless `dataset` is a ShardDataset that can be loaded without `__getitem__`.
+
+    Args:
+        caller: The name of the public function or class, for the error message.
+        advice: What the error message recommends if `dataset` is a mix, weighted or bucketed.
+    """
     if not isinstance(dataset, ShardDataset):
+        if not isinstance(dataset, Loadable):
+            advice = (
+                "Instead of torch's Subset, random_split and ConcatDataset, use the dataset's "
+                "subset(), split() and +"
+            )
         raise TypeError(
-            f"{user} needs a pyshard.ShardDataset, not {type(dataset).__name__}; in place of "
-            "torch's Subset, random_split and ConcatDataset, use its subset(), split() and +"
+            f"{caller} needs a pyshard.ShardDataset, not {type(dataset).__name__}. {advice}"
         )
     if any(
         getattr(type(dataset), name) is not getattr(ShardDataset, name)
         for name in ("__getitem__", "__getitems__", "__len__")
     ):
         raise TypeError(
-            f"{user} would pass by the methods that {type(dataset).__name__} overrides; move that "
+            f"{caller} would bypass the methods that {type(dataset).__name__} overrides; move that "
             "code to transform=, or use a DataLoader with a ShardSampler"
         )
+
+
+def require_loadable(dataset: object, caller: str) -> None:
+    """Raise TypeError unless a native loader can load `dataset`."""
+    if isinstance(dataset, ShardDataset) or not isinstance(dataset, Loadable):
+        require_shard_dataset(dataset, caller)
+
+
+def require_sampler_support(dataset: object) -> None:
+    """Raise TypeError if a ShardSampler cannot reproduce the order of `dataset`."""
+    if isinstance(dataset, Loadable) and not dataset._works_with_sampler:
+        raise TypeError(dataset._bypass_error.format(action="passed to ShardSampler"))

@@ -1,10 +1,10 @@
-"""Several datasets in fixed shares. csrc/order/mixture.h says how they take turns."""
+"""A mix of several datasets in fixed proportions. csrc/order/mixture.h has the algorithm."""
 
 import functools
 import hashlib
 import math
 import numbers
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 from fractions import Fraction
 from typing import Any
 
@@ -12,32 +12,59 @@ import numpy as np
 import torch
 
 from pyshard._base.released import public
-from pyshard._datasets.arrangement import Arrangement
-from pyshard._datasets.dataset import ShardDataset, require_native_access
+from pyshard._base.types import Ints
+from pyshard._datasets.dataset import DatasetOrder, Loadable, ShardDataset, require_shard_dataset
 from pyshard._datasets.weighted import Weighted
-from pyshard._order.population import Population
+from pyshard._order.order import Order
 from pyshard._table.shared_keys import check_matches
 from pyshard._table.table import Table
 
-# Shares are rounded to whole parts of this, so that [0.7, 0.3] and [7, 3] are one mix. Decimals and
-# small fractions divide it. Saved states depend on it.
+# Proportions are rounded to multiples of 1 / _PARTS, so that [0.7, 0.3] and [7, 3] are the same
+# mix. Decimals and small fractions stay exact. Saved resume states depend on this number.
 _PARTS = 10**9 * 3**2 * 7 * 11 * 13
 
 
+class _MixOrder(DatasetOrder):
+    dataset: "Mix"
+
+    fingerprint_error = (
+        "the state is from another dataset or mix: the sources, their order or their weights "
+        "differ. Use the same ones, or start a new epoch without the state"
+    )
+
+    def fingerprint(self) -> str:
+        pairs = zip(self.dataset._selections, self.dataset._weights, strict=True)
+        text = "mix" + "".join(f" {view.fingerprint}:{weight}" for view, weight in pairs)
+        return hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
+
+    def sources(self) -> Sequence[tuple[int, int]]:
+        return list(zip(self.dataset._sizes, self.dataset._weights, strict=True))
+
+    def sample_weights(self) -> tuple[Ints, ...]:
+        return self.dataset._sample_weights
+
+
 @public
-class Mix(Arrangement):
-    """What `mix` returns. Its samples are numbered through the sources in turn."""
+class Mix(Loadable):
+    """The type that `mix` returns. Its indices run through the first source, then the next."""
+
+    _order_type = _MixOrder
+    _works_with_sampler = False
+    _bypass_error = (
+        "a mix cannot be {action}, because that would ignore its weights. Pass it to "
+        "pyshard.Loader, or wrap it in a pyshard.IterableShardDataset for a DataLoader"
+    )
 
     def __init__(self, sources: list[ShardDataset | Weighted], weights: list[int]) -> None:
         tables = [source._table for source in sources]
-        self._table = functools.reduce(Table.followed_by, tables)
+        num_threads = next(filter(None, (source._num_threads for source in sources)), None)
+        super().__init__(functools.reduce(Table.followed_by, tables), num_threads)
         check_matches(self._table)
-        self._selections = [each.selection for each in tables]
+        self._selections = [table.selection for table in tables]
+        equal = (np.empty(0, np.int64),)
+        self._sample_weights = tuple((Order.of(s).sample_weights() or equal)[0] for s in sources)
         self._sizes = tuple(map(len, sources))
         self._weights = tuple(weights)
-        equal = np.empty(0, np.int64)
-        self._sample_weights = [(s._population().sample_weights or [equal])[0] for s in sources]
-        self._num_threads = next(filter(None, (source._num_threads for source in sources)), None)
 
     def __repr__(self) -> str:
         total = sum(self._weights)
@@ -47,41 +74,27 @@ class Mix(Arrangement):
         )
         return f"mix({shares}; fields={self._table.schema!r})"
 
-    def _population(self) -> Population:
-        sources = list(zip(self._sizes, self._weights, strict=True))
-        return self._table.population(len(self))._replace(
-            fingerprint=self._fingerprint, sources=sources, sample_weights=self._sample_weights
-        )
-
-    def _fingerprint(self) -> str:
-        pairs = zip(self._selections, self._weights, strict=True)
-        text = "mix" + "".join(f" {view.fingerprint}:{weight}" for view, weight in pairs)
-        return hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
-
-    def _refusal(self, user: str) -> TypeError:
-        return TypeError(
-            f"{user} does not work on a mix; pass it to pyshard.Loader, or give the DataLoader a "
-            "pyshard.IterableShardDataset of it"
-        )
-
 
 @public
 def mix(datasets: Iterable[ShardDataset | Weighted], weights: Iterable[float]) -> Mix:
-    """Datasets in fixed shares, for `Loader` and `IterableShardDataset` in place of a dataset.
+    """Return a dataset that draws from several datasets in fixed proportions.
 
-    Each source is gone through again and again, at its own pace and across epochs. An epoch is as
-    long as the sources together, unless the loader has `samples_per_epoch`.
+    Pass the result to `Loader` or `IterableShardDataset`. Each source is cycled through at its own
+    pace, and continues across epochs. An epoch is as long as all sources together, unless the
+    loader has `samples_per_epoch`.
 
     Args:
-        datasets: The sources, which may be `weighted`. Their fields have the same names and types.
-        weights: Each source's share of the samples, whatever its size. Only their ratios matter.
+        datasets: The sources, which may be `weighted`. Their fields must have the same names and
+            types.
+        weights: The proportion of samples to draw from each source, regardless of its size. Only
+            the ratios of the weights matter.
 
     Example:
         small = pyshard.ShardDataset("demo/shards/part-00000.tar", ("txt",))
         large = pyshard.ShardDataset("demo/shards/part-{00001..00003}.tar", ("txt",))
         loader = pyshard.Loader(pyshard.mix([small, large], [0.5, 0.5]), 32, shuffle=True)
     """
-    sources, given = _listed("datasets", datasets), _listed("weights", weights)
+    sources, given = _as_list("datasets", datasets), _as_list("weights", weights)
     if not sources:
         raise ValueError("mix needs at least one dataset")
     if len(given) != len(sources):
@@ -91,41 +104,40 @@ def mix(datasets: Iterable[ShardDataset | Weighted], weights: Iterable[float]) -
     for number, source in enumerate(sources):
         if isinstance(source, Mix):
             raise TypeError("a mix cannot be mixed again; list all the datasets in one mix")
-        if isinstance(source, Arrangement) and not isinstance(source, Weighted):
-            raise TypeError("buckets cannot be mixed; make the buckets of the datasets' sum, a + b")
         if not isinstance(source, Weighted):
-            require_native_access(source, "mix")
+            advice = "Buckets cannot be mixed; add the datasets first, as in buckets(a + b, ...)"
+            require_shard_dataset(source, "mix", advice)
         if len(source) == 0:
             raise ValueError(f"datasets[{number}] has no samples; leave it out of the mix")
         first, own = sources[0]._table.schema, source._table.schema
         if not first.goes_with(own):
             raise ValueError(
-                f"datasets with the fields {first!r} and {own!r} cannot be mixed; give them the "
-                "same names and types, in the same order, through with_fields()"
+                f"datasets with the fields {first!r} and {own!r} cannot be mixed; use "
+                "with_fields() to give them the same field names and types, in the same order"
             )
-    return Mix(sources, _whole_numbers(given))
+    return Mix(sources, _integer_weights(given))
 
 
-def _listed(name: str, values: Any) -> list[Any]:
+def _as_list(name: str, values: Any) -> list[Any]:
     if isinstance(values, (np.ndarray, torch.Tensor)):
         values = values.tolist()
-    if not isinstance(values, Iterable) or isinstance(values, (str, bytes, Mapping, Set)):
+    if not isinstance(values, Iterable) or isinstance(values, (str, bytes, Mapping, Sequence, Set)):
         raise TypeError(
             f"{name} must be a list, not {type(values).__name__}; write mix([a, b], [0.7, 0.3])"
         )
     return list(values)
 
 
-def _whole_numbers(weights: list[Any]) -> list[int]:
-    """The smallest ones in the same ratios."""
+def _integer_weights(weights: list[Any]) -> list[int]:
+    """Return the smallest integers that have the same ratios as the weights."""
     exact = [_fraction(f"weights[{number}]", weight) for number, weight in enumerate(weights)]
     total = sum(exact)
     parts = [round(weight * _PARTS / total) for weight in exact]
     if 0 in parts:
         number = parts.index(0)
         raise ValueError(
-            f"weights[{number}]={weights[number]!r} is too small beside the others ever to be "
-            "drawn; raise it, or leave its dataset out"
+            f"weights[{number}]={weights[number]!r} is too small, relative to the other weights, "
+            "for its dataset ever to be drawn; increase it, or leave that dataset out"
         )
     divisor = math.gcd(*parts)
     return [part // divisor for part in parts]

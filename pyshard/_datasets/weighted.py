@@ -1,4 +1,4 @@
-"""A dataset whose samples come in proportion to weights. csrc/order/weights.h says how."""
+"""A dataset that is sampled in proportion to weights. csrc/order/weights.h has the algorithm."""
 
 from typing import Any
 
@@ -9,66 +9,66 @@ from numpy.typing import ArrayLike, NDArray
 from pyshard._base import checks
 from pyshard._base.released import public
 from pyshard._base.types import Ints
-from pyshard._datasets.arrangement import Arrangement
-from pyshard._datasets.dataset import ShardDataset, require_native_access
-from pyshard._order.population import Population
+from pyshard._datasets.dataset import DatasetOrder, Loadable, ShardDataset, require_shard_dataset
 from pyshard._table.selection import Weighed
 
 _CHUNK = 1 << 20
 _COARSE_BITS = 20
 
 
+class _WeightedOrder(DatasetOrder):
+    dataset: "Weighted"
+
+    def sample_weights(self) -> tuple[Ints, ...]:
+        return (self.dataset._ends,)
+
+
 @public
-class Weighted(Arrangement):
-    """What `weighted` returns. Its samples have the indices that they have in the dataset."""
+class Weighted(Loadable):
+    """The type that `weighted` returns. Its samples keep their indices in the original dataset."""
+
+    _order_type = _WeightedOrder
+    _bypass_error = (
+        "a weighted dataset cannot be {action}, because that would ignore the weights. Pass it to "
+        "pyshard.Loader, or write "
+        "DataLoader(dataset, sampler=pyshard.ShardSampler(weighted(dataset, weights)))"
+    )
 
     def __init__(self, dataset: ShardDataset, ends: Ints) -> None:
-        self._table = dataset._table.through(Weighed(dataset._table.selection, ends))
-        self._ends = ends
-        self._num_threads = dataset._num_threads
+        table = dataset._table.through(Weighed(dataset._table.selection, ends))
+        super().__init__(table, dataset._num_threads)
+        self._ends = ends  # The cumulative weights.
 
     def __repr__(self) -> str:
         return f"weighted({len(self)} samples, fields={self._table.schema!r})"
 
-    def _population(self) -> Population:
-        return self._table.population(len(self))._replace(sample_weights=[self._ends])
-
-    def _refusal(self, user: str) -> TypeError:
-        return TypeError(
-            f"{user} would pass by the weights. Give weighted(...) to pyshard.Loader, or write "
-            "DataLoader(dataset, sampler=pyshard.ShardSampler(weighted(dataset, weights)))"
-        )
-
 
 @public
 def weighted(dataset: ShardDataset, weights: ArrayLike) -> Weighted:
-    """Stands for a dataset in `Loader`, `IterableShardDataset`, `ShardSampler` and `mix`.
+    """Return a dataset whose samples are drawn in proportion to their weights.
 
-    In an epoch of n, sample i comes ``n * weights[i] / sum(weights)`` times, rounded down or up.
-    Which way is drawn anew in each epoch, without bias. n is the dataset's length, unless the
-    loader has `samples_per_epoch`; with `repeats`, it counts the groups of copies.
+    Pass the result to `Loader`, `IterableShardDataset`, `ShardSampler` or `mix`. In an epoch of n
+    samples, sample i appears ``n * weights[i] / sum(weights)`` times, rounded down or up. The
+    rounding is random and unbiased, and changes in each epoch. n is the dataset's length, unless
+    the loader has `samples_per_epoch`. With `repeats`, each group of copies counts as one sample.
 
     Args:
-        dataset: The samples.
-        weights: One for each sample, as from ``dataset.values()``. Only their ratios matter. A
-            sample of weight 0 never comes.
+        dataset: The dataset to draw from.
+        weights: One number for each sample, for example from ``dataset.values()``. Only their
+            ratios matter. A sample with weight 0 is never drawn.
 
     Example:
         dataset = pyshard.ShardDataset("demo/shards", ("jpg", "cls"))
         scores = dataset.values(pyshard.Json(path="similarity"))
         loader = pyshard.Loader(pyshard.weighted(dataset, scores), 32, shuffle=True)
     """
-    if isinstance(dataset, Arrangement):
-        raise TypeError(
-            "weighted takes a ShardDataset. In a mix, give weights to each source; with buckets, "
-            "repeat indices in subset()"
-        )
-    require_native_access(dataset, "weighted")
+    advice = "For a mix, call weighted() on each source. For buckets, repeat indices in subset()"
+    require_shard_dataset(dataset, "weighted", advice)
     checks.positional("weights", weights)
-    return Weighted(dataset, _running_sums(_checked(weights, len(dataset))))
+    return Weighted(dataset, _cumulative_weights(_check_weights(weights, len(dataset))))
 
 
-def _checked(weights: Any, size: int) -> NDArray[Any]:
+def _check_weights(weights: Any, size: int) -> NDArray[Any]:
     if isinstance(weights, torch.Tensor) and not weights.is_complex():
         weights = weights.detach().cpu().double()
     array: NDArray[Any] = np.asarray(weights)
@@ -85,18 +85,19 @@ def _checked(weights: Any, size: int) -> NDArray[Any]:
     if size and not 0 <= array.min() <= array.max() < np.inf:
         index = int(np.argmin(np.isfinite(array) & (array >= 0)))
         raise ValueError(
-            f"weights[{index}] is {array[index]}, and weights must be finite and at least 0; "
-            "np.nan_to_num(weights).clip(0) gives such samples no weight"
+            f"weights[{index}] is {array[index]}, but weights must be finite and at least 0; use "
+            "np.nan_to_num(weights).clip(0) to give such samples a weight of 0"
         )
     if not array.any():
         raise ValueError("no sample has a weight above 0, so there is nothing to draw")
     return array
 
 
-def _running_sums(weights: NDArray[Any]) -> Ints:
-    """Of whole numbers in the same ratios, below 2^62 together. Resume states depend on them.
+def _cumulative_weights(weights: NDArray[Any]) -> Ints:
+    """Scale weights to integers whose total is below 2^62, and return their cumulative sums.
 
-    No sum is taken in floating point, where its result would depend on the machine.
+    Saved resume states depend on the exact result. So no sum is computed in floating point, where
+    it would depend on the machine.
     """
     largest = float(weights.max())
     chunks = [slice(start, start + _CHUNK) for start in range(0, len(weights), _CHUNK)]

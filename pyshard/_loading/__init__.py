@@ -1,1 +1,1 @@
-"""The three ways to load: a loader, an iterable dataset and a sampler."""
+"""The loader, the iterable dataset and the samplers, which deliver a dataset in its order."""

@@ -1,7 +1,7 @@
 """The iterable dataset, for the standard DataLoader."""
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from torch.utils.data import IterableDataset, get_worker_info
@@ -9,11 +9,12 @@ from torch.utils.data import IterableDataset, get_worker_info
 from pyshard._base.errors import warn
 from pyshard._base.ranks import Ranks
 from pyshard._base.released import public
-from pyshard._datasets.arrangement import Arrangement, require_loadable
-from pyshard._datasets.dataset import ShardDataset
-from pyshard._datasets.transform_guard import RefusesTransform
+from pyshard._datasets.dataset import Loadable, RefusesTransform, require_loadable
 from pyshard._engine.batch import Batch
-from pyshard._loading.batch_maker import BatchMaker, SampleSource
+from pyshard._engine.replacing import ReplacementLog
+from pyshard._engine.stream import BatchStream
+from pyshard._loading.loader import BatchMaker
+from pyshard._order import callers
 from pyshard._order.blocks import Blocks
 from pyshard._order.order import Order
 from pyshard._order.plans import Plans
@@ -22,13 +23,13 @@ from pyshard._order.shared_position import SharedPosition
 
 @public
 class IterableShardDataset(RefusesTransform, IterableDataset[Any]):
-    """This rank's samples, for a DataLoader with the same `batch_size`.
+    """An iterable dataset of this rank's samples, for a DataLoader with the same `batch_size`.
 
-    Whole batches are dealt to the DataLoader's workers in turn, so its length is exact and its
-    batches do not depend on their number. Native threads decode ahead wherever it runs.
+    The DataLoader's workers get whole batches in turn, so its length is exact and its batches do
+    not depend on the number of workers. Native threads decode in advance, with or without workers.
 
-    The arguments are those of `Loader`. Set `drop_last` here; on the DataLoader it is not needed.
-    Over `buckets` it yields whole batches, for a DataLoader with ``batch_size=None``.
+    The arguments are those of `Loader`. Set `drop_last` here; the DataLoader does not need it. With
+    `buckets`, this dataset yields whole batches, so give the DataLoader ``batch_size=None``.
 
     Example:
         dataset = pyshard.ShardDataset("demo/shards", ("jpg", "cls"))
@@ -39,7 +40,7 @@ class IterableShardDataset(RefusesTransform, IterableDataset[Any]):
 
     def __init__(
         self,
-        dataset: ShardDataset | Arrangement,
+        dataset: Loadable,
         batch_size: int,
         *,
         shuffle: bool | Blocks = False,
@@ -67,11 +68,11 @@ class IterableShardDataset(RefusesTransform, IterableDataset[Any]):
         self._maker = BatchMaker(dataset, num_threads, prefetch_batches)
 
     def __getstate__(self) -> dict[str, Any]:
-        self._refuse_second_split()  # A spawned worker cannot see its parent's stack.
+        self._refuse_second_split()  # A spawned worker cannot see its parent's call stack.
         return self.__dict__
 
     @property
-    def dataset(self) -> ShardDataset | Arrangement:
+    def dataset(self) -> Loadable:
         return self._maker.dataset
 
     @property
@@ -79,18 +80,18 @@ class IterableShardDataset(RefusesTransform, IterableDataset[Any]):
         return self._position.order.batch_size
 
     def __len__(self) -> int:
-        """This rank's samples in a full epoch."""
+        """Return the number of this rank's samples in a full epoch, or of batches for buckets."""
         return self._position.order.length().items
 
     def __iter__(self) -> Iterator[Any]:
         return self._position.iterate(self._open)
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch of the next pass, also for persistent workers."""
+        """Set the epoch of the next pass over the dataset. This also reaches persistent workers."""
         self._position.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        """Where this process's samples so far end. With workers, use StatefulDataLoader's."""
+        """Return the dataset's progress. With workers, save the state of a StatefulDataLoader."""
         return self._position.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -98,21 +99,41 @@ class IterableShardDataset(RefusesTransform, IterableDataset[Any]):
         self._position.load_state_dict(state)
 
     def _refuse_second_split(self) -> None:
-        self._position.refuse_second_split("IterableShardDataset", ", or pass rank=0, world_size=1")
+        world_size, fix = self._position.order.world_size, ", or pass rank=0, world_size=1"
+        callers.refuse_second_split(world_size, "IterableShardDataset", fix)
 
-    def _open(self, plans: Plans) -> SampleSource:
+    def _open(self, plans: Plans) -> "SampleSource":
         self._refuse_second_split()
         order, workers = self._position.order, plans.steps.step
         if workers > 1 and plans.steps.start == 0 and order.blocks is not None:
             warn(
-                f"each of {workers} workers needs only some samples of each run of Blocks, "
-                "so reads are small; pyshard.Loader(num_workers=...) reads once for all its workers"
+                f"with Blocks, each of {workers} workers in a DataLoader reads only some of the "
+                "neighbouring samples, so reads are small. Use pyshard.Loader(num_workers=...), "
+                "which reads once for all its workers"
             )
         stream = self._maker.stream(plans, functools.partial(_finish, order.yields_batches))
         return SampleSource(stream, self._maker.log)
 
 
-def _finish(as_one: bool, batch: Batch) -> list[Any]:
+def _finish(as_batch: bool, batch: Batch) -> list[Any]:
     if get_worker_info() is not None:
         batch.plan.seed_generators()
-    return [batch.collated()] if as_one else batch.samples()
+    return [batch.collated()] if as_batch else batch.samples()
+
+
+class SampleSource:
+    """The source of the samples of one pass. Each value of its stream is a list of samples."""
+
+    steps_per_batch = 1
+
+    def __init__(self, stream: BatchStream, log: ReplacementLog) -> None:
+        self._stream, self._log = stream, log
+
+    def take(self, step: int) -> tuple[int, Sequence[Any]] | None:
+        if (result := self._stream.take(step)) is None:
+            return None
+        self._log.add(result.replaced)
+        return result.plan.step, result.value
+
+    def close(self) -> None:
+        self._stream.close()

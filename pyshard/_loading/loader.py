@@ -1,6 +1,7 @@
-"""The loader: native threads, and no worker processes unless they are asked for."""
+"""The loader, which decodes on native threads and uses worker processes only on request."""
 
 import functools
+import multiprocessing
 import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -10,57 +11,68 @@ import torch
 from torch.utils.data import get_worker_info
 
 from pyshard._base import checks
+from pyshard._base.cpus import rank_cpus
 from pyshard._base.errors import logger, warn
 from pyshard._base.ranks import Ranks
 from pyshard._base.released import public
-from pyshard._datasets.arrangement import Arrangement, require_loadable
-from pyshard._datasets.dataset import ShardDataset
-from pyshard._datasets.transform_guard import RefusesTransform
-from pyshard._engine.batch import Batch, Timings
+from pyshard._datasets.dataset import (
+    Loadable,
+    RefusesTransform,
+    num_threads_of,
+    require_loadable,
+    table_of,
+)
+from pyshard._engine.batch import Batch, Finish, Timings
 from pyshard._engine.collate import collate
 from pyshard._engine.delivery import current_gpu, usable
+from pyshard._engine.memory import PooledMemory
+from pyshard._engine.prefetch import stop_if_exiting
+from pyshard._engine.replacing import ReplacementLog
 from pyshard._engine.stats import Stats
-from pyshard._engine.stream import BatchStream
-from pyshard._loading.batch_maker import BatchMaker
+from pyshard._engine.stream import BatchStream, stream_batches
 from pyshard._loading.sampler import Batching, ShardSampler, loader_sampler
-from pyshard._loading.worker_count import python_advice, useful_workers, worker_count
 from pyshard._order import callers
 from pyshard._order.blocks import Blocks
 from pyshard._order.order import Order
 from pyshard._order.plans import BatchPlan, Plans
 from pyshard._order.position import Position
-from pyshard._order.state import resumed
+from pyshard.transforms._program import step_name
 
 CollateFn = Callable[[list[Any]], Any]
 
 
 @public
 class Loader(RefusesTransform):
-    """Batches of this rank's share of a dataset, decoded ahead by native threads.
+    """Loads this rank's share of a dataset in batches, which native threads decode in advance.
 
     Args:
-        dataset: What to load: a dataset, or what `weighted`, `mix` or `buckets` gives.
-        batch_size: On each rank.
-        shuffle: Permute the whole dataset, anew in each epoch. `Blocks` is for network storage.
-        seed: Decides the order and the native augmentation. The same on every rank.
-        drop_last: Leave out the tail that does not fill a batch on every rank. Otherwise the epoch
-            is padded to a multiple of the world size.
-        samples_per_epoch: The length of an epoch over all ranks, if it is not the dataset's.
-        repeats: Repeated augmentation. Each sample fills this many consecutive positions, so its
-            copies go to different ranks, with their own draws. The epoch keeps its length.
-        rank: By default from ``torch.distributed``, or else from torchrun's or Horovod's variables.
-        world_size: By default found in the same way.
-        num_threads: Decoding threads, in each worker if there are workers. By default the
-            dataset's, or else this process's share of the CPUs.
-        num_workers: Processes, for Python transforms that one thread cannot keep up with. The
-            batches and the state are the same. "auto" is none if no transform or `collate_fn` runs
-            in Python, and otherwise one for each of this rank's CPUs.
-        prefetch_batches: How many batches are made ahead, by each worker if there are workers.
-            Unless it is 1, small batches are made further ahead, to keep all threads busy.
-        pin_memory: By default, pin if CUDA has started when a pass begins, or `device` is a GPU.
-        collate_fn: Makes a batch from a list of samples. It runs ahead of the consumer too.
-        device: Where the batches' tensors arrive. On CUDA the copy runs a batch ahead, on a stream
-            of its own.
+        dataset: A `ShardDataset`, or the result of `weighted`, `mix` or `buckets`.
+        batch_size: The number of samples in a batch on each rank.
+        shuffle: If True, the whole dataset is permuted differently in each epoch. Pass `Blocks` for
+            network storage.
+        seed: The seed of the order and the native augmentation. It must be the same on every rank.
+        drop_last: If True, the last samples are dropped if they do not fill a batch on every rank.
+            Otherwise the epoch is padded to a multiple of the world size.
+        samples_per_epoch: The length of an epoch over all ranks. The default is the dataset's.
+        repeats: The number of copies of each sample, for repeated augmentation. The copies fill
+            consecutive positions, so they go to different ranks, and each gets its own random
+            augmentation. The epoch keeps its length.
+        rank: This process's rank. The default comes from ``torch.distributed``, or else from the
+            environment variables of torchrun or Horovod.
+        world_size: The number of ranks. Its default is found in the same way as that of `rank`.
+        num_threads: The number of decoding threads, per worker if there are workers. The default is
+            the dataset's `num_threads`, or else this process's share of the CPUs.
+        num_workers: The number of worker processes, for Python transforms that are too slow for one
+            thread. It does not affect the batches or the state. "auto" means no workers if no
+            transform or `collate_fn` runs in Python, and otherwise one for each of the rank's CPUs.
+        prefetch_batches: The number of batches to load in advance, per worker if there are workers.
+            Unless it is 1, more are prefetched if the batches are too small to occupy all threads.
+        pin_memory: Whether to put batches in pinned memory. By default they are pinned if `device`
+            is a GPU, or if `device` is None and CUDA is initialised when a pass begins.
+        collate_fn: A function that combines a list of samples into a batch. It runs in the
+            background, ahead of the training loop.
+        device: The device to which the batches' tensors are moved. On CUDA, the copy runs one batch
+            ahead on a separate stream.
 
     Example:
         dataset = pyshard.ShardDataset("demo/shards", ("jpg", "cls"))
@@ -68,11 +80,12 @@ class Loader(RefusesTransform):
             assert images.shape == (32, 3, 120, 160)
     """
 
-    prefetch_factor = None  # So that a DataLoader built from the parts gets to Batching's refusal.
+    # Code that rebuilds a DataLoader from a loader reads this before it reaches Batching's error.
+    prefetch_factor = None
 
     def __init__(
         self,
-        dataset: ShardDataset | Arrangement,
+        dataset: Loadable,
         batch_size: int,
         *,
         shuffle: bool | Blocks = False,
@@ -102,11 +115,11 @@ class Loader(RefusesTransform):
         )
         self._position = Position(order, is_loader=True)
         self._maker = BatchMaker(dataset, num_threads, prefetch_batches)
-        self._num_workers = worker_count(num_workers)
-        self._has_advised = False
+        self._num_workers = _check_num_workers(num_workers)
+        self._has_suggested_workers = False
         self._pin_memory = None if pin_memory is None else checks.flag("pin_memory", pin_memory)
         self.collate_fn = checks.optional_callable("collate_fn", collate_fn)
-        self._delivers_to = None if device is None else torch.device(device)
+        self._target_device = None if device is None else torch.device(device)
         self._stats, self._replaced_before = Stats(), 0
         self._streams: weakref.WeakSet[BatchStream] = weakref.WeakSet()
 
@@ -117,7 +130,7 @@ class Loader(RefusesTransform):
         self.__dict__.update(state, _streams=weakref.WeakSet())
 
     @property
-    def dataset(self) -> ShardDataset | Arrangement:
+    def dataset(self) -> Loadable:
         return self._maker.dataset
 
     @property
@@ -126,16 +139,16 @@ class Loader(RefusesTransform):
 
     @functools.cached_property
     def sampler(self) -> ShardSampler:
-        """Its `set_epoch` drives this loader."""
+        """A sampler for frameworks. Calling its `set_epoch` sets the epoch of this loader."""
         return loader_sampler(self._position)
 
     @functools.cached_property
     def batch_sampler(self) -> Batching:
-        """For frameworks, which read its ``batch_size``, ``drop_last`` and ``sampler``."""
+        """An object from which frameworks read ``batch_size``, ``drop_last`` and ``sampler``."""
         return Batching(self.batch_size, self._position.order.drop_last, self.sampler)
 
     def __len__(self) -> int:
-        """The steps of a full epoch, also while a resumed one has fewer left."""
+        """Return the number of batches in a full epoch, even if a resumed epoch has fewer left."""
         return self._position.order.length().steps
 
     def __iter__(self) -> Iterator[Any]:
@@ -144,24 +157,25 @@ class Loader(RefusesTransform):
         return batches
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch of the next pass. The passes after it are the following epochs."""
+        """Set the epoch of the next pass over the loader. Later passes use the epochs after it."""
         self._position.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        """How far the pass in progress has come: a few plain values, equal on every rank."""
+        """Return the loader's progress as a small dict of plain values, equal on every rank."""
         return self._position.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass continue from `state`, on any number of ranks and workers."""
         order = self._position.order
-        resumed(order, state)  # The state is checked before its values are read.
+        order.resume(state)  # This checks the state before its values are read.
         before, now = state["global_batch_size"], order.global_batch_size
         # This includes an epoch's last step, whose count Lightning carries into the next epoch.
         if before != now and state["position"] > 0 and callers.is_lightning_fit():
             raise ValueError(
-                f"the global batch size changes from {before} to {now}, and Lightning counts "
-                f"steps, not samples. Choose batch_size so that batch_size x ranks is {before}, "
-                "or resume, without max_steps, from a checkpoint saved after an epoch had ended"
+                f"the global batch size changes from {before} to {now}, so Lightning cannot resume "
+                "in mid-epoch: it counts steps, not samples. Choose batch_size so that batch_size "
+                f"x ranks is {before}, or resume without max_steps from a checkpoint that was "
+                "saved after an epoch had ended"
             )
         self._position.load_state_dict(state)
         if order.changes_steps(state):
@@ -171,10 +185,10 @@ class Loader(RefusesTransform):
             )
 
     def stats(self, *, reset: bool = False) -> dict[str, Any]:
-        """Totals on this rank, and under "limit" what the consumer waits for.
+        """Return this rank's loading statistics, as totals since the start or the last reset.
 
-        That is "reading", "decoding" or "python", or None while the loader keeps ahead. With
-        `reset`, the next totals count from now.
+        The key "limit" names the bottleneck: "reading", "decoding" or "python". It is None while
+        the loader keeps up with the training loop. With `reset`, the totals then restart from zero.
         """
         totals = {
             **self._stats.as_dict(),
@@ -185,7 +199,7 @@ class Loader(RefusesTransform):
         return totals
 
     def close(self) -> None:
-        """Stop the passes under way, and free threads and buffers. A new pass can follow."""
+        """Stop all running passes and free their threads and buffers. The loader stays usable."""
         for stream in list(self._streams):
             stream.close()
         self._maker.memory.clear()
@@ -193,30 +207,39 @@ class Loader(RefusesTransform):
 
     def _resume_under_lightning(self) -> None:
         # Only the trainer's own pass follows a call of set_epoch.
-        if (epoch := self._position.chosen_epoch) is None or self._position.has_loaded_state:
+        if (epoch := self._position.requested_epoch) is None or self._position.has_loaded_state:
             return
         if (state := self._checkpointed_state()) is not None and state["epoch"] == epoch:
             self.load_state_dict(state)
 
     def _checkpointed_state(self) -> Mapping[str, Any] | None:
-        return callers.state_left_by_lightning(self)
+        """Return this loader's state from the Lightning checkpoint that is being resumed."""
+        return callers.state_skipped_by_lightning(self)
 
     def _workers(self) -> int:
         if self._num_workers != "auto":
             return self._num_workers
-        return useful_workers() if self._python_steps() else 0
+        return _useful_workers() if self._python_steps() else 0
 
     def _python_steps(self) -> list[object]:
         is_ours = getattr(self.collate_fn, "func", self.collate_fn) in (None, collate)
-        return self.dataset._table.python_steps() + ([] if is_ours else [self.collate_fn])
+        return table_of(self.dataset).python_steps() + ([] if is_ours else [self.collate_fn])
 
-    def _advise(self, workers: int) -> None:
-        """Say once that Python is the limit, when that has shown for long enough."""
-        if self._has_advised or not self._stats.waits_for_python():
+    def _suggest_workers(self, workers: int) -> None:
+        """Warn once if Python code has long been the bottleneck and more workers would help."""
+        if self._has_suggested_workers or not self._stats.waits_for_python():
             return
-        self._has_advised = True
-        if advice := python_advice(self._python_steps(), workers):
-            logger.warning("%s", advice)
+        self._has_suggested_workers = True
+        if (useful := _useful_workers()) > max(workers, 1):
+            steps = self._python_steps()
+            logger.warning(
+                "this loader is waiting for Python (%s), which runs on %s; num_workers=%s would "
+                "spread it over %d processes",
+                ", ".join(dict.fromkeys(map(step_name, steps))) or "the decoding of the fields",
+                f"{workers} workers" if workers > 1 else "one thread",
+                '"auto"' if steps else useful,
+                useful,
+            )
 
     def _pins(self, device: torch.device | None) -> bool:
         if self._pin_memory is False or get_worker_info() is not None:
@@ -232,21 +255,21 @@ class Loader(RefusesTransform):
 def _finish(collate_fn: CollateFn | None, batch: Batch) -> Any:
     try:
         return batch.collated() if collate_fn is None else collate_fn(batch.samples())
-    except StopIteration as error:  # It would end the epoch in silence.
+    except StopIteration as error:  # It would silently end the epoch.
         raise RuntimeError("collate_fn raised StopIteration") from error
 
 
 class BatchSource:
-    """The batches of one pass. BatchStream says what follows an error."""
+    """The source of the batches of one pass. `BatchStream` describes what happens after errors."""
 
     steps_per_batch = 1
 
     def __init__(self, loader: Loader, plans: Plans) -> None:
         self._loader, self._workers = loader, loader._workers()
         self._started: float | None = time.perf_counter()
-        self._left: float | None = None  # When the consumer last had an answer.
-        self.plan: BatchPlan | None = None  # Of the batch that was taken last.
-        device = loader._delivers_to and usable(loader._delivers_to)
+        self._returned: float | None = None  # When `take` last returned or raised.
+        self.plan: BatchPlan | None = None  # The plan of the latest batch.
+        device = loader._target_device and usable(loader._target_device)
         options = {"workers": self._workers, "pin": loader._pins(device), "device": device}
         finish = functools.partial(_finish, loader.collate_fn)
         self._stream = loader._maker.stream(plans, finish, in_background=True, **options)
@@ -263,7 +286,7 @@ class BatchSource:
             return None
         self.plan = result.plan
         self._record(len(result.plan.indices), result.timings, started)
-        self._loader._advise(self._workers)
+        self._loader._suggest_workers(self._workers)
         self._loader._maker.log.add(result.replaced)
         return result.plan.step, (result.value,)
 
@@ -271,6 +294,50 @@ class BatchSource:
         self._stream.close()
 
     def _record(self, samples: int, timings: Timings, started: float) -> None:
-        away = None if self._left is None else started - self._left
-        self._left = time.perf_counter()
-        self._loader._stats.add(samples, timings, self._left - started, away)
+        away = None if self._returned is None else started - self._returned
+        self._returned = time.perf_counter()
+        self._loader._stats.add(samples, timings, self._returned - started, away)
+
+
+class BatchMaker:
+    """Starts a stream of batches for each pass, and keeps the batch buffers between passes."""
+
+    def __init__(self, dataset: Loadable, num_threads: int | None, prefetch_batches: int) -> None:
+        self.dataset = dataset
+        self._num_threads = checks.thread_count(num_threads) or num_threads_of(dataset)
+        self._prefetch_batches = checks.integer("prefetch_batches", prefetch_batches, 1)
+        # The buffers hold the prefetched batches, the one being delivered, and the previous one.
+        self.memory = PooledMemory(most_kept=self._prefetch_batches + 2)
+        self.log = ReplacementLog()
+
+    def stream(self, plans: Plans, finish: Finish, **options: Any) -> BatchStream:
+        stop_if_exiting()
+        options.update(depth=self._prefetch_batches, threads=self._num_threads, memory=self.memory)
+        return stream_batches(table_of(self.dataset), plans, finish, **options)
+
+
+def position_of(loader: Loader) -> Position:
+    return loader._position
+
+
+def device_of(loader: Loader) -> torch.device | None:
+    return loader._target_device
+
+
+def set_device(loader: Loader, device: torch.device) -> None:
+    loader._target_device = device
+
+
+def _check_num_workers(given: Any) -> int | Literal["auto"]:
+    if not isinstance(given, str):
+        return checks.integer("num_workers", given, 0)
+    if given != "auto":
+        raise TypeError(f'num_workers must be an integer or "auto", not {given!r}')
+    return "auto"
+
+
+def _useful_workers() -> int:
+    """Return the number of worker processes that this rank can use, which may be 0."""
+    cpus = rank_cpus()
+    # One worker is no faster than none, and a daemon process cannot have children.
+    return cpus if cpus > 1 and not multiprocessing.current_process().daemon else 0

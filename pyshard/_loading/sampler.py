@@ -1,4 +1,4 @@
-"""The sampler for the map-style dataset."""
+"""The samplers for map-style datasets, and the stand-ins that frameworks find on a `Loader`."""
 
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence, Sized
@@ -8,9 +8,7 @@ from torch.utils.data import DistributedSampler, SequentialSampler
 
 from pyshard._base.ranks import Ranks
 from pyshard._base.released import public
-from pyshard._datasets.arrangement import Arrangement
-from pyshard._datasets.dataset import check_persistent_workers
-from pyshard._datasets.weighted import Weighted
+from pyshard._datasets.dataset import check_persistent_workers, require_sampler_support
 from pyshard._order import callers
 from pyshard._order.blocks import Blocks
 from pyshard._order.order import Order
@@ -18,20 +16,20 @@ from pyshard._order.plans import Plans
 from pyshard._order.position import Position
 
 _STEPS_PER_CHUNK = 1024
-_ASSUMED_BATCH_SIZE = 1024  # Under a batch sampler that is not torch's.
+_ASSUMED_BATCH_SIZE = 1024  # Used if the batch sampler is not torch's, so its size is unknown.
 
 
 @public
 class ShardSampler(DistributedSampler[int]):
-    """This rank's indices, computed as they are needed.
+    """A distributed sampler that computes this rank's indices as they are needed.
 
-    Each index also carries its place in the epoch, which makes native augmentation reproducible and
-    tells ``Valid()`` about padding.
+    Each index also carries its position in the epoch. That makes native augmentation reproducible,
+    and lets ``Valid()`` identify padding.
 
     Args:
         dataset: A ShardDataset, a `weighted` one, or anything else with a length.
-        drop_last: Trim the epoch to a multiple of the world size rather than pad it. Set it on the
-            DataLoader too.
+        drop_last: If True, the epoch is trimmed to a multiple of the world size instead of padded.
+            Set it on the DataLoader too.
 
     The other arguments are those of `Loader`.
 
@@ -54,10 +52,9 @@ class ShardSampler(DistributedSampler[int]):
         rank: int | None = None,
         world_size: int | None = None,
     ) -> None:
-        if isinstance(dataset, Arrangement) and not isinstance(dataset, Weighted):
-            raise dataset._refusal("ShardSampler")
-        # DistributedSampler's own constructor insists on a process group now.
-        order = Order(
+        require_sampler_support(dataset)
+        # DistributedSampler's constructor is not called, because it needs the process group now.
+        order = Order.of(
             dataset,
             shuffle=shuffle,
             seed=seed,
@@ -68,7 +65,7 @@ class ShardSampler(DistributedSampler[int]):
         )
         self._position = Position(order)
 
-    # DistributedSampler's attributes.
+    # These are the attributes that a DistributedSampler has.
     dataset = property(lambda self: self._position.order.dataset)
     shuffle = property(lambda self: self._position.order.shuffle)
     seed = property(lambda self: self._position.order.seed)
@@ -78,7 +75,7 @@ class ShardSampler(DistributedSampler[int]):
     num_samples = property(lambda self: len(self))
     total_size = property(lambda self: len(self) * self.num_replicas)
     epoch = property(
-        lambda self: self._position.place.epoch, lambda self, epoch: self.set_epoch(epoch)
+        lambda self: self._position.offset.epoch, lambda self, epoch: self.set_epoch(epoch)
     )
 
     def __len__(self) -> int:
@@ -88,11 +85,14 @@ class ShardSampler(DistributedSampler[int]):
         return self._position.iterate(self._open)
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch of the next pass. The passes after it are the following epochs."""
+        """Set the epoch of the next pass over the sampler. Later passes use the epochs after it."""
         self._position.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        """Where the indices handed out so far end. StatefulDataLoader allows for its prefetch."""
+        """Return the sampler's progress, which includes indices that a DataLoader has prefetched.
+
+        StatefulDataLoader corrects for that prefetching.
+        """
         return self._position.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -100,13 +100,15 @@ class ShardSampler(DistributedSampler[int]):
         self._position.load_state_dict(state)
 
     def _open(self, plans: Plans) -> "_IndexSource":
-        self._position.refuse_second_split("ShardSampler", ", or pass rank=0, world_size=1")
+        callers.refuse_second_split(
+            self.num_replicas, "ShardSampler", ", or pass rank=0, world_size=1"
+        )
         check_persistent_workers()
         return _IndexSource(self._position.order, plans)
 
 
 class _IndexSource:
-    """The items of a sampler's pass. A step is one index or, for buckets, one list of indices."""
+    """The source of a sampler's indices. A step is one index or, for buckets, a list of indices."""
 
     def __init__(self, order: Order, plans: Plans) -> None:
         self._plans, self._seed = plans, order.seed
@@ -120,7 +122,7 @@ class _IndexSource:
         if step not in steps:
             if not (steps := self._plans.steps[step : step + self._chunk_size]):
                 return None
-            items = self._plans.over(steps).placed_indices(self._seed)
+            items = self._plans.over(steps).sampled_indices(self._seed)
             self._chunk = steps, items
         return step, (items[step - steps.start],)
 
@@ -129,7 +131,7 @@ class _IndexSource:
 
 
 class BucketSampler(ShardSampler):
-    """A batch sampler: it gives a list of indices for each step."""
+    """The batch sampler of a bucketed dataset, which yields a list of indices for each step."""
 
     def __init__(self, order: Order) -> None:
         self._position = Position(order)
@@ -139,7 +141,7 @@ class BucketSampler(ShardSampler):
 
 
 class LoaderSampler(ShardSampler):
-    """A Loader's sampler. Iterating it shows the loader's next pass, and changes nothing."""
+    """The sampler of a Loader. It yields the indices of the loader's next pass, with no effect."""
 
     def __init__(self, position: Position) -> None:
         self._position = position
@@ -148,11 +150,11 @@ class LoaderSampler(ShardSampler):
         order = self._position.order
         plans = order.plans(self._position.next_start)
         steps = (plans.over(range(step, step + 1)) for step in plans.steps)
-        return (index for step in steps for index in step.placed_indices(order.seed))
+        return (index for step in steps for index in step.sampled_indices(order.seed))
 
 
 class _UnshuffledLoaderSampler(LoaderSampler, SequentialSampler):
-    """Lightning's overfit_batches takes a loader only if its sampler is of this class."""
+    """A LoaderSampler that is also a SequentialSampler, as Lightning's overfit_batches requires."""
 
 
 def loader_sampler(position: Position) -> LoaderSampler:
@@ -162,7 +164,7 @@ def loader_sampler(position: Position) -> LoaderSampler:
 
 @dataclasses.dataclass(frozen=True)
 class Batching:
-    """What frameworks read from a DataLoader's batch sampler."""
+    """A stand-in for a DataLoader's batch sampler, with the attributes that frameworks read."""
 
     batch_size: int
     drop_last: bool
@@ -170,6 +172,7 @@ class Batching:
 
     def __iter__(self) -> NoReturn:
         raise TypeError(
-            "a Loader makes its own batches, so no DataLoader can be built from its parts. To skip "
-            "batches, use its load_state_dict(), or give it to pyshard.accelerate.prepare first"
+            "a pyshard.Loader forms its own batches, so a DataLoader cannot be built from its "
+            "batch_sampler. To skip batches, use the loader's load_state_dict(), or pass the "
+            "loader to pyshard.accelerate.prepare first"
         )

@@ -1,1 +1,4 @@
-"""From a position in an epoch to a sample. It knows lengths, not datasets."""
+"""The order of the samples in an epoch, and a loader's position in that order.
+
+This layer works with indices only. It never reads a sample.
+"""

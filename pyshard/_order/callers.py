@@ -1,7 +1,7 @@
-"""What the call stack says about the code that consumes a pass.
+"""Inspects the call stack to find the DataLoader or the framework that consumes a pass.
 
-DataLoaders and frameworks leave no mark on the datasets and samplers that they wrap, and a user's
-own wrapper may lie between. The stack is read once in a pass.
+DataLoaders and frameworks do not mark the datasets and samplers that they wrap, and a user's own
+wrapper may sit between them. The stack is read only at the start of a pass.
 """
 
 import collections
@@ -16,18 +16,18 @@ from torch.utils.data import DataLoader
 _DATA_LOADERS = "torch.utils.data.", "torchdata."
 _FIT_LOOPS = "lightning.pytorch.loops.fit_loop", "pytorch_lightning.loops.fit_loop"
 _SITE_FRAMES = 12
-_made_at: collections.Counter[str] = collections.Counter()
+_loaders_by_site: collections.Counter[str] = collections.Counter()
 
 
-def new_site() -> tuple[str, int]:
-    """Names a loader that is being created, by its place in the program and a running number.
+def new_call_site() -> tuple[str, int]:
+    """Return an identifier for a new loader: the call stack that creates it, and a serial number.
 
-    Ranks that run the same code get the same name, whatever else each of them has created.
+    Ranks that run the same code get the same identifier, whatever other loaders each has created.
     """
     frames = _frames("")[:_SITE_FRAMES]
     site = " ".join(f"{frame.f_code.co_name}:{frame.f_lineno}" for frame in frames)
-    _made_at[site] += 1
-    return site, _made_at[site]
+    _loaders_by_site[site] += 1
+    return site, _loaders_by_site[site]
 
 
 def batch_size_of_data_loader() -> int | None:
@@ -36,13 +36,13 @@ def batch_size_of_data_loader() -> int | None:
 
 
 def batches_prefetched_by_data_loader() -> int:
-    """A DataLoader with workers asks for its first batches in its own `__iter__`."""
+    """Return how many batches the calling DataLoader requests in its own `__iter__`."""
     loader = _data_loader()
     return 0 if loader is None else loader.num_workers * (loader.prefetch_factor or 0)
 
 
 def persistent_data_loader() -> "DataLoader[Any] | None":
-    """The DataLoader that is starting a pass, if it keeps its workers between passes."""
+    """Return the DataLoader that is starting a pass, if it has persistent workers."""
     loader = _data_loader()
     return loader if loader is not None and loader.persistent_workers else None
 
@@ -51,25 +51,32 @@ def is_stateful_data_loader() -> bool:
     return hasattr(_data_loader(), "load_state_dict") and any(_frames("torchdata."))
 
 
-def is_split_by_accelerate() -> bool:
-    if (module := sys.modules.get("accelerate.data_loader")) is None:
-        return False
+def refuse_second_split(world_size: int, class_name: str, other_fix: str = "") -> None:
+    """Raise ValueError if accelerate is splitting data that pyshard has already split by rank."""
+    if world_size == 1 or (module := sys.modules.get("accelerate.data_loader")) is None:
+        return
     splitters = module.BatchSamplerShard, module.DataLoaderDispatcher, module.IterableDatasetShard
-    return any(
+    if any(
         isinstance(each, splitters)
         for caller in _objects(module.__name__)
         for each in (caller, getattr(caller, "dataset", None))
-    )
+    ):
+        raise ValueError(
+            f"accelerator.prepare() splits this {class_name} over the ranks a second time, so only "
+            f"1/{world_size} of the data would be loaded. Pass a pyshard.Loader to "
+            "pyshard.accelerate.prepare, or leave this DataLoader out of prepare() and move its "
+            f"batches to the device yourself{other_fix}"
+        )
 
 
 def is_lightning_fit() -> bool:
     return any(_frames(_FIT_LOOPS))
 
 
-def state_left_by_lightning(loader: object) -> Mapping[str, Any] | None:
-    """The loader's state in the checkpoint that is being resumed, if Lightning has not loaded it.
+def state_skipped_by_lightning(loader: object) -> Mapping[str, Any] | None:
+    """Return a loader's state from the checkpoint being resumed, if Lightning has not loaded it.
 
-    Lightning loads no state into a loader that it set up early for `estimated_stepping_batches`.
+    Lightning does not restore a loader that it created early for `estimated_stepping_batches`.
     """
     loop: Any = next(_objects(_FIT_LOOPS), None)
     if not (states := getattr(loop, "_combined_loader_states_to_load", None)):
@@ -89,7 +96,8 @@ def _objects(modules: str | tuple[str, ...]) -> Iterator[object]:
 
 
 def _frames(modules: str | tuple[str, ...]) -> list[FrameType]:
-    """The callers outside pyshard. A list with our own frames would be a reference cycle."""
+    """Return the calling frames whose module name starts with one of the given prefixes."""
+    # pyshard's own frames are left out, because a list that held them would be a reference cycle.
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
     return [f for f in frames if _module(f).startswith(modules) and _package(f) != "pyshard"]
 

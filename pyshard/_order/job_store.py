@@ -1,7 +1,7 @@
-"""One value for each rank, kept in the key-value store of the default process group.
+"""Keeps one string for each rank in the key-value store of the default process group.
 
-No call waits for another rank. If the store fails, as when the rank that hosts it has exited, all
-further calls do nothing.
+No call waits for another rank. If the store fails, for example because the rank that hosts it has
+exited, all further calls do nothing.
 """
 
 import contextlib
@@ -25,6 +25,8 @@ _CONNECT_TIMEOUT = datetime.timedelta(seconds=10)
 
 
 class JobStore:
+    """A connection to the process group's store, which DataLoader workers can also use."""
+
     def __init__(self, store: Any) -> None:
         self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
         self._pid = os.getpid()
@@ -47,8 +49,8 @@ class JobStore:
         return {**vars(self), "_clients": {}, "_group": None, "_pid": 0}
 
     @property
-    def is_own(self) -> bool:
-        """False in a child process."""
+    def is_owner(self) -> bool:
+        """True in the process that created this connection, and False in its children."""
         return self._pid == os.getpid()
 
     def read(self, rank: int) -> str | None:
@@ -56,7 +58,7 @@ class JobStore:
         return None if found == _ABSENT else found
 
     def update(self, change: Callable[[str | None], str]) -> None:
-        """Change this rank's value. Its threads and its workers may do that at the same time."""
+        """Apply `change` to this rank's value, atomically among the rank's threads and workers."""
         while not self._has_failed:
             new = change(old := self.read(self.rank))
             if self._exchange(self.rank, old or "", new) == new:
@@ -77,7 +79,7 @@ class JobStore:
 
     def _client(self) -> Any:
         pid = os.getpid()
-        if pid not in self._clients and not self.is_own and self._address is not None:
+        if pid not in self._clients and not self.is_owner and self._address is not None:
             # A forked worker must not write to its parent's socket.
             options: dict[str, Any] = {"timeout": _CONNECT_TIMEOUT, "wait_for_workers": False}
             self._clients[pid] = dist.TCPStore(*self._address, **options)
@@ -86,52 +88,57 @@ class JobStore:
         return _without_prefixes(_default_store()) if self.is_of_current_group() else None
 
 
-_joined: JobStore | None = None
+_connected: JobStore | None = None
 _inherited_group: object = None
-_joins_before_forks = False
+_connects_before_forks = False
 
 
 def job_store() -> JobStore | None:
-    """The store of this process's group. None in a child that has only inherited the group."""
-    global _joined
+    """Connect to the default process group's store. Return None in a child of the rank."""
+    global _connected
     if get_worker_info() is not None:
         return None
     has_group = group_rank() is not None
-    own = _joined if _joined and _joined.is_own else None
+    own = _connected if _connected and _connected.is_owner else None
     # After the group is destroyed, torchrun's variables still split the data.
     if own and (own.is_of_current_group() if has_group else own.outlives_ranks):
         return own
     if not has_group or dist.group.WORLD is _inherited_group:
         return None
-    _joined, store = None, _default_store()
+    _connected, store = None, _default_store()
     if isinstance(_without_prefixes(store), (dist.TCPStore, dist.FileStore)):
         with contextlib.suppress(RuntimeError, OSError):
-            _joined = JobStore(store)
-    return _joined
+            _connected = JobStore(store)
+    return _connected
 
 
-def joined_store() -> JobStore | None:
-    """The store that this process, or the parent that forked it, has joined last."""
-    is_alive = _joined is not None and (_joined.outlives_ranks or _joined.is_of_current_group())
-    return _joined if is_alive else None
+def connected_store() -> JobStore | None:
+    """Return the store that this process, or the parent that forked it, last connected to."""
+    is_alive = _connected is not None and (
+        _connected.outlives_ranks or _connected.is_of_current_group()
+    )
+    return _connected if is_alive else None
 
 
 def collective_count() -> int:
-    """One more than the collective operations that the default group has issued. 0 if unknown."""
+    """Return 1 plus the default group's number of collective operations, or 0 if it is unknown."""
     try:
         return int(dist.group.WORLD._get_sequence_number_for_group()) + 1
     except (AttributeError, RuntimeError):  # There is no group, or its backend does not count.
         return 0
 
 
-def join_before_forks() -> None:
-    """A DataLoader runs none of an iterable dataset's code in the parent before it forks."""
-    global _joins_before_forks
-    _joins_before_forks = True
+def connect_before_forks() -> None:
+    """Make this process connect to the store before each fork, so that its workers can use it.
+
+    A fork hook is needed because a DataLoader calls no method of an iterable dataset beforehand.
+    """
+    global _connects_before_forks
+    _connects_before_forks = True
 
 
 def _before_fork() -> None:
-    if _joins_before_forks and (group_rank() or (0, 1))[1] > 1:
+    if _connects_before_forks and (group_rank() or (0, 1))[1] > 1:
         job_store()
 
 

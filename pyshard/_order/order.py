@@ -1,23 +1,26 @@
-"""The options that decide the order of an epoch, and the batch plans that follow from them."""
+"""The options that decide an epoch's order, and the batch plans and resume states that follow."""
 
 import dataclasses
 import itertools
 import math
-from collections.abc import Mapping, Sized
+from collections.abc import Callable, Mapping, Sequence, Sized
 from typing import Any, ClassVar, NamedTuple
 
 from pyshard import _core
 from pyshard._base import checks
 from pyshard._base.errors import warn
 from pyshard._base.ranks import Ranks
-from pyshard._order.blocks import Blocks, check_shuffle, completed, default_run
-from pyshard._order.gathered import GatheredPlans
-from pyshard._order.plans import Place, Plans, SharePlans
-from pyshard._order.population import Population, population_of
+from pyshard._base.types import Ints
+from pyshard._order.blocks import Blocks, default_run, with_defaults
+from pyshard._order.plans import EpochOffset, GatheredPlans, Plans, SharePlans
+
+MAX_EPOCH = 2**53
+_STATE_VERSIONS = 1, 2
+_REPEATS_MARK = " repeats="
 
 
 class Length(NamedTuple):
-    """How much one rank gets. Both numbers are equal on all ranks."""
+    """The number of steps and items that one rank gets. Both are equal on all ranks."""
 
     steps: int
     items: int  # Samples, or batches if the order yields batches.
@@ -25,7 +28,17 @@ class Length(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Order:
-    """The docstring of `Loader` describes the options. Create an order with `Order.of`."""
+    """The order in which a loader visits a dataset. The docstring of `Loader` lists the options.
+
+    Create an order with `Order.of`. This class knows only the dataset's length. A dataset that
+    knows more, or that forms batches in another way, supplies a subclass.
+
+    Attributes:
+        is_gathered: True if a framework concatenates the ranks' batches. See `GatheredPlans`.
+        repeats_first_epoch: True if every epoch has the samples and random seeds of epoch 0.
+        loaded_blocks: The `Blocks` of the loaded state, if there is one.
+        version_1_epoch: The epoch of a loaded version 1 state, which rounds weights differently.
+    """
 
     dataset: Sized
     _: dataclasses.KW_ONLY
@@ -36,19 +49,23 @@ class Order:
     samples_per_epoch: int | None = None
     repeats: int = 1
     ranks: Ranks = dataclasses.field(default_factory=Ranks)
-    is_gathered: bool = False  # A framework joins the ranks' batches. See gathered.py.
-    repeats_first_epoch: bool = False  # Every epoch has the samples and the draws of epoch 0.
-    # These two come from a loaded state.
+    is_gathered: bool = False
+    repeats_first_epoch: bool = False
     loaded_blocks: Blocks | None = None
-    version_1_epoch: int | None = None  # The epoch that rounds weights as version 1 did.
+    version_1_epoch: int | None = None
 
     # True if the iterable dataset must yield whole batches instead of single samples.
     yields_batches: ClassVar[bool] = False
+    # The error message for a state with a different fingerprint.
+    fingerprint_error: ClassVar[str] = (
+        "the state is from another dataset: the samples' keys, their order, the view, its buckets "
+        "or its weights differ. Use the same shards, or start a new epoch without the state"
+    )
 
     def __post_init__(self) -> None:
         vars(self).update(
             batch_size=checks.integer("batch_size", self.batch_size, 1, 2**31),
-            shuffle=check_shuffle(self.shuffle),
+            shuffle=_check_shuffle(self.shuffle),
             seed=checks.integer("seed", self.seed, 0, 2**64 - 1),
             drop_last=checks.flag("drop_last", self.drop_last),
             samples_per_epoch=checks.optional_integer(
@@ -61,22 +78,43 @@ class Order:
 
     @staticmethod
     def of(dataset: Sized, **options: Any) -> "Order":
-        """The order of `dataset`, which may supply a subclass of its own."""
-        kind: type[Order] = getattr(dataset, "_order_type", Order)
-        return kind(dataset, **options)
+        """Return the order of any object with a length.
+
+        A dataset supplies its own kind of order through an `_order_type` attribute. The attribute
+        is looked up by name, so that it is also found through a user's forwarding wrapper.
+        """
+        order_type: Callable[..., Order] = getattr(dataset, "_order_type", Order)
+        return order_type(dataset, **options)
 
     def with_options(self, **changes: Any) -> "Order":
         return dataclasses.replace(self, **changes)
 
-    def on_ranks_of_framework(self, rank: int, world_size: int) -> "Order":
-        """Use a framework's data-parallel ranks, unless the user has given ranks."""
+    def with_framework_ranks(self, rank: int, world_size: int) -> "Order":
+        """Return this order on a framework's data-parallel ranks, unless the user has set ranks."""
         if self.ranks.rank is not None or self.ranks.world_size is not None:
             return self
         return self.with_options(ranks=Ranks(rank, world_size, from_framework=True))
 
-    @property
-    def population(self) -> Population:
-        return population_of(self.dataset)
+    # A subclass overrides the next five methods to describe its dataset.
+
+    def fingerprint(self) -> str:
+        """Return the text that identifies the dataset in a resume state. The call may be slow."""
+        return f"{len(self.dataset)} samples"
+
+    def bytes_per_sample(self) -> float:
+        """Return the mean stored size of a sample, or 0 if it is unknown."""
+        return 0
+
+    def is_in_stored_order(self) -> bool:
+        return True
+
+    def sources(self) -> Sequence[tuple[int, int]]:
+        """Return the length and the weight of each source if the dataset is a mix."""
+        return ()
+
+    def sample_weights(self) -> tuple[Ints, ...]:
+        """Return each source's cumulative sample weights. An empty array means equal weights."""
+        return ()
 
     @property
     def world_size(self) -> int:
@@ -88,104 +126,174 @@ class Order:
 
     @property
     def epoch_size(self) -> int:
-        """The number of positions in an epoch."""
+        """The number of positions in an epoch, over all ranks."""
         return self.samples_per_epoch or len(self.dataset)
 
     @property
     def is_weighted(self) -> bool:
-        return any(map(len, self.population.sample_weights))
+        return any(map(len, self.sample_weights()))
 
     @property
     def is_same_in_every_epoch(self) -> bool:
         """True if neither the epoch nor the seed decides which samples a rank gets."""
         is_whole = self.samples_per_epoch is None and self.repeats == 1
-        return is_whole and not (self.shuffle or self.is_weighted or self.population.sources)
+        return is_whole and not (self.shuffle or self.is_weighted or self.sources())
 
     @property
     def blocks(self) -> Blocks | None:
-        """The blocks with all their values: as given, else as loaded, else by default."""
+        """The `Blocks` shuffle, with unset options filled in from the loaded state or defaults."""
         if not isinstance(self.shuffle, Blocks):
             return None
-        run = default_run(self.population.bytes_per_sample)
-        return completed(self.shuffle, self.loaded_blocks or Blocks(run=run, lanes=self._stride()))
+        defaults = Blocks(run=default_run(self.bytes_per_sample()), lanes=self._rank_period())
+        return with_defaults(self.shuffle, self.loaded_blocks or defaults)
 
     def length(self, position: int = 0) -> Length:
-        """What this rank gets of an epoch from `position` on."""
-        share = self._share(Place(0, position), *self.ranks.resolve(), self.drop_last)
+        """Return how many steps and items this rank gets from `position` to the end of an epoch."""
+        share = self._share(EpochOffset(0, position), *self.ranks.resolve(), self.drop_last)
         return Length(share.steps, share.samples)
 
-    def is_end(self, place: Place) -> bool:
-        return place.position > 0 and self.length(place.position).steps == 0
+    def is_end(self, offset: EpochOffset) -> bool:
+        return offset.position > 0 and self.length(offset.position).steps == 0
 
-    def plans(self, place: Place) -> Plans:
-        """This rank's batches from `place` on."""
-        return self._plans(place._replace(epoch=0) if self.repeats_first_epoch else place)
-
-    def more_state(self) -> dict[str, Any]:
-        """The keys that a state of this order has in addition to the usual ones."""
-        return {}
-
-    def place_in(self, state: Mapping[str, Any], epoch: int, position: int) -> Place:
-        """Where a state of the same dataset and shuffle continues."""
-        place = Place(epoch, checks.integer("the state's position", position, 0, self.epoch_size))
-        # A finished epoch stays finished, even if its dropped tail would now fill a batch.
-        if self._was_end(state) and not self.is_end(place):
-            return Place(epoch, self.epoch_size)
-        return place
-
-    def changes_steps(self, state: Mapping[str, Any]) -> bool:
-        """True if the rest of the state's epoch is now cut into other batches."""
-        is_other = state["global_batch_size"] != self.global_batch_size
-        return bool(is_other and state["position"] and not self._was_end(state))
+    def plans(self, start: EpochOffset) -> Plans:
+        """Return the plans of this rank's batches from `start` to the end of its epoch."""
+        return self._plans(start._replace(epoch=0) if self.repeats_first_epoch else start)
 
     def warn_if_empty(self) -> None:
         if self.epoch_size == 0:
             warn("the dataset has no samples, so the epoch is empty")
         elif self.drop_last and self.length().steps == 0:
             warn(
-                f"there are no steps: drop_last=True, and {self.epoch_size} samples do not "
-                f"fill a global batch of {self.global_batch_size}"
+                f"the epoch is empty, because drop_last=True and {self.epoch_size} samples do not "
+                f"fill a global batch of {self.global_batch_size}. Use a smaller batch_size, or "
+                "drop_last=False"
             )
 
-    def slow_reads(self) -> dict[int, str]:
-        """The reasons why blocks are not read whole and by one rank, by a number below 2."""
+    def slow_read_warnings(self) -> dict[int, str]:
+        """Return the warnings for settings that make `Blocks` slow, keyed by their kind, 0 or 1."""
         if (blocks := self.blocks) is None:
             return {}
         assert blocks.lanes is not None
-        reasons = {}
-        if (readers := self._stride() // math.gcd(blocks.lanes, self._stride())) > 1:
-            reasons[0] = (
-                f"with lanes={blocks.lanes} on {self.world_size} ranks, {readers} ranks read each "
-                f"lane, so its bytes may be fetched {readers} times. Use a world size that divides "
-                "the lanes, or start a new epoch, without a saved state, with lanes=None"
+        warnings, period = {}, self._rank_period()
+        if (readers := period // math.gcd(blocks.lanes, period)) > 1:
+            warnings[0] = (
+                f"with Blocks(lanes={blocks.lanes}) on {self.world_size} ranks, {readers} ranks "
+                f"read each lane, so its bytes may be fetched {readers} times. Use a world size "
+                "that divides the number of lanes, or start a new epoch with lanes=None and "
+                "without a saved state"
             )
-        if not self.population.is_in_stored_order:
-            reasons[1] = (
-                "this dataset's samples are not in the order in which they are stored, so the "
-                'runs of Blocks are not neighbours, and reads are small. Use split(by="shard"), '
-                "or a subset of sorted indices"
+        if not self.is_in_stored_order():
+            warnings[1] = (
+                "this dataset's samples are not in the order in which they are stored, so Blocks "
+                "cannot read neighbouring samples together, and reads are small. Use "
+                'split(by="shard"), or pass sorted indices to subset()'
             )
-        return reasons
+        return warnings
 
-    def _stride(self) -> int:
-        """The number of turns after which the ranks are dealt the same turns again."""
+    def state_at(self, offset: EpochOffset) -> dict[str, Any]:
+        """Return the resume state for `offset`, in the lowest version that can describe it.
+
+        docs/reference/formats.md lists the keys. torch.distributed.checkpoint loads exactly the
+        keys that the state of a new loader has. So adding a key breaks stored states, and an
+        optional key may never be checked.
+        """
+        blocks, fingerprint = self.blocks, self.fingerprint()
+        needs_version_2 = self.is_weighted or self.repeats > 1
+        version = 2 if needs_version_2 and offset.epoch != self.version_1_epoch else 1
+        if version == 2 and self.repeats > 1:
+            fingerprint += f"{_REPEATS_MARK}{self.repeats}"
+        return {
+            "version": version,
+            "fingerprint": fingerprint,
+            "shuffle": self.shuffle if blocks is None else dataclasses.asdict(blocks),
+            "seed": self.seed,
+            "drop_last": self.drop_last,
+            "samples_per_epoch": self.samples_per_epoch,
+            "global_batch_size": self.global_batch_size,
+            "epoch": offset.epoch,
+            "position": offset.position,
+            **({"repeats": self.repeats} if self.repeats > 1 else {}),
+            **self._extra_state(),
+        }
+
+    def resume(self, state: Mapping[str, Any]) -> tuple["Order", EpochOffset]:
+        """Return the order and the offset with which a saved state continues.
+
+        Raises ValueError if the state was saved with another dataset or incompatible options.
+        """
+        if not isinstance(state, Mapping) or "version" not in state:
+            raise ValueError("this is not a pyshard loader state; pass what state_dict() returned")
+        if state["version"] not in _STATE_VERSIONS:
+            raise ValueError(
+                f"the state has version {state['version']!r}, but this pyshard reads only versions "
+                f"up to {_STATE_VERSIONS[-1]}; upgrade pyshard"
+            )
+        required = self.state_at(EpochOffset(0, 0)).keys() - {"repeats", *self._extra_state()}
+        if missing := required - state.keys():
+            raise ValueError(
+                f"the state lacks the keys {sorted(missing)}; pass what state_dict() returned"
+            )
+        fingerprint, _, marked_repeats = str(state["fingerprint"]).partition(_REPEATS_MARK)
+        if fingerprint != self.fingerprint():
+            raise ValueError(self.fingerprint_error)
+        shuffle = _saved_shuffle(state)
+        if not _is_compatible(self.shuffle, shuffle):
+            raise _option_mismatch("shuffle", shuffle, self.shuffle)
+        saved = {**state, "repeats": int(marked_repeats or state.get("repeats", 1))}
+        for name in ("seed", "samples_per_epoch", "repeats"):
+            if saved[name] != getattr(self, name):
+                raise _option_mismatch(name, saved[name], getattr(self, name))
+        checks.integer("the state's global_batch_size", state["global_batch_size"], 1)
+        epoch = checks.integer("the state's epoch", state["epoch"], 0, MAX_EPOCH)
+        position = checks.integer("the state's position", state["position"], 0)
+        order = self.with_options(
+            loaded_blocks=shuffle if isinstance(shuffle, Blocks) else None,
+            version_1_epoch=epoch if state["version"] == 1 and self.is_weighted else None,
+        )
+        return order, EpochOffset(epoch, self._resumed_position(state, position))
+
+    def changes_steps(self, state: Mapping[str, Any]) -> bool:
+        """Return True if this order splits the rest of a state's epoch into different batches."""
+        is_different = state["global_batch_size"] != self.global_batch_size
+        return bool(is_different and state["position"] and not self._was_end(state))
+
+    def _extra_state(self) -> dict[str, Any]:
+        """Return the keys that a subclass adds to the resume state."""
+        return {}
+
+    def _resumed_position(self, state: Mapping[str, Any], position: int) -> int:
+        """Return the position in this order that corresponds to the `position` of a saved state."""
+        checks.integer("the state's position", position, 0, self.epoch_size)
+        # A finished epoch stays finished, even if its dropped tail would now fill a batch.
+        if self._was_end(state) and self.length(position).steps > 0:
+            return self.epoch_size
+        return position
+
+    def _was_end(self, state: Mapping[str, Any]) -> bool:
+        min_step = state["global_batch_size"] if state["drop_last"] else 1
+        return bool(state["position"] and self.epoch_size - state["position"] < min_step)
+
+    def _rank_period(self) -> int:
+        """Return the number of distinct samples after which their assignment to ranks repeats."""
         return self.world_size // math.gcd(self.world_size, self.repeats)
 
-    def _plans(self, place: Place) -> Plans:
-        ranks, population = self.ranks.resolve(), self.population
-        share = self._share(place, *ranks, self.drop_last)
-        sizes = [size for size, _ in population.sources] or [population.size]
+    def _plans(self, start: EpochOffset) -> Plans:
+        ranks = self.ranks.resolve()
+        share = self._share(start, *ranks, self.drop_last)
+        sizes = [size for size, _ in self.sources()] or [len(self.dataset)]
         bounds = 0, *itertools.accumulate(sizes)
-        parts = range(share.steps), place.epoch, self.batch_size, bounds, self.shuffle, share
+        common = range(share.steps), start.epoch, self.batch_size, bounds, self.shuffle, share
         if not self.is_gathered:
-            return SharePlans(*parts, self.is_weighted)
-        whole = self._share(Place(place.epoch, 0), 0, 1, False)
-        return GatheredPlans(*parts, self.is_weighted, whole, ranks)
+            return SharePlans(*common, self.is_weighted)
+        whole_epoch = self._share(EpochOffset(start.epoch, 0), 0, 1, False)
+        return GatheredPlans(*common, self.is_weighted, whole_epoch, ranks)
 
-    def _share(self, place: Place, rank: int, world_size: int, drop_last: bool) -> _core.Share:
-        blocks, population = self.blocks, self.population
+    def _share(
+        self, start: EpochOffset, rank: int, world_size: int, drop_last: bool
+    ) -> _core.Share:
+        blocks = self.blocks
         return _core.Share(
-            dataset_size=population.size,
+            dataset_size=len(self.dataset),
             epoch_size=self.epoch_size,
             shuffle=bool(self.shuffle),
             seed=self.seed,
@@ -193,20 +301,51 @@ class Order:
             batch_size=self.batch_size,
             rank=rank,
             world_size=world_size,
-            epoch=place.epoch,
-            consumed=place.position,
+            epoch=start.epoch,
+            consumed=start.position,
             blocks=None if blocks is None else dataclasses.astuple(blocks),
-            sources=population.sources,
-            sample_weights=tuple(population.sample_weights),
+            sources=self.sources(),
+            sample_weights=self.sample_weights(),
             repeats=self.repeats,
-            version_1_weights=place.epoch == self.version_1_epoch,
+            version_1_weights=start.epoch == self.version_1_epoch,
         )
 
-    def _was_end(self, state: Mapping[str, Any]) -> bool:
-        smallest_step = state["global_batch_size"] if state["drop_last"] else 1
-        return bool(state["position"] and self.epoch_size - state["position"] < smallest_step)
+
+def sequential_plans(size: int, batch_size: int) -> Plans:
+    """Return the plans with which one process loads all `size` samples, unshuffled."""
+    return Order(range(size), batch_size=batch_size, ranks=Ranks(0, 1)).plans(EpochOffset(0, 0))
 
 
-def in_sequence(size: int, batch_size: int) -> Plans:
-    """All samples, unshuffled, for one process."""
-    return Order(range(size), batch_size=batch_size, ranks=Ranks(0, 1)).plans(Place(0, 0))
+def _check_shuffle(value: Any) -> bool | Blocks:
+    if isinstance(value, Blocks):
+        return value
+    try:
+        return checks.flag("shuffle", value)
+    except TypeError:
+        raise TypeError(
+            f"shuffle must be True or False, or a pyshard.Blocks(), not {value!r}"
+        ) from None
+
+
+def _saved_shuffle(state: Mapping[str, Any]) -> Any:
+    """Return the `shuffle` option of a saved state, in the form that a loader accepts."""
+    saved = state["shuffle"]
+    if not isinstance(saved, Mapping):
+        return saved
+    names = (field.name for field in dataclasses.fields(Blocks))
+    return Blocks(
+        **{name: checks.integer(f"the state's {name}", saved.get(name), 1) for name in names}
+    )
+
+
+def _is_compatible(shuffle: bool | Blocks, saved: object) -> bool:
+    if isinstance(shuffle, Blocks) and isinstance(saved, Blocks):
+        return with_defaults(shuffle, saved) == saved
+    return shuffle == saved
+
+
+def _option_mismatch(name: str, saved: object, given: object) -> ValueError:
+    return ValueError(
+        f"the state was saved with {name}={saved!r}, not {given!r}; "
+        "use the same value, or start a new epoch without the state"
+    )

@@ -1,4 +1,4 @@
-"""What an order yields: plans of batches, and indices that know their place."""
+"""Batch plans, which say which samples each batch holds and which random seeds they get."""
 
 import dataclasses
 import random
@@ -14,12 +14,14 @@ from pyshard import _core
 from pyshard._base.types import Ints
 from pyshard._order.blocks import Blocks
 
-SPARES = 64  # How many samples of its bucket a batch may take replacements from.
+SPARES = 64  # The maximum number of samples that a plan lists as replacements for bad samples.
 
 
-class Place(NamedTuple):
+class EpochOffset(NamedTuple):
+    """An epoch, and the number of its positions that all ranks together have consumed."""
+
     epoch: int
-    position: int  # How many of the epoch's positions all ranks together have been handed.
+    position: int
 
 
 class BatchShape(NamedTuple):
@@ -30,23 +32,36 @@ class BatchShape(NamedTuple):
 
 
 class BatchPlan(NamedTuple):
-    """Which samples make a batch. Nothing downstream works out a position again."""
+    """The samples of one batch, with everything else that depends on their positions in the epoch.
+
+    Attributes:
+        seeds: The seed of each sample's random augmentation.
+        valid: False for samples that are only padding.
+        from_order: True if the seeds were computed from positions in an epoch.
+        source_bounds: The index at which each source of a mix starts, followed by the total length.
+            A bad sample is replaced by a sample of the same source.
+        end: The offset in the epoch after every rank has received this step's batch.
+        spares: The samples that may replace a bad one, if not every sample may, as in a bucket.
+        remainder: In a gathered order, the row at which the padding starts when the batches of all
+            ranks are concatenated. It is 0 if there is no padding.
+    """
 
     indices: Ints
-    seeds: NDArray[np.uint64]  # Of each sample's augmentation.
+    seeds: NDArray[np.uint64]
     valid: NDArray[np.bool_]
-    from_order: bool = True  # Whether the seeds come from positions in an epoch.
-    source_bounds: tuple[int, ...] | None = None  # A replacement stays between two of these.
+    from_order: bool = True
+    source_bounds: tuple[int, ...] | None = None
     step: int = 0
-    end: Place = Place(0, 0)  # Where the epoch stands once every rank has had its batch.
+    end: EpochOffset = EpochOffset(0, 0)
     shape: BatchShape | None = None
-    spares: Ints | None = None  # In a batch of one bucket, the samples to take replacements from.
-    remainder: int = (
-        0  # In a gathered order, where the padding starts in all ranks' joined batches.
-    )
+    spares: Ints | None = None
+    remainder: int = 0
 
     def seed_generators(self) -> None:
-        """Make Python transforms reproducible too. Only for a process that does nothing else."""
+        """Seed the global random generators, so that Python transforms are reproducible too.
+
+        Call this only in a worker process, where no other code uses those generators.
+        """
         if self.from_order:
             seed = int(self.seeds[0])
             random.seed(seed)
@@ -54,45 +69,63 @@ class BatchPlan(NamedTuple):
             torch.default_generator.manual_seed(seed)
 
 
-class PlacedIndex(int):
-    """An index that knows its place in an epoch, from which its augmentation is drawn."""
+class SampledIndex(int):
+    """An index from a sampler. It carries the position that seeds the sample's augmentation."""
 
     seed: int
     epoch: int
     position: int
     valid: bool
-    bucket: tuple[BatchShape | None, Ints | None] | None  # Its plan's shape and spares.
+    bucket: tuple[BatchShape | None, Ints | None] | None  # The `shape` and `spares` of its plan.
 
     def __new__(
         cls, index: int, seed: int, epoch: int, position: int, valid: bool, bucket: Any = None
-    ) -> "PlacedIndex":
+    ) -> "SampledIndex":
         self = super().__new__(cls, index)
         self.seed, self.epoch, self.position, self.valid = seed, epoch, position, valid
         self.bucket = bucket
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return PlacedIndex, (
-            int(self),
-            self.seed,
-            self.epoch,
-            self.position,
-            self.valid,
-            self.bucket,
-        )
+        arguments = int(self), self.seed, self.epoch, self.position, self.valid, self.bucket
+        return SampledIndex, arguments
+
+
+def plan_for_indices(indices: Ints, given: Sequence[Any], draws: bool) -> BatchPlan:
+    """Return the plan of a batch whose samples a user or a sampler has chosen.
+
+    Args:
+        indices: The indices of the samples.
+        given: The same samples as they were passed in. A `SampledIndex` supplies its own seed.
+        draws: True if the dataset has random transforms. Samples that were given as plain indices
+            then get their seeds from torch's global generator.
+    """
+    count = len(indices)
+    sampled = [(row, index) for row, index in enumerate(given) if isinstance(index, SampledIndex)]
+    seeds, valid = np.zeros(count, np.uint64), np.ones(count, np.bool_)
+    if draws and len(sampled) < count:
+        seeds[:] = torch.randint(2**63 - 1, (count,), device="cpu").numpy()
+    for row, index in sampled:
+        seeds[row] = _core.draw_seed(index.seed, index.epoch, index.position)
+        valid[row] = index.valid
+    bucket = sampled[0][1].bucket if len(sampled) == count > 0 else None
+    is_one_bucket = bucket is not None and all(index.bucket is bucket for _, index in sampled)
+    shape, spares = bucket if bucket and (is_one_bucket or bucket[0] is None) else (None, None)
+    return BatchPlan(indices, seeds, valid, len(sampled) == count, shape=shape, spares=spares)
 
 
 @dataclasses.dataclass(frozen=True)
 class Plans(ABC):
-    """Some steps of a rank's share of an epoch. A batch's plan is made when it is asked for."""
+    """A range of one rank's steps in an epoch. The plan of each step is computed on demand."""
 
     steps: range
     epoch: int
-    batch_size: int  # The largest.
-    source_bounds: tuple[int, ...]  # The index of each source's first sample, and then the length.
+    batch_size: int  # The maximum, if the batches differ in size.
+    source_bounds: tuple[int, ...]  # As in `BatchPlan`.
     shuffle: bool | Blocks
 
-    is_scattered: ClassVar[bool] = False  # Whether samples never come with their neighbours.
+    # True if samples that are stored next to each other are never loaded together.
+    is_scattered: ClassVar[bool] = False
 
     def over(self, steps: range) -> "Plans":
         return dataclasses.replace(self, steps=steps)
@@ -101,59 +134,92 @@ class Plans(ABC):
     def at(self, step: int) -> BatchPlan: ...
 
     def windows_at(self, step: int) -> Ints:
-        """Under Blocks, a number for each sample that names its round and its window."""
-        raise TypeError("this order has no Blocks")
+        """Return a number for each sample of a step that identifies its window of `Blocks`."""
+        raise TypeError("only an order with shuffle=Blocks() has windows")
 
     @abstractmethod
-    def place(self, step: int, taken: int = 0) -> Place:
-        """Where the epoch stands after the steps before `step`, and `taken` more samples."""
+    def offset_at(self, step: int, taken: int = 0) -> EpochOffset:
+        """Return the offset in the epoch after all earlier steps and `taken` samples of `step`."""
 
     @abstractmethod
-    def placed_indices(self, seed: int) -> list[Any]:
-        """What a sampler yields for these steps: indices or, for buckets, a list for each step."""
+    def sampled_indices(self, seed: int) -> list[Any]:
+        """Return what a sampler yields for these steps: indices, or one list of them per step."""
 
 
 @dataclasses.dataclass(frozen=True)
 class SharePlans(Plans):
+    """The plans of an order in which the ranks take turns, one sample at a time."""
+
     share: _core.Share
     is_weighted: bool
 
     def at(self, step: int) -> BatchPlan:
-        indices, _, seeds, valid = self.share.picks(step * self.batch_size, self.batch_size)
+        (indices, _, seeds, valid), remainder = self._picks(step)
+        end = self.offset_at(step + 1)
         return BatchPlan(
-            indices, seeds, valid, True, self.source_bounds, step, self.place(step + 1)
+            indices, seeds, valid, True, self.source_bounds, step, end, remainder=remainder
         )
 
     def windows_at(self, step: int) -> Ints:
         return self.share.windows(step * self.batch_size, self.batch_size)
 
-    def place(self, step: int, taken: int = 0) -> Place:
+    def offset_at(self, step: int, taken: int = 0) -> EpochOffset:
         samples = min(step * self.batch_size + taken, self.share.samples)
-        return Place(self.epoch, self.share.consumed_after(samples))
+        return EpochOffset(self.epoch, self.share.consumed_after(samples))
 
-    def placed_indices(self, seed: int) -> list[int]:
+    def sampled_indices(self, seed: int) -> list[int]:
         first, count = self.steps.start * self.batch_size, len(self.steps) * self.batch_size
-        return self._placed(seed, self.share.picks(first, count))
+        return self._sampled(seed, self.share.picks(first, count))
 
-    def _placed(self, seed: int, picks: Sequence[NDArray[Any]]) -> list[int]:
+    def _picks(self, step: int) -> tuple[Any, int]:
+        """Return a step's indices, positions, seeds and validity, and its plan's `remainder`."""
+        return self.share.picks(step * self.batch_size, self.batch_size), 0
+
+    def _sampled(self, seed: int, picks: Sequence[NDArray[Any]]) -> list[int]:
         indices, positions, _, valid = picks
         # The dataset does not know the sampler's weights, so it cannot choose replacements itself.
         batch = (None, indices[:SPARES]) if self.is_weighted and len(indices) > 1 else None
         rows = zip(indices.tolist(), positions.tolist(), valid.tolist(), strict=True)
-        return [PlacedIndex(i, seed, self.epoch, at, is_valid, batch) for i, at, is_valid in rows]
+        return [SampledIndex(i, seed, self.epoch, at, is_valid, batch) for i, at, is_valid in rows]
 
 
-def plan_of(indices: Ints, given: Sequence[Any], draws: bool) -> BatchPlan:
-    """For `indices`, as the user or a sampler `given` them. Plain ones draw from torch."""
-    count = len(indices)
-    placed = [(row, index) for row, index in enumerate(given) if isinstance(index, PlacedIndex)]
-    seeds, valid = np.zeros(count, np.uint64), np.ones(count, np.bool_)
-    if draws and len(placed) < count:
-        seeds[:] = torch.randint(2**63 - 1, (count,), device="cpu").numpy()
-    for row, index in placed:
-        seeds[row] = _core.draw_seed(index.seed, index.epoch, index.position)
-        valid[row] = index.valid
-    bucket = placed[0][1].bucket if len(placed) == count > 0 else None
-    is_one = bucket is not None and all(index.bucket is bucket for _, index in placed)
-    shape, spares = bucket if bucket and (is_one or bucket[0] is None) else (None, None)
-    return BatchPlan(indices, seeds, valid, len(placed) == count, shape=shape, spares=spares)
+@dataclasses.dataclass(frozen=True)
+class GatheredPlans(SharePlans):
+    """The plans for a framework that concatenates the ranks' batches and cuts padding off the end.
+
+    Over all ranks, a step holds the same samples and seeds as in `SharePlans`. Only their
+    assignment to ranks differs, so both have the same resume states.
+    """
+
+    whole_epoch: _core.Share  # The epoch from its start, as a job with one rank would load it.
+    ranks: tuple[int, int]
+
+    def sampled_indices(self, seed: int) -> list[int]:
+        return [index for step in self.steps for index in self._sampled(seed, self._picks(step)[0])]
+
+    def _picks(self, step: int) -> tuple[Any, int]:
+        first, size = self.offset_at(step).position, self.whole_epoch.samples
+        real = min(self.batch_size * self.ranks[1], size - first)
+        rows = gathered_rows(real, self.batch_size, self.ranks, bool(self.shuffle))
+        if rows.step > 1:
+            return super()._picks(step)
+        if len(rows) * self.ranks[1] == real:
+            return self.whole_epoch.picks(first + rows.start, len(rows)), 0
+        picks = [self.whole_epoch.picks((first + row) % size, 1) for row in rows]
+        indices, positions, seeds, _ = map(np.concatenate, zip(*picks, strict=True))
+        return (indices, positions, seeds, np.array(rows) < real), real
+
+
+def gathered_rows(real: int, batch_size: int, ranks: tuple[int, int], shuffled: bool) -> range:
+    """Return the rows of a global batch that one rank loads. Rows from `real` on are padding.
+
+    In a shuffled order the ranks take turns where possible, so that each stays in its lane of
+    `Blocks`. In an unshuffled order each rank takes consecutive rows, so that the concatenated
+    batches follow the dataset. Those batches are padded to full size, because the transformers
+    Trainer weights each rank's loss as if its batch were full.
+    """
+    rank, world_size = ranks
+    if world_size == 1 or (shuffled and real % world_size == 0):
+        return range(rank, real, world_size)
+    per_rank = -(-real // world_size) if shuffled else batch_size
+    return range(rank * per_rank, (rank + 1) * per_rank)

@@ -1,17 +1,22 @@
-"""The only owner of a loader's epoch and resume state, and the one iterator that moves them.
+"""The only owner of a loader's epoch and resume state, and the one iterator that advances them.
 
 Note [Passes]
 
-A pass is one iteration over a loader. Not every pass is an epoch of training: programs also look at
-a few batches, before, between or inside their epochs, and often on one rank only. So there are two
-separate questions.
+A pass is one iteration over a loader. Not every pass is an epoch of training: programs also peek at
+a few batches, before, between or inside their epochs, and often on one rank only. So there are
+three separate questions.
 
 Does a pass count, so that the next pass is the next epoch? A finished pass always counts. An
-unfinished one counts once it is longer than a look. `Epochs` limits how often a start can repeat.
+unfinished pass counts once it is too long to be a peek.
 
-Which pass does a state describe? That is the main pass. A pass that begins inside it is followed
-only while it runs and is too long to be a look, because the older iterator may have been abandoned
-in a variable. When the main pass continues, it undoes what the looks did to the count.
+Where does a pass start? Every pass takes a numbered ticket. Three events set the start for the
+tickets that follow them: `set_epoch`, loading a state, and a pass that counts. Only a few passes in
+a row may share a start.
+
+Which pass does a state describe? It describes the main pass. The older iterator may have been
+abandoned in a variable, so the state follows a pass that begins inside the main pass, but only
+while that runs and is too long to be a peek. When the main pass continues, it undoes what the peeks
+did to the epoch count.
 """
 
 import collections
@@ -19,57 +24,85 @@ import dataclasses
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
+import numpy as np
+
+from pyshard import _core
 from pyshard._base import checks
 from pyshard._base.errors import warn
+from pyshard._base.types import Ints
 from pyshard._order import callers
-from pyshard._order.agreement import PassCheck
-from pyshard._order.epochs import LAST_EPOCH, Epochs, Start
-from pyshard._order.history import LOOK_BATCHES
+from pyshard._order.agreement import MAX_PEEK_BATCHES, PassCheck
+from pyshard._order.blocks import Blocks
 from pyshard._order.job_store import JobStore, job_store
-from pyshard._order.order import Order
-from pyshard._order.plans import Place, Plans
-from pyshard._order.state import resumed, state_of
+from pyshard._order.order import MAX_EPOCH, Order
+from pyshard._order.plans import EpochOffset, Plans
 
-# How many loaders have begun with the same shuffled epoch, by their site and order.
+_MAX_PASSES_PER_START = 3  # After this many passes in a row, each pass is a new epoch.
+
+# What decides the start of a pass is a row of integers, so that it can live in shared memory.
+# Workers write only the first three and the warning flags, so they cannot undo a concurrent
+# `set_epoch`. The ticket of an event is that of the first pass after it, or 0 if there was none.
+(
+    COUNTED_TICKET,  # The latest pass that has counted.
+    ANCHOR_TICKET,  # The pass after this one starts ANCHOR_EPOCH.
+    ANCHOR_EPOCH,
+    _LAST_TICKET,
+    _REQUESTED_TICKET,  # The latest call of set_epoch.
+    _REQUESTED_EPOCH,
+    _LOADED_TICKET,  # The latest call of load_state_dict.
+    _LOADED_EPOCH,
+    LOADED_POSITION,
+    _AFTER_VERSION_1_EPOCH,
+    _LOADED_BLOCKS,  # Three integers: run, window and lanes.
+) = range(11)
+_WARNED = _LOADED_BLOCKS + 3
+ROW_LENGTH = _WARNED + 2
+
+# The number of loaders that have started with the same shuffled epoch, by call site and order.
 _first_epochs: collections.Counter[tuple[object, ...]] = collections.Counter()
 
 
 class Source(Protocol):
-    """Makes the items of a pass: batches, samples or indices."""
+    """A producer of the items of a pass, which are batches, samples or indices."""
 
-    steps_per_batch: int  # More than 1 if the consumer joins steps into batches.
+    steps_per_batch: int  # More than 1 if the consumer combines several steps into a batch.
 
     def take(self, step: int) -> tuple[int, Sequence[Any]] | None:
-        """The first step from `step` on that is not given up, and its items. None at the end."""
+        """Return the number and the items of `step`, or None at the end of the pass.
+
+        If `step` was skipped because of an error, this returns the next step that was not.
+        """
 
     def close(self) -> None: ...
 
 
-@dataclasses.dataclass(eq=False)
-class Cursor:
-    """The progress of one pass. For one of several workers, it continues `turn` steps after
-    `place`.
-    """
+class Start(NamedTuple):
+    offset: EpochOffset
+    is_requested: bool = False  # The start comes from set_epoch.
+    is_loaded: bool = False  # The start comes from load_state_dict.
 
-    place: Place
+
+@dataclasses.dataclass(eq=False)
+class PassRecord:
+    """What a `Position` remembers about one pass, also after the pass's iterator is gone."""
+
+    offset: EpochOffset
     ticket: int
-    turn: int = 0
-    look: int = 0  # The pass counts once it has more batches than this.
-    is_nested: bool = False  # It began while the main pass was in progress.
+    turn: int = 0  # One of several workers continues this many steps after `offset`.
+    peek_limit: int = 0  # The pass counts once it has more batches than this.
+    is_nested: bool = False  # The pass began while the main pass was in progress.
     may_be_discarded: bool = False  # StatefulDataLoader may prefetch this pass and drop it.
     batches: int = 0
-    streak: int = 0  # The batches since another pass last had one.
+    streak: int = 0  # The number of batches since another pass last delivered one.
     interruptions: int = 0
-    # Since this pass last had a batch: how many others have finished, and whether set_epoch has
-    # announced a new pass.
-    finished_inside: int = 0
-    is_superseded: bool = False
+    finished_inside: int = 0  # The number of passes that finished since this one's latest batch.
+    is_superseded: bool = False  # set_epoch has announced a new pass since that batch.
     is_counted: bool = False
     is_finished: bool = False
     iterator: "weakref.ref[Pass] | None" = None
-    replaced: "Cursor | None" = None  # Becomes the main pass again if this one was only a look.
+    replaced: "PassRecord | None" = None  # It is the main pass again if this one was only a peek.
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "iterator": None}
@@ -85,35 +118,36 @@ class Cursor:
 
 
 class Position:
-    """See Note [Passes].
+    """A loader's epoch and its progress through that epoch. See Note [Passes].
 
     Args:
-        order: The options. Frameworks replace them through the attribute.
-        is_loader: True if the training loop itself takes whole batches, with no DataLoader between.
-            A pass of one batch is then a look, even in a single process.
+        order: The loader's order. A framework may replace it through the `order` attribute.
+        is_loader: True if the training loop takes whole batches directly, without a DataLoader.
+            A pass of one batch is then a peek, even in a job with one process.
     """
 
-    # Error messages give this as the way to load all samples on one rank.
-    alone = "rank=0, world_size=1"
-    _all_batches = 0  # Of all loaders in this process.
+    # Error messages recommend these options for loading all samples on one rank.
+    single_rank_options = "rank=0, world_size=1"
+    _process_batches = 0  # The number of batches from all loaders in this process.
 
     def __init__(self, order: Order, *, is_loader: bool = False) -> None:
         self._order, self.is_loader = order, is_loader
-        self._epochs = Epochs()
-        self._site = callers.new_site()
-        self._main: Cursor | None = None  # Read it through _main_pass().
-        self._latest: Cursor | None = None
+        self._own_row = np.zeros(ROW_LENGTH, np.int64)
+        self._site = callers.new_call_site()
+        self._main: PassRecord | None = None  # Read it through _main_pass().
+        self._latest: PassRecord | None = None
         self._finished_ticket = 0
-        self._all_batches_at_latest = 0
+        self._process_batches_at_latest = 0
         self._thread = threading.get_ident()
 
     @property
     def order(self) -> Order:
-        blocks, version_1_epoch = adopted = self._epochs.adopted
-        if adopted != (self._order.loaded_blocks, self._order.version_1_epoch):
-            self._order = self._order.with_options(
-                loaded_blocks=blocks, version_1_epoch=version_1_epoch
-            )
+        """The loader's order, including the options that it has adopted from a loaded state."""
+        after, run, window, lanes = self._row()[_AFTER_VERSION_1_EPOCH:_WARNED].tolist()
+        blocks = Blocks(run=run, window=window, lanes=lanes) if run and window and lanes else None
+        epoch = after - 1 if after else None
+        if (blocks, epoch) != (self._order.loaded_blocks, self._order.version_1_epoch):
+            self._order = self._order.with_options(loaded_blocks=blocks, version_1_epoch=epoch)
         return self._order
 
     @order.setter
@@ -121,47 +155,55 @@ class Position:
         self._order = order
 
     @property
-    def place(self) -> Place:
-        """The place that a state records."""
-        if (cursor := self._followed()) is not None:
-            return cursor.place
-        return self._start_of(self._next_ticket(), roll_over=False).place
+    def offset(self) -> EpochOffset:
+        """The epoch and position that `state_dict` would record now."""
+        if (record := self._described_pass()) is not None:
+            return record.offset
+        return self._start_of(self._next_ticket(), roll_over=False).offset
 
     @property
-    def next_start(self) -> Place:
-        """Where a pass that began now would start."""
-        return self._start_of(self._next_ticket()).place
+    def next_start(self) -> EpochOffset:
+        """The epoch and position at which a new pass would start now."""
+        return self._start_of(self._next_ticket()).offset
 
     @property
-    def chosen_epoch(self) -> int | None:
-        """The epoch from `set_epoch`, until a pass has used it up."""
-        return self._epochs.chosen
+    def requested_epoch(self) -> int | None:
+        """The epoch that was passed to `set_epoch`, or None once a later pass has counted."""
+        row = self._row()
+        return int(row[_REQUESTED_EPOCH]) if row[_REQUESTED_TICKET] > row[COUNTED_TICKET] else None
 
     @property
-    def has_open_pass(self) -> bool:
-        return (cursor := self._followed()) is not None and cursor.is_open
+    def unused_state(self) -> EpochOffset | None:
+        """The epoch and position of the loaded state, or None once a later pass has counted."""
+        row = self._row()
+        offset = EpochOffset(int(row[_LOADED_EPOCH]), int(row[LOADED_POSITION]))
+        return offset if row[_LOADED_TICKET] > row[COUNTED_TICKET] else None
 
     @property
     def has_loaded_state(self) -> bool:
-        return self._epochs.saved_ticket > 0
+        return bool(self._row()[_LOADED_TICKET])
 
     @property
-    def has_unused_state(self) -> bool:
-        """True from loading a state until a pass has counted."""
-        return self._epochs.saved is not None
+    def has_open_pass(self) -> bool:
+        return (record := self._described_pass()) is not None and record.is_open
 
     def set_epoch(self, epoch: int) -> None:
-        self._epochs.choose(epoch := checks.integer("epoch", epoch, 0, LAST_EPOCH))
+        epoch = checks.integer("epoch", epoch, 0, MAX_EPOCH)
+        self._row()[[_REQUESTED_EPOCH, _REQUESTED_TICKET]] = epoch, self._unclaimed_ticket()
         if (main := self._main_pass()) is not None:
-            # Lightning also names the current epoch before it validates in mid-epoch.
-            is_training = main.is_open and main.batches > LOOK_BATCHES
-            main.is_superseded = not (is_training and epoch == main.place.epoch)
+            # Lightning also sets the current epoch before it validates in the middle of that epoch.
+            is_training = main.is_open and main.batches > MAX_PEEK_BATCHES
+            main.is_superseded = not (is_training and epoch == main.offset.epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        return state_of(self.order, self.place)
+        return self.order.state_at(self.offset)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._epochs.save(self._adopt(state))
+        offset = self._adopt(state)
+        row, ticket = self._row(), self._unclaimed_ticket()
+        if row[_REQUESTED_TICKET] < ticket:  # The state overrides an epoch that a pass has begun.
+            row[_REQUESTED_TICKET] = 0
+        row[[_LOADED_EPOCH, LOADED_POSITION, _LOADED_TICKET]] = *offset, ticket
 
     def iterate(self, open_source: Callable[[Plans], Source]) -> "Pass":
         if not self.is_loader and (not self.has_open_pass or callers.is_stateful_data_loader()):
@@ -170,188 +212,207 @@ class Position:
         return Pass(self, open_source, self._begin)
 
     def close_passes(self) -> None:
-        """No pass that has begun will continue."""
-        for cursor in filter(None, (self._main, self._latest)):
-            cursor.iterator = None
+        """Record that none of the passes that have begun will continue."""
+        for record in filter(None, (self._main, self._latest)):
+            record.iterator = None
 
-    def refuse_second_split(self, what: str, other_fix: str = "") -> None:
-        if (world_size := self.order.world_size) > 1 and callers.is_split_by_accelerate():
-            raise ValueError(
-                f"accelerator.prepare() splits this {what} over the ranks a second time, so only "
-                f"1/{world_size} of the data would arrive. Give a pyshard.Loader to "
-                "pyshard.accelerate.prepare, or leave this DataLoader out of prepare() and move "
-                f"its batches to the device{other_fix}"
-            )
+    def peek_limit(self) -> int:
+        """Return the maximum number of batches in a peek, if the user did not set its start."""
+        return MAX_PEEK_BATCHES if self.order.ranks.must_agree else int(self.is_loader)
 
-    def _adopt(self, state: Mapping[str, Any]) -> Place:
-        order, place = resumed(self.order, state)
-        self._epochs.adopt(order.loaded_blocks, order.version_1_epoch)
+    def comparison_store(self) -> JobStore | None:
+        """Return the store through which the ranks compare their passes, or None if they do not."""
+        return job_store() if self.order.ranks.must_agree else None
+
+    # `SharedPosition` overrides the next four methods for DataLoader workers.
+
+    def _row(self) -> Ints:
+        return self._own_row
+
+    def _unclaimed_ticket(self) -> int:
+        return int(self._row()[_LAST_TICKET]) + 1
+
+    def _claim_ticket(self) -> int:
+        self._row()[_LAST_TICKET] = ticket = self._unclaimed_ticket()
+        return ticket
+
+    def _batches_ahead(self) -> int:
+        """Return how many batches a DataLoader requests before its consumer gets the first."""
+        return 0 if self.is_loader else callers.batches_prefetched_by_data_loader()
+
+    def _adopt(self, state: Mapping[str, Any]) -> EpochOffset:
+        """Check a state, keep its options for all later passes, and return where it continues."""
+        order, offset = self.order.resume(state)
+        row, blocks, epoch = self._row(), order.loaded_blocks, order.version_1_epoch
+        row[_AFTER_VERSION_1_EPOCH] = 0 if epoch is None else epoch + 1
+        row[_LOADED_BLOCKS:_WARNED] = 0 if blocks is None else dataclasses.astuple(blocks)
         self._main = self._latest = None
-        return place
+        return offset
 
-    def _main_pass(self) -> Cursor | None:
+    def _main_pass(self) -> PassRecord | None:
         while (main := self._main) and main.replaced and not main.is_open:
             self._main = main.replaced
         return main
 
-    def _make_main(self, cursor: Cursor) -> None:
+    def _make_main(self, record: PassRecord) -> None:
         main = self._main_pass()
-        may_return = main and (main.is_open or not main.is_superseded) and not cursor.is_counted
-        cursor.replaced, self._main = main if may_return else None, cursor
-        if main and main.replaced is cursor:
+        may_return = main and (main.is_open or not main.is_superseded) and not record.is_counted
+        record.replaced, self._main = main if may_return else None, record
+        if main and main.replaced is record:
             main.replaced = None
 
-    def _followed(self) -> Cursor | None:
+    def _described_pass(self) -> PassRecord | None:
+        """Return the pass that a state describes now, or None if it describes the next pass."""
         main, latest = self._main_pass(), self._latest
         if main is None or latest is None:
             return None
         if latest is not main and latest.is_open and self._overrules(latest, main):
             return latest
-        is_current = main.is_open or self._epochs.chosen in (None, main.place.epoch)
+        is_current = main.is_open or self.requested_epoch in (None, main.offset.epoch)
         return main if is_current else None
 
-    def _overrules(self, cursor: Cursor, main: Cursor) -> bool:
-        """True if the latest batches, which came from `cursor`, show it to be the training pass."""
-        if main.is_in_progress or cursor.is_nested:
-            return cursor.streak > min(main.batches, LOOK_BATCHES)
-        return cursor.ticket > main.ticket or cursor.streak > 1 or not main.is_finished
-
-    def _plain_look(self) -> int:
-        """The most batches of a look, where the start of the pass was not set explicitly."""
-        return LOOK_BATCHES if self.order.ranks.must_agree else int(self.is_loader)
+    def _overrules(self, record: PassRecord, main: PassRecord) -> bool:
+        """Return True if the latest batches show that `record`, not `main`, is used to train."""
+        if main.is_in_progress or record.is_nested:
+            return record.streak > min(main.batches, MAX_PEEK_BATCHES)
+        return record.ticket > main.ticket or record.streak > 1 or not main.is_finished
 
     def _next_ticket(self) -> int:
-        ticket = self._epochs.next_ticket()
-        # One rank may look at a loader now and then, while it trains on another. Those looks are
+        ticket, row = self._unclaimed_ticket(), self._row()
+        # One rank may peek at a loader now and then, while it trains on another. Those peeks are
         # not in a row, so they share a ticket and never add up to an epoch on that rank alone.
-        is_apart = Position._all_batches - self._all_batches_at_latest > LOOK_BATCHES
-        is_retry = is_apart and self._epochs.follows_look(ticket) and self._plain_look() > 1
-        return ticket - is_retry
+        is_apart = Position._process_batches - self._process_batches_at_latest > MAX_PEEK_BATCHES
+        after_event = max(row[ANCHOR_TICKET] + 1, row[_REQUESTED_TICKET], row[_LOADED_TICKET])
+        is_another_peek = is_apart and ticket > after_event and self.peek_limit() > 1
+        return ticket - 1 if is_another_peek else ticket
 
     def _start_of(self, ticket: int, *, roll_over: bool = True) -> Start:
-        saved = self._epochs.saved
-        after_end = roll_over and saved is not None and self.order.is_end(saved)
-        start = self._epochs.start_of(ticket, retries=self._plain_look() > 0, after_end=after_end)
-        if (main := self._main_pass()) and main.is_in_progress and not start.is_chosen:
-            # The main pass undoes the count of looks, which would then all be the same.
-            later = max(main.interruptions - 2, 0)
-            return start._replace(place=Place(start.place.epoch + later, 0)) if later else start
+        """Return the start of the pass that has `ticket`.
+
+        With `roll_over`, a state that was saved at the end of an epoch starts the next epoch.
+        """
+        row = self._row().tolist()
+        requested, loaded = self.requested_epoch, self.unused_state
+        if loaded is not None and requested in (None, loaded.epoch):
+            first_ticket = max(row[_LOADED_TICKET], row[_REQUESTED_TICKET])
+            if roll_over and requested is None and self.order.is_end(loaded):
+                loaded = EpochOffset(loaded.epoch + 1, 0)
+            start = Start(loaded, requested is not None, is_loaded=True)
+        elif requested is not None:
+            first_ticket, start = row[_REQUESTED_TICKET], Start(EpochOffset(requested, 0), True)
+        else:
+            first_ticket, start = row[ANCHOR_TICKET] + 1, Start(EpochOffset(row[ANCHOR_EPOCH], 0))
+        may_repeat = self.peek_limit() > 0 or start.is_requested or start.is_loaded
+        later = ticket - first_ticket + 1 - (_MAX_PASSES_PER_START if may_repeat else 1)
+        if later > 0:
+            start = Start(EpochOffset(start.offset.epoch + later, 0))
+        main = self._main_pass()
+        if main and main.is_in_progress and main.interruptions > 2 and not start.is_requested:
+            # The main pass undoes the count of peeks, which would then all show the same batches.
+            return start._replace(
+                offset=EpochOffset(start.offset.epoch + main.interruptions - 2, 0)
+            )
         return start
 
-    def _cursor_at(self, start: Start, ticket: int, turn: int = 0) -> Cursor:
-        look = LOOK_BATCHES if start.is_chosen or start.is_loaded else self._plain_look()
-        return Cursor(start.place, ticket, turn, look)
+    def _new_record(self, start: Start, ticket: int, turn: int = 0) -> PassRecord:
+        limit = MAX_PEEK_BATCHES if start.is_requested or start.is_loaded else self.peek_limit()
+        return PassRecord(start.offset, ticket, turn, limit)
 
-    def _begin(self) -> Cursor:
+    def _begin(self) -> PassRecord:
         # The ticket is claimed later, so that an interrupt cannot make one pass claim two.
         ticket = self._next_ticket()
-        cursor = self._cursor_at(self._start_of(ticket), ticket)
-        saved = self._epochs.saved
-        if saved is not None and self._epochs.chosen not in (None, saved.epoch):
-            is_first = ticket == self._epochs.saved_ticket
-            cursor.may_be_discarded = is_first and callers.is_stateful_data_loader()
-        return cursor
+        record = self._new_record(self._start_of(ticket), ticket)
+        loaded = self.unused_state
+        if loaded is not None and self.requested_epoch not in (None, loaded.epoch):
+            is_first = ticket == int(self._row()[_LOADED_TICKET])
+            record.may_be_discarded = is_first and callers.is_stateful_data_loader()
+        return record
 
-    def _open(self, cursor: Cursor) -> None:
-        """The pass is about to make its first batch."""
-        if cursor.ticket == self._epochs.next_ticket():
-            self._epochs.claim()
+    def _open(self, record: PassRecord) -> None:
+        """Register a pass that is about to load its first batch."""
+        if record.ticket == self._unclaimed_ticket():
+            self._claim_ticket()
         main = self._main_pass()
-        cursor.is_nested = main is not None and main is not cursor and main.is_in_progress
+        record.is_nested = main is not None and main is not record and main.is_in_progress
         if main is None or not (main.is_open or main.is_counted):
-            self._main = cursor
+            self._main = record
         elif not main.is_open:
-            self._make_main(cursor)
-        self._latest = cursor
+            self._make_main(record)
+        self._latest = record
         self.order.warn_if_empty()
-        for number, reason in self.order.slow_reads().items():
-            if self._epochs.is_first(number):
-                warn(reason)
+        for kind, message in self.order.slow_read_warnings().items():
+            if _core.compare_exchange(self._row(), _WARNED + kind, 0, 1):  # Once for all workers.
+                warn(message)
 
-    def _advance(self, cursor: Cursor, batches: int) -> None:
-        """The pass has come to its batch number `batches`, counted from 1."""
+    def _advance(self, record: PassRecord, batches: int) -> None:
+        """Record that a pass has reached batch number `batches`, counted from 1."""
         main = self._main_pass()
-        if main is None or self._latest is None or cursor.ticket < self._epochs.saved_ticket:
+        if main is None or self._latest is None or record.ticket < self._row()[_LOADED_TICKET]:
             return  # A state has been loaded since the pass began.
-        previous, is_interrupted = self._latest, self._latest is not cursor
-        Position._all_batches += (new := batches - cursor.batches)
-        self._latest, self._all_batches_at_latest = cursor, Position._all_batches
-        cursor.streak = new if is_interrupted else cursor.streak + new
-        cursor.batches, cursor.finished_inside, cursor.is_superseded = batches, 0, False
-        if cursor is not main:
-            if batches > 1 and not main.is_in_progress and self._overrules(cursor, main):
-                self._make_main(cursor)
-        elif is_interrupted and previous.is_open and previous.batches > max(batches, LOOK_BATCHES):
-            self._main = previous  # `cursor` belongs to an iterator that was kept for looks.
-        is_resumed = is_interrupted and cursor is self._main
-        cursor.interruptions += is_resumed
-        is_due = is_resumed if cursor.is_counted else batches > cursor.look
-        if is_due and cursor.ticket > self._finished_ticket:
-            self._count(cursor)
+        previous, is_interrupted = self._latest, self._latest is not record
+        Position._process_batches += (new := batches - record.batches)
+        self._latest, self._process_batches_at_latest = record, Position._process_batches
+        record.streak = new if is_interrupted else record.streak + new
+        record.batches, record.finished_inside, record.is_superseded = batches, 0, False
+        if record is not main:
+            if batches > 1 and not main.is_in_progress and self._overrules(record, main):
+                self._make_main(record)
+        elif (
+            is_interrupted
+            and previous.is_open
+            and previous.batches > max(batches, MAX_PEEK_BATCHES)
+        ):
+            self._main = previous  # `record` belongs to an iterator that is kept for peeking.
+        is_resumed = is_interrupted and record is self._main
+        record.interruptions += is_resumed
+        is_due = is_resumed if record.is_counted else batches > record.peek_limit
+        if is_due and record.ticket > self._finished_ticket:
+            self._count(record)
 
-    def _finish(self, cursor: Cursor) -> None:
-        if cursor.ticket >= self._epochs.saved_ticket and (main := self._main_pass()) is not None:
-            self._count(cursor)
+    def _finish(self, record: PassRecord) -> None:
+        if record.ticket >= self._row()[_LOADED_TICKET] and (main := self._main_pass()) is not None:
+            self._count(record)
             main.finished_inside += 1
             if not main.is_in_progress:
-                self._main = cursor
-            self._finished_ticket = max(self._finished_ticket, cursor.ticket)
-        cursor.is_finished = True
+                self._main = record
+            self._finished_ticket = max(self._finished_ticket, record.ticket)
+        record.is_finished = True
 
-    def _count(self, cursor: Cursor) -> None:
-        epochs = self._epochs
-        if not (epochs.counted_ticket or epochs.saved_ticket or epochs.chosen is not None):
-            self._warn_if_repeated()
-        epochs.count(cursor.ticket, cursor.place.epoch, epochs.next_ticket() - 1)
-        cursor.is_counted, cursor.replaced = True, None
+    def _count(self, record: PassRecord) -> None:
+        """Count a pass as an epoch, so that the next new pass starts the following epoch."""
+        row = self._row()
+        if not (row[COUNTED_TICKET] or self.has_loaded_state or self.requested_epoch is not None):
+            self._warn_if_recreated()
+        self._set_anchor(self._unclaimed_ticket() - 1, record.offset.epoch)
+        row[COUNTED_TICKET] = record.ticket
+        record.is_counted, record.replaced = True, None
 
-    def _warn_if_repeated(self) -> None:
+    def _set_anchor(self, ticket: int, epoch: int) -> None:
+        """Make the pass after `ticket` start the epoch after `epoch`."""
+        self._row()[[ANCHOR_EPOCH, ANCHOR_TICKET]] = epoch + 1, ticket
+
+    def _warn_if_recreated(self) -> None:
         if not (order := self.order).shuffle:
             return
-        key = self._site[0], order.population.fingerprint(), order.seed, order.ranks.resolve()
+        key = self._site[0], order.fingerprint(), order.seed, order.ranks.resolve()
         _first_epochs[key] += 1
         if _first_epochs[key] == 3:
             warn(
-                "this is the third new loader that starts at epoch 0, so each has given the same "
-                "order and the same augmentation. Create the loader once, outside the loop over "
-                "epochs, or call its set_epoch(epoch)"
+                "this is the third new loader that starts at epoch 0, so all three have used the "
+                "same order and the same augmentation. Create the loader once, outside the loop "
+                "over epochs, or call its set_epoch(epoch)"
             )
-
-    def _batches_ahead(self) -> int:
-        """How many batches a DataLoader asks for before its consumer gets the first."""
-        return 0 if self.is_loader else callers.batches_prefetched_by_data_loader()
-
-    def _job_store(self) -> JobStore | None:
-        return job_store() if self.order.ranks.must_agree else None
-
-    def _check_of(
-        self, cursor: Cursor, batches: int, ahead: int, is_in_worker: bool
-    ) -> PassCheck | None:
-        if (store := self._job_store()) is None:
-            return None
-        return PassCheck(
-            store,
-            self.order,
-            cursor.place,
-            site=self._site,
-            batches=batches,
-            batches_ahead=ahead,
-            is_nested=cursor.is_nested,
-            is_in_worker=is_in_worker,
-            is_in_background=not is_in_worker and threading.get_ident() != self._thread,
-            alone=self.alone,
-        )
 
 
 class Pass(Iterator[Any]):
-    """One pass, or one worker's part of it.
+    """The iterator for one pass over a loader, or for one worker's part of that pass.
 
-    Nothing happens before the first `next`, because Lightning calls `set_epoch` after `iter`. It is
-    not a generator, because a generator would seem to be at its end after any exception.
+    It does nothing before the first `next`, because Lightning calls `set_epoch` after `iter`. It is
+    not a generator, because a generator would appear to be exhausted after any exception.
 
     Attributes:
-        skipped: The pass leaves out this many steps, unless a loaded state has already done so.
-        on_start: Called at the first `next`, before the pass takes its start.
+        skipped: The number of steps to skip. It is ignored if a loaded state starts in mid-epoch.
+        on_start: A function to call at the first `next`, before the start of the pass is decided.
     """
 
     skipped = 0
@@ -361,15 +422,15 @@ class Pass(Iterator[Any]):
         self,
         position: Position,
         open_source: Callable[[Plans], Source],
-        begin: Callable[[], Cursor],
+        begin: Callable[[], PassRecord],
         workers: int = 0,
     ) -> None:
         self._position, self._open_source, self._begin = position, open_source, begin
         self._workers = workers
-        self._cursor: Cursor | None = None
+        self._record: PassRecord | None = None
         self._source: Source | None = None
-        # A step, its items once they are there, and how many of those have been delivered.
-        self._at: tuple[int, Sequence[Any], int] = 0, (), 0
+        # The current step, its items once they are loaded, and how many of those were delivered.
+        self._current: tuple[int, Sequence[Any], int] = 0, (), 0
         self._is_closed = False
 
     def __len__(self) -> int:
@@ -380,76 +441,93 @@ class Pass(Iterator[Any]):
         if self._is_closed:
             raise StopIteration
         source = self._source or self._open()
-        cursor, plans = self._cursor, self._plans
-        assert cursor is not None
-        step, items, taken = self._at
+        record, plans = self._record, self._plans
+        assert record is not None
+        step, items, taken = self._current
         if not items:
             if step % self._steps_per_batch == 0 and step < plans.steps.stop:
-                self._reach(cursor, step)
+                self._reach(record, step)
             if (found := source.take(step)) is None:
-                self._end(cursor)
+                self._end(record)
                 raise StopIteration
             step, items = found
 
         if taken + 1 < len(items):
-            at = step, items, taken + 1
+            after = step, items, taken + 1
         else:
-            at = step + plans.steps.step, (), 0
+            after = step + plans.steps.step, (), 0
             # Lightning never asks for more than the length. A single batch may still be a peek.
-            if at[0] >= plans.steps.stop and (step > 0 or not self._position.is_loader):
-                self._end(cursor)
-        place, turn = plans.place(at[0], at[2]), max(at[0] - plans.steps.stop, 0)
-        if place.epoch != cursor.place.epoch:  # The order repeats its first epoch.
-            place = place._replace(epoch=cursor.place.epoch)
-        # The item is delivered here. No call may follow, because it would let signals in.
-        self._at, cursor.place, cursor.turn = at, place, turn
+            if after[0] >= plans.steps.stop and (step > 0 or not self._position.is_loader):
+                self._end(record)
+        offset, turn = plans.offset_at(after[0], after[2]), max(after[0] - plans.steps.stop, 0)
+        if offset.epoch != record.offset.epoch:  # The order repeats its first epoch.
+            offset = offset._replace(epoch=record.offset.epoch)
+        # The item now counts as delivered. No call may follow, since a signal could interrupt it.
+        self._current, record.offset, record.turn = after, offset, turn
         return items[taken]
 
     def close(self) -> None:
         self._is_closed = True
-        if self._cursor is not None:
-            self._cursor.iterator = None
+        if self._record is not None:
+            self._record.iterator = None
         if self._source is not None:
             self._source.close()
 
     def _open(self) -> Source:
         position = self._position
-        if self._cursor is None and self.on_start is not None:
+        if self._record is None and self.on_start is not None:
             self.on_start()
-        self._cursor = cursor = self._cursor or self._begin()
-        cursor.iterator = weakref.ref(self)
-        position._open(cursor)
+        self._record = record = self._record or self._begin()
+        record.iterator = weakref.ref(self)
+        position._open(record)
         order = position.order
-        if self.skipped and cursor.place.position == 0:
-            skipped = order.plans(cursor.place).place(self.skipped)
-            cursor.place = cursor.place._replace(position=skipped.position)
-        plans = order.plans(cursor.place)
-        self._plans = plans.over(plans.steps[cursor.turn :: self._workers or 1])
-        self._at = cursor.turn, (), 0
+        if self.skipped and record.offset.position == 0:
+            skipped = order.plans(record.offset).offset_at(self.skipped)
+            record.offset = record.offset._replace(position=skipped.position)
+        plans = order.plans(record.offset)
+        self._plans = plans.over(plans.steps[record.turn :: self._workers or 1])
+        self._current = record.turn, (), 0
         self._owns_last_step = not plans.steps or plans.steps[-1] in self._plans.steps
         self._unsplit_tasks = order.ranks.unsplit_tasks()
         source = self._open_source(self._plans)
         self._steps_per_batch, self._ahead = source.steps_per_batch, position._batches_ahead()
-        self._batches = self._batch_of(self._plans.steps[-1] if self._plans.steps else 0)
-        self._check = position._check_of(cursor, self._batches, self._ahead, self._workers > 0)
+        self._batches = self._batch_at(self._plans.steps[-1] if self._plans.steps else 0)
+        self._check = self._new_check(record)
         self._source = source
         return source
 
-    def _batch_of(self, step: int) -> int:
-        """The number of the batch that the consumer is at when a DataLoader asks for `step`."""
+    def _new_check(self, record: PassRecord) -> PassCheck | None:
+        position = self._position
+        if (store := position.comparison_store()) is None:
+            return None
+        return PassCheck(
+            store,
+            position.order,
+            record.offset,
+            site=position._site,
+            batches=self._batches,
+            batches_ahead=self._ahead,
+            is_nested=record.is_nested,
+            is_in_worker=self._workers > 0,
+            is_in_background=not self._workers and threading.get_ident() != position._thread,
+            single_rank_options=position.single_rank_options,
+        )
+
+    def _batch_at(self, step: int) -> int:
+        """Return the number of the batch that the consumer is at when `step` is requested."""
         return max(step // self._steps_per_batch - self._ahead, 0) + 1
 
-    def _reach(self, cursor: Cursor, step: int) -> None:
-        batches = self._batch_of(step)
+    def _reach(self, record: PassRecord, step: int) -> None:
+        batches = self._batch_at(step)
         # A worker's error reaches the consumer only with the batch that it belongs to.
         if batches > 1 or (self._workers and step > 0):
             self._refuse_unsplit_tasks()
-        self._position._advance(cursor, batches)
+        self._position._advance(record, batches)
         if self._check is not None:
             self._check.advance(batches)
 
-    def _end(self, cursor: Cursor) -> None:
-        if cursor.is_finished:
+    def _end(self, record: PassRecord) -> None:
+        if record.is_finished:
             return
         # A short pass may have been prefetched to its end, although the consumer only peeked.
         is_prefetched = self._batches <= 1 and self._ahead > 0
@@ -457,9 +535,9 @@ class Pass(Iterator[Any]):
             self._refuse_unsplit_tasks()
         if self._check is not None:
             self._check.finish()
-        if self._owns_last_step and not (cursor.may_be_discarded and is_prefetched):
-            self._position._finish(cursor)
-        cursor.is_finished = True
+        if self._owns_last_step and not (record.may_be_discarded and is_prefetched):
+            self._position._finish(record)
+        record.is_finished = True
 
     def _refuse_unsplit_tasks(self) -> None:
         if self._unsplit_tasks is not None:
@@ -469,5 +547,5 @@ class Pass(Iterator[Any]):
                 "no process group, so every task would get all the data. To split the data, call "
                 "torch.distributed.init_process_group() first, or set RANK and WORLD_SIZE from "
                 f"${rank} and ${world_size}. If the tasks are independent, pass "
-                f"{self._position.alone}, or set RANK=0 and WORLD_SIZE=1"
+                f"{self._position.single_rank_options}, or set RANK=0 and WORLD_SIZE=1"
             )

@@ -53,7 +53,7 @@ def joined_steps(accelerator, data, size, ranks, state=None, **order):
     return steps
 
 
-@pytest.mark.filterwarnings("ignore:there are no steps", "ignore:with drop_last=True")
+@pytest.mark.filterwarnings("ignore:the epoch is empty", "ignore:with drop_last=True")
 @pytest.mark.parametrize(
     ("kind", "order"),
     [

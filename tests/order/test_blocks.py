@@ -111,7 +111,7 @@ def test_all_ways_give_the_same_batches(augmented, way, workers):
 
 
 @pytest.mark.parametrize("way", WAYS)
-@pytest.mark.filterwarnings("ignore:with lanes=", "ignore:the global batch size changes")
+@pytest.mark.filterwarnings("ignore:.*ranks read each lane", "ignore:the global batch size changes")
 def test_resuming_from_every_step_adopts_the_run_and_the_lanes(tmp_path, way):
     dataset = numbered(tmp_path, [13, 10])
     two_lanes = dataclasses.replace(SMALL, lanes=2)

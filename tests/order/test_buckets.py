@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import shutil
 from collections import Counter
 
 import numpy as np
@@ -105,7 +106,7 @@ def test_drop_last_drops_another_tail_in_each_epoch(dataset):
     epochs = [labels(loader) for _ in range(8)]
     assert {len(set(flat(epoch))) for epoch in epochs} == {len(loader) * 4} == {44}
     assert len(set(flat(flat(epochs)))) == COUNT
-    with pytest.warns(UserWarning, match=r"9 samples never come.*\(32, 16\)"):
+    with pytest.warns(UserWarning, match=r"9 samples are never loaded.*\(32, 16\)"):
         assert len(list(Loader(buckets(dataset, "image"), 10, drop_last=True))) == 3
 
 
@@ -185,7 +186,7 @@ def test_each_bucket_may_have_its_batch_size(dataset):
         }
     with pytest.raises(ValueError, match=r"none of them is a bucket.* such as \(\d+, \d+\)"):
         buckets(dataset, "image", batch_size={"16x32": 2})
-    with pytest.raises(TypeError, match="one size for all to the loader"):
+    with pytest.raises(TypeError, match="a single size for all buckets to the loader"):
         buckets(dataset, "image", batch_size=4)
 
 
@@ -255,6 +256,32 @@ def test_images_are_decoded_straight_into_the_batch(dataset, monkeypatch):
     assert len(list(Loader(buckets(dataset, "image", sizes=dataset_sizes()), 4))) == 13
 
 
+def test_zeros_in_the_cached_buckets_are_noticed_and_rebuilt(shard, tmp_path):
+    def epoch():
+        dataset = pyshard.ShardDataset(shard, FIELDS, cache_dir=tmp_path)
+        return labels(Loader(buckets(dataset, "image"), 4, shuffle=True))
+
+    expected = epoch()
+    [path] = (path for path in tmp_path.glob("buckets-*/*") if path.is_file())
+    intact = path.read_bytes()
+    for start in range(0, len(intact) - 64, 64):
+        path.write_bytes(intact[:start] + bytes(64) + intact[start + 64 :])
+        assert epoch() == expected
+        assert path.read_bytes() == intact
+
+
+@pytest.mark.timeout(120)
+@pytest.mark.parametrize("is_cached", [True, False])
+def test_a_spawned_worker_gets_the_buckets(shard, tmp_path, is_cached):
+    dataset = pyshard.ShardDataset(shard, FIELDS, cache_dir=tmp_path)
+    source = buckets(dataset, "image")
+    if not is_cached:
+        shutil.rmtree(next(tmp_path.glob("buckets-*")))
+    stream = pyshard.IterableShardDataset(source, 4)
+    loader = DataLoader(stream, None, num_workers=1, multiprocessing_context="spawn")
+    assert labels(loader) == labels(Loader(source, 4))
+
+
 def dataset_sizes():
     return [SIZES[n % 5][::-1] for n in range(COUNT)]
 
@@ -264,15 +291,15 @@ def test_what_is_refused_names_the_way_round(dataset):
     drawn = pyshard.Image(transform=T.RandomShortestSize([8, 16]))
     late = pyshard.Image(transform=[lambda image: image, STEPS[0]], native=False)
     cases = [
-        (lambda: buckets(pyshard.mix([dataset], [1]), "image"), "repeat their indices"),
-        (lambda: buckets(pyshard.weighted(dataset, [1] * COUNT), "image"), "repeat their indices"),
-        (lambda: pyshard.mix([source], [1]), "buckets of the datasets' sum"),
+        (lambda: buckets(pyshard.mix([dataset], [1]), "image"), "repeat them in subset"),
+        (lambda: buckets(pyshard.weighted(dataset, [1] * COUNT), "image"), "repeat them in subset"),
+        (lambda: pyshard.mix([source], [1]), "add the datasets first"),
         (lambda: pyshard.ShardSampler(source), "batch_sampler"),
         (lambda: list(DataLoader(source, 2)), "batch_sampler"),
-        (lambda: Loader(source, 2, samples_per_epoch=8), "takes no samples_per_epoch"),
+        (lambda: Loader(source, 2, samples_per_epoch=8), "samples_per_epoch and repeats cannot"),
         (lambda: buckets(dataset, "label"), "must name an image field"),
         (lambda: buckets(dataset, [1, 2]), "label for each of the 47"),
-        (lambda: buckets(dataset, [np.nan] * COUNT), "no gaps"),
+        (lambda: buckets(dataset, [np.nan] * COUNT), "no missing values"),
         (lambda: buckets(dataset, "image", sizes=np.zeros((COUNT, 2))), r"sizes\[0\] is"),
         (lambda: buckets(dataset.with_fields((drawn,)), 0), "depend on its random draws"),
         (lambda: buckets(dataset.with_fields((late,)), 0), "runs in or after Python"),

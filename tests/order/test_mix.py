@@ -121,7 +121,7 @@ def test_unshuffled_sources_come_in_order(mixed):
     assert seen == flat(labels(flat(epochs(mixed, 5, 3, shuffle=False, seed=9))))
 
 
-@pytest.mark.filterwarnings("ignore:with lanes")
+@pytest.mark.filterwarnings("ignore:.*ranks read each lane")
 @pytest.mark.parametrize("shuffle", SHUFFLES)
 def test_ranks_share_one_order_with_padding_or_without_the_tail(mixed, shuffle):
     order = flat(labels(epochs(mixed, 4, 1, shuffle=shuffle)[0]))

@@ -203,6 +203,20 @@ def test_a_loaded_state_survives_pickling(tmp_path, way):
     assert same(list(pickle.loads(pickle.dumps(loader))), epochs(dataset, 8, 1)[0][2:])
 
 
+def test_a_wrapper_that_forwards_attributes_has_the_state_of_its_dataset(tmp_path):
+    dataset = numbered(tmp_path, [6, 4])
+
+    class Wrapper:
+        def __len__(self):
+            return len(dataset)
+
+        def __getattr__(self, name):
+            return getattr(dataset, name)
+
+    states = [pyshard.ShardSampler(each).state_dict() for each in (Wrapper(), dataset)]
+    assert states[0] == states[1]
+
+
 @pytest.mark.parametrize("way", WAYS)
 def test_a_state_fits_the_same_samples_anywhere_and_no_others(tmp_path, way):
     dataset = numbered(tmp_path / "here", [6, 4])

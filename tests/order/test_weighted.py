@@ -169,8 +169,8 @@ def test_bad_weights_are_refused(dataset, weights, message):
         pyshard.weighted(dataset, weights)
 
 
-def test_a_plain_dataloader_cannot_pass_by_the_weights(dataset):
-    with pytest.raises(TypeError, match="would pass by the weights"):
+def test_a_plain_dataloader_cannot_bypass_the_weights(dataset):
+    with pytest.raises(TypeError, match="would ignore the weights"):
         next(iter(DataLoader(pyshard.weighted(dataset, np.ones(40)))))
 
 

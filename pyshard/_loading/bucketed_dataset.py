@@ -1,0 +1,386 @@
+"""The `buckets` dataset, which groups samples by image shape or by label.
+
+The grouping is computed once, cached and memory-mapped, and takes 4 bytes per sample.
+`_order/bucket_order.py` forms the batches.
+"""
+
+import copy
+import dataclasses
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
+from multiprocessing.context import get_spawning_popen
+from numbers import Integral
+from typing import Any, BinaryIO, TypeAlias
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, NDArray
+
+from pyshard import _core
+from pyshard._base import checks
+from pyshard._base.errors import ShardError
+from pyshard._base.ranks import Ranks
+from pyshard._base.released import public
+from pyshard._base.types import Ints
+from pyshard._datasets.dataset import (
+    Loadable,
+    ShardDataset,
+    num_threads_of,
+    require_shard_dataset,
+    table_of,
+    with_table,
+)
+from pyshard._datasets.digests import settings_digest
+from pyshard._datasets.joining import with_schema
+from pyshard._datasets.values import Values
+from pyshard._fields.schema import BucketShapes, Schema
+from pyshard._index.keys import lots_of
+from pyshard._loading.sampler import BucketSampler
+from pyshard._order.blocks import Blocks
+from pyshard._order.bucket_order import Bucketing, BucketOrder
+from pyshard._order.order import Order
+from pyshard._order.plans import BatchShape
+from pyshard._storage.cache import Cache, digest, read_array
+from pyshard._table.binding import Binding
+from pyshard._table.table import Table
+
+BatchSizes: TypeAlias = Mapping[Any, int] | Callable[[Any], int]
+
+_CACHE_FOLDER = "buckets-v2"
+_CHECKED_SIZES = 4096
+
+
+class _Grouping:
+    """The samples of each bucket, read from the content of the cache entry `key`."""
+
+    def __init__(self, cache: Cache, key: str, content: memoryview | bytes | None = None) -> None:
+        if content is None and (content := cache.get(key)) is None:
+            raise ShardError(
+                f"the cached buckets in {cache.path(key)} were removed or damaged while a worker "
+                "was starting; call pyshard.buckets() again to rebuild them"
+            )
+        self._cache, self._key, self._content = cache, key, memoryview(content)
+        self.counts, end = read_array(self._content)
+        # The indices of all samples, sorted by bucket and ascending within each bucket.
+        self.members, end = read_array(self._content, end)
+        self.labels, end = read_array(self._content, end)
+        self.fingerprint = str(read_array(self._content, end)[0])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A spawned worker maps the file if there is one. A copy of the cache sees only files.
+        if get_spawning_popen() and copy.copy(self._cache).get(self._key) is not None:
+            return _Grouping, (self._cache, self._key)
+        return _Grouping, (self._cache, self._key, bytes(self._content))
+
+
+class _BucketsOrder(BucketOrder):
+    dataset: "Buckets"
+
+    def fingerprint(self) -> str:
+        samples = Order.of(self.dataset._dataset).fingerprint()
+        return digest(["buckets", samples, self.dataset._groups.fingerprint])
+
+    def bucketing(self) -> Bucketing:
+        dataset, groups = self.dataset, self.dataset._groups
+        return Bucketing(
+            groups.members, groups.counts, dataset._labels, dataset._shapes, dataset._batch_sizes
+        )
+
+
+@public
+class Buckets(Loadable):
+    """The type that `buckets` returns. Its samples keep their indices in the original dataset."""
+
+    _order_type = _BucketsOrder
+    _works_with_sampler = False
+    _bypass_error = (
+        "a bucketed dataset cannot be {action}, because that would ignore the buckets. Pass it to "
+        "pyshard.Loader, or write "
+        "DataLoader(dataset, batch_sampler=buckets(...).batch_sampler(batch_size))"
+    )
+
+    def __init__(
+        self, dataset: ShardDataset, groups: _Grouping, field: Any, sizes: BatchSizes | None
+    ) -> None:
+        super().__init__(table_of(dataset), num_threads_of(dataset))
+        self._dataset, self._groups = dataset, groups
+        self._labels = [tuple(x) if isinstance(x, list) else x for x in groups.labels.tolist()]
+        self._shapes = [None if field is None else BatchShape(field, x) for x in self._labels]
+        self._batch_sizes = _batch_sizes(self._labels, sizes)
+
+    def __repr__(self) -> str:
+        counts = f"{len(self)} samples in {len(self._labels)} buckets"
+        return f"buckets({counts}, fields={self._table.schema!r})"
+
+    def __getitems__(self, indices: Sequence[Any]) -> list[Any]:
+        if not all(getattr(index, "bucket", None) for index in indices):
+            action = "used in a DataLoader without its batch_sampler()"
+            raise TypeError(self._bypass_error.format(action=action))
+        return self._dataset.__getitems__(indices)
+
+    def counts(self) -> dict[Any, int]:
+        """Return the number of samples in each bucket, keyed by the bucket's shape or label."""
+        return dict(zip(self._labels, self._groups.counts.tolist(), strict=True))
+
+    def batch_sampler(
+        self,
+        batch_size: int,
+        *,
+        shuffle: bool | Blocks = True,
+        seed: int = 0,
+        drop_last: bool = False,
+        samples_per_epoch: None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+    ) -> BucketSampler:
+        """Return a batch sampler for ``DataLoader(dataset, batch_sampler=...)``.
+
+        The options are those of `ShardSampler`.
+        """
+        order = Order.of(
+            self,
+            batch_size=batch_size,
+            shuffle=shuffle,
+            seed=seed,
+            drop_last=drop_last,
+            samples_per_epoch=samples_per_epoch,
+            ranks=Ranks(rank, world_size),
+        )
+        return BucketSampler(order)
+
+
+@public
+def buckets(
+    dataset: ShardDataset,
+    by: str | int | ArrayLike,
+    *,
+    sizes: ArrayLike | None = None,
+    batch_size: BatchSizes | None = None,
+) -> Buckets:
+    """Return a dataset whose batches each contain samples of one image shape or one label.
+
+    Pass the result to `Loader` or `IterableShardDataset`, or use its ``batch_sampler()`` with a
+    DataLoader. At each step all ranks load from the same bucket, so the last batch of each bucket
+    is padded.
+
+    Args:
+        dataset: The dataset whose samples are grouped.
+        by: The name of an image field, to group by the (height, width) after its transform. Or an
+            array with a label for each sample: a number, a string, or a row of numbers.
+        sizes: An N x 2 array of the stored images' heights and widths, which avoids reading their
+            headers. An image that turns out to have a different shape is treated as a bad sample.
+        batch_size: A dict or a function that maps a shape or a label to its batch size per rank.
+            Buckets that a dict omits use the loader's batch size.
+
+    Example:
+        dataset = pyshard.ShardDataset("demo/mixed", {"image": "jpg"})
+        buckets = pyshard.buckets(dataset, "image")
+        assert buckets.counts() == {(120, 200): 10, (160, 160): 10, (200, 120): 10}
+    """
+    advice = "Combine datasets with +. To load some samples more often, repeat them in subset()"
+    require_shard_dataset(dataset, "buckets", advice)
+    table = table_of(dataset)
+    if isinstance(by, (str, Integral)):
+        groups, table = _group_by_shape(table, by, sizes, num_threads_of(dataset))
+        return Buckets(with_table(dataset, table), groups, by, batch_size)
+    if sizes is not None:
+        raise ValueError(
+            "sizes can be used only if by= names an image field; with labels, leave it out"
+        )
+    return Buckets(dataset, _group_by_label(table, by), None, batch_size)
+
+
+def _batch_sizes(labels: list[Any], given: BatchSizes | None) -> list[int | None]:
+    if given is None:
+        return [None] * len(labels)
+    if isinstance(given, Mapping):
+        if labels and given and not given.keys() & set(labels):
+            raise ValueError(
+                f"batch_size has the keys {list(given)[:3]}, and none of them is a bucket. Use the "
+                f"buckets' shapes or labels as keys, such as {labels[0]!r}"
+            )
+        given = given.get  # type: ignore[assignment]
+    if not callable(given):
+        raise TypeError(
+            "the batch_size of buckets() must be a dict or a function that gives each bucket's "
+            f"size, not {given!r}; pass a single size for all buckets to the loader"
+        )
+    return [checks.optional_integer(f"batch_size for {x!r}", given(x), 1, 2**31) for x in labels]
+
+
+def _group_by_label(table: Table, given: Any) -> _Grouping:
+    checks.positional("by", given)
+    labels = _as_array(given)
+    if labels.dtype == object and all(isinstance(label, str) for label in labels.flat):
+        labels = labels.astype(str)
+    if labels.ndim not in (1, 2) or len(labels) != table.selection.size:
+        raise ValueError(
+            "by must name an image field, or have a label for each of the "
+            f"{table.selection.size:,} samples, as dataset.values() does; "
+            f"its shape is {labels.shape}"
+        )
+    if labels.dtype.kind not in "biufUS" or (labels.dtype.kind == "f" and np.isnan(labels).any()):
+        raise ValueError(
+            "bucket labels must be all numbers or all text, with no missing values; give the field "
+            "a default=, or fill in the missing values, for example with np.nan_to_num()"
+        )
+    return _cached_grouping(table, ["labels", _hash(labels)], lambda: labels, lambda found: found)
+
+
+def _group_by_shape(
+    table: Table, name: Any, given: Any, threads: int | None
+) -> tuple[_Grouping, Table]:
+    """Group samples by the output shape of an image field, and return the table to load them from.
+
+    That table raises an error if a later edit of the field's transform changes the shapes.
+    """
+    fields = [binding.schema.given.get(name) for binding in table.bindings]
+    if any(field is None or field._sizes() is None for field in fields):
+        raise ValueError(f"by={name!r} must name an image field of {table.schema!r}")
+    sizes = _read_sizes(table, name, threads) if given is None else _check_sizes(table, given)
+    steps = [settings_digest(binding.schema.fields[name]) for binding in table.bindings]
+    identity = ["shapes-v2", _hash(sizes), *steps, table.selection.fingerprint]
+
+    def decode_shapes(codes: Ints) -> Ints:
+        return np.stack([codes >> 32, codes & 0xFFFFFFFF], axis=1)
+
+    groups = _cached_grouping(
+        table, identity, lambda: _shape_codes(table, name, sizes), decode_shapes
+    )
+    return groups, _with_bucket_shapes(table, name, sizes, groups)
+
+
+def _with_bucket_shapes(table: Table, name: Any, sizes: NDArray[Any], groups: _Grouping) -> Table:
+    """Return a table that remembers the output shapes for some image sizes, to detect later edits.
+
+    It keeps only a few thousand sizes, so that the check is cheap for any dataset.
+    """
+    first_of_each = groups.members[np.cumsum(groups.counts) - groups.counts]
+    chosen = np.concatenate([sizes[:: len(sizes) // _CHECKED_SIZES + 1], sizes[first_of_each]])
+    chosen = np.unique(np.nan_to_num(chosen).astype(np.int64), axis=0)
+    bindings = []
+    for binding in table.bindings:
+        shapes = BucketShapes(chosen, _pipeline(binding, name).shapes_for(chosen))
+        bindings.append(dataclasses.replace(binding, schema=binding.schema.for_buckets(shapes)))
+    return Table(bindings, table.selection)
+
+
+def _pipeline(binding: Binding, name: Any) -> _core.Pipeline:
+    binding.refresh()
+    pipeline = binding.native[name].pipeline
+    assert pipeline is not None
+    return pipeline
+
+
+def _as_array(given: Any) -> NDArray[Any]:
+    return given.numpy(force=True) if isinstance(given, torch.Tensor) else np.asarray(given)
+
+
+def _check_sizes(table: Table, given: Any) -> NDArray[Any]:
+    checks.positional("sizes", given)
+    sizes = _as_array(given)
+    if sizes.shape != (table.selection.size, 2) or sizes.dtype.kind not in "iuf":
+        raise ValueError(
+            f"sizes must hold a height and a width for each of the {table.selection.size:,} "
+            f"samples, as np.stack([heights, widths], axis=1) does, "
+            f"not {sizes.shape} of {sizes.dtype}"
+        )
+    if sizes.size and not 1 <= sizes.min() <= sizes.max() < 2**31:
+        index = int(np.argmin(((sizes >= 1) & (sizes < 2**31)).all(axis=1)))
+        raise ValueError(
+            f"sizes[{index}] is {sizes[index].tolist()}, which is not a valid height and width; "
+            "remove such samples with subset()"
+        )
+    return sizes
+
+
+def _read_sizes(table: Table, name: Any, threads: int | None) -> NDArray[Any]:
+    """Read each image's height and width from its header.
+
+    Both are NaN for a sample that will be replaced or will get the field's default.
+    """
+
+    def read(part: Table) -> NDArray[Any]:
+        field = part.schema.given[name]._sizes()
+        assert field is not None
+        part = with_schema(part, Schema({"values": field}), threads)
+        try:
+            sizes = Values(part, None, threads).array()
+        except ShardError as error:
+            if type(error) is not ShardError or error.key is None:
+                raise
+            cause = f'{error.cause}; to continue without such samples, pass on_error="replace"'
+            raise ShardError(cause, error.shard, error.key) from error.__cause__
+        return sizes if sizes.ndim == 2 else np.full((len(sizes), 2), np.nan)
+
+    if len(table.bindings) == 1:
+        return read(table)
+    sizes = np.empty((table.selection.size, 2), np.float32)
+    for part, indices in table.by_binding():
+        sizes[indices] = read(part)
+    return sizes
+
+
+def _shape_codes(table: Table, name: Any, sizes: NDArray[Any]) -> Ints:
+    """Return each sample's output shape, encoded as ``height << 32 | width``.
+
+    A sample without a usable image joins the largest bucket. Its error appears when it is loaded.
+    """
+    codes = np.empty(table.selection.size, np.int64)
+    for chunk in lots_of(len(codes)):
+        for binding, _, rows in table.locate(chunk):
+            pipeline = _pipeline(binding, name)
+            codes[chunk[rows]] = pipeline.shapes_for(
+                np.nan_to_num(sizes[chunk[rows]]).astype(np.int64)
+            )
+    if (codes < 0).any():
+        raise ValueError(
+            f"the output shapes of {table.schema.fields[name]!r} depend on its random draws, so "
+            "they cannot be grouped into buckets; put ResizeToBucket or ResizeToPatches before the "
+            "steps that choose a random size or aspect ratio"
+        )
+    if not codes.all():
+        known, counts = np.unique(codes[codes > 0], return_counts=True)
+        if len(known) == 0:
+            raise ValueError(f"no sample has an image that {table.schema.fields[name]!r} can load")
+        codes[codes == 0] = known[np.argmax(counts)]
+    return codes
+
+
+def _hash(array: NDArray[Any]) -> str:
+    content = hashlib.sha256(f"{array.dtype.str}{array.shape}".encode())
+    content.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+    return content.hexdigest()
+
+
+def _cached_grouping(
+    table: Table,
+    identity: list[str],
+    compute: Callable[[], NDArray[Any]],
+    as_labels: Callable[[NDArray[Any]], NDArray[Any]],
+) -> _Grouping:
+    """Return a grouping from the cache, and build it first if it is missing or damaged.
+
+    Args:
+        identity: Everything that the grouping depends on.
+        compute: A function that returns the value by which each sample is grouped.
+        as_labels: A function that converts those values to the labels that users see.
+    """
+
+    def write(file: BinaryIO) -> None:
+        labels = compute()
+        order = (
+            np.argsort(labels, kind="stable") if labels.ndim == 1 else np.lexsort(labels.T[::-1])
+        )
+        ordered = labels[order]
+        differs = ordered[1:] != ordered[:-1]
+        is_first = np.append(True, differs if labels.ndim == 1 else differs.any(axis=1))
+        starts = np.flatnonzero(is_first[: len(labels)])
+        counts = np.diff(np.append(starts, len(labels))).astype("<i8")
+        members = order.astype("<u4" if len(order) < 2**32 else "<u8")
+        fingerprint = np.array(digest([_hash(counts), _hash(members)]))
+        for array in (counts, members, as_labels(ordered[starts]), fingerprint):
+            np.save(file, array)
+
+    key = f"{_CACHE_FOLDER}/{digest(identity)}"
+    return _Grouping(table.cache, key, table.cache.get_or_build(key, write))
