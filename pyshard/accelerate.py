@@ -129,7 +129,8 @@ def prepare(
             "accelerator.prepare()"
         )
     checks.choice("on_mismatch", on_mismatch, ("raise", "restart"))
-    position_of(loader).order = _gathered_order(position_of(loader).order, accelerator)
+    position = position_of(loader)
+    position.order = _gathered_order(position.order, accelerator)
     if device_of(loader) is None and accelerator.device_placement:
         set_device(loader, accelerator.device)
     _checkpoints_of(accelerator).add(loader, may_restart=on_mismatch == "restart")
@@ -258,7 +259,7 @@ class _SavedState:
 
     @property
     def is_used(self) -> bool:
-        return not all(position.unused_state is not None for position in self.claimed_by)
+        return any(position.unused_state is None for position in self.claimed_by)
 
 
 class _Checkpoints:

@@ -121,7 +121,7 @@ def mix(datasets: Iterable[ShardDataset | Weighted], weights: Iterable[float]) -
 def _as_list(name: str, values: Any) -> list[Any]:
     if isinstance(values, (np.ndarray, torch.Tensor)):
         values = values.tolist()
-    if not isinstance(values, Iterable) or isinstance(values, (str, bytes, Mapping, Sequence, Set)):
+    if not isinstance(values, Iterable) or isinstance(values, (str, bytes, Mapping, Set)):
         raise TypeError(
             f"{name} must be a list, not {type(values).__name__}; write mix([a, b], [0.7, 0.3])"
         )

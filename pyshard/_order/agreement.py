@@ -145,12 +145,8 @@ class PassCheck:
         single_rank_options: str,
     ) -> None:
         self._store, self._order, self._start = store, order, start
-        self._site, self._is_nested, self._single_rank_options = (
-            digest([site])[:12],
-            is_nested,
-            single_rank_options,
-        )
-        self._is_in_worker = is_in_worker
+        self._site, self._single_rank_options = digest([site])[:12], single_rank_options
+        self._is_nested, self._is_in_worker = is_nested, is_in_worker
         # Ranks may draw from several shuffled loaders at random, which a worker cannot see.
         self._may_drift = is_in_background or (is_in_worker and bool(order.shuffle))
         self._peek_may_finish = batches_ahead > 0 and batches <= MAX_PEEK_BATCHES
