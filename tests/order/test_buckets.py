@@ -259,7 +259,7 @@ def test_images_are_decoded_straight_into_the_batch(dataset, monkeypatch):
 def test_zeros_in_the_cached_buckets_are_noticed_and_rebuilt(shard, tmp_path):
     def epoch():
         dataset = pyshard.ShardDataset(shard, FIELDS, cache_dir=tmp_path)
-        return labels(Loader(buckets(dataset, "image"), 4, shuffle=True))
+        return labels(Loader(buckets(dataset, "image"), 4))
 
     expected = epoch()
     [path] = (path for path in tmp_path.glob("buckets-*/*") if path.is_file())
