@@ -1,16 +1,18 @@
-"""Load WebDataset tar shards, as they are, into PyTorch."""
+"""Load WebDataset tar shards into PyTorch without converting them."""
 
 import importlib
 import importlib.util
 import pkgutil
-import sys
 from typing import TYPE_CHECKING, Any
 
 if not importlib.util.find_spec("pyshard._core"):
-    # A checkout hides the installed package, but has no compiled extension. It borrows that one.
+    # A source checkout shadows the installed package but has no compiled extension, so the
+    # extension is loaded from the installed package.
     __path__ = pkgutil.extend_path(__path__, __name__)
     if not importlib.util.find_spec("pyshard._core"):
-        raise ImportError(f"pyshard is not built: run `pip install .` in {__path__[0]}/..")
+        raise ImportError(
+            f"pyshard's C++ extension is not built. Run `pip install .` in {__path__[0]}/.."
+        )
 
 from pyshard._base.build_info import build_info
 from pyshard._base.errors import ShardError
@@ -84,8 +86,9 @@ __all__ = [
     "weighted",
 ]
 
-# Most import torch, which takes seconds. They load on first use, so the command line starts fast.
-_HOMES = {  # The other names are fields.
+# Most public names import torch, which takes seconds. They are imported on first use, so that the
+# command line starts quickly. Names that are not listed here are fields.
+_LAZY_MODULES = {
     "Blocks": "_order.blocks",
     "IterableShardDataset": "_loading.iterable",
     "Loader": "_loading.loader",
@@ -100,7 +103,7 @@ _HOMES = {  # The other names are fields.
     "mix": "_datasets.mix",
     "weighted": "_datasets.weighted",
 }
-_keep_old_paths(sys.modules[__name__])
+_keep_old_paths(__name__)
 
 if not TYPE_CHECKING:
 
@@ -109,8 +112,8 @@ if not TYPE_CHECKING:
             return importlib.import_module(f"pyshard.{name}")
         if name not in __all__:
             raise AttributeError(f"module 'pyshard' has no attribute {name!r}")
-        home = importlib.import_module(f"pyshard.{_HOMES.get(name, '_fields')}")
-        value = globals()[name] = getattr(home, name)
+        module = importlib.import_module(f"pyshard.{_LAZY_MODULES.get(name, '_fields')}")
+        value = globals()[name] = getattr(module, name)
         return value
 
 

@@ -1,47 +1,77 @@
-"""The paths under which pickles name pyshard's classes, now and in earlier releases."""
+"""Keeps the pickles of earlier releases loadable when classes move between modules.
+
+A pickle names each class by its module. Releases since ab3ac50 use the public module, which never
+changes. Release 5fccafe used the private modules in `OLD_PATHS`, which need not exist any more.
+Pickles also name attributes, so the attributes of released classes must keep their names.
+"""
 
 import functools
+import importlib.util
 import sys
 import types
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-# The modules in which 5fccafe kept objects that checkpoints may hold. Its other fields and its
-# steps are still found under their old paths.
-_MOVED = {"_blocks": "Blocks", "_collate": "collate", "_errors": "ShardError", "_image": "Image"}
-_SETTINGS = {  # From where they are to where they were, if that differs.
-    "pyshard._fields.image": "pyshard._image",
-    "pyshard._fields.": "pyshard._fields",
-    "pyshard._order.blocks": "pyshard._blocks",
-    "pyshard.transforms.": "",
+# The names that stored pickles look up in each private module. Never change or remove an entry.
+OLD_PATHS = {
+    "pyshard._blocks": "Blocks",
+    "pyshard._collate": "collate",
+    "pyshard._errors": "ShardError",
+    # Later releases also name UnpackedBytes and Unset by this module, since they are not public.
+    "pyshard._fields": "Array Bytes Geometry Json Key Label Text UnpackedBytes Unset Valid",
+    "pyshard._image": "Image",
+    "pyshard.transforms._augment": "RandAugment RandomErasing TrivialAugmentWide",
+    "pyshard.transforms._colour": """ColorJitter GaussianBlur Grayscale RandomGrayscale
+        RandomSolarize""",
+    "pyshard.transforms._containers": "RandomApply Views",
+    "pyshard.transforms._convert": """ConvertImageDtype Normalize PILToTensor RGB ToDtype ToImage
+        ToPureTensor ToTensor""",
+    "pyshard.transforms._geometry": """CenterCrop Pad RandomCrop RandomHorizontalFlip
+        RandomResizedCrop RandomVerticalFlip Resize""",
+    "pyshard.transforms._step": "Compose InterpolationMode",
 }
+_not_yet_allowed: list[tuple[type, str]] = []  # `Blocks` may be imported before torch is.
 
 
 def public(value: T) -> T:
-    """Give a class or a function the path that users import it by. It may then move freely."""
-    named: Any = value
-    home, name = named.__module__, named.__name__
-    named.__module__ = home.partition("._")[0]
-    # Users allow a setting's class for weights_only=True by its path, which misses the old one.
-    old = next((old for prefix, old in _SETTINGS.items() if home.startswith(prefix)), None)
-    if (
-        isinstance(value, type)
-        and old is not None
-        and (torch := sys.modules.get("torch"))
-        and torch.__version__ >= "2.6"
-    ):
-        torch.serialization.add_safe_globals([(named, f"{old or home}.{name}")])
+    """Set the `__module__` of a class or function to the public package that exports it.
+
+    New pickles then name it by that package, so it can move between private modules.
+    """
+    definition: Any = value
+    package = definition.__module__ = definition.__module__.partition("._")[0]
+    name = definition.__name__
+    # `torch.load(weights_only=True)` checks classes by path. Users can allow only a class's current
+    # path by passing the class, so the old paths of fields, steps and Blocks are allowed here.
+    if isinstance(value, type) and not issubclass(value, Exception):
+        modules = (old for old in _old_modules(package) if name in OLD_PATHS[old].split())
+        _not_yet_allowed.extend((value, f"{old}.{name}") for old in modules)
+    if _not_yet_allowed and (torch := sys.modules.get("torch")) and torch.__version__ >= "2.6":
+        torch.serialization.add_safe_globals(_not_yet_allowed)
+        _not_yet_allowed.clear()
     return value
 
 
-def keep_old_paths(package: types.ModuleType) -> None:
-    def find(old: str, name: str) -> Any:
-        if name != _MOVED[old]:
-            raise AttributeError(f"module 'pyshard.{old}' has no attribute {name!r}")
-        return getattr(package, name)
+def keep_old_paths(package: str) -> None:
+    """Make the old private modules of a public package resolve their names through that package.
 
-    for old in _MOVED:
-        module = sys.modules[f"pyshard.{old}"] = types.ModuleType(f"pyshard.{old}")
-        vars(module)["__getattr__"] = functools.partial(find, old)
-        setattr(package, old, module)
+    Call this at the end of the package's `__init__.py`.
+    """
+    for old in _old_modules(package):
+        if old not in sys.modules:
+            if importlib.util.find_spec(old):
+                continue  # `pyshard._fields` is imported lazily, and exports its names itself.
+            sys.modules[old] = types.ModuleType(old)
+            setattr(sys.modules[package], old.rpartition(".")[2], sys.modules[old])
+        vars(sys.modules[old])["__getattr__"] = functools.partial(_resolve, package, old)
+
+
+def _old_modules(package: str) -> list[str]:
+    return [old for old in OLD_PATHS if old.rpartition(".")[0] == package]
+
+
+def _resolve(package: str, old: str, name: str) -> Any:
+    if name not in OLD_PATHS[old].split():
+        raise AttributeError(f"module {old!r} has no attribute {name!r}")
+    return getattr(sys.modules[package], name)

@@ -1,18 +1,19 @@
-"""The native steps of an image transform, under torchvision's names and arguments.
+"""Image transform steps with the same names and arguments as torchvision's.
 
-In an ``Image`` field they run in C++. They can also be called on a PIL image or a tensor, and then
-draw from torch's generator.
+In an ``Image`` field, these steps run in C++. They can also be called directly on a PIL image or a
+tensor, in which case they draw random numbers from torch's global generator.
 """
 
-from pyshard._base.released import public as _public
+from pyshard._base import released as _released
 from pyshard.transforms._augment import (
     AugMix,
     AutoAugment,
+    AutoAugmentPolicy,
     RandAugment,
     RandomErasing,
     TrivialAugmentWide,
 )
-from pyshard.transforms._colour import (
+from pyshard.transforms._color import (
     ColorJitter,
     GaussianBlur,
     Grayscale,
@@ -25,6 +26,7 @@ from pyshard.transforms._colour import (
     RandomPosterize,
     RandomSolarize,
 )
+from pyshard.transforms._compiler import Compose
 from pyshard.transforms._containers import RandomApply, RandomChoice, RandomOrder, Views
 from pyshard.transforms._convert import (
     RGB,
@@ -39,19 +41,22 @@ from pyshard.transforms._convert import (
 from pyshard.transforms._geometry import (
     CenterCrop,
     Pad,
+    RandomAffine,
     RandomCrop,
     RandomHorizontalFlip,
+    RandomPerspective,
     RandomResizedCrop,
+    RandomRotation,
     RandomShortestSize,
     RandomVerticalFlip,
     Resize,
+    ResizeToBucket,
+    ResizeToPatches,
     ScaleJitter,
+    aspect_shapes,
 )
-from pyshard.transforms._policies import AutoAugmentPolicy
+from pyshard.transforms._images import InterpolationMode
 from pyshard.transforms._processor import Processor
-from pyshard.transforms._shapes import ResizeToBucket, ResizeToPatches, aspect_shapes
-from pyshard.transforms._step import Compose, InterpolationMode
-from pyshard.transforms._warps import RandomAffine, RandomPerspective, RandomRotation
 
 __all__ = [
     "RGB",
@@ -104,4 +109,5 @@ __all__ = [
 ]
 
 for _name in __all__:
-    _public(globals()[_name])
+    _released.public(globals()[_name])
+_released.keep_old_paths(__name__)

@@ -1,66 +1,139 @@
-"""Divides a transform between C++ and Python."""
+"""Compiles a sequence of steps into a `Program`, by deciding which of them can run natively.
+
+The steps of other libraries are recognized by their exact module and name, so those libraries are
+never imported. Each has a rule in `_adapters`.
+"""
 
 import functools
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from pyshard._core import Motion
-from pyshard.transforms import _adapters
-from pyshard.transforms._program import Dialect, Kind, NotNative, Program
-from pyshard.transforms._step import Compose, Step
+from pyshard.transforms._adapters import albumentations, timm, torchvision
+from pyshard.transforms._containers import apply_all, as_list
+from pyshard.transforms._images import ImageKind
+from pyshard.transforms._program import NotNative, Origin, Program, import_path, step_name
+from pyshard.transforms._step import Step
+
+_RULES = {**torchvision.RULES, **timm.RULES}
 
 
-def compile_transform(transform: Any, kind: Kind, channels_last: bool) -> Program:
-    """Raises if our own steps do not fit together."""
-    return Program(transform, kind, channels_last, functools.partial(_add_steps, (NotNative,)))
+class Compose:
+    """Apply several steps in order, passing each step the result of the previous one."""
+
+    def __init__(self, transforms: Iterable[Callable[[Any], Any]]) -> None:
+        self.transforms = as_list(transforms)
+
+    def __call__(self, image: Any) -> Any:
+        return apply_all(self.transforms, image)
+
+    def __repr__(self) -> str:
+        return f"Compose({self.transforms!r})"
 
 
-def compile_rest(steps: Sequence[Any], kind: Kind, channels_last: bool) -> Program:
-    """For what follows a step in Python. One that does not fit says so itself, once it is run."""
-    refusals = NotNative, TypeError, ValueError
-    return Program(steps, kind, channels_last, functools.partial(_add_steps, refusals))
+def compile_transform(transform: Any, kind: ImageKind, channels_last: bool) -> Program:
+    """Compile a step, a list of steps or a Compose for input images of the given kind.
+
+    Raises TypeError or ValueError if a pyshard step cannot accept the previous step's result.
+    """
+    return Program(transform, kind, channels_last, functools.partial(_compile_steps, (NotNative,)))
 
 
-def _add_steps(refusals: tuple[type[Exception], ...], program: Program, transform: Any) -> None:
+def compile_remaining(steps: Sequence[Any], kind: ImageKind, channels_last: bool) -> Program:
+    """Compile the steps that follow a Python step, assuming that it returns this kind of image.
+
+    A step that cannot accept its input is left to Python, where it raises its own error if it runs.
+    """
+    errors = NotNative, TypeError, ValueError
+    return Program(steps, kind, channels_last, functools.partial(_compile_steps, errors))
+
+
+def composed_steps(step: Any) -> list[Any] | None:
+    """Return the steps inside a Compose or an `nn.Sequential`, or None for any other object."""
+    if type(step) is Compose or (path := import_path(step)) in torchvision.COMPOSE_CLASSES:
+        return list(step.transforms)
+    return list(step) if path == "torch.nn.modules.container.Sequential" else None
+
+
+def _compile_steps(errors: tuple[type[Exception], ...], program: Program, transform: Any) -> None:
+    """Add steps to `program` until one raises one of `errors`, and leave the rest to Python."""
     steps = list(_flatten(transform))
     for position, step in enumerate(steps):
         before = dict(vars(program))
         try:
-            _compile(step, program)
-        except refusals as refusal:
-            vars(program).update(before, python=steps[position:], reason=str(refusal))
+            _compile_step(step, program)
+        except errors as error:  # The step may have been added in part, so roll it back.
+            vars(program).update(before, python=steps[position:], reason=str(error))
             return
-        added = (each.motion for each in program.steps[len(before["steps"]) :])
+        motions = (added.motion for added in program.steps[len(before["steps"]) :])
         program.native.append(step)
-        program.motions.append(functools.reduce(operator.or_, added, Motion.none))
-
-
-def _compile(step: Any, program: Program) -> None:
-    # A user's subclass may do anything, so it does not count.
-    is_ours = isinstance(step, Step) and type(step).__module__ == "pyshard.transforms"
-    if program.views and is_ours:
-        raise TypeError(f"Views gives a list, so put {type(step).__name__} inside each view")
-    if program.views:
-        raise NotNative("it takes the list that Views gives")
-    if is_ours:
-        program.dialect = Dialect.OURS
-        step._validated()._compile(program)
-    else:
-        _adapters.compile_step(step, program)
+        program.motions.append(functools.reduce(operator.or_, motions, Motion.none))
 
 
 def _flatten(transform: Any) -> Iterator[Any]:
-    if type(transform) is Compose:
-        transform = transform.transforms
-    elif (inner := _adapters.steps_inside(transform)) is not None:
+    if (inner := composed_steps(transform)) is not None:
         transform = inner
     if isinstance(transform, type):
-        raise TypeError(f"a step must be an instance: write {transform.__name__}()")
+        name = transform.__name__
+        raise TypeError(f"the transform contains the class {name}. For an instance, write {name}()")
     if callable(transform):
         yield transform
     elif isinstance(transform, Sequence) and not isinstance(transform, (str, bytes)):
         for step in transform:
             yield from _flatten(step)
     elif transform is not None:
-        raise TypeError(f"transform must be a callable or a list of them, not {transform!r}")
+        raise TypeError(f"transform must be a callable or a list of callables, not {transform!r}")
+
+
+def _compile_step(step: Any, program: Program) -> None:
+    # A user's subclass is excluded, because it may behave differently from its base class.
+    is_pyshard_step = isinstance(step, Step) and type(step).__module__ == "pyshard.transforms"
+    if program.views and is_pyshard_step:
+        raise TypeError(
+            f"{step_name(step)} comes after Views, which returns a list of images instead of one "
+            "image. Put the step inside each view"
+        )
+    if program.views:
+        raise NotNative("the step comes after Views, so its input is a list instead of one image")
+    if is_pyshard_step:
+        program.origin = Origin.PYSHARD
+        step._validated()._compile(program)
+        return
+    if (path := import_path(step)) not in _RULES:
+        raise NotNative(_why_no_rule(step, program))
+    # timm and open_clip call the functions of torchvision v1.
+    is_v2 = path.startswith(torchvision.V2)
+    program.origin = Origin.TORCHVISION_V2 if is_v2 else Origin.TORCHVISION_V1
+    try:
+        _RULES[path](step, program)
+    except (AttributeError, LookupError) as error:
+        raise NotNative(f"pyshard does not support this version of the step ({error})") from None
+    except (TypeError, ValueError, ArithmeticError) as error:
+        raise NotNative(f"the native version rejects the step's arguments: {error}") from None
+
+
+def _why_no_rule(step: Any, program: Program) -> str:
+    """Explain why pyshard does not recognize a step, and suggest a native replacement."""
+    classes = [f"{cls.__module__}.{cls.__qualname__}" for cls in type(step).__mro__]
+    if not import_path(step):
+        return "the step has a hook or a replaced method. Move that code into a separate step"
+    if any(cls.startswith("transformers.") for cls in classes):
+        return (
+            "the step is a Hugging Face processor. Wrap it as pyshard.transforms.Processor("
+            "processor), which returns its pixel_values and runs the common processors natively"
+        )
+    if albumentations.is_step(step):
+        return "albumentations has no native version. Use the equivalent torchvision steps instead"
+    if any(cls in _RULES or cls.startswith("pyshard.transforms.") for cls in classes[1:]):
+        return (
+            "the step is a subclass of a known step, and may behave differently. Use the base "
+            "class if it does the same"
+        )
+    reason = (
+        "pyshard does not recognize the step. Use an equivalent from pyshard.transforms if there "
+        "is one, such as PillowGaussianBlur for Pillow's GaussianBlur filter"
+    )
+    if program.native or program.is_tensor:
+        return reason
+    return f'{reason}. If the step only converts to RGB, remove it, as mode="RGB" already does that'

@@ -1,4 +1,4 @@
-"""Steps that change an image's type or its range of values."""
+"""Steps that change the type or the value range of an image."""
 
 import math
 from collections.abc import Sequence
@@ -10,16 +10,15 @@ import torch
 
 from pyshard import _core
 from pyshard._base import checks
-from pyshard.transforms import _pillow
-from pyshard.transforms._functional import Picture
+from pyshard.transforms._images import AnyImage, to_tensor
 from pyshard.transforms._program import DTYPES, NotNative, Program
-from pyshard.transforms._step import Step
+from pyshard.transforms._step import Step, add_steps
 
 
 class RGB(Step):
-    """Give a grey image three channels."""
+    """Convert a grayscale image to RGB. An RGB image is unchanged."""
 
-    def __call__(self, image: Picture) -> Picture:
+    def __call__(self, image: AnyImage) -> AnyImage:
         if isinstance(image, PIL.Image.Image):
             return image.convert("RGB")
         return image.repeat_interleave(3, dim=-3) if image.shape[-3] == 1 else image
@@ -31,23 +30,25 @@ class RGB(Step):
 
 
 class PILToTensor(Step):
-    """A PIL image as a uint8 tensor."""
+    """Convert a PIL image to a uint8 tensor of shape (channels, height, width)."""
 
     def __call__(self, image: Any) -> torch.Tensor:
         if not isinstance(image, PIL.Image.Image):
             raise TypeError(
-                f"the conversion to a tensor needs a PIL image, not {type(image).__name__}"
+                f"the image to convert to a tensor must be a PIL image, not {type(image).__name__}"
             )
-        return _pillow.to_tensor(image)
+        return to_tensor(image)
 
     def _compile(self, program: Program) -> None:
         if program.is_tensor:
-            raise ValueError("the image is converted to a tensor twice; remove one conversion")
+            raise ValueError(
+                "the transform converts the image to a tensor twice. Remove one of the conversions"
+            )
         program.is_tensor = True
 
 
 class ToTensor(Step):
-    """A PIL image, or a height x width x channels array, as a float32 tensor from 0 to 1."""
+    """Convert a PIL image or a height x width x channels array to a float32 tensor in [0, 1]."""
 
     def __call__(self, image: Any) -> torch.Tensor:
         if isinstance(image, np.ndarray):
@@ -57,14 +58,13 @@ class ToTensor(Step):
         return tensor.float() / 255 if tensor.dtype == torch.uint8 else tensor
 
     def _compile(self, program: Program) -> None:
-        PILToTensor()._compile(program)
-        ToDtype(torch.float32, scale=True)._compile(program)
+        add_steps(program, PILToTensor(), ToDtype(torch.float32, scale=True))
 
 
 class ToImage(Step):
-    """A PIL image as a uint8 tensor. A tensor stays as it is."""
+    """Convert a PIL image to a uint8 tensor. A tensor is returned unchanged."""
 
-    def __call__(self, image: Picture) -> torch.Tensor:
+    def __call__(self, image: AnyImage) -> torch.Tensor:
         return image if isinstance(image, torch.Tensor) else PILToTensor()(image)
 
     def _compile(self, program: Program) -> None:
@@ -72,27 +72,27 @@ class ToImage(Step):
 
 
 class ToPureTensor(Step):
-    """A tensor of a subclass as a plain one."""
+    """Convert a tensor subclass, such as torchvision's ``Image``, to a plain ``torch.Tensor``."""
 
-    def __call__(self, image: Picture) -> Picture:
+    def __call__(self, image: AnyImage) -> AnyImage:
         return image.as_subclass(torch.Tensor) if isinstance(image, torch.Tensor) else image
 
     def _compile(self, program: Program) -> None:
-        program.wrap = None
+        program.tensor_subclass = None
 
 
 class _TensorStep(Step):
     def _require_tensor(self, is_tensor: bool) -> None:
         if not is_tensor:
-            raise TypeError(f"{type(self).__name__} needs a tensor; put ToTensor() before it")
+            raise TypeError(f"{type(self).__name__} needs a tensor. Put ToTensor() before it")
 
 
 class ToDtype(_TensorStep):
-    """Convert a tensor. With `scale`, uint8's 0 to 255 corresponds to a float's 0 to 1."""
+    """Convert a tensor to `dtype`. With `scale`, 0 to 255 in uint8 maps to 0 to 1 in floats."""
 
     def __init__(self, dtype: torch.dtype, scale: bool = False) -> None:
         if not isinstance(dtype, torch.dtype):
-            raise TypeError(f"dtype must be a torch dtype, as torch.float32, not {dtype!r}")
+            raise TypeError(f"dtype must be a torch dtype such as torch.float32, not {dtype!r}")
         if scale and not dtype.is_floating_point and dtype != torch.uint8:
             raise ValueError(f"scale=True needs uint8 or a floating-point dtype, not {dtype}")
         self.dtype = dtype
@@ -111,11 +111,12 @@ class ToDtype(_TensorStep):
         if self.dtype == program.dtype:
             return
         program.require_unerased()
-        # From 16 bits, or back to uint8, the rounding in between would show.
-        widest = program.dtype in (torch.uint8, torch.float32)
-        if not widest or self.dtype not in DTYPES or self.dtype == torch.uint8:
+        # Native code rounds only once, so it cannot convert from a 16-bit float or back to uint8.
+        is_exact = program.dtype in (torch.uint8, torch.float32)
+        if not is_exact or self.dtype not in DTYPES or self.dtype == torch.uint8:
             raise NotNative(
-                "only uint8 and float32 are converted natively, to float32, float16 or bfloat16"
+                f"the step converts {program.dtype} to {self.dtype}. The native version converts "
+                "only from uint8 or float32, and only to float32, float16 or bfloat16"
             )
         if self.scale and program.dtype == torch.uint8:
             program.scale = program.scale / 255
@@ -123,14 +124,14 @@ class ToDtype(_TensorStep):
 
 
 class ConvertImageDtype(ToDtype):
-    """``ToDtype(dtype, scale=True)``."""
+    """Convert a tensor to `dtype` and scale its values, like ``ToDtype(dtype, scale=True)``."""
 
     def __init__(self, dtype: torch.dtype = torch.float32) -> None:
         super().__init__(dtype, scale=True)
 
 
 class Normalize(_TensorStep):
-    """Subtract `mean` and divide by `std`, channel by channel."""
+    """Normalize each channel of a float tensor by subtracting `mean` and dividing by `std`."""
 
     def __init__(
         self, mean: float | Sequence[float], std: float | Sequence[float], inplace: bool = False
@@ -138,7 +139,8 @@ class Normalize(_TensorStep):
         self.mean, self.std = (np.ravel(np.asarray(v, float)).tolist() for v in (mean, std))
         if not all(map(math.isfinite, self.mean + self.std)) or 0 in self.std:
             raise ValueError(
-                f"mean and std must be finite, and std not 0, not {mean!r} and {std!r}"
+                "mean and std must be finite and std must not be 0, "
+                f"but they are mean={mean!r} and std={std!r}"
             )
         self.inplace = inplace
 
@@ -158,10 +160,11 @@ class Normalize(_TensorStep):
     def _check(self, dtype: torch.dtype, channels: int) -> None:
         if not dtype.is_floating_point:
             raise TypeError(
-                "Normalize needs floats; put ToDtype(torch.float32, scale=True) before it"
+                f"the input of Normalize must be a float tensor, not {dtype}. "
+                "Put ToDtype(torch.float32, scale=True) before this step"
             )
         if not {len(self.mean), len(self.std)} <= {1, channels}:
             raise ValueError(
                 f"the image has {channels} channels, but Normalize has mean={self.mean} and "
-                f"std={self.std}; give one value, or one for each channel"
+                f"std={self.std}. Pass a single value, or one value for each channel"
             )

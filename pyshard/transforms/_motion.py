@@ -1,7 +1,7 @@
-"""How the steps of a transform move pixels.
+"""Finds out how the steps of a transform move pixels, for the fields that must match an image.
 
-Native steps declare it themselves. Of the steps that run in Python, only the exact classes and
-functions of known packages are trusted. Any other step has `Motion.unknown`, whatever its name.
+Native steps declare their own motion. A step that runs in Python is trusted only if it is an exact
+class or function of a known library. Any other step has `Motion.unknown`, whatever its name is.
 """
 
 import functools
@@ -10,18 +10,17 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from pyshard._core import Motion
-from pyshard.transforms import _adapters
 from pyshard.transforms._adapters import albumentations
-from pyshard.transforms._adapters.rule import name_of
-from pyshard.transforms._compiler import compile_rest
+from pyshard.transforms._compiler import compile_remaining, composed_steps
 from pyshard.transforms._convert import ToTensor
-from pyshard.transforms._program import Kind, Program, step_name
+from pyshard.transforms._images import ImageKind
+from pyshard.transforms._program import STEP_PACKAGES, Program, import_path, step_name
 
-_PACKAGES = ("pyshard.transforms", "torchvision.", "timm.", "open_clip.", "torch.nn.")
-_IN_SEQUENCE = ("Compose", "Views")
-_AT_RANDOM = ("RandomApply", "RandomChoice", "RandomOrder")
-# The steps of those packages that have no native version, or none for some of their arguments.
-_DECLARED = {
+_KNOWN_PACKAGES = (*STEP_PACKAGES, "torch.nn.")
+_FIXED_CONTAINERS = ("Compose", "Views")
+_RANDOM_CONTAINERS = ("RandomApply", "RandomChoice", "RandomOrder")
+# The motion of known steps that have no native version, or have none for some arguments.
+_DECLARED_MOTIONS = {
     name: motion
     for names, motion in {
         """ColorJitter ConvertImageDtype GaussianBlur GaussianNoise JPEG Normalize
@@ -42,20 +41,21 @@ _DECLARED = {
 
 
 class Move(NamedTuple):
-    """A step that may move pixels."""
+    """A transform step that may move pixels, together with the ways in which it moves them."""
 
     step: Any
     motion: Motion
-    is_native: bool  # Whether it runs before any Python step, so that a Geometry records it.
+    is_native: bool  # True if the step runs before all Python steps, so a Geometry records it.
 
     @property
     def name(self) -> str:
-        """For a container, the names of the steps inside it that move pixels."""
+        """The step's name or, for a container, the names of its inner steps that move pixels."""
         steps = [move.step for move in python_moves(self.step)] or [self.step]
         return ", ".join(dict.fromkeys(map(step_name, steps)))
 
 
 def moves_in(program: Program) -> list[Move]:
+    """List the native and Python steps of a compiled transform that may move pixels."""
     moves = []
     for part in (program, *program.views):
         native = zip(part.native, part.motions, strict=True)
@@ -65,44 +65,46 @@ def moves_in(program: Program) -> list[Move]:
 
 
 def python_moves(transform: Any) -> list[Move]:
-    """For a transform that runs in Python. The steps inside containers are listed one by one."""
+    """List the steps of a Python transform that may move pixels, looking inside containers."""
     if not callable(transform):
         steps = transform if isinstance(transform, Sequence) else ()
         return [move for step in steps for move in python_moves(step)]
     return [move for move in _moves_of(transform) if move.motion]
 
 
-def first_with(moves: Iterable[Move], motion: Motion) -> Move | None:
-    """The first move that has any of the flags in `motion`."""
+def first_move_with(moves: Iterable[Move], motion: Motion) -> Move | None:
+    """Return the first move that has any of the flags in `motion`, or None."""
     return next((move for move in moves if move.motion & motion), None)
 
 
 def _moves_of(step: Any) -> Iterator[Move]:
-    module, _, name = name_of(step).rpartition(".")
-    is_known = module.startswith(_PACKAGES)
-    if (inner := _adapters.steps_inside(step)) is None:
-        inner = albumentations.steps_inside(step)
-    is_random = albumentations.chooses_steps(step)
-    if is_known and name in (*_IN_SEQUENCE, *_AT_RANDOM):
-        inner, is_random = list(step.transforms), name in _AT_RANDOM
-    if inner is not None:
-        for move in python_moves(inner):
-            yield move._replace(motion=move.motion | Motion.random) if is_random else move
-    elif albumentations.is_step(step):
-        yield Move(step, albumentations.motion_of(step), False)
-    elif is_known and (motion := _native_motion(step)) is not None:
-        yield Move(step, motion, False)
-    elif is_known and name in _DECLARED:
-        yield Move(step, _DECLARED[name], False)
-    else:  # A subclass may do whatever its base classes do, and more.
-        bases = [base for base in type(step).__mro__ if base.__module__.startswith(_PACKAGES)]
-        inherited = (_DECLARED.get(base.__qualname__, Motion.none) for base in bases)
-        yield Move(step, functools.reduce(operator.or_, inherited, Motion.unknown), False)
+    module, _, name = import_path(step).rpartition(".")
+    is_known = module.startswith(_KNOWN_PACKAGES)
+    if is_known and name in (*_FIXED_CONTAINERS, *_RANDOM_CONTAINERS):
+        inner, is_random = list(step.transforms), name in _RANDOM_CONTAINERS
+    elif albumentations.is_container(step):
+        inner, is_random = list(step.transforms), albumentations.is_random_container(step)
+    elif (steps := composed_steps(step)) is not None:
+        inner, is_random = steps, False
+    else:
+        yield Move(step, _motion_of(step, name if is_known else None), False)
+        return
+    for move in python_moves(inner):
+        yield move._replace(motion=move.motion | Motion.random) if is_random else move
 
 
-def _native_motion(step: Any) -> Motion | None:
-    """What the native version of the step declares, if it has one for a PIL image or a tensor."""
-    for steps in ([step], [ToTensor(), step]):
-        if not (program := compile_rest(steps, Kind(3), False)).python:
-            return program.motions[-1]
-    return None
+def _motion_of(step: Any, known_name: str | None) -> Motion:
+    """Return how a single step moves pixels. `known_name` is None for a user's own step."""
+    if albumentations.is_step(step):
+        return albumentations.motion_of(step)
+    if known_name is not None:
+        # Ask the native version, which may exist only for a PIL image or only for a tensor.
+        for steps in ([step], [ToTensor(), step]):
+            if not (program := compile_remaining(steps, ImageKind(3), False)).python:
+                return program.motions[-1]
+        if known_name in _DECLARED_MOTIONS:
+            return _DECLARED_MOTIONS[known_name]
+    # A subclass may move pixels in the same ways as its base classes, and in other ways too.
+    bases = [base for base in type(step).__mro__ if base.__module__.startswith(_KNOWN_PACKAGES)]
+    inherited = (_DECLARED_MOTIONS.get(base.__qualname__, Motion.none) for base in bases)
+    return functools.reduce(operator.or_, inherited, Motion.unknown)

@@ -1,4 +1,4 @@
-"""Hugging Face image processors."""
+"""The step that wraps a Hugging Face image processor, and runs the common ones natively."""
 
 import functools
 import re
@@ -11,27 +11,28 @@ import torch
 from pyshard import _core
 from pyshard.transforms._convert import RGB, Normalize, ToDtype
 from pyshard.transforms._geometry import Resize
-from pyshard.transforms._operations import run_alone
-from pyshard.transforms._pillow import from_pixels
-from pyshard.transforms._program import Dialect, NotNative, Program
-from pyshard.transforms._step import Step, height_and_width
+from pyshard.transforms._images import from_pixels
+from pyshard.transforms._program import NotNative, Origin, Program, run_natively
+from pyshard.transforms._step import Step, add_steps, height_and_width
 
-_KNOWN = re.compile("(ViT|DeiT|CLIP|Siglip|Bit|ConvNext)ImageProcessor(Fast|Pil)?")
-_placements: dict[object, _core.Placement | None] = {}  # What the trials have found.
+_SUPPORTED = re.compile("(ViT|DeiT|CLIP|Siglip|Bit|ConvNext)ImageProcessor(Fast|Pil)?")
+# The crop placement that reproduces each processor tested so far, or None if neither one does.
+_placements: dict[object, _core.Placement | None] = {}
 
 
 class Processor(Step):
-    """The ``pixel_values`` that a Hugging Face image processor gives for one image.
+    """Apply a Hugging Face image processor to one image, and return its ``pixel_values``.
 
-    Those of ViT, DeiT, CLIP, SigLIP, DINOv2 and ConvNeXt run natively, in either back end.
+    The processors of ViT, DeiT, CLIP, SigLIP, DINOv2 and ConvNeXt run natively, with either their
+    PIL or their torchvision backend. All other processors run in Python.
     """
 
     def __init__(self, processor: Callable[..., Any]) -> None:
         self.processor = getattr(processor, "image_processor", processor)
         if isinstance(self.processor, type) or not callable(self.processor):
             raise TypeError(
-                "Processor needs an image processor, as from AutoImageProcessor.from_pretrained(), "
-                f"not {processor!r}"
+                "processor must be a Hugging Face image processor, such as the result of "
+                f"AutoImageProcessor.from_pretrained(), not {processor!r}"
             )
 
     def __call__(self, image: Any) -> torch.Tensor:
@@ -39,46 +40,57 @@ class Processor(Step):
         return values[0] if len(values) == 1 and values.dim() > 2 else values
 
     def _compile(self, program: Program) -> None:
-        kind = type(self.processor)
-        if not (_KNOWN.fullmatch(kind.__name__) and kind.__module__.startswith("transformers.")):
-            raise NotNative(f"{kind.__name__} is not among the processors that pyshard knows")
+        cls = type(self.processor)
+        if not (_SUPPORTED.fullmatch(cls.__name__) and cls.__module__.startswith("transformers.")):
+            raise NotNative(f"pyshard has no native version of the processor {cls.__name__}")
         if program.is_tensor:
-            raise NotNative("it is given a tensor; leave out the conversion before it")
+            raise NotNative("the processor's input is a tensor. Remove the conversion before it")
         try:
-            recipe = _read(self.processor)
-            if (key := (kind, recipe, program.channels)) not in _placements:
-                _placements[key] = self._placement_that_fits(recipe, program.channels)
+            settings = _read_settings(self.processor)
+            if (key := (cls, settings, program.channels)) not in _placements:
+                _placements[key] = self._matching_placement(settings, program.channels)
         except (AttributeError, KeyError, TypeError, ValueError, RuntimeError) as error:
-            raise NotNative(f"its settings are not understood ({error})") from None
+            raise NotNative(f"pyshard cannot read the processor's settings ({error})") from None
         if (placement := _placements[key]) is None:
-            raise NotNative(f"this version of {kind.__name__} gives other pixels than expected")
-        recipe.add(placement, program)
+            raise NotNative(
+                f"the installed version of {cls.__name__} returned different pixels from the "
+                "native version on a test image"
+            )
+        settings.add(placement, program)
 
-    def _placement_that_fits(self, recipe: "_Recipe", channels: int) -> _core.Placement | None:
-        """A class's name has stood for several implementations, so each is tried on noise."""
-        side, crop = recipe.size[0] if recipe.size else 8, recipe.crops[0][1] if recipe.crops else 0
-        side = max([side, *(max(sides) for sides in recipe.crops)])
-        # The first leaves an odd margin that rounds both ways, and the second is resized.
+    def _matching_placement(self, settings: "_Settings", channels: int) -> _core.Placement | None:
+        """Return the crop placement with which native code reproduces the processor, or None.
+
+        A processor's behavior has changed between releases, so it is tested on images of noise.
+        """
+        side = settings.size[0] if settings.size else 8
+        crop = settings.crops[0][1] if settings.crops else 0
+        side = max([side, *(max(sides) for sides in settings.crops)])
+        # The first size leaves an odd margin, where the placements differ. The second is resized.
         sizes = (side, side + 4 + (3 + crop - side) % 4), (side * 3 // 2 + 1, side * 4 // 3)
         noise = np.random.default_rng(0)
-        trials = [noise.integers(0, 256, (*size, channels), np.uint8) for size in sizes]
-        theirs = [self(from_pixels(pixels)) for pixels in trials]
-        level = 1.01 * (recipe.factor or 1) / min(map(abs, recipe.std or [1]))
+        images = [noise.integers(0, 256, (*size, channels), np.uint8) for size in sizes]
+        expected = [self(from_pixels(pixels)) for pixels in images]
+        # The results may differ by one 8-bit pixel value, before scaling and normalization.
+        tolerance = 1.01 * (settings.factor or 1) / min(map(abs, settings.std or [1]))
         for placement in (_core.Placement.centre_down, _core.Placement.centre):
-            add = functools.partial(recipe.add, placement)
-            ours = [run_alone(add, pixels, 0) for pixels in trials]
+            add = functools.partial(settings.add, placement)
+            actual = [run_natively(add, pixels, 0) for pixels in images]
             if all(
-                (a.shape, a.dtype) == (b.shape, b.dtype) and (a.float() - b).abs().max() <= level
-                for a, b in zip(ours, theirs, strict=True)
+                (a.shape, a.dtype) == (b.shape, b.dtype)
+                and (a.float() - b).abs().max() <= tolerance
+                for a, b in zip(actual, expected, strict=True)
             ):
                 return placement
         return None
 
 
-class _Recipe(NamedTuple):
+class _Settings(NamedTuple):
+    """The preprocessing steps that a Hugging Face image processor is configured to apply."""
+
     on_tensors: bool
     to_rgb: bool
-    size: tuple[int, ...]  # The short side, or the height and the width, or nothing.
+    size: tuple[int, ...]  # (shorter side,), or (height, width), or empty for no resize.
     interpolation: Any
     crops: tuple[tuple[int, int], ...]
     factor: float | None
@@ -87,55 +99,58 @@ class _Recipe(NamedTuple):
 
     def add(self, placement: _core.Placement, program: Program) -> None:
         if self.to_rgb:
-            RGB()._compile(program)
-        program.is_tensor, program.dialect = self.on_tensors, Dialect.V2
+            add_steps(program, RGB())
+        program.is_tensor, program.origin = self.on_tensors, Origin.TORCHVISION_V2
         if self.size:
-            # torchvision's back end maps Pillow's nearest to nearest-exact, which is the same.
-            Resize(self.size, self.interpolation or "nearest-exact")._compile(program)
+            # Pillow's nearest filter is 0, which the torchvision backend maps to nearest-exact.
+            add_steps(program, Resize(self.size, self.interpolation or "nearest-exact"))
         for crop in self.crops:
             black = (0, 0, 0), _core.PadMode.constant
             program.add(_core.crop_or_pad(_core.Size(*crop), placement, *black))
         program.is_tensor = True
         if self.factor or self.std:
-            ToDtype(torch.float32)._compile(program)
+            add_steps(program, ToDtype(torch.float32))
             program.scale = program.scale * (self.factor or 1)
         if self.std:
-            Normalize(self.mean, self.std)._compile(program)
+            add_steps(program, Normalize(self.mean, self.std))
 
 
-def _read(processor: Any) -> _Recipe:
-    def does(what: str) -> bool:
-        return bool(getattr(processor, f"do_{what}", False))
+def _read_settings(processor: Any) -> _Settings:
+    def is_enabled(option: str) -> bool:
+        return bool(getattr(processor, f"do_{option}", False))
 
     name = type(processor).__name__
-    size = _sides(processor.size) if does("resize") else ()
+    size = _size_tuple(processor.size) if is_enabled("resize") else ()
     crops = []
-    if size and name.startswith("ConvNext"):  # It only crops below this size.
+    if size and name.startswith("ConvNext"):  # ConvNeXt crops only for sizes below 384.
         (edge,) = size
         size = (int(edge / processor.crop_pct),) if edge < 384 else (edge, edge)
         crops += [(edge, edge)] if edge < 384 else []
-    if does("center_crop"):
-        crops.append(height_and_width(_sides(processor.crop_size)))
-    # The back ends and their versions pad differently.
-    least = height_and_width(size) if size else (0, 0)
-    if does("pad") or any(crop[0] > least[0] or crop[1] > least[1] for crop in crops):
-        raise NotNative("its processor may pad")
-    mean, std = (processor.image_mean, processor.image_std) if does("normalize") else ((), ())
-    return _Recipe(
+    if is_enabled("center_crop"):
+        crops.append(height_and_width(_size_tuple(processor.crop_size)))
+    # Padding is not supported, because it differs between backends and between versions.
+    min_size = height_and_width(size) if size else (0, 0)
+    if is_enabled("pad") or any(crop[0] > min_size[0] or crop[1] > min_size[1] for crop in crops):
+        raise NotNative("the processor may pad the image, which the native version cannot do")
+    mean, std = (processor.image_mean, processor.image_std) if is_enabled("normalize") else ((), ())
+    return _Settings(
         getattr(processor, "backend", "") == "torchvision" or name.endswith("Fast"),
-        does("convert_rgb"),
+        is_enabled("convert_rgb"),
         size,
         "bilinear" if processor.resample is None else processor.resample,
         tuple(crops),
-        float(processor.rescale_factor) if does("rescale") else None,
+        float(processor.rescale_factor) if is_enabled("rescale") else None,
         tuple(np.ravel(mean).tolist()),
         tuple(np.ravel(std).tolist()),
     )
 
 
-def _sides(size: Any) -> tuple[int, ...]:
+def _size_tuple(size: Any) -> tuple[int, ...]:
     given = {k: v for k, v in (size if isinstance(size, dict) else vars(size)).items() if v}
     for names in (("shortest_edge",), ("height", "width")):
         if set(given) == set(names):
             return tuple(given[name] for name in names)
-    raise NotNative(f"its processor's size is {given}, not a shortest edge or a height and width")
+    raise NotNative(
+        f"the processor's size is {given}, but the native version supports only a shortest_edge, "
+        "or a height and a width"
+    )

@@ -1,17 +1,17 @@
-"""A transform, divided into the steps that run natively and those from the first that does not."""
+"""The compiled form of a transform: its leading native steps, and the remaining Python steps."""
 
 import copy
 import enum
+import inspect
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from pyshard import _core
-from pyshard.transforms import _pillow
-from pyshard.transforms._pillow import Info
+from pyshard.transforms._images import ImageInfo, ImageKind, from_pixels
 
 DTYPES = {
     torch.uint8: _core.Dtype.uint8,
@@ -19,169 +19,220 @@ DTYPES = {
     torch.float16: _core.Dtype.float16,
     torch.bfloat16: _core.Dtype.bfloat16,
 }
+# The prefixes of the modules whose steps are fully described by their class and attributes.
+STEP_PACKAGES = "pyshard.transforms", "torchvision.", "timm.", "open_clip."
+# An instance that sets one of these attributes no longer behaves like its class.
+_OVERRIDES = (
+    *("forward", "transform", "get_params", "make_params", "_forward_hooks", "_forward_pre_hooks"),
+    *("_augmentation_space", "_AUGMENTATION_SPACE", "_PARTIAL_AUGMENTATION_SPACE"),
+)
 
-Values = list[tuple[NDArray[np.uint8], int, int]]  # Each view's bytes, height and width.
+PipelineOutput = list[tuple[NDArray[np.uint8], int, int]]  # Each view's bytes, height and width.
 
 
 class NotNative(Exception):
-    """Why a step must run in Python, and what would change that. It reads on from "because"."""
+    """Raised during compilation when a step has to run in Python.
+
+    The message gives the reason and the fix. It completes the sentence "The step cannot run
+    natively because ...", and has no final period.
+    """
 
 
-class Dialect(enum.Enum):
-    """Whose step is being compiled, as the way in which it rounds on a uint8 tensor."""
+class Origin(enum.Enum):
+    """The library that a step comes from. The value is how that library rounds uint8 tensors."""
 
-    OURS = _core.Arithmetic.pillow
-    V1 = _core.Arithmetic.torch_v1
-    V2 = _core.Arithmetic.torch_v2
-
-
-class Kind(NamedTuple):
-    """An image of 8-bit pixels, which is what native steps can start from."""
-
-    channels: int
-    is_tensor: bool = False
-    wrap: Callable[[Any], Any] | None = None  # Gives a tensor its subclass.
+    PYSHARD = _core.Arithmetic.pillow
+    TORCHVISION_V1 = _core.Arithmetic.torch_v1
+    TORCHVISION_V2 = _core.Arithmetic.torch_v2
 
 
 class Program:
-    """Steps compile themselves into this, which tracks what the image is after each.
+    """A compiled transform, split at the first step that cannot run natively.
 
-    The native path keeps 8-bit pixels to the end. Steps on floats only change how those are
-    written: as `dtype`, and as ``level * scale + bias``. Steps replace attributes, and never
-    change them in place.
+    Each step adds itself to the program, which tracks the image's type and value range. Native code
+    keeps 8-bit pixels until the end. Steps on floats only change how those pixels are written to
+    the output: as `dtype`, and with the value ``pixel * scale + bias``.
+
+    A step must assign new values to the attributes instead of mutating them, because branches and
+    the compiler's rollback use shallow copies.
     """
 
     def __init__(
         self,
         transform: Any,
-        kind: Kind,
+        kind: ImageKind,
         channels_last: bool,
-        add_steps: Callable[["Program", Any], object],
+        compiler: Callable[["Program", Any], object],
     ) -> None:
-        self._add_steps = add_steps
-        self.channels, self.is_tensor, self.wrap = self.start = kind
+        self._compiler = compiler
+        self.channels, self.is_tensor, self.tensor_subclass = self.input_kind = kind
         self.channels_last = channels_last
         self.dtype = torch.uint8
         self.scale = np.ones(3)
         self.bias = np.zeros(3)
-        self.erased = False  # Floats are erased after the writing, so only more of that can follow.
-        self.dialect = Dialect.OURS
+        # Floats are erased after the output is written, so only more erasing can follow natively.
+        self.erases_output = False
+        self.origin = Origin.PYSHARD  # The origin of the step that is being compiled.
         self.is_branch = False
-        self.feeds_python = False  # Whether steps of another program follow.
-        self._begin(transform)
+        self.feeds_python = False  # True if Python steps of another program take the result.
+        self._compile(transform)
 
-    def _begin(self, transform: Any) -> None:
+    def _compile(self, transform: Any) -> None:
         self.steps: list[_core.Step] = []
         self.views: list[Program] = []
-        self.native: list[Callable[[Any], Any]] = []
-        self.motions: list[_core.Motion] = []  # One for each of `native`.
+        self.native: list[Callable[[Any], Any]] = []  # The user's steps that `steps` implements.
+        self.motions: list[_core.Motion] = []  # How each step in `native` moves pixels.
         self.python: list[Callable[[Any], Any]] = []
-        self.reason = ""  # Why the first of those is not native.
-        self._add_steps(self, transform)
+        self.reason = ""  # Why the first step in `python` cannot run natively.
+        self._compiler(self, transform)
 
-    def branch(self, transform: Any) -> "Program":
-        """A program for `transform` that starts from what the image is now."""
-        other = copy.copy(self)
-        other.is_branch = True
-        other._begin(transform)
-        return other
+    # Methods that steps call while they are compiled.
 
     def add(self, step: _core.Step, *, on_floats: bool = False) -> None:
-        """Append a step on 8-bit pixels. With `on_floats`, it means the same on any tensor."""
+        """Append a native step. Pass `on_floats=True` if it is also valid for a float tensor."""
         self.require_unerased()
         if self.dtype != torch.uint8 and not on_floats:
-            raise NotNative("it comes after the conversion to floats; move it before that")
-        self.append(step)
+            raise NotNative(
+                "the native version needs an 8-bit image, but the step comes after the conversion "
+                "to floats. Move the step before that conversion"
+            )
+        self.add_unchecked(step)
 
-    def append(self, step: _core.Step) -> None:
+    def add_unchecked(self, step: _core.Step) -> None:
         self.steps = [*self.steps, step]
 
     def require_unerased(self) -> None:
-        if self.erased:
-            raise NotNative("it comes after erasing; put the erasing last")
+        if self.erases_output:
+            raise NotNative(
+                "only more erasing can run natively after RandomErasing. Make RandomErasing the "
+                "last step"
+            )
 
-    def options(self, transforms: Iterable[Any], *, keep_kind: bool) -> list[list[_core.Step]]:
-        """The steps of alternatives, which must agree on what the image is afterwards."""
+    def branch(self, transform: Any) -> "Program":
+        """Compile `transform` into a separate program whose input is this program's result."""
+        branch = copy.copy(self)
+        branch.is_branch = True
+        branch._compile(transform)
+        return branch
+
+    def alternatives(self, transforms: Iterable[Any], *, keep_kind: bool) -> list[list[_core.Step]]:
+        """Compile the transforms that a random step chooses from, and return their native steps.
+
+        They must all produce the same image type and value range. With `keep_kind`, those must also
+        match the input's.
+        """
         branches = [self.branch(transform) for transform in transforms]
         for branch in branches:
             if branch.python:
-                inner = step_name(branch.python[0])
-                raise NotNative(f"it holds {inner}, which cannot because {branch.reason}")
-        like = self if keep_kind else branches[0]
-        if any(branch._state() != like._state() for branch in branches):
+                name = step_name(branch.python[0])
+                raise NotNative(f"the step {name} inside it runs in Python, since {branch.reason}")
+        result = self if keep_kind else branches[0]
+        if any(branch._format() != result._format() for branch in branches):
             raise NotNative(
-                "it may or may not change the image's type, channels or range; move that step out"
+                "the image's type, channel count or value range would depend on a random choice. "
+                "Move the step that converts the image out of the random container"
             )
-        self.channels, self.is_tensor, self.wrap = like.kind
-        self.dtype, self.scale, self.bias = like.dtype, like.scale, like.bias
-        self.erased = any(branch.erased for branch in branches)
+        self.channels, self.is_tensor, self.tensor_subclass = result.kind
+        self.dtype, self.scale, self.bias = result.dtype, result.scale, result.bias
+        self.erases_output = any(branch.erases_output for branch in branches)
         return [branch.steps for branch in branches]
 
-    def _state(self) -> tuple[object, ...]:
+    def _format(self) -> tuple[object, ...]:
         return self.kind, self.dtype, self.scale.tolist(), self.bias.tolist()
 
     @property
-    def kind(self) -> Kind:
-        return Kind(self.channels, self.is_tensor, self.wrap)
+    def arithmetic(self) -> _core.Arithmetic:
+        """The rounding rules that the step being compiled must reproduce."""
+        return self.origin.value if self.is_tensor else _core.Arithmetic.pillow
+
+    # Methods that describe and run the finished program.
 
     @property
-    def arithmetic(self) -> _core.Arithmetic:
-        return self.dialect.value if self.is_tensor else _core.Arithmetic.pillow
+    def kind(self) -> ImageKind:
+        """The kind of image that the native steps produce."""
+        return ImageKind(self.channels, self.is_tensor, self.tensor_subclass)
 
     @property
     def outputs(self) -> list["Program"]:
+        """The programs that each produce one image: the views, or else this program itself."""
         return self.views or [self]
 
     @property
     def first_with_python(self) -> "Program | None":
+        """The first view that has Python steps, or else this program if it has any, or None."""
         return next((part for part in (*self.views, self) if part.python), None)
 
     @property
     def draws(self) -> bool:
+        """True if any native step uses random numbers."""
         return any(step.draws for part in (self, *self.views) for step in part.steps)
 
     @property
     def gives_pil(self) -> bool:
-        """Whether a Python step receives a PIL image from the native steps."""
-        return any(map(self._gives_pil, self.outputs))
+        """True if a Python step receives a PIL image from the native steps."""
+        return any(map(self._needs_pil, self.outputs))
 
-    def _gives_pil(self, output: "Program") -> bool:
-        return not output.is_tensor and self._is_for_python(output)
+    def _needs_pil(self, output: "Program") -> bool:
+        return not output.is_tensor and self._has_python_after(output)
 
-    def _is_for_python(self, output: "Program") -> bool:
+    def _has_python_after(self, output: "Program") -> bool:
         return bool(output.python or self.python or self.feeds_python)
 
     def pipeline(
         self, stream: int = 0, options: _core.DecodeOptions | None = None
     ) -> _core.Pipeline:
-        """Without `options`, it is for pixels that are decoded already."""
-        options = options or _core.DecodeOptions(self.start.channels, False, None, 0.0, 2**62)
+        """Build the C++ pipeline. Omit `options` if the input pixels are already decoded."""
+        options = options or _core.DecodeOptions(self.input_kind.channels, False, None, 0.0, 2**62)
         views = []
         for output in self.outputs:
-            padded, line = self._gives_pil(output), (output.scale.tolist(), output.bias.tolist())
-            format = _core.Format(DTYPES[output.dtype], self.channels_last or padded, *line, padded)
+            padded = self._needs_pil(output)  # Pillow stores RGB pixels in four bytes.
+            scale, bias = output.scale.tolist(), output.bias.tolist()
+            channels_last = self.channels_last or padded
+            format = _core.Format(DTYPES[output.dtype], channels_last, scale, bias, padded)
             views.append(_core.View(output.steps if self.views else [], format))
         return _core.Pipeline(options, self.steps, views, stream)
 
-    def images(self, values: Values, info: Info | None = None) -> list[Any]:
-        """What the pipeline gave, as the next step expects it, or else as tensors.
+    def images(self, values: PipelineOutput, info: ImageInfo | None = None) -> list[Any]:
+        """Convert the pipeline's raw output to one image for each view.
 
-        Each PIL image gets a copy of `info`.
+        An image has the type that the next Python step expects, and is a plain tensor if no step
+        follows. Each PIL image gets a copy of `info`.
         """
         images: list[Any] = []
         for output, (flat, height, width) in zip(self.outputs, values, strict=True):
-            if self._gives_pil(output):
-                images.append(_pillow.from_pixels(flat.reshape(height, width, -1), info))
+            if self._needs_pil(output):
+                images.append(from_pixels(flat.reshape(height, width, -1), info))
                 continue
             tensor = torch.from_numpy(flat).view(output.dtype)
             if self.channels_last:
                 tensor = tensor.view(height, width, -1).permute(2, 0, 1)
             else:
                 tensor = tensor.view(-1, height, width)
-            wrap = output.wrap if self._is_for_python(output) else None
-            images.append(wrap(tensor) if wrap else tensor)
+            subclass = output.tensor_subclass if self._has_python_after(output) else None
+            images.append(subclass(tensor) if subclass else tensor)
         return images
 
 
+def run_natively(add_steps: Callable[[Program], object], pixels: Any, seed: int) -> torch.Tensor:
+    """Run the native steps that `add_steps` adds to a new program on the pixels of a PIL image."""
+    kind = ImageKind(min(pixels.shape[2], 3))
+    program = Program(None, kind, True, lambda program, _: add_steps(program))
+    values, _ = program.pipeline().run_on_pixels(pixels, 1, seed, ())
+    tensor: torch.Tensor = program.images(values)[0]
+    return tensor
+
+
 def step_name(step: object) -> str:
+    """Return the short name of a function, or of an object's class, for use in messages."""
     return getattr(step, "__name__", None) or type(step).__name__
+
+
+def import_path(step: Any) -> str:
+    """Return the module and name of a function, or of a step's class.
+
+    The result is empty for a step that has a hook or a replaced method.
+    """
+    if any(map(getattr(step, "__dict__", {}).get, _OVERRIDES)):
+        return ""
+    definition = step if inspect.isfunction(step) else type(step)
+    return f"{definition.__module__}.{definition.__qualname__}"

@@ -1,29 +1,41 @@
-"""What all steps share."""
+"""The base classes of transform steps, and the helpers that steps use to check and compile."""
 
 import enum
 import functools
 import inspect
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
+
+import PIL.Image
+import torch
 
 from pyshard import _core
 from pyshard._base import checks
-from pyshard.transforms._program import Program
+from pyshard.transforms import _images
+from pyshard.transforms._images import PILLOW_FILTERS, AnyImage, InterpolationMode
+from pyshard.transforms._program import NotNative, Origin, Program, run_natively
+
+Interpolation = InterpolationMode | str | int
+MAX_AMOUNT = 1e6  # This bound on factors, angles and offsets keeps the arithmetic finite.
+MAX_BLUR_RADIUS = 1000
 
 
 class Step(ABC):
+    """A transform step that can be called from Python, or compiled to native code."""
+
     @abstractmethod
     def __call__(self, image: Any) -> Any: ...
 
     @abstractmethod
     def _compile(self, program: Program) -> None:
-        """Add this step to `program`, or raise NotNative if that would change its meaning."""
+        """Add this step to `program`, or raise NotNative if the native result would differ."""
 
     def _validated(self) -> "Step":
-        """A copy that has gone through the constructor, since attributes may have been edited."""
-        names = _parameters(type(self))
+        """Return a copy of this step, passing any edited attributes through the constructor."""
+        names = _parameter_names(type(self))
         step = type(self)(**{name: getattr(self, name) for name in names})
         vars(step).update({name: v for name, v in vars(self).items() if name not in names})
         return step
@@ -34,53 +46,113 @@ class Step(ABC):
 
 
 @functools.cache
-def _parameters(kind: type) -> tuple[str, ...]:
-    return tuple(inspect.signature(kind).parameters)
+def _parameter_names(cls: type) -> tuple[str, ...]:
+    return tuple(inspect.signature(cls).parameters)
 
 
-def as_list(steps: Iterable[Any]) -> list[Any]:
-    """A list is kept rather than copied, as in torchvision, so that edits to it take effect."""
-    return steps if isinstance(steps, list) else list(steps)
+class NativeOnlyStep(Step):
+    """A step for 8-bit images that has no Python implementation. Calling it runs native code."""
+
+    def __call__(self, image: AnyImage) -> AnyImage:
+        if _images.kind_of(image) is None:
+            raise self._input_error()
+        tensor = run_natively(self._compile, _images.pixels_of(image), draw_seed())
+        if isinstance(image, PIL.Image.Image):
+            return _images.from_pixels(tensor.permute(1, 2, 0).numpy(), image.info)
+        return tensor.contiguous()
+
+    def _add(self, program: Program, step: _core.Step) -> None:
+        if program.dtype != torch.uint8 and program.origin is Origin.PYSHARD:
+            raise self._input_error()  # Only another library's step can fall back to Python.
+        program.add(step)
+
+    def _input_error(self) -> TypeError:
+        return TypeError(
+            f"{type(self).__name__} accepts only an RGB or grayscale image, as a PIL image or a "
+            "uint8 tensor. Put the step before ToTensor(), or use torchvision's version of it"
+        )
 
 
-class Compose:
-    """Steps that run one after another."""
+class WarpingStep(NativeOnlyStep):
+    """A step that may warp the image, and fills the uncovered area with a constant color."""
 
-    def __init__(self, transforms: Iterable[Callable[[Any], Any]]) -> None:
-        self.transforms = as_list(transforms)
+    def __init__(self, interpolation: Interpolation, fill: int | Sequence[int] | None) -> None:
+        self.interpolation = interpolation_mode(interpolation)
+        self.fill = None if fill is None else fill_values(fill)
+        warp_style(_core.Arithmetic.pillow, self.interpolation, self.fill, 3)  # Checks the filter.
 
-    def __call__(self, image: Any) -> Any:
-        for step in self.transforms:
-            image = step(image)
-        return image
-
-    def __repr__(self) -> str:
-        return f"Compose({self.transforms!r})"
+    def _style(self, program: Program) -> _core.Style:
+        return warp_style(program.arithmetic, self.interpolation, self.fill, program.channels)
 
 
-class InterpolationMode(enum.Enum):
-    """The filters of a resize. Their names, Pillow's constants and torchvision's also work."""
-
-    NEAREST = "nearest"
-    NEAREST_EXACT = "nearest-exact"
-    BOX = "box"
-    BILINEAR = "bilinear"
-    HAMMING = "hamming"
-    BICUBIC = "bicubic"
-    LANCZOS = "lanczos"
+# Building native steps.
 
 
-Interpolation = InterpolationMode | str | int
-PILLOW_FILTERS = {
-    "nearest": 0,
-    "lanczos": 1,
-    "bilinear": 2,
-    "bicubic": 3,
-    "box": 4,
-    "hamming": 5,
-    "nearest-exact": 0,  # On a PIL image, that is what nearest means.
-}
-LARGE = 1e6  # A bound on amounts, which keeps the arithmetic finite.
+def add_steps(program: Program, *steps: Step) -> None:
+    """Compile pyshard steps into `program`, as part of the step that is being compiled."""
+    for step in steps:
+        step._compile(program)
+
+
+class Amount(NamedTuple):
+    """How the strength of a native operation is drawn. See csrc/image/steps/steps.h."""
+
+    levels: Sequence[float] = (0,)
+    deviation: float = 0
+    max_level: float = math.inf
+    slope: float = 1
+    relative_to_side: bool = False
+    truncate: bool = False
+    random_sign: bool = False
+    base: float = 0
+    limits: tuple[float, float] = (-MAX_AMOUNT, MAX_AMOUNT)
+    uniform_from: float | None = None
+
+
+def operation(name: str, amount: Amount, style: _core.Style) -> _core.Step:
+    return _core.operation(_core.Operation[name], _core.Amount(*amount), style)
+
+
+def color_style(arithmetic: _core.Arithmetic) -> _core.Style:
+    """Return the native options for an operation that does not move pixels."""
+    return _core.Style(arithmetic, _core.Interpolation.nearest, None)
+
+
+def warp_style(
+    arithmetic: _core.Arithmetic, mode: InterpolationMode, fill: list[int] | None, channels: int
+) -> _core.Style:
+    """Return the native options for a rotation, shear, translation or perspective warp."""
+    if arithmetic != _core.Arithmetic.pillow and mode.value not in ("nearest", "bilinear"):
+        raise NotNative(
+            f"tensors can be warped only with nearest or bilinear interpolation, not {mode.value}. "
+            "Use one of those, or move the step before the conversion to a tensor"
+        )
+    name = mode.value.removesuffix("-exact")
+    checks.choice("interpolation", name, ("nearest", "bilinear", "bicubic"))
+    return _core.Style(arithmetic, _core.Interpolation[name], fill and fill_color(fill, channels))
+
+
+def with_probability(p: float, step: _core.Step) -> _core.Step:
+    return _core.either(p, [step], [])
+
+
+def one_of(options: Sequence[Sequence[_core.Step]]) -> _core.Step:
+    """Return a native step that runs one of several lists of steps, chosen uniformly at random."""
+    return _core.choose(options, [], (1, 1), True)
+
+
+# Random draws for steps that are called from Python. They use torch's global generator.
+
+
+def draw_seed() -> int:
+    return int(torch.randint(2**63 - 1, (), device="cpu"))
+
+
+def draw_bool(p: float) -> bool:
+    return bool(torch.rand((), dtype=torch.float32, device="cpu") < p)
+
+
+# Argument checks. Each function returns the argument in a standard form.
 
 
 def interpolation_mode(value: Any) -> InterpolationMode:
@@ -91,46 +163,48 @@ def interpolation_mode(value: Any) -> InterpolationMode:
     raise ValueError(f"interpolation must be one of {', '.join(PILLOW_FILTERS)}, not {value!r}")
 
 
-def sides(name: str, value: Any, lengths: Sequence[int], least: int = 1) -> list[int]:
+def integers(name: str, value: Any, counts: Sequence[int], minimum: int = 1) -> list[int]:
+    """Return an integer or a sequence of integers as a list, whose length must be in `counts`."""
     values = list(value) if isinstance(value, Sequence) else [value]
-    if len(values) not in lengths:
-        raise ValueError(f"{name} must be {' or '.join(map(str, lengths))} integers, not {value!r}")
-    return [checks.integer(name, side, least, _core.IMAGE_SIDE_LIMIT) for side in values]
+    if len(values) not in counts:
+        raise ValueError(f"{name} must be {' or '.join(map(str, counts))} integers, not {value!r}")
+    return [checks.integer(name, item, minimum, _core.IMAGE_SIDE_LIMIT) for item in values]
 
 
 def height_and_width(size: int | Sequence[int]) -> tuple[int, int]:
-    values = sides("size", size, (1, 2))
+    values = integers("size", size, (1, 2))
     return values[0], values[-1]
 
 
-def fill_levels(fill: int | Sequence[int] | None) -> list[int]:
+def fill_values(fill: int | Sequence[int] | None) -> list[int]:
     given: list[Any] = list(fill) if isinstance(fill, Sequence) else [fill or 0]
-    whole = [
-        int(level) if isinstance(level, float) and level.is_integer() else level for level in given
-    ]
-    return [checks.integer("fill", level, 0, 255) for level in sides("fill", whole, (1, 3), 0)]
+    values = [int(v) if isinstance(v, float) and v.is_integer() else v for v in given]
+    return [checks.integer("fill", value, 0, 255) for value in integers("fill", values, (1, 3), 0)]
 
 
-def colour_for(fill: list[int], channels: int) -> list[int]:
+def fill_color(fill: list[int], channels: int) -> list[int]:
     if len(fill) > channels:
-        raise ValueError(f"fill must be one level for a grey image, not {fill}")
+        raise ValueError(f"fill must be a single value for a grayscale image, not {fill}")
     return (fill * 3)[:3]
 
 
-def number_range(name: str, value: Any, least: float, most: float) -> tuple[float, float]:
+def number_range(name: str, value: Any, minimum: float, maximum: float) -> tuple[float, float]:
     if not (
         isinstance(value, Sequence)
         and len(value) == 2
         and all(isinstance(end, Real) for end in value)
-        and least <= value[0] <= value[1] <= most
+        and minimum <= value[0] <= value[1] <= maximum
     ):
-        raise ValueError(f"{name} must be (low, high), within {least:g} to {most:g}, not {value!r}")
+        raise ValueError(
+            f"{name} must be (low, high) with {minimum:g} <= low <= high <= {maximum:g}, "
+            f"not {value!r}"
+        )
     return float(value[0]), float(value[1])
 
 
-def number(name: str, value: Any, least: float, most: float) -> float:
-    if not (isinstance(value, Real) and least <= float(value) <= most):
-        raise ValueError(f"{name} must be between {least:g} and {most:g}, not {value!r}")
+def number(name: str, value: Any, minimum: float, maximum: float) -> float:
+    if not (isinstance(value, Real) and minimum <= float(value) <= maximum):
+        raise ValueError(f"{name} must be between {minimum:g} and {maximum:g}, not {value!r}")
     return float(value)
 
 

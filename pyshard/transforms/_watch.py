@@ -1,6 +1,7 @@
 """Detects edits to a transform, quickly enough to check before every batch."""
 
 import enum
+import operator
 import types
 from collections.abc import Callable, MutableSequence
 from typing import Any
@@ -8,38 +9,39 @@ from typing import Any
 import numpy as np
 import torch
 
-# The packages whose steps are compiled from their attributes.
-_STEP_PACKAGES = "pyshard.transforms", "torchvision.", "timm.", "open_clip."
-_COMPILED_PACKAGES = (*_STEP_PACKAGES, "transformers.", "torch.nn.modules.container")
-_MAX_ARRAY_SIZE = 4096  # A larger array is not an argument of any native step.
+from pyshard.transforms._program import STEP_PACKAGES
+
+_COMPILED_PACKAGES = (*STEP_PACKAGES, "transformers.", "torch.nn.modules.container")
+_MAX_ARRAY_SIZE = 4096  # No native step takes a larger array as an argument.
 
 
-class Watch:
-    """Holds shallow copies of the containers and arrays that a transform is made of.
+class EditWatcher:
+    """Detects edits by keeping shallow copies of the lists, dicts and arrays inside a transform.
 
-    It does not look at the attributes of other callables. They are called as they are, so edits to
-    them need no recompilation, and they may change their own state on every call.
+    It ignores the attributes of a user's own steps. Those steps are called directly, so an edit to
+    one needs no recompilation, and they may change their own state on every call.
     """
 
     def __init__(self, transform: Any) -> None:
-        self._containers: list[Any] = []  # Lists and dicts, which one comparison covers.
-        self._others: list[tuple[Any, Callable[[Any], object]]] = []
-        seen, waiting = set(), [transform]
-        while waiting:
-            if id(part := waiting.pop()) not in seen:
+        self._containers: list[Any] = []  # All lists and dicts, so that one `!=` compares them.
+        self._others: list[tuple[Any, Callable[[Any], object]]] = []  # Each has a copy function.
+        seen, pending = set(), [transform]
+        while pending:
+            if id(part := pending.pop()) not in seen:
                 seen.add(id(part))
-                waiting += self._add(part)
+                pending += self._add(part)
         self._copies = [dict(c) if isinstance(c, dict) else c[:] for c in self._containers]
         self._other_copies = self._copy_others()
 
     def sees_change(self) -> bool:
+        """Return True if the transform may have been edited since this watcher was created."""
         try:
             return self._containers != self._copies or self._copy_others() != self._other_copies
-        except (ValueError, RuntimeError):  # An array or a tensor was replaced.
+        except (ValueError, RuntimeError):  # A replaced array or tensor has no single truth value.
             return True
 
     def _add(self, part: Any) -> list[Any]:
-        """Watch `part`, and return the objects inside it."""
+        """Start watching one object of the transform, and return the objects inside it."""
         if isinstance(part, (list, dict)):
             self._containers.append(part)
             return list(part.values() if isinstance(part, dict) else part)
@@ -50,34 +52,30 @@ class Watch:
             return list(part)
         if isinstance(part, (np.ndarray, torch.Tensor)):
             if np.prod(part.shape) <= _MAX_ARRAY_SIZE:
-                self._others.append((part, _values_of))
+                self._others.append((part, operator.methodcaller("tolist")))
             return []
         if isinstance(part, (type, types.ModuleType)) or not hasattr(part, "__dict__"):
             return []
         if callable(part) and not type(part).__module__.startswith(_COMPILED_PACKAGES):
-            return [vars(part).get("transforms")]  # Its steps decide how it moves pixels.
+            return [vars(part).get("transforms")]  # The inner steps decide how it moves pixels.
         return [vars(part)]
 
     def _copy_others(self) -> list[object]:
         return [copy(part) for part, copy in self._others]
 
 
-def _values_of(array: Any) -> object:
-    return array.tolist()
+def settings_of(transform: Any) -> object:
+    """Return the classes and plain arguments of a transform's steps, as a comparable value.
 
-
-def settings_of(part: Any) -> object:
-    """The steps of a transform and their plain arguments, as a value that can be compared.
-
-    A Watch may report a change that means nothing. This may miss an edit instead: it leaves out
-    arrays, which may be in shared memory, and the attributes of the user's own steps.
+    An `EditWatcher` may report a change that has no effect. Comparing these values may instead miss
+    an edit, because they omit arrays, which may be in shared memory, and a user's own steps.
     """
-    if part is None or isinstance(part, (int, float, str, enum.Enum)):
-        return part
-    if isinstance(part, (list, tuple, torch.nn.Sequential)):
-        return [settings_of(item) for item in part]
-    if not type(part).__module__.startswith(_STEP_PACKAGES):
+    if transform is None or isinstance(transform, (int, float, str, enum.Enum)):
+        return transform
+    if isinstance(transform, (list, tuple, torch.nn.Sequential)):
+        return [settings_of(item) for item in transform]
+    if not type(transform).__module__.startswith(STEP_PACKAGES):
         return None
-    attributes = getattr(part, "__dict__", {})
+    attributes = getattr(transform, "__dict__", {})
     names = (name for name in attributes if not name.startswith("_") and name != "training")
-    return type(part), {name: settings_of(attributes[name]) for name in names}
+    return type(transform), {name: settings_of(attributes[name]) for name in names}

@@ -1,8 +1,10 @@
-"""Stores what later commits are held to. With the release installed, and in an empty folder:
+"""Stores the files and results of a release, which later versions must stay compatible with.
+
+Install the release, and run this in an empty folder:
 
     PYTHONPATH=CHECKOUT/tests python CHECKOUT/tests/released/make.py NAME
 
-It writes tests/released/NAME. Never run it again for a release that is there.
+It writes tests/released/NAME. Never run it again for a release that already has a folder.
 """
 
 import io
@@ -57,7 +59,7 @@ def write_loose(folder):
 
 
 def write_members(folder):
-    """Samples with several images and a mask, and a table beside them."""
+    """Write samples that have several images and a mask, and a CSV table to join them with."""
     members = {}
     for n in range(4):
         np.savez(arrays := io.BytesIO(), first=np.zeros(2), second=np.arange(3) + n)
@@ -73,7 +75,7 @@ def write_members(folder):
 
 
 def resumed(packed, name):
-    """A state from epoch 1 on two ranks, and each rank's samples from there on."""
+    """Return a state saved in epoch 1 on two ranks, and the samples that each rank loads next."""
     following = []
     for rank in range(2):
         loader = scenarios.loader(packed, name, rank, 2)
@@ -99,7 +101,7 @@ def main(name):
     os.chdir(folder)
     for kind, (make, results_of) in scenarios.PICKLES.items():
         held = make()
-        (folder / f"{kind}.pickle").write_bytes(pickle.dumps(held, protocol=2))  # As torch.save
+        (folder / f"{kind}.pickle").write_bytes(pickle.dumps(held, protocol=2))  # Like torch.save
         write_json(folder / f"{kind}.json", results_of(held, folder))
     write_json(folder / "names.json", scenarios.names())
     write_json(folder / "flags.json", scenarios.flags())

@@ -1,7 +1,7 @@
-"""What a release is asked to store, and how its results are summed up.
+"""The scenarios whose results each release stores, and the functions that summarize them.
 
-make.py runs this under a release, and test_released.py under the present code. So it uses only
-public names, and an entry is never changed once a release has stored its result.
+make.py runs this module with a release, and test_released.py runs it with the current code. It
+must use only public names, and an entry must never change once a release has stored its result.
 """
 
 import argparse
@@ -48,7 +48,7 @@ def _by_label(data):
     return pyshard.buckets(data, np.arange(len(data)) % 4 // 3)
 
 
-# Each gives what to load from the packed folder's dataset, and has the options of the order.
+# Each entry has a function that derives a dataset from the packed shards, and the loader's options.
 ORDERS = {
     "in order": (lambda data: data, {"shuffle": False}),
     "shuffled": (lambda data: data, {"shuffle": True, "seed": 7}),
@@ -91,7 +91,7 @@ def loader(packed, name, rank, world_size, kind=pyshard.Loader):
 
 
 def lines(batches):
-    """A line for each sample: its key, its label and a hash of its pixels."""
+    """Return a line for each sample, with its key, its label and a hash of its pixels."""
     return [
         f"{key} {label} {summary(image)}"
         for batch in batches
@@ -100,7 +100,7 @@ def lines(batches):
 
 
 def summary(value):
-    """Plain values for JSON. Floats, whose last bit may depend on the CPU, are summed."""
+    """Summarize a value for JSON. Floats are summed, not hashed, since they vary with the CPU."""
     if isinstance(value, PIL.Image.Image):
         value = torch.from_numpy(np.array(value))
     if isinstance(value, dict):
@@ -118,7 +118,7 @@ def summary(value):
 
 
 def steps():
-    """Every step that takes a PIL image, with arguments other than its defaults."""
+    """Return every step of release 5fccafe, with non-default arguments, for PIL images."""
     return [
         T.RGB(),
         T.CenterCrop((20, 30)),
@@ -145,7 +145,7 @@ def steps():
 
 
 def fields():
-    """Every field, for the members of loose.tar."""
+    """Return every field of release 5fccafe, set up to read the members of loose.tar."""
     grey = PIL.Image.new("RGB", (9, 7), (90, 100, 110))
     return {
         "plain image": pyshard.Image(),
@@ -176,7 +176,7 @@ def fields():
 
 
 def hyperparameters():
-    """What a checkpoint may hold."""
+    """Return the pyshard objects that a checkpoint of any release may hold."""
     return {
         "steps": steps(),
         "fields": fields(),
@@ -212,7 +212,7 @@ def _collate_any_sizes(samples):
 
 
 def results_of(held, folder):
-    """What the `hyperparameters` do."""
+    """Run the objects from `hyperparameters`, and summarize their results."""
     batch, error = functools.partial(_first_batch, folder / "loose.tar"), held["error"]
     return {
         **_results_of_steps(held["steps"], folder),
@@ -224,7 +224,7 @@ def results_of(held, folder):
 
 
 def more_steps():
-    """The steps that ab3ac50 added. Processor holds an object of transformers, and is apart."""
+    """Return the steps that release ab3ac50 added, except Processor, which `additions` covers."""
     bilinear = T.InterpolationMode.BILINEAR
     return [
         T.AugMix(5, 2, 2, 0.5, False, bilinear, 7),
@@ -248,7 +248,7 @@ def more_steps():
 
 
 def more_fields():
-    """The fields and options that ab3ac50 added, for members.tar. Paths start at its folder."""
+    """Return the fields that ab3ac50 added, for members.tar. Paths are relative to its folder."""
     crop = [T.RandomResizedCrop(16), T.RandomHorizontalFlip()]
     return {
         "image": pyshard.Image("jpg", transform=crop),
@@ -273,7 +273,7 @@ def more_fields():
 
 
 def additions():
-    """What a checkpoint of ab3ac50 or later may hold, beside the `hyperparameters`."""
+    """Return the additional objects that a checkpoint of release ab3ac50 or later may hold."""
     return {
         "steps": more_steps(),
         "fields": more_fields(),
@@ -283,12 +283,12 @@ def additions():
 
 
 def pixel_values(images, return_tensors):
-    """Stands in for a Hugging Face image processor, whose own pickle is not ours to keep."""
+    """Imitate a Hugging Face image processor, whose pickle format pyshard does not control."""
     return {"pixel_values": torch.from_numpy(np.array(images.resize((4, 4), 0)))[None]}
 
 
 def results_of_additions(held, folder):
-    """What the `additions` do. The working folder must be `folder`."""
+    """Run the objects from `additions` and summarize them. `folder` must be the current folder."""
     processed = pyshard.Image(transform=held["processor"], native=False)
     return {
         **_results_of_steps(held["steps"], folder),
@@ -298,7 +298,7 @@ def results_of_additions(held, folder):
     }
 
 
-# By the name of its files: what makes the objects of a pickle, and what runs them.
+# For each pickle's file name: the function that creates its objects, and the one that runs them.
 PICKLES = {
     "hyperparameters": (hyperparameters, results_of),
     "additions": (additions, results_of_additions),
@@ -306,7 +306,7 @@ PICKLES = {
 
 
 def names():
-    """Every public name and member, with its parameters if it can be called."""
+    """Return every public name and class member, with its parameters if it is callable."""
     found = {}
     for module in (importlib.import_module(f"pyshard{name}") for name in MODULES):
         for name in getattr(module, "__all__", None) or ["ShardDataModule"]:
@@ -340,7 +340,7 @@ def _default(value):
 
 
 def flags():
-    """For each command, every flag and positional argument, with what it takes."""
+    """Return the flags and positional arguments of each command, with the values they accept."""
     from pyshard._cli import main  # The entry point of the installed script.
 
     stop = mock.patch.object(

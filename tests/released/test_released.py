@@ -1,7 +1,8 @@
-"""Holds the code to what each release stored and offered. make.py wrote the folders here."""
+"""Checks compatibility with the files and the API of each release, as stored by make.py."""
 
 import json
 import pickle
+import pickletools
 import shutil
 import zipfile
 from pathlib import Path
@@ -13,6 +14,7 @@ from torch.utils.data import DataLoader
 
 import pyshard
 from pyshard._cli import main
+from shards import run_script
 
 RELEASES = ["5fccafe", "ab3ac50"]
 HERE = Path(__file__).parent
@@ -35,7 +37,7 @@ def each_entry_of(name):
 
 @pytest.fixture(autouse=True)
 def _resizing_as_pillow_13(monkeypatch):
-    """The stored pixels were made beside it, and pyshard follows the Pillow that is installed."""
+    """Resize like Pillow 13, which created the stored pixels, whichever Pillow is installed."""
     rule = pyshard._core.ResizeRule.by_shrinkage
     monkeypatch.setattr("pyshard.transforms._geometry.RESIZE_RULE", rule)
 
@@ -59,7 +61,7 @@ def test_a_packed_folder_opens_whole_without_a_scan(release, packed, tmp_path):
 
 
 def test_published_seek_tables_are_in_use(packed):
-    """The other tests see no warning, so the tables are either understood or passed over."""
+    """Damaged tables must cause a warning. The other tests would also pass if they were ignored."""
     (path,) = packed.glob("index/*.seek")
     data = bytearray(path.read_bytes())
     data[300:800] = bytes(500)
@@ -77,7 +79,7 @@ def test_a_packed_folder_can_be_packed_again(packed, tmp_path):
 
 @each_entry_of("states")
 @pytest.mark.parametrize("kind", [pyshard.Loader, pyshard.IterableShardDataset])
-def test_a_state_goes_on_with_the_same_samples_and_pixels(release, name, entry, packed, kind):
+def test_a_state_resumes_with_the_same_samples_and_pixels(release, name, entry, packed, kind):
     for rank, following in enumerate(entry["ranks"]):
         source = scenarios.loader(packed, name, rank, 2, kind)
         source.load_state_dict(entry["state"])
@@ -86,7 +88,7 @@ def test_a_state_goes_on_with_the_same_samples_and_pixels(release, name, entry, 
         assert scenarios.lines(loader) == following["rest"]
         lines = scenarios.lines(loader)[:4]
         if "weights" in name and entry["state"]["version"] == 1:
-            # Only the epoch of the state keeps version 1's rounding, which could miss a class.
+            # Version 1's rounding could miss a class, so it is kept only for the resumed epoch.
             fresh = scenarios.loader(packed, name, rank, 2)
             fresh.set_epoch(2)
             assert lines == scenarios.lines(fresh)[:4]
@@ -105,7 +107,7 @@ def test_a_resumed_epoch_can_be_saved_and_resumed_again(release, name, entry, pa
 
 
 @each_entry_of("states")
-def test_a_state_goes_on_with_another_world_size(release, name, entry, packed):
+def test_a_state_resumes_with_another_world_size(release, name, entry, packed):
     loader = scenarios.loader(packed, name, 0, 1)
     loader.load_state_dict(entry["state"])
     first, second = (following["rest"] for following in entry["ranks"])
@@ -127,7 +129,7 @@ def nearly(value):
 @pytest.mark.parametrize(
     ("release", "kind"), [(path.parent.name, path.stem) for path in sorted(HERE.glob("*/*.pickle"))]
 )
-def test_fields_and_steps_do_what_they_did(release, kind, origin, monkeypatch):
+def test_fields_and_steps_give_their_stored_results(release, kind, origin, monkeypatch):
     if kind == "additions":
         pytest.importorskip("pyarrow")
     monkeypatch.chdir(folder := HERE / release)
@@ -139,7 +141,7 @@ def test_fields_and_steps_do_what_they_did(release, kind, origin, monkeypatch):
 
 
 def breaks(before, now):
-    """Why a call that fitted the parameters `before` may not fit those of `now`."""
+    """List the reasons why a valid call with the parameters `before` may fail with `now`."""
     if before is None:
         return []
     if now is None:
@@ -178,7 +180,7 @@ def test_the_comparison_of_parameters(now, fits):
     assert (breaks(before, scenarios.parameters(now)) == []) is fits
 
 
-def test_public_names_take_what_they_took(release):
+def test_public_names_accept_their_released_arguments(release):
     before, now = stored(release, "names"), scenarios.names()
     if "pyshard.Images" in before:  # The changelog lists this new default for `source`.
         before["pyshard.Images"][0][2] = now["pyshard.Images"][0][2]
@@ -187,7 +189,7 @@ def test_public_names_take_what_they_took(release):
 
 
 @each_entry_of("flags")
-def test_commands_take_what_they_took(release, name, entry):
+def test_commands_accept_their_released_arguments(release, name, entry):
     now = scenarios.flags()[name]
     assert entry.keys() <= now.keys()
     for flag, was in entry.items():
@@ -197,9 +199,64 @@ def test_commands_take_what_they_took(release, name, entry):
     assert all(flag in entry and entry[flag]["required"] for flag in required)
 
 
+def pickled_paths(release):
+    """Return the (module, name) of every pyshard object that a release's stored pickles name."""
+    pickles = (path.read_bytes() for path in (HERE / release).glob("*.pickle"))
+    operations = (operation for data in pickles for operation in pickletools.genops(data))
+    paths = {tuple(text.split()) for code, text, _ in operations if code.name == "GLOBAL"}
+    return sorted(path for path in paths if path[0].partition(".")[0] == "pyshard")
+
+
+def test_the_stored_pickles_name_every_released_step_class(release):
+    parts = (name.split(".") for name in stored(release, "names"))
+    classes = {p[2] for p in parts if p[1] == "transforms" and p[2][0].isupper()}
+    assert classes
+    assert classes <= {name for _, name in pickled_paths(release)}
+
+
+def test_every_pickled_path_resolves_in_a_new_process(release, tmp_path):
+    """Unpickling must work even if the program has not imported pyshard itself."""
+    paths = [*pickled_paths(release), ("pyshard._fields", "UnpackedBytes")]
+    script = f"""
+        import pickle, sys
+
+        for module, name in {paths!r}:
+            found = pickle.loads(f"c{{module}}\\n{{name}}\\n.".encode())
+            assert found.__name__ == name
+            assert found is getattr(sys.modules[found.__module__], name)
+            is_public = name not in ("Unset", "UnpackedBytes")
+            assert found.__module__ == (module.partition("._")[0] if is_public else module)
+    """
+    run_script(script, cwd=tmp_path)
+
+
+@pytest.mark.since("torch", "2.6")
+def test_old_paths_load_with_weights_only_once_their_classes_are_allowed(release, tmp_path):
+    """Users allow a class by its current path, but an old checkpoint names it by its old path."""
+    paths = [p for p in pickled_paths(release) if p[1] not in ("collate", "ShardError")]
+    names = "".join(f"c{module}\n{name}\n" for module, name in paths)
+    torch.save([], tmp_path / "empty.pt")
+    with zipfile.ZipFile(tmp_path / "empty.pt") as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    members["empty/data.pkl"] = b"\x80\x02](" + names.encode() + b"e."  # A list of the classes.
+    with zipfile.ZipFile(tmp_path / "old.pt", "w") as archive:
+        for name, content in members.items():
+            archive.writestr(name, content)
+    script = """
+        from pyshard import Blocks  # This does not import torch.
+        import torch
+
+        classes = torch.load("old.pt", weights_only=False)
+        with torch.serialization.safe_globals(classes):
+            assert torch.load("old.pt", weights_only=True) == classes
+        print(len(classes))
+    """
+    assert int(run_script(script, cwd=tmp_path).stdout) == len(paths)
+
+
 @pytest.mark.since("torch", "2.5")
 def test_a_checkpoint_loads_with_weights_only_once_its_classes_are_allowed(tmp_path):
-    """Users allow the class, and an old checkpoint names it by its old path."""
+    """Instances load with their attributes, whether they are named by an old or a new path."""
     step = pyshard.transforms.CenterCrop(5)
     torch.save([step, pyshard.Key()], tmp_path / "new.pt")
     with zipfile.ZipFile(tmp_path / "new.pt") as archive:

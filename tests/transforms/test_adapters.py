@@ -1,4 +1,4 @@
-"""People's own torchvision, open_clip and timm pipelines, and Views."""
+"""Tests of existing torchvision, open_clip and timm transforms in an Image field, and of Views."""
 
 import pickle
 import random
@@ -154,7 +154,7 @@ class CenterCrop(v1.CenterCrop):
         lambda: [pytest.importorskip("timm.data.transforms").ToTensor()],
     ],
 )
-def test_what_cannot_be_exact_runs_in_python(transformed, steps):
+def test_steps_without_an_exact_native_version_run_in_python(transformed, steps):
     steps = steps()
     with pytest.warns(UserWarning, match=f"step {type(steps[-1]).__name__} cannot run natively"):
         assert_same_result(transformed, v1.Compose(steps), native=None)
@@ -163,29 +163,38 @@ def test_what_cannot_be_exact_runs_in_python(transformed, steps):
 def test_a_version_with_a_new_argument_runs_in_python(monkeypatch):
     step = v1.CenterCrop(8)
     monkeypatch.setattr(v1.CenterCrop, "__init__", lambda self, size, anchor="top": None)
-    with pytest.raises(ValueError, match="the version of it that takes anchor="):
+    with pytest.raises(ValueError, match="version of the step takes the argument anchor="):
         Image(transform=step, native=True)
 
 
 @pytest.mark.parametrize(
     ("steps", "advice"),
     [
-        ([v1.ToTensor(), v1.Resize(9)], "after the conversion to floats; move it before"),
-        ([v2.ToImage(), v2.Resize(9, antialias=False)], "set antialias=True"),
-        ([CenterCrop(8)], "it is a subclass"),
-        ([hooked()], "it has a hook"),
+        ([v1.ToTensor(), v1.Resize(9)], "after the conversion to floats. Move the step before"),
+        ([v2.ToImage(), v2.Resize(9, antialias=False)], "Set antialias=True"),
+        ([CenterCrop(8)], "the step is a subclass"),
+        ([hooked()], "the step has a hook"),
         ([v1.Pad(-2)], "padding must be"),
-        ([v1.RandomApply([hooked()])], "it holds CenterCrop, which cannot because it has a hook"),
         (
-            [type("GaussianBlur", (), {"__call__": abs})()],
-            "PillowGaussianBlur.radius=.* is the same",
+            [v1.RandomApply([hooked()])],
+            "CenterCrop inside it runs in Python, since the step has a hook",
         ),
-        ([lambda image: image], "leave out a conversion to RGB"),
+        ([lambda image: image], "PillowGaussianBlur for Pillow's GaussianBlur filter"),
+        ([lambda image: image], "only converts to RGB, remove it"),
     ],
 )
 def test_the_warning_says_why(steps, advice):
     with pytest.warns(UserWarning, match=advice):
         Image(transform=steps)
+
+
+def test_the_warning_does_not_depend_on_the_name_of_a_step():
+    messages = set()
+    for name in ("GaussianBlur", "emphasize", "cut_to_rgb"):
+        with pytest.warns(UserWarning, match=name) as caught:
+            Image(transform=type(name, (), {"__call__": abs})())
+        messages.add(str(caught[0].message).replace(name, "", 1))
+    assert len(messages) == 1
 
 
 def test_no_other_package_is_imported(tmp_path):
@@ -238,7 +247,7 @@ def test_every_step_is_reproducible(image_shards):
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "BMP"])
 @pytest.mark.parametrize("shared", [[], [T.CenterCrop(100)], [T.Resize(90)], [T.Grayscale(3)]])
-def test_each_view_is_what_it_would_be_alone(dataset_of, shared, format):
+def test_each_view_matches_its_transform_run_alone(dataset_of, shared, format):
     views = [
         [T.CenterCrop(30), T.RandomSolarize(0, 1.0)],
         [T.RandomResizedCrop(24, (0.05, 0.2)), T.RandomHorizontalFlip()],
@@ -291,7 +300,7 @@ def test_views_reduce_only_as_far_as_all_of_them_can(dataset_of):
         assert 0 < (reduced.float() - exact).abs().mean() < 1
 
 
-def test_a_replacement_brings_all_its_views(dataset_of):
+def test_a_replacement_sample_supplies_all_views(dataset_of):
     field = Image(transform=T.Views([T.CenterCrop(8), T.Resize((4, 4))]))
     dataset = dataset_of({"a.jpg": b"", "b.jpg": encode(IMAGE)}, (field,), on_error="replace")
     assert same(dataset[[0, 1]], dataset[[1, 1]])

@@ -1,4 +1,4 @@
-"""Hugging Face image processors."""
+"""Compares `Processor` with the Hugging Face image processors that it wraps."""
 
 import pytest
 import torch
@@ -47,7 +47,7 @@ def test_known_processors(dataset_of, family, options, back_end):
         assert_among(ours, [pixel_values(processor, image)], 1e-5)
 
 
-def test_grey_images_and_earlier_steps(dataset_of):
+def test_grayscale_images_and_earlier_steps(dataset_of):
     processor, image = transformers.CLIPImageProcessor(), IMAGES[0].convert("L")
     ours = native_draws(dataset_of, image, [T.CenterCrop(90), T.Processor(processor)], 1)
     assert_among(ours, [pixel_values(processor, T.CenterCrop(90)(image))], 1e-5)
@@ -56,7 +56,7 @@ def test_grey_images_and_earlier_steps(dataset_of):
 @pytest.mark.parametrize(
     ("make", "reason"),
     [
-        (lambda: transformers.MobileViTImageProcessor(), "not among the processors"),
+        (lambda: transformers.MobileViTImageProcessor(), "no native version of the processor"),
         (lambda: transformers.CLIPImageProcessor(size=SHORT), "may pad"),
         pytest.param(
             lambda: transformers.ViTImageProcessor(size={**SHORT, "longest_edge": 50}),
@@ -65,21 +65,21 @@ def test_grey_images_and_earlier_steps(dataset_of):
         ),
     ],
 )
-def test_others_run_in_python(transformed, make, reason):
+def test_unsupported_processors_run_in_python(transformed, make, reason):
     with pytest.warns(UserWarning, match=f"Processor cannot run natively.*{reason}"):
         batch, _ = transformed(IMAGES[0], T.Processor(make()), native=None)
     assert torch.equal(batch[0], pixel_values(make(), IMAGES[0]))
 
 
 @since_5
-def test_a_version_that_computes_otherwise_runs_in_python(monkeypatch):
+def test_a_version_with_different_results_runs_in_python(monkeypatch):
     kind = transformers.ViTImageProcessorPil
     monkeypatch.setattr(kind, "rescale", lambda self, image, scale: image * scale - 0.5)
-    with pytest.raises(ValueError, match="gives other pixels than expected"):
+    with pytest.raises(ValueError, match="returned different pixels"):
         Image(transform=T.Processor(kind(size={"height": 13, "width": 17})), native=True)
 
 
-def test_a_bare_processor_keeps_its_result(transformed):
+def test_an_unwrapped_processor_keeps_its_result(transformed):
     processor = transformers.ViTImageProcessor(size=SQUARE)
     with pytest.warns(UserWarning, match=r"transforms\.Processor\(processor\)"):
         batch, _ = transformed(IMAGES[0], processor, native=None)

@@ -1,4 +1,4 @@
-"""The steps that choose a shape by the image's own."""
+"""Tests of the steps whose output shape depends on the shape of the image."""
 
 import math
 
@@ -12,7 +12,7 @@ from pyshard import transforms as T
 from shards import chw, picture, same
 
 SIZES = np.exp(np.random.default_rng(0).uniform(2.6, 7.8, (3000, 2))).astype(np.int64)
-SIZES[:400] = SIZES[:400] // 14 * 14 + 14  # Halves of a patch, which round to even.
+SIZES[:400] = SIZES[:400] // 14 * 14 + 14  # Multiples of half a patch test rounding to even.
 
 
 def shapes_of(step):
@@ -43,7 +43,7 @@ def test_the_bucket_is_the_nearest_by_logarithm():
 
 @needs_plain_pillow
 @pytest.mark.parametrize(("size", "cover"), [((200, 90), (71, 32)), ((50, 61), (48, 59))])
-def test_it_covers_the_bucket_and_crops(transformed, size, cover):
+def test_the_image_is_resized_to_cover_the_bucket_and_cropped(transformed, size, cover):
     image, shapes = picture(*size), [(32, 64), (48, 48)]
     height, width = shapes[size[0] < size[1]]
     images, geometry = transformed(image, T.ResizeToBucket(shapes, interpolation="lanczos"), 1)
@@ -80,5 +80,5 @@ def test_patches_natively_and_in_python(transformed):
     assert same(chw(step(image)), chw(image.resize((84, 56), 3)))
     with pytest.raises(ShardError, match="over 200 to 1"):
         transformed(picture(402, 2), step)
-    with pytest.raises(ValueError, match="leave out min_patches"):
+    with pytest.raises(ValueError, match="Remove min_patches"):
         T.ResizeToPatches(16, 256, min_patches=4, rule="siglip2")

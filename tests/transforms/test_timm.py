@@ -1,4 +1,4 @@
-"""All that timm's and open_clip's factories build, against itself."""
+"""Compares the native and Python results of the transforms that timm and open_clip create."""
 
 import pytest
 import torch
@@ -41,7 +41,7 @@ def test_each_operation(both, name, magnitude):
 
 
 @pytest.mark.parametrize("name", ["Rotate", "ShearY", "TranslateXRel"])
-def test_the_nearest_filter_on_grey(both, name):
+def test_the_nearest_filter_on_grayscale(both, name):
     op = augment.AugmentOp(
         name, 1, 7, {"interpolation": 0, "img_mean": (99,), "translate_pct": 0.2}
     )
@@ -118,9 +118,9 @@ def test_an_unknown_version_runs_in_python(monkeypatch):
         refuses("scales the magnitude of Rotate differently")
     with monkeypatch.context() as patch:
         patch.setitem(augment.NAME_TO_OP, "Invert", lambda image, **_: image)
-        refuses("not timm's own")
+        refuses("not part of timm")
     monkeypatch.setattr(augment.invert, "__qualname__", "cutout")
-    refuses("does not know this version")
+    refuses("does not support this version")
 
 
 @pytest.mark.parametrize("mode", ["shortest", "longest", "squash"])

@@ -1,4 +1,4 @@
-"""Each of torchvision's steps against itself, on PIL images and on uint8 tensors."""
+"""Compares the native and Python results of torchvision's steps, on PIL images and tensors."""
 
 import itertools
 
@@ -23,7 +23,7 @@ pytestmark = needs_plain_pillow
 
 MODES = v1.InterpolationMode
 IMAGE, SMALL = picture(75, 53), picture(20, 16).point(lambda level: 30 + level * 3 // 4)
-# The module, and what comes before the step.
+# Each entry gives the torchvision module, and the conversion that precedes the tested step.
 STARTS = {
     "pil": (v1, []),
     "pil2": (v2, []),
@@ -84,7 +84,7 @@ def test_single_steps(both, start, mode, make):
 def test_resizes(both, start, size, mode):
     pillows_own = MODES.BOX, MODES.HAMMING, *([MODES.LANCZOS] if start == "v1" else [])
     if on_tensors(start) and mode in pillows_own:
-        with pytest.raises(ValueError, match="a filter for PIL images"):
+        with pytest.raises(ValueError, match="supported only for PIL images"):
             both(start, lambda m: m.Resize(size, mode))
         return
     tolerance = start == "v1" and "nearest" not in mode.value
@@ -125,7 +125,7 @@ def test_resizes_of_v2(both, start, make):
 )
 def test_warps(both, start, mode, make):
     if on_tensors(start) and mode is MODES.BICUBIC:
-        with pytest.raises(ValueError, match="nearest or the bilinear"):
+        with pytest.raises(ValueError, match="nearest or bilinear"):
             both(start, lambda m: make(m, mode))
         return
     ours, theirs = both(
@@ -163,7 +163,7 @@ OPERATIONS = [
 def test_each_operation_of_a_policy(both, start, mode, fill, name):
     def make(module):
         step = module.AutoAugment(interpolation=mode, fill=fill)
-        # These shears put no pixel on a tie, which torch rounds differently from CPU to CPU.
+        # These shears avoid exact ties, which torch rounds differently on different CPUs.
         bins = [None] if name in OPERATIONS[-3:] else [4, 7]
         step.policies = step._policies = [((name, 1.0, n), (name, 0.0, n)) for n in bins]
         return step
@@ -248,7 +248,7 @@ def test_pillows_blur_draws_its_radius(dataset_of):
     assert_same_distribution(ours, python_draws(SMALL, blur, 2000))
 
 
-def test_steps_after_erasing_levels(both):
+def test_steps_after_erasing_a_uint8_tensor(both):
     def make(m):
         return m.Compose([m.RandomErasing(1, value=200), m.RandomInvert(1), m.Pad(1)])
 

@@ -1,4 +1,4 @@
-"""The geometric steps and the output types, held to torchvision on PIL."""
+"""Compares the geometric steps and the output types with torchvision's results on PIL images."""
 
 import pickle
 import random
@@ -94,7 +94,7 @@ def test_random_crop_with_padding(transformed, padding, padding_mode):
         assert (windows == called).flatten(2).all(2).any()
 
 
-def test_a_random_crop_larger_than_the_image_names_the_remedy(transformed):
+def test_a_random_crop_larger_than_the_image_suggests_a_fix(transformed):
     with pytest.raises(ShardError, match=r"sample 'a'.*20x14.*pad_if_needed"):
         transformed(picture(20, 14), T.RandomCrop(16))
 
@@ -114,7 +114,7 @@ def test_random_resized_crops_follow_torchvisions_distribution(transformed, size
         assert distance(measure(ours), measure(theirs)) < 0.05
 
 
-def test_crop_places_and_flips_are_uniform_and_independent(transformed):
+def test_crop_positions_and_flips_are_uniform_and_independent(transformed):
     steps = [T.RandomCrop(2), T.RandomHorizontalFlip(0.25)]
     geometry = transformed(picture(4, 3), steps, 6000)[1]
     cases, counts = geometry[:, [2, 3, 6]].unique(dim=0, return_counts=True)
@@ -135,7 +135,7 @@ def test_output_types_and_layouts(transformed, dtype, width, mode, channels_last
         steps += [T.ToDtype(torch.float32, scale=True), T.Normalize(mean, std), T.ToDtype(dtype)]
         expected = VF.normalize(VF.to_tensor(image), mean, std).to(dtype)
     layout = torch.channels_last if channels_last else torch.contiguous_format
-    for chain in (steps, steps[1:]):  # Into a slot of the batch, and stacked afterwards.
+    for chain in (steps, steps[1:]):  # Only the first has a fixed size, and is written in place.
         images, _ = transformed(image, chain, 3, mode=mode, channels_last=channels_last)
         assert images.is_contiguous(memory_format=layout)
         torch.testing.assert_close(images[2], expected)
@@ -198,7 +198,7 @@ def test_geometry_after_to_tensor_runs_on_the_tensor(transformed):
     torch.testing.assert_close(images[0], V.Compose(steps(V))(picture(50, 40)))
 
 
-def test_a_subclass_is_not_taken_for_the_step():
+def test_a_subclass_is_not_treated_as_its_base_step():
     class Resize(T.Resize):
         pass
 
@@ -220,13 +220,13 @@ def test_repr_shows_which_steps_run_where(dataset_of):
         (lambda: T.Resize(0), "size must be at least 1"),
         (lambda: T.Resize((1, 2, 3)), "size must be 1 or 2 integers"),
         (lambda: T.Resize(8.5), "size must be an integer"),
-        (lambda: T.Resize((8, 8), max_size=9), "max_size needs"),
+        (lambda: T.Resize((8, 8), max_size=9), "max_size cannot be combined"),
         (lambda: T.Resize(8, "cubic"), "interpolation must be one of"),
         (lambda: T.RandomResizedCrop(8, scale=(1, 0.5)), r"scale must be \(low, high\)"),
         (lambda: T.RandomHorizontalFlip(2), "p must be between"),
-        (lambda: T.Normalize(0, 0), "std not 0"),
-        (lambda: Image(transform=[T.Normalize(MEAN, STD)]), "put ToTensor"),
-        (lambda: Image(transform=[T.PILToTensor(), T.Normalize(0, 1)]), "put ToDtype"),
+        (lambda: T.Normalize(0, 0), "std must not be 0"),
+        (lambda: Image(transform=[T.Normalize(MEAN, STD)]), "Put ToTensor"),
+        (lambda: Image(transform=[T.PILToTensor(), T.Normalize(0, 1)]), "Put ToDtype"),
         (lambda: Image(transform=[T.ToTensor(), T.Normalize(MEAN, STD)], mode="L"), "1 channels"),
         (lambda: Image(transform=[T.ToTensor]), r"write ToTensor\(\)"),
         (lambda: Image(transform=[T.ToTensor(), T.ColorJitter(1)]), "before ToTensor"),

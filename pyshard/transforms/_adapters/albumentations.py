@@ -1,4 +1,4 @@
-"""An albumentations pipeline runs in Python, and has its own way of being called."""
+"""Calls albumentations transforms, which always run in Python, and reports how they move pixels."""
 
 from typing import Any
 
@@ -7,11 +7,9 @@ import PIL.Image
 import torch
 
 from pyshard._core import Motion
-from pyshard.transforms._functional import pixels_of
-from pyshard.transforms._pillow import from_pixels
+from pyshard.transforms._images import from_pixels, pixels_of
 
-_CROP, _WARP = Motion.crop | Motion.random, Motion.warp | Motion.random
-# How its spatial transforms move pixels when they are applied: by class, or else by module.
+# How each spatial transform moves pixels when it is applied, by its class or else by its module.
 _MOTIONS = {
     **dict.fromkeys(("NoOp", "ToTensorV2", "dropout"), Motion.none),
     **dict.fromkeys(("Resize", "LongestMaxSize", "SmallestMaxSize"), Motion.resize),
@@ -20,8 +18,8 @@ _MOTIONS = {
     "VerticalFlip": Motion.warp,
     "RandomScale": Motion.resize | Motion.random,
     "pad": Motion.pad,
-    "crops": _CROP,
-    "geometric": _WARP | Motion.unknown,  # Some of these change the size.
+    "crops": Motion.crop | Motion.random,
+    "geometric": Motion.warp | Motion.random | Motion.unknown,  # Some of these change the size.
 }
 
 
@@ -29,37 +27,38 @@ def is_step(step: Any) -> bool:
     return any(base.__module__.startswith("albumentations.core.") for base in type(step).__mro__)
 
 
-def steps_inside(step: Any) -> list[Any] | None:
-    """The steps of a Compose, a OneOf or another of its containers."""
-    is_container = type(step).__module__ == "albumentations.core.composition"
-    return list(step.transforms) if is_container else None
+def is_container(step: Any) -> bool:
+    """Return True for an albumentations class that holds other steps, such as Compose or OneOf."""
+    return type(step).__module__ == "albumentations.core.composition"
 
 
-def chooses_steps(step: Any) -> bool:
-    """Whether it is a container that applies its steps at random."""
-    if steps_inside(step) is None:
-        return False
+def is_random_container(step: Any) -> bool:
+    """Return True if an albumentations container chooses at random which of its steps to apply."""
     return bool(step.p < 1 or type(step).__name__ not in ("Compose", "ReplayCompose", "Sequential"))
 
 
 def motion_of(step: Any) -> Motion:
-    kind = type(step)
-    if not kind.__module__.startswith("albumentations."):
+    cls = type(step)
+    if not cls.__module__.startswith("albumentations."):
         return Motion.unknown
-    if any(base.__name__ == "ImageOnlyTransform" for base in kind.__mro__):
+    if any(base.__name__ == "ImageOnlyTransform" for base in cls.__mro__):
         return Motion.none
-    names = kind.__name__, *reversed(kind.__module__.split("."))
+    names = cls.__name__, *reversed(cls.__module__.split("."))
     motion = next((_MOTIONS[name] for name in names if name in _MOTIONS), Motion.unknown)
     return motion | Motion.random if motion & ~Motion.unknown and step.p < 1 else motion
 
 
 def call(pipeline: Any, image: Any, seed: int, is_last: bool) -> Any:
-    """Gives a PIL image for 8-bit pixels. Other arrays become tensors, if no step follows."""
+    """Apply an albumentations transform to an image.
+
+    An 8-bit result is returned as a PIL image. Any other array is returned unchanged, or as a
+    channels-first tensor if this is the last step.
+    """
     if isinstance(image, PIL.Image.Image):
         image = np.array(image)
     elif isinstance(image, torch.Tensor):
         image = pixels_of(image)
-    if hasattr(pipeline, "set_random_seed"):  # Each worker has a copy of its generators.
+    if hasattr(pipeline, "set_random_seed"):  # Otherwise all workers draw the same numbers.
         pipeline.set_random_seed(seed % 2**32)
     result = pipeline(image=image)["image"]
     if not isinstance(result, np.ndarray):

@@ -1,67 +1,100 @@
-"""The steps of torchvision, v1 and v2."""
+"""Rules that compile the steps of torchvision v1 and v2 to native steps."""
 
 import inspect
-import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
 from pyshard import _core
-from pyshard.transforms import _augment, _colour, _containers, _convert, _geometry, _warps
-from pyshard.transforms._adapters.rule import Rule, add_all, add_resize, require_arguments
+from pyshard.transforms import _augment, _color, _containers, _convert, _geometry
+from pyshard.transforms._images import torchvision_image_class
 from pyshard.transforms._program import NotNative, Program
-from pyshard.transforms._step import Step
+from pyshard.transforms._step import Step, add_steps, interpolation_mode, one_of
+
+# A rule adds another library's step to a program with exactly the same effect, or raises NotNative.
+# The step also runs in Python if the rule fails to read it, or if pyshard rejects its arguments.
+Rule = Callable[[Any, Program], object]
 
 V1 = "torchvision.transforms.transforms"
 V2 = "torchvision.transforms.v2"
-COMPOSERS = f"{V1}.Compose", f"{V2}._container.Compose"
+COMPOSE_CLASSES = f"{V1}.Compose", f"{V2}._container.Compose"
 
 
-def _restate(ours: Callable[..., Step], step: Any, **changed: Any) -> Any:
-    """Our step, with the attributes of `step` as its arguments."""
-    names = inspect.signature(ours).parameters
+def require_arguments(step: Any, known: str | Iterable[str]) -> None:
+    """Raise NotNative if the step's class has an unknown argument that may change its effect."""
+    names = known.split() if isinstance(known, str) else known
+    if new := set(inspect.signature(type(step)).parameters).difference(names):
+        raise NotNative(
+            f"the installed version of the step takes the argument {min(new)}=, which pyshard does "
+            "not support"
+        )
+
+
+def for_interpolation(modes: Any, build: Callable[[Any], _core.Step]) -> _core.Step:
+    """Build a native step for an interpolation mode, or a random choice for a list of modes."""
+    if not isinstance(modes, (tuple, list)):
+        return build(interpolation_mode(modes))
+    options = [[build(interpolation_mode(mode))] for mode in modes]
+    return _core.either(0.5, *options) if len(options) == 2 else one_of(options)
+
+
+def add_resize(step: Any, program: Program, build: Callable[[_core.Resizing], _core.Step]) -> None:
+    """Add the native resize that `build` creates, using the `interpolation` of `step`."""
+
+    def resize(mode: Any) -> _core.Step:
+        return build(_geometry.resize_options(program, mode, True))
+
+    program.add(for_interpolation(step.interpolation, resize))
+
+
+def _equivalent(cls: Callable[..., Step], step: Any, **overrides: Any) -> Any:
+    """Create a pyshard step whose arguments are the attributes of a torchvision step."""
+    names = inspect.signature(cls).parameters
     require_arguments(step, names)
-    return ours(
-        **{name: changed[name] if name in changed else getattr(step, name) for name in names}
-    )
+    attributes = {name: getattr(step, name) for name in names if name not in overrides}
+    return cls(**attributes, **overrides)
 
 
-def _as(ours: Callable[..., Step]) -> Rule:
-    return lambda step, program: _restate(ours, step)._compile(program)
+def _rule_for(cls: Callable[..., Step]) -> Rule:
+    return lambda step, program: add_steps(program, _equivalent(cls, step))
 
 
 def _auto_augment(step: Any, program: Program) -> None:
-    ours = _restate(_augment.AutoAugment, step)
-    ours.policies = step._policies if hasattr(step, "_policies") else step.policies
-    add_all(program, ours)
+    native = _equivalent(_augment.AutoAugment, step)
+    native.policies = step._policies if hasattr(step, "_policies") else step.policies
+    add_steps(program, native)
 
 
 def _to_pil(step: Any, program: Program) -> None:
-    takes_it = program.dtype == torch.uint8 and (program.is_tensor or V2 in type(step).__module__)
-    if not takes_it or step.mode is not None:
-        raise NotNative("it is only native for a uint8 tensor, without a mode")
+    is_valid = program.dtype == torch.uint8 and (program.is_tensor or V2 in type(step).__module__)
+    if not is_valid or step.mode is not None:
+        raise NotNative(
+            "the native ToPILImage converts only uint8 tensors, and does not support mode="
+        )
     program.require_unerased()
-    program.is_tensor, program.wrap = False, None
+    program.is_tensor, program.tensor_subclass = False, None
 
 
 def _v2_random_crop(step: Any, program: Program) -> None:
-    # It pads once where ours pads twice.
+    # torchvision v2 pads once where pyshard pads twice, which changes a mirrored border.
     if step.padding and step.pad_if_needed and step.padding_mode in ("reflect", "symmetric"):
-        raise NotNative("it has both padding and pad_if_needed with a mirror; use Pad for one")
+        raise NotNative(
+            "the step combines padding and pad_if_needed with a mirroring padding_mode. Replace "
+            "padding= with a separate Pad step"
+        )
     left, right, top, bottom = step.padding or (0, 0, 0, 0)
-    add_all(program, _restate(_geometry.RandomCrop, step, padding=(left, top, right, bottom)))
+    add_steps(program, _equivalent(_geometry.RandomCrop, step, padding=(left, top, right, bottom)))
 
 
 def _v2_random_resize(step: Any, program: Program) -> None:
     require_arguments(step, "min_size max_size interpolation antialias")
-    if program.is_tensor and not step.antialias:
-        raise NotNative("it resizes a tensor without antialiasing; set antialias=True")
+    if program.is_tensor:
+        _geometry.require_antialias(step.antialias)
     sides = _geometry.RandomShortestSize(range(step.min_size, step.max_size)).min_size
 
-    def resize(how: _core.Resizing) -> _core.Step:
-        options = [[_core.resize_short_side(side, None, how)] for side in sides]
-        return _core.choose(options, [], (1, 1), True)
+    def resize(options: _core.Resizing) -> _core.Step:
+        return one_of([[_core.resize_short_side(side, None, options)] for side in sides])
 
     add_resize(step, program, resize)
 
@@ -69,18 +102,18 @@ def _v2_random_resize(step: Any, program: Program) -> None:
 def _v2_to_dtype(step: Any, program: Program) -> None:
     dtype = step.dtype
     if isinstance(dtype, dict):
-        dtype = dtype[program.wrap if program.wrap in dtype or not program.wrap else "others"]
-    add_all(program, _restate(_convert.ToDtype, step, dtype=dtype))
+        subclass = program.tensor_subclass
+        dtype = dtype[subclass if subclass in dtype or not subclass else "others"]
+    add_steps(program, _equivalent(_convert.ToDtype, step, dtype=dtype))
 
 
 def _v2_to_image(step: Any, program: Program) -> None:
-    program.is_tensor = True
-    program.wrap = sys.modules["torchvision.tv_tensors"].Image
+    program.is_tensor, program.tensor_subclass = True, torchvision_image_class()
 
 
 def _preset(step: Any, program: Program) -> None:
     require_arguments(step, "crop_size resize_size mean std interpolation antialias")
-    add_all(
+    add_steps(
         program,
         _geometry.Resize(step.resize_size, step.interpolation, antialias=step.antialias),
         _geometry.CenterCrop(step.crop_size),
@@ -90,20 +123,20 @@ def _preset(step: Any, program: Program) -> None:
     )
 
 
-# The steps whose attributes are our arguments, by v2's module.
-_ALIKE: dict[str, list[Callable[..., Step]]] = {
+# The pyshard steps that take the same arguments as torchvision's, by the v2 module that has them.
+_EQUIVALENTS: dict[str, list[Callable[..., Step]]] = {
     "_augment": [_augment.RandomErasing],
     "_auto_augment": [_augment.AugMix, _augment.RandAugment, _augment.TrivialAugmentWide],
     "_color": [
-        _colour.ColorJitter,
-        _colour.Grayscale,
-        _colour.RandomAdjustSharpness,
-        _colour.RandomAutocontrast,
-        _colour.RandomEqualize,
-        _colour.RandomGrayscale,
-        _colour.RandomInvert,
-        _colour.RandomPosterize,
-        _colour.RandomSolarize,
+        _color.ColorJitter,
+        _color.Grayscale,
+        _color.RandomAdjustSharpness,
+        _color.RandomAutocontrast,
+        _color.RandomEqualize,
+        _color.RandomGrayscale,
+        _color.RandomInvert,
+        _color.RandomPosterize,
+        _color.RandomSolarize,
         _convert.RGB,
     ],
     "_container": [_containers.RandomApply, _containers.RandomChoice, _containers.RandomOrder],
@@ -118,24 +151,24 @@ _ALIKE: dict[str, list[Callable[..., Step]]] = {
         _geometry.RandomVerticalFlip,
         _geometry.Resize,
         _geometry.ScaleJitter,
-        _warps.RandomAffine,
-        _warps.RandomPerspective,
-        _warps.RandomRotation,
+        _geometry.RandomAffine,
+        _geometry.RandomPerspective,
+        _geometry.RandomRotation,
     ],
-    "_misc": [_colour.GaussianBlur, _convert.ConvertImageDtype, _convert.Normalize],
+    "_misc": [_color.GaussianBlur, _convert.ConvertImageDtype, _convert.Normalize],
     "_type_conversion": [_convert.PILToTensor, _convert.ToPureTensor],
 }
-_V1_AUTOMATIC = "torchvision.transforms.autoaugment"
+_V1_AUTO_AUGMENT = "torchvision.transforms.autoaugment"
 
 RULES: dict[str, Rule] = {
     **{
-        f"{module}.{ours.__name__}": _as(ours)
-        for name, steps in _ALIKE.items()
-        for module in (_V1_AUTOMATIC if name == "_auto_augment" else V1, f"{V2}.{name}")
-        for ours in steps
+        f"{module}.{cls.__name__}": _rule_for(cls)
+        for name, classes in _EQUIVALENTS.items()
+        for module in (_V1_AUTO_AUGMENT if name == "_auto_augment" else V1, f"{V2}.{name}")
+        for cls in classes
     },
     "torchvision.transforms._presets.ImageClassification": _preset,
-    f"{_V1_AUTOMATIC}.AutoAugment": _auto_augment,
+    f"{_V1_AUTO_AUGMENT}.AutoAugment": _auto_augment,
     f"{V1}.ToPILImage": _to_pil,
     f"{V2}._auto_augment.AutoAugment": _auto_augment,
     f"{V2}._geometry.RandomCrop": _v2_random_crop,

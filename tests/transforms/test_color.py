@@ -1,4 +1,4 @@
-"""Colour, blur, erasing and automatic augmentation, held to torchvision on PIL."""
+"""Compares the color, blur, erasing and augmentation steps with torchvision on PIL images."""
 
 import collections
 import itertools
@@ -23,7 +23,7 @@ def pinned(value):
     return value, value
 
 
-# Each is a step whose random parameters can take only one value, and its tolerance in levels.
+# Steps whose random parameters have only one possible value, each with a tolerance out of 255.
 PINNED = {
     **{
         f"{name} {factor}": (lambda m, n=name, f=factor: m.ColorJitter(**{n: pinned(f)}), 0)
@@ -61,7 +61,7 @@ def test_a_pinned_step(transformed, name, mode, module):
         assert_close(make(T)(chw(image)), expected, tolerance)
 
 
-def test_hue_over_all_colours():
+def test_hue_over_all_colors():
     colours = np.arange(1 << 24, dtype="<u4").view(np.uint8).reshape(4096, 4096, 4)[:, :, :3]
     image = PIL.Image.fromarray(colours)
     assert_close(
@@ -114,7 +114,7 @@ def test_draws_follow_torchvisions_distribution(transformed, make):
 
 
 def every_outcome(step, image, bins):
-    """What `step` can do in one operation, each as often as it is likely."""
+    """Return every result of one operation of `step`, repeated in proportion to its probability."""
     if isinstance(step, (v1.RandAugment, v1.TrivialAugmentWide)):
         size = [(image.height, image.width)] if isinstance(step, v1.RandAugment) else []
         space = {n: m for n, (m, _) in step._augmentation_space(31, *size).items()}
@@ -140,7 +140,7 @@ def every_outcome(step, image, bins):
 
 
 def nearest(images, outcomes):
-    """For each image, the closest outcome and the largest difference from it."""
+    """Return the closest outcome to each image, and the largest pixel difference from it."""
     gaps = torch.cdist(images.flatten(1).float(), outcomes.flatten(1).float(), p=float("inf"))
     return gaps.min(1)
 
