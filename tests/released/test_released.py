@@ -13,6 +13,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import pyshard
+from pyshard import transforms as T
 from pyshard._cli import main
 from shards import run_script
 
@@ -208,8 +209,8 @@ def pickled_paths(release):
 
 
 def test_the_stored_pickles_name_every_released_step_class(release):
-    parts = (name.split(".") for name in stored(release, "names"))
-    classes = {p[2] for p in parts if p[1] == "transforms" and p[2][0].isupper()}
+    names = (path.rpartition(".") for path in stored(release, "names"))
+    classes = {name for module, _, name in names if module == T.__name__ and name[0].isupper()}
     assert classes
     assert classes <= {name for _, name in pickled_paths(release)}
 
@@ -257,7 +258,7 @@ def test_old_paths_load_with_weights_only_once_their_classes_are_allowed(release
 @pytest.mark.since("torch", "2.5")
 def test_a_checkpoint_loads_with_weights_only_once_its_classes_are_allowed(tmp_path):
     """Instances load with their attributes, whether they are named by an old or a new path."""
-    step = pyshard.transforms.CenterCrop(5)
+    step = T.CenterCrop(5)
     torch.save([step, pyshard.Key()], tmp_path / "new.pt")
     with zipfile.ZipFile(tmp_path / "new.pt") as archive:
         members = {name: archive.read(name) for name in archive.namelist()}
