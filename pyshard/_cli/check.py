@@ -1,13 +1,20 @@
-"""Decode everything, and list each bad shard and sample with its cause."""
+"""Decode every sample, and list each bad shard and sample with the cause."""
 
 import argparse
+import contextlib
 import json
-from collections import Counter
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from pyshard._base.cpus import default_threads
 from pyshard._base.errors import ShardError, printable
+from pyshard._base.member_names import IMAGE_EXTENSIONS, first_dot_rule, to_bytes
 from pyshard._base.progress import Progress
-from pyshard._cli.wording import counted
+from pyshard._base.types import Ints
+from pyshard._cli.common import format_count
 from pyshard._index.shard_index import ShardIndex
 from pyshard._storage.names import Manifest, Tar, resolve
 
@@ -15,89 +22,82 @@ EXAMPLES = """examples:
   pyshard check 'laion/{00000..00999}.tar'
   pyshard check laion --json > report.json
 
-The exit status is 1 if anything is bad. A sample that lacks a member is listed, but is not bad.
+The exit status is 1 if any shard or sample is bad. A sample that lacks a member is listed, but
+does not count as bad.
 """
-_GAPS_SHOWN = 10
+
+_MAX_INCOMPLETE_PRINTED = 10
+_MAX_FIELDS_PRINTED = 20
+
+
+class _Incomplete(NamedTuple):
+    """The samples of one index that lack a field."""
+
+    field: str  # In the form that a dataset accepts, with alternatives as in "jpg;png".
+    shards: ShardIndex
+    samples: Ints
+
+
+@dataclass
+class _Report:
+    shards: int
+    samples: int
+    warnings: list[ShardError]
+    bad_shards: list[ShardError]
+    bad_samples: list[ShardError]
+    incomplete: list[_Incomplete]
+    undecoded: dict[str, int]  # The number of members of each field that has no decoder.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It takes only the shared ones."""
+    """Add nothing, because `pyshard check` has only the options that all commands share."""
 
 
 def run(options: argparse.Namespace) -> int:
-    # They import torch, which some other commands do without.
-    from pyshard._datasets.audit import audit
-    from pyshard._datasets.survey import Survey
+    report = _check(options)
+    if options.json:
+        print(json.dumps(_as_json(report), indent=1))
+    else:
+        for line in _lines(report):
+            print(printable(line))
+    return 1 if report.bad_shards or report.bad_samples else 0
 
-    threads = options.threads or default_threads()
+
+def _check(options: argparse.Namespace) -> _Report:
+    from pyshard._fields.shorthand import typed_field  # This imports torch.
+
     sources = resolve(options.shards, options.storage)
     indexes, bad_shards = _open(sources, options)
     if not bad_shards:
         options.storage.options.check_used(name for index in indexes for name in index.names)
     shards = len(bad_shards) + sum(len(index.names) for index in indexes)
     samples = sum(index.size for index in indexes)
+    counts = sum((Counter(index.native.field_counts()) for index in indexes), Counter[str]())
+
     warnings = [doubt for index in indexes for doubt in index.doubts()]
+    if field := _field_cut_from_key(counts, samples):
+        warnings.append(ShardError(first_dot_rule(field)))
     bad_shards += [damage for index in indexes for damage in (*index.damage(), *index.copies())]
-    survey = Survey(indexes)
-    warnings += survey.doubts()
-    gaps, unjudged = list(survey.gaps()), survey.unjudged()
+    incomplete = list(_incomplete_samples(indexes, counts, samples))
+    undecoded = {name: n for name, n in sorted(counts.items()) if typed_field(name) is None}
+
     bad_samples: list[ShardError] = []
     with Progress("Checking", samples, " samples", options.show) as progress:
         done = 0
         for index in indexes:
-            for count, failures in audit(index, threads):
+            for count, failures in _decode_all(index, options.threads or default_threads()):
                 bad_samples += failures
                 progress.set(done := done + count)
-
-    if options.json:
-        report = {
-            "shards": shards,
-            "samples": samples,
-            "bad_shards": [{"shard": e.shard, "cause": e.cause} for e in bad_shards],
-            "bad_samples": [
-                {"shard": e.shard, "key": e.key, "cause": e.cause} for e in bad_samples
-            ],
-            "warnings": [{"shard": e.shard, "cause": e.cause} for e in warnings],
-            "incomplete_samples": [
-                {"shard": e.shard, "key": e.key, "lacks": e.cause}
-                for field, index, samples in gaps
-                for e in (index.error(sample, field) for sample in samples.tolist())
-            ],
-            "not_judged": unjudged,
-        }
-        print(json.dumps(report, indent=1))
-    else:
-        kinds = {"warning": warnings, "bad shard": bad_shards, "bad sample": bad_samples}
-        for kind, errors in kinds.items():
-            for error in errors:
-                print(printable(f"{kind}: {error}"))
-        for field, index, lacking in gaps:
-            for sample in lacking[:_GAPS_SHOWN].tolist():
-                print(printable(f"incomplete: {index.error(sample, f'it has no {field}')}"))
-        lacks = Counter[str]()
-        for gap in gaps:
-            lacks[gap.field] += len(gap.samples)
-        for field, count in lacks.items():
-            print(
-                f"{printable(field)} is missing from {counted(count, 'sample')}, which a dataset "
-                'with that field refuses without on_missing="drop" or a default='
-            )
-        if unjudged:
-            names = ", ".join(f"{name} ({n:,})" for name, n in list(unjudged.items())[:20])
-            print(f"read, but not judged: {printable(names)}{', ...' * (len(unjudged) > 20)}")
-        print(
-            f"{counted(samples, 'sample')} in {counted(shards, 'shard')}: "
-            f"{counted(len(bad_shards), 'bad shard')}, {counted(len(bad_samples), 'bad sample')}"
-            + f", {counted(lacks.total(), 'missing member')}"
-            * bool(lacks)
-        )
-    return 1 if bad_shards or bad_samples else 0
+    return _Report(shards, samples, warnings, bad_shards, bad_samples, incomplete, undecoded)
 
 
 def _open(
     sources: list[Tar | Manifest], options: argparse.Namespace
 ) -> tuple[list[ShardIndex], list[ShardError]]:
-    """Index all that can be. Halving the list finds the shards that cannot even be opened."""
+    """Index the shards that can be opened, and return an error for each one that cannot.
+
+    One bad shard fails the whole list, so the list is bisected to find the bad ones.
+    """
     try:
         return [ShardIndex(sources, options.storage, options.threads, options.show)], []
     except ShardError as error:
@@ -108,3 +108,111 @@ def _open(
         for half in (sources[: len(sources) // 2], sources[len(sources) // 2 :])
     )
     return first[0] + second[0], first[1] + second[1]
+
+
+def _field_cut_from_key(counts: Counter[str], samples: int) -> str | None:
+    """Return a field name that probably exists only because a sample's key contains a dot.
+
+    A field such as "left.jpg" is intended. One whose stem has digits, or that few samples have,
+    may not be.
+    """
+    for field, count in sorted(counts.items()):
+        stem = field.removesuffix(".gz").rpartition(".")[0]
+        if stem and (re.search(r"\d", stem) or count < samples / 2):
+            return field
+    return None
+
+
+def _incomplete_samples(
+    indexes: list[ShardIndex], counts: Counter[str], samples: int
+) -> Iterator[_Incomplete]:
+    """Yield the samples that lack a field which at least half of all samples have.
+
+    Image formats count as one field, unless there are more images than samples.
+    """
+    groups = defaultdict(list)
+    for field in sorted(counts):
+        stem, _, extension = field.removesuffix(".gz").rpartition(".")
+        groups[stem, extension in IMAGE_EXTENSIONS or extension].append(field)
+    for fields in groups.values():
+        are_alternatives = sum(counts[field] for field in fields) <= samples
+        for names in [fields] if are_alternatives else [[field] for field in fields]:
+            if samples / 2 <= sum(counts[name] for name in names) < samples:
+                for index in indexes:
+                    lacking = index.native.samples_lacking([list(map(to_bytes, names))])
+                    yield _Incomplete(";".join(names), index, lacking)
+
+
+def _decode_all(index: ShardIndex, threads: int) -> Iterator[tuple[int, list[ShardError]]]:
+    """Decode every member of every sample, and yield each batch's size and decoding errors."""
+    # These modules import torch, which some other commands do not need.
+    from pyshard._engine.batch import Batch
+    from pyshard._engine.stream import stream_batches
+    from pyshard._fields.schema import Schema
+    from pyshard._order.order import in_sequence
+    from pyshard._order.plans import plan_of
+    from pyshard._table.binding import Binding
+    from pyshard._table.selection import Whole
+    from pyshard._table.table import Table
+
+    schema = Schema.of_members(index.native.field_counts(), only_checks=True)
+    binding = Binding(index, schema, None, drops_missing=False, replaces_bad=True)
+    table = Table([binding], Whole(index.size, index.fingerprint))
+
+    def failures_of(batch: Batch) -> list[ShardError]:
+        try:
+            return list(batch.failures().values())
+        except ShardError as error:  # A failed read stops the whole batch, so retry each sample.
+            if len(indices := batch.plan.indices) == 1:
+                return [error.with_traceback(None)]
+        alone = (Batch(table, plan_of(index, (), False)) for index in indices.reshape(-1, 1))
+        return [error for batch in alone for error in failures_of(batch)]
+
+    # The batches are small, because they hold images at their full size.
+    plans = in_sequence(index.size, max(8, 2 * threads))
+    with contextlib.closing(stream_batches(table, plans, failures_of, threads=threads)) as stream:
+        yield from ((len(result.plan.indices), result.value) for result in stream)
+
+
+def _as_json(report: _Report) -> dict[str, Any]:
+    return {
+        "shards": report.shards,
+        "samples": report.samples,
+        "bad_shards": [{"shard": e.shard, "cause": e.cause} for e in report.bad_shards],
+        "bad_samples": [
+            {"shard": e.shard, "key": e.key, "cause": e.cause} for e in report.bad_samples
+        ],
+        "warnings": [{"shard": e.shard, "cause": e.cause} for e in report.warnings],
+        "incomplete_samples": [
+            {"shard": e.shard, "key": e.key, "lacks": e.cause}
+            for field, index, samples in report.incomplete
+            for e in (index.error(sample, field) for sample in samples.tolist())
+        ],
+        "not_judged": report.undecoded,
+    }
+
+
+def _lines(report: _Report) -> Iterator[str]:
+    yield from (f"warning: {error}" for error in report.warnings)
+    yield from (f"bad shard: {error}" for error in report.bad_shards)
+    yield from (f"bad sample: {error}" for error in report.bad_samples)
+    missing = Counter[str]()
+    for field, index, samples in report.incomplete:
+        missing[field] += len(samples)
+        for sample in samples[:_MAX_INCOMPLETE_PRINTED].tolist():
+            yield f"incomplete: {index.error(sample, f'it has no {field}')}"
+    for field, count in missing.items():
+        yield (
+            f"{field} is missing from {format_count(count, 'sample')}. A dataset that reads this "
+            'field needs on_missing="drop", or a default= for the field.'
+        )
+    if report.undecoded:
+        names = [f"{name} ({count:,})" for name, count in report.undecoded.items()]
+        more = ", ..." if len(names) > _MAX_FIELDS_PRINTED else ""
+        yield f"read, but not decoded: {', '.join(names[:_MAX_FIELDS_PRINTED])}{more}"
+    yield (
+        f"{format_count(report.samples, 'sample')} in {format_count(report.shards, 'shard')}: "
+        f"{format_count(len(report.bad_shards), 'bad shard')}, "
+        f"{format_count(len(report.bad_samples), 'bad sample')}"
+        + (f", {format_count(missing.total(), 'missing member')}" if missing else "")
+    )

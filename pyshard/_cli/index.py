@@ -1,4 +1,4 @@
-"""Index shards now, so that training starts at once."""
+"""Index the shards in advance, so that training starts immediately."""
 
 import argparse
 import json
@@ -8,9 +8,7 @@ import sys
 
 from pyshard._base.cpus import default_threads
 from pyshard._base.errors import ShardError, printable, warn
-from pyshard._cli.arguments import local
-from pyshard._cli.members import open_index
-from pyshard._cli.wording import counted
+from pyshard._cli.common import format_count, local_path, open_index
 from pyshard._index.published import publish
 from pyshard._index.seek import SeekTables
 from pyshard._index.shard_index import ShardIndex
@@ -20,25 +18,25 @@ from pyshard._storage.remote.urls import is_http
 EXAMPLES = """examples:
   pyshard index 'laion/{00000..00999}.tar'       fill the cache
   pyshard index laion --counts counts.json       also write each shard's sample count
-  pyshard index laion --seek                     also make seek tables, for faster crops
+  pyshard index laion --seek                     also create seek tables, for faster crops
   pyshard index laion --out laion/index          write an index to publish with the data
   torchrun --nnodes 4 ... -m pyshard index laion --cache-dir /shared/cache --out laion/index
 
-Processes that share a cache divide the work, and an interrupted run goes on where it stopped.
+Processes that share a cache divide the work, and an interrupted run resumes where it stopped.
 Under torchrun or a SLURM array, the first task writes the results.
 """
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--out", type=local, metavar="DIR", help="write an index to publish")
+    parser.add_argument("--out", type=local_path, metavar="DIR", help="write an index to publish")
     parser.add_argument(
-        "--counts", type=local, metavar="FILE", help="write JSON of shard path to sample count"
+        "--counts", type=local_path, metavar="FILE", help="write each shard's sample count as JSON"
     )
     parser.add_argument(
-        "--seek", action="store_true", help="read all JPEGs once, so that crops decode faster"
+        "--seek", action="store_true", help="create seek tables, so that JPEG crops decode faster"
     )
     parser.add_argument(
-        "--salvage", action="store_true", help="keep the whole samples of bad shards, and go on"
+        "--salvage", action="store_true", help="keep the intact samples of damaged shards"
     )
 
 
@@ -49,27 +47,35 @@ def run(options: argparse.Namespace) -> int:
     result = {"shards": len(index.names), "samples": index.size}
     if storage.scanned:
         result.update(bytes_read=storage.scanned["read"], bytes_skipped=storage.scanned["skipped"])
-    seek = _make_seek_tables(index, options) if options.seek else None
+    seek = _create_seek_tables(index, options) if options.seek else None
     if seek:
         result.update(seek_bytes=seek.size(), jpeg_bytes=sum(seek.jpeg_bytes.values()))
     if not _is_first_task():
-        print("done; the first task of this job gives the results", file=sys.stderr)
+        print("done; the first task of this job writes the results", file=sys.stderr)
         return 0
 
     written = {}
     if options.counts:
         if options.counts.suffix.lower() != ".json" and options.counts.exists():
-            raise ValueError(f"--counts would replace {options.counts}, which is not a .json file")
+            raise ValueError(
+                f"--counts would replace {options.counts}, which is not a .json file. "
+                "Choose another path"
+            )
         write_atomically(options.counts, json.dumps(index.counts(), indent=1).encode() + b"\n")
         written["counts"] = os.path.abspath(options.counts)
     if options.out:
         for name, path in zip(index.names, index.opened.paths, strict=True):
             if name != path and (path or storage.is_packed(name)):
-                raise ShardError("a published index needs plain tars; unpack this one first", name)
+                raise ShardError(
+                    "a published index cannot refer to a compressed shard. Decompress this shard "
+                    "to a plain .tar file first",
+                    name,
+                )
             if not path and "#" in name and is_http(name):
                 raise ShardError(
-                    "a published index can't hold the query of this URL; if all shards have the "
-                    "same, give it as --storage-option query=..., and in storage_options later",
+                    "a published index cannot store the query string of this shard's URL. If all "
+                    "shards have the same query string, pass it as --storage-option query=..., "
+                    "and later in the dataset's storage_options",
                     name,
                 )
         manifest = publish(index.names, index.opened.entries, options.out, seek, storage)
@@ -79,15 +85,15 @@ def run(options: argparse.Namespace) -> int:
             if is_http(n)
         ):
             warn(
-                "the index holds no signature and no password. To open it, give those as query or "
-                "headers in storage_options"
+                "the signatures and passwords in the shards' URLs are not stored in the published "
+                "index. When you open the index, pass them as query or headers in storage_options"
             )
         written["manifest"] = os.path.abspath(manifest)
 
     if options.json:
         print(json.dumps({**result, **written}))
     else:
-        print(f"{counted(index.size, 'sample')} in {counted(len(index.names), 'shard')}")
+        print(f"{format_count(index.size, 'sample')} in {format_count(len(index.names), 'shard')}")
         if storage.scanned:
             print("downloaded {bytes_read:,} bytes, and skipped {bytes_skipped:,}".format(**result))
         if seek:
@@ -98,10 +104,11 @@ def run(options: argparse.Namespace) -> int:
     return 0
 
 
-def _make_seek_tables(index: ShardIndex, options: argparse.Namespace) -> SeekTables:
+def _create_seek_tables(index: ShardIndex, options: argparse.Namespace) -> SeekTables:
     if index.is_remote:
         raise ShardError(
-            "--seek needs the shards on a disk; run it where they are, and publish the result",
+            "--seek needs the shards on a disk, but this shard is remote. Run the command on a "
+            "machine that has the shards, and publish the index with --out",
             index.names[index.opened.paths.index("")],
         )
     seek = SeekTables(index.native, index.storage.cache)
@@ -110,6 +117,7 @@ def _make_seek_tables(index: ShardIndex, options: argparse.Namespace) -> SeekTab
 
 
 def _is_first_task() -> bool:
+    """Return False in every task of a SLURM array or a torchrun job except the first."""
     get = os.environ.get
     in_array = get("SLURM_ARRAY_TASK_ID") == get("SLURM_ARRAY_TASK_MIN", get("SLURM_ARRAY_TASK_ID"))
     return in_array and not (get("TORCHELASTIC_RUN_ID") and get("RANK", "0") != "0")
