@@ -1,42 +1,53 @@
-"""Which row of a side each sample of an index has."""
+"""Matches samples by key to the rows of a table or of joined shards, and reports what is unmatched.
+
+A table or a set of joined shards is called a side, and its rows are numbered from 0.
+"""
 
 import functools
 import itertools
-from collections.abc import Iterable, Iterator
-from typing import BinaryIO, Protocol
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, BinaryIO, Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pyshard import _core
-from pyshard._base.errors import ShardError
+from pyshard._base.errors import ShardError, warn
 from pyshard._base.strings import Strings
 from pyshard._base.types import Ints
+from pyshard._fields.field import NO_DEFAULT, Field
+from pyshard._fields.schema import Schema
 from pyshard._fields.side import KeyLot, Side
 from pyshard._index.keys import keys_of, lots_of
 from pyshard._index.shard_index import ShardIndex
-from pyshard._storage.cache import digest
-from pyshard._storage.stored import Stored, map_array
+from pyshard._storage.cache import Cache, digest, load_array
 
-VERSION = 2
+VERSION = 3
 
 
 class SampleKeys(Protocol):
-    """What the field `on` gives for each sample. An empty string stands for nothing."""
+    """The key by which each sample is matched. An empty string means that a sample has no key."""
 
-    def identity(self) -> object: ...
+    def identity(self) -> object:
+        """Return a value that changes whenever the keys change, for use in a cache key."""
 
     def prepare(self) -> None:
-        """Do the part of the work that processes can share."""
+        """Compute the keys in advance, and divide that work among the processes that need them."""
 
     def forget(self) -> None:
-        """Free the memory. They can be made again."""
+        """Free the memory that the keys use. They are computed again if they are needed."""
 
     def are_integers(self) -> bool: ...
-    def lots(self) -> Iterator[Strings]: ...
+
+    def lots(self) -> Iterator[Strings]:
+        """Yield the keys of all samples in order, one chunk at a time."""
+
     def at(self, sample: int) -> str: ...
 
 
 class OwnKeys(SampleKeys):
+    """Matches samples by the keys that they have in their shards."""
+
     def __init__(self, index: ShardIndex) -> None:
         self._index = index
 
@@ -53,117 +64,214 @@ class OwnKeys(SampleKeys):
         return False
 
     def lots(self) -> Iterator[Strings]:
-        return (keys_of(self._index.native, lot) for lot in lots_of(self._index.size))
+        return (keys_of(self._index.native, chunk) for chunk in lots_of(self._index.size))
 
     def at(self, sample: int) -> str:
         return keys_of(self._index.native, np.array([sample])).at(0)
 
 
 class Match:
-    """The row of each sample, in a cached array.
+    """Maps each sample of an index to the row of a side that has the same key.
 
-    The array holds each sample's row or -1, then a bit for each row that some sample has, then the
-    number of samples that have a row, and the number of rows that they have.
+    The match is one array in the cache. It holds `rows`, then `used_rows`, then the number of
+    samples that have a row, and the number of distinct rows that they have.
     """
 
-    def __init__(self, index: ShardIndex, keys: SampleKeys, side: Side) -> None:
+    def __init__(self, index: ShardIndex, keys: SampleKeys, side: Side, cache: Cache) -> None:
         self.keys, self.side, self._size = keys, side, index.size
         self.identity = digest([keys.identity(), side.keys_identity])
-        path = index.storage.cache / f"matches-v{VERSION}" / f"{self.identity}.npy"
-        self._stored = Stored(path, functools.partial(_write, index.size, keys, side), map_array)
-        if not self._stored.is_there():
+        write = functools.partial(_write_match, index.size, keys, side)
+        self._entry = cache.entry(f"matches-v{VERSION}/{self.identity}.npy", write, load_array)
+        if not self._entry.exists():
             keys.prepare()
-        self.matched_samples, self.matched_rows = self._stored.get()[-2:].tolist()
+        self.matched_samples, self.matched_rows = self._entry.get()[-2:].tolist()
 
     @property
     def rows(self) -> Ints:
-        return self._stored.get()[: self._size]
+        """The row number of each sample, or -1 for a sample that has no row."""
+        return self._entry.get()[: self._size]
 
     @property
     def used_rows(self) -> Ints:
-        """A bit for each row, which is set if some sample has that row."""
-        return self._stored.get()[self._size : -2]
+        """A bit for each row of the side, which is set if some sample is matched to that row."""
+        return self._entry.get()[self._size : -2]
 
 
-class _AmbiguousError(ShardError):
-    """It may be the fault of comparing keys as numbers."""
+class _LeadingZerosError(ShardError):
+    """Two keys are equal when they are compared as integers, but they may differ as text."""
 
 
-def _write(size: int, keys: SampleKeys, side: Side, file: BinaryIO) -> None:
-    lots, head = side.key_lots(), []
-    for lot in lots:
-        head.append(lot)
-        if lot.keys.lengths().any():
+def _write_match(size: int, keys: SampleKeys, side: Side, file: BinaryIO) -> None:
+    # The first chunk that has a key decides whether the keys are compared as integers.
+    chunks, head = side.key_lots(), []
+    for chunk in chunks:
+        head.append(chunk)
+        if chunk.keys.lengths().any():
             break
     kind = head[-1].kind if head else "text"
+    as_integers = kind != "text" or keys.are_integers()
     try:
-        found = _match(
-            size, keys, side, itertools.chain(head, lots), kind != "text" or keys.are_integers()
-        )
-    except _AmbiguousError as error:
+        match = _match(size, keys, side, itertools.chain(head, chunks), as_integers)
+    except _LeadingZerosError as error:
         if kind != "either" or keys.are_integers():
             raise ShardError(error.cause, error.shard) from None
-        found = None
-    found = _match(size, keys, side, side.key_lots(), False) if found is None else found
-    np.save(file, found)
+        match = None
+    if match is None:  # This is outside the handler, so that the first attempt's memory is freed.
+        match = _match(size, keys, side, side.key_lots(), as_integers=False)
+    np.save(file, match)
 
 
 def _match(
-    size: int, keys: SampleKeys, side: Side, lots: Iterable[KeyLot], by_number: bool
+    size: int, keys: SampleKeys, side: Side, side_keys: Iterable[KeyLot], as_integers: bool
 ) -> Ints:
-    known = _core.KeySet(by_number)
+    """Return the array that a `Match` stores. With `as_integers`, leading zeros are ignored."""
+    known = _core.KeySet(as_integers)
     known.make_room(side.size)
-    row_of = _rows_by_number(known, side, lots, by_number)
+    row_of = _add_side_keys(known, side, side_keys, as_integers)
     words = -(-side.size // 64)
-    found = np.empty(size + words + 2, np.int64)
-    spelling = np.zeros(len(row_of), np.int32)  # The length of the key that found each.
+    match = np.empty(size + words + 2, np.int64)
+    # For each of the side's keys, the length of the sample key that matched it, or 0.
+    matched_lengths = np.zeros(len(row_of), np.int32)
     first = 0
-    for lot in keys.lots():
-        numbers, lengths = known.find(*lot), lot.lengths()
-        found[first:][: len(numbers)] = rows = row_of[numbers]
+    for chunk in keys.lots():
+        numbers, lengths = known.find(*chunk), chunk.lengths()
+        match[first:][: len(numbers)] = rows = row_of[numbers]
         first += len(numbers)
         numbers, lengths = numbers[rows >= 0], lengths[rows >= 0]
-        before = spelling[numbers]
-        spelling[numbers] = lengths
-        if (other := np.where(before > 0, before, spelling[numbers]) != lengths).any():
-            raise _AmbiguousError(
-                f"the integer {known.key(int(numbers[other][0]))} stands for the keys of several "
-                "samples, which differ in their leading zeros; store the keys as text",
+        before = matched_lengths[numbers]
+        matched_lengths[numbers] = lengths
+        if (differs := np.where(before > 0, before, matched_lengths[numbers]) != lengths).any():
+            raise _LeadingZerosError(
+                f"the integer key {known.key(int(numbers[differs][0]))} matches several samples, "
+                "whose keys differ only in their leading zeros. Store the keys as text",
                 side.name,
             )
     del known
     is_used = np.zeros(64 * words, np.bool_)
-    is_used[row_of[spelling > 0]] = True
-    found[size:-2] = np.packbits(is_used).view(np.int64)
-    found[-2:] = np.count_nonzero(found[:size] >= 0), np.count_nonzero(spelling)
-    return found
+    is_used[row_of[matched_lengths > 0]] = True
+    match[size:-2] = np.packbits(is_used).view(np.int64)
+    match[-2:] = np.count_nonzero(match[:size] >= 0), np.count_nonzero(matched_lengths)
+    return match
 
 
-def _rows_by_number(
-    known: _core.KeySet, side: Side, lots: Iterable[KeyLot], by_number: bool
+def _add_side_keys(
+    known: _core.KeySet, side: Side, side_keys: Iterable[KeyLot], as_integers: bool
 ) -> Ints:
-    """Adds the side's keys. The result ends with -1, for keys that are not known."""
+    """Add a side's keys to `known`, and return the row of each key, by its number in `known`.
+
+    The result has an extra -1 at its end, so that the number -1 of an unknown key gives no row.
+    """
     parts, first = [], 0
-    for lot in lots:
-        if lot.kind == "integers" and not by_number:
-            cause = "its keys are integers here, and text in an earlier file; give them one type"
-            raise ShardError(cause, lot.file)
+    for chunk in side_keys:
+        if chunk.kind == "integers" and not as_integers:
+            raise ShardError(
+                "the table's keys are integers in this file, but text in an earlier file. "
+                "Store the keys as one type in all files",
+                chunk.file,
+            )
         before = len(known)
-        numbers, is_key = known.add(*lot.keys), lot.keys.lengths() > 0
+        numbers, has_key = known.add(*chunk.keys), chunk.keys.lengths() > 0
         is_new = numbers > np.maximum.accumulate(np.concatenate([[before - 1], numbers]))[:-1]
-        if (again := is_key & ~is_new).any():
-            raise _repeated(side, lot, int(np.argmax(again)), by_number)
-        parts.append(np.where(is_key, first + np.arange(len(numbers)), -1)[is_new])
+        if (is_duplicate := has_key & ~is_new).any():
+            key = chunk.keys.at(int(np.argmax(is_duplicate)))
+            raise _duplicate_key_error(side, key, chunk.file, as_integers)
+        parts.append(np.where(has_key, first + np.arange(len(numbers)), -1)[is_new])
         first += len(numbers)
     return np.concatenate([*parts, [-1]]).astype(np.int64, copy=False)
 
 
-def _repeated(side: Side, lot: KeyLot, i: int, by_number: bool) -> ShardError:
-    wanted = _core.KeySet(by_number)
-    wanted.add(*Strings.of([key := lot.keys.at(i)]))
+def _duplicate_key_error(side: Side, key: str, file: str, as_integers: bool) -> ShardError:
+    wanted = _core.KeySet(as_integers)
+    wanted.add(*Strings.of([key]))
     first = next(each.file for each in side.key_lots() if (wanted.find(*each.keys) >= 0).any())
-    return (_AmbiguousError if by_number else ShardError)(
-        f"the key {key!r} is in two {side.row_noun}s, "
-        f"{'both' if first == lot.file else f'one in {first} and one'} here; keep one of them",
-        lot.file,
+    where = "both in this file" if first == file else f"one in {first} and one in this file"
+    return (_LeadingZerosError if as_integers else ShardError)(
+        f"the key {key!r} is in two {side.row_noun}s, {where}. Remove one of them", file
     )
+
+
+class _Binding(Protocol):
+    """The attributes of a `Binding` that this module reads. That class depends on this module."""
+
+    index: ShardIndex
+    schema: Schema
+    matches: dict[Any, Match]
+    drops_missing: bool
+
+
+class Unmatched:
+    """Finds the samples of a binding that lack a value for a matched field without a default.
+
+    The object is false if no sample can lack such a value.
+    """
+
+    def __init__(self, binding: _Binding) -> None:
+        self._binding = binding
+        self._lacks_by_field = {}
+        for name, match in binding.matches.items():
+            if _is_required(binding, name):
+                lacks = match.side.lacks()
+                if lacks is not None or match.matched_samples < binding.index.size:
+                    self._lacks_by_field[name] = lacks
+
+    def __bool__(self) -> bool:
+        return bool(self._lacks_by_field)
+
+    def among(self, samples: Ints) -> NDArray[np.bool_]:
+        """Return a mask of the samples that lack a value, or raise if they may not be dropped."""
+        missing = np.zeros(len(samples), np.bool_)
+        for name, lacks in self._lacks_by_field.items():
+            rows = self._binding.matches[name].rows[samples]
+            missing |= rows < 0 if lacks is None else (rows < 0) | lacks(rows)
+            if not self._binding.drops_missing and missing.any():
+                raise self._error(name, int(samples[np.argmax(missing)]))
+        return missing
+
+    def _error(self, name: Any, sample: int) -> ShardError:
+        binding, match = self._binding, self._binding.matches[name]
+        side, key = match.side, match.keys.at(sample)
+        if match.rows[sample] >= 0:
+            cause = f"its {side.row_noun} in {side.name} has no value"
+        elif key:
+            cause = f"{side.name} has no {side.row_noun} with the key {key!r}"
+        else:
+            cause = "the field passed as on= gives it no key"
+        return binding.index.error(
+            sample,
+            f"this sample lacks field {name!r}, {binding.schema.given[name]!r}, because {cause}. "
+            f"{match.matched_samples:,} of the {binding.index.size:,} samples in the shards have a "
+            'match. Pass on_missing="drop" to ShardDataset(), or give the field a default=',
+        )
+
+
+def report_mismatches(bindings: Sequence[_Binding]) -> None:
+    """Raise if no sample matches a field's table or joined shards. With a default, only warn."""
+    bindings = [binding for binding in bindings if binding.index.size]
+    for name, field in bindings[0].schema.keyed.items() if bindings else ():
+        matches = [binding.matches[name] for binding in bindings]
+        if not any(match.matched_samples for match in matches):
+            side, cause = matches[0].side, _describe_mismatch(name, field, matches[0])
+            if _is_required(bindings[0], name):
+                raise ShardError(cause, side.name)
+            size = sum(binding.index.size for binding in bindings)
+            warn(f"{side.name}: {cause}. All {size:,} samples get the default")
+
+
+def _describe_mismatch(name: Any, field: Field, match: Match) -> str:
+    side = match.side
+    own = next((key for chunk in match.keys.lots() for key in chunk.tolist() if key), None)
+    other = next((key for chunk in side.key_lots() for key in chunk.keys.tolist() if key), None)
+    start = f"no sample matches a {side.row_noun} of this source, for field {name!r}, {field!r}"
+    if other is None:
+        return f"{start}. The source has no {side.row_noun} with a key. Check the field's arguments"
+    if own is None:
+        return f"{start}. The field passed as on= gives no key for any sample. Check its arguments"
+    return (
+        f"{start}. The samples have keys like {own!r}, but the source has keys like {other!r}. "
+        'Make them equal, for example with on=pyshard.Json(path="uid") or '
+        "on=pyshard.Key(transform=...)"
+    )
+
+
+def _is_required(binding: _Binding, name: Any) -> bool:
+    return binding.schema.fields[name]._default is NO_DEFAULT

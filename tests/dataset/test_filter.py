@@ -19,7 +19,7 @@ KEPT = [n for n in range(70) if n % 3]
 
 
 @pytest.fixture(autouse=True)
-def _small_pieces(monkeypatch):
+def _small_chunks(monkeypatch):
     seams.patch(monkeypatch, FILTER_CHUNK_SIZE=16, FILTER_BATCH_SIZE=4, FILTER_IMAGE_BATCH_SIZE=4)
     # These tests count evaluations. test_filter_identity.py covers the spot check.
     seams.patch(monkeypatch, spot_check=lambda self: b"")
@@ -147,14 +147,14 @@ def test_a_bad_sample_is_never_judged(tmp_path, caplog):
         ShardDataset(path).filter(predicate, "cls", cache_key="k")
 
 
-def test_a_failing_predicate_is_located_and_finished_pieces_are_kept(dataset, tmp_path):
+def test_a_failing_predicate_is_located_and_finished_chunks_are_kept(dataset, tmp_path):
     seen, flag = [], tmp_path / "fixed"
 
     def predicate(n):
         seen.append(n)
         return flag.exists() or 1 / (n - 35)
 
-    with pytest.raises(ShardError, match="predicate: ZeroDivisionError") as caught:
+    with pytest.raises(ShardError, match="predicate .* raised ZeroDivisionError") as caught:
         dataset.filter(predicate, "cls", cache_key="k")
     assert (caught.value.key, caught.value.shard) == ("000035", str(tmp_path / "data/0002.tar"))
     assert isinstance(caught.value.__cause__, ZeroDivisionError)
@@ -197,9 +197,9 @@ def test_rewritten_contents_are_noticed(tmp_path, published):
         time.sleep(0.02)  # File times are coarse.
 
 
-def test_damaged_pieces_are_judged_again(dataset, tmp_path):
+def test_damaged_chunks_are_judged_again(dataset, tmp_path):
     judged(dataset)
-    flipped, cut, swapped, other, _ = sorted(tmp_path.glob("cache/filters-v1/*/*.piece"))
+    flipped, cut, swapped, other, _ = sorted(tmp_path.glob("cache/filters-v2/*/*/*.chunk"))
     flipped.write_bytes(flipped.read_bytes()[:-1] + b"\xff")
     cut.write_bytes(b"")
     swapped.write_bytes(other.read_bytes())
@@ -207,7 +207,7 @@ def test_damaged_pieces_are_judged_again(dataset, tmp_path):
 
 
 def test_an_unwritable_cache_only_costs_time(dataset, tmp_path):
-    (tmp_path / "cache" / "filters-v1").write_text("not a folder")
+    (tmp_path / "cache" / "filters-v2").write_text("not a folder")
     with pytest.warns(UserWarning, match="cannot be stored"):
         assert labels(Loader(dataset.filter(Predicate(), "cls", cache_key="k"), 8)) == KEPT
 
@@ -233,8 +233,8 @@ def test_ranks_divide_the_work(dataset):
 
 def test_the_claim_of_a_dead_rank_expires(dataset, tmp_path):
     judged(dataset)
-    (piece,) = tmp_path.glob("cache/filters-v1/*/16-32.piece")
-    piece.unlink()
+    (chunk,) = tmp_path.glob("cache/filters-v2/*/*/16-32.chunk")
+    chunk.unlink()
     owner = run("-Sc", "import os, socket; print(socket.gethostname(), os.getpid())", cwd=tmp_path)
-    (piece.parent / "claims" / "16").write_text(owner.stdout)
+    (chunk.parent / "claims" / chunk.name).write_text(owner.stdout)
     assert judged(dataset) == 16

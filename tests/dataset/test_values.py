@@ -19,7 +19,7 @@ from shards import run_script, write_tar
 
 
 @pytest.fixture(autouse=True)
-def _small_pieces(monkeypatch):
+def _small_chunks(monkeypatch):
     seams.patch(monkeypatch, FILTER_CHUNK_SIZE=4, FILTER_BATCH_SIZE=2, FILTER_IMAGE_BATCH_SIZE=2)
 
 
@@ -140,6 +140,27 @@ def test_one_type_holds_all_values(dataset_of, values, dtype):
 def test_values_that_fit_no_array_are_refused(dataset_of, values, message):
     with pytest.raises(TypeError, match=message):
         with_json(dataset_of, values).values(Json(path="v"))
+
+
+def test_an_unwritable_cache_only_costs_time(laion, tmp_path):
+    (tmp_path / "values-v2").write_text("not a folder")
+    dataset = ShardDataset(laion, ("cls",), cache_dir=tmp_path)
+    with pytest.warns(UserWarning, match="cannot be stored"):
+        assert dataset.values("cls").tolist() == NUMBERS
+    assert dataset.values("__key__").tolist() == list(map(key_of, NUMBERS))
+    assert list(dataset.subset([uid_of(9)], on=Json(path="uid"))) == [(9,)]
+
+
+def test_values_and_filters_need_no_pyarrow(laion, tmp_path):
+    script = """
+        import sys
+        sys.modules["pyarrow"] = None
+        import pyshard
+
+        dataset = pyshard.ShardDataset(sys.argv[1]).filter(lambda n: n < 2, "cls", cache_key="k")
+        print(dataset.values("cls").tolist(), dataset.values("__key__").tolist())
+    """
+    assert run_script(script, laion, cwd=tmp_path).stdout == "[0, 1] ['000000000', '000000001']\n"
 
 
 def test_processes_share_the_work(laion, tmp_path):
@@ -294,7 +315,7 @@ def test_a_repeated_value_that_several_samples_have(dataset):
 def test_odd_text_and_a_path_that_leads_nowhere(dataset_of):
     dataset = with_json(dataset_of, ["cut \ud83d", "\udc80"], on_missing="drop")
     assert dataset.values(Json(path="v")).tolist() == ["cut \ud83d", "\udc80"]
-    with pytest.warns(UserWarning, match="so all are NaN"):
+    with pytest.warns(UserWarning, match="so all values are NaN"):
         dataset.values(Json(path="typo"))
 
 

@@ -1,10 +1,7 @@
-"""Digests of a user's functions and of the values that they read, for cached results.
+"""Digests of a field's settings and of a user's code, which identify cached results.
 
-The search starts at the functions, and follows their globals, imports, closures and arguments.
-Of an object it follows only the attributes that occur in the code, so that an unrelated setting
-does not invalidate a result. A collection counts as a whole, because the data may choose the item.
-The search cannot see everything, such as the content of a file.
-`Pieces` covers the rest by evaluating some samples again.
+A digest is the same in every process. `repr` is not enough for that, because it rounds numbers,
+abbreviates arrays and includes addresses.
 """
 
 import contextlib
@@ -13,6 +10,7 @@ import datetime
 import dis
 import enum
 import functools
+import hashlib
 import inspect
 import numbers
 import os
@@ -20,17 +18,23 @@ import pathlib
 import re
 import sysconfig
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
+import PIL.Image
 import torch
 
-from pyshard._datasets.digests import settings_digest
+from pyshard._fields.field import Field
 from pyshard._storage.cache import digest
 
 _Route: TypeAlias = tuple[object, ...]  # How a value is reached from one of the functions.
 _Parts: TypeAlias = Iterator[tuple[object, Any]]
+
+# Objects from these packages are identified by their attributes. The attributes of other objects
+# may include handles, caches or counters.
+_PLAIN_PACKAGES = ("pyshard.transforms", "torchvision.", "timm.", "open_clip.")
+_MAX_SETTINGS_ITEMS = 10_000
 
 _SCALARS = (
     *(type(None), numbers.Number, np.bool_, str, bytes, range, enum.Enum, torch.dtype),
@@ -46,18 +50,89 @@ _STANDARD_LIBRARY = sysconfig.get_path("stdlib"), "<frozen"
 _MAX_ROUTE_LENGTH = 16
 _MAX_NESTING = 4
 _MAX_SEARCHED_ITEMS = 1000
-# Of a larger collection or array, only the size counts. Hashing it would slow down every launch.
+# A larger collection or array is identified only by its size, because hashing it would slow down
+# every launch.
 _MAX_ITEMS = 100_000
 _MAX_ARRAY_ELEMENTS = 1 << 24
 
 
+def settings_digest(value: Any) -> str:
+    """Return a digest of a value's content, such as the settings of a field or of a transform.
+
+    Functions, and objects of unknown classes, contribute only their `repr` without an address.
+    """
+    return digest(map(_describe_leaf, _leaves(value, {})))
+
+
+def callables_in(settings: Any) -> list[Any]:
+    """Return the callables inside a value, whose code `settings_digest` does not cover."""
+    return [leaf for leaf in _leaves(settings, {}) if callable(leaf)]
+
+
+def _leaves(value: Any, ancestors: dict[int, Any]) -> Iterator[Any]:
+    if id(value) in ancestors:
+        yield "a cycle"
+    elif (children := _children(value)) is None:
+        yield value
+    else:
+        ancestors[id(value)] = value
+        yield type(value).__qualname__
+        for child in children:
+            yield from _leaves(child, ancestors)
+        yield "end"
+        del ancestors[id(value)]
+
+
+def _children(value: Any) -> Iterable[Any] | None:
+    if isinstance(value, (set, frozenset)):
+        return [sorted(map(repr, value))]
+    if isinstance(value, (list, tuple, dict)) and len(value) <= _MAX_SETTINGS_ITEMS:
+        return value.items() if isinstance(value, dict) else value
+    if isinstance(value, functools.partial):
+        return value.func, value.args, value.keywords
+    if isinstance(value, Field):
+        return [value._identity()]
+    is_plain = type(value).__module__.startswith(_PLAIN_PACKAGES)
+    if is_plain and hasattr(value, "__dict__") and not isinstance(value, (enum.Enum, torch.Tensor)):
+        return sorted(vars(value).items())
+    return None
+
+
+def _describe_leaf(leaf: Any) -> str:
+    if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided and not leaf.is_quantized:
+        values = leaf.float() if leaf.is_floating_point() and leaf.itemsize < 4 else leaf
+        return f"{leaf.dtype} {_describe_leaf(values.numpy(force=True))}"
+    if isinstance(leaf, (np.ndarray, np.generic)):
+        content = settings_digest(leaf.tolist()) if leaf.dtype.hasobject else _hash(leaf.tobytes())
+        return f"{leaf.dtype} {leaf.shape} {content}"
+    if isinstance(leaf, PIL.Image.Image):
+        return f"{leaf.mode} {leaf.size} {leaf.getpalette()} {_hash(leaf.tobytes())}"
+    if isinstance(leaf, (str, bytes)):
+        return repr(leaf)
+    text = re.sub(r" at 0x[0-9a-fA-F]+", "", repr(leaf))
+    return text + settings_digest(leaf.state_dict()) if isinstance(leaf, torch.nn.Module) else text
+
+
+def _hash(content: bytes) -> str:
+    return hashlib.blake2b(content, digest_size=12).hexdigest()
+
+
 def code_digests(functions: list[Any]) -> dict[_Route, str]:
-    """A digest for each function that these call, and for each value that they read."""
+    """Return a digest for each function that `functions` call, and for each value that they read.
+
+    The search follows the functions' globals, imports, closures and arguments. It follows only
+    those attributes of an object that the code names, so that an unrelated setting does not
+    invalidate a result. A collection is hashed as a whole, because the data may choose the item.
+    The search cannot see everything, such as the content of a file, so `ChunkedComputation` also
+    evaluates some samples again.
+    """
     search = _Search(functions)
     return {route: _content(value, _MAX_NESTING) for route, value in search.values.items()}
 
 
 class _Search:
+    """Collects the code and the values that some functions can reach, by the route to each."""
+
     def __init__(self, roots: list[Any]) -> None:
         self.values: dict[_Route, Any] = {}
         self._names = dict.fromkeys(_IMPLICIT_NAMES)
@@ -97,7 +172,9 @@ class _Search:
         elif isinstance(value, types.FunctionType):
             yield from self._parts_of_function(value)
             yield from self._attributes(value)
-        elif value is os.environ:  # Its other variables differ at each launch.
+        elif (
+            value is os.environ
+        ):  # The variables that the code does not name differ at each launch.
             yield from ((name, value[name]) for name in self._names if name in value)
         else:
             if isinstance(value, (*_COLLECTIONS, Mapping)):
@@ -114,8 +191,8 @@ class _Search:
         instructions = [(code.co_code, code.co_names) for code in codes]
         yield "code", digest([instructions, *(_content(c, _MAX_NESTING) for c in constants)])
 
-        steps = [step for code in codes for step in dis.get_instructions(code)]
-        attributes = [step.argval for step in steps if step.opname in _ATTRIBUTE_READS]
+        ops = [op for code in codes for op in dis.get_instructions(code)]
+        attributes = [op.argval for op in ops if op.opname in _ATTRIBUTE_READS]
         self._names.update(dict.fromkeys(attributes + [c for c in constants if isinstance(c, str)]))
 
         yield from enumerate(function.__defaults__ or ())
@@ -125,9 +202,9 @@ class _Search:
         ):
             with contextlib.suppress(ValueError):  # The variable has no value yet.
                 yield ("closure", name), cell.cell_contents
-        for name in dict.fromkeys(step.argval for step in steps if step.opname == "LOAD_GLOBAL"):
+        for name in dict.fromkeys(op.argval for op in ops if op.opname == "LOAD_GLOBAL"):
             yield ("global", name), function.__globals__.get(name)
-        yield from _imports(steps, function.__globals__)
+        yield from _imports(ops, function.__globals__)
 
     def _items(self, route: _Route, collection: Any) -> _Parts:
         """Record the collection's content, and yield the items that must be searched too."""
@@ -145,38 +222,41 @@ class _Search:
             yield from ((n, item) for n, item in enumerate(collection) if not _is_data(item))
 
     def _attributes(self, owner: Any) -> _Parts:
-        """The attributes that the code names. No property of the object is run."""
+        """Yield the attributes of an object that the code names, without running any property."""
         for name in self._names:
             found = inspect.getattr_static(owner, name, None)
-            if isinstance(found, types.MemberDescriptorType):  # A slot.
+            if isinstance(found, types.MemberDescriptorType):  # The attribute is in __slots__.
                 found = getattr(owner, name, None)
             if found is not None:
                 yield ("attribute", name), found
 
 
-def _imports(steps: list[dis.Instruction], namespace: dict[str, Any]) -> _Parts:
+def _imports(ops: list[dis.Instruction], namespace: dict[str, Any]) -> _Parts:
     """Run a function's import statements, so that its digest is the same before its first call."""
-    steps = [step for step in steps if step.opname != "EXTENDED_ARG"]
-    for level, names, step in zip(steps, steps[1:], steps[2:], strict=False):
-        if step.opname == "IMPORT_NAME":
+    ops = [op for op in ops if op.opname != "EXTENDED_ARG"]
+    for level, names, op in zip(ops, ops[1:], ops[2:], strict=False):
+        if op.opname == "IMPORT_NAME":
             with contextlib.suppress(Exception):  # The function may not need this module.
-                module = __import__(step.argval, namespace, None, names.argval, level.argval)
+                module = __import__(op.argval, namespace, None, names.argval, level.argval)
                 yield ("import", module.__name__), module
 
 
 def _is_data(value: Any) -> bool:
-    """True for a value that `_content` describes, and that has no parts to search."""
+    """Return whether a value is plain data, which contains no functions or objects to search."""
     return isinstance(value, (*_SCALARS, *_ARRAYS, re.Pattern)) or _is_columnar(value)
 
 
 def _is_columnar(value: Any) -> bool:
-    """True for an array, an index or a table of pandas or Arrow."""
+    """Return whether a value is a pandas or Arrow array, index or table."""
     package = str(type(value).__module__).partition(".")[0]
     return package in ("pandas", "pyarrow") and hasattr(value, "__array__")
 
 
 def _as_dict(mapping: Mapping[Any, Any]) -> dict[Any, Any]:
-    """A mapping of another package may refuse a key, or load each value from a disk."""
+    """Copy the readable entries of a small mapping into a dict. A large mapping gives no entries.
+
+    A mapping from another package may raise for some keys, or load each value from a disk.
+    """
     entries = {}
     with contextlib.suppress(Exception):
         for key in mapping if len(mapping) <= _MAX_SEARCHED_ITEMS else ():
@@ -200,9 +280,9 @@ def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
 
 
 def _content(value: Any, depth: int) -> str:
-    """A description that is the same in every process."""
+    """Describe a value's content, down to `depth` levels, in the same way in every process."""
     if isinstance(value, str) and _GPU_NAME.fullmatch(value):
-        return "a GPU"  # Each rank has its own, and they should still share the result.
+        return "a GPU"  # Ranks use different GPUs, but should still share the result.
     if isinstance(value, _SCALARS):
         return repr(value)
     if isinstance(value, re.Pattern):
@@ -226,7 +306,7 @@ def _content(value: Any, depth: int) -> str:
 
 
 def _columns(value: Any) -> list[Any]:
-    """The columns of pandas or Arrow data, with their names and row labels."""
+    """Return the columns of pandas or Arrow data, together with their names and row labels."""
     if hasattr(value, "column_names"):
         return [value.column_names, *value.columns]
     if hasattr(value, "columns"):

@@ -1,0 +1,322 @@
+"""Computes a result for every sample of a dataset, in chunks that processes share in the cache."""
+
+import contextlib
+import hashlib
+import itertools
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from pyshard._base.progress import Progress
+from pyshard._base.types import Ints
+from pyshard._computed.digests import callables_in, code_digests, settings_digest
+from pyshard._engine.batch import Batch, BatchResult
+from pyshard._engine.replacing import ReplacementLog
+from pyshard._engine.stream import stream_batches
+from pyshard._index.shard_index import ShardIndex
+from pyshard._order.order import in_sequence
+from pyshard._order.plans import Plans
+from pyshard._storage.cache import Cache, digest
+from pyshard._storage.files import for_each, version_of
+from pyshard._storage.remote.urls import is_url
+from pyshard._table.table import Table
+
+VERSION = 2
+
+# A chunk is the range of samples that one process claims, computes and stores. Its size is a
+# multiple of _CHUNK_UNIT, so that it holds a whole number of batches.
+_CHUNK_UNIT = 8192
+_MAX_CHUNKS = 256
+
+_MAX_BATCH_SIZE = 512
+_MAX_IMAGE_BATCH_SIZE = 32  # Decoded images may be far larger than they are in the shard.
+_BATCH_BYTES = 32 << 20
+
+# The spot check runs the user's code at each launch, on at least this many evenly spaced runs of
+# consecutive samples. It notices changes that the digest of the code cannot see.
+_CHECKED_RUNS = 32
+_CHECKED_RUN_LENGTH = 8
+
+
+class ChunkedComputation(ABC):
+    """A pass over every sample of a table that produces some bytes for each chunk of samples.
+
+    The dataset's transform is not applied. The chunks stay in this object's memory, unless the
+    subclass calls `_store_in_cache`.
+    """
+
+    _progress_title: str
+    _bad_sample_action: str  # The start of the log message about a bad sample.
+
+    def __init__(self, table: Table, cache: Cache, threads: int | None) -> None:
+        self.table = table.transformed(None)
+        self._cache, self._threads = cache, threads
+        size = table.selection.size
+        step = _CHUNK_UNIT * max(math.ceil(size / _CHUNK_UNIT / _MAX_CHUNKS), 1)
+        self.chunks = [range(start, min(start + step, size)) for start in range(0, size, step)]
+        self._folder: str | None = None  # The folder of the chunks in the cache.
+        self._uncached: dict[range, bytes] = {}  # The chunks, if there is no such folder.
+        self._checked_outputs: bytes | None = None  # The result of the spot check, if one was run.
+        self._log = ReplacementLog(self._bad_sample_action)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_uncached": {}}
+
+    @abstractmethod
+    def _finish(self, batch: Batch) -> Any:
+        """Convert a loaded batch to the `BatchResult.value` that `_evaluate` receives."""
+
+    @abstractmethod
+    def _evaluate(self, results: Iterable[BatchResult]) -> bytes:
+        """Return the serialized output for the samples of some batches."""
+
+    def _agree(self, first: bytes, second: bytes) -> bool:
+        """Return whether two outputs for the same samples count as equal."""
+        return first == second
+
+    @abstractmethod
+    def _differ_in_one_value(self, first: bytes, second: bytes) -> bool:
+        """Return whether two outputs for the same samples differ only in one boolean or integer."""
+
+    def compute(self, is_obsolete: Callable[[], bool] = lambda: False) -> None:
+        """Compute the missing chunks, and wait for those that other processes are computing.
+
+        Args:
+            is_obsolete: Returns True once the chunks are no longer needed, because another process
+                has already combined them.
+        """
+        done, has_computed = 0, False
+        progress = Progress(self._progress_title, self.table.selection.size, " samples", "if slow")
+
+        def advance(samples: int) -> None:
+            nonlocal done
+            progress.set(done := done + samples)
+
+        def is_done(chunk: range) -> bool:
+            if found := self._stored(chunk) is not None or is_obsolete():
+                advance(len(chunk))
+            return found
+
+        def run(chunk: range) -> None:
+            nonlocal has_computed
+            if not has_computed:
+                self._check_repeatable(is_final=False)  # Fail before the long pass, if possible.
+            self._store(chunk, self._compute_chunk(chunk, advance))
+            has_computed = True
+
+        with progress:
+            if self._folder is None:
+                for chunk in itertools.filterfalse(is_done, self.chunks):
+                    run(chunk)
+            else:
+                self._cache.share_work({self._key(c): c for c in self.chunks}, is_done, run)
+        if has_computed:
+            self._check_repeatable(is_final=True)
+
+    def content(self, chunk: range) -> bytes | memoryview:
+        """Return the output for a chunk of samples, and compute it if it is missing or damaged."""
+        if (content := self._stored(chunk)) is None:
+            self._store(chunk, content := self._compute_chunk(chunk, lambda _: None))
+        return content
+
+    def identity(self) -> str:
+        """Return a string that changes whenever the computed result would change."""
+        if self._folder is not None:
+            return self._folder
+        self.compute()  # Without a cache_key, the user's code is identified only by its output.
+        content = hashlib.sha256()
+        for chunk in self.chunks:
+            content.update(self.content(chunk))
+        return content.hexdigest()
+
+    def free_memory(self) -> None:
+        """Drop the chunks that exist only in memory. They are computed again if they are needed."""
+        self._uncached.clear()
+        for key in map(self._key, self.chunks if self._folder else ()):
+            if not self._cache.path(key).exists():  # An unwritable cache keeps entries in memory.
+                self._cache.remove(key)
+
+    def _store_in_cache(self, kind: str, settings: object, functions: list[Any] | None) -> None:
+        """Choose the cache folder for the chunks, from everything that the result depends on.
+
+        Args:
+            kind: The name of the cache's top-level folder, without its version.
+            settings: The inputs of the result other than the table and the user's code.
+            functions: The user's functions other than those in the table's fields, or None if no
+                user code takes part at all.
+        """
+        inputs = [settings, *_table_identity(self.table)]
+        if functions is None:
+            self._folder = f"{kind}-v{VERSION}/{digest(inputs)}"
+            return
+        functions = functions + callables_in(self.table.schema.fields)
+        before = code_digests(functions)
+        self._checked_outputs = outputs = self._spot_check()
+        after = code_digests(functions)
+        # A value that the functions change themselves, such as a count of calls, is not an input.
+        inputs += [content for route, content in before.items() if after.get(route) == content]
+        self._folder = self._folder_for_outputs(f"{kind}-v{VERSION}/{digest(inputs)}", outputs)
+
+    def _folder_for_outputs(self, parent: str, outputs: bytes) -> str:
+        """Find or create the cache folder of the result whose spot check agrees with `outputs`.
+
+        Each such result has its own folder, so a job never replaces one that another job is using.
+        """
+        cache, own = self._cache, f"{parent}/{hashlib.sha256(outputs).hexdigest()[:16]}.outputs"
+
+        def find() -> str | None:
+            for key in cache.keys_in(parent):
+                if (stored := cache.get(key)) is not None and self._agree(bytes(stored), outputs):
+                    return key
+            return None
+
+        # Ranks take turns, so that outputs which differ only by rounding lead to one folder.
+        task = {f"{parent}/outputs": own}
+        cache.share_work(task, lambda _: find() is not None, lambda key: cache.put(key, outputs))
+        return (find() or own).removesuffix(".outputs")
+
+    def _key(self, chunk: range) -> str:
+        return f"{self._folder}/{chunk.start}-{chunk.stop}.chunk"
+
+    def _stored(self, chunk: range) -> bytes | memoryview | None:
+        if self._folder is None:
+            return self._uncached.get(chunk)
+        return self._cache.get(self._key(chunk))
+
+    def _store(self, chunk: range, content: bytes) -> None:
+        if self._folder is None:
+            self._uncached[chunk] = content
+        else:
+            self._cache.put(self._key(chunk), content)
+
+    def _remove_cached_chunks(self) -> None:
+        for key in self._cache.keys_in(str(self._folder)):
+            if key.endswith(".chunk"):
+                self._cache.remove(key)
+
+    def _compute_chunk(self, chunk: range, advance: Callable[[int], None]) -> bytes:
+        """Load and evaluate a chunk of samples, and call `advance` with the size of each batch."""
+
+        def logged(results: Iterable[BatchResult]) -> Iterator[BatchResult]:
+            for result in results:
+                self._log.add(result.replaced)
+                yield result
+                advance(len(result.plan.indices))
+
+        # Random draws depend only on a sample's position, so any process computes the same chunk.
+        size = _batch_size(self.table)
+        plans = in_sequence(self.table.selection.size, size)
+        plans = plans.over(range(chunk.start // size, math.ceil(chunk.stop / size)))
+        with contextlib.closing(self._batches([plans])) as results:
+            return self._evaluate(logged(results))
+
+    def _batches(self, passes: Iterable[Plans]) -> Generator[BatchResult, None, None]:
+        for plans in passes:
+            stream = stream_batches(self.table, plans, self._finish, threads=self._threads)
+            with contextlib.closing(stream):
+                yield from stream
+
+    def _spot_check(self) -> bytes:
+        """Return the output for a few hundred samples, which are the same in every process."""
+        if not self.chunks:
+            return b""
+        with contextlib.closing(self._batches(_spot_check_plans(self.table))) as results:
+            return self._evaluate(results)
+
+    def _check_repeatable(self, *, is_final: bool) -> None:
+        """Raise if the user's function no longer gives the outputs of the first spot check.
+
+        The result of a random or stateful function cannot be validated at a later launch, and the
+        spot check itself changes that function's state.
+        """
+        if (expected := self._checked_outputs) is None:
+            return
+        if self._agree(expected, outputs := self._spot_check()):
+            return
+        if is_final:
+            # The function was repeatable before the pass. So one difference in hundreds of samples
+            # is assumed to be a score that rounding has moved across a threshold.
+            has_many = self.table.selection.size >= _CHECKED_RUNS * _CHECKED_RUN_LENGTH
+            if has_many and self._differ_in_one_value(expected, outputs):
+                return
+            self._remove_cached_chunks()
+        raise ValueError(
+            "the result cannot be cached under cache_key=, because your function gave different "
+            "results when it was run twice on the same samples. Make it depend only on the sample, "
+            "and take any random numbers from a pyshard.Seed() field. Or leave out cache_key=, so "
+            "that it runs once for each sample, and save the result yourself. If the function "
+            "keeps state, such as a set of the samples seen, reset that state before you try "
+            "again, because this check has already run the function"
+        )
+
+
+def cheap_indices(table: Table) -> Ints | None:
+    """Return the indices that a check of a few samples should choose from, or None for any index.
+
+    If remote shards must be downloaded whole, the indices are those of the shard that has the most
+    of the table's samples, so that the check downloads only one shard.
+    """
+    indexes = (index for binding in table.bindings for index in binding.indexes())
+    if not any(
+        not path and index.storage.is_packed(name)
+        for index in indexes
+        if index.is_remote
+        for name, path in zip(index.names, index.opened.paths, strict=True)
+    ):
+        return None
+    bounds = table.shard_bounds()
+    shard = int(np.argmax(table.selection.count_between(bounds)))
+    return table.selection.indices_within(bounds[[shard]], bounds[[shard + 1]])
+
+
+def _spot_check_plans(table: Table) -> list[Plans]:
+    size, indices = table.selection.size, cheap_indices(table)
+    count = size if indices is None else len(indices)
+    stride = max(math.ceil(count / _CHECKED_RUN_LENGTH) // _CHECKED_RUNS, 1)
+    if indices is None:
+        plans = in_sequence(size, _CHECKED_RUN_LENGTH)
+        return [plans.over(plans.steps[::stride])]
+    # Each batch has one sample, because the next sample of the view may be in another shard.
+    plans = in_sequence(size, 1)
+    indices = indices[np.arange(count) // _CHECKED_RUN_LENGTH % stride == 0]
+    runs = np.split(indices, np.flatnonzero(np.diff(indices) > 1) + 1)
+    return [plans.over(range(run[0], run[-1] + 1)) for run in runs]
+
+
+def _batch_size(table: Table) -> int:
+    """Choose a batch size that fits in memory. It is a power of two, so it divides a chunk."""
+    work = table.native_work()
+    limit = _MAX_IMAGE_BATCH_SIZE if any(each.has_pixels for each in work) else _MAX_BATCH_SIZE
+    fitting = int(_BATCH_BYTES / max(table.bytes_per_sample, 1))
+    size = min(1 << max(fitting.bit_length() - 1, 0), limit)
+    only_probes = all(each.probe for each in work)  # A probe rarely keeps its member's bytes.
+    return min(4 * size, _CHUNK_UNIT) if only_probes else size
+
+
+def _table_identity(table: Table) -> Iterator[object]:
+    """Yield everything about a table that a computed result depends on, except the user's code."""
+    yield from (table.selection.fingerprint, table.schema.is_dict)
+    yield from ((name, settings_digest(field)) for name, field in table.schema.fields.items())
+    counts = table.selection.count_between(table.shard_bounds()) if table.is_remote else ()
+    in_view = set(itertools.compress(table.shard_names(), counts))
+    for binding in table.bindings:
+        yield binding.replaces_bad
+        yield from _shard_versions(binding.index, in_view)
+        for name, match in binding.matches.items():
+            yield name, match.identity, match.side.values_identity
+            if (shards := match.side.shards) is not None:
+                yield from _shard_versions(shards, set(shards.names))
+
+
+def _shard_versions(index: ShardIndex, in_view: set[str]) -> Iterator[object]:
+    """Yield values that change when a shard is rewritten. Only URLs in `in_view` are requested."""
+    yield from zip(index.names, index.native.seek_keys(False), strict=True)
+    # A published index stores no modification times, so they are read from the shards themselves.
+    yield from for_each(version_of, list(filter(None, index.opened.paths)))
+    if index.is_remote:
+        shards = map(index.remote, range(len(index.names)))
+        published = [s.name for s in shards if is_url(s.name) and not s.version]
+        yield from index.storage.info(name for name in published if name in in_view)
