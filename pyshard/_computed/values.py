@@ -246,7 +246,7 @@ def _to_numbers(values: Sequence[Any]) -> NDArray[Any]:
             f"the field's values must be all text or all numbers, but they include "
             f"{example!r:.60}. {_ADVICE}"
         )
-    if array.dtype.kind == "f" and (np.abs(array) >= _MAX_EXACT_INTEGER).any():
+    if array.dtype == np.float64 and (np.abs(array) >= _MAX_EXACT_INTEGER).any():
         # numpy may have rounded a large integer, so convert each value separately.
         return _concatenate([(np.ones(1, np.bool_), np.array([value])) for value in values])[1]
     return array

@@ -111,8 +111,8 @@ def test_show_keeps_going_past_a_bad_sample(varied, report):
     ("arguments", "words"),
     [
         (("show", "--key", "z"), "no sample has the key 'z'"),
-        (("show", "--caption", "json"), "--caption one of ['cls', 'jpg', 'txt']"),
-        (("bench", "--image", "png"), "--image one of"),
+        (("show", "--caption", "json"), "--caption to one of ['cls', 'jpg', 'txt']"),
+        (("bench", "--image", "png"), "--image to one of"),
     ],
 )
 def test_mistakes_name_the_choices(varied, refusal, arguments, words):

@@ -154,7 +154,7 @@ def test_a_failing_predicate_is_located_and_finished_chunks_are_kept(dataset, tm
         seen.append(n)
         return flag.exists() or 1 / (n - 35)
 
-    with pytest.raises(ShardError, match="predicate .* raised ZeroDivisionError") as caught:
+    with pytest.raises(ShardError, match=r"predicate .* raised ZeroDivisionError") as caught:
         dataset.filter(predicate, "cls", cache_key="k")
     assert (caught.value.key, caught.value.shard) == ("000035", str(tmp_path / "data/0002.tar"))
     assert isinstance(caught.value.__cause__, ZeroDivisionError)
