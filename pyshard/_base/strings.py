@@ -1,4 +1,4 @@
-"""Decoding text, and storing many strings without a Python object for each."""
+"""Chooses the encoding of text, and stores many strings without a Python object for each."""
 
 import codecs
 import json
@@ -15,11 +15,16 @@ _BYTE_ORDER_MARKS = codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, c
 
 
 def text_encoding(data: bytes, default: str = "utf-8") -> str:
-    """The codec for text that starts with `data`. A byte-order mark overrides `default`."""
+    """Return the encoding of text that starts with `data`: its byte-order mark's, or `default`.
+
+    Decoding with the result drops the mark.
+    """
     return json.detect_encoding(data) if data.startswith(_BYTE_ORDER_MARKS) else default
 
 
 class Strings(NamedTuple):
+    """A sequence of strings, stored as one buffer of UTF-8 bytes and an array of offsets."""
+
     bounds: Ints  # Offsets into `text`. There is one more offset than there are strings.
     text: NDArray[np.uint8]
 

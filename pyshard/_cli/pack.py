@@ -12,10 +12,13 @@ from pyshard._cli.wording import counted, size_of
 from pyshard._storage.cache import write_atomically
 from pyshard._writing.classes import CLASSES_NAME, check_same_labels
 from pyshard._writing.image_folder import LAYOUTS, ImageFolder, PackOptions
-from pyshard._writing.indexed import write_indexed
-from pyshard._writing.pack_record import check_replaceable, write_record
-from pyshard._writing.shards import Shards
-from pyshard._writing.staging import staged
+from pyshard._writing.output_folder import (
+    check_replaceable,
+    staged_folder,
+    write_indexed,
+    write_pack_record,
+)
+from pyshard._writing.shards import ShardSeries
 
 EXAMPLES = """examples:
   pyshard pack imagenet/train --out shards       a folder for each class, as for ImageFolder
@@ -25,19 +28,23 @@ EXAMPLES = """examples:
   pyshard pack pokemon --out shards              images with a metadata.jsonl, as on the Hub
   pyshard pack photos --out shards --shard-samples 10000 --force
 
-The files' bytes are not changed, and the same files and seed give the same tars.
+Files are copied unchanged, and the same files and seed always give the same tars.
 No image is left out unless an option allows it.
 """
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", type=local, metavar="FOLDER", help="where the images are")
+    parser.add_argument("folder", type=local, metavar="FOLDER", help="the folder of images")
     parser.add_argument(
-        "--out", type=local, required=True, metavar="DIR", help="a new or empty folder"
+        "--out", type=local, required=True, metavar="DIR", help="the output folder, new or empty"
     )
-    parser.add_argument("--force", action="store_true", help="replace an earlier pack in it")
     parser.add_argument(
-        "--layout", choices=LAYOUTS, help="what goes with each image (default: by what is there)"
+        "--force", action="store_true", help="replace an earlier pack in the output folder"
+    )
+    parser.add_argument(
+        "--layout",
+        choices=LAYOUTS,
+        help="what to store with each image (default: inferred from the folder)",
     )
     parser.add_argument(
         "--classes",
@@ -61,7 +68,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--skip-missing",
         action="store_true",
-        help="go on if images are empty or unreadable, or if rows or masks have no image",
+        help="continue if images are empty or unreadable, or if rows or masks have no image",
     )
     size = parser.add_mutually_exclusive_group()
     size.add_argument(
@@ -69,10 +76,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=positive,
         default=500.0,
         metavar="MB",
-        help="the most megabytes in a shard (default: 500)",
+        help="the maximum size of a shard in megabytes (default: 500)",
     )
     size.add_argument(
-        "--shard-samples", type=whole(1, 1_000_000), metavar="N", help="the samples in a shard"
+        "--shard-samples",
+        type=whole(1, 1_000_000),
+        metavar="N",
+        help="the number of samples in each shard",
     )
     add_seed(parser, "the shuffle")
 
@@ -80,14 +90,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     folder, out = (Path(os.path.realpath(path)) for path in (options.folder, options.out))
     if not folder.is_dir():
-        raise ValueError(f"{options.folder} is not a folder; name the one that holds the images")
+        raise ValueError(
+            f"{options.folder} is not a folder; pass the folder that contains the images"
+        )
     if out.is_relative_to(folder):
-        raise ValueError(f"--out lies within {options.folder}; choose a folder outside it")
+        raise ValueError(
+            f"--out is inside the input folder {options.folder}; choose a folder outside it"
+        )
     if options.classes and options.layout not in (None, "classes"):
-        raise ValueError(f"--layout {options.layout} writes no labels; leave it or --classes out")
+        raise ValueError(
+            f"--layout {options.layout} writes no labels, so --classes has no effect; remove one "
+            "of the two options"
+        )
     if options.masks and not options.masks.is_dir():
-        raise ValueError(f"{options.masks} is not a folder; give --masks the one with the masks")
-    choices = PackOptions(
+        raise ValueError(f"{options.masks} is not a folder; give --masks the folder of masks")
+    pack_options = PackOptions(
         layout=options.layout,
         classes=options.classes,
         masks=options.masks and options.masks.resolve(),
@@ -97,19 +114,22 @@ def run(options: argparse.Namespace) -> int:
     )
 
     check = functools.partial(check_replaceable, force=options.force)
-    with staged(out, "--out", check) as (new, scratch), open(scratch / "list", "w+b") as spool:
-        sources = ImageFolder(folder, choices, spool, options.show)
+    with (
+        staged_folder(out, "--out", check) as (new, scratch),
+        open(scratch / "list", "w+b") as spool,
+    ):
+        sources = ImageFolder(folder, pack_options, spool, options.show)
         if sources.classes and not options.classes:
-            # Links are not followed here, because the other splits lie beside the link.
+            # Do not resolve a symlink here, because the other splits are next to the link.
             check_same_labels(sources.classes, Path(os.path.abspath(options.folder)), out)
-        most_bytes = None if options.shard_samples else options.shard_mb * 1e6
-        shards = Shards(new, "", options.shard_samples, most_bytes)
+        max_bytes = None if options.shard_samples else options.shard_mb * 1e6
+        shards = ShardSeries(new, "", options.shard_samples, max_bytes)
         samples = sources.shuffled(options.seed)
         index, manifest = write_indexed(samples, sources.size, shards, scratch, options.show)
         if sources.classes:
             names = json.dumps(sources.classes, indent=1) + "\n"
             write_atomically(new / CLASSES_NAME, names.encode())
-        write_record(new)
+        write_pack_record(new)
 
     size = int(index.native.sizes().sum())
     manifest = out / manifest.relative_to(new)

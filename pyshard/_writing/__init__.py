@@ -1,1 +1,1 @@
-"""Writing tars. Nothing here imports torch."""
+"""Writes tar shards for `Writer`, `pack` and `dataset.write`. Nothing here imports torch."""

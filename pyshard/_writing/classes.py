@@ -1,43 +1,51 @@
-"""The classes of an image folder, numbered in the same way for every split of a dataset."""
+"""Numbers the classes of an image folder in the same way for every split of a dataset."""
 
 import contextlib
 import json
 import os
+import re
 import shlex
 import unicodedata
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from pyshard._base.member_names import as_utf8, has_image_format
 from pyshard._base.strings import text_encoding
-from pyshard._writing.pack_record import is_pack
-from pyshard._writing.splits import is_training_split, split_groups
+from pyshard._writing.output_folder import is_pack
 
 CLASSES_NAME = "classes.json"
+_SPLIT_NAME = re.compile(
+    r"(.*[ ._-]|)(train(?:ing)?|val(?:id|idation)?|test(?:ing)?|dev|eval)"
+    r"((?:set)?(?:[\d ._-].*)?|(?-i:(?<=[a-z])[A-Z]))",  # The capital is for trainA and testA.
+    re.IGNORECASE,
+)
 
 
-def holds_images(folder: Path) -> bool:
+def contains_images(folder: Path) -> bool:
     return any(has_image_format(file) for *_, files in os.walk(folder) for file in files)
 
 
 def classes_in(folder: Path) -> list[str]:
-    """Every subfolder, as for ImageFolder, except hidden ones without images, which it refuses."""
+    """Return a folder's classes: its sorted subfolders, as in torchvision's ImageFolder.
+
+    Hidden subfolders without images are left out. ImageFolder would raise an error for them.
+    """
     return sorted(
         as_utf8(name)
         for name in os.listdir(folder)
-        if os.path.isdir(folder / name) and (name[0] != "." or holds_images(folder / name))
+        if os.path.isdir(folder / name) and (name[0] != "." or contains_images(folder / name))
     )
 
 
-def comparable(name: str) -> str:
-    """macOS stores the accents in folder names in another form than editors do."""
+def normalize_name(name: str) -> str:
+    """Normalise a class name for comparison, since macOS and editors encode accents differently."""
     return unicodedata.normalize("NFC", name)
 
 
 def read_classes(path: Path) -> list[str]:
-    """The names that `--classes` gives, in the order of their labels."""
+    """Return the class names from the file or folder given to `--classes`, in label order."""
     if path.is_dir():
         return read_classes(path / CLASSES_NAME) if is_pack(path) else classes_in(path)
     try:
@@ -52,14 +60,14 @@ def read_classes(path: Path) -> list[str]:
             f"{path} cannot be read ({error}). Give --classes a UTF-8 text file with one class on "
             "each line, or a .json file with a list of names or an object of names and labels"
         ) from error
-    for name, count in Counter(map(comparable, names)).items():
+    for name, count in Counter(map(normalize_name, names)).items():
         if count > 1:
             raise ValueError(f"{path} lists the class {name!r} {count} times; keep one of them")
     return names
 
 
 def _names_in_json(content: Any) -> list[str]:
-    """Accepts a list, torchvision's class_to_idx, and Hugging Face's id2label."""
+    """Return class names from a list, torchvision's class_to_idx or Hugging Face's id2label."""
     if isinstance(content, dict):
         are_names_first = all(isinstance(label, int) for label in content.values())
         names = {str(v): k for k, v in content.items()} if are_names_first else content
@@ -68,15 +76,15 @@ def _names_in_json(content: Any) -> list[str]:
             raise ValueError(f"its labels are not the numbers from 0 to {len(content) - 1}")
         content = [names[label] for label in labels]
     if not isinstance(content, list) or not all(isinstance(name, str) for name in content):
-        raise ValueError("the names are not all strings")
+        raise ValueError("the class names are not all strings")
     return content
 
 
 def check_same_labels(classes: list[str], folder: Path, out: Path) -> None:
-    """Refuse to number `classes` differently from another split of the same dataset."""
-    own = list(map(comparable, classes))
+    """Raise if `classes` would get different labels than in another split of the same dataset."""
+    own = list(map(normalize_name, classes))
     for source, names in list(_packs_beside(out, own)) or _splits_beside(folder, own):
-        other = list(map(comparable, names))
+        other = list(map(normalize_name, names))
         if all(a == b for a, b in zip(own, other, strict=False)):
             continue
         if set(own) <= set(other):
@@ -86,31 +94,51 @@ def check_same_labels(classes: list[str], folder: Path, out: Path) -> None:
         differences = sorted(set(own) ^ set(other))
         reason = f"only one of them has {differences[0]!r}" if differences else "the order differs"
         raise ValueError(
-            f"the classes of {folder} would get other labels than in {source}, because {reason}. "
-            f"To use the same labels, {fix}. To number this folder on its own, pass --classes "
-            f"{shlex.quote(str(folder))}"
+            f"the classes of {folder} would get different labels than in {source}, because "
+            f"{reason}. To use the same labels, {fix}. To number this folder's classes "
+            f"independently, pass --classes {shlex.quote(str(folder))}"
         )
 
 
 def _packs_beside(out: Path, own: list[str]) -> Iterator[tuple[Path, list[str]]]:
-    """Earlier packs in the output's parent folder that have mostly the same classes."""
+    """Yield the class lists of earlier packs next to `out` that have mostly the same classes."""
     for path in sorted(out.parent.glob(f"*/{CLASSES_NAME}")):
         with contextlib.suppress(OSError, ValueError):
             if path.parent != out and is_pack(path.parent):
                 names = read_classes(path)
-                shared = set(own).intersection(map(comparable, names))
+                shared = set(own).intersection(map(normalize_name, names))
                 if 2 * len(shared) >= min(len(own), len(names)):
                     yield path, names
 
 
 def _splits_beside(folder: Path, own: list[str]) -> Iterator[tuple[Path, list[str]]]:
-    """The folders that this split must agree with. A training split decides the labels itself."""
-    if is_training_split(folder.name):
+    """Yield the sibling splits whose labels `folder` must match, each with its classes.
+
+    A training split defines the labels, so it has none to match.
+    """
+    if _is_training_split(folder.name):
         return
     with contextlib.suppress(OSError):
         beside = (path.name for path in folder.parent.iterdir() if path.is_dir())
         group = next((names for names in split_groups(beside) if folder.name in names), [])
-        for name in list(filter(is_training_split, group)) or group:
+        for name in list(filter(_is_training_split, group)) or group:
             names = classes_in(folder.parent / name)
-            if not set(own).isdisjoint(map(comparable, names)):
+            if not set(own).isdisjoint(map(normalize_name, names)):
                 yield folder.parent / name, names
+
+
+def split_groups(names: Iterable[str]) -> list[list[str]]:
+    """Group the folder names that differ only in their split, such as train2017 and val2017.
+
+    The classes train_station and test_tube differ in more than that, so they form no group.
+    """
+    groups = defaultdict(list)
+    for name in sorted(names):
+        if found := _SPLIT_NAME.fullmatch(name):
+            groups[found[1].lower(), found[3].lower()].append(name)
+    return [group for group in groups.values() if len(group) > 1]
+
+
+def _is_training_split(name: str) -> bool:
+    found = _SPLIT_NAME.fullmatch(name)
+    return found is not None and found[2].lower().startswith("train")

@@ -1,14 +1,16 @@
-"""Finds the images in a folder, with their keys, labels, captions and masks."""
+"""Finds the images in a folder, with their keys, labels, captions, masks and metadata."""
 
 import json
+import math
 import os
+import posixpath
 import re
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -21,15 +23,20 @@ from pyshard._base.member_names import (
     member_extension,
 )
 from pyshard._base.progress import Progress, Show
-from pyshard._writing import metadata
-from pyshard._writing.classes import classes_in, comparable, holds_images, read_classes
+from pyshard._tabular.formats import TableFile, read_rows
+from pyshard._writing.classes import (
+    classes_in,
+    contains_images,
+    normalize_name,
+    read_classes,
+    split_groups,
+)
 from pyshard._writing.masks import MaskFinder, Pairing
-from pyshard._writing.splits import split_groups
-from pyshard._writing.tars import Members
+from pyshard._writing.shards import Members
 
 LAYOUTS = ("classes", "captions", "images")
 _CAPTION_EXTENSIONS = ("txt", "caption")
-# The reasons to skip something that mean a lost image, and how an error describes each.
+# The reasons for skipping a file that would lose an image, with their wording in errors.
 _MISSING = {
     "unreadable": "images or folders cannot be read",
     "empty": "image files are empty",
@@ -37,13 +44,24 @@ _MISSING = {
     "mask_without_image": "masks have no image",
 }
 _EXAMPLES_KEPT = 3
-# A dot would end the key, and a leading __ would make the member metadata.
+# Characters to escape in keys. A dot would end the key, and readers skip names like __meta__.
 _ESCAPED = re.compile(r"[.%~\x00-\x1f\x7f\udc80-\udcff]|^_(?=_)")
+
+_TABLE_NAMES = "metadata.jsonl", "metadata.csv", "metadata.parquet"
+_CAPTION_COLUMNS = "text", "caption", "prompt"
+# A leading zero or a plus sign marks an identifier, such as 007 or a telephone number.
+_IDENTIFIER = re.compile(r"[0+]\d+")
+_NUMBER = re.compile(r"-?(?:(?:0|[1-9]\d*)(?:\.\d+)?|\.\d+)(?:e[+-]?\d{1,3})?", re.ASCII)
+_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}")
+# Measurements often mix 1 with 1.0, or 0 with -0. No identifiers differ only in that way.
+_REDUNDANT_PARTS = re.compile(r"^-(?=0(?:[.,]0+)?$)|[.,]0+$")
+_NULL_SPELLINGS = {"", "na", "n/a", "#n/a", "nan", "null", "none"}
+_BOOLEANS = {"true": True, "false": False}
 
 
 @dataclass(frozen=True, kw_only=True)
 class PackOptions:
-    """The user's answers, from the command line, to what a folder can leave ambiguous."""
+    """The options of `pack` that say how to interpret a folder whose layout is ambiguous."""
 
     layout: str | None
     classes: Path | None
@@ -53,20 +71,25 @@ class PackOptions:
     skip_missing: bool
 
 
+class _MetadataRow(NamedTuple):
+    caption: str | None
+    json: str | None  # The other columns.
+
+
 class _Image(NamedTuple):
-    """Paths are relative to the folder."""
+    """One image and what belongs to it. Its path and its caption's are relative to the folder."""
 
     path: str
     key: str
-    masks: dict[str, str]  # Absolute paths, by member.
+    masks: dict[str, str]  # Absolute paths, by member name.
     is_lone_mask: bool  # It is named like a mask, but no image has the matching name.
-    caption: str | None
-    text: str | None  # `text` and `rest` come from the metadata table.
-    rest: str | None
+    caption_file: str | None
+    table_caption: str | None
+    table_json: str | None
 
     @property
     def has_caption(self) -> bool:
-        return self.caption is not None or self.text is not None
+        return self.caption_file is not None or self.table_caption is not None
 
 
 @dataclass
@@ -76,12 +99,15 @@ class Skipped:
 
 
 class ImageFolder:
-    """The samples of a folder. They are listed in `spool`; only offsets are kept in memory."""
+    """Lists the samples in a folder of images.
+
+    The list is stored in the temporary file `spool`, and only its offsets are kept in memory.
+    """
 
     def __init__(self, folder: Path, options: PackOptions, spool: BinaryIO, show: Show) -> None:
         self.skipped: defaultdict[str, Skipped] = defaultdict(Skipped)
         self._folder, self._options, self._spool = folder, options, spool
-        self._rows: dict[str, metadata.Row] = {}  # Rows whose images are not yet found, by path.
+        self._rows: dict[str, _MetadataRow] = {}  # Rows whose images are not found yet, by path.
         self._mask_finder = MaskFinder(folder, options.masks)
         self.mask_members = self._mask_finder.members
         given_classes = read_classes(options.classes) if options.classes else None
@@ -98,15 +124,15 @@ class ImageFolder:
         self.classes: list[str] = []
         if self.layout == "classes":
             self.classes = classes_in(folder) if given_classes is None else given_classes
-        self._labels = {comparable(name): label for label, name in enumerate(self.classes)}
+        self._labels = {normalize_name(name): label for label, name in enumerate(self.classes)}
         self._offsets = self._select()
         self.size = len(self._offsets)
         self._check_nothing_is_missing()
         if not self.size:
-            raise ValueError(f"{folder} holds {self._describe_empty()}")
+            raise ValueError(f"{folder} contains {self._describe_empty()}")
 
-    def _listed(self) -> Iterator[tuple[int, _Image]]:
-        """Each image in the spool, with its offset."""
+    def _read_spool(self) -> Iterator[tuple[int, _Image]]:
+        """Yield each listed image, with its offset in the spool file."""
         self._spool.seek(offset := 0)
         for line in self._spool:
             yield offset, _Image(*json.loads(line))
@@ -116,18 +142,18 @@ class ImageFolder:
         return image.is_lone_mask and not image.masks and bool(self.mask_members)
 
     def _infer_layout(self) -> str:
-        """The layout that keeps every image and caption. Raises if there is none."""
-        total = captioned = nested = described = 0
-        uncaptioned = unnested = ""  # An example of each.
-        # The first and second folders in the images' paths.
+        """Return the layout that keeps every image and caption. Raises if there is none."""
+        total = captioned = nested = with_metadata = 0
+        uncaptioned = unnested = ""  # An example of each, for error messages.
+        # The names of the folders at the first and second level of the images' paths.
         tops, subfolders = set[str](), set[str]()
-        for _, image in self._listed():
+        for _, image in self._read_spool():
             if self._is_stray_mask(image):
                 continue
             total += 1
             captioned += image.has_caption
             nested += "/" in image.path
-            described += image.rest is not None
+            with_metadata += image.table_json is not None
             uncaptioned = uncaptioned or ("" if image.has_caption else image.path)
             unnested = unnested or ("" if "/" in image.path else image.path)
             folders = image.path.split("/")[:-1]
@@ -135,7 +161,7 @@ class ImageFolder:
             if len(subfolders) < 2:
                 subfolders.update(folders[1:2])
         # With a metadata table, a single subfolder only holds the images and is not a class.
-        has_classes = 2 * nested > total and not (described and len(tops) == 1)
+        has_classes = 2 * nested > total and not (with_metadata and len(tops) == 1)
 
         if not self._options.classes:
             if captioned == total > 0:
@@ -152,13 +178,13 @@ class ImageFolder:
             if len(tops) == 1 and (len(subfolders) > 1 or len(classes_in(self._folder)) > 1):
                 raise ValueError(
                     f"all images would get one label, since only one folder in {self._folder} "
-                    f"holds images. Pack {self._folder / max(tops)} for the classes in "
-                    "that, or pass --layout"
+                    f"contains images. If the classes are inside {self._folder / max(tops)}, pack "
+                    "that folder. Otherwise choose a --layout"
                 )
         if unnested and nested:
             raise ValueError(
-                f"{total - nested:,} of the {total:,} images, such as {unnested}, are in no "
-                "class's folder. Pass --layout classes to leave them out, or --layout images to "
+                f"{total - nested:,} of the {total:,} images, such as {unnested}, are not in a "
+                "class folder. Pass --layout classes to leave them out, or --layout images to "
                 "pack all images without labels"
             )
         return "classes"
@@ -168,11 +194,12 @@ class ImageFolder:
             if reason in self.skipped and not self._options.skip_missing:
                 skipped = self.skipped[reason]
                 raise ValueError(
-                    f"in {self._folder}, some {problem} ({skipped.count:,}, such as "
-                    f"{skipped.examples[0]}). Fix that, or pass --skip-missing to pack the rest"
+                    f"in {self._folder}, some {problem} ({skipped.count:,} in all, such as "
+                    f"{skipped.examples[0]}). Fix them, or pass --skip-missing to pack the rest"
                 )
 
     def shuffled(self, seed: int) -> Iterator[tuple[str, Members]]:
+        """Yield the key and the members of every sample, in an order that depends on `seed`."""
         for first in range(0, self.size, 4096):
             positions = np.arange(first, min(first + 4096, self.size))
             for number in _core.permute(self.size, seed, positions).tolist():
@@ -184,19 +211,19 @@ class ImageFolder:
         members |= {member: Path(path) for member, path in image.masks.items()}
         if self.layout == "classes":
             members["cls"] = b"%d" % self._label_of(image)
-        elif self.layout == "captions" and image.caption:
-            members["txt"] = self._folder / image.caption
-        rest = image.rest
-        if image.text is not None and "txt" in members:
-            rest = json.dumps({"text": image.text, **json.loads(rest or "{}")})
-        elif image.text is not None:
-            members["txt"] = image.text.encode(errors="backslashreplace")
-        if rest is not None:
-            members["json"] = rest.encode()
+        elif self.layout == "captions" and image.caption_file:
+            members["txt"] = self._folder / image.caption_file
+        metadata = image.table_json
+        if image.table_caption is not None and "txt" in members:
+            metadata = json.dumps({"text": image.table_caption, **json.loads(metadata or "{}")})
+        elif image.table_caption is not None:
+            members["txt"] = image.table_caption.encode(errors="backslashreplace")
+        if metadata is not None:
+            members["json"] = metadata.encode()
         return image.key, members.items()
 
     def _label_of(self, image: _Image) -> int:
-        name = comparable(as_utf8(image.path.partition("/")[0]))
+        name = normalize_name(as_utf8(image.path.partition("/")[0]))
         if name not in self._labels:
             raise ValueError(
                 f"{self._folder} has the class {name!r}, which is not among those in "
@@ -206,11 +233,11 @@ class ImageFolder:
         return self._labels[name]
 
     def _select(self) -> "array[int]":
-        """The offsets of the images that suit the layout."""
+        """Return the spool offsets of the images that fit the layout, and count the others."""
         offsets, labels = array("q"), set()
-        for offset, image in self._listed():
-            if self.layout != "captions" and image.caption:
-                self._skip("unused_caption", image.caption)
+        for offset, image in self._read_spool():
+            if self.layout != "captions" and image.caption_file:
+                self._skip("unused_caption", image.caption_file)
             if self._is_stray_mask(image):
                 self._skip("mask_without_image", image.path)
             elif self.layout == "captions" and not image.has_caption:
@@ -227,10 +254,10 @@ class ImageFolder:
         return offsets
 
     def _describe_empty(self) -> str:
-        if next(self._listed(), None) is None:
+        if next(self._read_spool(), None) is None:
             return f"no images; their names must end in one of {', '.join(FORMAT_EXTENSIONS)}"
         if self.layout == "classes":
-            return "no folder of images; give each class one, or pass --layout images"
+            return "no subfolders with images; create one for each class, or pass --layout images"
         return "no captions; put the caption of cat.jpg in cat.txt, or pass --layout images"
 
     def _skip(self, reason: str, path: str) -> None:
@@ -239,10 +266,10 @@ class ImageFolder:
         if len(skipped.examples) < _EXAMPLES_KEPT:
             skipped.examples.append(path)
 
-    def _walk(self, prefix: str, above: tuple[str, ...]) -> Iterator[_Image]:
-        """In sorted order, following links as ImageFolder does."""
+    def _walk(self, prefix: str, ancestors: tuple[str, ...]) -> Iterator[_Image]:
+        """Yield the images under the subfolder `prefix` in sorted order, following symlinks."""
         here = os.path.realpath(self._folder / prefix)
-        if here in above:
+        if here in ancestors:
             self._skip("link_loop", prefix)
             return
         folders, files = [], []
@@ -263,30 +290,30 @@ class ImageFolder:
         self._read_table(prefix, files)
         yield from self._images(prefix, here, files)
         for name in folders:
-            yield from self._walk(f"{prefix}{name}/", (*above, here))
+            yield from self._walk(f"{prefix}{name}/", (*ancestors, here))
 
     def _check_no_splits(self, prefix: str, folders: list[str]) -> None:
         here = self._folder / prefix
         for group in [] if self._options.ignore_splits else split_groups(folders):
-            if len(splits := [name for name in group if holds_images(here / name)]) > 1:
+            if len(splits := [name for name in group if contains_images(here / name)]) > 1:
                 raise ValueError(
-                    f"{here} holds the splits {splits}. Pack each one on its own, such as "
+                    f"{here} contains the splits {splits}. Pack each one separately, such as "
                     f"{here / splits[0]}; or pass --ignore-splits to treat them as ordinary "
                     "folders, which become classes or are shuffled together"
                 )
 
     def _read_table(self, prefix: str, files: list[str]) -> None:
-        """Take the rows of this folder's table, and remove the table from `files`."""
-        tables = [name for kind in metadata.NAMES for name in files if name.lower() == kind]
+        """Load the metadata table of the subfolder `prefix`, and remove its name from `files`."""
+        tables = [name for kind in _TABLE_NAMES for name in files if name.lower() == kind]
         for name in tables:
-            if (rows := metadata.rows_of(self._folder / prefix / name)) is not None:
+            if (rows := _read_metadata(self._folder / prefix / name)) is not None:
                 self._rows |= {as_utf8(prefix) + path: row for path, row in rows.items()}
                 files.remove(name)
                 return
         if tables and not self._options.layout:
             raise ValueError(
                 f"{self._folder / prefix / tables[0]} has no rows with a file_name, so it cannot "
-                "be matched to images. Give the column of the images' paths that name, or pass "
+                "be matched to images. Rename the column of image paths to file_name, or pass "
                 "--layout to pack without this table"
             )
 
@@ -297,12 +324,18 @@ class ImageFolder:
                 names.append(name)
             else:
                 self._skip("empty", prefix + name)
-        texts = {_split(name): name for name in files if _split(name)[1] in _CAPTION_EXTENSIONS}
+        caption_files = {
+            parts: name
+            for name in files
+            if (parts := _split_extension(name))[1] in _CAPTION_EXTENSIONS
+        }
 
         def caption_of(name: str) -> str | None:
-            bases = name, _split(name)[0]
+            bases = name, _split_extension(name)[0]
             choices = ((base, end) for base in bases for end in _CAPTION_EXTENSIONS)
-            return next((texts[choice] for choice in choices if choice in texts), None)
+            return next(
+                (caption_files[choice] for choice in choices if choice in caption_files), None
+            )
 
         def has_caption(name: str) -> bool:
             return bool(caption_of(name)) or as_utf8(prefix + name) in self._rows
@@ -314,33 +347,106 @@ class ImageFolder:
         for path in pairing.unused:
             self._skip("mask_without_image", path)
 
-        stems = Counter(_split(name)[0] for name in pairing.masks)
+        stems = Counter(_split_extension(name)[0] for name in pairing.masks)
         used = set()
         for name, masks in pairing.masks.items():
-            stem = _split(name)[0]
+            stem = _split_extension(name)[0]
             used.add(caption := caption_of(name))
             key = _ESCAPED.sub(lambda found: f"%{ord(found[0]) & 0xFF:02X}", as_utf8(prefix + stem))
             if stems[stem] > 1:
                 key += "~" + name[len(stem) + 1 :]
-            row = self._rows.pop(as_utf8(prefix + name), metadata.Row(None, None))
+            row = self._rows.pop(as_utf8(prefix + name), _MetadataRow(None, None))
             is_lone_mask = name in pairing.lone_masks
             yield _Image(
                 prefix + name, key, masks, is_lone_mask, caption and prefix + caption, *row
             )
         for name in files:
             if has_image_format(name):
-                self._rows.pop(as_utf8(prefix + name), None)  # A mask's or empty file's row.
+                # Masks and empty files are not samples, but their rows do have a file.
+                self._rows.pop(as_utf8(prefix + name), None)
             elif name not in used:
-                is_caption = _split(name)[1] in _CAPTION_EXTENSIONS
+                is_caption = _split_extension(name)[1] in _CAPTION_EXTENSIONS
                 self._skip("unused_caption" if is_caption else "not_an_image", prefix + name)
 
 
-def _split(name: str) -> tuple[str, str]:
+def _split_extension(name: str) -> tuple[str, str]:
     stem, extension = os.path.splitext(name)
     return stem, extension[1:].lower()
 
 
 def _may_hold_images(path: str) -> bool:
-    """For an entry that cannot be read. A broken link without an extension may be a folder."""
-    is_folder = os.path.isdir(path) or (os.path.islink(path) and not _split(path)[1])
+    """Return True if an unreadable entry is a folder, or a broken link that may have been one."""
+    is_folder = os.path.isdir(path) or (os.path.islink(path) and not _split_extension(path)[1])
     return is_folder and os.path.basename(path) != "lost+found"
+
+
+def _read_metadata(path: Path) -> dict[str, _MetadataRow] | None:
+    """Read the metadata table of a Hugging Face image folder.
+
+    Returns the rows by image path, relative to the table, or None if no row has a `file_name`.
+    """
+    file = TableFile(str(path), str(path), path.suffix[1:].lower())
+    records, delimiter = read_rows(file, "file_name", _CAPTION_COLUMNS)
+    if not any("file_name" in record for record in records):
+        return None
+    if delimiter:
+        for name in sorted(set().union(*records) - {"file_name", *_CAPTION_COLUMNS}):
+            with_cell = [record for record in records if name in record]
+            cells = [record[name] for record in with_cell]
+            values = _parse_cells(cells, delimiter, f"{path}: column {name!r}")
+            for record, value in zip(with_cell, values, strict=True):
+                record[name] = value
+    rows = {}
+    for number, record in enumerate(records, 1):
+        if not isinstance(image := record.pop("file_name", None), str) or not image.strip():
+            raise ValueError(f"{path}: row {number} has no file_name; add one, or delete the row")
+        if (name := posixpath.normpath(image.strip().replace("\\", "/"))) in rows:
+            raise ValueError(f"{path}: the image {name!r} has two rows; delete one, or merge them")
+        column = next((c for c in _CAPTION_COLUMNS if isinstance(record.get(c), str)), None)
+        caption = column and record.pop(column)
+        rows[name] = _MetadataRow(caption, json.dumps(record, default=str) if record else None)
+    return rows
+
+
+def _parse_cells(cells: list[str], delimiter: str, column: str) -> list[Any]:
+    """Convert CSV cells to JSON numbers or booleans, if every cell that has a value is one."""
+    trimmed = [cell.strip().lower() for cell in cells]
+    present = [cell for cell in trimmed if cell not in _NULL_SPELLINGS]
+    if not present or any(map(_IDENTIFIER.fullmatch, present)):
+        return cells
+    if _BOOLEANS.keys() >= set(present):
+        return [_BOOLEANS.get(cell) for cell in trimmed]
+
+    # Files that use semicolons as the delimiter may use a decimal comma.
+    fractions = [cell for cell in present if "," in cell or "." in cell] if delimiter == ";" else []
+    decimal_mark = "," if fractions and not any("." in cell for cell in fractions) else "."
+    numbers = {cell: _parse_number(cell.replace(decimal_mark, ".")) for cell in present}
+    if fractions and all(map(_THOUSANDS.fullmatch, fractions)):
+        problem = f"{fractions[0]!r} could be a fraction or a number over a thousand"
+    elif not (others := [cell for cell in present if numbers[cell] is None]):
+        values = [numbers.get(cell) for cell in trimmed]
+        if not (pair := _find_collision(cells, values)):
+            return values
+        problem = f"{pair[0]!r:.60} and {pair[1]!r:.60} would become the same number"
+    elif 2 * len(others) < len(present):
+        problem = f"{others[0]!r:.60} is not a plain number"
+    else:
+        return cells
+    warn(f"{column} is stored as text, because {problem}. To get numbers, correct such cells")
+    return cells
+
+
+def _find_collision(cells: list[str], values: list[Any]) -> tuple[str, str] | None:
+    """Find two cells that differ as identifiers but are equal as numbers, such as 1.1 and 1.10."""
+    first_cells: dict[Any, str] = {}
+    for cell, value in zip(map(str.strip, cells), values, strict=True):
+        first = first_cells.setdefault(value, cell)
+        if value is not None and _REDUNDANT_PARTS.sub("", first) != _REDUNDANT_PARTS.sub("", cell):
+            return first, cell
+    return None
+
+
+def _parse_number(text: str) -> int | float | None:
+    if not _NUMBER.fullmatch(text) or not math.isfinite(float(text)):
+        return None
+    return int(text) if text.lstrip("-").isdigit() else float(text)

@@ -1,4 +1,4 @@
-"""Finds the mask of each image in a folder, and notices masks that belong to no image."""
+"""Finds the mask of each image in a folder, and detects masks that would be packed as images."""
 
 import itertools
 import os
@@ -27,18 +27,18 @@ _DOTTED = re.compile(
 )
 _IMAGE_WORD = re.compile(rf"^(?:{_IMAGE})[._-]|[._-](?:{_IMAGE})$", re.I)
 _MASK_WORD = re.compile(rf"(?<![a-z])(?i:{_MASK})(?![a-z])")
-# "mask" alone is missing here, because it is also a class of ImageNet.
+# The singular "mask" is left out, because it is also a class of ImageNet.
 _MASK_FOLDER = re.compile(
     r"(?:^|/)(masks|labels|annotations|ann_dir|trimaps|gt(?:fine|coarse)?|ground[ _-]?truth"
     r"|segmentation(?:s|class|object)?|semantic|(?:train|val|test)annot)(?=/)",
     re.I,
 )
-_MASK_FORMATS = ("png", "gif", "bmp", "tif", "tiff")  # The likeliest first.
+_MASK_FORMATS = ("png", "gif", "bmp", "tif", "tiff")  # The most likely format comes first.
 _SAME_NAME = "same name"
 _ANY_SUFFIX = re.compile(r"(?P<base>.+)[._-](?P<word>[^._-]+)")
-_MAX_MASK_VALUES = 32
-_MIN_PHOTO_VALUES = 65
-# These limit the time and the memory for judging files by their content.
+_MAX_MASK_COLOURS = 32
+_MIN_PHOTO_COLOURS = 65
+# These limit the time and the memory spent on checking the contents of files.
 _FILES_PER_GROUP = 6
 _FOLDERS_PER_STEM = 6
 _MAX_STEMS = 64
@@ -46,20 +46,22 @@ _MAX_SUFFIXES = 1000
 
 
 class Pairing(NamedTuple):
-    masks: dict[str, dict[str, str]]  # For each image's name: its masks' paths, by member.
-    lone_masks: set[str]  # Those of the images that are named like a mask themselves.
-    unused: list[str]  # The paths in the folder of masks that match no image.
+    """The result of matching the images in one folder with their masks."""
+
+    masks: dict[str, dict[str, str]]  # Maps each image's name to its masks' paths, by member name.
+    lone_masks: set[str]  # The images that are named like a mask, but have no matching image.
+    unused: list[str]  # The files in the --masks folder that match no image.
 
 
 class _Content(NamedTuple):
     size: tuple[int, int]
     is_lossless: bool
     is_single_channel: bool
-    values: int  # The number of distinct colours, up to _MIN_PHOTO_VALUES.
+    colours: int  # The number of distinct colours, up to _MIN_PHOTO_COLOURS.
 
 
 class _ContentCheck:
-    """Finds masks whose paths give no hint, by comparing a few files that have matching names."""
+    """Detects masks from their pixels, by comparing a few files that have matching names."""
 
     def __init__(self, root: Path) -> None:
         self._root = root
@@ -83,7 +85,10 @@ class _ContentCheck:
                         self._by_suffix[word].append((path, paths[found["base"]]))
 
     def likely_mask(self, images: int) -> str | None:
-        """A file of a folder or a common suffix whose compared files all look like masks."""
+        """Return one file from a group whose checked files all look like masks, or None.
+
+        A group is a folder, or a name suffix that at least a fifth of all `images` have.
+        """
         by_folders = defaultdict(list)
         for paths in self._by_stem.values():
             for mask, image in itertools.permutations(paths, 2):
@@ -95,7 +100,10 @@ class _ContentCheck:
         return None
 
     def _is_mask_of(self, mask_path: str, image_path: str) -> bool:
-        """The two must differ in kind, because every class of a dataset may be grey."""
+        """Return True if the first file looks like a mask and the second like its photo.
+
+        It is not enough that the first is greyscale, because all images of a dataset may be.
+        """
         if member_extension(mask_path) not in _MASK_FORMATS:
             return False
         for path in {mask_path, image_path}.difference(self._contents):
@@ -105,65 +113,70 @@ class _ContentCheck:
             return False
         if mask.is_single_channel and not image.is_single_channel:
             return True
-        return mask.values <= _MAX_MASK_VALUES and image.values >= _MIN_PHOTO_VALUES
+        return mask.colours <= _MAX_MASK_COLOURS and image.colours >= _MIN_PHOTO_COLOURS
 
 
 def _content_of(path: Path) -> _Content | None:
     try:
         with PIL.Image.open(path) as image:
             is_lossless = str(image.format).lower() in _MASK_FORMATS
-            values = _MIN_PHOTO_VALUES
+            colours = _MIN_PHOTO_COLOURS
             if is_lossless:
                 countable = image.convert("I") if image.mode.startswith("I;") else image
-                values = len(countable.getcolors(values) or range(values))
-            return _Content(image.size, is_lossless, len(image.getbands()) == 1, values)
-    except Exception:  # Pillow raises many types. Packing does not require a file to decode.
+                colours = len(countable.getcolors(colours) or range(colours))
+            return _Content(image.size, is_lossless, len(image.getbands()) == 1, colours)
+    except Exception:  # Pillow raises many types, and `pack` accepts files that do not decode.
         return None
 
 
 class MaskFinder:
-    """Pairs the files of one folder after another, and then judges the whole tree in `check`."""
+    """Matches masks to images. Call `pair` for each folder, then `check` for the whole tree."""
 
     def __init__(self, root: Path, masks_root: Path | None) -> None:
         self._root, self._masks_root = root, masks_root
-        self._masks_here = f"--masks {shlex.quote(str(root))}"  # For advice in errors.
+        self._masks_option = f"--masks {shlex.quote(str(root))}"  # For advice in errors.
         self.members = Counter[str]()  # How many samples have each mask member.
         self._images = self._paired = 0
-        self._guess: str | None = None  # A mask whose name could also be that of a photo.
-        self._certain: str | None = None  # An image that is probably a mask, however few there are.
-        # The images, by the hints in their paths that they are masks, with an example of each.
+        # A file that was paired as a mask, although a photo could have the same name.
+        self._ambiguous_mask: str | None = None
+        # A greyscale or palette PNG beside an image of the same name. One is enough to raise.
+        self._unpaired_mask: str | None = None
+        # Counts the images by the words in their paths that suggest a mask, and keeps examples.
         self._hints = Counter[frozenset[str]]()
         self._examples: dict[frozenset[str], str] = {}
         self._content = _ContentCheck(root)
 
     def pair(self, prefix: str, names: list[str], has_caption: Callable[[str], bool]) -> Pairing:
-        """`names` are the image files in the subfolder `prefix`."""
+        """Divide the files `names`, in the subfolder `prefix`, into images and their masks."""
         here = self._root / prefix
         pairing = Pairing({}, set(), [])
-        bases: defaultdict[str, list[str]] = defaultdict(list)  # What masks may call each image.
-        twins = _twins(names)
+        # Maps each name by which a mask may refer to an image to the images with that name.
+        bases: defaultdict[str, list[str]] = defaultdict(list)
+        same_stem = _same_stem_masks(names)
         are_masks_here = self._masks_root == self._root
-        matches = {name: _mask_name(name) for name in names}
+        matches = {name: _parse_mask_name(name) for name in names}
 
-        # An image comes before the files that are named after it.
-        for name in sorted(names, key=lambda n: (bool(matches[n]), len(n), n in twins)):
+        # This order visits an image before the files that are named after it.
+        for name in sorted(names, key=lambda n: (bool(matches[n]), len(n), n in same_stem)):
             stem = _stem(name)
-            readings = filter(None, (matches[name], _DOTTED.fullmatch(stem)))
-            found = next((each for each in readings if each["base"] in bases), None)
-            reading = found or matches[name]
-            is_mask = reading and (are_masks_here or (_is_clear(reading) and not has_caption(name)))
+            candidates = filter(None, (matches[name], _DOTTED.fullmatch(stem)))
+            found = next((each for each in candidates if each["base"] in bases), None)
+            parsed = found or matches[name]
+            is_mask = parsed and (
+                are_masks_here or (_is_unambiguous(parsed) and not has_caption(name))
+            )
             if found and not is_mask and not self._masks_root:
                 raise ValueError(
                     f"{prefix + name} is named after {bases[found['base']][0]}, but may be an "
                     "image of its own. If such files are masks, or otherwise belong in that "
-                    f"image's sample, pass {self._masks_here}. If they are separate samples, pass "
-                    "--no-masks"
+                    f"image's sample, pass {self._masks_option}. If they are separate samples, "
+                    "pass --no-masks"
                 )
             if found and is_mask:
                 _attach(pairing, bases[found["base"]], found["word"], here / name)
                 if not stem.lower().endswith(".mask"):
-                    self._guess = self._guess or prefix + name
-            elif not (are_masks_here and name in twins):
+                    self._ambiguous_mask = self._ambiguous_mask or prefix + name
+            elif not (are_masks_here and name in same_stem):
                 pairing.masks[name] = {}
                 if is_mask:
                     pairing.lone_masks.add(name)
@@ -171,19 +184,20 @@ class MaskFinder:
                     bases[base].append(name)
 
         if self._masks_root:
-            there = self._masks_root / prefix
-            listed = os.listdir(there) if there.is_dir() and not are_masks_here else []
-            for name in sorted(twins if are_masks_here else filter(has_image_format, listed)):
+            mask_folder = self._masks_root / prefix
+            is_separate = mask_folder.is_dir() and not are_masks_here
+            listed = os.listdir(mask_folder) if is_separate else []
+            for name in sorted(same_stem if are_masks_here else filter(has_image_format, listed)):
                 if _stem(name) in bases:
-                    _attach(pairing, bases[_stem(name)], "mask", there / name)
-                elif (found := _mask_name(name)) and found["base"] in bases:
-                    _attach(pairing, bases[found["base"]], found["word"], there / name)
+                    _attach(pairing, bases[_stem(name)], "mask", mask_folder / name)
+                elif (found := _parse_mask_name(name)) and found["base"] in bases:
+                    _attach(pairing, bases[found["base"]], found["word"], mask_folder / name)
                 elif not name.startswith("."):
-                    pairing.unused.append(str(there / name))
-        self._count(prefix, pairing, twins)
+                    pairing.unused.append(str(mask_folder / name))
+        self._count(prefix, pairing, same_stem)
         return pairing._replace(masks=dict(sorted(pairing.masks.items(), key=_by_name)))
 
-    def _count(self, prefix: str, pairing: Pairing, twins: set[str]) -> None:
+    def _count(self, prefix: str, pairing: Pairing, same_stem: set[str]) -> None:
         folders = {f"{name.lower()}/" for name in _MASK_FOLDER.findall(prefix)}
         self._content.add(prefix, [name for name, masks in pairing.masks.items() if not masks])
         for name, masks in pairing.masks.items():
@@ -191,15 +205,15 @@ class MaskFinder:
             self._images += 1
             self._paired += bool(masks)
             words = {word.lower() for word in _MASK_WORD.findall(prefix + _stem(name))}
-            hints = frozenset(words | folders | ({_SAME_NAME} if name in twins else set()))
+            hints = frozenset(words | folders | ({_SAME_NAME} if name in same_stem else set()))
             self._hints[hints] += 1
             self._examples.setdefault(hints, prefix + name)
             if (
-                name in twins
-                and not self._certain
+                name in same_stem
+                and not self._unpaired_mask
                 and _is_single_channel(self._root / prefix / name)
             ):
-                self._certain = prefix + name
+                self._unpaired_mask = prefix + name
 
     def check(self) -> None:
         """Raise if masks would be packed as images, or images as masks."""
@@ -209,34 +223,38 @@ class MaskFinder:
                     f"no image in {self._root} has a mask in {self._masks_root}. A mask must have "
                     "its image's name and subfolder, as in: pack data/images --masks data/masks"
                 )
-        elif self._guess and 2 * self._paired < self._images:
+        elif self._ambiguous_mask and 2 * self._paired < self._images:
             raise ValueError(
-                f"{self._guess} is named like the mask of another image, but only "
+                f"{self._ambiguous_mask} is named like the mask of another image, but only "
                 f"{self._paired:,} of {self._images:,} images have such a file. If these are "
-                f"masks, pass {self._masks_here}. If they are images of their own, pass "
+                f"masks, pass {self._masks_option}. If they are images of their own, pass "
                 "--no-masks"
             )
         elif (
-            suspect := self._certain
+            suspect := self._unpaired_mask
             or self._likely_mask()
             or self._content.likely_mask(self._images)
         ):
             raise ValueError(
                 f"{suspect} looks like a mask, but would be packed as an image. If the masks have "
                 "their own folder, pack the images' folder with --masks and that folder. If 0.png "
-                f"is the mask of 0.jpg beside it, pass {self._masks_here}. Otherwise name each "
-                "mask after its image, as in 0.mask.png. If these are not masks, pass --no-masks"
+                f"is the mask of 0.jpg in the same folder, pass {self._masks_option}. Otherwise "
+                "name each mask after its image, as in 0.mask.png. If these files are not masks, "
+                "pass --no-masks"
             )
 
     def _likely_mask(self) -> str | None:
-        """A hint that all images share, such as the name of their top folder, means nothing."""
+        """Return an image whose path suggests that it is a mask, or None.
+
+        A word that is in the paths of all images, such as their top folder's name, is ignored.
+        """
         common = frozenset.intersection(*self._hints) if self._hints else frozenset()
         suspects = [hints for hints, _ in self._hints.most_common() if hints != common]
         for hints in suspects:
             if any(hint.endswith("/") for hint in hints - common):
                 return self._examples[hints]
         count = sum(self._hints[hints] for hints in suspects)
-        # Where some masks were paired, those that were not are reported as missing their image.
+        # If some masks were paired, the others are reported later as masks without an image.
         if suspects and not self._paired and 5 * count >= self._images:
             return self._examples[suspects[0]]
         return None
@@ -246,7 +264,9 @@ def _attach(pairing: Pairing, images: list[str], word: str, path: Path) -> None:
     member = f"{word.lower()}.{member_extension(path.name)}"
     for image in images:
         if (other := pairing.masks[image].setdefault(member, str(path))) != str(path):
-            raise ValueError(f"{other} and {path} are both the {member} of {image}; remove one")
+            raise ValueError(
+                f"both {other} and {path} would become the member {member} of {image}; remove one"
+            )
 
 
 def _stem(name: str) -> str:
@@ -257,29 +277,29 @@ def _by_name(item: tuple[str, object]) -> bytes:
     return os.fsencode(item[0])
 
 
-def _mask_name(name: str) -> re.Match[str] | None:
+def _parse_mask_name(name: str) -> re.Match[str] | None:
     return _SUFFIXED.fullmatch(_stem(name)) or _PREFIXED.fullmatch(_stem(name))
 
 
-def _is_clear(reading: re.Match[str]) -> bool:
-    """Whether the word in a file's name can only mean a mask, unlike "flipped" or "alpha"."""
-    return reading.re is not _DOTTED and not reading["word"].lower().startswith("alpha")
+def _is_unambiguous(parsed: re.Match[str]) -> bool:
+    """Return True if the word in a file's name always means a mask, unlike "flipped" or "alpha"."""
+    return parsed.re is not _DOTTED and not parsed["word"].lower().startswith("alpha")
 
 
-def _twins(names: list[str]) -> set[str]:
-    """Of each set of files that differ only in their extension, the one that may be a mask."""
+def _same_stem_masks(names: list[str]) -> set[str]:
+    """Return the likely mask from each group of files that differ only in their extension."""
     by_stem: defaultdict[str, dict[str, str]] = defaultdict(dict)
     for name in names:
         by_stem[_stem(name)][member_extension(name)] = name
-    twins = set()
+    same_stem = set()
     for files in by_stem.values():
         if len(files) > 1 and (kind := next(filter(files.__contains__, _MASK_FORMATS), None)):
-            twins.add(files[kind])
-    return twins
+            same_stem.add(files[kind])
+    return same_stem
 
 
 def _is_single_channel(path: Path) -> bool:
-    """True for a grey or palette PNG, by the colour type in its header."""
+    """Return True if the file is a greyscale or palette PNG, according to its header."""
     with open(path, "rb") as file:
         head = file.read(26)
     return head.startswith(b"\x89PNG") and head[25:] in (b"\0", b"\3")

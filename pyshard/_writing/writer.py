@@ -1,4 +1,4 @@
-"""The public writer."""
+"""The public `Writer` class, and the argument checks that other ways of writing share."""
 
 import os
 import re
@@ -13,25 +13,25 @@ from pyshard._base.released import public
 from pyshard._storage.cache import PathLike
 from pyshard._storage.patterns import TAR_NAME, local_path
 from pyshard._storage.remote.urls import is_url
-from pyshard._writing.members import checked_key, encoded
-from pyshard._writing.shards import Shards
-from pyshard._writing.tars import laid_out
+from pyshard._writing.members import encode_members, validate_key
+from pyshard._writing.shards import ShardSeries, serialize_sample
 
 
 @public
 class Writer:
     """Writes samples into shards, named NAME-00000.tar and so on. Use it in a ``with`` block.
 
-    A shard appears whole or not at all, and none is overwritten.
+    A shard only gets its name once it is complete, and an existing shard is never overwritten.
 
     Args:
-        folder: It is made if need be. Many writers can share it, each with its own `name`.
-        name: By default the rank, in five digits.
-        shard_mb: The most megabytes in a shard, unless one sample has more.
-        shard_samples: The most samples in a shard.
+        folder: The output folder, which is created if needed. Many writers can share it if each
+            has its own `name`.
+        name: The start of each shard's file name. The default is the rank, as five digits.
+        shard_mb: The maximum size of a shard in megabytes. A larger sample gets its own shard.
+        shard_samples: The maximum number of samples in a shard.
 
     Attributes:
-        paths: The shards that are finished.
+        paths: The paths of the shards that are complete.
 
     Example:
         with pyshard.Writer("greetings") as writer:
@@ -51,17 +51,23 @@ class Writer:
             raise ValueError(
                 f"name must be a string of letters, digits, dashes and dots, not {name!r}"
             )
-        limits = checks.optional_integer("shard_samples", shard_samples, 1), bytes_in(shard_mb)
+        limits = (
+            checks.optional_integer("shard_samples", shard_samples, 1),
+            max_shard_bytes(shard_mb),
+        )
         folder = local_folder(folder)
         if TAR_NAME.search(folder.name):
-            raise ValueError(f"a Writer takes the shards' folder, and not a tar's name: {folder}")
+            raise ValueError(
+                f"folder must be a folder for the shards, but {folder} is the name of a tar "
+                "file; pass its parent folder"
+            )
         for path in folder.glob(f"{name}-*.tar"):
             if re.fullmatch(r"\d{5,}", path.stem[len(name) + 1 :]):
                 raise FileExistsError(
-                    f"{path} exists, and no shard is overwritten. To add to the folder, give "
-                    "another name=; to start again, delete the old shards"
+                    f"{path} already exists, and a Writer never overwrites a shard. To add to the "
+                    "folder, give another name=. To start again, delete the old shards"
                 )
-        self._shards = Shards(folder, f"{name}-", *limits)
+        self._shards = ShardSeries(folder, f"{name}-", *limits)
         weakref.finalize(self, self._shards.close)
 
     @property
@@ -69,11 +75,14 @@ class Writer:
         return list(self._shards.paths)
 
     def write(self, key: str, members: Mapping[str, Any]) -> None:
-        """Add a sample. `members` maps extensions to values. One that is refused leaves nothing."""
-        self._shards.add(laid_out(key := checked_key(key), encoded(key, members)))
+        """Add a sample. `members` maps extensions to values.
+
+        If the key or a value is invalid, this raises and writes no part of the sample.
+        """
+        self._shards.add(serialize_sample(key := validate_key(key), encode_members(key, members)))
 
     def close(self) -> None:
-        """Finish the last shard. Leaving the ``with`` block does that, also after an exception."""
+        """Finish the last shard. Leaving the ``with`` block calls this, even after an exception."""
         self._shards.close()
 
     def __enter__(self) -> "Writer":
@@ -83,7 +92,8 @@ class Writer:
         self.close()
 
 
-def bytes_in(shard_mb: object) -> float:
+def max_shard_bytes(shard_mb: object) -> float:
+    """Validate the argument `shard_mb`, and convert it to bytes."""
     if isinstance(shard_mb, bool) or not isinstance(shard_mb, (int, float)) or not shard_mb > 0:
         raise ValueError(f"shard_mb must be a number above 0, not {shard_mb!r}")
     return shard_mb * 1e6
@@ -91,7 +101,10 @@ def bytes_in(shard_mb: object) -> float:
 
 def local_folder(folder: PathLike) -> Path:
     if is_url(name := os.fspath(folder)) or not name:
-        raise ValueError("shards are written to a local folder; upload it afterwards")
+        raise ValueError(
+            "shards can only be written to a local folder, not to a URL or an empty path; write "
+            "them locally, and upload them afterwards"
+        )
     return Path(local_path(name))
 
 

@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from pyshard import Bytes, Key, ShardDataset, _core
-from pyshard._cli import main
+from pyshard import Bytes, Key, ShardDataset
+from seams import core, main
 from shards import encode, picture, run
 
 
@@ -35,7 +35,7 @@ def test_classes_are_those_of_image_folder(tree, tmp_path, report, monkeypatch):
     assert (found["layout"], found["shards"], found["samples"]) == ("classes", 4, 30)
     assert json.loads((tmp_path / "out" / "classes.json").read_text()) == folder.classes
 
-    monkeypatch.delattr(_core, "ScanJob")  # The index comes with it.
+    monkeypatch.delattr(core, "ScanJob")  # The index comes with it.
     dataset = ShardDataset(found["manifest"], (Bytes("jpg"), "cls"))
     assert list(dataset.shard_counts().values()) == [8, 8, 8, 6]
     assert sorted(dataset) == sorted(((tree / p).read_bytes(), n) for p, n in folder.samples)
@@ -104,7 +104,7 @@ def test_a_failed_run_changes_nothing(tree, tmp_path, report, monkeypatch, error
 
 def test_mistakes(tree, tmp_path, refusal):
     assert "is not a folder" in refusal("pack", "nowhere", "--out", "out")
-    assert "lies within" in refusal("pack", tree, "--out", tree / "out")
+    assert "is inside the input folder" in refusal("pack", tree, "--out", tree / "out")
     assert "no captions" in refusal("pack", tree, "--out", "out", "--layout", "captions")
     assert os.listdir(tmp_path) == ["tree"]
 
@@ -113,6 +113,7 @@ def test_it_needs_no_torch_and_show_names_the_classes(tree, tmp_path, report):
     result = run("-X", "importtime", "-m", "pyshard", "pack", "tree", "--out", "out", cwd=tmp_path)
     assert result.stdout.startswith("30 images of 3 classes in 1 shard")
     assert "torch" not in result.stderr
+    assert "pyarrow" not in result.stderr
     assert report("show", "out", "--key", "owl/barn/3")["tiles"][0]["caption"] == "2: owl"
 
 

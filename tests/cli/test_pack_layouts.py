@@ -10,7 +10,7 @@ import PIL.Image
 import pytest
 
 from pyshard import Bytes, ShardDataset
-from pyshard._cli import main
+from seams import main
 
 PACK = "pack", "in", "--out", "out"
 
@@ -108,7 +108,7 @@ def test_a_file_of_classes_that_does_not_fit(refusal, name, text, cause):
 def test_splits_are_not_packed_together(report, refusal, folders):
     create(*(f"in/{folder}/0.jpg" for folder in folders))
     for layout in ([], ["--layout", "images"]):
-        assert re.search("holds the splits.*--ignore-splits", refusal(*PACK, *layout))
+        assert re.search("contains the splits.*--ignore-splits", refusal(*PACK, *layout))
     assert report(*PACK, "--ignore-splits")["samples"] == len(folders)
 
 
@@ -134,7 +134,7 @@ def test_only_some_images_have_captions(report, refusal, captioned):
 
 def test_images_outside_the_classes(report, refusal):
     create("in/ant/0.jpg", "in/bee/0.jpg", "in/loose.jpg")
-    assert "such as loose.jpg, are in no class's folder" in refusal(*PACK)
+    assert "such as loose.jpg, are not in a class folder" in refusal(*PACK)
     assert report(*PACK, "--layout", "classes")["samples"] == 2
     assert report(*PACK, "--layout", "images", "--force")["samples"] == 3
 

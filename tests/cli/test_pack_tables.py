@@ -1,12 +1,14 @@
 """`pack` and `Column` read the same table files."""
 
-import sys
+import re
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+import seams
 from pyshard import Column, Json, Key, ShardDataset, ShardError
+from shards import run_script
 
 PACK = "pack", "in", "--out", "out"
 ROWS = 'file_name,text,n\na.jpg,"a ""big"" café,\non two lines",1\nb.jpg,a 12" disc,2\n'
@@ -43,6 +45,10 @@ def column(table, name):
         pytest.param(ROWS.replace("file_name,text", "File Name,TEXT").encode(), id="capitals"),
         pytest.param(separated_by("|").encode(), id="bars"),
         pytest.param(separated_by(", ").encode(), id="spaces"),
+        pytest.param(
+            separated_by(", ").replace("file_name, text", '"file_name", "text"').encode(),
+            id="spaces and quotes",
+        ),
         pytest.param(separated_by("\t").encode("utf-16"), id="utf-16"),
         pytest.param(f"{ROWS},,\n \n,\n".encode(), id="blank rows"),
     ],
@@ -95,8 +101,21 @@ def test_pack_reads_parquet(report, table):
     assert packed("txt", Json()) == (TEXTS, [{"box": [1]}, {"box": None}])
 
 
-def test_pack_needs_pyarrow_only_for_a_table(report, refusal, table, monkeypatch):
-    monkeypatch.setitem(sys.modules, "pyarrow", None)
-    assert report(*PACK)["samples"] == 2
+def test_only_csv_and_parquet_need_pyarrow(table, tmp_path):
+    script = """
+        import sys
+        sys.modules["pyarrow"] = None
+        from seams import main
+        sys.exit(main(sys.argv[1:]))
+    """
+
+    def pack():
+        env = seams.importable()
+        return run_script(script, *PACK, "--force", cwd=tmp_path, env=env, check=False)
+
     table.write_text(ROWS, "utf-8")
-    assert "`tables` extra" in refusal(*PACK, "--force")
+    assert re.fullmatch(r'error: .*metadata.csv.*`pip install "\.\[tables]"`.*\n', pack().stderr)
+    table.with_suffix(".jsonl").write_text('{"file_name": "a.jpg", "n": 1}')
+    assert pack().returncode == 0
+    table.with_suffix(".jsonl").write_bytes(b"\xe9")
+    assert re.fullmatch("error: .*save it as UTF-8\n", pack().stderr)

@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 import pickle
+import re
 import shutil
 import sys
 
@@ -17,10 +18,10 @@ import pytest
 import torch
 
 import pyshard
+import seams
 from curating import NUMBERS, download, key_of, row_of
 from ordering import WAYS, make
 from pyshard import Column, Json, ShardDataset, ShardError
-from pyshard._storage.tables import formats, source
 from shards import numbered_shards
 
 ROWS = [row_of(n) for n in reversed(range(30))]
@@ -101,6 +102,13 @@ def test_tables_in_memory(laion):
     assert column_of(laion, Column(frame, "n")).tolist() == [n + 1 for n in NUMBERS]
 
 
+def test_a_table_in_memory_that_an_earlier_release_pickled(laion):
+    data = pickle.dumps(Column(pa.Table.from_pylist(ROWS), "caption"), protocol=2)
+    old, count = re.subn(rb"pyshard[\w.]+\n(?=InMemory)", b"pyshard._storage.tables.source\n", data)
+    assert count == 1
+    assert column_of(laion, pickle.loads(old)) == CAPTIONS
+
+
 @pytest.mark.parametrize("way", WAYS)
 def test_it_loads_with_workers(laion, way):
     dataset = ShardDataset(laion, {"n": "cls", "caption": Column(laion, "caption")})
@@ -112,9 +120,9 @@ def test_it_loads_with_workers(laion, way):
 def test_a_spawned_process_is_not_sent_what_is_cached(laion, monkeypatch):
     field, unopened = (Column(pa.table({"key": [1], "v": [v]}), "v", default="") for v in "bc")
     dataset = ShardDataset(laion, (field,))
-    monkeypatch.setattr(source, "get_spawning_popen", object)
+    seams.patch(monkeypatch, table_spawning_popen=object)
     dataset, field, unopened = pickle.loads(pickle.dumps((dataset, field, unopened)))
-    assert (dataset[1], list(field._table._columns)) == (("b",), ["key"])
+    assert (dataset[1], seams.columns_in_memory(field)) == (("b",), ["key"])
     assert ShardDataset(laion, (field, unopened))[1] == ("b", "c")
 
 
@@ -210,7 +218,7 @@ def test_keys_that_differ_in_their_zeros(dataset_of, tmp_path):
 )
 @pytest.mark.parametrize("files", [1, 3])
 def test_a_column_has_one_type(dataset_of, tmp_path, monkeypatch, suffix, cells, expected, files):
-    monkeypatch.setattr(formats, "_JSON_SAMPLE_ROWS", 1)
+    seams.patch(monkeypatch, JSON_SAMPLE_ROWS=1)
     rows = [{"key": key, "v": cell} for key, cell in zip("abc", cells, strict=True)]
     for number, part in enumerate([rows] if files == 1 else [[row] for row in rows]):
         path = tmp_path / f"{number}.{suffix}"
@@ -244,8 +252,7 @@ def test_numbers_with_a_cell_that_is_not_one_are_refused(laion, tmp_path):
 
 @pytest.mark.parametrize("last", [7, float("inf")])
 def test_json_lines_in_many_blocks(laion, tmp_path, monkeypatch, last):
-    monkeypatch.setattr(formats, "_JSON_SAMPLE_ROWS", 2)
-    monkeypatch.setattr(formats, "_BLOCK_BYTES", 128)
+    seams.patch(monkeypatch, JSON_SAMPLE_ROWS=2, JSON_BLOCK_BYTES=128)
     values = [*range(29), last]
     rows = [{"key": key_of(n), "v": v, "other": [n, "a"]} for n, v in enumerate(values)]
     (table := tmp_path / "t.jsonl").write_text(json_lines(rows).replace("\n", "\n\n"), "utf-8-sig")
@@ -256,7 +263,7 @@ def test_the_table_is_read_once_and_again_when_it_changes(laion, tmp_path, monke
     (table := tmp_path / "t.csv").write_text("key,v\n0,old\n")
     assert column_of(laion, Column(table, "v", default=""))[0] == "old"
     with monkeypatch.context() as patch:
-        patch.delattr(formats, "read_column")
+        seams.patch(patch, read_table_column=None)
         assert column_of(laion, Column(table, "v", default=""))[0] == "old"
     table.write_text("key,v\n1,new\n")
     assert column_of(laion, Column(table, "v", default=""))[:2] == ["", "new"]
@@ -285,14 +292,14 @@ def test_without_a_cache_each_process_has_its_own(laion, tmp_path):
     [
         ("t.parquet", b"not parquet", "cannot be read as parquet"),
         ("t.arrow", b"", "cannot be read as arrow"),
-        ("t.csv", b"id,v\n0,1\n", r"no column 'key', but \['id', 'v'\].*key="),
+        ("t.csv", b"id,v\n0,1\n", r"no column 'key'. Its columns are \['id', 'v'\].*key="),
         ("t.csv", b"key,v,v\n0,1,2\n", "two columns named 'v'"),
         ("t.csv", b"key,v\n0,caf\xe9\n", "save it as UTF-8"),
         ("t.csv", b"key,v\n0,a,b\n", "Expected 2 columns"),
         ("t.jsonl", b'[{"key": "0", "v": 1}]', "line 1 is not a JSON object"),
         ("t.jsonl", b'{"key": 0.5, "v": 1}', "key column 'key' holds double"),
         ("t.jsonl", b'{"key": 0, "v": 1}\n{"key": 1, "v": "a"}', "must be of one type"),
-        ("t.jsonl", b'{"key": 0, "w": 1}', r"no column 'v', but \['key', 'w'\]"),
+        ("t.jsonl", b'{"key": 0, "w": 1}', r"no column 'v'. Its columns are \['key', 'w'\]"),
         ("t.csv", b'key,v\n0,a\n1,"Open\n2,b\n', "quote that opens a cell in line 3"),
         ("t.xlsx", b"", "name must end in"),
     ],
@@ -317,8 +324,8 @@ def test_bad_arguments(laion, tmp_path, monkeypatch):
         Column(laion, "n")
 
 
-def test_many_rows_in_many_lots(tmp_path, monkeypatch):
-    monkeypatch.setattr(formats, "ROWS", 37)
+def test_many_rows_in_many_chunks(tmp_path, monkeypatch):
+    seams.patch(monkeypatch, TABLE_CHUNK_ROWS=37)
     shards = numbered_shards(tmp_path, [300, 1, 400])
     order = np.random.default_rng(0).permutation(1000)
     table = pa.table({"key": [f"{n:06}" for n in order], "v": order})
@@ -336,8 +343,29 @@ def test_a_tsv_that_is_only_joined_with_tabs(laion, tmp_path, captions):
     assert cells_of(laion, table) == captions
 
 
+@pytest.mark.parametrize("block", [1, 20, 1000])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_a_csv_in_many_blocks(laion, tmp_path, monkeypatch, block, newline):
+    seams.patch(monkeypatch, CSV_BLOCK_CHARACTERS=block)
+    texts = [("plain", ' a "b",', f"c{newline * 2}d", "猫")[n % 4] for n in range(30)]
+    rows = [{"key": key_of(n), "v": text} for n, text in enumerate(texts)]
+    text = f"Title{newline}{delimited(rows, lineterminator=newline)}{newline * 2}"
+    (table := tmp_path / "t.csv").write_bytes(text.encode())
+    assert cells_of(laion, table) == [texts[n] for n in NUMBERS]
+
+    table.write_bytes(f'{text}30,"Open{newline}31,"b"{newline}'.encode())
+    with pytest.raises(ShardError, match=f"opens a cell in line {text.count(newline) + 1} "):
+        cells_of(laion, table)
+
+
+def test_a_row_over_the_limit(laion, tmp_path):
+    (table := tmp_path / "t.csv").write_text(f"key,v\n0,a\n1,{'b' * (17 << 20)}\n")
+    with pytest.raises(ShardError, match="longer than the limit of 16 MiB"):
+        cells_of(laion, table)
+
+
 def test_nothing_is_lost_to_the_type_of_the_first_rows(laion, tmp_path, monkeypatch):
-    monkeypatch.setattr(formats, "_JSON_SAMPLE_ROWS", 1)
+    seams.patch(monkeypatch, JSON_SAMPLE_ROWS=1)
     table = tmp_path / "t.jsonl"
     table.write_text(json_lines([{"key": 0, "v": {"a": 1}}, {"key": 1, "v": {"a": 2, "b": 3}}]))
     assert cells_of(laion, table) == [{"a": 1, "b": None}, {"a": 2, "b": 3}]

@@ -103,24 +103,24 @@ def test_headers_are_tarfiles():
             (key, {"txt": ""}, "would not read back")
             for key in ("a.b", "", "a/", "/a", "../a", "__a__/b", "a\0", "a\n", "x" * 5000)
         ),
-        (5, {"txt": ""}, "a key is a string"),
+        (5, {"txt": ""}, "a key must be a string"),
         ("first", {"cls": 1}, "in this shard already"),
         ("a", {}, "must be a dict"),
         *(
             ("a", {name: b""}, "would not read back")
             for name in ("JPG", ".jpg", "a/b", "", "__key__", 1)
         ),
-        ("a", {"txt": "", "pyd": {"a": 1}}, "would need a pickle"),
-        ("a", {"pth": torch.zeros(2)}, "End it in npy or safetensors"),
-        ("a", {"cls": 0.5}, "would need a pickle"),
-        ("a", {"npy": np.array([{}])}, "nothing is pickled"),
-        ("a", {"npy": torch.zeros(2).bfloat16()}, "end the extension in safetensors"),
-        ("a", {"json": {"a": {1}}}, "no JSON value"),
-        ("a", {"json": "a caption"}, "taken as JSON text"),
+        ("a", {"txt": "", "pyd": {"a": 1}}, "without pickle"),
+        ("a", {"pth": torch.zeros(2)}, "Use npy or safetensors"),
+        ("a", {"cls": 0.5}, "without pickle"),
+        ("a", {"npy": np.array([{}])}, "not an array of numbers"),
+        ("a", {"npy": torch.zeros(2).bfloat16()}, "use the extension safetensors"),
+        ("a", {"json": {"a": {1}}}, "cannot be stored as JSON"),
+        ("a", {"json": "a caption"}, "must be valid JSON"),
         ("a", {"webp": PIL.Image.new("I;16", (2, 2))}, "would change the values"),
         ("a", {"npy": np.ma.masked_all(2)}, "lose its mask"),
         ("a", {"jpg": "cat.jpg"}, "or a file's bytes"),
-        ("a", {"png": torch.rand(3, 4, 4)}, "an image is uint8"),
+        ("a", {"png": torch.rand(3, 4, 4)}, "an image must be uint8"),
         ("a", {"jpg": PIL.Image.new("RGBA", (2, 2))}, "member 'jpg'.*RGBA"),
     ],
     ids=lambda value: str(value)[:16],
@@ -251,7 +251,7 @@ def test_a_kill_or_a_full_disk_leaves_only_whole_shards(tmp_path, end):
         next((tmp_path / "out").glob(".*.part")).unlink()
     else:
         assert f"[Errno {errno.EFBIG}]" in result.stderr
-        assert "the last 3 samples, from '4' on, are not written" in result.stderr
+        assert "the last 3 samples, starting at the key '4', were not written" in result.stderr
     assert os.listdir(tmp_path / "out") == ["00000-00000.tar"]
     assert list(ShardDataset(tmp_path / "out").keys()) == list("0123")
 
@@ -333,7 +333,7 @@ def test_compats_tar_writer_takes_a_stream_and_an_encoder():
         stream := io.BytesIO(), encoder={"set": lambda v: json.dumps(sorted(v))}
     ) as writer:
         assert writer.write({"__key__": "a", "set": {2, 1}}) == 6
-        with pytest.raises(TypeError, match="would need a pickle"):
+        with pytest.raises(TypeError, match="without pickle"):
             writer.write({"__key__": "b", "pyd": {1}})
     with tarfile.open(fileobj=io.BytesIO(stream.getvalue())) as tar:
         assert [(m.name, tar.extractfile(m).read()) for m in tar] == [("a.set", b"[1, 2]")]

@@ -1,0 +1,349 @@
+"""Reads a table's column from memory or from files, and stores it as a mappable Arrow file."""
+
+import contextlib
+import hashlib
+import io
+import itertools
+import json
+import re
+import shutil
+import tempfile
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from multiprocessing.context import get_spawning_popen
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+
+from pyshard._base.errors import ShardError
+from pyshard._storage.cache import digest
+from pyshard._storage.files import for_each, version_of
+from pyshard._storage.patterns import Shards, files_named
+from pyshard._storage.remote import urls
+from pyshard._storage.remote.storage import RemoteShard, Storage, remote_version
+from pyshard._tabular import formats
+from pyshard._tabular.formats import Chunk, pa, pc
+
+_TABLE_NAME = re.compile(
+    r"\.(parquet|pq|arrow|feather|ipc|(jsonl|ndjson|csv|tsv)(\.(gz|bz2|zst))?)$", re.I
+)
+_ALIASES = {"pq": "parquet", "feather": "arrow", "ipc": "arrow", "ndjson": "jsonl", "tsv": "csv"}
+_CODECS = {"gz": "gzip", "bz2": "bz2", "zst": "zstd"}
+_REMOTE_FILES_AT_ONCE = 8
+_DOWNLOAD_BYTES = 16 << 20
+
+_NULL_SPELLINGS = ["", "NA", "N/A", "n/a", "#N/A", "null", "NULL", "None"]
+_INTEGER = r"^[+-]?\d+$"
+_NUMBER = r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|nan|inf)$"
+_NUMBER_IN_ANY_FORM = r"^\PL*\pN\PL*$"
+_DATE_OR_TIME = r"\d[-/:]\d"
+
+
+class InMemory:
+    """Holds the given columns of a pyarrow Table or a DataFrame.
+
+    Stored pickles of `Column` name this class and its attributes, so do not rename them.
+    """
+
+    files: Sequence[str] = ()
+
+    def __init__(self, table: Any, columns: list[str]) -> None:
+        self.name = f"the {type(table).__name__}"
+        self._digests: dict[str, str] = {}
+        self._columns: dict[str, Any] = {}
+        self.is_cached: set[str] = set()  # Columns that workers can map from the cache.
+        is_pandas = hasattr(table, "iloc")
+        table = table if is_pandas else pa.table(table)
+        names = [*table.columns, *table.index.names] if is_pandas else table.column_names
+        for column in columns:
+            formats.require_column(column, [name for name in names if name is not None], self.name)
+            is_index = is_pandas and column not in table.columns
+            cells = table.index.get_level_values(column) if is_index else table[column]
+            try:
+                array = pa.array(cells.copy()) if is_pandas else cells
+                self._columns[column] = pa.table({column: array})[0]
+            except (pa.ArrowException, OverflowError) as error:
+                cause = f"the values of column {column!r} must be of one type ({error})"
+                raise ShardError(cause, self.name) from error
+
+    def __getstate__(self) -> dict[str, Any]:
+        left_out = self.is_cached if get_spawning_popen() else ()
+        columns = {name: cells for name, cells in self._columns.items() if name not in left_out}
+        return {**vars(self), "_columns": columns}
+
+    def identity(self, column: str) -> str:
+        """Return a hash of the column. It is recomputed, since a numpy array may share the data."""
+        if column in self._columns:
+            content = hashlib.sha256()
+            for _, array, _ in self.read(column, column):
+                batch = pa.record_batch([array], [column])
+                with pa.ipc.new_stream(sink := pa.BufferOutputStream(), batch.schema) as writer:
+                    writer.write_batch(batch)
+                content.update(sink.getvalue())
+            self._digests[column] = content.hexdigest()
+        return self._digests[column]
+
+    def read(self, column: str, other: str) -> Iterator[Chunk]:
+        if column not in self._columns:
+            raise ShardError(
+                f"column {column!r} was deleted from the cache, and spawned workers have no other "
+                "copy of it; keep the cache while loading, or pass the table as a file",
+                self.name,
+            )
+        for chunk in self._columns[column].chunks:
+            for first in range(0, len(chunk), formats.CHUNK_ROWS):
+                yield Chunk(self.name, formats.normalize(chunk.slice(first, formats.CHUNK_ROWS)))
+
+
+class InFiles:
+    """One table that is stored in one or more files."""
+
+    def __init__(self, names: Shards, storage: Storage) -> None:
+        self._storage = storage
+        self.files = files_named(names, storage, _TABLE_NAME, "table")
+        self.name = self.files[0] + (f" and {len(self.files) - 1:,} more" if self.files[1:] else "")
+        self._formats = {name: self._format_of(name) for name in self.files}
+        remote = list(filter(urls.is_url, self.files))
+        self._remote = {
+            name: RemoteShard(name, info.size, remote_version(info))
+            for name, info in zip(remote, storage.info(remote) if remote else (), strict=True)
+        }
+        if unsized := [name for name, file in self._remote.items() if file.size < 0]:
+            cause = "the server does not report the table's size; download the table first"
+            raise ShardError(cause, unsized[0])
+        local = [name for name in self.files if name not in self._remote]
+        self._local = dict(zip(local, for_each(version_of, local), strict=True))
+        self._identity = digest(self._local.get(n) or self._remote[n] for n in self.files)
+
+    def identity(self, column: str) -> str:
+        return digest([self._identity, repr(column)])
+
+    def read(self, column: str, other: str) -> Iterator[Chunk]:
+        """Yield `column` from each file in order, and prefetch the files that are remote.
+
+        `other` is a second column of the table, which helps to recognise the header of a CSV.
+        """
+        ahead: deque[Future[Iterator[Chunk]]] = deque()
+        remote = iter([name for name in self.files if name in self._remote])
+        with contextlib.ExitStack() as stack:
+            pool = ThreadPoolExecutor(_REMOTE_FILES_AT_ONCE)
+            stack.callback(pool.shutdown, cancel_futures=True)
+            stop = stack.enter_context(self._storage.interruptible())
+            for name in self.files:
+                while len(ahead) < _REMOTE_FILES_AT_ONCE and (url := next(remote, None)):
+                    ahead.append(pool.submit(_prefetch, self._read_file(url, column, other, stop)))
+                if name in self._remote:
+                    yield from ahead.popleft().result()
+                    continue
+                yield from self._read_file(name, column, other, stop)
+                if version_of(name) != self._local[name]:
+                    raise ShardError("the table changed while in use; open the dataset again", name)
+
+    def _format_of(self, name: str) -> tuple[str, str | None]:
+        """Return a table file's format and compression, according to its extension."""
+        path = urls.path_of(self._storage.url_of(name)) if urls.is_url(name) else name
+        if name.startswith(urls.PIPE):
+            raise ShardError("a table cannot be read from a pipe: command; save it to a file", name)
+        if not (
+            found := _TABLE_NAME.search(re.sub(r"\.json(?=(\.\w+)?$)", ".jsonl", path).lower())
+        ):
+            raise ShardError(
+                "a table's name must end in .parquet, .arrow, .jsonl, .csv or .tsv; rename it, or "
+                "read it yourself and pass the pyarrow Table or the DataFrame",
+                name,
+            )
+        extension = found[2] or found[1]
+        return _ALIASES.get(extension, extension), _CODECS.get(found[4])
+
+    def _read_file(self, name: str, column: str, other: str, stop: Any) -> Iterator[Chunk]:
+        file = formats.TableFile(name, name, *self._formats[name])
+        if name in self._local:
+            yield from formats.read_column(file, column, other)
+            return
+        remote = _RemoteFile(self._storage, self._remote[name], stop)
+        if file.format == "parquet":  # Only the requested column is downloaded.
+            yield from formats.read_column(file._replace(data=remote), column, other)
+            return
+        with tempfile.NamedTemporaryFile() as copy:  # pyarrow reads these on its own threads.
+            if file.compression:
+                copy.write(self._storage.download(name, stop))
+            else:
+                shutil.copyfileobj(remote, copy, _DOWNLOAD_BYTES)
+            copy.flush()
+            yield from formats.read_column(file._replace(data=copy.name), column, other)
+
+
+def _prefetch(chunks: Iterator[Chunk]) -> Iterator[Chunk]:
+    """Read the first chunk of a column at once. For a small file, that is the whole column."""
+    return itertools.chain(list(itertools.islice(chunks, 1)), chunks)
+
+
+class _RemoteFile(io.RawIOBase):
+    """A seekable file object that downloads only the byte ranges that are read."""
+
+    def __init__(self, storage: Storage, shard: RemoteShard, stop: Any) -> None:
+        self._storage, self._shard, self._stop = storage, shard, stop
+        self._position = 0
+
+    def seekable(self) -> bool:
+        return True
+
+    def readable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = (0, self._position, self._shard.size)[whence] + offset
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        begin = self._position
+        self._position = self._shard.size if size < 0 else min(begin + size, self._shard.size)
+        if begin >= self._position:
+            return b""
+        return bytes(self._storage.read(self._shard, begin, self._position, self._stop))
+
+
+class MappedColumn(NamedTuple):
+    column: Any  # A ChunkedArray.
+    doubt: str  # If not empty, the reason to think that this text was meant to be numbers.
+
+
+def write_values(read: Callable[[], Iterator[Chunk]], column: str, file: BinaryIO) -> None:
+    """Write the chunks of a column to `file` in Arrow's file format, with one type for all.
+
+    `read` is called again, and `file` is rewritten, whenever a later chunk needs a wider type.
+    """
+    chunks = read()
+    first = list(itertools.islice(chunks, 1))
+    schema = pa.schema({"value": pa.null()})
+    schema = _write_as(schema, first, column, io.BytesIO()) or schema
+    rest: Iterable[Chunk] = itertools.chain(first, chunks)
+    while (schema := _write_as(schema, rest, column, file)) is not None:
+        file.seek(0)
+        file.truncate()
+        rest = read()
+    pa.default_memory_pool().release_unused()
+
+
+def map_values(path: Path) -> MappedColumn:
+    """Memory-map a column that `write_values` has written."""
+    with pa.memory_map(str(path)) as file:
+        table = pa.ipc.open_file(file).read_all()
+    return MappedColumn(table[0], json.loads((table.schema.metadata or {}).get(b"doubt", b'""')))
+
+
+def _to_numpy(array: Any) -> Any:
+    """Convert an Arrow array of numbers or booleans to numpy. Returns None for any other type.
+
+    Nulls get arbitrary values. Arrow's own conversion would import pandas, which takes 30 MB and a
+    third of a second.
+    """
+    if pa.types.is_boolean(array.type):
+        return np.asarray(_to_numpy(array.cast(pa.uint8())), np.bool_)
+    kinds = {"i": pa.types.is_signed_integer, "u": pa.types.is_integer, "f": pa.types.is_floating}
+    if (kind := next((kind for kind, test in kinds.items() if test(array.type)), None)) is None:
+        return None
+    dtype = np.dtype(f"{kind}{array.type.byte_width}")
+    data = array.buffers()[1] or b""
+    return np.frombuffer(data, dtype, len(array), array.offset * dtype.itemsize)
+
+
+def column_numbers(column: Any) -> Any:
+    """Return a column of numbers or booleans as one numpy array, or None for any other column."""
+    parts = [_to_numpy(chunk) for chunk in column.chunks]
+    return np.concatenate(parts) if parts and parts[0] is not None else None
+
+
+def cell_values(column: Any, rows: list[int], *, as_arrays: bool) -> list[Any]:
+    """Return a column's values in the given rows, with None for a negative row number.
+
+    If `as_arrays` is true, lists of floats, such as embeddings, become numpy arrays.
+    """
+    as_arrays = as_arrays and pa.types.is_floating(getattr(column.type, "value_type", pa.null()))
+
+    def convert(cell: Any) -> Any:
+        is_array = as_arrays and cell.is_valid and not cell.values.null_count
+        return np.array(_to_numpy(cell.values)) if is_array else cell.as_py()
+
+    return [None if row < 0 else convert(column[row]) for row in rows]
+
+
+def _write_as(schema: Any, chunks: Iterable[Chunk], column: str, file: BinaryIO) -> Any:
+    """Write the chunks with `schema`. Returns None on success, or else a wider schema to try."""
+    kind = schema[0].type
+    with pa.ipc.new_file(file, schema) as writer:
+        for name, array, delimiter in chunks:
+            if delimiter and kind != pa.large_string():
+                array = _parse_cells(array, delimiter)
+            try:
+                if array.null_count == len(array):
+                    array = pa.nulls(len(array), kind)
+                elif (wider := _common_type(kind, array.type, bool(delimiter))) != kind:
+                    is_text = delimiter and array.type == pa.large_string()
+                    stray = is_text and _text_among_numbers(array)
+                    doubt = f"column {column!r} looks like numbers, but {stray!r:.60} is not one"
+                    metadata = {"doubt": json.dumps(f"{name}: {doubt}")} if stray else None
+                    return pa.schema({"value": wider}, metadata)
+                writer.write_batch(pa.record_batch([array.cast(kind)], schema=schema))
+            except (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError) as error:
+                raise ShardError(
+                    f"column {column!r} has the type {array.type} here, but {kind} elsewhere in "
+                    f"the table ({error}); convert the column to one type",
+                    name,
+                ) from error
+    return None
+
+
+def _common_type(kind: Any, other: Any, is_delimited: bool) -> Any:
+    if kind in (pa.null(), other):
+        return other
+    if pa.uint64() in (kind, other) and all(map(pa.types.is_integer, (kind, other))):
+        return pa.uint64()  # Hashes need all 64 bits.
+    if is_delimited and {pa.large_string(), pa.bool_()} & {kind, other}:
+        return pa.large_string()
+    schemas = [pa.schema({"value": each}) for each in (kind, other)]
+    return pa.unify_schemas(schemas, promote_options="permissive")[0].type
+
+
+def _parse_cells(cells: Any, delimiter: str) -> Any:
+    """Convert CSV cells to numbers or booleans if they all allow it. IDs like 007 stay text."""
+    trimmed = _trim(cells)
+    if trimmed.null_count == len(cells):
+        return trimmed
+    if _any_match(trimmed, r"^0\d+$"):
+        return cells
+    # Files that use semicolons as the delimiter may use a decimal comma.
+    if delimiter == ";" and not _any_match(trimmed, r"\."):
+        trimmed = pc.replace_substring(trimmed, ",", ".")
+    if has_long_integers := _any_match(trimmed, r"^[+-]?\d{16,}$"):  # A float might round them.
+        trimmed = pc.if_else(pc.equal(pc.utf8_lower(trimmed), "nan"), None, trimmed)
+    if pc.all(pc.match_substring_regex(trimmed, _INTEGER)).as_py():
+        trimmed, kinds = pc.utf8_ltrim(trimmed, "+"), [pa.int64(), pa.uint64()]
+    else:
+        kinds = [] if has_long_integers else [pa.float64(), pa.bool_()]
+    for kind in kinds:
+        with contextlib.suppress(pa.ArrowInvalid):
+            return trimmed.cast(kind)
+    return cells
+
+
+def _text_among_numbers(cells: Any) -> str:
+    """Return the first cell that is not a number if most cells look like numbers, or else ''."""
+    cells = _trim(cells).drop_null()
+    are_numbers = pc.match_substring_regex(cells, _NUMBER)
+    numeric = pc.or_(are_numbers, pc.match_substring_regex(cells, _NUMBER_IN_ANY_FORM))
+    numeric = pc.and_not(numeric, pc.match_substring_regex(cells, _DATE_OR_TIME))
+    text = cells.filter(pc.invert(are_numbers))
+    return str(text[0].as_py()) if len(text) and 2 * pc.sum(numeric).as_py() > len(cells) else ""
+
+
+def _trim(cells: Any) -> Any:
+    """Strip whitespace from CSV cells, and replace those such as NA with null."""
+    trimmed = pc.utf8_trim_whitespace(cells)
+    return pc.if_else(pc.is_in(trimmed, pa.array(_NULL_SPELLINGS, cells.type)), None, trimmed)
+
+
+def _any_match(cells: Any, pattern: str) -> bool:
+    return bool(pc.any(pc.match_substring_regex(cells, pattern)).as_py())
