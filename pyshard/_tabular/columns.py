@@ -330,7 +330,7 @@ def _parse_cells(cells: Any, delimiter: str) -> Any:
 
 
 def _text_among_numbers(cells: Any) -> str:
-    """Return the first cell that is not a number if most cells look like numbers, or else ''."""
+    """Return the first non-numeric cell if most cells look like numbers, or an empty string."""
     cells = _trim(cells).drop_null()
     are_numbers = pc.match_substring_regex(cells, _NUMBER)
     numeric = pc.or_(are_numbers, pc.match_substring_regex(cells, _NUMBER_IN_ANY_FORM))

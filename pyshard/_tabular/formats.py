@@ -404,8 +404,11 @@ def _to_arrow(values: list[Any], name: str, column: str) -> Any:
     try:
         return pa.array(values, pa.uint64() if is_uint64 else None)
     except (pa.ArrowException, OverflowError, UnicodeError) as error:
-        cause = f"the values of column {column!r} must be of one type and fit in 64 bits ({error})"
-        raise ShardError(cause, name) from error
+        raise ShardError(
+            f"the values of column {column!r} must be of one type, and its numbers must fit in 64 "
+            f"bits ({error}); correct the values that differ",
+            name,
+        ) from error
 
 
 def _valid_unicode(text: str) -> str:
