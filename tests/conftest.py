@@ -26,15 +26,16 @@ def pytest_configure():
 
 
 def pytest_collection_finish():
-    # Each full collection would walk all that the frameworks hold, and copy it in a forked worker.
+    # Otherwise each full garbage collection would visit all objects of the imported frameworks,
+    # which in a forked worker also copies their memory.
     gc.freeze()
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
-    for package, least in (marker.args for marker in item.iter_markers("since")):
-        pytest.importorskip(package, least)
+    for package, minimum in (marker.args for marker in item.iter_markers("since")):
+        pytest.importorskip(package, minimum)
     for marker in item.iter_markers("codec"):
         if marker.args[0] not in pyshard.build_info()["codecs"]:
             assert not os.environ.get("CI"), f"CI needs the native {marker.args[0]} codec"
@@ -46,13 +47,13 @@ def _own_environment(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("PYSHARD_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
     for name in ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
         monkeypatch.delenv(name, raising=False)
-    # Each test stands for a program of its own, whose first loader repeats nothing.
+    # Treat each test as a new program, so that it is not warned about repeating epoch 0.
     seams.patch(monkeypatch, first_epochs=collections.Counter())
 
 
 @pytest.fixture
 def start_workers_by():
-    """Sets the start method, whose default depends on the system and on Python's version."""
+    """Return a function that sets the multiprocessing start method for this test."""
     previous = multiprocessing.get_start_method(allow_none=True)
     yield lambda method: multiprocessing.set_start_method(method, force=True)
     multiprocessing.set_start_method(previous, force=True)
@@ -60,13 +61,13 @@ def start_workers_by():
 
 @pytest.fixture
 def _forked(start_workers_by):
-    """For workers that need a local function, or what the test has patched."""
+    """Start workers by fork, so that they inherit local functions and the test's patches."""
     start_workers_by("fork")
 
 
 @pytest.fixture
 def ctrl_c_raises():
-    """A program that a shell starts in the background ignores SIGINT."""
+    """Make SIGINT raise KeyboardInterrupt, even if a shell started pytest in the background."""
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     yield
     signal.signal(signal.SIGINT, previous)
@@ -74,7 +75,7 @@ def ctrl_c_raises():
 
 @pytest.fixture(scope="session")
 def real_files():
-    """The folder that holds photos/ and corpus/."""
+    """Return the folder that holds photos/ and corpus/."""
     if not os.environ.get("PYSHARD_TEST_DATA"):
         pytest.skip("PYSHARD_TEST_DATA is not set")
     return Path(os.environ["PYSHARD_TEST_DATA"])
@@ -82,7 +83,7 @@ def real_files():
 
 @pytest.fixture
 def dataset_of(tmp_path):
-    """Makes a dataset of one shard that holds the given members."""
+    """Return a function that creates a dataset of one shard with the given members."""
     numbers = itertools.count()
 
     def make(members, fields=None, **options):
@@ -94,7 +95,7 @@ def dataset_of(tmp_path):
 
 @pytest.fixture(scope="session")
 def image_shards(tmp_path_factory):
-    """46 numbered samples with small JPEGs, in three uneven shards. Do not change them."""
+    """Return a folder of three uneven shards with 46 small JPEGs. Tests must not modify it."""
     folder = tmp_path_factory.mktemp("images")
     numbered_shards(folder, [20, 9, 17], image_size=(56, 40))
     return folder
@@ -102,7 +103,7 @@ def image_shards(tmp_path_factory):
 
 @pytest.fixture
 def augmented(image_shards):
-    """Those samples, randomly cropped. A batch of four is large enough to come from a pool."""
+    """Return `image_shards` with random crops. A batch of four is large enough to be pooled."""
     steps = [T.RandomResizedCrop(96), T.RandomHorizontalFlip(), T.ToTensor()]
     fields = {"image": pyshard.Image(transform=steps), "label": "cls", "valid": pyshard.Valid()}
     return pyshard.ShardDataset(image_shards, fields)
@@ -110,7 +111,10 @@ def augmented(image_shards):
 
 @pytest.fixture
 def transformed(dataset_of):
-    """A batch of `count` draws of one image, and their geometry if all the steps are native."""
+    """Return a function that applies `steps` to one image `count` times, in a single batch.
+
+    The batch also holds the geometry of each result, if all the steps are native.
+    """
 
     def make(image, steps, count=1, **options):
         options = {"native": True, **options}

@@ -1,4 +1,4 @@
-"""From samples to a batch."""
+"""Combines a list of samples into a batch."""
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -8,81 +8,83 @@ import torch
 
 from pyshard._base.modes import plain_modes
 from pyshard._base.released import public
-from pyshard._engine.memory import Memory, is_batch_buffer
-from pyshard._engine.tree import rebuild
+from pyshard._engine.memory import Memory, is_batch_buffer, sequence_like
 from pyshard._fields.field import ABSENT, Several
+
+_PARTLY_MISSING = "is in some samples of the batch but missing from others"
 
 
 @public
 def collate(samples: Sequence[Any], *, as_list: Collection[str | int] = ()) -> Any:
-    """Stack samples as ``default_collate`` does, but without a copy where that is possible.
+    """Stack samples into a batch as ``default_collate`` does, but avoid copying where possible.
 
-    Dict samples give a dict, and tuple samples a tuple. Within a field, tensors, arrays and numbers
-    are stacked. Dicts and lists are entered only if all their leaves are tensors or arrays, so JSON
-    and None come back as a list of unchanged values.
+    Dict samples give a dict, and tuple samples give a tuple. Within a field, tensors, arrays and
+    numbers are stacked. Nested dicts and lists are collated only if all their leaves are tensors or
+    arrays. Other values, such as JSON and None, are returned unchanged in a list.
 
     Args:
-        samples: What the dataset gave.
-        as_list: Fields, by name or position, to leave as lists, such as images of unequal sizes.
+        samples: The samples that the dataset returned.
+        as_list: The names or positions of fields to return as lists instead of stacking them, such
+            as images of different sizes.
     """
     with plain_modes():
         return collate_into(Memory(), samples, (as_list,) if isinstance(as_list, str) else as_list)
 
 
 def collate_into(memory: Memory, samples: Sequence[Any], as_list: Collection[Any] = ()) -> Any:
+    """Collate samples as `collate` does, allocating the batch's tensors from `memory`."""
     if not isinstance(samples, (list, tuple)) or not samples:
         raise ValueError(
-            "collate needs a list of samples, with at least one; "
-            "with batch_size=None, leave out collate_fn"
+            "collate needs a non-empty list of samples. If the DataLoader has batch_size=None, "
+            "it passes single samples, so remove its collate_fn."
         )
-    columns = _columns(samples, "")
+    columns = _transpose(samples, "")
     if unknown := [name for name in as_list if name not in (columns or ())]:
-        raise ValueError(f"as_list names {unknown}, but the fields are {list(columns or ())}")
+        raise ValueError(
+            f"as_list names {unknown}, but the samples have no such fields. "
+            f"Choose from {list(columns or ())}."
+        )
     if columns is None:
         return stack(memory, "", samples)
-    return _like(
-        samples[0],
-        {
-            name: values if name in as_list else stack(memory, repr(name), values)
-            for name, values in columns.items()
-        },
-    )
+    batch = {
+        name: values if name in as_list else stack(memory, repr(name), values)
+        for name, values in columns.items()
+    }
+    return _container_like(samples[0], batch)
 
 
 def stack(memory: Memory, name: str, values: Sequence[Any], channels_last: bool = False) -> Any:
-    """Make one field's batch."""
+    """Stack the values of one field into tensors, or return a list if they cannot be stacked.
+
+    `name` identifies the field in error messages, and selects its pool of buffers in `memory`.
+    """
     types = set(map(type, values))
     if types <= {str, bytes} or Several in types:
         return list(values)
     if types <= {bool, int, float}:
         if float in types and any(type(v) is int and abs(v) > 2**53 for v in values):
-            return list(values)  # A float would round it.
+            return list(values)  # Converting such an integer to a float would round it.
+        dtype = torch.float64 if float in types else torch.int64 if int in types else torch.bool
         try:
-            return torch.tensor(values, dtype=_number_type(types), device="cpu")
-        except (RuntimeError, ValueError, OverflowError):  # Too large for 64 bits.
+            return torch.tensor(values, dtype=dtype, device="cpu")
+        except (RuntimeError, ValueError, OverflowError):  # An integer does not fit in 64 bits.
             return list(values)
     if type(ABSENT) in types:
         if all(value is ABSENT for value in values):
             return ABSENT
-        raise _unlike(name, "is in some samples of the batch and not in others")
+        raise _mismatch_error(name, _PARTLY_MISSING)
     if all(isinstance(value, torch.Tensor) for value in values):
         return _stack_tensors(memory, name, values, channels_last)
     if all(map(_is_array, values)):
         tensors = [v if torch.is_tensor(v) else torch.from_numpy(np.array(v)) for v in values]
         return _stack_tensors(memory, name, tensors, channels_last)
-    if all(map(holds_only_arrays, values)) and (columns := _columns(values, name)):
-        return _like(
-            values[0],
-            {
-                key: stack(memory, f"{name}[{key!r}]", column, channels_last)
-                for key, column in columns.items()
-            },
-        )
+    if all(map(holds_only_arrays, values)) and (columns := _transpose(values, name)):
+        stacked = {
+            key: stack(memory, f"{name}[{key!r}]", column, channels_last)
+            for key, column in columns.items()
+        }
+        return _container_like(values[0], stacked)
     return list(values)
-
-
-def _number_type(types: set[type]) -> torch.dtype:
-    return torch.float64 if float in types else torch.int64 if int in types else torch.bool
 
 
 def _is_array(value: Any) -> bool:
@@ -92,6 +94,7 @@ def _is_array(value: Any) -> bool:
 
 
 def holds_only_arrays(value: Any) -> bool:
+    """Return True for a tensor, a numeric array, or non-empty containers that hold only those."""
     if isinstance(value, Mapping):
         value = list(value.values())
     if isinstance(value, (list, tuple)):
@@ -99,32 +102,37 @@ def holds_only_arrays(value: Any) -> bool:
     return _is_array(value)
 
 
-def _columns(values: Sequence[Any], name: str) -> dict[Any, list[Any]] | None:
-    """Turn containers that are alike inside out. None if they are not containers."""
+def _transpose(values: Sequence[Any], name: str) -> dict[Any, list[Any]] | None:
+    """Convert a list of dicts or sequences into a dict of lists, by key or by position.
+
+    Return None if the values are not all dicts or all sequences.
+    """
     first = values[0]
     if all(isinstance(value, Mapping) for value in values):
         for value in values:
             if value.keys() != first.keys():
                 key = next(iter(set(value) ^ set(first)))
-                field = f"{name}[{key!r}]" if name else repr(key)
-                raise _unlike(field, "is in some samples of the batch and not in others")
+                raise _mismatch_error(f"{name}[{key!r}]" if name else repr(key), _PARTLY_MISSING)
         return {key: [value[key] for value in values] for key in first}
     if all(isinstance(value, (list, tuple)) for value in values):
         if len(lengths := set(map(len, values))) > 1:
-            raise _unlike(name, f"has unequal lengths in one batch, {sorted(lengths)}")
+            raise _mismatch_error(name, f"has unequal lengths in one batch, {sorted(lengths)}")
         return dict(enumerate(map(list, zip(*values, strict=True))))
     return None
 
 
-def _like(first: Any, columns: dict[Any, Any]) -> Any:
-    return columns if isinstance(first, Mapping) else rebuild(first, list(columns.values()))
+def _container_like(example: Any, columns: dict[Any, Any]) -> Any:
+    if isinstance(example, Mapping):
+        return columns
+    return sequence_like(example, list(columns.values()))
 
 
-def _unlike(name: str, how: str) -> ValueError:
+def _mismatch_error(name: str, problem: str) -> ValueError:
+    subject = f"field {name}" if name else "the data"
     return ValueError(
-        f"{f'field {name}' if name else 'the sample'} {how}. Make them alike (with a resize and a "
-        "crop, or with fields= and default=), group them with pyshard.buckets, or keep a list with "
-        "collate_fn=functools.partial(pyshard.collate, as_list=[...])"
+        f"{subject} {problem}, so it cannot be stacked. Make the samples match (with a resize and "
+        "a crop, or with fields= and default=), group them by size with pyshard.buckets, or get a "
+        "list with collate_fn=functools.partial(pyshard.collate, as_list=[...])."
     )
 
 
@@ -135,7 +143,7 @@ def _stack_tensors(
     for value in values:
         if value.shape != first.shape:
             shapes = f"{tuple(first.shape)} and {tuple(value.shape)}"
-            raise _unlike(name, f"has unequal shapes in one batch, {shapes}")
+            raise _mismatch_error(name, f"has unequal shapes in one batch, {shapes}")
     if first.numel() == 0 or not all(
         value.dtype == first.dtype
         and value.is_cpu
@@ -144,16 +152,19 @@ def _stack_tensors(
         for value in values
     ):
         return torch.stack(list(values))
-    if (whole := _their_buffer(values)) is not None:
-        return whole
+    if (view := _view_as_batch(values)) is not None:
+        return view
     shape = (len(values), *first.shape)
     out, _ = memory.empty(name, shape, first.dtype, channels_last and len(shape) == 4)
     torch.stack(list(values), out=out)
     return out
 
 
-def _their_buffer(values: Sequence[torch.Tensor]) -> torch.Tensor | None:
-    """The batch that `values` already are, if they are all the rows of one buffer, in order."""
+def _view_as_batch(values: Sequence[torch.Tensor]) -> torch.Tensor | None:
+    """Stack tensors without a copy if they are all the rows of one batch buffer, in order.
+
+    Return None if they are not.
+    """
     first = values[0]
     storage = first.untyped_storage()
     start, size, strides = storage.data_ptr(), first.nbytes, first.stride()

@@ -1,4 +1,4 @@
-"""Batches, brought to a device."""
+"""Moves finished batches to the device that the user asked for."""
 
 import contextlib
 import dataclasses
@@ -8,114 +8,123 @@ from typing import Any
 
 import torch
 
-from pyshard._base.modes import plain_modes
-from pyshard._engine.batch import BatchResult, Producer
-from pyshard._engine.tree import map_leaves
+from pyshard._engine.batch import BatchResult
+from pyshard._engine.memory import map_leaves
+from pyshard._engine.prefetch import Producer
 
 
-def current_gpu() -> int | None:
-    """This thread's, if CUDA has started. Asking for it otherwise would start it."""
-    has_started = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
-    return torch.cuda.current_device() if has_started else None
-
-
-def usable(device: torch.device) -> torch.device:
-    """Plain "cuda" is this thread's current device."""
+def resolve_device(device: torch.device) -> torch.device:
+    """Check that a CUDA device exists, and replace plain "cuda" by this thread's current GPU."""
     if device.type != "cuda":
         return device
     if not torch.cuda.is_available():
-        raise RuntimeError(f"device is '{device}', but CUDA is not available; leave device out")
+        raise RuntimeError(
+            f"device is '{device}', but CUDA is not available. Remove the device argument to get "
+            "batches on the CPU."
+        )
     if device.index is None:
         return torch.device("cuda", torch.cuda.current_device())
     if device.index >= (count := torch.cuda.device_count()):
         raise ValueError(
-            f"device is '{device}', but this process sees {count} GPUs; give the local rank, and "
-            "not the rank over all nodes"
+            f"device is '{device}', but this process sees only {count} GPUs. Use the local rank as "
+            "the device index, not the global rank."
         )
     return device
 
 
-def selected(device: torch.device | None) -> contextlib.AbstractContextManager[Any]:
-    """Makes a GPU the current one, so that pinning starts no context on another."""
+def device_context(device: torch.device | None) -> contextlib.AbstractContextManager[Any]:
+    """Return a context in which `device` is the current GPU, if it is a GPU.
+
+    Without it, pinning memory could create a CUDA context on a different GPU.
+    """
     is_gpu = device is not None and device.type == "cuda"
     return torch.cuda.device(device) if is_gpu else contextlib.nullcontext()
 
 
-def delivered(producer: Producer, steps: range, device: torch.device) -> Producer:
-    return (_StreamedDelivery if device.type == "cuda" else _Delivery)(producer, steps, device)
+class Delivery:
+    """Wraps a producer of batches, and moves each batch to a device when it is taken."""
 
+    def __init__(self, producer: Producer, device: torch.device) -> None:
+        self._producer, self._device = producer, device
 
-class _Delivery:
-    """Moves each of a producer's batches as it is taken."""
-
-    def __init__(self, producer: Producer, steps: range, device: torch.device) -> None:
-        self._producer, self._steps, self._device = producer, steps, device
-        self.upcoming: int | None = steps.start
+    def wait(self) -> None:
+        """Return at once. The waiting for a batch that goes to a device happens in `take`."""
 
     def take(self) -> BatchResult:
-        step, self.upcoming = self.upcoming, None
-        assert step is not None
-        with plain_modes(), selected(self._device):
-            result = self._take(step)
-            result.value = map_leaves(result.value, self._handed_over, _is_movable)
-        self.upcoming = step + self._steps.step
-        return result
+        return self._finish_on_device(self._producer.take())
 
     def close(self) -> None:
         self._producer.close()
 
-    def _take(self, step: int) -> BatchResult:
-        return self._producer.take()
+    def _finish_on_device(self, result: BatchResult) -> BatchResult:
+        """Copy a batch to the device. Any further work on the device belongs in this method.
 
-    def _handed_over(self, leaf: Any) -> Any:
+        On CUDA it runs on the copy stream, one batch ahead, and the consumer's stream waits for
+        everything that it enqueues.
+        """
+        return dataclasses.replace(result, value=map_leaves(result.value, self._copy, _is_movable))
+
+    def _copy(self, leaf: Any) -> Any:
         return leaf.to(self._device)
 
 
-class _StreamedDelivery(_Delivery):
-    """Starts the next batch's copy on a side stream, so that it runs beside the work on this one.
+class CudaDelivery(Delivery):
+    """Copies the next batch to the GPU on a separate stream, while the consumer uses this one.
 
-    The host tensors are dropped at once: torch's pinned allocator keeps them until the copy ends.
+    The host tensors are released at once, because torch's pinned-memory allocator does not reuse
+    them until the copy has finished.
     """
 
-    def __init__(self, producer: Producer, steps: range, device: torch.device) -> None:
-        super().__init__(producer, steps, device)
-        self._ahead: tuple[BatchResult, torch.cuda.Event] | None = None
+    def __init__(self, producer: Producer, device: torch.device, batch_count: int) -> None:
+        super().__init__(producer, device)
+        self._batches_left = batch_count
+        self._next_copy: tuple[BatchResult, torch.cuda.Event] | None = None
 
-    def close(self) -> None:
-        self._ahead = None
-        super().close()
-
-    def _take(self, step: int) -> BatchResult:
-        result, copied = self._ahead or self._start_copy()
-        self._ahead = None if step == self._steps[-1] else self._start_copy()
-        torch.cuda.current_stream().wait_event(copied)
+    def take(self) -> BatchResult:
+        with torch.cuda.device(self._device):
+            result, copied = self._next_copy or self._start_copy()
+            self._batches_left -= 1
+            self._next_copy = self._start_copy() if self._batches_left else None
+            torch.cuda.current_stream().wait_event(copied)
+            result.value = map_leaves(result.value, self._give_to_consumer, _is_movable)
         return result
 
+    def close(self) -> None:
+        self._next_copy = None
+        super().close()
+
     def _start_copy(self) -> tuple[BatchResult, torch.cuda.Event]:
-        result, stream = self._producer.take(), _side_stream(self._device)
+        result, stream = self._producer.take(), _copy_stream(self._device)
         with torch.cuda.stream(stream):
-            value = map_leaves(result.value, self._copy, _is_movable)
-        return dataclasses.replace(result, value=value), stream.record_event()
+            result = self._finish_on_device(result)
+        return result, stream.record_event()
 
     def _copy(self, leaf: Any) -> Any:
-        """Other leaves hide their tensors, so they move later, on the consumer's stream."""
+        # Other objects hide their tensors from record_stream, so they move later, on the
+        # consumer's stream.
         is_on_host = isinstance(leaf, torch.Tensor) and leaf.device.type == "cpu"
-        is_plain = is_on_host and leaf.layout == torch.strided
-        return leaf.to(self._device, non_blocking=True) if is_plain else leaf
+        is_dense = is_on_host and leaf.layout == torch.strided
+        return leaf.to(self._device, non_blocking=True) if is_dense else leaf
 
-    def _handed_over(self, leaf: Any) -> Any:
+    def _give_to_consumer(self, leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor) and leaf.device == self._device:
-            # Or the next copy could get its memory while the consumer's kernels still read it.
+            # Otherwise a later copy could reuse this memory while the consumer's kernels read it.
             leaf.record_stream(torch.cuda.current_stream())
-        return super()._handed_over(leaf)
+        return leaf.to(self._device)
 
 
 @functools.cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    """One for all passes, since torch's allocator keeps the memory of each stream apart."""
+def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+    """Return the CUDA stream on which all loaders copy batches to `device`.
+
+    They share one stream, because torch's allocator keeps a separate memory pool for each stream.
+    """
     return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
 
 
 def _is_movable(value: Any) -> bool:
-    """A mapping is walked, even if it has a `to`, as those of transformers do."""
+    """Return True if `value` should be moved to a device by calling its `to` method.
+
+    The items of a mapping are moved one by one, even if it has that method, as in transformers.
+    """
     return callable(getattr(value, "to", None)) and not isinstance(value, Mapping)

@@ -1,4 +1,7 @@
-"""Bytes that are read, or downloaded, before their samples are decoded. It imports no torch."""
+"""Reads or downloads the bytes of samples before they are decoded.
+
+Commands that do not need torch use this module, so it must not import torch.
+"""
 
 import errno
 import functools
@@ -20,12 +23,20 @@ from pyshard._index.shard_index import ShardIndex
 from pyshard._storage.remote.storage import RemoteShard, Storage
 from pyshard._storage.remote.threads import Stop
 
-# How a failure crosses the native code, which raises the same kind again.
-_CODES = {ShardNotFoundError: errno.ENOENT, TransientError: errno.EAGAIN, MemoryError: errno.ENOMEM}
+# A download error passes through the native code as an errno, and is raised again as the same type.
+_ERRNO_BY_TYPE = {
+    ShardNotFoundError: errno.ENOENT,
+    TransientError: errno.EAGAIN,
+    MemoryError: errno.ENOMEM,
+}
+_on_demand_buffers = _core.BufferPool(1)
+
+# The number of a read within its fetch, and the byte offsets in the shard where it begins and ends.
+_Read: TypeAlias = tuple[int, int, int]
 
 
 class Readable(Protocol):
-    """Shards, and the members to take from their samples."""
+    """An index of shards, together with the members to read from each of their samples."""
 
     index: ShardIndex
 
@@ -34,9 +45,17 @@ class Readable(Protocol):
 
 
 class Fetch:
-    """The members that some samples of one reading need. Neighbours take one read.
+    """Loads the tar members of some samples into memory, merging neighbours into single reads.
 
-    Reading stops when nothing refers to it any more.
+    Downloads stop when the last reference to this object is gone.
+
+    Args:
+        reading: The shards, and the members to read.
+        samples: The numbers of the samples in `reading.index`.
+        indices: The positions of the same samples in their dataset. Neighbours in the dataset share
+            a read, even if there is a gap between them. If empty, each member is read separately.
+        memory: The pool that supplies the buffer.
+        sparing: Merge only neighbours in the shard, so that no other sample's bytes are read.
     """
 
     def __init__(
@@ -55,28 +74,32 @@ class Fetch:
         try:
             self.native = _core.Fetch(reading.spec, samples, indices, memory, sparing)
         except MemoryError as error:
-            cause = f"{error}, to read ahead; lower read_ahead_mb in storage_options"
+            cause = f"{error} while reading ahead. Lower read_ahead_mb in storage_options."
             raise reading.index.error(int(samples[0]), cause, OutOfMemoryError) from None
         self.size = self.native.size()
 
     def start(self, readers: _core.ThreadPool | None = None) -> "Fetch":
-        """Without `readers`, local shards are read by the caller, now."""
+        """Start downloading from remote shards, and reading local shards on the `readers` pool.
+
+        Without a pool, the calling thread reads the local shards before this method returns.
+        """
         index = self._index
-        by_task: dict[Any, list[tuple[int, int, int]]] = {}
+        reads_by_task: dict[Any, list[_Read]] = {}
         shards: dict[int, tuple[RemoteShard, bool]] = {}
-        pieces = self.native.remote_pieces()
-        for piece, shard, begin, end in pieces:
+        remote_reads = self.native.remote_pieces()
+        for read, shard, begin, end in remote_reads:
             if shard not in shards:
                 shards[shard] = index.remote(shard), index.storage.is_packed(index.names[shard])
-            # A shard that is stored whole is read in one go, before it can be evicted.
-            task = (shard, None if shards[shard][1] else piece)
-            by_task.setdefault(task, []).append((piece, begin, end))
+            # One task does all reads of a shard that is cached whole, before it can be evicted.
+            _, is_cached_whole = shards[shard]
+            task = (shard, None if is_cached_whole else read)
+            reads_by_task.setdefault(task, []).append((read, begin, end))
         download = _Download(index.storage, self.native, self._stop)
-        for (shard, _), ranges in by_task.items():
+        for (shard, _), ranges in reads_by_task.items():
             index.storage.threads.submit(download, shard, shards[shard][0], ranges)
         if self.seek_tables:
             self.seek_tables.download(shards)
-        if len(pieces) < self.native.reads():
+        if len(remote_reads) < self.native.reads():
             if readers is None:
                 self.native.work()
             else:
@@ -84,7 +107,7 @@ class Fetch:
         return self
 
     def wait(self) -> None:
-        while not self.native.wait_for_all(100):  # Python handles signals in between.
+        while not self.native.wait_for_all(100):  # Return to Python often, to handle Ctrl-C.
             pass
 
     def cancel(self) -> None:
@@ -96,50 +119,54 @@ class Fetch:
 
 
 class _Download:
-    """Fills the remote pieces of a fetch, from several threads."""
+    """Downloads byte ranges of remote shards into a native fetch. Several threads may call it."""
 
     def __init__(self, storage: Storage, fetch: _core.Fetch, stop: Stop) -> None:
         self._storage, self._fetch, self._stop = storage, fetch, stop
-        # Set once a server is given up, or each read in the queue would wait out its own timeout.
-        self._given_up: tuple[str, str] | None = None  # The shard and the cause.
+        # The shard and the cause of the first read that ran out of retries. Later reads then fail
+        # at once, because otherwise each read in the queue would wait for its own timeout.
+        self._outage: tuple[str, str] | None = None
 
-    def __call__(self, number: int, shard: RemoteShard, ranges: list[tuple[int, int, int]]) -> None:
+    def __call__(self, number: int, shard: RemoteShard, ranges: list[_Read]) -> None:
         fetch = self._fetch
         try:
-            if self._given_up:
-                name, cause = self._given_up
-                raise TransientError(
-                    cause if name == shard.name else f"given up after {name}: {cause}"
-                )
+            if self._outage:
+                name, cause = self._outage
+                if name != shard.name:
+                    cause = f"the download was skipped, because reading {name} failed: {cause}"
+                raise TransientError(cause)
             pairs = [(begin, end) for _, begin, end in ranges]
             needs = functools.partial(fetch.needs, number)
-            pieces = self._storage.read_each(shard, pairs, self._stop, needs)
-            for (piece, _, _), data in zip(ranges, pieces, strict=True):
-                fetch.fill(piece, data)
+            contents = self._storage.read_each(shard, pairs, self._stop, needs)
+            for (read, _, _), data in zip(ranges, contents, strict=True):
+                fetch.fill(read, data)
         except CancelledError:
             fetch.cancel()
-        except BaseException as error:  # Whatever it is, the decoding threads must hear of it.
-            if isinstance(error, TransientError) and not self._given_up:
-                self._given_up = shard.name, error.cause
-            code = next((code for kind, code in _CODES.items() if isinstance(error, kind)), 0)
-            for piece, _, _ in ranges:
-                fetch.fail(piece, describe(error).encode(errors="backslashreplace"), code)
+        except BaseException as error:  # The decoding threads would wait forever unless told.
+            if isinstance(error, TransientError) and not self._outage:
+                self._outage = shard.name, error.cause
+            code = next((n for kind, n in _ERRNO_BY_TYPE.items() if isinstance(error, kind)), 0)
+            for read, _, _ in ranges:
+                fetch.fail(read, describe(error).encode(errors="backslashreplace"), code)
 
 
 class PackedFetch(NamedTuple):
-    """One batch's members of one reading, on their way to a worker process."""
+    """The downloaded members of one batch, in a form that can be sent to a worker process."""
 
     content: bytes
-    failures: list[tuple[int, bytes, int]]
+    failures: list[tuple[int, bytes, int]]  # The arguments of `_core.Fetch.fail` for each member.
 
     @classmethod
     def pack(cls, reading: Readable, samples: Ints, sources: Sequence[Fetch]) -> "PackedFetch":
+        """Wait for the fetches in `sources`, and copy the members of `samples` out of them."""
         for source in sources:
             source.wait()
-        return cls(*_by_member(reading, samples).native.copy_out([s.native for s in sources]))
+        members = _fetch_by_member(reading, samples)
+        return cls(*members.native.copy_out([source.native for source in sources]))
 
     def unpack(self, reading: Readable, samples: Ints) -> Fetch:
-        fetch = _by_member(reading, samples)
+        """Rebuild a completed fetch in the worker process, for the samples that were packed."""
+        fetch = _fetch_by_member(reading, samples)
         for failure in self.failures:
             fetch.native.fail(*failure)
         fetch.native.fill_all(self.content)
@@ -148,15 +175,14 @@ class PackedFetch(NamedTuple):
         return fetch
 
 
+# The fetches that hold one batch's bytes, by the numbers of the binding and of its reading.
+Fetched: TypeAlias = Mapping[tuple[int, int], list[Fetch] | PackedFetch]
+
+
 def on_demand(reading: Readable, samples: Ints, sparing: bool = False) -> Fetch:
-    """For remote samples that nobody saw coming."""
-    return Fetch(reading, samples, samples, _spare_memory, sparing).start()
+    """Start downloading remote samples that were not read ahead, as when a dataset is indexed."""
+    return Fetch(reading, samples, samples, _on_demand_buffers, sparing).start()
 
 
-def _by_member(reading: Readable, samples: Ints) -> Fetch:
-    return Fetch(reading, samples, np.empty(0, np.int64), _spare_memory)
-
-
-_spare_memory = _core.BufferPool(1)
-
-Fetched: TypeAlias = Mapping[tuple[int, int], list[Fetch] | PackedFetch]  # By binding and reading.
+def _fetch_by_member(reading: Readable, samples: Ints) -> Fetch:
+    return Fetch(reading, samples, np.empty(0, np.int64), _on_demand_buffers)

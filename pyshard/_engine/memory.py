@@ -1,128 +1,274 @@
-"""Where a batch's tensors live.
+"""Allocates the tensors of batches, in ordinary, pooled, shared or pinned memory.
 
-A batch belongs to the user for as long as they hold any part of it, so nothing here is reused
-before its last reference has died. A pinned tensor is not reused at all: a copy to the GPU can
-outlive every reference, and only torch's allocator knows when it has ended.
+A batch belongs to the user for as long as they hold any part of it, so no buffer is reused until
+its last reference is gone. Pinned tensors are not reused here at all: a copy to the GPU can outlive
+every reference, and only torch's allocator knows when the copy has finished.
+
+Note [Reusing shared memory]
+
+Faulting in and freeing new shared pages costs as much as decoding the images that go into them, so
+DataLoader workers reuse their buffers. A worker must not overwrite a batch that is still in use,
+but it cannot see the consumer's references. So the kernel counts them. Each tensor gets its own
+open file description of the buffer, and holds an flock on it. torch sends that description to the
+consumer, and the lock lasts until its last descriptor and mapping are closed, in any process.
 """
 
+import copy
+import ctypes
+import dataclasses
+import fcntl
 import math
-from collections.abc import Hashable, Sequence
+import mmap
+import os
+import weakref
+from collections.abc import Callable, Hashable, Mapping, MutableMapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 import torch
+import torch.multiprocessing
 from numpy.typing import NDArray
 from torch.utils.data import get_worker_info
 
 from pyshard import _core
 from pyshard._base.shared_memory import new_shared
-from pyshard._engine.shared import SharedPool
-from pyshard._engine.tree import map_leaves
 
 RawBytes: TypeAlias = NDArray[np.uint8]
+# A tensor, and a writable view of the same memory.
+_Allocation: TypeAlias = tuple[torch.Tensor, RawBytes]
 
-_SMALLEST_POOLED_BYTES = 1 << 18
-_shared = SharedPool()
+_MIN_POOLED_BYTES = 1 << 18
+_MAX_SHARED_BUFFERS = 16
+_MAX_FREE_SHARED_BUFFERS = 3
+_LIBC = ctypes.CDLL(None)  # conda's builds of Python have no os.memfd_create.
+_MFD_CLOEXEC = 1
 
 
 class Memory:
-    """Plain tensors. In a DataLoader worker they are shared, so sending them copies nothing."""
+    """Allocates ordinary CPU tensors for batches.
+
+    In a DataLoader worker they are in shared memory, so that sending a batch does not copy it.
+    """
 
     def empty(
         self, key: Hashable, shape: Sequence[int], dtype: torch.dtype, channels_last: bool = False
-    ) -> tuple[torch.Tensor, RawBytes]:
-        """An uninitialised batch, and its memory, with a row of bytes for each sample.
+    ) -> _Allocation:
+        """Return an uninitialised batch tensor, and its bytes as an array with a row per sample.
 
-        Batches of one `key` are alike. Whoever writes to the bytes must hold the tensor.
+        Allocations with the same `key` are expected to have similar sizes, and may reuse each
+        other's buffers. The caller must keep the tensor alive while it writes to the bytes.
         """
-        flat, memory = self._flat(key, math.prod(shape) * dtype.itemsize, dtype)
+        flat, raw = self._allocate(key, math.prod(shape) * dtype.itemsize, dtype)
         if channels_last:
             size, channels, height, width = shape
             batch = flat.view(size, height, width, channels).permute(0, 3, 1, 2)
         else:
             batch = flat.view(tuple(shape))
-        return _marked(batch), memory.reshape(shape[0], -1)
+        return _mark_as_batch(batch), raw.reshape(shape[0], -1)
 
-    def _flat(self, key: Hashable, size: int, dtype: torch.dtype) -> tuple[torch.Tensor, RawBytes]:
+    def _allocate(self, key: Hashable, nbytes: int, dtype: torch.dtype) -> _Allocation:
         if get_worker_info() is None:
-            return _private(size, dtype)
-        if size >= _SMALLEST_POOLED_BYTES and (lent := _shared.take(size)):
-            return torch.empty(0, dtype=dtype, device="cpu").set_(lent[0]), lent[1]
-        flat = new_shared(size, dtype)
-        return flat, _bytes_of(flat)
+            return _allocate_private(nbytes, dtype)
+        if nbytes >= _MIN_POOLED_BYTES and (reusable := _shared_pool.allocate(nbytes, dtype)):
+            return reusable
+        return _with_bytes(new_shared(nbytes, dtype))
 
 
 class PrivateMemory(Memory):
-    """For single samples, which would each take a file descriptor if they were shared."""
+    """Allocates tensors that are never in shared memory, even in a DataLoader worker.
 
-    def _flat(self, key: Hashable, size: int, dtype: torch.dtype) -> tuple[torch.Tensor, RawBytes]:
-        return _private(size, dtype)
+    Use it for single samples, because each shared tensor needs its own file descriptor.
+    """
+
+    def _allocate(self, key: Hashable, nbytes: int, dtype: torch.dtype) -> _Allocation:
+        return _allocate_private(nbytes, dtype)
 
 
 class PooledMemory(Memory):
-    """Keeps up to `most_kept` dead buffers of each key, to save faulting in fresh pages."""
+    """Reuses the buffers of batches that have been freed, which avoids page faults.
+
+    Args:
+        most_kept: The maximum number of free buffers to keep for each key.
+    """
 
     def __init__(self, most_kept: int) -> None:
-        self._most_kept = most_kept
+        self._max_free = most_kept
         self._pools: dict[Hashable, _core.BufferPool] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._most_kept,)
+        return type(self), (self._max_free,)
 
     def clear(self) -> None:
         self._pools.clear()
 
-    def _flat(self, key: Hashable, size: int, dtype: torch.dtype) -> tuple[torch.Tensor, RawBytes]:
-        if size < _SMALLEST_POOLED_BYTES or get_worker_info() is not None:
-            return super()._flat(key, size, dtype)
+    def _allocate(self, key: Hashable, nbytes: int, dtype: torch.dtype) -> _Allocation:
+        if nbytes < _MIN_POOLED_BYTES or get_worker_info() is not None:
+            return super()._allocate(key, nbytes, dtype)
         if key not in self._pools:
-            self._pools[key] = _core.BufferPool(self._most_kept)
-        flat = torch.frombuffer(self._pools[key].take(size), dtype=dtype)
-        return flat, _bytes_of(flat)
+            self._pools[key] = _core.BufferPool(self._max_free)
+        return _with_bytes(torch.frombuffer(self._pools[key].take(nbytes), dtype=dtype))
 
 
 class PinnedMemory(Memory):
-    """Each tensor is a new one from torch's pinned allocator, for the creating thread's device."""
+    """Takes each tensor from torch's pinned-memory allocator.
+
+    All allocations use the GPU that was current when this object was created.
+    """
 
     def __init__(self) -> None:
         self._device = torch.cuda.current_device()
 
     def empty(
         self, key: Hashable, shape: Sequence[int], dtype: torch.dtype, channels_last: bool = False
-    ) -> tuple[torch.Tensor, RawBytes]:
+    ) -> _Allocation:
         layout = torch.channels_last if channels_last else torch.contiguous_format
         with torch.cuda.device(self._device):
             batch = torch.empty(
                 tuple(shape), dtype=dtype, device="cpu", memory_format=layout, pin_memory=True
             )
-        flat = batch.as_strided((batch.numel(),), (1,))
-        return _marked(batch), _bytes_of(flat).reshape(shape[0], -1)
+        _, raw = _with_bytes(batch.as_strided((batch.numel(),), (1,)))
+        return _mark_as_batch(batch), raw.reshape(shape[0], -1)
 
-    def pin(self, value: Any) -> Any:
-        """Pin the tensors in a batch that are not pinned yet."""
-        return map_leaves(value, self._pinned, lambda leaf: hasattr(leaf, "pin_memory"))
+    def pin(self, batch: Any) -> Any:
+        """Return a batch with all of its CPU tensors pinned. Pinned tensors are not copied."""
+        return map_leaves(batch, self._pin_leaf, lambda leaf: hasattr(leaf, "pin_memory"))
 
-    def _pinned(self, leaf: Any) -> Any:
+    def _pin_leaf(self, leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor) and (leaf.device.type != "cpu" or leaf.is_pinned()):
             return leaf
         with torch.cuda.device(self._device):
             return leaf.pin_memory()
 
 
+def current_gpu() -> int | None:
+    """Return this thread's current CUDA device, or None if CUDA has not been initialised.
+
+    Unlike ``torch.cuda.current_device()``, this function never initialises CUDA.
+    """
+    is_initialized = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+    return torch.cuda.current_device() if is_initialized else None
+
+
 def is_batch_buffer(storage: torch.UntypedStorage) -> bool:
-    """Whether a Memory made it. Other storage may be something that a user's dataset keeps."""
+    """Return True if pyshard allocated this storage for a batch.
+
+    Any other storage may belong to the user's dataset, and must be copied into a batch.
+    """
     return hasattr(storage, "_pyshard_batch")
 
 
-def _private(size: int, dtype: torch.dtype) -> tuple[torch.Tensor, RawBytes]:
-    flat = torch.empty(size // dtype.itemsize, dtype=dtype, device="cpu")
-    return flat, _bytes_of(flat)
-
-
-def _marked(batch: torch.Tensor) -> torch.Tensor:
+def _mark_as_batch(batch: torch.Tensor) -> torch.Tensor:
     batch.untyped_storage()._pyshard_batch = True  # type: ignore[attr-defined]
     return batch
 
 
-def _bytes_of(flat: torch.Tensor) -> RawBytes:
-    return flat.view(torch.uint8).numpy()
+def _allocate_private(nbytes: int, dtype: torch.dtype) -> _Allocation:
+    return _with_bytes(torch.empty(nbytes // dtype.itemsize, dtype=dtype, device="cpu"))
+
+
+def _with_bytes(flat: torch.Tensor) -> _Allocation:
+    return flat, flat.view(torch.uint8).numpy()
+
+
+class _SharedBuffer:
+    """An in-memory file that backs one batch at a time. See Note [Reusing shared memory]."""
+
+    def __init__(self, nbytes: int) -> None:
+        self.nbytes = nbytes
+        self._descriptor = _LIBC.memfd_create(b"pyshard-batch", _MFD_CLOEXEC)
+        if self._descriptor < 0:
+            raise OSError("memfd_create could not create a shared buffer for a batch")
+        weakref.finalize(self, os.close, self._descriptor).atexit = False
+        os.ftruncate(self._descriptor, nbytes)
+        # The worker writes through this permanent mapping, so its pages fault only once.
+        self._bytes = np.frombuffer(mmap.mmap(self._descriptor, nbytes), np.uint8)
+
+    def is_free(self) -> bool:
+        try:
+            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        fcntl.flock(self._descriptor, fcntl.LOCK_UN)
+        return True
+
+    def lend(self, nbytes: int, dtype: torch.dtype) -> _Allocation:
+        """Return a tensor that keeps this buffer locked for as long as any process uses it."""
+        description = os.open(f"/proc/self/fd/{self._descriptor}", os.O_RDWR | os.O_CLOEXEC)
+        try:
+            fcntl.flock(description, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            if self.is_free():
+                raise OSError("flock on this system does not distinguish open file descriptions")
+            storage = torch.UntypedStorage._new_shared_fd_cpu(description, nbytes)  # type: ignore[attr-defined]
+        finally:
+            os.close(description)
+        return torch.empty(0, dtype=dtype, device="cpu").set_(storage), self._bytes[:nbytes]
+
+
+class _SharedPool:
+    """Holds the shared buffers that one DataLoader worker reuses for its batches."""
+
+    def __init__(self) -> None:
+        self._pid = os.getpid()
+        self._buffers: list[_SharedBuffer] = []  # The most recently used buffer is last.
+        # torch has no public way to create a storage that it sends as a given descriptor.
+        self._is_supported = hasattr(_LIBC, "memfd_create") and hasattr(
+            torch.UntypedStorage, "_new_shared_fd_cpu"
+        )
+
+    def allocate(self, nbytes: int, dtype: torch.dtype) -> _Allocation | None:
+        """Return a flat shared tensor and its bytes, or None if buffers cannot be reused here."""
+        strategy = torch.multiprocessing.get_sharing_strategy()  # type: ignore[no-untyped-call]
+        if not self._is_supported or strategy != "file_descriptor":
+            return None
+        if self._pid != os.getpid():
+            self._pid, self._buffers = os.getpid(), []
+        try:
+            free = [buffer for buffer in self._buffers if buffer.is_free()]
+            fitting = [buffer for buffer in free if nbytes <= buffer.nbytes < 2 * nbytes]
+            chosen = fitting[-1] if fitting else _SharedBuffer(nbytes)
+            allocation = chosen.lend(nbytes, dtype)
+        except OSError:
+            self._is_supported, self._buffers = False, []
+            return None
+        surplus = free[:-_MAX_FREE_SHARED_BUFFERS]
+        kept = [buffer for buffer in self._buffers if buffer not in (chosen, *surplus)]
+        self._buffers = [*kept, chosen][-_MAX_SHARED_BUFFERS:]
+        return allocation
+
+
+_shared_pool = _SharedPool()
+
+
+def map_leaves(value: Any, function: Callable[[Any], Any], is_leaf: Callable[[Any], bool]) -> Any:
+    """Copy nested lists, tuples, mappings and dataclasses, applying `function` to each leaf.
+
+    Pinning and moving a batch both use this. A value that is neither a container nor accepted by
+    `is_leaf` is returned unchanged.
+    """
+    if isinstance(value, (str, bytes)):
+        return value
+    if is_leaf(value):
+        return function(value)
+    if isinstance(value, (list, tuple)):
+        return sequence_like(value, [map_leaves(item, function, is_leaf) for item in value])
+    if isinstance(value, Mapping):
+        mapped = {name: map_leaves(item, function, is_leaf) for name, item in value.items()}
+        if not isinstance(value, MutableMapping):
+            return mapped
+        value = copy.copy(value)
+        for name, item in mapped.items():  # transformers' ModelOutput does not allow update().
+            value[name] = item
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = copy.copy(value)
+        for field in dataclasses.fields(value):
+            if hasattr(value, field.name):
+                item = map_leaves(getattr(value, field.name), function, is_leaf)
+                object.__setattr__(value, field.name, item)  # The dataclass may be frozen.
+    return value
+
+
+def sequence_like(example: Sequence[Any], items: list[Any]) -> Any:
+    """Return `items` as a list, a tuple or a named tuple, whichever `example` is."""
+    if hasattr(example, "_fields"):
+        return type(example)(*items)
+    return tuple(items) if isinstance(example, tuple) else items

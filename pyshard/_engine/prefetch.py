@@ -1,133 +1,198 @@
-"""Batches made ahead of their consumer, in order and in bounded number."""
+"""Prepares a bounded number of batches ahead of the consumer, on threads or in worker processes."""
 
+import _thread
 import atexit
 import contextlib
+import functools
+import gc
+import operator
 import os
+import pickle
 import queue
 import sys
 import threading
 import traceback
 import weakref
 from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 import torch
+from torch.utils.data import DataLoader, Dataset
 
 from pyshard import _core
-from pyshard._base.errors import CancelledError
-from pyshard._base.modes import plain_modes
-from pyshard._engine.batch import Batch, BatchResult, Finish
-from pyshard._engine.delivery import current_gpu
-from pyshard._engine.memory import Memory
-from pyshard._engine.read_ahead import ReadAhead
+from pyshard._base.errors import CancelledError, describe
+from pyshard._engine.batch import Batch, BatchResult, Finish, Timings
+from pyshard._engine.fetch import Fetched, PackedFetch
+from pyshard._engine.memory import Memory, PinnedMemory, current_gpu
+from pyshard._engine.read_ahead import BatchRequest, ReadAhead
+from pyshard._order.blocks import Blocks
+from pyshard._order.plans import BatchPlan, Plans
 from pyshard._table.table import Table
+
+CLOSED_MESSAGE = "the loader was closed. Call iter() on it again to get more batches."
+_SAMPLES_PER_STORAGE_CHECK = 64
+_FINISH_THREAD_NAME = "pyshard"
+
+
+class Producer(Protocol):
+    """Prepares the batches of a range of steps ahead of time, and returns them in order."""
+
+    def wait(self) -> None:
+        """Do the part of waiting for the next batch that can safely be interrupted and repeated."""
+
+    def take(self) -> BatchResult:
+        """Return the next batch, which must exist. If this raises, the producer is unusable."""
+
+    def close(self) -> None:
+        """Stop all work on batches. Any thread may call this method."""
+
+
+class Requests(Iterator[BatchRequest]):
+    """Yields the plan of each batch, and starts reading ahead if the storage needs it.
+
+    Remote shards and `Blocks` are always read ahead. Otherwise the decoding threads read their own
+    samples, which is cheapest from the page cache, until `observe` finds that reads are slow.
+    """
+
+    def __init__(self, table: Table, plans: Plans) -> None:
+        self._table, self._plans, self._steps = table, plans, plans.steps
+        needs_read_ahead = table.is_remote or isinstance(plans.shuffle, Blocks)
+        self._read_ahead = ReadAhead(table, plans) if needs_read_ahead else None
+        self._recent = Timings()  # The sums since the storage was last checked.
+
+    def __next__(self) -> BatchRequest:
+        if self._read_ahead is not None:
+            return next(self._read_ahead)
+        if not self._steps:
+            raise StopIteration
+        step, self._steps = self._steps[0], self._steps[1:]
+        return BatchRequest(self._plans.at(step), {})
+
+    def observe(self, timings: Timings) -> None:
+        """Record the timings of a batch, and start reading ahead if recent reads were slow."""
+        if self._read_ahead is not None:
+            return
+        self._recent = total = Timings(*map(operator.add, self._recent, timings))
+        if total.samples < _SAMPLES_PER_STORAGE_CHECK:
+            return
+        self._recent = Timings()
+        # Both conditions are needed, because even on fast storage a busy machine makes a few reads
+        # slow, and small samples make many reads count as slow.
+        if total.slow_reads > total.samples / 16 and total.reading_seconds > total.seconds / 3:
+            self._read_ahead = ReadAhead(self._table, self._plans.over(self._steps))
+
+    def close(self) -> None:
+        if self._read_ahead is not None:
+            self._read_ahead.close()
 
 
 class _Task:
-    """A batch, and what the background thread has made of it once it has released `busy`."""
+    """A prefetched batch. The background thread releases `busy` once it has set `result`."""
 
     def __init__(self, batch: Batch) -> None:
         self.batch = batch
         self.result = BatchResult(batch.plan)
-        self.busy = threading.Lock()  # A Future's locking is Python, which an interrupt can split.
+        # A Future is not safe here: its locking is Python code, which Ctrl-C can interrupt halfway.
+        self.busy = threading.Lock()
         self.busy.acquire()
-        # Each thread has its own current GPU, and a new thread's is the first.
+        # Each thread has its own current GPU, and a new thread starts on GPU 0.
         self.gpu = current_gpu()
 
 
-class Prefetcher:
-    """Keeps `depth` batches requested, beyond those that have been taken.
+class ThreadProducer:
+    """Keeps `depth` batches in progress on native decoding threads in this process.
 
-    Native threads decode them. `finish` is the Python that remains; with `in_background` it runs
-    ahead too, on one thread, so that transforms see the batches in order.
+    `finish` is the Python work that follows the decoding of a batch. With `in_background` it also
+    runs ahead of the consumer, on a single thread, so that transforms see the batches in order.
     """
 
     def __init__(
         self,
         table: Table,
-        requests: ReadAhead,
+        plans: Plans,
         finish: Finish,
-        memory: Memory,
+        *,
         threads: int,
         depth: int,
+        memory: Memory,
         in_background: bool,
     ) -> None:
-        self._table, self._requests, self._memory = table, requests, memory
+        self._table, self._requests, self._memory = table, Requests(table, plans), memory
         self._finish, self._threads, self._depth = finish, threads, depth
-        self.upcoming: int | None = requests.steps.start
         self._pid = os.getpid()
-        self._consumer = threading.current_thread()
+        self.consumer = threading.current_thread()
+        self.is_closed = False
         self._pool = _core.ThreadPool(threads)
         self._pending: deque[_Task] = deque()
-        self._closed = False
         self._tasks: queue.SimpleQueue[_Task | None] = queue.SimpleQueue()
-        self._thread: threading.Thread | None = None
-        _live[id(self)] = self
+        self._finish_thread: threading.Thread | None = None
+        _thread_producers[id(self)] = self
         if in_background:
             stop_if_exiting()
             thread = threading.Thread(
-                target=_serve, args=(self._tasks, finish), name="pyshard", daemon=True
+                target=_run_tasks, args=(self._tasks, finish), name=_FINISH_THREAD_NAME, daemon=True
             )
             thread.start()
-            self._thread = _threads[id(thread)] = thread
+            self._finish_thread = thread
+        self._start_batches()
+
+    def wait(self) -> None:
+        if os.getpid() != self._pid:
+            raise RuntimeError(
+                "this iterator was started before the process forked, so the child process cannot "
+                "use it. Call iter() on the loader again in the child."
+            )
+        self.consumer = threading.current_thread()
+        pending = self._pending  # Another thread may call close(), which replaces the attribute.
+        self._check_open()
+        if self._finish_thread is None:
+            pending[0].batch.wait()
+        else:
+            with pending[0].busy:
+                pass
 
     def take(self) -> BatchResult:
-        """The next batch. There must be one."""
-        if os.getpid() != self._pid:
-            raise RuntimeError("this iterator was started before a fork; call iter() again")
-        self._consumer = threading.current_thread()
-        step, self.upcoming = self.upcoming, None
-        assert step is not None
-        pending = self._pending  # Another thread may close this at any point.
-        with plain_modes():
-            self._request_more()
-            self._check_open()
-            task = pending[0]
-            self.upcoming = step  # Only the waiting can be interrupted, and taken up again.
-            self._wait_for(task)
-            self.upcoming = None
-            result = task.batch.make(self._finish) if self._thread is None else task.result
-            self._check_open()
-            pending.popleft()
-            del task
-            self._requests.observe(result.timings)
-            self._request_more()
-        self.upcoming = step + self._requests.steps.step
+        pending = self._pending
+        self.wait()
+        task = pending[0]
+        result = task.batch.make(self._finish) if self._finish_thread is None else task.result
+        self._check_open()
+        pending.popleft()
+        del task  # Free its buffers before the next batch allocates new ones.
+        self._requests.observe(result.timings)
+        self._start_batches()
         return result
 
     def close(self) -> None:
-        """Stop. A Python step that is under way is waited for only briefly."""
-        if self._closed or os.getpid() != self._pid:
+        """Cancel all prefetched batches. Wait at most a second for a running Python transform."""
+        if self.is_closed or os.getpid() != self._pid:
             return
-        self._closed = True
+        self.is_closed = True
         for task in list(self._pending):
             task.batch.cancel()
         self._tasks.put(None)
         self._requests.close()
         self._pool.close()
-        if self._thread is not None and self._thread is not threading.current_thread():
-            self._thread.join(1)
+        thread = self._finish_thread
+        if thread is not None and thread is not threading.current_thread():
+            thread.join(1)
         self._pending = deque()
 
     def __del__(self) -> None:
-        try:  # noqa: SIM105  At exit, contextlib may be gone already.
+        try:  # noqa: SIM105  At interpreter exit, contextlib may already be gone.
             self.close()
         except AttributeError:  # The constructor was interrupted.
             pass
 
     def _check_open(self) -> None:
         stop_if_exiting()
-        if self._closed:
-            raise CancelledError("the loader was closed; call iter() again")
+        if self.is_closed:
+            raise CancelledError(CLOSED_MESSAGE)
 
-    def _wait_for(self, task: _Task) -> None:
-        if self._thread is None:
-            task.batch.wait()
-            return
-        with task.busy:
-            pass
-
-    def _request_more(self) -> None:
-        while not self._closed and len(self._pending) < self._depth:
+    def _start_batches(self) -> None:
+        while not self.is_closed and len(self._pending) < self._depth:
             try:
                 if (request := next(self._requests, None)) is None:
                     return
@@ -136,62 +201,210 @@ class Prefetcher:
                 self.close()
                 raise
             self._pending.append(task)
-            if self._thread is not None:
+            if self._finish_thread is not None:
                 self._tasks.put(task)
 
 
-def _serve(tasks: "queue.SimpleQueue[_Task | None]", finish: Finish) -> None:
+def _run_tasks(tasks: "queue.SimpleQueue[_Task | None]", finish: Finish) -> None:
     while task := tasks.get():
         try:
             if task.gpu is not None:
                 torch.cuda.set_device(task.gpu)
             task.result = task.batch.make(finish)
-        except BaseException as error:  # Such as SystemExit, from a transform.
+        except BaseException as error:  # A transform may raise SystemExit, for example.
             task.result = BatchResult(task.batch.plan, error=error)
         task.busy.release()
         del task
 
 
-# A daemon thread that is inside torch while the interpreter finalises aborts the process. So at
-# exit, our threads are stopped, and so are the user's daemon threads that are reading from us.
-_live: "weakref.WeakValueDictionary[int, Prefetcher]" = weakref.WeakValueDictionary()
-_threads: "weakref.WeakValueDictionary[int, threading.Thread]" = weakref.WeakValueDictionary()
-_exiting = False
-_ITERATING_MODULES = "pyshard._loading.", "pyshard._order."
+class WorkerProducer:
+    """Keeps `depth` batches in progress in each of several worker processes.
+
+    torch's DataLoader manages the processes, and pins the batches that they return. Remote samples
+    are downloaded in this process, and sent to the worker that decodes them.
+    """
+
+    def __init__(
+        self,
+        table: Table,
+        plans: Plans,
+        finish: Finish,
+        *,
+        threads: int,
+        depth: int,
+        workers: int,
+        pin: bool,
+    ) -> None:
+        self._requests = Requests(table, plans)
+        loader = DataLoader(
+            _WorkerDataset(table, finish, threads),
+            batch_size=None,
+            sampler=map(functools.partial(_pack_request, table), self._requests),
+            num_workers=workers,
+            collate_fn=_identity,
+            worker_init_fn=functools.partial(_init_worker, gc.isenabled()),
+            pin_memory=pin,
+            prefetch_factor=depth,
+            generator=torch.Generator(),  # Otherwise it would advance the global generator.
+        )
+        gc_was_enabled = gc.isenabled()
+        try:
+            gc.disable()  # Forked workers must not collect garbage until _init_worker has run.
+            self._iterator: list[Iterator[_Reply]] = [iter(loader)]  # It is empty once closed.
+        finally:
+            if gc_was_enabled:
+                gc.enable()
+        # The finaliser's reference keeps the iterator out of any garbage cycle. In a cycle, its
+        # queues could be closed before it had told the workers to stop.
+        weakref.finalize(self, _stop_workers, self._iterator)
+
+    def wait(self) -> None:
+        """Return at once, because waiting for a DataLoader cannot safely be interrupted.
+
+        An interrupt may lose a request or a reply, and Ctrl-C also ends the worker processes.
+        """
+
+    def take(self) -> BatchResult:
+        if not self._iterator:
+            raise CancelledError(CLOSED_MESSAGE)
+        reply = next(self._iterator[0])
+        self._requests.observe(reply.result.timings)
+        if reply.result.error is not None:
+            reply.result.error.__cause__ = _WorkerTraceback(reply.trace)
+        return reply.result
+
+    def close(self) -> None:
+        self._requests.close()
+        self._iterator.clear()
+
+
+def _pack_request(table: Table, request: BatchRequest) -> tuple[BatchPlan, Fetched]:
+    """Copy a batch's downloaded bytes for a worker, which finds local bytes in the page cache."""
+    return request.plan, {
+        key: PackedFetch.pack(reading, samples, request.fetches[key])
+        for key, reading, samples, _ in table.locate_reads(request.plan.indices)
+        if reading.index.is_remote
+    }
+
+
+def _identity(value: Any) -> Any:
+    return value
+
+
+def _init_worker(enable_gc: bool, worker_id: int) -> None:
+    """Keep a worker's garbage collector away from the objects that it inherited by fork.
+
+    Their finalisers may wait for threads that exist only in the parent process, as PyAV's do.
+    """
+    gc.freeze()
+    if enable_gc:
+        gc.enable()
+
+
+def _stop_workers(iterator: list[Any]) -> None:
+    """Release a DataLoader iterator, which stops its worker processes, without risking a deadlock.
+
+    Stopping takes the locks of the workers' queues. The garbage collector may call this function on
+    a queue's own thread, while that thread holds such a lock. A new thread then does the stopping.
+    """
+    if not iterator or threading.get_ident() == threading.main_thread().ident:
+        iterator.clear()
+    else:
+        _thread.start_new_thread(iterator.clear, ())  # Thread.start() would take locks too.
+
+
+class _WorkerTraceback(Exception):
+    pass
+
+
+@dataclass
+class _Reply:
+    """Carries a worker's batch or error, since a DataLoader keeps only a raised error's text."""
+
+    result: BatchResult
+    trace: str = ""
+
+    def pin_memory(self) -> "_Reply":
+        self.result.value = PinnedMemory().pin(self.result.value)
+        return self
+
+
+class _WorkerDataset(Dataset[_Reply]):
+    """Runs in each worker process, and builds one whole batch for each request."""
+
+    def __init__(self, table: Table, finish: Finish, threads: int) -> None:
+        self._table, self._finish, self._threads = table, finish, threads
+        self._pool: _core.ThreadPool | None = None
+
+    def __getitem__(self, request: tuple[BatchPlan, Fetched]) -> _Reply:
+        if self._pool is None:
+            self._pool = _core.ThreadPool(self._threads)
+        plan, fetched = request
+        try:  # A worker that was not forked opens the index here, which can fail.
+            batch = Batch(self._table, plan, fetched, Memory(), self._pool, self._threads)
+        except Exception as error:
+            result = BatchResult(plan, error=error)
+        else:
+            plan.seed_generators()
+            result = batch.make(self._finish)
+        if result.error is None:
+            return _Reply(result)
+        trace = "raised in a worker process\n" + "".join(traceback.format_exception(result.error))
+        try:
+            picklable = pickle.loads(pickle.dumps(result.error))
+        except Exception:
+            picklable = RuntimeError(describe(result.error))
+        return _Reply(BatchResult(plan, error=picklable), trace)
+
+
+# Note [Interpreter exit]
+#
+# The process aborts if a daemon thread is inside torch while the interpreter finalises. So at exit,
+# pyshard stops its own threads, and the user's daemon threads that are iterating over a loader.
+_thread_producers: weakref.WeakValueDictionary[int, ThreadProducer] = weakref.WeakValueDictionary()
+_is_exiting = False
+_ITERATOR_MODULES = "pyshard._loading.", "pyshard._order."
 
 
 def stop_if_exiting() -> None:
-    if _exiting and threading.current_thread().daemon:
+    """End the calling thread if it is a daemon and the interpreter is shutting down."""
+    if _is_exiting and threading.current_thread().daemon:
         raise SystemExit
 
 
-def _daemons_within_pyshard() -> list[threading.Thread]:
+def _iterating_daemons() -> list[threading.Thread]:
+    """Return the user's daemon threads that are currently inside one of pyshard's iterators."""
     frames = sys._current_frames()
     return [
         thread
         for thread in threading.enumerate()
         if thread.daemon and not thread.name.startswith("pyshard") and thread.ident in frames
         if any(
-            frame.f_globals.get("__name__", "").startswith(_ITERATING_MODULES)
+            frame.f_globals.get("__name__", "").startswith(_ITERATOR_MODULES)
             for frame, _ in traceback.walk_stack(frames[thread.ident])
         )
     ]
 
 
+def _join(thread: threading.Thread, seconds: float) -> None:
+    # A thread cannot be joined if Python did not create it, or if it has not started yet.
+    with contextlib.suppress(RuntimeError, AssertionError):
+        thread.join(seconds)
+
+
 @atexit.register
-def _stop_all() -> None:
-    global _exiting
-    _exiting = True
-    readers = _daemons_within_pyshard()
-    # Unlike iteration, valuerefs() is safe while other threads add more.
-    for prefetcher in filter(None, (reference() for reference in _live.valuerefs())):
-        was_open = not prefetcher._closed
-        prefetcher.close()
-        if was_open and prefetcher._consumer.daemon:
-            with contextlib.suppress(RuntimeError, AssertionError):  # Not one of Python's threads.
-                prefetcher._consumer.join(0.5)
-    for thread in readers:  # They may not have a prefetcher yet.
-        with contextlib.suppress(RuntimeError, AssertionError):
-            thread.join(2)
-    for thread in filter(None, (reference() for reference in _threads.valuerefs())):
-        thread.join(10)
+def _stop_threads() -> None:
+    global _is_exiting
+    _is_exiting = True
+    daemons = _iterating_daemons()
+    # Unlike iteration, valuerefs() is safe while other threads add entries.
+    for producer in filter(None, (reference() for reference in _thread_producers.valuerefs())):
+        was_open = not producer.is_closed
+        producer.close()
+        if was_open and producer.consumer.daemon:
+            _join(producer.consumer, 0.5)
+    for thread in daemons:  # These threads may not have created their producer yet.
+        _join(thread, 2)
+    for thread in threading.enumerate():
+        if thread.name == _FINISH_THREAD_NAME:
+            _join(thread, 10)

@@ -43,7 +43,7 @@ class Recorder:
 
 
 class OnGpu(torch.Tensor):
-    """A tensor that says that it is on the GPU that it was last moved to."""
+    """A CPU tensor that reports the GPU to which it was last moved as its device."""
 
     @property
     def device(self):
@@ -106,6 +106,6 @@ class Streams(Recorder):
         monkeypatch.setattr(torch.Tensor, "record_stream", record_stream)
 
     def place(self, kind, what):
-        """Where in the log that happened to `what`, and on which stream."""
+        """Return the position in the log of an entry for `what`, and the entry's stream."""
         found = ((n, e[1]) for n, e in enumerate(self.log) if e[0] == kind and e[2] is what)
         return next(found)

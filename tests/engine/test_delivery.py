@@ -144,15 +144,15 @@ def test_a_subclass_keeps_attributes_of_its_own(dataset):
 
 
 def test_a_device_that_is_not_there_is_named(dataset, cuda, monkeypatch):
-    with pytest.raises(ValueError, match="sees 4 GPUs; give the local rank"):
+    with pytest.raises(ValueError, match=r"sees only 4 GPUs\. Use the local rank"):
         next(iter(Loader(dataset, 4, device="cuda:4")))
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    with pytest.raises(RuntimeError, match="CUDA is not available; leave device out"):
+    with pytest.raises(RuntimeError, match=r"CUDA is not available\. Remove the device argument"):
         next(iter(Loader(dataset, 4, device="cuda")))
 
 
 def delay():
-    """Holds the current stream up for about a second."""
+    """Block the current CUDA stream for about a second, and return the event that ends it."""
     torch.cuda._sleep(2_000_000_000)
     return torch.cuda.current_stream().record_event()
 

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 import pyshard
 import seams
 from shards import encode, run_script, write_tar
+from waiting import eventually
 
 
 def refuse(_):
@@ -48,7 +49,7 @@ def test_caught_errors_keep_no_threads(dataset_of, tmp_path, way, cause):
         except pyshard.ShardError:
             caught += 1
     assert caught == 6
-    assert process.num_threads() <= threads + 2  # A queue's thread may still be ending.
+    eventually(lambda: process.num_threads() <= threads)  # A queue's thread may still be ending.
     assert len(process.children()) <= children
 
 
@@ -116,7 +117,7 @@ def test_a_lost_shard_is_tried_again_only_once(dataset_of, tmp_path, monkeypatch
         with pytest.raises(FileNotFoundError):
             next(batches)
     assert list(batches) == []
-    assert len(pools) == 4  # Readers and decoders, twice.
+    assert len(pools) == 2  # The first pool of decoding threads, and one for the retry.
 
 
 def test_a_lack_of_memory_in_python_replaces_no_sample(dataset_of):

@@ -8,7 +8,6 @@ import pickle
 import signal
 import sys
 import threading
-import time
 
 import psutil
 import pytest
@@ -29,15 +28,9 @@ from shards import (
     tar_bytes,
     write_tar,
 )
+from waiting import eventually
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-
-
-def eventually(condition, sleep=time.sleep):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline, "the condition did not become true"
-        sleep(0.01)
 
 
 def test_the_bytes_do_not_depend_on_threads_or_prefetch(augmented):
@@ -48,8 +41,10 @@ def test_the_bytes_do_not_depend_on_threads_or_prefetch(augmented):
 
 
 @pytest.mark.parametrize(("threads", "depth", "ahead"), [(2, 3, 12), (2, 1, 4), (8, 2, 24)])
-def test_prefetch_is_bounded_and_keeps_the_threads_busy(image_shards, threads, depth, ahead):
-    seen = []
+def test_prefetch_is_bounded_and_keeps_the_threads_busy(
+    image_shards, monkeypatch, threads, depth, ahead
+):
+    seen, jobs = [], seams.record_native(monkeypatch, "BatchJob")
     dataset = ShardDataset(image_shards, (Label(transform=seen.append),))
     batches = iter(
         Loader(dataset, 4, num_threads=threads, prefetch_batches=depth, samples_per_epoch=99)
@@ -57,7 +52,7 @@ def test_prefetch_is_bounded_and_keeps_the_threads_busy(image_shards, threads, d
     assert seen == []
     next(batches)
     eventually(lambda: len(seen) >= 4 + ahead)
-    time.sleep(0.1)
+    assert 4 * len(jobs) == 4 + ahead
     assert seen == list(range(4 + ahead))
 
 
@@ -123,7 +118,6 @@ def test_peeking_leaks_nothing(augmented):
             next(iter(loader))
 
     peek(100)
-    time.sleep(0.05)
     threads, descriptors, rss = process.num_threads(), process.num_fds(), process.memory_info().rss
     peek(1000)
     eventually(lambda: process.num_threads() <= threads)
