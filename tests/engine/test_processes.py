@@ -253,6 +253,24 @@ def test_ctrl_c_while_waiting_for_a_batch(dataset_of, monkeypatch, way):
 
 
 @pytest.mark.usefixtures("ctrl_c_raises")
+def test_ctrl_c_while_waiting_keeps_the_prefetched_batches(image_shards):
+    seen, released, main = [], threading.Event(), threading.get_ident()
+
+    def transform(label):
+        released.wait(60)
+        seen.append(label)
+        return label
+
+    def is_waiting():
+        return sys._current_frames()[main].f_code is seams.wait_for_batch.__code__
+
+    batches = iter(Loader(ShardDataset(image_shards, (Label(transform=transform),)), 4))
+    interrupt(lambda: next(batches), is_waiting)
+    released.set()
+    assert [n for (labels,) in batches for n in labels.tolist()] == seen == list(range(46))
+
+
+@pytest.mark.usefixtures("ctrl_c_raises")
 def test_ctrl_c_while_indexing(tmp_path, monkeypatch):
     """The whole scan takes tens of seconds. Ctrl-C must take effect early in it."""
     shard = write_tar(tmp_path / "first", {})
