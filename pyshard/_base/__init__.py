@@ -1,1 +1,1 @@
-"""Errors, argument checks, CPUs and progress bars."""
+"""Helpers that every layer uses, such as errors, argument checks, ranks and progress bars."""

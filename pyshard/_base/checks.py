@@ -1,30 +1,34 @@
-"""Checks of arguments, with errors that name the argument and what would work."""
+"""Common types of arguments, and checks whose errors name the argument and its valid values."""
 
 import operator
-from collections.abc import Collection
-from typing import Any, TypeVar
+from collections.abc import Callable, Collection
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
+
+Ints: TypeAlias = NDArray[np.int64]
+Transform: TypeAlias = Callable[[Any], Any]
 
 T = TypeVar("T")
 
 
-def integer(name: str, value: Any, least: int, most: int = 2**62) -> int:
+def integer(name: str, value: Any, minimum: int, maximum: int = 2**62) -> int:
     try:
         if isinstance(value, bool):
             raise TypeError
         number = operator.index(value)
     except TypeError:
         raise TypeError(f"{name} must be an integer, not {value!r}") from None
-    if number < least:
-        raise ValueError(f"{name} must be at least {least}, not {number}")
-    if number > most:
-        raise ValueError(f"{name} must be at most {most}, not {number}")
+    if number < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, not {number}")
+    if number > maximum:
+        raise ValueError(f"{name} must be at most {maximum}, not {number}")
     return number
 
 
-def optional_integer(name: str, value: Any, least: int, most: int = 2**62) -> int | None:
-    return None if value is None else integer(name, value, least, most)
+def optional_integer(name: str, value: Any, minimum: int, maximum: int = 2**62) -> int | None:
+    return None if value is None else integer(name, value, minimum, maximum)
 
 
 def thread_count(value: Any) -> int | None:
@@ -50,12 +54,12 @@ def optional_callable(name: str, value: T) -> T:
 
 
 def has_own_index(values: Any) -> bool:
-    """True for a pandas Series or DataFrame whose index is not 0, 1, 2 and so on."""
+    """Return True for a pandas Series or DataFrame whose index is not 0, 1, 2 and so on."""
     return hasattr(values, "iloc") and not np.array_equal(values.index, np.arange(len(values)))
 
 
 def positional(name: str, values: Any) -> None:
-    """Check values that are matched to samples by position, which would ignore a pandas index."""
+    """Raise if `values` has its own pandas index, which matching by position would ignore."""
     if has_own_index(values):
         raise ValueError(
             f"{name} is a {type(values).__name__} with its own index, which starts with "

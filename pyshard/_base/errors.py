@@ -1,4 +1,4 @@
-"""Exceptions, and warnings that point at the user's code."""
+"""The package's exceptions, its logger, and warnings that point at the user's code."""
 
 import logging
 import os
@@ -18,7 +18,7 @@ def printable(text: str) -> str:
 
 
 def _printable_lines(message: str) -> str:
-    """Like `printable`, but keeps line breaks, because a message may quote a traceback."""
+    """Escape control characters except line breaks, because a message may quote a traceback."""
     return "\n".join(map(printable, message.split("\n")))
 
 
@@ -36,16 +36,16 @@ class ShardError(Exception):
     """A shard or a sample cannot be read.
 
     Attributes:
-        cause: What is wrong.
+        cause: A description of the problem, without the shard and the key.
         shard: The shard's path, if the error concerns one.
         key: The sample's key, if the error concerns one.
     """
 
     def __init__(self, cause: str, shard: str | None = None, key: str | None = None) -> None:
-        place = [] if shard is None else [printable(shard)]
+        location = [] if shard is None else [printable(shard)]
         if key is not None:
-            place.append(f"sample {key!r}")
-        super().__init__(": ".join([*place, _printable_lines(cause)]))
+            location.append(f"sample {key!r}")
+        super().__init__(": ".join([*location, _printable_lines(cause)]))
         self.cause = cause
         self.shard = shard
         self.key = key
@@ -55,19 +55,19 @@ class ShardError(Exception):
 
 
 class ReadError(ShardError):
-    """The bytes could not be had. The sample itself may be good, so it is never replaced."""
+    """Reading from storage failed. The sample itself may be valid, so it is never replaced."""
 
 
 class TransientError(ReadError):
-    """A server or a file system went on failing for as long as it was tried. It may recover."""
+    """A server or a file system failed on every retry, but it may recover later."""
 
 
 class ShardNotFoundError(ReadError, FileNotFoundError):
-    """A shard does not exist, or a pattern matches none."""
+    """A shard does not exist, or a pattern matches no files."""
 
 
 class MissingShardsError(ShardNotFoundError):
-    """Some of several shards do not exist."""
+    """One or more shards in a list do not exist. `missing` holds their names."""
 
     missing: frozenset[str | None] = frozenset()
 
@@ -77,33 +77,34 @@ class MissingShardsError(ShardNotFoundError):
         names = ", ".join(os.path.basename(error.shard or "") for error in others[:3])
         cause = f"{first.cause}. {len(errors):,} of the {total:,} shards are missing"
         if len(errors) == total:
-            cause += "; check the folder, the number of digits and the ending"
+            cause += "; check the folder, the number of digits and the file extension"
         else:
             cause += f" (also {names}{', ...' * bool(others[3:])})" * bool(others)
-            cause += "; fetch them, or take those that are there, by their folder, a glob or a list"
+            cause += "; download them, or open the existing ones with a folder, a glob or a list"
         error = cls(cause, first.shard)
         error.missing = frozenset(each.shard for each in errors)
         return error
 
 
 class OutOfMemoryError(ReadError, MemoryError):
-    """The system refused memory."""
+    """Memory for reading or decoding a sample could not be allocated."""
 
 
 class DataError(ShardError):
-    """Bytes make no sense. Whoever knows their shard and key adds those."""
+    """A member's bytes cannot be decoded. The caller adds the shard and the key to the error."""
 
 
 class CancelledError(RuntimeError):
-    """Work was stopped before it gave its result."""
+    """A background task was cancelled before it produced its result."""
 
 
 def describe(error: BaseException) -> str:
+    """Return the text of an exception, for quoting it in another error message."""
     return error.cause if isinstance(error, ShardError) else f"{type(error).__name__}: {error}"
 
 
 def warn(message: str) -> None:
-    """Warn, naming the nearest line outside this package."""
+    """Issue a UserWarning that is attributed to the nearest caller outside this package."""
     package = os.path.dirname(os.path.dirname(__file__)) + os.sep
     frame: FrameType | None = sys._getframe()
     level = 1

@@ -1,0 +1,100 @@
+"""Names of tar members, image formats and shapes, and the codecs that this build supports.
+
+The command line uses this module too, so it must not import torch.
+"""
+
+import functools
+import os
+from typing import Any
+
+from pyshard import _core
+from pyshard._base.released import public
+
+JPEG_EXTENSIONS = _core.JPEG_EXTENSIONS
+FORMAT_EXTENSIONS = (
+    *("jpg", "jpeg", "png", "webp", "jfif", "jpe", "gif", "bmp", "tif", "tiff"),
+    *("avif", "jp2", "ppm", "pgm", "pbm", "pnm"),
+)
+IMAGE_EXTENSIONS = (*FORMAT_EXTENSIONS, "img", "image")
+
+
+def has_image_format(file_name: str) -> bool:
+    return os.path.splitext(file_name)[1][1:].lower() in FORMAT_EXTENSIONS
+
+
+def member_extension(file_name: str) -> str:
+    """Return the extension under which `pack` stores a file. All JPEG files get "jpg"."""
+    extension = os.path.splitext(file_name)[1][1:].lower()
+    return "jpg" if extension in JPEG_EXTENSIONS else extension
+
+
+def first_dot_rule(field: str) -> str:
+    """Return advice for a field name that seems to be part of a file name with several dots."""
+    return (
+        f"a member's name splits at its first dot, so NAME.{field} is the field {field!r} of the "
+        "sample NAME. If each such file is a sample of its own, extract them and run `pyshard "
+        "pack`, which escapes the dots"
+    )
+
+
+def to_bytes(name: str) -> bytes:
+    """Return the bytes that a tar stores for a key or a member name, even if not valid UTF-8."""
+    return name.encode(errors="surrogateescape")
+
+
+def as_utf8(name: str) -> str:
+    """Decode a file name or a command-line argument as UTF-8 in any locale, as keys are."""
+    return os.fsencode(name).decode(errors="surrogateescape")
+
+
+@functools.cache
+def pillow_formats() -> tuple[str, ...]:
+    """Return the image formats that Pillow may open. EPS is left out, because it runs code."""
+    import PIL.Image
+
+    PIL.Image.init()
+    return tuple(name for name in PIL.Image.ID if name != "EPS")
+
+
+def shapes_within(area: int, step: int, max_ratio: float) -> list[tuple[int, int]]:
+    """Return the shapes of aspect ratio buckets with at most `area` pixels, from tall to wide.
+
+    Both sides are multiples of `step`. Each length of one side is paired with the longest other
+    side that fits in the area.
+    """
+    cells = area // step**2
+    pairs = {(side, cells // side) for side in range(1, int((cells * max_ratio) ** 0.5) + 2)}
+    pairs = {pair for pair in pairs if 0 < max(pair) <= max_ratio * min(pair)}
+    shapes = {(a * step, b * step) for pair in pairs for a, b in (pair, pair[::-1])}
+    return sorted(shapes, key=lambda shape: (shape[1] / shape[0], shape))
+
+
+@public
+def build_info() -> dict[str, Any]:
+    """Report the version, the native codecs with their libraries, and the SIMD kernels in use.
+
+    Formats that are not in ``"codecs"`` are decoded by Pillow. ``"fast_jpeg"`` is true if
+    pyshard's own decoder handles the common kinds of JPEG. ``"json"`` is the library that evaluates
+    ``Json(path=...)``, or None if Python does. ``"compiler"`` and ``"libraries"`` (the versions of
+    torch, numpy and Pillow) are meant for bug reports.
+    """
+    return {
+        "version": _core.VERSION,
+        "codecs": dict(_core.CODECS),
+        "simd": _core.SIMD,
+        "fast_jpeg": _core.FAST_JPEG,
+        "json": _core.JSON_LIBRARY or None,
+        "compiler": _core.COMPILER,
+        "libraries": {name: _version(name) for name in ("torch", "numpy", "Pillow")},
+    }
+
+
+def _version(package: str) -> str | None:
+    from importlib import metadata  # At the top, it would double pyshard's import time.
+
+    for name in (f"{package}-SIMD", package):
+        try:
+            return metadata.version(name)
+        except metadata.PackageNotFoundError:
+            continue
+    return None
