@@ -1,64 +1,223 @@
-"""Gives a table its fields, and matches those that come from elsewhere to its samples."""
+"""Binds fields to a table, and matches the values of `Column` and `Joined` fields to its samples.
+
+It also warns about fields for which nearly every sample gets the default.
+"""
 
 import dataclasses
 import functools
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from pyshard._datasets.values import FieldKeys
-from pyshard._fields.field import Field
+import numpy as np
+from numpy.typing import NDArray
+
+from pyshard import _core
+from pyshard._base.checks import Ints
+from pyshard._base.errors import ShardError, warn
+from pyshard._datasets.pieces import cheap_indices
+from pyshard._datasets.values import FieldKeys, Values
+from pyshard._engine.batch import Batch
+from pyshard._fields.field import NO_DEFAULT, Field
+from pyshard._fields.joined import Joined
+from pyshard._fields.json import HasPath, Json
 from pyshard._fields.schema import Schema
-from pyshard._fields.side import Opening
+from pyshard._fields.side import KeyedField, Opening, Side
+from pyshard._index.keys import lots_of
+from pyshard._order.plans import plan_of
 from pyshard._table.binding import Binding, open_shards
-from pyshard._table.match import Match, OwnKeys, SampleKeys
+from pyshard._table.keys import check_matches
+from pyshard._table.match import Match, OwnKeys, SampleKeys, SideKeys
 from pyshard._table.selection import Whole
-from pyshard._table.shared_keys import check_matches
 from pyshard._table.table import Table
 from pyshard._table.unmatched import report_mismatches
 
+# A default is suspicious if at most this share of the samples have a value of their own.
+_SUSPICIOUS_SHARE = 0.1
+# Random samples are checked in rounds of these sizes, until one round finds enough values.
+_SPOT_CHECK_SIZES = 8, 256
+
 
 def with_schema(table: Table, schema: Schema, threads: int | None) -> Table:
-    """Samples that lack a field are still in it."""
-    bindings = [
-        dataclasses.replace(
-            binding,
-            schema=schema.among(binding.index.native.field_counts),
-            matches=_matches(binding, schema, threads),
-        )
-        for binding in table.bindings
-    ]
-    report_mismatches(bindings)
-    table = Table(bindings, table.selection)
-    check_matches(table)
-    return table
+    """Return a table of the same samples with other fields. Samples that lack a field are kept."""
+    return _Binder(threads).with_schema(table, schema)
 
 
 def keys_in(table: Table, on: Field, threads: int | None) -> FieldKeys:
-    """A sample for which `on` is missing has no key, nor has one that would be replaced."""
-    lenient = [dataclasses.replace(b, drops_missing=True) for b in table.bindings]
-    table = with_schema(Table(lenient, table.selection), Schema({"on": on}), threads)
-    table.settle_missing(quietly=True)
-    return FieldKeys(table, threads)
+    """Return the value of the field `on` for each sample, to be used as the sample's key.
+
+    A sample has no key if it lacks the field, or if it is bad and would be replaced.
+    """
+    return _Binder(threads).keys_in(table, on)
 
 
-def _matches(binding: Binding, schema: Schema, threads: int | None) -> dict[Any, Match]:
-    if not schema.keyed:
-        return {}
-    index, matches = binding.index, {}
-    storage = index.storage.afresh()
-    shards = functools.partial(
-        open_shards,
-        storage=storage,
-        threads=threads,
-        salvages=binding.salvages,
-        seeks=binding.seeks,
-    )
-    opening = Opening(storage, shards, {})
-    whole = Table([binding], Whole(index.size, index.fingerprint))
-    for name, field in schema.keyed.items():
-        side = field._open(opening)
-        keys: SampleKeys = (
-            OwnKeys(index) if field._on._is_key else keys_in(whole, field._on, threads)
-        )
-        matches[name] = Match(index, keys, side)
+class _Binder:
+    """Binds fields to tables. All bindings of a sum share the work on a `Column` or a `Joined`.
+
+    The field's table or shards are opened once, and their keys are read and hashed once.
+    """
+
+    def __init__(self, threads: int | None) -> None:
+        self._threads = threads
+        self._openings: list[tuple[object, Opening]] = []  # Their settings cannot be hashed.
+        self._sides: dict[tuple[int, Field], tuple[Side, SideKeys]] = {}
+
+    def with_schema(self, table: Table, schema: Schema, *, frees_keys: bool = True) -> Table:
+        """Bind the schema. With `frees_keys`, only one field's hashed keys are held at a time."""
+        # Bindings that differ only in their old fields become one object, which a sum stores once.
+        distinct = {_settings_of(binding): binding for binding in table.bindings}
+        matches: dict[object, dict[Any, Match]] = {settings: {} for settings in distinct}
+        for name, field in schema.keyed.items():
+            for settings, binding in distinct.items():
+                matches[settings][name] = self._match(binding, field)
+            if frees_keys:
+                for _, side_keys in self._sides.values():
+                    side_keys.tables.clear()
+        bound = {
+            settings: dataclasses.replace(
+                binding,
+                schema=schema.among(binding.index.native.field_counts),
+                matches=matches[settings],
+            )
+            for settings, binding in distinct.items()
+        }
+        table = Table([bound[_settings_of(binding)] for binding in table.bindings], table.selection)
+        report_mismatches(table.bindings)
+        check_matches(table)
+        return table
+
+    def keys_in(self, table: Table, on: Field, *, frees_keys: bool = True) -> FieldKeys:
+        lenient = [dataclasses.replace(binding, drops_missing=True) for binding in table.bindings]
+        table = Table(lenient, table.selection)
+        table = self.with_schema(table, Schema({"on": on}), frees_keys=frees_keys)
+        table.settle_missing(quietly=True)
+        return FieldKeys(table, self._threads)
+
+    def _match(self, binding: Binding, field: KeyedField) -> Match:
+        index, opening = binding.index, self._opening_for(binding)
+        if (source := (id(opening), field)) not in self._sides:
+            self._sides[source] = field._open(opening), SideKeys()
+        side, side_keys = self._sides[source]
+        keys: SampleKeys = OwnKeys(index)
+        if not field._on._is_key:
+            whole = Table([binding], Whole(index.size, index.fingerprint))
+            keys = self.keys_in(whole, field._on, frees_keys=False)
+        match = Match(index, keys, side, shared=side_keys)
         keys.forget()
-    return matches
+        return match
+
+    def _opening_for(self, binding: Binding) -> Opening:
+        """Return the object that opens files with the binding's credentials and options."""
+        settings = binding.index.storage.options, binding.salvages, binding.seeks
+        for other_settings, opening in self._openings:
+            if other_settings == settings:
+                return opening
+        storage = binding.index.storage.afresh()
+        open_joined_shards = functools.partial(
+            open_shards,
+            storage=storage,
+            threads=self._threads,
+            salvages=binding.salvages,
+            seeks=binding.seeks,
+        )
+        self._openings.append((settings, opening := Opening(storage, open_joined_shards, {})))
+        return opening
+
+
+def _settings_of(binding: Binding) -> tuple[int, ...]:
+    """Return the identities of all of a binding's attributes, except for its fields."""
+    names = (attribute.name for attribute in dataclasses.fields(binding))
+    return tuple(id(getattr(binding, name)) for name in names if name not in ("schema", "matches"))
+
+
+def report_defaults(table: Table, threads: int | None, *, count_all: bool) -> None:
+    """Warn if nearly all samples get a field's default, which suggests a wrong path or key.
+
+    All bindings of the table must have the same fields. With `count_all`, a suspicious JSON path is
+    checked in every sample instead of in a random subset. Without it, remote shards are not read.
+    """
+    for name, field in table.schema.fields.items():
+        if field._default is not NO_DEFAULT and table.selection.size:
+            if name in table.schema.keyed:
+                _report_unmatched(table, name)
+            if isinstance(field, Json) and field._path and (count_all or not table.is_remote):
+                _report_absent_path(table, name, HasPath(field), threads, count_all)
+
+
+def _report_unmatched(table: Table, name: Any) -> None:
+    """Warn if a `Column` or a `Joined` has a value for only a few of the selected samples."""
+    matches = [binding.matches[name] for binding in table.bindings]
+    if not any(match.matched_samples for match in matches):
+        return  # report_mismatches has already warned, with example keys.
+    side = matches[0].side
+    lacks = side.lacks()
+
+    def has_value(indices: Ints) -> NDArray[Any]:
+        rows = np.empty(len(indices), np.int64)
+        for number, samples, positions in table.locate_bindings(indices):
+            rows[positions] = matches[number].rows[samples]
+        return rows >= 0 if lacks is None else (rows >= 0) & ~lacks(rows)
+
+    if _spot_check(table, has_value) is not None:
+        _warn_if_few(
+            map(has_value, lots_of(table.selection.size)),
+            "samples",
+            table.schema.given[name],
+            f"{side.name} has no value for them. Check that it covers these shards, and that its "
+            "keys have the same form",
+        )
+
+
+def _report_absent_path(
+    table: Table, name: Any, probe: Field, threads: int | None, count_all: bool
+) -> None:
+    """Warn if only a few samples have a value at the path of a `Json` field."""
+    field = table.schema.given[name]
+    schema = Schema({name: field._with_reader(probe) if isinstance(field, Joined) else probe})
+    bindings = [
+        dataclasses.replace(
+            binding,
+            schema=schema,
+            matches={keyed: binding.matches[keyed] for keyed in schema.keyed},
+            transform=None,
+            replaces_bad=True,
+        )
+        for binding in table.bindings
+    ]
+    probes = Table(bindings, table.selection)
+
+    def has_value(indices: Ints) -> NDArray[Any]:
+        try:
+            found = Batch(probes, plan_of(indices, (), False)).good_values(name)
+        except ShardError:  # Loading these samples will raise the same error later.
+            found = []
+        return np.array([value for value in found if value is not None], np.bool_)
+
+    if (found := _spot_check(table, has_value, cheap_indices(probes))) is not None:
+        has_checked_all = table.selection.size <= _SPOT_CHECK_SIZES[-1]
+        noun = "samples" if has_checked_all else "randomly chosen samples"
+        if count_all:
+            values = Values(probes, None, threads).array()
+            found, noun = values[~np.isnan(values)], "samples"
+        _warn_if_few([found], noun, field, "their JSON has no value at that path. Check the path")
+
+
+def _spot_check(
+    table: Table, has_value: Callable[[Ints], NDArray[Any]], among: Ints | None = None
+) -> NDArray[Any] | None:
+    """Return whether each of a few random samples has a value, or None if enough of them do."""
+    size = table.selection.size if among is None else len(among)
+    for count in _SPOT_CHECK_SIZES:
+        chosen = np.sort(_core.permute(size, 0, np.arange(min(count, size))))
+        found = has_value(chosen if among is None else among[chosen])
+        if np.count_nonzero(found) > 3 * _SUSPICIOUS_SHARE * len(found):
+            return None
+    return found if len(found) else None
+
+
+def _warn_if_few(chunks: Iterable[NDArray[Any]], noun: str, field: Field, cause: str) -> None:
+    found = total = 0
+    for chunk in chunks:
+        found += int(np.count_nonzero(chunk))
+        total += len(chunk)
+    if found <= _SUSPICIOUS_SHARE * total:
+        warn(f"{total - found:,} of {total:,} {noun} get the default of {field!r}, because {cause}")

@@ -1,4 +1,4 @@
-"""From what `subset` is given to a selection."""
+"""Converts the argument of `ShardDataset.subset` (indices, keys or a mask) to a selection."""
 
 import itertools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -9,18 +9,15 @@ import torch
 from numpy.typing import NDArray
 
 from pyshard._base import checks
+from pyshard._base.checks import Ints
 from pyshard._base.errors import warn
-from pyshard._base.types import Ints
 from pyshard._datasets.joining import keys_in
 from pyshard._fields.field import Field
 from pyshard._fields.key import Key
 from pyshard._index.keys import is_arrow, key_set
-from pyshard._table import lookup
+from pyshard._table.keys import find_collision, find_keys, report_absent
 from pyshard._table.selection import Masked, Picked, Selection
-from pyshard._table.shared_keys import describe_collision, find_collision
 from pyshard._table.table import Table
-
-_TRUTHS = bool, np.bool_
 
 
 def choose(
@@ -31,14 +28,18 @@ def choose(
     as_indices: Callable[[Sequence[Any]], Ints],
     threads: int | None,
 ) -> Selection:
+    """Select the samples that `given` names. `as_indices` converts and checks a list of indices."""
     if isinstance(given, (str, bytes)):
-        raise TypeError(f"subset takes a list of keys; write [{given!r}], or load that file")
+        raise TypeError(
+            "subset() takes a list of keys, but got a single string. For one key, write "
+            f"[{given!r}]. If the string names a file of keys, load that file first"
+        )
     if hasattr(given, "columns"):
-        raise TypeError('subset takes one column of a table, as table["key"]')
+        raise TypeError('subset() was given a whole table. Pass one column, such as table["key"]')
     if not isinstance(given, Iterable) or getattr(given, "ndim", 1) == 0:
         raise TypeError(
-            f"subset takes a list of indices or keys, not {given!r}; "
-            "for the first n samples, write subset(range(n))"
+            f"subset() takes a list of indices or keys, not {given!r}. "
+            "For the first n samples, write subset(range(n))"
         )
     has_order = not isinstance(given, (set, frozenset))
     if isinstance(given, Mapping) and _are_flags(given.values()):
@@ -47,20 +48,24 @@ def choose(
             "whose value is true, pass [key for key, keep in flags.items() if keep]. To keep all "
             "of them, pass list(flags)"
         )
-    original, (given, kind) = given, _plain(given)
+    original, (given, kind) = given, _normalize(given)
     if kind == "b":
         if on is not None:
-            raise TypeError("a mask has a value for each sample in turn, so leave out on=")
+            raise TypeError(
+                "subset() was given a mask of booleans together with on=. A mask selects samples "
+                "by position, so leave out on="
+            )
         checks.positional("the mask", original)
         return _masked(table.selection, given)
     if kind in "SUTV" and (on is None or on._is_key):
-        indices = lookup.find(table, given, drops_missing=drops_missing)
+        indices = find_keys(table, given, drops_missing=drops_missing)
     elif on is not None:
-        has_order = has_order and kind != "V"  # DataComp's lists are sorted by uid.
+        has_order = has_order and kind != "V"  # DataComp sorts its lists by uid.
         indices = _with_values(table, given, kind, on, drops_missing, threads)
     elif drops_missing and len(given):
         raise TypeError(
-            'on_missing is for keys, and integers are indices; if they are keys, pass on="__key__"'
+            "subset() treats integers as indices, but on_missing only applies to keys. If the "
+            'integers are keys, pass on="__key__". Otherwise leave out on_missing'
         )
     else:
         indices = as_indices(given)
@@ -78,16 +83,16 @@ def choose(
     return Picked(table.selection, indices)
 
 
-def _plain(given: Any) -> tuple[Any, str]:
-    """The same values, and their kind by numpy's letter."""
+def _normalize(given: Any) -> tuple[Any, str]:
+    """Convert torch, pandas, Arrow or Python values, and return them with numpy's `dtype.kind`."""
     if isinstance(given, torch.Tensor):
         given = given.cpu().numpy()
-    elif hasattr(given, "isna"):  # Of pandas.
-        has_gaps = given.isna().any()
-        if given.dtype.kind == "b" or (has_gaps and _are_truths(given.dropna().tolist())):
+    elif hasattr(given, "isna"):  # A pandas Series, Index or array.
+        has_nulls = given.isna().any()
+        if given.dtype.kind == "b" or (has_nulls and _are_booleans(given.dropna().tolist())):
             return given.to_numpy(bool, na_value=False), "b"
-        if has_gaps:
-            raise ValueError("subset was given nulls; pass its dropna()")
+        if has_nulls:
+            raise ValueError("subset() was given nulls. Remove them first, with dropna()")
         given = given.to_numpy()
     elif is_arrow(given):
         return _from_arrow(given)
@@ -98,17 +103,20 @@ def _plain(given: Any) -> tuple[Any, str]:
     if head and isinstance(head[0], (str, bytes)):
         return itertools.chain(head, rest), "U"
     values = [*head, *rest]
-    if _are_truths([value for value in values if value is not None]):
+    if _are_booleans([value for value in values if value is not None]):
         return np.array(values, np.bool_), "b"
     return values, "O"
 
 
-def _are_truths(values: list[Any]) -> bool:
-    return bool(values) and all(isinstance(value, _TRUTHS) for value in values)
+def _are_booleans(values: list[Any]) -> bool:
+    return bool(values) and all(isinstance(value, (bool, np.bool_)) for value in values)
 
 
 def _are_flags(values: Collection[Any]) -> bool:
-    """True for booleans, or 0s and 1s. A dict that only counts each key once is not a mask."""
+    """Return True if a dict's values are booleans, or a mix of 0s and 1s.
+
+    Values that are all 1 do not count, because a `Counter` of distinct keys has those.
+    """
     flags = set()
     for value in values:
         value = value.item() if getattr(value, "ndim", None) == 0 else value
@@ -127,17 +135,19 @@ def _from_arrow(array: Any) -> tuple[Any, str]:
     if pa.types.is_boolean(array.type):
         return np.asarray(array.fill_null(False)), "b"
     if array.null_count:
-        raise ValueError(f"subset was given {array.null_count:,} nulls; pass its drop_null()")
+        raise ValueError(
+            f"subset() was given {array.null_count:,} nulls. Remove them first, with drop_null()"
+        )
     if pa.types.is_integer(array.type) or pa.types.is_floating(array.type):
-        return _plain(np.asarray(array))
+        return _normalize(np.asarray(array))
     return array, "U"
 
 
 def _masked(selection: Selection, mask: NDArray[np.bool_]) -> Selection:
     if mask.shape != (selection.size,):
         raise ValueError(
-            f"a mask needs one value for each of the {selection.size:,} samples, and has the shape "
-            f"{mask.shape}; make it from this view's values()"
+            f"a mask needs one value for each of the {selection.size:,} samples, but this one has "
+            f"the shape {mask.shape}. Compute the mask from this dataset's values()"
         )
     if selection.size and not mask.any():
         warn("subset() was given a mask that is all false, so the view has no samples")
@@ -147,36 +157,35 @@ def _masked(selection: Selection, mask: NDArray[np.bool_]) -> Selection:
 def _with_values(
     table: Table, given: Any, kind: str, on: Field, drops_missing: bool, threads: int | None
 ) -> Ints:
-    """For each given value in turn, the indices of all samples that have it."""
+    """Return the indices of the samples whose field `on` has a given value, grouped by value."""
     if kind == "O" and all(isinstance(value, (int, np.integer)) for value in given):
         given, kind = map(str, given), "i"
     if kind not in "SUTViu":
-        raise TypeError(f"with on=, subset takes text or integers, not {given[0]!r}")
+        raise TypeError(f"with on=, subset() takes text or integers, not {given[0]!r}")
     keys = keys_in(table, on, threads)
     keys.prepare()
-    wanted, asked = key_set(given, by_number=kind in "iu" or keys.are_integers())
+    wanted, requested = key_set(given, by_number=kind in "iu" or keys.are_integers())
     parts, first = [np.empty((2, 0), np.int64)], 0
-    for lot in keys.lots():
-        numbers = wanted.find(*lot)
-        places = np.flatnonzero((numbers >= 0) & (lot.lengths() > 0))
-        parts.append(np.stack([numbers[places], first + places]))
+    for chunk in keys.lots():
+        numbers = wanted.find(*chunk)
+        positions = np.flatnonzero((numbers >= 0) & (chunk.lengths() > 0))
+        parts.append(np.stack([numbers[positions], first + positions]))
         first += len(numbers)
     numbers, indices = np.concatenate(parts, axis=1)
     counts = np.bincount(numbers, minlength=len(wanted))
     if len(absent := np.flatnonzero(counts == 0)):
-        known = next(
-            (own[:3] for lot in keys.lots() if (own := list(filter(None, lot.tolist())))), []
-        )
-        lookup.report_absent(wanted, absent, drops_missing, f"{on!r} first gives {known}")
+        nonempty = (list(filter(None, chunk.tolist())) for chunk in keys.lots())
+        examples = next(filter(None, nonempty), [])[:3]
+        report_absent(wanted, absent, drops_missing, f"the first values of {on!r} are {examples}")
     if isinstance(on, Key):
         is_shared = counts[numbers] > 1
         suspects, targets = indices[is_shared], numbers[is_shared]
-        if pair := find_collision(table, suspects, targets, compare_keys=not on._is_key):
+        if collision := find_collision(table, suspects, targets, compare_keys=not on._is_key):
             raise KeyError(
-                f"{describe_collision(table, pair)}. Choose samples by something unique, such as "
+                f"{collision}. Choose samples by something unique, such as "
                 "on=Json(path='uid'), or by their indices"
             )
-    repeats = np.bincount(asked, minlength=len(wanted))
+    repeats = np.bincount(requested, minlength=len(wanted))
     if len(ambiguous := np.flatnonzero((repeats > 1) & (counts > 1))):
         number = int(ambiguous[0])
         raise ValueError(
@@ -184,8 +193,9 @@ def _with_values(
             f"{counts[number]:,} samples have that value for {on!r}. To take each of those samples "
             "once, pass a set or np.unique(values). To repeat them, add views with +"
         )
+    # Group the indices by value, and concatenate the groups in the requested order.
     indices = indices[np.argsort(numbers, kind="stable")]
-    starts, counts = (np.cumsum(counts) - counts)[asked], counts[asked]
-    places = np.repeat(starts - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum())
-    chosen: Ints = indices[places]
+    starts, counts = (np.cumsum(counts) - counts)[requested], counts[requested]
+    positions = np.repeat(starts - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum())
+    chosen: Ints = indices[positions]
     return chosen

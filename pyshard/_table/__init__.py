@@ -1,1 +1,1 @@
-"""Samples bound to fields, and selections of them."""
+"""The contents of a dataset: shard indexes with their fields, and selections of samples."""

@@ -1,15 +1,17 @@
-"""What a dataset holds: its bindings, and a selection of their samples."""
+"""A `Table` holds everything that defines the samples of a dataset."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator
 from functools import cached_property
-from typing import Any, overload
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from pyshard._base.checks import Ints
 from pyshard._base.errors import logger, warn
-from pyshard._base.types import Ints
 from pyshard._fields.field import Field, NativeWork, SlotShape
 from pyshard._fields.schema import Schema
 from pyshard._index.keys import lots_of
@@ -17,37 +19,56 @@ from pyshard._order.plans import BatchShape
 from pyshard._order.population import Population
 from pyshard._table.binding import Binding, Reading
 from pyshard._table.missing import MissingMembers
-from pyshard._table.selection import Concatenated, Masked, Picked, Selection, Whole, Without
+from pyshard._table.selection import (
+    Masked,
+    Picked,
+    Selection,
+    Whole,
+    Without,
+    concatenate,
+    group_rows,
+)
 from pyshard._table.unmatched import Unmatched
 
 
 class Table:
-    """Samples are numbered through the bindings in turn. Immutable."""
+    """An immutable list of bindings (shard indexes with fields), and a selection of their samples.
+
+    An index is a position in the dataset. The selection maps it to a sample number, and
+    `locate_bindings` maps that to a binding and to a sample of that binding's shard index.
+    """
 
     def __init__(self, bindings: list[Binding], selection: Selection) -> None:
         self.bindings = bindings
         self.selection = selection
-        self._starts = np.cumsum([0, *(binding.index.size for binding in bindings)])
         self._shaped: dict[BatchShape, Table] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Table, (self.bindings, self.selection)
 
     @property
+    def cache(self) -> Path:
+        """The cache for results that are computed from the whole table, such as filters."""
+        return self.bindings[0].index.storage.cache
+
+    @property
     def schema(self) -> Schema:
-        """The bindings agree on its names."""
+        """The schema of the first binding. All bindings have the same field names."""
         return self.bindings[0].schema
 
     def fields(self) -> list[Field]:
         return [field for binding in self.bindings for field in binding.schema.fields.values()]
 
     def python_steps(self) -> list[object]:
-        """The user's transforms that run in Python."""
+        """Return the user's transforms that run in Python instead of natively."""
         steps = [field._python_step() for field in self.fields()]
         return [s for s in (*steps, *(b.transform for b in self.bindings)) if s is not None]
 
     def slot_shapes(self) -> dict[Any, SlotShape]:
-        """Of the fields that all bindings now decode straight into the batch, and to one shape."""
+        """Return the output shape of each field that can be decoded directly into the batch.
+
+        A field qualifies if all bindings currently decode it to the same fixed shape.
+        """
         for binding in self.bindings:
             binding.refresh()
         first, *others = (
@@ -68,13 +89,20 @@ class Table:
 
     @cached_property
     def bytes_per_sample(self) -> float:
-        """The mean over the whole shards, with their headers, and with those that are joined."""
-        total = sum(
-            int(index.native.sizes().sum()) * binding.index.size // max(index.size, 1)
-            for binding in self.bindings
-            for index in binding.indexes()
-        )
-        return total / max(int(self._starts[-1]), 1)
+        """The mean size of a sample in all shards, including tar headers and joined shards.
+
+        The default order of `Blocks` depends on this value, so its formula must not change.
+        """
+        terms = self.selection.terms
+        total_bytes = total_samples = 0
+        for binding, count in zip(self.bindings, terms.counts, strict=True):
+            size = binding.index.size
+            total_samples += count * size
+            for index in binding.indexes():
+                total_bytes += count * (
+                    int(index.native.sizes().sum()) * size // max(index.size, 1)
+                )
+        return total_bytes / max(total_samples, 1)
 
     @cached_property
     def is_remote(self) -> bool:
@@ -87,15 +115,16 @@ class Table:
         )
 
     def through(self, selection: Selection) -> "Table":
-        return Table(self.bindings, selection)
+        """Return a table with the same bindings and another selection of their samples."""
+        return Table(self.bindings, selection.with_bounded_depth())
 
     def transformed(self, transform: Callable[[Any], Any] | None) -> "Table":
-        """With another transform of whole samples."""
+        """Return a copy of the table with another transform for whole samples."""
         bindings = [dataclasses.replace(binding, transform=transform) for binding in self.bindings]
         return Table(bindings, self.selection)
 
     def shaped(self, shape: BatchShape | None) -> "Table":
-        """For the batches of one bucket."""
+        """Return a copy of the table that decodes images to the shape of one bucket."""
         if shape is None:
             return self
         if shape not in self._shaped:
@@ -104,86 +133,107 @@ class Table:
         return self._shaped[shape]
 
     def followed_by(self, other: "Table") -> "Table":
-        selection = Concatenated([(self.selection, 0), (other.selection, int(self._starts[-1]))])
-        return Table(self.bindings + other.bindings, selection)
+        """Return the sum of two tables. A binding that both contain is stored only once."""
+        both = self.bindings + other.bindings
+        distinct = {id(binding): binding for binding in both}
+        numbers = {key: number for number, key in enumerate(distinct)}
+        selection = concatenate(self.selection, other.selection, [numbers[id(b)] for b in both])
+        return Table(list(distinct.values()), selection)
 
     def settle_missing(self, *, quietly: bool = False) -> "Table":
-        """Drop the selection's samples that lack a field, or raise, as each binding says."""
-        lacking = [
-            start + MissingMembers(binding).samples()
-            for binding, start in zip(self.bindings, self._starts, strict=False)
-        ]
-        indices = self.selection.indices_of(np.concatenate(lacking))
-        for binding, samples, _ in self.locate(indices):
-            if not binding.drops_missing:
-                raise MissingMembers(binding).error(int(samples[0]))
-            MissingMembers(binding).check_dropped(samples)
+        """Drop the selected samples that lack a field, or raise, according to `on_missing`."""
+        members = [MissingMembers(binding) for binding in self.bindings]
+        by_binding = [each.samples() for each in members]
+        lacking = np.concatenate([start + by_binding[number] for number, start in self._terms()])
+        indices = self.selection.indices_of(lacking)
+        for number, samples, _ in self.locate_bindings(indices):
+            if not self.bindings[number].drops_missing:
+                raise members[number].error(int(samples[0]))
+            members[number].check_dropped(samples)
             if not quietly:
                 logger.info("left out %d samples that lack a field", len(samples))
         table = self.through(Without(self.selection, indices)) if len(indices) else self
         table = table._without_unmatched(quietly)
         if self.selection.size > table.selection.size == 0 and not quietly:
-            warn(f"all {self.selection.size} samples lack a field, so the view has no samples")
+            warn(
+                f"all {self.selection.size} samples lack one of the fields and were dropped, so "
+                "the view has no samples. Check the fields, or give them a default="
+            )
         return table
 
     def _without_unmatched(self, quietly: bool) -> "Table":
-        """They may be most of the samples, so it takes a mask rather than a list."""
-        if not any(unmatched := list(map(Unmatched, self.bindings))):
+        """Drop the samples for which a `Column` or a `Joined` has no value.
+
+        Those may be most of the samples, so they are stored as a mask instead of as a list.
+        """
+        lacks_of = functools.cache(lambda side: side.lacks())  # Bindings share their sides.
+        unmatched = [Unmatched(binding, lacks_of) for binding in self.bindings]
+        if not any(unmatched):
             return self
         bits = [np.empty(0, np.uint8)]
-        for lot in lots_of(self.selection.size):
-            kept = np.empty(len(lot), np.bool_)
-            for number, samples, rows in self.locate_bindings(lot):
+        for chunk in lots_of(self.selection.size):
+            kept = np.empty(len(chunk), np.bool_)
+            for number, samples, rows in self.locate_bindings(chunk):
                 kept[rows] = ~unmatched[number].among(samples)
             bits.append(np.packbits(kept, bitorder="little"))
         view = Masked(self.selection, np.concatenate(bits))
         if (dropped := self.selection.size - view.size) and not quietly:
-            logger.info("left out %d samples that lack a value from elsewhere", dropped)
+            logger.info("left out %d samples for which a Column or Joined has no value", dropped)
         return self.through(view) if dropped else self
 
     def by_binding(self) -> Iterator[tuple["Table", Ints]]:
-        """For each binding with samples here, a table of those, and their indices."""
+        """Yield a table of each binding's selected samples, with their indices in this table."""
         for binding, samples, indices in self.locate(np.arange(self.selection.size)):
             whole = Whole(binding.index.size, binding.index.fingerprint)
             is_all = np.array_equal(samples, np.arange(whole.size))
             yield Table([binding], whole if is_all else Picked(whole, samples)), indices
 
     def locate_reads(self, indices: Ints) -> Iterator[tuple[tuple[int, int], Reading, Ints, Ints]]:
-        """For each reading concerned: its binding's number and its own, itself, its samples, and
-        their places in `indices`."""
+        """Group the indices by the shard index that must be read, which may be a joined one.
+
+        Each item holds the numbers of the binding and of its reading, the reading itself, the
+        samples in the reading's shard index, and their positions in `indices`.
+        """
         for number, own, rows in self.locate_bindings(indices):
-            for place, reading in enumerate(self.bindings[number].readings):
-                if (there := (samples := reading.samples_for(own)) >= 0).any():
-                    yield (number, place), reading, samples[there], rows[there]
+            for position, reading in enumerate(self.bindings[number].readings):
+                if (exists := (samples := reading.samples_for(own)) >= 0).any():
+                    yield (number, position), reading, samples[exists], rows[exists]
 
     def locate_bindings(self, indices: Ints) -> Iterator[tuple[int, Ints, Ints]]:
-        """For each binding concerned: its number, its samples, and their places in `indices`."""
+        """Group the indices by binding.
+
+        Each item holds the binding's number, the samples in its shard index, and their positions
+        in `indices`.
+        """
         if len(indices) == 0:
             return
-        samples = self.selection.samples(indices)
-        if len(self.bindings) == 1:
+        samples, terms = self.selection.samples(indices), self.selection.terms
+        if len(terms.bindings) == 1:
             yield 0, samples, np.arange(len(samples))
             return
-        owners = np.searchsorted(self._starts, samples, "right") - 1
-        for owner in np.unique(owners).tolist():
-            rows = np.flatnonzero(owners == owner)
-            yield owner, samples[rows] - self._starts[owner], rows
+        term = np.searchsorted(terms.starts, samples, "right") - 1
+        samples = samples - terms.starts[term]
+        for number, rows in group_rows(terms.bindings[term]):
+            yield number, samples[rows], rows
 
     def locate(self, indices: Ints) -> Iterator[tuple[Binding, Ints, Ints]]:
-        return (
-            (self.bindings[n], samples, rows) for n, samples, rows in self.locate_bindings(indices)
-        )
+        """Group the indices as `locate_bindings` does, but yield bindings instead of numbers."""
+        for number, samples, rows in self.locate_bindings(indices):
+            yield self.bindings[number], samples, rows
+
+    def _terms(self) -> Iterator[tuple[int, int]]:
+        """Yield the binding's number and the first sample number for each term of a sum."""
+        terms = self.selection.terms
+        return zip(terms.bindings.tolist(), terms.starts.tolist(), strict=False)
 
     def shard_bounds(self) -> Ints:
-        """The number of each shard's first sample, and then the number of samples."""
-        firsts = [
-            start + binding.index.starts[:-1]
-            for binding, start in zip(self.bindings, self._starts, strict=False)
-        ]
-        return np.concatenate([*firsts, self._starts[-1:]])
+        """Return the first sample number of each shard, followed by the end of the last shard."""
+        firsts = [start + self.bindings[n].index.starts[:-1] for n, start in self._terms()]
+        return np.concatenate([*firsts, self.selection.terms.starts[-1:]])
 
     def shard_names(self) -> list[str]:
-        return [name for binding in self.bindings for name in binding.index.names]
+        """Return the name of each shard. In a sum, a shard may be listed several times."""
+        return [name for n, _ in self._terms() for name in self.bindings[n].index.names]
 
     def keys_at(self, indices: Ints) -> list[str]:
         keys = np.empty(len(indices), object)
@@ -192,37 +242,11 @@ class Table:
         return list(keys)
 
     @cached_property
-    def _key_table(self) -> tuple[NDArray[np.uint64], Ints]:
-        """The keys' hashes in ascending order, with their indices. Made at the first look-up."""
+    def key_hashes(self) -> tuple[NDArray[np.uint64], Ints]:
+        """The sorted hashes of all keys, and the index of each. They are computed on first use."""
         hashes = np.empty(self.selection.size, np.uint64)
-        for lot in lots_of(self.selection.size):
-            for binding, samples, rows in self.locate(lot):
-                hashes[lot[rows]] = binding.index.native.hash_keys(samples)
+        for chunk in lots_of(self.selection.size):
+            for binding, samples, rows in self.locate(chunk):
+                hashes[chunk[rows]] = binding.index.native.hash_keys(samples)
         order = np.argsort(hashes, kind="stable")
         return hashes[order], order
-
-
-class Keys(Sequence[str]):
-    """A dataset's keys, read as they are asked for."""
-
-    def __init__(self, table: Table) -> None:
-        self._table = table
-
-    def __len__(self) -> int:
-        return self._table.selection.size
-
-    @overload
-    def __getitem__(self, index: int) -> str: ...
-    @overload
-    def __getitem__(self, index: slice) -> list[str]: ...
-    def __getitem__(self, index: int | slice) -> str | list[str]:
-        if isinstance(index, slice):
-            return self._table.keys_at(np.arange(*index.indices(len(self))))
-        return self._table.keys_at(np.array([range(len(self))[index]]))[0]
-
-    def __iter__(self) -> Iterator[str]:
-        for start in range(0, len(self), 4096):
-            yield from self[start : start + 4096]
-
-    def __repr__(self) -> str:
-        return f"<{len(self)} keys: {', '.join(map(repr, self[:3]))}{', ...' * (len(self) > 3)}>"

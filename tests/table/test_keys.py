@@ -58,7 +58,7 @@ def test_keys_that_are_not_ascii(dataset_of):
 
 def test_missing_keys_are_counted(dataset):
     for take in (dataset.subset, dataset.__getitem__):
-        with pytest.raises(KeyError, match=r"4 of the 5 keys, as \['a', 'b', 'c'\]"):
+        with pytest.raises(KeyError, match=r"4 of the 5 keys, such as \['a', 'b', 'c'\]"):
             take(["a", "000001", "b", "c", "d"])
 
 

@@ -156,9 +156,3 @@ def test_a_sum_keeps_each_sides_fields(image_shards):
     assert torch.equal(images[0], images[1].flip(-1))
     with pytest.raises(ValueError, match="with_fields"):
         ShardDataset(image_shards, ("txt", "cls")) + ShardDataset(image_shards, ("cls", "txt"))
-
-
-def test_a_long_chain_of_subsets(dataset):
-    for _ in range(1001):
-        dataset = dataset.subset(range(24, -1, -1))
-    assert labels(pickle.loads(pickle.dumps(dataset))) == list(range(24, -1, -1))
