@@ -14,8 +14,8 @@ if not importlib.util.find_spec("pyshard._core"):
             f"pyshard's C++ extension is not built. Run `pip install .` in {__path__[0]}/.."
         )
 
-from pyshard._base.build_info import build_info
 from pyshard._base.errors import ShardError
+from pyshard._base.formats import build_info
 from pyshard._base.released import keep_old_paths as _keep_old_paths
 from pyshard._core import VERSION as __version__
 
@@ -43,7 +43,7 @@ if TYPE_CHECKING:
         Text,
         Valid,
     )
-    from pyshard._loading.buckets import Buckets, buckets
+    from pyshard._loading.bucketed_dataset import Buckets, buckets
     from pyshard._loading.iterable import IterableShardDataset
     from pyshard._loading.loader import Loader
     from pyshard._loading.sampler import ShardSampler
@@ -94,11 +94,11 @@ _LAZY_MODULES = {
     "Loader": "_loading.loader",
     "ShardDataset": "_datasets.dataset",
     "ShardSampler": "_loading.sampler",
-    "Buckets": "_loading.buckets",
+    "Buckets": "_loading.bucketed_dataset",
     "Mix": "_datasets.mix",
     "Weighted": "_datasets.weighted",
     "Writer": "_writing.writer",
-    "buckets": "_loading.buckets",
+    "buckets": "_loading.bucketed_dataset",
     "collate": "_engine.collate",
     "mix": "_datasets.mix",
     "weighted": "_datasets.weighted",

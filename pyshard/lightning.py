@@ -18,12 +18,12 @@ from pyshard._datasets.dataset import (
     with_table,
 )
 from pyshard._fields.schema import Fields
-from pyshard._fields.shorthand import KEY
+from pyshard._fields.value import KEY
 from pyshard._loading.loader import CollateFn, Loader, position_of
 from pyshard._order.blocks import Blocks
 from pyshard._storage.cache import PathLike
-from pyshard._storage.patterns import Shards
-from pyshard._table.split import check_fractions
+from pyshard._storage.naming.patterns import Shards
+from pyshard._table.selection import check_fractions
 from pyshard.transforms._step import Step
 
 __all__ = ["ShardDataModule"]
@@ -295,9 +295,8 @@ class ShardDataModule(RefusesTransform, _DataModule):
     def _for_evaluation(self, number: int) -> Loadable:
         if (dataset := self._given[number]) is None:
             dataset = view_with_fields(self._samples(number), self._eval_fields or self._fields)
-            is_random = any(
-                work.pipeline and work.draws for work in table_of(dataset).native_work()
-            )
+            works = (reader.work for reader in table_of(dataset).readers())
+            is_random = any(work.gives_pixels and work.is_random for work in works)
             if self._eval_fields is None and is_random:
                 raise ValueError(
                     "evaluation would use the training fields, whose image transform is random. "

@@ -19,64 +19,63 @@ LOCATIONS = {
     "core": "pyshard:_core",
     "main": "pyshard._cli:main",
     # Constants
-    "CHECKED_PUBLISHED_SHARDS": "pyshard._index.published:_SHARDS_CHECKED",
-    "CLAIM_EXPIRY_SECONDS": "pyshard._storage.claims:Claims.EXPIRY_SECONDS",
-    "CREDENTIAL_RENEWAL_SECONDS": "pyshard._storage.remote.buckets:_RENEWAL_SECONDS",
-    "FILTER_BATCH_SIZE": "pyshard._datasets.pieces:_LARGEST_BATCH",
-    "FILTER_CHUNK_SIZE": "pyshard._datasets.pieces:_PIECE_UNIT",
-    "FILTER_IMAGE_BATCH_SIZE": "pyshard._datasets.pieces:_LARGEST_BATCH_OF_IMAGES",
-    "FIRST_RETRY_PAUSE_SECONDS": "pyshard._storage.remote.retry:_FIRST_PAUSE_SECONDS",
-    "KEY_CHUNK_SIZE": "pyshard._index.keys:CHUNK",
-    "MAX_BATCHES_AHEAD": "pyshard._engine.read_ahead:_MOST_BATCHES_AHEAD",
-    "MAX_BATCH_TRIES": "pyshard._engine.stream:MOST_TRIES",
+    "CHECKED_PUBLISHED_SHARDS": "pyshard._index.published:_MAX_CHECKED_SHARDS",
+    "CLAIM_EXPIRY_SECONDS": "pyshard._storage.cache:_CLAIM_EXPIRY_SECONDS",
+    "CREDENTIAL_RENEWAL_SECONDS": "pyshard._storage.stores.cloud:_RENEWAL_SECONDS",
+    "FILTER_BATCH_SIZE": "pyshard._computed.chunks:_MAX_BATCH_SIZE",
+    "FILTER_CHUNK_SIZE": "pyshard._computed.chunks:_CHUNK_UNIT",
+    "FILTER_IMAGE_BATCH_SIZE": "pyshard._computed.chunks:_MAX_IMAGE_BATCH_SIZE",
+    "FIRST_RETRY_PAUSE_SECONDS": "pyshard._storage.stores.store:_FIRST_PAUSE_SECONDS",
+    "KEY_CHUNK_SIZE": "pyshard._index.keys:CHUNK_SIZE",
+    "MAX_BATCHES_AHEAD": "pyshard._engine.read_ahead:_MAX_BATCHES_AHEAD",
+    "MAX_BATCH_TRIES": "pyshard._engine.stream:_MAX_BATCH_TRIES",
     "MAX_UNPACKED_MEMBER_BYTES": "pyshard._fields.decoding:UNPACKED_MEMBER_LIMIT",
-    "SLOW_PYTHON_WARNING_SECONDS": "pyshard._engine.stats:PATIENCE_SECONDS",
-    "UNPACK_GROWTH_FLOOR_BYTES": "pyshard._storage.compression:GROWTH_FLOOR_BYTES",
-    "WITHOUT_RANGES_SECONDS": "pyshard._storage.remote.objects:_WITHOUT_RANGES_SECONDS",
+    "SLOW_PYTHON_WARNING_SECONDS": "pyshard._engine.stream:_SLOW_PYTHON_WARNING_SECONDS",
+    "UNPACK_GROWTH_FLOOR_BYTES": "pyshard._storage.file_types:GROWTH_FLOOR_BYTES",
+    "WITHOUT_RANGES_SECONDS": "pyshard._storage.stores.store:_WITHOUT_RANGES_SECONDS",
     # Fields and transforms
-    "NativeWork": "pyshard._fields.field:NativeWork",
-    "TransformKind": "pyshard.transforms._program:Kind",
+    "ImageKind": "pyshard.transforms._images:ImageKind",
     "compile_image_transform": "pyshard._fields.image:compile_transform",
-    "compile_mask_transform": "pyshard.transforms._motion:compile_rest",
-    "json_native_work": "pyshard:Json._native_work",
+    "compile_mask_transform": "pyshard.transforms._motion:compile_remaining",
+    "json_probe": "pyshard._core:json_probe",
     # Filters and values
-    "compute_values": "pyshard._datasets.values:Values._make",
-    "settings_digest": "pyshard._datasets.digests:settings_digest",
-    "spot_check": "pyshard._datasets.pieces:Pieces._spot_check",
+    "compute_values": "pyshard._computed.values:Values._compute_chunk",
+    "settings_digest": "pyshard._computed.digests:settings_digest",
+    "spot_check": "pyshard._computed.chunks:ChunkedComputation._spot_check",
     # Order and loading
     "CancelledError": "pyshard._base.errors:CancelledError",
     "Order": "pyshard._order.order:Order",
-    "Place": "pyshard._order.plans:Place",
-    "Ranks": "pyshard._base.ranks:Ranks",
-    "Stats": "pyshard._engine.stats:Stats",
+    "EpochOffset": "pyshard._order.plans:EpochOffset",
+    "Ranks": "pyshard._base.launch:Ranks",
+    "Stats": "pyshard._engine.stream:Stats",
     "Timings": "pyshard._engine.batch:Timings",
-    "copy_stream": "pyshard._engine.delivery:_side_stream",
-    "cpus_for_workers": "pyshard._loading.worker_count:rank_cpus",
+    "copy_stream": "pyshard._engine.delivery:_copy_stream",
+    "cpus_for_workers": "pyshard._loading.loader:rank_cpus",
     "first_epochs": "pyshard._order.position:_first_epochs",
     "iterable_module": "pyshard._loading:iterable",
     # Indexes and caches
     "SeekTables": "pyshard._index.shard_index:SeekTables",
     "ShardIndex": "pyshard._index.shard_index:ShardIndex",
-    "add_index_segment": "pyshard._index.catalog:Catalog.add",
+    "add_index_segment": "pyshard._index.catalog:Catalog._add",
     "cache_digest": "pyshard._storage.cache:digest",
-    "cache_folder": "pyshard._storage.cache:cache_folder",
-    "flush_unpacked_shard": "pyshard._storage.unpack:flush_to_disk",
-    "lock_ledger": "pyshard._storage.remote.ledger:locked",
+    "Cache": "pyshard._storage.cache:Cache",
+    "flush_unpacked_shard": "pyshard._storage.cache:flush_to_disk",
+    "lock_ledger": "pyshard._storage.disk_cache.ledger:locked",
     "lock_partial_file": "pyshard._storage.cache:hold",
     "partial_file_beside": "pyshard._storage.cache:temporary_beside",
     # Remote storage
-    "RequestError": "pyshard._storage.remote.replies:RequestError",
-    "RetryPolicy": "pyshard._storage.remote.retry:RetryPolicy",
-    "Storage": "pyshard._storage.remote.storage:Storage",
-    "bucket_settings": "pyshard._storage.remote.credentials:settings_for",
-    "bucket_url": "pyshard._storage.remote.credentials:bucket_url",
-    "resolve_shard_names": "pyshard._storage.names:resolve",
-    "retry_clock": "pyshard._storage.remote.retry:time",
-    "retry_loop": "pyshard._storage.remote.retry:RetryPolicy.insist",
-    "socket_timeout": "pyshard._storage.remote.options:silence_of",
+    "RequestError": "pyshard._storage.stores.store:RequestError",
+    "RetryPolicy": "pyshard._storage.stores.store:RetryPolicy",
+    "Storage": "pyshard._storage.storage:Storage",
+    "bucket_settings": "pyshard._storage.stores.credentials:settings_for",
+    "bucket_url": "pyshard._storage.stores.credentials:bucket_url",
+    "resolve_shard_names": "pyshard._storage.naming.resolver:resolve",
+    "retry_clock": "pyshard._storage.stores.store:time",
+    "retry_loop": "pyshard._storage.stores.store:RetryPolicy.retry",
+    "socket_timeout": "pyshard._storage.options:stall_timeout",
     # Writing
-    "tar_header": "pyshard._writing.tars:_header",
-    "write_to_shard": "pyshard._writing.shards:_Whole.write",
+    "tar_header": "pyshard._writing.shards:_tar_header",
+    "write_to_shard": "pyshard._writing.shards:_FullWriter.write",
 }
 
 
@@ -168,7 +167,7 @@ def is_known_to_ascend(dataset):
 
 def has_key_table(dataset):
     """True if the dataset has built its lookup table of all keys."""
-    return "_key_table" in vars(dataset._table)
+    return "key_hashes" in vars(dataset._table)
 
 
 def buffer_pool_count(loader):
@@ -177,7 +176,7 @@ def buffer_pool_count(loader):
 
 def has_unused_state(iterable_dataset):
     """True until a worker has consumed the state that was loaded."""
-    return iterable_dataset._position.has_unused_state
+    return iterable_dataset._position.unused_state is not None
 
 
 def remove_shared_keys_option(field):
@@ -188,17 +187,17 @@ def remove_shared_keys_option(field):
 def native_share(size, *, rank, world_size, epoch, consumed, **options):
     """One rank's samples of an epoch, for a dataset that may be too large to create."""
     order = _get("Order")(range(size), ranks=_get("Ranks")(rank, world_size), **options)
-    return order.plans(_get("Place")(epoch, consumed)).share
+    return order.plans(_get("EpochOffset")(epoch, consumed)).share
 
 
 def native_pipeline(transform):
     """The compiled form of a transform, for RGB images."""
-    return _get("compile_image_transform")(transform, _get("TransformKind")(3), False).pipeline()
+    return _get("compile_image_transform")(transform, _get("ImageKind")(3), False).pipeline()
 
 
 def shard_reader(shards, storage_options):
     """A function from a remote shard's number to its bytes. It does not import torch."""
-    storage = _get("Storage")(storage_options, _get("cache_folder")(None))
+    storage = _get("Storage")(storage_options, _get("Cache")(None))
     index = _get("ShardIndex")(_get("resolve_shard_names")(shards, storage), storage)
 
     def read(number):

@@ -37,7 +37,7 @@ def _hook_for(fullname: str) -> Hook | None:
     return check
 
 
-class PrivateAttributes(Plugin):
+class PrivateAttributes(Plugin):  # type: ignore[misc]  # mypy is not in the checked environment.
     def get_attribute_hook(self, fullname: str) -> Hook | None:
         return _hook_for(fullname)
 

@@ -15,8 +15,9 @@ from tqdm import tqdm
 from bench.data.generated import generated_jpeg
 from pyshard._index.published import publish
 from pyshard._index.shard_index import ShardIndex
-from pyshard._storage.names import MANIFEST_NAME, resolve
-from pyshard._storage.remote.storage import Storage
+from pyshard._storage.cache import Cache
+from pyshard._storage.naming.resolver import MANIFEST_NAME, resolve
+from pyshard._storage.storage import Storage
 
 SHARD_SAMPLES = 1150  # 115 million in 100,000 shards.
 _DISTINCT_SHARDS = 4
@@ -64,7 +65,7 @@ def linked(folder: Path, real: list[str], shards: int) -> Path:
     if manifest.exists():
         return manifest
     folder.mkdir(exist_ok=True)
-    storage = Storage(None, folder / "cache")
+    storage = Storage(None, Cache(folder / "cache"))
     entries = ShardIndex(resolve(real, storage), storage).opened.entries
     paths = [str(folder / f"{number:06}.tar") for number in range(shards)]
     for number, path in enumerate(paths):

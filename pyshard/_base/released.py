@@ -31,6 +31,8 @@ OLD_PATHS = {
         RandomResizedCrop RandomVerticalFlip Resize""",
     "pyshard.transforms._step": "Compose InterpolationMode",
 }
+# The private classes in stored pickles that have no public path, and the modules they are in now.
+_MOVED = {"pyshard._storage.tables.source": "pyshard._tabular.columns"}  # InMemory
 _not_yet_allowed: list[tuple[type, str]] = []  # `Blocks` may be imported before torch is.
 
 
@@ -65,6 +67,9 @@ def keep_old_paths(package: str) -> None:
             sys.modules[old] = types.ModuleType(old)
             setattr(sys.modules[package], old.rpartition(".")[2], sys.modules[old])
         vars(sys.modules[old])["__getattr__"] = functools.partial(_resolve, package, old)
+    for old, new in _MOVED.items():
+        module = sys.modules.setdefault(old, types.ModuleType(old))
+        vars(module)["__getattr__"] = functools.partial(_resolve_moved, new)
 
 
 def _old_modules(package: str) -> list[str]:
@@ -75,3 +80,9 @@ def _resolve(package: str, old: str, name: str) -> Any:
     if name not in OLD_PATHS[old].split():
         raise AttributeError(f"module {old!r} has no attribute {name!r}")
     return getattr(sys.modules[package], name)
+
+
+def _resolve_moved(module: str, name: str) -> Any:
+    if name.startswith("__"):  # Tools that inspect all modules must not cause an import.
+        raise AttributeError(name)
+    return getattr(importlib.import_module(module), name)

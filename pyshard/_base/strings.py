@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pyshard import _core
-from pyshard._base.types import Ints
+from pyshard._base.checks import Ints
 
 _FILE_NAME_ERRORS = "surrogateescape"
 _BYTE_ORDER_MARKS = codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE

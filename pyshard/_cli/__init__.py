@@ -41,8 +41,8 @@ class _Parser(argparse.ArgumentParser):
 
 def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     from pyshard._cli import bench, check, common, index, info, pack, show
-    from pyshard._storage.cache import cache_folder
-    from pyshard._storage.remote.storage import Storage
+    from pyshard._storage.cache import Cache
+    from pyshard._storage.storage import Storage
 
     parser = _Parser(
         prog="pyshard",
@@ -68,18 +68,18 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     options = parser.parse_args(arguments)
     try:
         if "shards" in options:
-            options.storage = Storage(dict(options.storage_option), cache_folder(options.cache_dir))
+            options.storage = Storage(dict(options.storage_option), Cache(options.cache_dir))
     except (TypeError, ValueError) as error:
         parser.error(str(error))
     return options
 
 
 def _run(options: argparse.Namespace) -> int:
-    from pyshard._storage.remote import pipes
+    from pyshard._storage.stores.command import run_once
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # The locale may not encode every name.
-    with warnings.catch_warnings(), pipes.run_once():
+    with warnings.catch_warnings(), run_once():
         warnings.showwarning = lambda message, *_, **__: print(
             printable(f"warning: {message}"), file=sys.stderr
         )

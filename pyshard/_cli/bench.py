@@ -7,8 +7,8 @@ import time
 from typing import Any
 
 import pyshard
-from pyshard._base.cpus import default_threads
-from pyshard._base.member_names import JPEG_EXTENSIONS
+from pyshard._base.formats import JPEG_EXTENSIONS
+from pyshard._base.launch import default_threads
 from pyshard._base.progress import Progress
 from pyshard._cli.common import (
     add_image,

@@ -9,14 +9,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from pyshard._base.cpus import default_threads
+from pyshard._base.checks import Ints
 from pyshard._base.errors import ShardError, printable
-from pyshard._base.member_names import IMAGE_EXTENSIONS, first_dot_rule, to_bytes
+from pyshard._base.formats import IMAGE_EXTENSIONS, first_dot_rule, to_bytes
+from pyshard._base.launch import default_threads
 from pyshard._base.progress import Progress
-from pyshard._base.types import Ints
 from pyshard._cli.common import format_count
 from pyshard._index.shard_index import ShardIndex
-from pyshard._storage.names import Manifest, Tar, resolve
+from pyshard._storage.naming.resolver import Manifest, Tar, resolve
 
 EXAMPLES = """examples:
   pyshard check 'laion/{00000..00999}.tar'
@@ -64,7 +64,7 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _check(options: argparse.Namespace) -> _Report:
-    from pyshard._fields.shorthand import typed_field  # This imports torch.
+    from pyshard._fields.value import decoding_field_class
 
     sources = resolve(options.shards, options.storage)
     indexes, bad_shards = _open(sources, options)
@@ -79,7 +79,9 @@ def _check(options: argparse.Namespace) -> _Report:
         warnings.append(ShardError(first_dot_rule(field)))
     bad_shards += [damage for index in indexes for damage in (*index.damage(), *index.copies())]
     incomplete = list(_incomplete_samples(indexes, counts, samples))
-    undecoded = {name: n for name, n in sorted(counts.items()) if typed_field(name) is None}
+    undecoded = {
+        name: n for name, n in sorted(counts.items()) if decoding_field_class(name) is None
+    }
 
     bad_samples: list[ShardError] = []
     with Progress("Checking", samples, " samples", options.show) as progress:
@@ -149,8 +151,8 @@ def _decode_all(index: ShardIndex, threads: int) -> Iterator[tuple[int, list[Sha
     from pyshard._engine.batch import Batch
     from pyshard._engine.stream import stream_batches
     from pyshard._fields.schema import Schema
-    from pyshard._order.order import in_sequence
-    from pyshard._order.plans import plan_of
+    from pyshard._order.order import sequential_plans
+    from pyshard._order.plans import plan_for_indices
     from pyshard._table.binding import Binding
     from pyshard._table.selection import Whole
     from pyshard._table.table import Table
@@ -165,11 +167,13 @@ def _decode_all(index: ShardIndex, threads: int) -> Iterator[tuple[int, list[Sha
         except ShardError as error:  # A failed read stops the whole batch, so retry each sample.
             if len(indices := batch.plan.indices) == 1:
                 return [error.with_traceback(None)]
-        alone = (Batch(table, plan_of(index, (), False)) for index in indices.reshape(-1, 1))
+        alone = (
+            Batch(table, plan_for_indices(index, (), False)) for index in indices.reshape(-1, 1)
+        )
         return [error for batch in alone for error in failures_of(batch)]
 
     # The batches are small, because they hold images at their full size.
-    plans = in_sequence(index.size, max(8, 2 * threads))
+    plans = sequential_plans(index.size, max(8, 2 * threads))
     with contextlib.closing(stream_batches(table, plans, failures_of, threads=threads)) as stream:
         yield from ((len(result.plan.indices), result.value) for result in stream)
 

@@ -13,13 +13,13 @@ import numpy as np
 
 import pyshard
 from pyshard import _core
+from pyshard._base.checks import Ints
 from pyshard._base.errors import ShardError
-from pyshard._base.member_names import IMAGE_EXTENSIONS
-from pyshard._base.types import Ints
+from pyshard._base.formats import IMAGE_EXTENSIONS
 from pyshard._index.shard_index import ShardIndex
-from pyshard._storage.names import resolve
-from pyshard._storage.remote.options import Options
-from pyshard._storage.remote.urls import is_url
+from pyshard._storage.naming.resolver import resolve
+from pyshard._storage.options import Options
+from pyshard._storage.urls import is_url
 
 if TYPE_CHECKING:
     from pyshard._fields.schema import Fields

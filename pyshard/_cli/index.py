@@ -6,14 +6,14 @@ import os
 import re
 import sys
 
-from pyshard._base.cpus import default_threads
 from pyshard._base.errors import ShardError, printable, warn
+from pyshard._base.launch import default_threads
 from pyshard._cli.common import format_count, local_path, open_index
 from pyshard._index.published import publish
 from pyshard._index.seek import SeekTables
 from pyshard._index.shard_index import ShardIndex
 from pyshard._storage.cache import write_atomically
-from pyshard._storage.remote.urls import is_http
+from pyshard._storage.urls import is_http
 
 EXAMPLES = """examples:
   pyshard index 'laion/{00000..00999}.tar'       fill the cache

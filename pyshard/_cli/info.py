@@ -13,9 +13,8 @@ import numpy as np
 import PIL.Image
 
 from pyshard import _core
-from pyshard._base.aspects import shapes_within
 from pyshard._base.errors import printable
-from pyshard._base.member_names import pillow_formats
+from pyshard._base.formats import pillow_formats, shapes_within
 from pyshard._base.progress import Progress
 from pyshard._cli.common import (
     add_seed,
@@ -26,7 +25,7 @@ from pyshard._cli.common import (
     open_index,
     random_samples,
 )
-from pyshard._engine.members import Member, read_members
+from pyshard._engine.reading import Member, read_members
 
 EXAMPLES = """examples:
   pyshard info 'laion/{00000..00999}.tar'

@@ -7,8 +7,14 @@ import os
 from pathlib import Path
 
 from pyshard._base.errors import printable
-from pyshard._cli.arguments import add_seed, local, positive, whole
-from pyshard._cli.wording import counted, size_of
+from pyshard._cli.common import (
+    add_seed,
+    format_count,
+    format_size,
+    integer_between,
+    local_path,
+    positive_number,
+)
 from pyshard._storage.cache import write_atomically
 from pyshard._writing.classes import CLASSES_NAME, check_same_labels
 from pyshard._writing.image_folder import LAYOUTS, ImageFolder, PackOptions
@@ -34,9 +40,13 @@ No image is left out unless an option allows it.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", type=local, metavar="FOLDER", help="the folder of images")
+    parser.add_argument("folder", type=local_path, metavar="FOLDER", help="the folder of images")
     parser.add_argument(
-        "--out", type=local, required=True, metavar="DIR", help="the output folder, new or empty"
+        "--out",
+        type=local_path,
+        required=True,
+        metavar="DIR",
+        help="the output folder, new or empty",
     )
     parser.add_argument(
         "--force", action="store_true", help="replace an earlier pack in the output folder"
@@ -48,14 +58,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--classes",
-        type=local,
+        type=local_path,
         metavar="FILE",
         help="the classes in the order of their labels: a text file with one on each line, a .json "
         "file such as another pack's classes.json, or a folder with a subfolder for each",
     )
     masks = parser.add_mutually_exclusive_group()
     masks.add_argument(
-        "--masks", type=local, metavar="DIR", help="the folder with the masks of these images"
+        "--masks", type=local_path, metavar="DIR", help="the folder with the masks of these images"
     )
     masks.add_argument(
         "--no-masks", action="store_true", help="pack every image file as a sample of its own"
@@ -73,14 +83,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     size = parser.add_mutually_exclusive_group()
     size.add_argument(
         "--shard-mb",
-        type=positive,
+        type=positive_number,
         default=500.0,
         metavar="MB",
         help="the maximum size of a shard in megabytes (default: 500)",
     )
     size.add_argument(
         "--shard-samples",
-        type=whole(1, 1_000_000),
+        type=integer_between(1, 1_000_000),
         metavar="N",
         help="the number of samples in each shard",
     )
@@ -147,11 +157,14 @@ def run(options: argparse.Namespace) -> int:
         print(json.dumps(report, indent=1))
         return 0
 
-    kinds = {"classes": f"of {counted(len(sources.classes), 'class')}", "captions": "with captions"}
-    images = f"{counted(sources.size, 'image')} {kinds.get(sources.layout, 'without labels')}"
-    print(f"{images} in {counted(len(shards.paths), 'shard')}, {size_of(size)}")
+    kinds = {
+        "classes": f"of {format_count(len(sources.classes), 'class')}",
+        "captions": "with captions",
+    }
+    images = f"{format_count(sources.size, 'image')} {kinds.get(sources.layout, 'without labels')}"
+    print(f"{images} in {format_count(len(shards.paths), 'shard')}, {format_size(size)}")
     for member, count in sources.mask_members.items():
-        print(f"{counted(count, 'image')} with a mask in {member}")
+        print(f"{format_count(count, 'image')} with a mask in {member}")
     for reason, skipped in sources.skipped.items():
         examples = printable(", ".join(skipped.examples))
         more = ", ..." if skipped.count > len(skipped.examples) else ""

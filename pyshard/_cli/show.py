@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 
 import pyshard
 from pyshard._base.errors import ShardError, printable, warn
-from pyshard._base.member_names import as_utf8
+from pyshard._base.formats import as_utf8
 from pyshard._base.progress import Progress
 from pyshard._cli.common import (
     add_image,
@@ -35,8 +35,8 @@ from pyshard._cli.common import (
     open_index,
     random_samples,
 )
-from pyshard._engine.members import Member, read_members
-from pyshard._index.keys import key_set, keys_of, lots_of
+from pyshard._engine.reading import Member, read_members
+from pyshard._index.keys import index_chunks, key_set, keys_of
 from pyshard._index.shard_index import ShardIndex
 from pyshard._storage.cache import write_atomically
 from pyshard._writing.classes import CLASSES_NAME
@@ -161,7 +161,7 @@ def _find_keys(index: ShardIndex, keys: list[str]) -> NDArray[np.int64]:
     """Return the indices of all samples that have one of `keys`, in the order of `keys`."""
     found: dict[str, list[int]] = {as_utf8(key): [] for key in keys}
     wanted, _ = key_set(found)
-    for chunk in lots_of(index.size):
+    for chunk in index_chunks(index.size):
         numbers = wanted.find(*keys_of(index.native, chunk))
         for sample, number in zip(chunk[numbers >= 0], numbers[numbers >= 0], strict=True):
             found[wanted.key(number)].append(sample)
@@ -189,7 +189,7 @@ def _tiles(
     """
     import torch
 
-    from pyshard.transforms._pillow import from_pixels
+    from pyshard.transforms._images import from_pixels
 
     T = pyshard.transforms
     steps = [T.RandomResizedCrop(options.size), T.RandomHorizontalFlip()] if options.crop else None
@@ -232,8 +232,8 @@ def _caption(fields: list[str], members: tuple[Member, ...], shard: str) -> str 
     lines = []
     for field, member in zip(fields, members, strict=True):
         try:
-            if isinstance(member, str):
-                raise ShardError(member)
+            if isinstance(member, _core.Failure):
+                raise ShardError(member.cause)
             if member is None:
                 continue
             data = decoding.gunzip(member) if field.endswith(".gz") else member

@@ -10,18 +10,17 @@ from typing import Any
 
 import numpy as np
 
+from pyshard._base.checks import Ints
 from pyshard._base.progress import Progress
-from pyshard._base.types import Ints
 from pyshard._computed.digests import callables_in, code_digests, settings_digest
-from pyshard._engine.batch import Batch, BatchResult
-from pyshard._engine.replacing import ReplacementLog
+from pyshard._engine.batch import Batch, BatchResult, ReplacementLog
 from pyshard._engine.stream import stream_batches
 from pyshard._index.shard_index import ShardIndex
-from pyshard._order.order import in_sequence
+from pyshard._order.order import sequential_plans
 from pyshard._order.plans import Plans
 from pyshard._storage.cache import Cache, digest
-from pyshard._storage.files import for_each, version_of
-from pyshard._storage.remote.urls import is_url
+from pyshard._storage.stores.local import map_paths, version_of
+from pyshard._storage.urls import is_url
 from pyshard._table.table import Table
 
 VERSION = 2
@@ -208,7 +207,7 @@ class ChunkedComputation(ABC):
 
         # Random draws depend only on a sample's position, so any process computes the same chunk.
         size = _batch_size(self.table)
-        plans = in_sequence(self.table.selection.size, size)
+        plans = sequential_plans(self.table.selection.size, size)
         plans = plans.over(range(chunk.start // size, math.ceil(chunk.stop / size)))
         with contextlib.closing(self._batches([plans])) as results:
             return self._evaluate(logged(results))
@@ -277,10 +276,10 @@ def _spot_check_plans(table: Table) -> list[Plans]:
     count = size if indices is None else len(indices)
     stride = max(math.ceil(count / _CHECKED_RUN_LENGTH) // _CHECKED_RUNS, 1)
     if indices is None:
-        plans = in_sequence(size, _CHECKED_RUN_LENGTH)
+        plans = sequential_plans(size, _CHECKED_RUN_LENGTH)
         return [plans.over(plans.steps[::stride])]
     # Each batch has one sample, because the next sample of the view may be in another shard.
-    plans = in_sequence(size, 1)
+    plans = sequential_plans(size, 1)
     indices = indices[np.arange(count) // _CHECKED_RUN_LENGTH % stride == 0]
     runs = np.split(indices, np.flatnonzero(np.diff(indices) > 1) + 1)
     return [plans.over(range(run[0], run[-1] + 1)) for run in runs]
@@ -288,11 +287,12 @@ def _spot_check_plans(table: Table) -> list[Plans]:
 
 def _batch_size(table: Table) -> int:
     """Choose a batch size that fits in memory. It is a power of two, so it divides a chunk."""
-    work = table.native_work()
-    limit = _MAX_IMAGE_BATCH_SIZE if any(each.has_pixels for each in work) else _MAX_BATCH_SIZE
+    work = [reader.work for reader in table.readers()]
+    limit = _MAX_IMAGE_BATCH_SIZE if any(each.gives_pixels for each in work) else _MAX_BATCH_SIZE
     fitting = int(_BATCH_BYTES / max(table.bytes_per_sample, 1))
     size = min(1 << max(fitting.bit_length() - 1, 0), limit)
-    only_probes = all(each.probe for each in work)  # A probe rarely keeps its member's bytes.
+    # A probe gives no pixels, and rarely keeps its member's bytes.
+    only_probes = all(each.operation and not each.gives_pixels for each in work)
     return min(4 * size, _CHUNK_UNIT) if only_probes else size
 
 
@@ -306,8 +306,8 @@ def _table_identity(table: Table) -> Iterator[object]:
         yield binding.replaces_bad
         yield from _shard_versions(binding.index, in_view)
         for name, match in binding.matches.items():
-            yield name, match.identity, match.side.values_identity
-            if (shards := match.side.shards) is not None:
+            yield name, match.identity, match.source.values_identity
+            if (shards := match.source.shards) is not None:
                 yield from _shard_versions(shards, set(shards.names))
 
 
@@ -315,7 +315,7 @@ def _shard_versions(index: ShardIndex, in_view: set[str]) -> Iterator[object]:
     """Yield values that change when a shard is rewritten. Only URLs in `in_view` are requested."""
     yield from zip(index.names, index.native.seek_keys(False), strict=True)
     # A published index stores no modification times, so they are read from the shards themselves.
-    yield from for_each(version_of, list(filter(None, index.opened.paths)))
+    yield from map_paths(version_of, list(filter(None, index.opened.paths)))
     if index.is_remote:
         shards = map(index.remote, range(len(index.names)))
         published = [s.name for s in shards if is_url(s.name) and not s.version]

@@ -26,6 +26,7 @@ import PIL.Image
 import torch
 
 from pyshard._fields.field import Field
+from pyshard._fields.schema import identity_of
 from pyshard._storage.cache import digest
 
 _Route: TypeAlias = tuple[object, ...]  # How a value is reached from one of the functions.
@@ -91,7 +92,7 @@ def _children(value: Any) -> Iterable[Any] | None:
     if isinstance(value, functools.partial):
         return value.func, value.args, value.keywords
     if isinstance(value, Field):
-        return [value._identity()]
+        return [identity_of(value)]
     is_plain = type(value).__module__.startswith(_PLAIN_PACKAGES)
     if is_plain and hasattr(value, "__dict__") and not isinstance(value, (enum.Enum, torch.Tensor)):
         return sorted(vars(value).items())

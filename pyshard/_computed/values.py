@@ -14,9 +14,7 @@ from pyshard._base.errors import warn
 from pyshard._base.strings import Strings
 from pyshard._computed.chunks import ChunkedComputation
 from pyshard._engine.batch import Batch, BatchResult
-from pyshard._fields.field import Field
-from pyshard._fields.schema import Schema
-from pyshard._fields.side import KeyedField
+from pyshard._fields.schema import Schema, default_of, has_user_code, with_none_default
 from pyshard._storage.cache import Cache, load_array
 from pyshard._table.match import SampleKeys
 from pyshard._table.table import Table
@@ -43,21 +41,18 @@ class Values(ChunkedComputation):
     def __init__(
         self, table: Table, cache: Cache, cache_key: str | None, threads: int | None
     ) -> None:
-        ((self._name, self.field),) = table.schema.given.items()
+        ((self._name, self.field),) = table.schema.fields.items()
+        optional = Schema({self._name: with_none_default(self.field)})
         bindings = [
-            dataclasses.replace(
-                b, schema=Schema({self._name: _optional(b.schema.given[self._name])})
-            )
-            if b.drops_missing
-            else b
+            dataclasses.replace(b, schema=optional) if b.drops_missing else b
             for b in table.bindings
         ]
         super().__init__(Table(bindings, table.selection), cache, threads)
-        self._column: tuple[Any, Any] | None = None  # The results of Side.numbers and Side.lacks.
-        has_user_code = _has_user_code(self.field)
-        if cache_key is not None or not has_user_code:
+        self._column: tuple[Any, Any] | None = None  # A source's `numbers` and `null_test`.
+        runs_user_code = has_user_code(self.field)
+        if cache_key is not None or not runs_user_code:
             settings = cache_key, [binding.drops_missing for binding in bindings]
-            self._store_in_cache("values", settings, [] if has_user_code else None)
+            self._store_in_cache("values", settings, [] if runs_user_code else None)
 
     def array(self) -> NDArray[Any]:
         """Return a read-only array of all values. A missing value is NaN, or None among strings."""
@@ -131,8 +126,8 @@ class Values(ChunkedComputation):
         """Return a chunk's values without loading batches, if they are a column of numbers."""
         if not (match := self.table.bindings[0].matches.get(self._name)):
             return None
-        numbers, lacks = self._column = self._column or (match.side.numbers(), match.side.lacks())
-        default = _optional(self.field)._default
+        self._column = self._column or (match.source.numbers(), match.source.null_test())
+        (numbers, lacks), default = self._column, default_of(with_none_default(self.field))
         if numbers is None or not isinstance(default, (int, float, type(None))):
             return None
         rows = np.empty(len(chunk), np.int64)
@@ -175,13 +170,13 @@ class FieldKeys(SampleKeys):
     def prepare(self) -> None:
         self._values.compute()
 
-    def forget(self) -> None:
+    def free_memory(self) -> None:
         self._values.free_memory()
 
     def are_integers(self) -> bool:
         return self._values.kind() in ("i", "u")
 
-    def lots(self) -> Iterator[Strings]:
+    def chunks(self) -> Iterator[Strings]:
         return map(self._keys, self._values.chunks)
 
     def at(self, sample: int) -> str:
@@ -198,19 +193,6 @@ class FieldKeys(SampleKeys):
         keys = Strings(*packed) if packed else Strings.of(list(map(str, values.tolist())))
         # A sample without a value gets an empty string.
         return Strings(keys.bounds[np.append(0, np.cumsum(present))], keys.text)
-
-
-def _optional(field: Field) -> Field:
-    """Return a copy of a field that gives None for a missing value, unless it has a default."""
-    return field._or_none()
-
-
-def _has_user_code(field: Field) -> bool:
-    if isinstance(field, KeyedField):  # The identity of the match already covers the field `on`.
-        if type(field).__module__ != "pyshard":
-            return True
-        field = field._reader()
-    return field._python_step() is not None or type(field).__module__.partition(".")[0] != "pyshard"
 
 
 def _to_sparse(values: Sequence[Any] | torch.Tensor) -> _Sparse:

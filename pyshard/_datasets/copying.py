@@ -8,37 +8,35 @@ from pathlib import Path
 import numpy as np
 
 from pyshard import _core
-from pyshard._engine.members import read_members
-from pyshard._index.keys import lots_of
+from pyshard._engine.reading import read_members
+from pyshard._index.keys import index_chunks
 from pyshard._storage.cache import PathLike
 from pyshard._table.table import Table
-from pyshard._writing.indexed import write_indexed
-from pyshard._writing.shards import Shards
-from pyshard._writing.staging import staged
-from pyshard._writing.tars import Members, RepeatedKeyError
-from pyshard._writing.writer import bytes_in, local_folder
+from pyshard._writing.output_folder import staged_folder, write_indexed
+from pyshard._writing.shards import Members, RepeatedKeyError, ShardSeries
+from pyshard._writing.writer import local_folder, max_shard_bytes
 
 
 def write_view(
     table: Table, folder: PathLike, seed: int | None, shard_mb: float, threads: int | None
 ) -> Path:
     """Write the samples and return the manifest's path. They are shuffled if `seed` is given."""
-    max_bytes, out = bytes_in(shard_mb), Path(os.path.realpath(local_folder(folder)))
+    max_bytes, out = max_shard_bytes(shard_mb), Path(os.path.realpath(local_folder(folder)))
     if table.selection.size == 0:
         raise ValueError("the dataset has no samples, so there is nothing to write")
     for schema in (binding.schema for binding in table.bindings):
-        for name in schema.keyed:
+        for name in schema.joins:
             raise ValueError(
                 f"write() copies the stored members, not the values of field {name!r}, "
-                f"{schema.given[name]!r}. To store those values, iterate over the dataset and pass "
-                "each sample to a pyshard.Writer. To copy the members as they are, call "
+                f"{schema.fields[name]!r}. To store those values, iterate over the dataset and "
+                "pass each sample to a pyshard.Writer. To copy the members as they are, call "
                 'dataset.with_fields(["__key__"]).write(...)'
             )
     with (
-        staged(out, "write()", _check_empty) as (new, scratch),
+        staged_folder(out, "write()", _check_empty) as (new, scratch),
         contextlib.closing(_samples(table, seed, threads)) as samples,  # type: ignore[type-var]
     ):
-        shards = Shards(new, "", None, max_bytes)
+        shards = ShardSeries(new, "", None, max_bytes)
         try:
             _, manifest = write_indexed(samples, table.selection.size, shards, scratch, "if slow")
         except RepeatedKeyError as error:
@@ -60,7 +58,7 @@ def _samples(table: Table, seed: int | None, threads: int | None) -> Iterator[tu
     """Yield the key and the stored members of each sample, in the order in which to write them."""
     size = table.selection.size
     extensions = [sorted(binding.index.native.field_counts()) for binding in table.bindings]
-    for chunk in lots_of(size):
+    for chunk in index_chunks(size):
         indices = chunk if seed is None else _core.permute(size, seed, chunk)
         owners, numbers, readers = np.empty(len(indices), int), np.empty(len(indices), int), {}
         for owner, samples, rows in table.locate_bindings(indices):
@@ -71,9 +69,9 @@ def _samples(table: Table, seed: int | None, threads: int | None) -> Iterator[tu
         for key, owner, number in zip(keys, owners.tolist(), numbers.tolist(), strict=True):
             members = []
             for extension, content in zip(extensions[owner], next(readers[owner]), strict=True):
-                if isinstance(content, str):  # A string is the reason why the read failed.
+                if isinstance(content, _core.Failure):
                     index = table.bindings[owner].index
-                    raise index.error(number, f"member {extension!r}: {content}")
+                    raise index.error(number, f"member {extension!r}: {content.cause}")
                 if content is not None:
                     members.append((extension, content))
             yield key, members

@@ -16,38 +16,34 @@ from torch.utils.data import Dataset, get_worker_info
 
 from pyshard import _core
 from pyshard._base import checks
-from pyshard._base.cpus import default_threads
+from pyshard._base.checks import Ints
 from pyshard._base.errors import warn
-from pyshard._base.modes import plain_modes
+from pyshard._base.launch import default_threads
 from pyshard._base.released import public
-from pyshard._base.types import Ints
+from pyshard._base.torch_utils import plain_modes
+from pyshard._computed.filter import Filter
+from pyshard._computed.values import Values
 from pyshard._datasets.copying import write_view
-from pyshard._datasets.defaults import report_defaults
-from pyshard._datasets.filter import select
-from pyshard._datasets.joining import with_schema
+from pyshard._datasets.joining import report_defaults, with_schema
 from pyshard._datasets.subset import choose
-from pyshard._datasets.values import Values
-from pyshard._engine.batch import Batch
+from pyshard._engine.batch import Batch, ReplacementLog
 from pyshard._engine.memory import PooledMemory
-from pyshard._engine.replacing import ReplacementLog
 from pyshard._fields.field import Field
-from pyshard._fields.index import Index
-from pyshard._fields.key import Key
+from pyshard._fields.joined import key_field
+from pyshard._fields.sample_info import Index, Key
 from pyshard._fields.schema import Fields, Schema
-from pyshard._fields.shorthand import field_of
-from pyshard._fields.side import key_field
 from pyshard._fields.transform_guard import TransformGuard
+from pyshard._fields.value import field_of
 from pyshard._order import callers
 from pyshard._order.order import Order
 from pyshard._order.plans import plan_for_indices
 from pyshard._storage.cache import Cache, PathLike
-from pyshard._storage.patterns import Shards
-from pyshard._storage.remote.storage import Storage
-from pyshard._table import lookup, split
+from pyshard._storage.naming.patterns import Shards
+from pyshard._storage.storage import Storage
 from pyshard._table.binding import Binding, open_shards
-from pyshard._table.selection import Whole
-from pyshard._table.shared_keys import check_matches
-from pyshard._table.table import Keys, Table
+from pyshard._table.keys import Keys, check_matches, find_keys
+from pyshard._table.selection import Whole, split_by_sample, split_by_shard
+from pyshard._table.table import Table
 from pyshard.transforms._step import Step
 from pyshard.transforms._watch import settings_of
 
@@ -181,8 +177,10 @@ class ShardDataset(Loadable, Dataset[Any]):
         table = Table([binding], Whole(index.size, index.fingerprint))
         self._table = with_schema(table, schema, self._num_threads).settle_missing()
         report_defaults(self._table, self._num_threads, count_all=False)
-        sides = [match.side for match in self._table.bindings[0].matches.values()]
-        storage.options.check_used(index.names + [name for side in sides for name in side.files])
+        sources = [match.source for match in self._table.bindings[0].matches.values()]
+        storage.options.check_used(
+            index.names + [name for source in sources for name in source.files]
+        )
         self._reader = _Reader(self._num_threads)
         if seek_tables:
             index.get_seek_tables()
@@ -231,7 +229,7 @@ class ShardDataset(Loadable, Dataset[Any]):
         if not isinstance(other, ShardDataset):
             return super().__add__(other)
         mine, theirs = self._table.schema, other._table.schema
-        if not mine.goes_with(theirs):
+        if not mine.is_compatible(theirs):
             raise ValueError(
                 f"datasets with the fields {mine!r} and {theirs!r} cannot be added; use "
                 "with_fields() to give them the same field names and types, in the same order"
@@ -319,7 +317,7 @@ class ShardDataset(Loadable, Dataset[Any]):
         table = with_schema(self._table, schema, self._num_threads)
         table.settle_missing(quietly=True)
         report_defaults(table, self._num_threads, count_all=True)
-        return Values(table, cache_key, self._num_threads).array()
+        return Values(table, table.cache, cache_key, self._num_threads).array()
 
     def filter(
         self,
@@ -350,7 +348,8 @@ class ShardDataset(Loadable, Dataset[Any]):
         fields = (fields,) if isinstance(fields, (str, Field)) else fields
         tested = view_with_fields(self, fields, counts_all_defaults=True)
         _check_indices_kept(self, tested)
-        view = select(tested._table, predicate, is_bare, cache_key, self._num_threads)
+        table, threads = tested._table, self._num_threads
+        view = Filter(table, table.cache, predicate, is_bare, cache_key, threads).selection()
         if len(tested) and not view.size:
             warn(
                 f"filter() kept none of the {len(tested)} samples; check that the predicate "
@@ -375,9 +374,9 @@ class ShardDataset(Loadable, Dataset[Any]):
         seed = checks.optional_integer("seed", seed, 0, 2**64 - 1)
         table = self._table
         if checks.choice("by", by, ("sample", "shard")) == "sample":
-            views = split.by_sample(table.selection, fractions, seed)
+            views = split_by_sample(table.selection, fractions, seed)
         else:
-            views = split.by_shard(table.selection, table.shard_bounds(), fractions, seed)
+            views = split_by_shard(table.selection, table.shard_bounds(), fractions, seed)
         return [with_table(self, table.through(view)) for view in views]
 
     def with_fields(self, fields: Fields | None) -> "ShardDataset":
@@ -392,7 +391,7 @@ class ShardDataset(Loadable, Dataset[Any]):
 
     def _indices(self, given: Sequence[Any]) -> Ints:
         if len(given) and all(isinstance(key, (str, bytes)) for key in given):
-            return lookup.find(self._table, given, is_one_of_many=True)
+            return find_keys(self._table, given, is_one_of_many=True)
         if isinstance(given, np.ndarray) and given.ndim == 1 and given.dtype.kind in "iu":
             numbers = given
         else:
@@ -404,7 +403,7 @@ class ShardDataset(Loadable, Dataset[Any]):
 
     @plain_modes()
     def _read(self, given: Sequence[Any], finish: Callable[[Batch], Any]) -> Any:
-        plan = plan_for_indices(self._indices(given), given, self._table.draws)
+        plan = plan_for_indices(self._indices(given), given, self._table.is_random)
         reader = self._reader
         pool, threads = reader.threads() if len(given) > 1 else (None, 1)
         batch = Batch(self._table, plan, None, reader.memory, pool, threads)
@@ -474,7 +473,7 @@ def check_persistent_workers() -> None:
     # A subclass is not checked, because it may repeat the edit in the workers.
     if loader is None or type(loader.dataset) is not ShardDataset:
         return
-    settings = settings_of([field._editable_steps() for field in loader.dataset._table.fields()])
+    settings = settings_of([reader.transform for reader in loader.dataset._table.readers()])
     if getattr(loader, "_iterator", None) is None:  # The workers have just started.
         _settings_in_workers[loader] = settings
     elif _settings_in_workers.get(loader, settings) != settings:

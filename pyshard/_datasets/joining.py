@@ -14,22 +14,20 @@ from numpy.typing import NDArray
 from pyshard import _core
 from pyshard._base.checks import Ints
 from pyshard._base.errors import ShardError, warn
-from pyshard._datasets.pieces import cheap_indices
-from pyshard._datasets.values import FieldKeys, Values
+from pyshard._computed.chunks import cheap_indices
+from pyshard._computed.values import FieldKeys, Values
 from pyshard._engine.batch import Batch
 from pyshard._fields.field import NO_DEFAULT, Field
-from pyshard._fields.joined import Joined
-from pyshard._fields.json import HasPath, Json
-from pyshard._fields.schema import Schema
-from pyshard._fields.side import KeyedField, Opening, Side
-from pyshard._index.keys import lots_of
-from pyshard._order.plans import plan_of
+from pyshard._fields.joined import Join, JoinContext
+from pyshard._fields.sample_info import is_plain_key
+from pyshard._fields.schema import Schema, default_of, has_path_field
+from pyshard._index.keys import index_chunks
+from pyshard._order.plans import plan_for_indices
 from pyshard._table.binding import Binding, open_shards
 from pyshard._table.keys import check_matches
-from pyshard._table.match import Match, OwnKeys, SampleKeys, SideKeys
+from pyshard._table.match import Match, OwnKeys, SampleKeys, SourceKeys, report_mismatches
 from pyshard._table.selection import Whole
 from pyshard._table.table import Table
-from pyshard._table.unmatched import report_mismatches
 
 # A default is suspicious if at most this share of the samples have a value of their own.
 _SUSPICIOUS_SHARE = 0.1
@@ -58,26 +56,21 @@ class _Binder:
 
     def __init__(self, threads: int | None) -> None:
         self._threads = threads
-        self._openings: list[tuple[object, Opening]] = []  # Their settings cannot be hashed.
-        self._sides: dict[tuple[int, Field], tuple[Side, SideKeys]] = {}
+        self._contexts: list[tuple[object, JoinContext]] = []  # Their settings cannot be hashed.
+        self._source_keys: dict[tuple[int, Field], SourceKeys] = {}
 
     def with_schema(self, table: Table, schema: Schema, *, frees_keys: bool = True) -> Table:
         """Bind the schema. With `frees_keys`, only one field's hashed keys are held at a time."""
         # Bindings that differ only in their old fields become one object, which a sum stores once.
         distinct = {_settings_of(binding): binding for binding in table.bindings}
         matches: dict[object, dict[Any, Match]] = {settings: {} for settings in distinct}
-        for name, field in schema.keyed.items():
+        for name, join in schema.joins.items():
             for settings, binding in distinct.items():
-                matches[settings][name] = self._match(binding, field)
-            if frees_keys:
-                for _, side_keys in self._sides.values():
-                    side_keys.tables.clear()
+                matches[settings][name] = self._match(binding, schema.fields[name], join)
+            for source_keys in self._source_keys.values() if frees_keys else ():
+                source_keys.free_memory()
         bound = {
-            settings: dataclasses.replace(
-                binding,
-                schema=schema.among(binding.index.native.field_counts),
-                matches=matches[settings],
-            )
+            settings: dataclasses.replace(binding, schema=schema, matches=matches[settings])
             for settings, binding in distinct.items()
         }
         table = Table([bound[_settings_of(binding)] for binding in table.bindings], table.selection)
@@ -90,27 +83,26 @@ class _Binder:
         table = Table(lenient, table.selection)
         table = self.with_schema(table, Schema({"on": on}), frees_keys=frees_keys)
         table.settle_missing(quietly=True)
-        return FieldKeys(table, self._threads)
+        return FieldKeys(table, table.cache, self._threads)
 
-    def _match(self, binding: Binding, field: KeyedField) -> Match:
-        index, opening = binding.index, self._opening_for(binding)
-        if (source := (id(opening), field)) not in self._sides:
-            self._sides[source] = field._open(opening), SideKeys()
-        side, side_keys = self._sides[source]
+    def _match(self, binding: Binding, field: Field, join: Join) -> Match:
+        index, context = binding.index, self._context_for(binding)
+        if (source := (id(context), field)) not in self._source_keys:
+            self._source_keys[source] = SourceKeys(join.open(context))
         keys: SampleKeys = OwnKeys(index)
-        if not field._on._is_key:
+        if not is_plain_key(join.on):
             whole = Table([binding], Whole(index.size, index.fingerprint))
-            keys = self.keys_in(whole, field._on, frees_keys=False)
-        match = Match(index, keys, side, shared=side_keys)
-        keys.forget()
+            keys = self.keys_in(whole, join.on, frees_keys=False)
+        match = Match(index, keys, self._source_keys[source], index.storage.cache)
+        keys.free_memory()
         return match
 
-    def _opening_for(self, binding: Binding) -> Opening:
+    def _context_for(self, binding: Binding) -> JoinContext:
         """Return the object that opens files with the binding's credentials and options."""
         settings = binding.index.storage.options, binding.salvages, binding.seeks
-        for other_settings, opening in self._openings:
+        for other_settings, context in self._contexts:
             if other_settings == settings:
-                return opening
+                return context
         storage = binding.index.storage.afresh()
         open_joined_shards = functools.partial(
             open_shards,
@@ -119,8 +111,8 @@ class _Binder:
             salvages=binding.salvages,
             seeks=binding.seeks,
         )
-        self._openings.append((settings, opening := Opening(storage, open_joined_shards, {})))
-        return opening
+        self._contexts.append((settings, context := JoinContext(storage, open_joined_shards, {})))
+        return context
 
 
 def _settings_of(binding: Binding) -> tuple[int, ...]:
@@ -136,11 +128,11 @@ def report_defaults(table: Table, threads: int | None, *, count_all: bool) -> No
     checked in every sample instead of in a random subset. Without it, remote shards are not read.
     """
     for name, field in table.schema.fields.items():
-        if field._default is not NO_DEFAULT and table.selection.size:
-            if name in table.schema.keyed:
+        if default_of(field) is not NO_DEFAULT and table.selection.size:
+            if name in table.schema.joins:
                 _report_unmatched(table, name)
-            if isinstance(field, Json) and field._path and (count_all or not table.is_remote):
-                _report_absent_path(table, name, HasPath(field), threads, count_all)
+            if (probe := has_path_field(field)) and (count_all or not table.is_remote):
+                _report_absent_path(table, name, probe, threads, count_all)
 
 
 def _report_unmatched(table: Table, name: Any) -> None:
@@ -148,8 +140,8 @@ def _report_unmatched(table: Table, name: Any) -> None:
     matches = [binding.matches[name] for binding in table.bindings]
     if not any(match.matched_samples for match in matches):
         return  # report_mismatches has already warned, with example keys.
-    side = matches[0].side
-    lacks = side.lacks()
+    source = matches[0].source
+    lacks = source.null_test()
 
     def has_value(indices: Ints) -> NDArray[Any]:
         rows = np.empty(len(indices), np.int64)
@@ -159,10 +151,10 @@ def _report_unmatched(table: Table, name: Any) -> None:
 
     if _spot_check(table, has_value) is not None:
         _warn_if_few(
-            map(has_value, lots_of(table.selection.size)),
+            map(has_value, index_chunks(table.selection.size)),
             "samples",
-            table.schema.given[name],
-            f"{side.name} has no value for them. Check that it covers these shards, and that its "
+            table.schema.fields[name],
+            f"{source.name} has no value for them. Check that it covers these shards, and that its "
             "keys have the same form",
         )
 
@@ -171,13 +163,12 @@ def _report_absent_path(
     table: Table, name: Any, probe: Field, threads: int | None, count_all: bool
 ) -> None:
     """Warn if only a few samples have a value at the path of a `Json` field."""
-    field = table.schema.given[name]
-    schema = Schema({name: field._with_reader(probe) if isinstance(field, Joined) else probe})
+    field, schema = table.schema.fields[name], Schema({name: probe})
     bindings = [
         dataclasses.replace(
             binding,
             schema=schema,
-            matches={keyed: binding.matches[keyed] for keyed in schema.keyed},
+            matches={joined: binding.matches[joined] for joined in schema.joins},
             transform=None,
             replaces_bad=True,
         )
@@ -187,7 +178,7 @@ def _report_absent_path(
 
     def has_value(indices: Ints) -> NDArray[Any]:
         try:
-            found = Batch(probes, plan_of(indices, (), False)).good_values(name)
+            found = Batch(probes, plan_for_indices(indices, (), False)).good_values(name)
         except ShardError:  # Loading these samples will raise the same error later.
             found = []
         return np.array([value for value in found if value is not None], np.bool_)
@@ -196,7 +187,7 @@ def _report_absent_path(
         has_checked_all = table.selection.size <= _SPOT_CHECK_SIZES[-1]
         noun = "samples" if has_checked_all else "randomly chosen samples"
         if count_all:
-            values = Values(probes, None, threads).array()
+            values = Values(probes, probes.cache, None, threads).array()
             found, noun = values[~np.isnan(values)], "samples"
         _warn_if_few([found], noun, field, "their JSON has no value at that path. Check the path")
 

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from pyshard._base.checks import Ints
 from pyshard._base.released import public
-from pyshard._base.types import Ints
 from pyshard._datasets.dataset import DatasetOrder, Loadable, ShardDataset, require_shard_dataset
 from pyshard._datasets.weighted import Weighted
 from pyshard._order.order import Order
-from pyshard._table.shared_keys import check_matches
+from pyshard._table.keys import check_matches
 from pyshard._table.table import Table
 
 # Proportions are rounded to multiples of 1 / _PARTS, so that [0.7, 0.3] and [7, 3] are the same
@@ -110,7 +110,7 @@ def mix(datasets: Iterable[ShardDataset | Weighted], weights: Iterable[float]) -
         if len(source) == 0:
             raise ValueError(f"datasets[{number}] has no samples; leave it out of the mix")
         first, own = sources[0]._table.schema, source._table.schema
-        if not first.goes_with(own):
+        if not first.is_compatible(own):
             raise ValueError(
                 f"datasets with the fields {first!r} and {own!r} cannot be mixed; use "
                 "with_fields() to give them the same field names and types, in the same order"

@@ -13,7 +13,7 @@ from pyshard._base.checks import Ints
 from pyshard._base.errors import warn
 from pyshard._datasets.joining import keys_in
 from pyshard._fields.field import Field
-from pyshard._fields.key import Key
+from pyshard._fields.sample_info import Key, is_plain_key
 from pyshard._index.keys import is_arrow, key_set
 from pyshard._table.keys import find_collision, find_keys, report_absent
 from pyshard._table.selection import Masked, Picked, Selection
@@ -57,7 +57,7 @@ def choose(
             )
         checks.positional("the mask", original)
         return _masked(table.selection, given)
-    if kind in "SUTV" and (on is None or on._is_key):
+    if kind in "SUTV" and (on is None or is_plain_key(on)):
         indices = find_keys(table, given, drops_missing=drops_missing)
     elif on is not None:
         has_order = has_order and kind != "V"  # DataComp sorts its lists by uid.
@@ -166,7 +166,7 @@ def _with_values(
     keys.prepare()
     wanted, requested = key_set(given, by_number=kind in "iu" or keys.are_integers())
     parts, first = [np.empty((2, 0), np.int64)], 0
-    for chunk in keys.lots():
+    for chunk in keys.chunks():
         numbers = wanted.find(*chunk)
         positions = np.flatnonzero((numbers >= 0) & (chunk.lengths() > 0))
         parts.append(np.stack([numbers[positions], first + positions]))
@@ -174,13 +174,13 @@ def _with_values(
     numbers, indices = np.concatenate(parts, axis=1)
     counts = np.bincount(numbers, minlength=len(wanted))
     if len(absent := np.flatnonzero(counts == 0)):
-        nonempty = (list(filter(None, chunk.tolist())) for chunk in keys.lots())
+        nonempty = (list(filter(None, chunk.tolist())) for chunk in keys.chunks())
         examples = next(filter(None, nonempty), [])[:3]
         report_absent(wanted, absent, drops_missing, f"the first values of {on!r} are {examples}")
     if isinstance(on, Key):
         is_shared = counts[numbers] > 1
         suspects, targets = indices[is_shared], numbers[is_shared]
-        if collision := find_collision(table, suspects, targets, compare_keys=not on._is_key):
+        if collision := find_collision(table, suspects, targets, compare_keys=not is_plain_key(on)):
             raise KeyError(
                 f"{collision}. Choose samples by something unique, such as "
                 "on=Json(path='uid'), or by their indices"

@@ -7,10 +7,10 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 
 from pyshard._base import checks
+from pyshard._base.checks import Ints
 from pyshard._base.released import public
-from pyshard._base.types import Ints
 from pyshard._datasets.dataset import DatasetOrder, Loadable, ShardDataset, require_shard_dataset
-from pyshard._table.selection import Weighed
+from pyshard._table.selection import WithWeights
 
 _CHUNK = 1 << 20
 _COARSE_BITS = 20
@@ -35,7 +35,7 @@ class Weighted(Loadable):
     )
 
     def __init__(self, dataset: ShardDataset, ends: Ints) -> None:
-        table = dataset._table.through(Weighed(dataset._table.selection, ends))
+        table = dataset._table.through(WithWeights(dataset._table.selection, ends))
         super().__init__(table, dataset._num_threads)
         self._ends = ends  # The cumulative weights.
 

@@ -6,7 +6,7 @@ import itertools
 import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -58,15 +58,6 @@ class BatchResult:
 
 
 Finish = Callable[["Batch"], Any]
-
-
-class Producer(Protocol):
-    """Creates the batches of a range of steps in order, before they are asked for."""
-
-    upcoming: int | None  # The step that `take` would give, or None after an exception.
-
-    def take(self) -> BatchResult: ...
-    def close(self) -> None: ...
 
 
 class Batch:

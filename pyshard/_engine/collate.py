@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from pyshard._base.modes import plain_modes
 from pyshard._base.released import public
+from pyshard._base.torch_utils import plain_modes
 from pyshard._engine.memory import Memory, is_batch_buffer, sequence_like
-from pyshard._fields.field import ABSENT, Several
+from pyshard._fields.field import ABSENT, SampleList
 
 _PARTLY_MISSING = "is in some samples of the batch but missing from others"
 
@@ -59,7 +59,7 @@ def stack(memory: Memory, name: str, values: Sequence[Any], channels_last: bool 
     `name` identifies the field in error messages, and selects its pool of buffers in `memory`.
     """
     types = set(map(type, values))
-    if types <= {str, bytes} or Several in types:
+    if types <= {str, bytes} or SampleList in types:
         return list(values)
     if types <= {bool, int, float}:
         if float in types and any(type(v) is int and abs(v) > 2**53 for v in values):

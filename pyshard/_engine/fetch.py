@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import numpy as np
 
 from pyshard import _core
+from pyshard._base.checks import Ints
 from pyshard._base.errors import (
     CancelledError,
     OutOfMemoryError,
@@ -18,10 +19,9 @@ from pyshard._base.errors import (
     TransientError,
     describe,
 )
-from pyshard._base.types import Ints
 from pyshard._index.shard_index import ShardIndex
-from pyshard._storage.remote.storage import RemoteShard, Storage
-from pyshard._storage.remote.threads import Stop
+from pyshard._storage.storage import RemoteFile, Storage
+from pyshard._storage.stores.store import Stop
 
 # A download error passes through the native code as an errno, and is raised again as the same type.
 _ERRNO_BY_TYPE = {
@@ -85,7 +85,7 @@ class Fetch:
         """
         index = self._index
         reads_by_task: dict[Any, list[_Read]] = {}
-        shards: dict[int, tuple[RemoteShard, bool]] = {}
+        shards: dict[int, tuple[RemoteFile, bool]] = {}
         remote_reads = self.native.remote_pieces()
         for read, shard, begin, end in remote_reads:
             if shard not in shards:
@@ -127,7 +127,7 @@ class _Download:
         # at once, because otherwise each read in the queue would wait for its own timeout.
         self._outage: tuple[str, str] | None = None
 
-    def __call__(self, number: int, shard: RemoteShard, ranges: list[_Read]) -> None:
+    def __call__(self, number: int, shard: RemoteFile, ranges: list[_Read]) -> None:
         fetch = self._fetch
         try:
             if self._outage:

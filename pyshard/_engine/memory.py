@@ -31,7 +31,7 @@ from numpy.typing import NDArray
 from torch.utils.data import get_worker_info
 
 from pyshard import _core
-from pyshard._base.shared_memory import new_shared
+from pyshard._base.torch_utils import new_shared
 
 RawBytes: TypeAlias = NDArray[np.uint8]
 # A tensor, and a writable view of the same memory.

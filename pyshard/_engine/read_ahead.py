@@ -14,8 +14,8 @@ from typing import NamedTuple
 import numpy as np
 
 from pyshard import _core
+from pyshard._base.checks import Ints
 from pyshard._base.errors import warn
-from pyshard._base.types import Ints
 from pyshard._engine.fetch import Fetch
 from pyshard._order.blocks import Blocks
 from pyshard._order.plans import BatchPlan, Plans

@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pyshard import _core
-from pyshard._base.cpus import default_threads
+from pyshard._base.checks import Ints
 from pyshard._base.errors import (
     CancelledError,
     DataError,
@@ -26,8 +26,8 @@ from pyshard._base.errors import (
     TransformError,
     describe,
 )
-from pyshard._base.member_names import to_bytes
-from pyshard._base.types import Ints
+from pyshard._base.formats import to_bytes
+from pyshard._base.launch import default_threads
 from pyshard._engine.fetch import Fetch, PackedFetch, Readable, on_demand
 from pyshard._index.shard_index import ShardIndex
 

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from pyshard._base.cpus import default_threads
 from pyshard._base.errors import CancelledError, ReadError, TransientError, logger
-from pyshard._base.modes import plain_modes
+from pyshard._base.launch import default_threads
+from pyshard._base.torch_utils import plain_modes
 from pyshard._engine.batch import Batch, BatchResult, Finish, Timings
 from pyshard._engine.delivery import CudaDelivery, Delivery, device_context
 from pyshard._engine.memory import Memory, PinnedMemory

@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 import torch
 
 from pyshard import _core
+from pyshard._base.checks import Transform
 from pyshard._base.errors import DataError
 from pyshard._base.released import public
-from pyshard._base.types import Transform
 from pyshard._fields import decoding
 from pyshard._fields.field import NO_DEFAULT, BindContext, FieldReader, Stack
 from pyshard._fields.value import ValueField, ValueReader

@@ -11,10 +11,10 @@ import torch
 from numpy.typing import NDArray
 
 from pyshard._base import checks
+from pyshard._base.checks import Ints, Transform
 from pyshard._base.errors import ShardError
 from pyshard._base.released import public
 from pyshard._base.strings import Strings
-from pyshard._base.types import Ints, Transform
 from pyshard._fields import decoding
 from pyshard._fields.field import (
     NO_DEFAULT,
@@ -28,12 +28,11 @@ from pyshard._fields.field import (
 from pyshard._fields.joined import JoinContext, JoinSource, KeyChunk, KeyedField
 from pyshard._fields.sample_info import Key
 from pyshard._storage.cache import digest
-from pyshard._storage.patterns import listed, shown
-from pyshard._storage.stored import Stored
-from pyshard._storage.tables import require_pyarrow
+from pyshard._storage.naming.patterns import parse_patterns, without_secrets
+from pyshard._tabular.formats import require_pyarrow
 from pyshard.transforms._program import step_name
 
-VERSION = 2
+VERSION = 3
 
 
 @public
@@ -81,11 +80,11 @@ class Column(KeyedField):
         if getattr(table, "ndim", 2) == 1 and hasattr(table, "iloc"):
             raise TypeError("table must be a DataFrame, not a Series; pass its reset_index()")
         if hasattr(table, "__arrow_c_stream__") or hasattr(table, "columns"):
-            from pyshard._storage.tables.source import InMemory
+            from pyshard._tabular.columns import InMemory
 
             self._table: InMemory | tuple[str, ...] = InMemory(table, [key, name])
         elif isinstance(table, (str, os.PathLike, Iterable)) and not isinstance(table, dict):
-            self._table = listed("table", table)
+            self._table = parse_patterns("table", table)
         else:
             raise TypeError(
                 "table must be a path, a pattern, a list of these, a pyarrow Table or a DataFrame, "
@@ -98,7 +97,7 @@ class Column(KeyedField):
 
     def __repr__(self) -> str:
         table = self._table
-        where = repr(shown(table[0])) if isinstance(table, tuple) else f"<{table.name}>"
+        where = repr(without_secrets(table[0])) if isinstance(table, tuple) else f"<{table.name}>"
         python = [] if self._transform is None else [f"python=[{step_name(self._transform)}]"]
         return f"Column({', '.join([where, repr(self._name), *self._on_for_repr(), *python])})"
 
@@ -106,7 +105,7 @@ class Column(KeyedField):
         return sorted(item for item in vars(self).items() if item[0] != "_table")
 
     def _open(self, context: JoinContext) -> JoinSource:
-        from pyshard._storage.tables.source import InFiles
+        from pyshard._tabular.columns import InFiles
 
         if not isinstance(self._table, tuple):
             source = _TableSource(self, self._table, context)
@@ -125,7 +124,7 @@ class _ColumnReader(FieldReader):
         self._field, self._match, self.python_step = field, match, field._transform
 
     def finish(self, samples: Samples) -> list[Any] | Stack:
-        from pyshard._storage.tables.values import cell_values
+        from pyshard._tabular.columns import cell_values
 
         source, dtype = self._match.source, self._field._dtype
         rows = self._match.rows[samples.numbers].tolist()
@@ -159,17 +158,17 @@ class _TableSource(JoinSource):
     row_noun = "row"
 
     def __init__(self, field: Column, source: Any, context: JoinContext) -> None:
-        from pyshard._storage.tables.values import map_values, write_values
+        from pyshard._tabular.columns import load_values, write_values
 
         self._source, self._key, self._column = source, field._key, field._name
         self._is_plain = field._dtype is None and field._transform is None
         self.name, self.files = source.name, list(source.files)
         self.keys_identity = source.identity(field._key)
         self.values_identity = source.identity(field._name)
-        path = context.storage.cache / f"columns-v{VERSION}" / digest([self.values_identity])
+        key = f"columns-v{VERSION}/{digest([self.values_identity])}.arrow"
         read = functools.partial(source.read, field._name, field._key)
         write = functools.partial(write_values, read, field._name)
-        self.values = Stored(path.with_suffix(".arrow"), write, map_values)
+        self.values = context.storage.cache.entry(key, write, load_values)
         self.size = len(self.values.get().column)
         if field._transform is not str and (doubt := self.values.get().doubt):
             raise ShardError(
@@ -200,12 +199,12 @@ class _TableSource(JoinSource):
         pa.default_memory_pool().release_unused()
 
     def null_test(self) -> Callable[[Ints], NDArray[np.bool_]] | None:
-        from pyshard._storage.tables.values import column_numbers
+        from pyshard._tabular.columns import column_numbers
 
         column = self.values.get().column
         return column_numbers(column.is_null()).take if column.null_count else None
 
     def numbers(self) -> NDArray[Any] | None:
-        from pyshard._storage.tables.values import column_numbers
+        from pyshard._tabular.columns import column_numbers
 
         return column_numbers(self.values.get().column) if self._is_plain else None

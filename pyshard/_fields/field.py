@@ -5,6 +5,7 @@ engine runs the reader's `NativeWork` without the GIL, and then calls `FieldRead
 """
 
 import copy
+import dataclasses
 import enum
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
@@ -15,11 +16,11 @@ import torch
 from numpy.typing import NDArray
 
 from pyshard import _core
-from pyshard._base.member_names import IMAGE_EXTENSIONS, to_bytes
-from pyshard._base.types import Ints
+from pyshard._base.checks import Ints
+from pyshard._base.formats import IMAGE_EXTENSIONS, to_bytes
 from pyshard._fields.transform_guard import TransformGuard
 from pyshard._index.shard_index import ShardIndex
-from pyshard.transforms._watch import Watch
+from pyshard.transforms._watch import EditWatcher
 
 
 class Unset(enum.Enum):
@@ -137,7 +138,7 @@ class FieldReader(ABC):
     channels_last = False
     python_step: object = None  # The first of the user's steps that runs in Python.
     transform: object = None  # The user's steps, if they may be edited later.
-    watch: Watch | None = None  # When it sees such an edit, the field is bound again.
+    watch: EditWatcher | None = None  # When it sees such an edit, the field is bound again.
     warning: str | None = None  # It is shown once, when the dataset is created.
 
     @abstractmethod
@@ -145,12 +146,14 @@ class FieldReader(ABC):
         """Return the field's value for each sample, after the native job has ended."""
 
 
-class BindContext(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class BindContext:
     """What a field is bound to. Without an index, binding only checks the field."""
 
     name: Any = None
-    fields: Mapping[Any, "Field"] = {}  # All fields of the dataset.
-    readers: Mapping[Any, FieldReader] = {}  # The fields that have been bound before this one.
+    # All fields of the dataset, and the readers of those that have been bound before this one.
+    fields: Mapping[Any, "Field"] = dataclasses.field(default_factory=dict)
+    readers: Mapping[Any, FieldReader] = dataclasses.field(default_factory=dict)
     index: ShardIndex | None = None
     match: Any = None  # For a `KeyedField`, its `source` and each sample's number in `rows`.
     size: _core.Size | None = None  # The size of its images, if it is bound for one bucket.

@@ -11,11 +11,11 @@ import PIL.ImageColor
 
 from pyshard import _core
 from pyshard._base import checks
+from pyshard._base.checks import Transform
 from pyshard._base.errors import DataError, warn
-from pyshard._base.member_names import IMAGE_EXTENSIONS
-from pyshard._base.modes import one_torch_thread
+from pyshard._base.formats import IMAGE_EXTENSIONS
 from pyshard._base.released import public
-from pyshard._base.types import Transform
+from pyshard._base.torch_utils import one_torch_thread
 from pyshard._core import Motion
 from pyshard._fields import pillow
 from pyshard._fields.field import (
@@ -33,10 +33,10 @@ from pyshard._fields.move_check import MoveCheck
 from pyshard._fields.python_steps import Sample, Stage, describe_steps, may_be_random
 from pyshard._fields.value import member_bytes, sources_read
 from pyshard.transforms._compiler import compile_transform
-from pyshard.transforms._motion import Move, first_with, moves_in
-from pyshard.transforms._pillow import Info
-from pyshard.transforms._program import Kind, Program, step_name
-from pyshard.transforms._watch import Watch
+from pyshard.transforms._images import ImageInfo, ImageKind
+from pyshard.transforms._motion import Move, first_move_with, moves_in
+from pyshard.transforms._program import Program, step_name
+from pyshard.transforms._watch import EditWatcher
 
 DEFAULT_MAX_PIXELS = 178_956_970  # Pillow refuses larger images too.
 # A field that follows an image names it in `_leader`. This means that a mask infers its leader.
@@ -47,8 +47,8 @@ class _Compiled:
     """A compiled transform, with the means to notice that the user has edited it since."""
 
     def __init__(self, transform: Any, channels: int, channels_last: bool) -> None:
-        self.watch = Watch(transform)
-        self.program = compile_transform(transform, Kind(channels), channels_last)
+        self.watch = EditWatcher(transform)
+        self.program = compile_transform(transform, ImageKind(channels), channels_last)
 
     @cached_property
     def moves(self) -> list[Move]:
@@ -199,7 +199,7 @@ class Image(MemberField, extensions=IMAGE_EXTENSIONS):
         if self._follow is not None or self._program.views:
             raise ValueError(f"buckets need an image field without follow= or Views, not {self!r}")
         in_python = (move for move in self._moves if not move.is_native)
-        if move := first_with(in_python, Motion.resize | Motion.crop | Motion.pad):
+        if move := first_move_with(in_python, Motion.resize | Motion.crop | Motion.pad):
             raise ValueError(
                 f"buckets cannot tell which shapes {move.name} gives, because it runs in or after "
                 f"a Python step in {self!r}. Move it before the first Python step"
@@ -219,7 +219,9 @@ class ImageReader(FieldReader):
             leader._rotates if isinstance(leader, ImageReader) else image._exif_orientation
         )
         # A Python step that pyshard does not know may read the metadata of its PIL image.
-        self._needs_info = program.gives_pil and bool(first_with(compiled.moves, Motion.unknown))
+        self._needs_info = program.gives_pil and bool(
+            first_move_with(compiled.moves, Motion.unknown)
+        )
 
         reducing_gap = image._reducing_gap or 0.0
         options = _core.DecodeOptions(
@@ -273,7 +275,7 @@ class ImageReader(FieldReader):
 
     def _decode_with_pillow(
         self, samples: Samples, results: list[Any], sources: list[str]
-    ) -> dict[int, Info]:
+    ) -> dict[int, ImageInfo]:
         """Decode what the native job has left, run the native steps, and return the metadata."""
         default = self._image._default
         has_default_image = isinstance(default, PIL.Image.Image)
@@ -316,7 +318,9 @@ class ImageReader(FieldReader):
         pixels = pillow.to_pixels(frame.image, self._image._mode, self._image._background)
         return pillow.Pixels(pixels, dict(frame.image.info), orientation, frame.applied_orientation)
 
-    def _run_python_steps(self, decoded: _core.Decoded, info: Info | None, sample: Sample) -> Any:
+    def _run_python_steps(
+        self, decoded: _core.Decoded, info: ImageInfo | None, sample: Sample
+    ) -> Any:
         """Return an image's value. `info` is its metadata, if Pillow has decoded it."""
         if not decoded.views:
             return IN_SLOT
@@ -392,7 +396,7 @@ def check_leader(name: Any, follow: Any, upright: bool | None, fields: Mapping[A
 
 def check_own_moves(name: Any, own: list[Move], leader: Any, fields: Mapping[Any, Any]) -> None:
     """Raise if a follower's own steps move pixels at random, or repeat the leader's steps."""
-    if move := first_with(own, Motion.random):
+    if move := first_move_with(own, Motion.random):
         raise ValueError(
             f"field {name!r} has the random step {move.name} in its own transform, "
             + misalignment(leader)

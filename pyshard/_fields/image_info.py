@@ -9,15 +9,15 @@ import torch
 
 from pyshard import _core
 from pyshard._base import checks
-from pyshard._base.member_names import IMAGE_EXTENSIONS
+from pyshard._base.checks import Transform
+from pyshard._base.formats import IMAGE_EXTENSIONS
 from pyshard._base.released import public
-from pyshard._base.types import Transform
 from pyshard._core import Motion
 from pyshard._fields import decoding, pillow
 from pyshard._fields.field import NO_DEFAULT, BindContext, Field, FieldReader, Samples, Stack
 from pyshard._fields.image import Image, require_native_moves
 from pyshard._fields.value import ValueField, ValueReader
-from pyshard.transforms._motion import first_with
+from pyshard.transforms._motion import first_move_with
 
 
 @public
@@ -111,7 +111,7 @@ class Geometry(Field):
         in_python = (move for move in image._moves if not move.is_native)
         if self._matrix:
             require_native_moves(f"field {name!r}: Geometry", image)
-        elif move := first_with(in_python, Motion.crop | Motion.mirror):
+        elif move := first_move_with(in_python, Motion.crop | Motion.mirror):
             raise ValueError(
                 f"field {name!r}: Geometry cannot see {move.name}, which runs in or after a Python "
                 f"step in {image!r}. Move it before the first Python step"

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from pyshard import _core
 from pyshard._base.errors import DataError
-from pyshard._base.member_names import IMAGE_EXTENSIONS
-from pyshard._base.modes import one_torch_thread
+from pyshard._base.formats import IMAGE_EXTENSIONS
 from pyshard._base.released import public
+from pyshard._base.torch_utils import one_torch_thread
 from pyshard._fields import pillow
 from pyshard._fields.field import (
     NO_DEFAULT,
@@ -24,7 +24,7 @@ from pyshard._fields.field import (
 from pyshard._fields.image import Image, ImageReader
 from pyshard._fields.python_steps import Sample
 from pyshard._fields.value import member_bytes, sources_read
-from pyshard.transforms._pillow import Info
+from pyshard.transforms._images import ImageInfo
 
 _ANY_IMAGE = tuple(f"*.{extension}" for extension in IMAGE_EXTENSIONS)
 
@@ -89,7 +89,7 @@ class _Frame(NamedTuple):
 
     source: str
     decoded: _core.Decoded
-    info: Info | None = None
+    info: ImageInfo | None = None
 
 
 class _ImagesReader(ImageReader):

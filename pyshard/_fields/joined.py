@@ -8,19 +8,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pyshard._base import checks
+from pyshard._base.checks import Ints
 from pyshard._base.errors import ShardError, warn
-from pyshard._base.member_names import to_bytes
+from pyshard._base.formats import to_bytes
 from pyshard._base.released import public
 from pyshard._base.strings import Strings
-from pyshard._base.types import Ints
 from pyshard._fields.field import NO_DEFAULT, BindContext, Field, FieldReader, MemberField
 from pyshard._fields.images import Images
 from pyshard._fields.sample_info import Key, PositionField, is_plain_key
 from pyshard._fields.value import field_of
 from pyshard._index.keys import keys_of
 from pyshard._index.shard_index import ShardIndex
-from pyshard._storage.patterns import Shards, listed, shown
-from pyshard._storage.remote.storage import Storage
+from pyshard._storage.naming.patterns import Shards, parse_patterns, without_secrets
+from pyshard._storage.storage import Storage
 
 
 class KeyChunk(NamedTuple):
@@ -126,7 +126,7 @@ class Joined(KeyedField):
         allow_shared_keys: bool = False,
     ) -> None:
         super().__init__(on, allow_shared_keys)
-        self._shards = listed("shards", shards)
+        self._shards = parse_patterns("shards", shards)
         if not isinstance(inner := field_of("field", field), MemberField):
             raise TypeError(
                 f"Joined takes a field that reads a member, such as pyshard.Array(), not {inner!r}"
@@ -136,7 +136,7 @@ class Joined(KeyedField):
         self._field = inner
 
     def __repr__(self) -> str:
-        arguments = repr(shown(self._shards[0])), repr(self._field), *self._on_for_repr()
+        arguments = repr(without_secrets(self._shards[0])), repr(self._field), *self._on_for_repr()
         return f"Joined({', '.join(arguments)})"
 
     @property

@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 
 from pyshard import _core
 from pyshard._base import checks
+from pyshard._base.checks import Transform
 from pyshard._base.errors import DataError
-from pyshard._base.modes import plain_modes
 from pyshard._base.released import public
-from pyshard._base.types import Transform
+from pyshard._base.torch_utils import plain_modes
 from pyshard._core import Motion
 from pyshard._fields import decoding, pillow
 from pyshard._fields.field import (
@@ -44,9 +44,9 @@ from pyshard._fields.image_info import Geometry
 from pyshard._fields.images import Images
 from pyshard._fields.move_check import MoveCheck
 from pyshard._fields.value import member_bytes, sources_read
-from pyshard.transforms._motion import Move, first_with, python_moves
+from pyshard.transforms._motion import Move, first_move_with, python_moves
 from pyshard.transforms._program import step_name
-from pyshard.transforms._watch import Watch
+from pyshard.transforms._watch import EditWatcher
 
 
 @public
@@ -170,8 +170,8 @@ class Mask(MemberField):
         """Return True if the mask's own transform may be repeating the image's crops or flips."""
         # An unknown function can repeat fixed moves, but not random ones.
         own = python_moves(self._transform)
-        is_random = first_with(image._moves, Motion.random) is not None
-        return bool(first_with(own, ~Motion.unknown) if is_random else own)
+        is_random = first_move_with(image._moves, Motion.random) is not None
+        return bool(first_move_with(own, ~Motion.unknown) if is_random else own)
 
     def _check(self, name: Any, leader: Any, fields: Mapping[Any, Field]) -> None:
         own = python_moves(self._transform)
@@ -184,7 +184,7 @@ class Mask(MemberField):
                 f"field {name!r} has upright=True, but no image is rotated to match it. Give the "
                 "image exif_orientation=True"
             )
-        elif images and self._follow is None and first_with(own, Motion.random):
+        elif images and self._follow is None and first_move_with(own, Motion.random):
             check_own_moves(name, own, images[0], fields)
         if not self._dtype.is_floating_point and (move := next(filter(_blends, own), None)):
             raise ValueError(
@@ -199,7 +199,7 @@ class _MaskReader(FieldReader):
     def __init__(self, field: Mask, leader: Any, size: _core.Size | None) -> None:
         self._field, self._size, dtype = field, size, field._dtype
         self.python_step = self.transform = transform = field._transform
-        self.watch = Watch(transform)
+        self.watch = EditWatcher(transform)
         # The native path converts stored bytes through a table, as far as the dtype holds them.
         levels = torch.arange(256).to(dtype)
         exact_levels = int((levels.double() == torch.arange(256)).cumprod(0).sum())
@@ -212,7 +212,7 @@ class _MaskReader(FieldReader):
             slots = SlotShape((((size.height, size.width), dtype),), False, False)
         self.work = NativeWork(field._sources, _core.mask_operation(self._pipeline), slots, leader)
         self._check = MoveCheck()
-        if leader is not None and first_with(python_moves(transform), Motion.unknown):
+        if leader is not None and first_move_with(python_moves(transform), Motion.unknown):
             self._check = MoveCheck(on_flip=misalignment(leader), on_crop=misalignment(leader))
 
     def finish(self, samples: Samples) -> list[Any]:
@@ -269,7 +269,7 @@ def _misaligning_step(image: Image) -> str | None:
     A fixed resize does not count. Nor does an unknown Python step, because the image's `MoveCheck`
     watches that as it runs.
     """
-    if move := first_with(image._moves, ~(Motion.resize | Motion.unknown)):
+    if move := first_move_with(image._moves, ~(Motion.resize | Motion.unknown)):
         return move.name
     return "exif_orientation=True" if image._exif_orientation else None
 

@@ -19,8 +19,8 @@ from numpy.typing import NDArray
 
 from pyshard import _core
 from pyshard._base.errors import DataError, ShardError, describe, warn
-from pyshard._base.member_names import pillow_formats
-from pyshard.transforms._pillow import Info, to_tensor
+from pyshard._base.formats import pillow_formats
+from pyshard.transforms._images import ImageInfo, to_tensor
 
 _ORIENTATION_TAG = 0x0112
 _SUBFILE_TYPE_TAG = 254
@@ -63,7 +63,7 @@ class Pixels(NamedTuple):
     """An image that is ready for the native steps."""
 
     pixels: NDArray[np.uint8]
-    info: Info
+    info: ImageInfo
     orientation: int  # The EXIF orientation that is still to be applied.
     applied_orientation: int
 
@@ -121,7 +121,7 @@ def _seek_next(image: PIL.Image.Image) -> bool:
     return False
 
 
-def info_of(data: bytes) -> Info:
+def info_of(data: bytes) -> ImageInfo:
     """Return the metadata that Pillow gives for a JPEG, PNG or WebP, without decoding it."""
     format_name = "JPEG" if data[:1] == b"\xff" else "PNG" if data[:1] == b"\x89" else "WEBP"
     if format_name == "PNG":
@@ -148,7 +148,7 @@ def _without_pixels(png: bytes) -> bytes:
     return b"".join([*parts, b"\0\0\0\0IDAT"])
 
 
-def info_for_steps(info: Info, is_rotated: bool) -> Info:
+def info_for_steps(info: ImageInfo, is_rotated: bool) -> ImageInfo:
     """Remove what no longer describes the pixels: transparency, and an applied orientation."""
     info = {key: value for key, value in info.items() if key != "transparency"}
     if not is_rotated or info.keys().isdisjoint(_EXIF_KEYS):

@@ -16,11 +16,10 @@ from pyshard._fields import pillow
 from pyshard._fields.field import Samples
 from pyshard._fields.move_check import MoveCheck
 from pyshard.transforms._adapters import albumentations
-from pyshard.transforms._compiler import compile_rest
-from pyshard.transforms._functional import all_kinds, kind_of, pixels_of
-from pyshard.transforms._motion import first_with, python_moves
-from pyshard.transforms._pillow import Info
-from pyshard.transforms._program import Kind, Program, Values, step_name
+from pyshard.transforms._compiler import compile_remaining
+from pyshard.transforms._images import ImageInfo, ImageKind, all_kinds, kind_of, pixels_of
+from pyshard.transforms._motion import first_move_with, python_moves
+from pyshard.transforms._program import PipelineOutput, Program, step_name
 
 
 class Sample(NamedTuple):
@@ -56,15 +55,17 @@ class Stage:
         self._ends_natively = program.first_with_python is None
         # The stage that follows each Python step, by view, position and kind of image. It is None
         # if the next step is not native.
-        self._next: dict[tuple[int, int, Kind], Stage | None] = {}
+        self._next: dict[tuple[int, int, ImageKind], Stage | None] = {}
         steps = [step for part in (program, *program.views) for step in part.python if check]
-        self._checked = {id(s) for s in steps if first_with(python_moves(s), _core.Motion.unknown)}
+        self._checked = {
+            id(s) for s in steps if first_move_with(python_moves(s), _core.Motion.unknown)
+        }
 
     def finish(
         self,
-        values: Values,
+        values: PipelineOutput,
         sample: Sample,
-        info: Info | None,
+        info: ImageInfo | None,
         target: _Output | None = _WHOLE_FIELD,
     ) -> Any:
         """Run the remaining steps on the pipeline's `values`, and return the field's value.
@@ -112,9 +113,9 @@ class Stage:
         return _copy_into_batch(value, sample, target) if steps else value
 
     def _compile(
-        self, steps: list[Any], part: int, position: int, kind: Kind, feeds_python: bool
+        self, steps: list[Any], part: int, position: int, kind: ImageKind, feeds_python: bool
     ) -> "Stage | None":
-        program = compile_rest(steps, kind, self.program.channels_last)
+        program = compile_remaining(steps, kind, self.program.channels_last)
         program.feeds_python = feeds_python
         stream = _core.draw_seed(self._stream, part, position)
         return Stage(program, stream, self._check) if program.native else None
@@ -153,10 +154,10 @@ def _copy_into_batch(value: Any, sample: Sample, target: _Output) -> Any:
     return slot.copy_(value)
 
 
-def _native_continuations(program: Program, kind: Kind) -> Iterator[tuple[int, Program]]:
+def _native_continuations(program: Program, kind: ImageKind) -> Iterator[tuple[int, Program]]:
     """Yield each position at which native steps could take over from Python, given `kind`."""
     for position in range(1, len(program.python)):
-        if (rest := compile_rest(program.python[position:], kind, False)).native:
+        if (rest := compile_remaining(program.python[position:], kind, False)).native:
             yield position, rest
 
 

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pyshard._base import checks
+from pyshard._base.checks import Transform
 from pyshard._base.released import public
-from pyshard._base.types import Transform
 from pyshard._fields.field import BindContext, Field, FieldReader, NativeWork, Samples
 from pyshard._index.shard_index import ShardIndex
 from pyshard.transforms._program import step_name

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from pyshard import _core
+from pyshard._base.checks import Ints
 from pyshard._base.errors import ShardError, warn
-from pyshard._base.types import Ints
 from pyshard._fields.column import Column
 from pyshard._fields.field import ABSENT, NO_DEFAULT, BindContext, Field, FieldReader, MemberField
 from pyshard._fields.image import Image, ImageReader

@@ -20,8 +20,8 @@ from pyshard import _core
 from pyshard._base.errors import CancelledError, ShardError
 from pyshard._base.progress import Progress, Show
 from pyshard._storage.cache import Cache, digest, remove, write_atomically
-from pyshard._storage.files import Version
-from pyshard._storage.remote.urls import is_url
+from pyshard._storage.stores.local import Version
+from pyshard._storage.urls import is_url
 
 T = TypeVar("T")
 

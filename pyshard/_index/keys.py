@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pyshard import _core
+from pyshard._base.checks import Ints
 from pyshard._base.strings import Strings
-from pyshard._base.types import Ints
 
 CHUNK_SIZE = 1 << 16
 

@@ -24,11 +24,11 @@ from pyshard._index.seek import (
     warn_unusable,
     write_seek_file,
 )
+from pyshard._storage import urls
 from pyshard._storage.cache import flush_to_disk, remove, temporary_beside, write_atomically
-from pyshard._storage.files import version_of
-from pyshard._storage.names import MANIFEST_FORMAT, MANIFEST_NAME, listed_url, read_json
-from pyshard._storage.remote import urls
-from pyshard._storage.remote.storage import Storage
+from pyshard._storage.naming.resolver import MANIFEST_FORMAT, MANIFEST_NAME, listed_url, read_json
+from pyshard._storage.storage import Storage
+from pyshard._storage.stores.local import version_of
 
 _MAX_CHECKED_SHARDS = 256
 

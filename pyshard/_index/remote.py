@@ -26,13 +26,12 @@ from pyshard._index.catalog import (
     open_cached,
     store_segment,
 )
-from pyshard._storage import compression
+from pyshard._storage import urls
 from pyshard._storage.cache import Cache, digest
-from pyshard._storage.files import Version
-from pyshard._storage.remote import urls
-from pyshard._storage.remote.replies import UNKNOWN_SIZE
-from pyshard._storage.remote.storage import RemoteShard, Storage, read_at, remote_version
-from pyshard._storage.remote.threads import Stop
+from pyshard._storage.file_types import decompressor_for
+from pyshard._storage.storage import RemoteFile, Storage, read_at, remote_version
+from pyshard._storage.stores.local import Version
+from pyshard._storage.stores.store import UNKNOWN_SIZE, Stop
 
 _MIN_READ_BYTES = 32 << 10
 _MAX_READ_BYTES = 8 << 20
@@ -117,12 +116,12 @@ class _RemoteScanJob:
         name, size, modified, _ = version
         with contextlib.ExitStack() as stack:
             if self._storage.is_packed(name) or self._storage.info([name])[0].size == UNKNOWN_SIZE:
-                file, damage = self._storage.open_whole(RemoteShard(name, 0, modified), self._stop)
+                file, damage = self._storage.open_whole(RemoteFile(name, 0, modified), self._stop)
                 stack.enter_context(file)
                 size = os.fstat(file.fileno()).st_size
                 read: _Read = functools.partial(read_at, file)
             else:
-                read, damage = self._buffered_reader(RemoteShard(name, size, modified)), ""
+                read, damage = self._buffered_reader(RemoteFile(name, size, modified)), ""
             try:
                 segment = _core.scan_source(os.fsencode(name), size, modified, 0, damage, read)
             except DataError as error:
@@ -130,7 +129,7 @@ class _RemoteScanJob:
         self._positions[name] = version.size
         return segment
 
-    def _buffered_reader(self, shard: RemoteShard) -> _Read:
+    def _buffered_reader(self, shard: RemoteFile) -> _Read:
         """Return a function that serves a scan's small reads from larger requests.
 
         The requests grow, and start small again whenever the scan skips a large member.
@@ -151,7 +150,7 @@ class _RemoteScanJob:
                 buffer = memoryview(self._storage.read(shard, start, stop, self._stop))
                 self._positions[shard.name] = stop
                 self._downloaded[shard.name] += len(buffer)
-                if start == 0 and compression.opener_for(bytes(buffer[:16])):
+                if start == 0 and decompressor_for(bytes(buffer[:16])):
                     raise ShardError(
                         "the shard is compressed, but its name has no compression suffix such as "
                         ".tar.gz. Rename it, or read it with a pipe: command",

@@ -17,8 +17,8 @@ from pyshard import _core
 from pyshard._base.errors import CancelledError, DataError, ShardError, describe, warn
 from pyshard._index.seek import SEEK_FOLDER, SEEK_SUFFIX, open_seek_file
 from pyshard._storage.cache import digest, flush_to_disk
-from pyshard._storage.remote.storage import RemoteShard, Storage, remote_version
-from pyshard._storage.remote.threads import Stop, Threads
+from pyshard._storage.storage import RemoteFile, Storage, Threads, remote_version
+from pyshard._storage.stores.store import Stop
 
 _FOLDER = f"{SEEK_FOLDER}/remote"
 _CHUNK_BYTES = 8 << 20
@@ -142,9 +142,9 @@ class _Downloader:
             self._index.attach([self._copies[url]])
         return self._copies[url]
 
-    def _remote(self, url: str) -> RemoteShard:
+    def _remote(self, url: str) -> RemoteFile:
         [info] = self._storage.info([url])
-        return RemoteShard(url, info.size, remote_version(info))
+        return RemoteFile(url, info.size, remote_version(info))
 
     def _create_copy(self, section: RemoteSection) -> None:
         """Create the sparse copy of a section's seek file, unless a usable copy exists."""

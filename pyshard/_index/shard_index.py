@@ -14,8 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pyshard import _core
-from pyshard._base.cpus import default_threads
 from pyshard._base.errors import ShardError, warn
+from pyshard._base.launch import default_threads
 from pyshard._base.progress import Show
 from pyshard._index.catalog import Catalog, Entry, native_index
 from pyshard._index.published import open_published
@@ -28,13 +28,13 @@ from pyshard._index.seek import (
     remove_if_damaged,
     warn_unusable,
 )
-from pyshard._storage import compression, unpack
 from pyshard._storage.cache import Cache
-from pyshard._storage.files import for_each, head_of, version_of, versions_of
-from pyshard._storage.impostors import what_is
-from pyshard._storage.names import Manifest, Tar
-from pyshard._storage.remote.storage import RemoteShard, Storage
-from pyshard._storage.remote.urls import is_url
+from pyshard._storage.disk_cache.unpacked import LocalUnpacker, damage_of
+from pyshard._storage.file_types import describe_non_tar, is_compressed, read_head
+from pyshard._storage.naming.resolver import Manifest, Tar
+from pyshard._storage.storage import RemoteFile, Storage
+from pyshard._storage.stores.local import map_paths, version_of, versions_of
+from pyshard._storage.urls import is_url
 
 # The only scan warning that does not mean lost members. Published indexes store this exact text.
 _JOINED_TARS = "members follow an end marker: tars were joined, or a range was zeroed"
@@ -114,8 +114,8 @@ class ShardIndex:
     def __deepcopy__(self, memo: object) -> "ShardIndex":
         return self
 
-    def remote(self, shard: int) -> RemoteShard:
-        return RemoteShard(self.names[shard], *self.native.stamp(shard))
+    def remote(self, shard: int) -> RemoteFile:
+        return RemoteFile(self.names[shard], *self.native.stamp(shard))
 
     def counts(self) -> dict[str, int]:
         """Return the number of samples in each shard, by the shard's name."""
@@ -181,7 +181,7 @@ class ShardIndex:
             if (cause := damage or ("" if self._is_tolerated(shard, warning) else warning))
         }
         for shard, (name, path) in enumerate(zip(self.names, self.opened.paths, strict=True)):
-            if path not in (name, "") and (damage := unpack.damage_of(path)):
+            if path not in (name, "") and (damage := damage_of(path)):
                 causes[shard] = damage
         return [ShardError(self._explain(n, causes[n]), self.names[n]) for n in sorted(causes)]
 
@@ -224,8 +224,8 @@ class ShardIndex:
         if damage.endswith("(offset 0)") or "more zeros" in damage:
             with contextlib.suppress(OSError, ShardError):
                 path = self.opened.paths[shard]
-                head = head_of(path) if path else self.storage.head_of(self.remote(shard))
-        found = None if head is None else what_is(head)
+                head = read_head(path) if path else self.storage.head_of(self.remote(shard))
+        found = None if head is None else describe_non_tar(head)
         advice = "The shard has no complete sample, so download or create it again"
         return found or f"{damage}. {advice}"
 
@@ -318,9 +318,9 @@ def _local_entries(
     shards = versions_of(names)
     catalog = Catalog(cache, shards)
     unknown = catalog.missing(shards)
-    openers = for_each(compression.opener_of, [shard.path for shard in unknown])
-    if compressed := list(itertools.compress(unknown, openers)):
-        plain = unpack.Unpacker(cache).unpack(compressed, threads, show)
+    are_compressed = map_paths(is_compressed, [shard.path for shard in unknown])
+    if compressed := list(itertools.compress(unknown, are_compressed)):
+        plain = LocalUnpacker(cache).unpack(compressed, threads, show)
         shards = [version_of(plain[s.path]) if s.path in plain else s for s in shards]
         catalog = Catalog(cache, shards)
     catalog.complete(threads, show)

@@ -16,12 +16,13 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
 
-from pyshard import _core
 from pyshard._base import checks
+from pyshard._base.checks import Ints
 from pyshard._base.errors import ShardError
-from pyshard._base.ranks import Ranks
+from pyshard._base.launch import Ranks
 from pyshard._base.released import public
-from pyshard._base.types import Ints
+from pyshard._computed.digests import settings_digest
+from pyshard._computed.values import Values
 from pyshard._datasets.dataset import (
     Loadable,
     ShardDataset,
@@ -30,11 +31,9 @@ from pyshard._datasets.dataset import (
     table_of,
     with_table,
 )
-from pyshard._datasets.digests import settings_digest
 from pyshard._datasets.joining import with_schema
-from pyshard._datasets.values import Values
-from pyshard._fields.schema import BucketShapes, Schema
-from pyshard._index.keys import lots_of
+from pyshard._fields.schema import BucketShapes, Schema, output_shapes, size_field
+from pyshard._index.keys import index_chunks
 from pyshard._loading.sampler import BucketSampler
 from pyshard._order.blocks import Blocks
 from pyshard._order.bucket_order import Bucketing, BucketOrder
@@ -234,8 +233,8 @@ def _group_by_shape(
 
     That table raises an error if a later edit of the field's transform changes the shapes.
     """
-    fields = [binding.schema.given.get(name) for binding in table.bindings]
-    if any(field is None or field._sizes() is None for field in fields):
+    fields = [binding.schema.fields.get(name) for binding in table.bindings]
+    if any(field is None or size_field(field) is None for field in fields):
         raise ValueError(f"by={name!r} must name an image field of {table.schema!r}")
     sizes = _read_sizes(table, name, threads) if given is None else _check_sizes(table, given)
     steps = [settings_digest(binding.schema.fields[name]) for binding in table.bindings]
@@ -260,16 +259,14 @@ def _with_bucket_shapes(table: Table, name: Any, sizes: NDArray[Any], groups: _G
     chosen = np.unique(np.nan_to_num(chosen).astype(np.int64), axis=0)
     bindings = []
     for binding in table.bindings:
-        shapes = BucketShapes(chosen, _pipeline(binding, name).shapes_for(chosen))
+        shapes = BucketShapes(chosen, _shapes_for(binding, name, chosen))
         bindings.append(dataclasses.replace(binding, schema=binding.schema.for_buckets(shapes)))
     return Table(bindings, table.selection)
 
 
-def _pipeline(binding: Binding, name: Any) -> _core.Pipeline:
+def _shapes_for(binding: Binding, name: Any, sizes: NDArray[Any]) -> Ints:
     binding.refresh()
-    pipeline = binding.native[name].pipeline
-    assert pipeline is not None
-    return pipeline
+    return output_shapes(binding.readers[name], np.nan_to_num(sizes).astype(np.int64))
 
 
 def _as_array(given: Any) -> NDArray[Any]:
@@ -301,11 +298,11 @@ def _read_sizes(table: Table, name: Any, threads: int | None) -> NDArray[Any]:
     """
 
     def read(part: Table) -> NDArray[Any]:
-        field = part.schema.given[name]._sizes()
+        field = size_field(part.schema.fields[name])
         assert field is not None
         part = with_schema(part, Schema({"values": field}), threads)
         try:
-            sizes = Values(part, None, threads).array()
+            sizes = Values(part, part.cache, None, threads).array()
         except ShardError as error:
             if type(error) is not ShardError or error.key is None:
                 raise
@@ -327,12 +324,9 @@ def _shape_codes(table: Table, name: Any, sizes: NDArray[Any]) -> Ints:
     A sample without a usable image joins the largest bucket. Its error appears when it is loaded.
     """
     codes = np.empty(table.selection.size, np.int64)
-    for chunk in lots_of(len(codes)):
+    for chunk in index_chunks(len(codes)):
         for binding, _, rows in table.locate(chunk):
-            pipeline = _pipeline(binding, name)
-            codes[chunk[rows]] = pipeline.shapes_for(
-                np.nan_to_num(sizes[chunk[rows]]).astype(np.int64)
-            )
+            codes[chunk[rows]] = _shapes_for(binding, name, sizes[chunk[rows]])
     if (codes < 0).any():
         raise ValueError(
             f"the output shapes of {table.schema.fields[name]!r} depend on its random draws, so "

@@ -7,11 +7,10 @@ from typing import Any
 from torch.utils.data import IterableDataset, get_worker_info
 
 from pyshard._base.errors import warn
-from pyshard._base.ranks import Ranks
+from pyshard._base.launch import Ranks
 from pyshard._base.released import public
 from pyshard._datasets.dataset import Loadable, RefusesTransform, require_loadable
-from pyshard._engine.batch import Batch
-from pyshard._engine.replacing import ReplacementLog
+from pyshard._engine.batch import Batch, ReplacementLog
 from pyshard._engine.stream import BatchStream
 from pyshard._loading.loader import BatchMaker
 from pyshard._order import callers

@@ -11,9 +11,8 @@ import torch
 from torch.utils.data import get_worker_info
 
 from pyshard._base import checks
-from pyshard._base.cpus import rank_cpus
 from pyshard._base.errors import logger, warn
-from pyshard._base.ranks import Ranks
+from pyshard._base.launch import Ranks, rank_cpus
 from pyshard._base.released import public
 from pyshard._datasets.dataset import (
     Loadable,
@@ -22,14 +21,12 @@ from pyshard._datasets.dataset import (
     require_loadable,
     table_of,
 )
-from pyshard._engine.batch import Batch, Finish, Timings
+from pyshard._engine.batch import Batch, Finish, ReplacementLog, Timings
 from pyshard._engine.collate import collate
-from pyshard._engine.delivery import current_gpu, usable
-from pyshard._engine.memory import PooledMemory
+from pyshard._engine.delivery import resolve_device
+from pyshard._engine.memory import PooledMemory, current_gpu
 from pyshard._engine.prefetch import stop_if_exiting
-from pyshard._engine.replacing import ReplacementLog
-from pyshard._engine.stats import Stats
-from pyshard._engine.stream import BatchStream, stream_batches
+from pyshard._engine.stream import BatchStream, Stats, stream_batches
 from pyshard._loading.sampler import Batching, ShardSampler, loader_sampler
 from pyshard._order import callers
 from pyshard._order.blocks import Blocks
@@ -269,7 +266,7 @@ class BatchSource:
         self._started: float | None = time.perf_counter()
         self._returned: float | None = None  # When `take` last returned or raised.
         self.plan: BatchPlan | None = None  # The plan of the latest batch.
-        device = loader._target_device and usable(loader._target_device)
+        device = loader._target_device and resolve_device(loader._target_device)
         options = {"workers": self._workers, "pin": loader._pins(device), "device": device}
         finish = functools.partial(_finish, loader.collate_fn)
         self._stream = loader._maker.stream(plans, finish, in_background=True, **options)

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 from torch.utils.data import DistributedSampler, SequentialSampler
 
-from pyshard._base.ranks import Ranks
+from pyshard._base.launch import Ranks
 from pyshard._base.released import public
 from pyshard._datasets.dataset import check_persistent_workers, require_sampler_support
 from pyshard._order import callers

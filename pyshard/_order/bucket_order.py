@@ -14,8 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pyshard import _core
+from pyshard._base.checks import Ints
 from pyshard._base.errors import warn
-from pyshard._base.types import Ints
 from pyshard._order.order import Length, Order
 from pyshard._order.plans import (
     SPARES,

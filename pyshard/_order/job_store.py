@@ -16,7 +16,7 @@ import torch
 from torch.utils.data import get_worker_info
 
 from pyshard._base.errors import logger
-from pyshard._base.ranks import group_rank
+from pyshard._base.launch import group_rank
 
 dist: Any = torch.distributed  # Its classes are absent from builds without distributed support.
 

@@ -8,9 +8,9 @@ from typing import Any, ClassVar, NamedTuple
 
 from pyshard import _core
 from pyshard._base import checks
+from pyshard._base.checks import Ints
 from pyshard._base.errors import warn
-from pyshard._base.ranks import Ranks
-from pyshard._base.types import Ints
+from pyshard._base.launch import Ranks
 from pyshard._order.blocks import Blocks, default_run, with_defaults
 from pyshard._order.plans import EpochOffset, GatheredPlans, Plans, SharePlans
 

@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from pyshard import _core
-from pyshard._base.types import Ints
+from pyshard._base.checks import Ints
 from pyshard._order.blocks import Blocks
 
 SPARES = 64  # The maximum number of samples that a plan lists as replacements for bad samples.
@@ -91,19 +91,19 @@ class SampledIndex(int):
         return SampledIndex, arguments
 
 
-def plan_for_indices(indices: Ints, given: Sequence[Any], draws: bool) -> BatchPlan:
+def plan_for_indices(indices: Ints, given: Sequence[Any], is_random: bool) -> BatchPlan:
     """Return the plan of a batch whose samples a user or a sampler has chosen.
 
     Args:
         indices: The indices of the samples.
         given: The same samples as they were passed in. A `SampledIndex` supplies its own seed.
-        draws: True if the dataset has random transforms. Samples that were given as plain indices
-            then get their seeds from torch's global generator.
+        is_random: True if the dataset has random transforms. Samples that were given as plain
+            indices then get their seeds from torch's global generator.
     """
     count = len(indices)
     sampled = [(row, index) for row, index in enumerate(given) if isinstance(index, SampledIndex)]
     seeds, valid = np.zeros(count, np.uint64), np.ones(count, np.bool_)
-    if draws and len(sampled) < count:
+    if is_random and len(sampled) < count:
         seeds[:] = torch.randint(2**63 - 1, (count,), device="cpu").numpy()
     for row, index in sampled:
         seeds[row] = _core.draw_seed(index.seed, index.epoch, index.position)

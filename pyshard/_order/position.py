@@ -30,8 +30,8 @@ import numpy as np
 
 from pyshard import _core
 from pyshard._base import checks
+from pyshard._base.checks import Ints
 from pyshard._base.errors import warn
-from pyshard._base.types import Ints
 from pyshard._order import callers
 from pyshard._order.agreement import MAX_PEEK_BATCHES, PassCheck
 from pyshard._order.blocks import Blocks

@@ -26,8 +26,8 @@ import torch
 from torch.utils.data import get_worker_info
 
 from pyshard import _core
-from pyshard._base.shared_memory import new_shared
-from pyshard._base.types import Ints
+from pyshard._base.checks import Ints
+from pyshard._base.torch_utils import new_shared
 from pyshard._order import job_store
 from pyshard._order.order import Order
 from pyshard._order.plans import EpochOffset, Plans

@@ -6,15 +6,15 @@ from functools import cached_property
 from typing import Any
 
 from pyshard import _core
-from pyshard._base.member_names import to_bytes
-from pyshard._base.types import Ints
+from pyshard._base.checks import Ints
+from pyshard._base.formats import to_bytes
 from pyshard._fields.field import FieldReader
 from pyshard._fields.schema import Schema
 from pyshard._index.shard_index import ShardIndex
 from pyshard._order.plans import BatchShape
-from pyshard._storage.names import resolve
-from pyshard._storage.patterns import Shards
-from pyshard._storage.remote.storage import Storage
+from pyshard._storage.naming.patterns import Shards
+from pyshard._storage.naming.resolver import resolve
+from pyshard._storage.storage import Storage
 from pyshard._table.match import Match
 
 

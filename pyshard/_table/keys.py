@@ -11,8 +11,8 @@ from pyshard import _core
 from pyshard._base.checks import Ints
 from pyshard._base.errors import ShardError, logger
 from pyshard._base.formats import to_bytes
-from pyshard._fields.key import Key
-from pyshard._index.keys import key_set, keys_of, lots_of
+from pyshard._fields.sample_info import Key, is_plain_key
+from pyshard._index.keys import index_chunks, key_set, keys_of
 from pyshard._table.match import Match
 from pyshard._table.table import Table
 
@@ -54,7 +54,7 @@ def find_keys(
     wanted, numbers = key_set(keys)
     selection = table.selection
     found = np.full(len(wanted), selection.size, np.int64)
-    chunks = [_with_same_hashes(table, wanted)] if is_one_of_many else lots_of(selection.size)
+    chunks = [_with_same_hashes(table, wanted)] if is_one_of_many else index_chunks(selection.size)
     for indices, matches in _search(table, wanted, chunks):
         np.minimum.at(found, matches, indices)
         later = found[matches] != indices  # A view may hold one sample twice.
@@ -106,7 +106,7 @@ def _search(
 
 
 def _ambiguous_key_error(table: Table, key: str) -> KeyError:
-    found = _search(table, key_set([key])[0], lots_of(table.selection.size))
+    found = _search(table, key_set([key])[0], index_chunks(table.selection.size))
     samples = np.unique(table.selection.samples(np.concatenate([at for at, _ in found])))
     first, second = _shards_of(table, samples[:2])
     return KeyError(
@@ -124,11 +124,11 @@ def check_matches(table: Table) -> None:
     """Raise if a `Column` or a `Joined` gives two samples the same row because they share a key."""
     bindings_by_source = defaultdict(list)
     for number, binding in enumerate(table.bindings):
-        for name, field in binding.schema.keyed.items():
-            if isinstance(field._on, Key) and not field._allows_shared_keys:
-                side = binding.matches[name].side
-                source = name, side.keys_identity, side.values_identity, side.name
-                bindings_by_source[source].append(number)
+        for name, join in binding.schema.joins.items():
+            if isinstance(join.on, Key) and not join.allows_shared_keys:
+                source = binding.matches[name].source
+                identity = name, source.keys_identity, source.values_identity, source.name
+                bindings_by_source[identity].append(number)
     for (name, *_), numbers in bindings_by_source.items():
         if _may_share_rows(table, name, numbers):
             _check_selected_samples(table, name, numbers)
@@ -157,23 +157,23 @@ def _may_share_rows(table: Table, name: Any, binding_numbers: list[int]) -> bool
 def _check_selected_samples(table: Table, name: Any, binding_numbers: list[int]) -> None:
     matches = {number: table.bindings[number].matches[name] for number in binding_numbers}
     rows = np.full(table.selection.size, -1, np.int64)
-    for indices in lots_of(len(rows)):
+    for indices in index_chunks(len(rows)):
         for number, samples, positions in table.locate_bindings(indices):
             if number in matches:
                 rows[indices[positions]] = matches[number].rows[samples]
     uses = np.bincount(rows + 1, minlength=1)
     uses[0] = 0  # The first bin counts the samples without a row.
     suspects = np.flatnonzero((uses > 1)[rows + 1])
-    fields = [table.bindings[number].schema.keyed[name] for number in binding_numbers]
-    has_transform = not all(field._on._is_key for field in fields)
+    schemas = [table.bindings[number].schema for number in binding_numbers]
+    has_transform = not all(is_plain_key(schema.joins[name].on) for schema in schemas)
     if collision := find_collision(table, suspects, rows[suspects], compare_keys=has_transform):
-        side = matches[binding_numbers[0]].side
+        source, field = matches[binding_numbers[0]].source, schemas[0].fields[name]
         raise ShardError(
-            f"{collision}. Both would get the same {side.row_noun}'s value for field {name!r}, "
-            f'{fields[0]!r}. Match on something unique, such as on=pyshard.Json(path="uid"), or '
+            f"{collision}. Both would get the same {source.row_noun}'s value for field {name!r}, "
+            f'{field!r}. Match on something unique, such as on=pyshard.Json(path="uid"), or '
             "open each set of shards with its own source of values and add the datasets with +. "
             "If such samples should get the same value, pass allow_shared_keys=True to "
-            f"{type(fields[0]).__name__}"
+            f"{type(field).__name__}"
         )
 
 
@@ -192,7 +192,7 @@ def find_collision(table: Table, indices: Ints, targets: Ints, *, compare_keys: 
     columns: list[NDArray[Any]] = [targets]
     if compare_keys:
         columns.append(np.empty(len(indices), np.uint64))
-    for chunk in lots_of(len(indices)):
+    for chunk in index_chunks(len(indices)):
         numbers = table.selection.samples(indices[chunk])
         identities[chunk] = numbers - shifts[np.searchsorted(bounds, numbers, "right") - 1]
         for binding, samples, rows in table.locate(indices[chunk]) if compare_keys else ():

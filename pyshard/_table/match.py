@@ -1,24 +1,25 @@
 """Matches samples by key to the rows of a table or of joined shards, and reports what is unmatched.
 
-A table or a set of joined shards is called a side, and its rows are numbered from 0.
+A table or a set of joined shards is a `JoinSource`, and its rows are numbered from 0.
 """
 
+import copy
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, BinaryIO, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pyshard import _core
+from pyshard._base.checks import Ints
 from pyshard._base.errors import ShardError, warn
 from pyshard._base.strings import Strings
-from pyshard._base.types import Ints
 from pyshard._fields.field import NO_DEFAULT, Field
-from pyshard._fields.schema import Schema
-from pyshard._fields.side import KeyLot, Side
-from pyshard._index.keys import keys_of, lots_of
+from pyshard._fields.joined import JoinSource, KeyChunk
+from pyshard._fields.schema import Schema, default_of
+from pyshard._index.keys import index_chunks, keys_of
 from pyshard._index.shard_index import ShardIndex
 from pyshard._storage.cache import Cache, digest, load_array
 
@@ -34,12 +35,12 @@ class SampleKeys(Protocol):
     def prepare(self) -> None:
         """Compute the keys in advance, and divide that work among the processes that need them."""
 
-    def forget(self) -> None:
+    def free_memory(self) -> None:
         """Free the memory that the keys use. They are computed again if they are needed."""
 
     def are_integers(self) -> bool: ...
 
-    def lots(self) -> Iterator[Strings]:
+    def chunks(self) -> Iterator[Strings]:
         """Yield the keys of all samples in order, one chunk at a time."""
 
     def at(self, sample: int) -> str: ...
@@ -57,30 +58,76 @@ class OwnKeys(SampleKeys):
     def prepare(self) -> None:
         return
 
-    def forget(self) -> None:
+    def free_memory(self) -> None:
         return
 
     def are_integers(self) -> bool:
         return False
 
-    def lots(self) -> Iterator[Strings]:
-        return (keys_of(self._index.native, chunk) for chunk in lots_of(self._index.size))
+    def chunks(self) -> Iterator[Strings]:
+        return (keys_of(self._index.native, chunk) for chunk in index_chunks(self._index.size))
 
     def at(self, sample: int) -> str:
         return keys_of(self._index.native, np.array([sample])).at(0)
 
 
+class SourceKeys:
+    """The keys of a source in hash tables. All indexes that are matched to it share them."""
+
+    def __init__(self, source: JoinSource) -> None:
+        self.source = source
+        self._kind: str | None = None
+        self._unread: Iterator[KeyChunk] | None = None  # The chunks that `kind` has begun to read.
+        self._tables: dict[bool, tuple[_core.KeySet, Ints] | _LeadingZerosError] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SourceKeys, (self.source,)
+
+    def kind(self) -> str:
+        """Return the `KeyChunk.kind` of the first chunk that has a key."""
+        if self._kind is None:
+            chunks, head = self.source.key_chunks(), []
+            for chunk in chunks:
+                head.append(chunk)
+                if chunk.keys.lengths().any():
+                    break
+            self._kind = head[-1].kind if head else "text"
+            self._unread = itertools.chain(head, chunks)
+        return self._kind
+
+    def table(self, as_integers: bool) -> tuple[_core.KeySet, Ints]:
+        """Return the set of keys, and the row of each key. Integers ignore leading zeros."""
+        if as_integers not in self._tables:
+            chunks, self._unread = self._unread or self.source.key_chunks(), None
+            known = _core.KeySet(as_integers)
+            known.make_room(self.source.size)
+            try:
+                rows = _add_source_keys(known, self.source, chunks, as_integers)
+                self._tables[as_integers] = known, rows
+            except _LeadingZerosError as error:
+                self._tables[as_integers] = copy.copy(error)  # Its traceback would keep `known`.
+        if isinstance(table := self._tables[as_integers], _LeadingZerosError):
+            raise copy.copy(table)
+        return table
+
+    def free_memory(self) -> None:
+        self._tables.clear()
+        self._unread = None
+
+
 class Match:
-    """Maps each sample of an index to the row of a side that has the same key.
+    """Maps each sample of an index to the row of a source that has the same key.
 
     The match is one array in the cache. It holds `rows`, then `used_rows`, then the number of
     samples that have a row, and the number of distinct rows that they have.
     """
 
-    def __init__(self, index: ShardIndex, keys: SampleKeys, side: Side, cache: Cache) -> None:
-        self.keys, self.side, self._size = keys, side, index.size
-        self.identity = digest([keys.identity(), side.keys_identity])
-        write = functools.partial(_write_match, index.size, keys, side)
+    def __init__(
+        self, index: ShardIndex, keys: SampleKeys, source_keys: SourceKeys, cache: Cache
+    ) -> None:
+        self.keys, self.source, self._size = keys, source_keys.source, index.size
+        self.identity = digest([keys.identity(), self.source.keys_identity])
+        write = functools.partial(_write_match, index.size, keys, source_keys)
         self._entry = cache.entry(f"matches-v{VERSION}/{self.identity}.npy", write, load_array)
         if not self._entry.exists():
             keys.prepare()
@@ -93,7 +140,7 @@ class Match:
 
     @property
     def used_rows(self) -> Ints:
-        """A bit for each row of the side, which is set if some sample is matched to that row."""
+        """A bit for each row of the source, which is set if some sample is matched to that row."""
         return self._entry.get()[self._size : -2]
 
 
@@ -101,39 +148,28 @@ class _LeadingZerosError(ShardError):
     """Two keys are equal when they are compared as integers, but they may differ as text."""
 
 
-def _write_match(size: int, keys: SampleKeys, side: Side, file: BinaryIO) -> None:
-    # The first chunk that has a key decides whether the keys are compared as integers.
-    chunks, head = side.key_lots(), []
-    for chunk in chunks:
-        head.append(chunk)
-        if chunk.keys.lengths().any():
-            break
-    kind = head[-1].kind if head else "text"
-    as_integers = kind != "text" or keys.are_integers()
+def _write_match(size: int, keys: SampleKeys, source_keys: SourceKeys, file: BinaryIO) -> None:
+    kind = source_keys.kind()
     try:
-        match = _match(size, keys, side, itertools.chain(head, chunks), as_integers)
+        match = _match(size, keys, source_keys, kind != "text" or keys.are_integers())
     except _LeadingZerosError as error:
         if kind != "either" or keys.are_integers():
             raise ShardError(error.cause, error.shard) from None
         match = None
     if match is None:  # This is outside the handler, so that the first attempt's memory is freed.
-        match = _match(size, keys, side, side.key_lots(), as_integers=False)
+        match = _match(size, keys, source_keys, as_integers=False)
     np.save(file, match)
 
 
-def _match(
-    size: int, keys: SampleKeys, side: Side, side_keys: Iterable[KeyLot], as_integers: bool
-) -> Ints:
+def _match(size: int, keys: SampleKeys, source_keys: SourceKeys, as_integers: bool) -> Ints:
     """Return the array that a `Match` stores. With `as_integers`, leading zeros are ignored."""
-    known = _core.KeySet(as_integers)
-    known.make_room(side.size)
-    row_of = _add_side_keys(known, side, side_keys, as_integers)
-    words = -(-side.size // 64)
+    source, (known, row_of) = source_keys.source, source_keys.table(as_integers)
+    words = -(-source.size // 64)
     match = np.empty(size + words + 2, np.int64)
-    # For each of the side's keys, the length of the sample key that matched it, or 0.
+    # For each of the source's keys, the length of the sample key that matched it, or 0.
     matched_lengths = np.zeros(len(row_of), np.int32)
     first = 0
-    for chunk in keys.lots():
+    for chunk in keys.chunks():
         numbers, lengths = known.find(*chunk), chunk.lengths()
         match[first:][: len(numbers)] = rows = row_of[numbers]
         first += len(numbers)
@@ -144,9 +180,8 @@ def _match(
             raise _LeadingZerosError(
                 f"the integer key {known.key(int(numbers[differs][0]))} matches several samples, "
                 "whose keys differ only in their leading zeros. Store the keys as text",
-                side.name,
+                source.name,
             )
-    del known
     is_used = np.zeros(64 * words, np.bool_)
     is_used[row_of[matched_lengths > 0]] = True
     match[size:-2] = np.packbits(is_used).view(np.int64)
@@ -154,15 +189,15 @@ def _match(
     return match
 
 
-def _add_side_keys(
-    known: _core.KeySet, side: Side, side_keys: Iterable[KeyLot], as_integers: bool
+def _add_source_keys(
+    known: _core.KeySet, source: JoinSource, source_keys: Iterable[KeyChunk], as_integers: bool
 ) -> Ints:
-    """Add a side's keys to `known`, and return the row of each key, by its number in `known`.
+    """Add a source's keys to `known`, and return the row of each key, by its number in `known`.
 
     The result has an extra -1 at its end, so that the number -1 of an unknown key gives no row.
     """
     parts, first = [], 0
-    for chunk in side_keys:
+    for chunk in source_keys:
         if chunk.kind == "integers" and not as_integers:
             raise ShardError(
                 "the table's keys are integers in this file, but text in an earlier file. "
@@ -174,19 +209,19 @@ def _add_side_keys(
         is_new = numbers > np.maximum.accumulate(np.concatenate([[before - 1], numbers]))[:-1]
         if (is_duplicate := has_key & ~is_new).any():
             key = chunk.keys.at(int(np.argmax(is_duplicate)))
-            raise _duplicate_key_error(side, key, chunk.file, as_integers)
+            raise _duplicate_key_error(source, key, chunk.file, as_integers)
         parts.append(np.where(has_key, first + np.arange(len(numbers)), -1)[is_new])
         first += len(numbers)
     return np.concatenate([*parts, [-1]]).astype(np.int64, copy=False)
 
 
-def _duplicate_key_error(side: Side, key: str, file: str, as_integers: bool) -> ShardError:
+def _duplicate_key_error(source: JoinSource, key: str, file: str, as_integers: bool) -> ShardError:
     wanted = _core.KeySet(as_integers)
     wanted.add(*Strings.of([key]))
-    first = next(each.file for each in side.key_lots() if (wanted.find(*each.keys) >= 0).any())
+    first = next(each.file for each in source.key_chunks() if (wanted.find(*each.keys) >= 0).any())
     where = "both in this file" if first == file else f"one in {first} and one in this file"
     return (_LeadingZerosError if as_integers else ShardError)(
-        f"the key {key!r} is in two {side.row_noun}s, {where}. Remove one of them", file
+        f"the key {key!r} is in two {source.row_noun}s, {where}. Remove one of them", file
     )
 
 
@@ -205,12 +240,12 @@ class Unmatched:
     The object is false if no sample can lack such a value.
     """
 
-    def __init__(self, binding: _Binding) -> None:
+    def __init__(self, binding: _Binding, null_test_of: Callable[[JoinSource], Any]) -> None:
         self._binding = binding
         self._lacks_by_field = {}
         for name, match in binding.matches.items():
             if _is_required(binding, name):
-                lacks = match.side.lacks()
+                lacks = null_test_of(match.source)
                 if lacks is not None or match.matched_samples < binding.index.size:
                     self._lacks_by_field[name] = lacks
 
@@ -229,16 +264,16 @@ class Unmatched:
 
     def _error(self, name: Any, sample: int) -> ShardError:
         binding, match = self._binding, self._binding.matches[name]
-        side, key = match.side, match.keys.at(sample)
+        source, key = match.source, match.keys.at(sample)
         if match.rows[sample] >= 0:
-            cause = f"its {side.row_noun} in {side.name} has no value"
+            cause = f"its {source.row_noun} in {source.name} has no value"
         elif key:
-            cause = f"{side.name} has no {side.row_noun} with the key {key!r}"
+            cause = f"{source.name} has no {source.row_noun} with the key {key!r}"
         else:
             cause = "the field passed as on= gives it no key"
         return binding.index.error(
             sample,
-            f"this sample lacks field {name!r}, {binding.schema.given[name]!r}, because {cause}. "
+            f"this sample lacks field {name!r}, {binding.schema.fields[name]!r}, because {cause}. "
             f"{match.matched_samples:,} of the {binding.index.size:,} samples in the shards have a "
             'match. Pass on_missing="drop" to ShardDataset(), or give the field a default=',
         )
@@ -247,23 +282,26 @@ class Unmatched:
 def report_mismatches(bindings: Sequence[_Binding]) -> None:
     """Raise if no sample matches a field's table or joined shards. With a default, only warn."""
     bindings = [binding for binding in bindings if binding.index.size]
-    for name, field in bindings[0].schema.keyed.items() if bindings else ():
+    for name in bindings[0].schema.joins if bindings else ():
+        field = bindings[0].schema.fields[name]
         matches = [binding.matches[name] for binding in bindings]
         if not any(match.matched_samples for match in matches):
-            side, cause = matches[0].side, _describe_mismatch(name, field, matches[0])
+            source, cause = matches[0].source, _describe_mismatch(name, field, matches[0])
             if _is_required(bindings[0], name):
-                raise ShardError(cause, side.name)
+                raise ShardError(cause, source.name)
             size = sum(binding.index.size for binding in bindings)
-            warn(f"{side.name}: {cause}. All {size:,} samples get the default")
+            warn(f"{source.name}: {cause}. All {size:,} samples get the default")
 
 
 def _describe_mismatch(name: Any, field: Field, match: Match) -> str:
-    side = match.side
-    own = next((key for chunk in match.keys.lots() for key in chunk.tolist() if key), None)
-    other = next((key for chunk in side.key_lots() for key in chunk.keys.tolist() if key), None)
-    start = f"no sample matches a {side.row_noun} of this source, for field {name!r}, {field!r}"
+    source = match.source
+    own = next((key for chunk in match.keys.chunks() for key in chunk.tolist() if key), None)
+    other = next((key for chunk in source.key_chunks() for key in chunk.keys.tolist() if key), None)
+    start = f"no sample matches a {source.row_noun} of this source, for field {name!r}, {field!r}"
     if other is None:
-        return f"{start}. The source has no {side.row_noun} with a key. Check the field's arguments"
+        return (
+            f"{start}. The source has no {source.row_noun} with a key. Check the field's arguments"
+        )
     if own is None:
         return f"{start}. The field passed as on= gives no key for any sample. Check its arguments"
     return (
@@ -274,4 +312,4 @@ def _describe_mismatch(name: Any, field: Field, match: Match) -> str:
 
 
 def _is_required(binding: _Binding, name: Any) -> bool:
-    return binding.schema.fields[name]._default is NO_DEFAULT
+    return default_of(binding.schema.fields[name]) is NO_DEFAULT

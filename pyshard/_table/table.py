@@ -4,7 +4,6 @@ import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,13 +11,14 @@ from numpy.typing import NDArray
 
 from pyshard._base.checks import Ints
 from pyshard._base.errors import logger, warn
-from pyshard._fields.field import Field, NativeWork, SlotShape
+from pyshard._fields.field import Field, FieldReader, SlotShape
+from pyshard._fields.missing import MissingMembers
 from pyshard._fields.schema import Schema
-from pyshard._index.keys import lots_of
+from pyshard._index.keys import index_chunks
 from pyshard._order.plans import BatchShape
-from pyshard._order.population import Population
+from pyshard._storage.cache import Cache
 from pyshard._table.binding import Binding, Reading
-from pyshard._table.missing import MissingMembers
+from pyshard._table.match import Unmatched
 from pyshard._table.selection import (
     Masked,
     Picked,
@@ -28,7 +28,6 @@ from pyshard._table.selection import (
     concatenate,
     group_rows,
 )
-from pyshard._table.unmatched import Unmatched
 
 
 class Table:
@@ -47,7 +46,7 @@ class Table:
         return Table, (self.bindings, self.selection)
 
     @property
-    def cache(self) -> Path:
+    def cache(self) -> Cache:
         """The cache for results that are computed from the whole table, such as filters."""
         return self.bindings[0].index.storage.cache
 
@@ -59,9 +58,15 @@ class Table:
     def fields(self) -> list[Field]:
         return [field for binding in self.bindings for field in binding.schema.fields.values()]
 
+    def readers(self) -> list[FieldReader]:
+        """Return the readers of all bindings. They reflect any edit that a user has made."""
+        for binding in self.bindings:
+            binding.refresh()
+        return [reader for binding in self.bindings for reader in binding.readers.values()]
+
     def python_steps(self) -> list[object]:
         """Return the user's transforms that run in Python instead of natively."""
-        steps = [field._python_step() for field in self.fields()]
+        steps = [reader.python_step for reader in self.readers()]
         return [s for s in (*steps, *(b.transform for b in self.bindings)) if s is not None]
 
     def slot_shapes(self) -> dict[Any, SlotShape]:
@@ -72,20 +77,15 @@ class Table:
         for binding in self.bindings:
             binding.refresh()
         first, *others = (
-            {name: work.slots for name, work in b.native.items()} for b in self.bindings
+            {name: reader.work.slots for name, reader in b.readers.items()} for b in self.bindings
         )
         return {
             n: shape for n, shape in first.items() if shape and all(o[n] == shape for o in others)
         }
 
-    def native_work(self) -> list[NativeWork]:
-        for binding in self.bindings:
-            binding.refresh()
-        return [work for binding in self.bindings for work in binding.native.values()]
-
     @property
-    def draws(self) -> bool:
-        return any(work.draws for work in self.native_work())
+    def is_random(self) -> bool:
+        return any(reader.work.is_random for reader in self.readers())
 
     @cached_property
     def bytes_per_sample(self) -> float:
@@ -107,12 +107,6 @@ class Table:
     @cached_property
     def is_remote(self) -> bool:
         return any(index.is_remote for binding in self.bindings for index in binding.indexes())
-
-    def population(self, size: int) -> Population:
-        selection = self.selection
-        return Population(
-            size, lambda: selection.fingerprint, self.bytes_per_sample, selection.ascending
-        )
 
     def through(self, selection: Selection) -> "Table":
         """Return a table with the same bindings and another selection of their samples."""
@@ -142,7 +136,7 @@ class Table:
 
     def settle_missing(self, *, quietly: bool = False) -> "Table":
         """Drop the selected samples that lack a field, or raise, according to `on_missing`."""
-        members = [MissingMembers(binding) for binding in self.bindings]
+        members = [MissingMembers(b.index, b.schema.fields, b.readers) for b in self.bindings]
         by_binding = [each.samples() for each in members]
         lacking = np.concatenate([start + by_binding[number] for number, start in self._terms()])
         indices = self.selection.indices_of(lacking)
@@ -166,12 +160,12 @@ class Table:
 
         Those may be most of the samples, so they are stored as a mask instead of as a list.
         """
-        lacks_of = functools.cache(lambda side: side.lacks())  # Bindings share their sides.
-        unmatched = [Unmatched(binding, lacks_of) for binding in self.bindings]
+        null_test_of = functools.cache(lambda source: source.null_test())  # Bindings share sources.
+        unmatched = [Unmatched(binding, null_test_of) for binding in self.bindings]
         if not any(unmatched):
             return self
         bits = [np.empty(0, np.uint8)]
-        for chunk in lots_of(self.selection.size):
+        for chunk in index_chunks(self.selection.size):
             kept = np.empty(len(chunk), np.bool_)
             for number, samples, rows in self.locate_bindings(chunk):
                 kept[rows] = ~unmatched[number].among(samples)
@@ -245,7 +239,7 @@ class Table:
     def key_hashes(self) -> tuple[NDArray[np.uint64], Ints]:
         """The sorted hashes of all keys, and the index of each. They are computed on first use."""
         hashes = np.empty(self.selection.size, np.uint64)
-        for chunk in lots_of(self.selection.size):
+        for chunk in index_chunks(self.selection.size):
             for binding, samples, rows in self.locate(chunk):
                 hashes[chunk[rows]] = binding.index.native.hash_keys(samples)
         order = np.argsort(hashes, kind="stable")

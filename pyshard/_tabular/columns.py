@@ -12,17 +12,17 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from multiprocessing.context import get_spawning_popen
-from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
 from pyshard._base.errors import ShardError
+from pyshard._storage import urls
 from pyshard._storage.cache import digest
-from pyshard._storage.files import for_each, version_of
-from pyshard._storage.patterns import Shards, files_named
-from pyshard._storage.remote import urls
-from pyshard._storage.remote.storage import RemoteShard, Storage, remote_version
+from pyshard._storage.naming.patterns import Shards
+from pyshard._storage.naming.resolver import resolve_files
+from pyshard._storage.storage import RemoteFile, Storage, remote_version
+from pyshard._storage.stores.local import map_paths, version_of
 from pyshard._tabular import formats
 from pyshard._tabular.formats import Chunk, pa, pc
 
@@ -102,19 +102,19 @@ class InFiles:
 
     def __init__(self, names: Shards, storage: Storage) -> None:
         self._storage = storage
-        self.files = files_named(names, storage, _TABLE_NAME, "table")
+        self.files = resolve_files(names, storage, _TABLE_NAME, "table")
         self.name = self.files[0] + (f" and {len(self.files) - 1:,} more" if self.files[1:] else "")
         self._formats = {name: self._format_of(name) for name in self.files}
         remote = list(filter(urls.is_url, self.files))
         self._remote = {
-            name: RemoteShard(name, info.size, remote_version(info))
+            name: RemoteFile(name, info.size, remote_version(info))
             for name, info in zip(remote, storage.info(remote) if remote else (), strict=True)
         }
         if unsized := [name for name, file in self._remote.items() if file.size < 0]:
             cause = "the server does not report the table's size; download the table first"
             raise ShardError(cause, unsized[0])
         local = [name for name in self.files if name not in self._remote]
-        self._local = dict(zip(local, for_each(version_of, local), strict=True))
+        self._local = dict(zip(local, map_paths(version_of, local), strict=True))
         self._identity = digest(self._local.get(n) or self._remote[n] for n in self.files)
 
     def identity(self, column: str) -> str:
@@ -183,7 +183,7 @@ def _prefetch(chunks: Iterator[Chunk]) -> Iterator[Chunk]:
 class _RemoteFile(io.RawIOBase):
     """A seekable file object that downloads only the byte ranges that are read."""
 
-    def __init__(self, storage: Storage, shard: RemoteShard, stop: Any) -> None:
+    def __init__(self, storage: Storage, shard: RemoteFile, stop: Any) -> None:
         self._storage, self._shard, self._stop = storage, shard, stop
         self._position = 0
 
@@ -227,10 +227,9 @@ def write_values(read: Callable[[], Iterator[Chunk]], column: str, file: BinaryI
     pa.default_memory_pool().release_unused()
 
 
-def map_values(path: Path) -> MappedColumn:
-    """Memory-map a column that `write_values` has written."""
-    with pa.memory_map(str(path)) as file:
-        table = pa.ipc.open_file(file).read_all()
+def load_values(content: memoryview) -> MappedColumn:
+    """Return the column that `write_values` has written, without copying it."""
+    table = pa.ipc.open_file(pa.py_buffer(content)).read_all()
     return MappedColumn(table[0], json.loads((table.schema.metadata or {}).get(b"doubt", b'""')))
 
 

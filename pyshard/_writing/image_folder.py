@@ -16,12 +16,7 @@ import numpy as np
 
 from pyshard import _core
 from pyshard._base.errors import warn
-from pyshard._base.member_names import (
-    FORMAT_EXTENSIONS,
-    as_utf8,
-    has_image_format,
-    member_extension,
-)
+from pyshard._base.formats import FORMAT_EXTENSIONS, as_utf8, has_image_format, member_extension
 from pyshard._base.progress import Progress, Show
 from pyshard._tabular.formats import TableFile, read_rows
 from pyshard._writing.classes import (

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import PIL.Image
 
-from pyshard._base.member_names import FORMAT_EXTENSIONS, has_image_format, member_extension
+from pyshard._base.formats import FORMAT_EXTENSIONS, has_image_format, member_extension
 
 _MASK = (
     r"mask(?:s|label)?|seg(?:s|mask|mentations?)?|label(?:s|ids)?|gt(?:fine|coarse)?"

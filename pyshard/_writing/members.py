@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pyshard._base.member_names import FORMAT_EXTENSIONS, to_bytes
+from pyshard._base.formats import FORMAT_EXTENSIONS, to_bytes
 
 _MAX_KEY_BYTES = 4096 - 600  # A member's name may have 4096 bytes, including its extension.
 _PLAIN_KEY = re.compile(r"[A-Za-z0-9][\w-]{0,255}", re.ASCII)

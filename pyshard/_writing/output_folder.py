@@ -16,11 +16,11 @@ from pathlib import Path
 
 from pyshard._base.errors import ShardError, logger
 from pyshard._base.progress import Progress, Show
-from pyshard._index.published import files_of, publish
+from pyshard._index.published import listed_files, publish
 from pyshard._index.shard_index import ShardIndex
-from pyshard._storage.cache import write_atomically
-from pyshard._storage.names import MANIFEST_NAME, Tar
-from pyshard._storage.remote.storage import Storage
+from pyshard._storage.cache import Cache, write_atomically
+from pyshard._storage.naming.resolver import MANIFEST_NAME, Tar
+from pyshard._storage.storage import Storage
 from pyshard._writing.shards import Members, ShardSeries, serialize_sample
 
 # Readers refuse a folder that contains this file. It is there while files are moved one by one.
@@ -47,7 +47,7 @@ def write_indexed(
     finally:
         shards.discard()
     # The shards are about to move, so their index must not go into the user's cache.
-    storage = Storage(None, scratch)
+    storage = Storage(None, Cache(scratch))
     index = ShardIndex([Tar(str(path)) for path in shards.paths], storage, None, show)
     if (damage := index.damage()) or index.size != count:
         cause = damage[0].cause if damage else f"they hold {index.size:,} samples"
@@ -197,7 +197,7 @@ def check_replaceable(out: Path, force: bool) -> None:
     """Raise unless `out` is empty, or `force` is set and it holds only an unchanged pack."""
     recorded = _read_pack_record(out)
     # `pyshard index` may have written the index again, with seek tables.
-    index = files_of(out / "index" / MANIFEST_NAME, Storage(None, out))
+    index = listed_files(out / "index" / MANIFEST_NAME, Storage(None, Cache(out)))
     unrecorded = {_RECORD_NAME, *(f"index/{name}" for name in (MANIFEST_NAME, *index))}
     for name in _files_in(out):
         path = out / name

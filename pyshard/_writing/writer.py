@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from pyshard._base import checks
-from pyshard._base.ranks import Ranks
+from pyshard._base.launch import Ranks
 from pyshard._base.released import public
 from pyshard._storage.cache import PathLike
-from pyshard._storage.patterns import TAR_NAME, local_path
-from pyshard._storage.remote.urls import is_url
+from pyshard._storage.naming.patterns import TAR_NAME, local_path
+from pyshard._storage.urls import is_url
 from pyshard._writing.members import encode_members, validate_key
 from pyshard._writing.shards import ShardSeries, serialize_sample
 

@@ -11,19 +11,20 @@ from torch.utils.data import IterableDataset, get_worker_info
 from pyshard import _core
 from pyshard._base import checks
 from pyshard._base.errors import MissingShardsError, ShardError
-from pyshard._base.ranks import Ranks
+from pyshard._base.launch import Ranks
 from pyshard._base.released import public
-from pyshard._datasets.dataset import ShardDataset
-from pyshard._loading.batch_maker import SampleSource
+from pyshard._datasets.dataset import ShardDataset, table_of
+from pyshard._loading.iterable import SampleSource
+from pyshard._order import callers
 from pyshard._order.blocks import Blocks
 from pyshard._order.job_store import JobStore
 from pyshard._order.order import Order
 from pyshard._order.plans import Plans
 from pyshard._order.shared_position import SharedPosition
-from pyshard._storage.cache import PathLike, cache_folder
-from pyshard._storage.names import resolve
-from pyshard._storage.patterns import Shards, listed
-from pyshard._storage.remote.storage import Storage
+from pyshard._storage.cache import Cache, PathLike
+from pyshard._storage.naming.patterns import Shards, parse_patterns
+from pyshard._storage.naming.resolver import resolve
+from pyshard._storage.storage import Storage
 from pyshard.compat import _handlers, _refusals
 from pyshard.compat._fluent import Fluent
 from pyshard.compat._grouping import Batched
@@ -37,14 +38,14 @@ _ENDLESS = 2**40
 
 
 class _Position(SharedPosition):
-    alone = "nodesplitter=None"
+    single_rank_options = "nodesplitter=None"
 
-    def _plain_look(self) -> int:
+    def peek_limit(self) -> int:
         return 0  # A WebDataset has no set_epoch, and a WebLoader may cut every pass short.
 
-    def _job_store(self) -> JobStore | None:
+    def comparison_store(self) -> JobStore | None:
         # Ranks need not agree about a stream whose end is not the end of the data.
-        return None if self.order.samples_per_epoch else super()._job_store()
+        return None if self.order.samples_per_epoch else super().comparison_store()
 
 
 @public
@@ -108,7 +109,7 @@ class WebDataset(Fluent, IterableDataset[Any]):
         self._batch_stages: tuple[Stage, ...] = ()
         self._loader_batch_size: int | None = None
         self._ranks = Ranks()
-        self._position = _Position(Order(self._dataset))
+        self._position = _Position(Order.of(self._dataset))
 
     def __enter__(self) -> "WebDataset":
         return self
@@ -144,7 +145,9 @@ class WebDataset(Fluent, IterableDataset[Any]):
             self._position.order = self._order(worker.num_workers if worker else 1)
 
         def open_source(plans: Plans) -> SampleSource:
-            self._position.refuse_second_split("WebDataset")
+            callers.refuse_second_split(
+                self._position.order.world_size, "WebDataset", ", or pass nodesplitter=None"
+            )
             return samples.source(plans)
 
         reads = self._position.iterate(open_source)
@@ -174,9 +177,9 @@ class WebDataset(Fluent, IterableDataset[Any]):
         elif size and self._endless:
             samples = _ENDLESS // size * size  # Each pass starts a permutation of its own.
 
-        shuffle = Blocks() if self._shuffles and self._dataset._table.is_remote else None
+        shuffle = Blocks() if self._shuffles and table_of(self._dataset).is_remote else None
         drop_last = batching is not None and not batching.partial
-        return Order(
+        return Order.of(
             self._dataset,
             batch_size=together,
             shuffle=shuffle or self._shuffles,
@@ -195,7 +198,7 @@ class WebDataset(Fluent, IterableDataset[Any]):
 
     def _copy(self) -> "WebDataset":
         result = copy.copy(self)
-        result._position = _Position(Order(self._dataset))  # Its passes are counted apart.
+        result._position = _Position(Order.of(self._dataset))  # Its passes are counted apart.
         return result
 
     def _then(self, stage: Stage | Batched) -> "WebDataset":
@@ -218,13 +221,13 @@ def _seed(value: int) -> int:
 
 def _open(urls: Shards, handler: Handler, cache_dir: PathLike | None) -> ShardDataset:
     """The handler hears once of missing shards, and once of damaged ones."""
-    names = [re.sub(r"\$\{(\w+)\}", _variable, name) for name in listed("urls", urls)]
+    names = [re.sub(r"\$\{(\w+)\}", _variable, name) for name in parse_patterns("urls", urls)]
     options: dict[str, Any] = {"on_missing": "drop", "cache_dir": cache_dir}
     while True:
         try:
             return ShardDataset(names, **options)
         except MissingShardsError as error:
-            storage = Storage(None, cache_folder(cache_dir))
+            storage = Storage(None, Cache(cache_dir))
             found = [s.path for s in resolve(names, storage) if s.path not in error.missing]
             if not found:
                 raise

@@ -12,12 +12,14 @@ import torch
 
 from pyshard._base import checks
 from pyshard._base.errors import DataError, describe, warn
-from pyshard._base.member_names import FORMAT_EXTENSIONS, pillow_formats
+from pyshard._base.formats import FORMAT_EXTENSIONS, pillow_formats
 from pyshard._fields import decoding
+from pyshard._fields.field import MemberField
 from pyshard._fields.image import Image
+from pyshard._fields.schema import read_exactly
 from pyshard.compat._handlers import Handler
 from pyshard.compat._stages import Names, Stage
-from pyshard.transforms._pillow import from_pixels
+from pyshard.transforms._images import from_pixels
 
 Decoder = Callable[[str, bytes], Any]  # Gives None for a member that is not its kind.
 
@@ -118,7 +120,7 @@ class Decode(Stage):
         self._only = None if only is None else set(only.split() if isinstance(only, str) else only)
         self._partial = partial
 
-    def native_field(self, member: str, default: Any) -> Image | None:
+    def native_field(self, member: str, default: Any) -> MemberField | None:
         """The field that decodes `member` ahead of this stage, where that gives the same."""
         spec = self._decoders[0] if self._decoders else None
         if not isinstance(spec, ImageSpec) or spec.mode == "RGBA":
@@ -127,8 +129,7 @@ class Decode(Stage):
             return None
         mode: Any = spec.mode
         field = Image([member], mode=mode, channels_last=True, default=default)
-        field._sources = (member,)  # A .gz member keeps its own name.
-        return field
+        return read_exactly(field, member)  # A .gz member keeps its own name.
 
     def after_native(self, sample: dict[str, Any]) -> dict[str, Any]:
         """For a sample as it was read, whose tensors are from `native_field`."""

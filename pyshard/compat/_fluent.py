@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from pyshard._base import checks
-from pyshard._datasets.transform_guard import RefusesTransform
+from pyshard._datasets.dataset import RefusesTransform
 from pyshard.compat import _refusals
 from pyshard.compat._decoders import Decode, Decoder
 from pyshard.compat._grouping import Batched, Collation, default_collation_fn

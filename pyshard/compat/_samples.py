@@ -7,18 +7,17 @@ from typing import Any
 import numpy as np
 
 from pyshard._base.errors import ShardError, describe
-from pyshard._base.modes import plain_modes
-from pyshard._datasets.dataset import ShardDataset
-from pyshard._engine.batch import Batch
-from pyshard._engine.replacing import ReplacementLog, stand_ins
+from pyshard._base.torch_utils import plain_modes
+from pyshard._datasets.dataset import ShardDataset, table_of
+from pyshard._engine.batch import Batch, ReplacementLog, replacement_plans
 from pyshard._engine.stream import stream_batches
-from pyshard._fields.bytes import Bytes
 from pyshard._fields.field import ABSENT, Field
-from pyshard._fields.key import Key
-from pyshard._loading.batch_maker import SampleSource
-from pyshard._order.plans import Plans, plan_of
+from pyshard._fields.sample_info import Key
+from pyshard._fields.value import Bytes
+from pyshard._loading.iterable import SampleSource
+from pyshard._order.plans import Plans, plan_for_indices
 from pyshard._order.position import Pass
-from pyshard._storage.remote.urls import is_url
+from pyshard._storage.urls import is_url
 from pyshard.compat._decoders import Decode
 from pyshard.compat._handlers import Handler, consult
 from pyshard.compat._stages import Names, Stage, not_none
@@ -60,11 +59,11 @@ class Samples:
         for stage in reversed(stages):
             needed = stage.needs(needed)
         fields: dict[str, Field] = {"__key__": Key()}
-        for member in dataset._table.bindings[0].index.native.field_counts():
+        for member in table_of(dataset).bindings[0].index.native.field_counts():
             if needed is None or member in needed:
                 native = None if decode is None else decode.native_field(member, ABSENT)
                 fields[member] = native or Bytes([member], default=ABSENT)
-        self._table = dataset.with_fields(fields)._table
+        self._table = table_of(dataset.with_fields(fields))
         self._shards = self._table.shard_names()
         self._bounds = self._table.shard_bounds()
 
@@ -93,7 +92,12 @@ class Samples:
     def _staged(self, index: int, read: dict[str, Any] | ShardError) -> Any:
         """What the stages make of this sample, or else of the next one that works."""
         value, error = self._attempt(read)
-        plans, bad = stand_ins(self._table.selection, plan_of(np.array([index]), (), False), 0), 1
+        plans, bad = (
+            replacement_plans(
+                self._table.selection, plan_for_indices(np.array([index]), (), False), 0
+            ),
+            1,
+        )
         while error is not None:
             if (plan := next(plans, None)) is None:
                 raise ShardError(

@@ -15,12 +15,18 @@ from typing import Any
 
 import numpy as np
 
-from pyshard._base.member_names import FORMAT_EXTENSIONS
+from pyshard._base.formats import FORMAT_EXTENSIONS
 from pyshard._base.released import public
-from pyshard._storage.compression import zstd  # type: ignore[attr-defined]
+from pyshard._storage.file_types import zstd  # type: ignore[attr-defined]
 from pyshard._writing import members
-from pyshard._writing.shards import Compress, ShardFile, in_sequence
-from pyshard._writing.tars import Sample, Tar, laid_out
+from pyshard._writing.shards import (
+    Compress,
+    ShardFile,
+    TarBuilder,
+    TarSample,
+    sequential_writer,
+    serialize_sample,
+)
 from pyshard._writing.writer import local_folder
 
 _COMPRESSIONS: dict[str, Compress] = {
@@ -66,14 +72,16 @@ class TarWriter:
         sample = dict(self._encoder(obj) if callable(self._encoder) else obj)
         if "__key__" not in sample:
             raise ValueError('a sample must have a "__key__"')
-        key = members.checked_key(sample.pop("__key__"))
+        key = members.validate_key(sample.pop("__key__"))
         own = {name.lower(): self._value(name, v) for name, v in sample.items() if name[:1] != "_"}
-        found = members.encoded(key, own)
+        found = members.encode_members(key, own)
         if self._keeps_meta:
             found += [
-                (name, members.encode("txt", v)) for name, v in sample.items() if name[:1] == "_"
+                (name, members.encode_value("txt", v))
+                for name, v in sample.items()
+                if name[:1] == "_"
             ]
-        self._target.add(laid_out(key, sorted(found)))
+        self._target.add(serialize_sample(key, sorted(found)))
         return sum(len(content) for _, content in found)
 
     def close(self) -> None:
@@ -102,17 +110,17 @@ class TarWriter:
             is_float = isinstance(value, np.ndarray) and value.dtype.kind == "f"
             if is_float and -0.001 < value.min() <= value.max() < 1.001:
                 value = (value.clip(0, 1) * 255).astype(np.uint8)
-            value = members.encode(kind, value, quality=100)
+            value = members.encode_value(kind, value, quality=100)
         is_to_pack = isinstance(value, bytes) and name.lower().endswith(".gz")
         return gzip.compress(value, mtime=0) if is_to_pack else value
 
 
 class _Target(ABC):
-    def __init__(self, tar: Tar) -> None:
+    def __init__(self, tar: TarBuilder) -> None:
         self._tar, self._pid, self._lock = tar, os.getpid(), threading.Lock()
         self._is_open, self.is_whole = True, False
 
-    def add(self, sample: Sample) -> None:
+    def add(self, sample: TarSample) -> None:
         if not self._is_open or self._pid != os.getpid():
             raise ValueError("this writer is closed, or is another process's; make a new one")
         with self._lock, self._given_up_on_failure():
@@ -160,7 +168,7 @@ class _Stream(_Target):
     def __init__(self, stream: Any, wrap: Compress | None) -> None:
         out = wrap(stream) if wrap else stream
         self._end = out.close if wrap else out.flush
-        super().__init__(Tar(in_sequence(out.write)))
+        super().__init__(TarBuilder(sequential_writer(out.write)))
 
     def _finish(self) -> None:
         self._tar.end()

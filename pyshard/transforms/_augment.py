@@ -222,7 +222,7 @@ class AutoAugment(_PolicyStep):
         name = checks.choice("policy", getattr(policy, "value", policy), names)
         self.policy = AutoAugmentPolicy(name)
         super().__init__(interpolation, fill)
-        sub_policies = _POLICY_TABLES[name].split(",")
+        sub_policies = _POLICY_TABLES[self.policy.value].split(",")
         self.policies = [tuple(map(_parse_operation, text.split())) for text in sub_policies]
 
     def __setattr__(self, name: str, value: Any) -> None:

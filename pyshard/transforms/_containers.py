@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from pyshard import _core
-from pyshard._base.types import Transform
+from pyshard._base.checks import Transform
 from pyshard.transforms._program import NotNative, Program
 from pyshard.transforms._step import Step, draw_bool, number, probability
 

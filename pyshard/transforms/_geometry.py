@@ -11,8 +11,8 @@ import torch
 
 from pyshard import _core
 from pyshard._base import checks
-from pyshard._base.aspects import shapes_within
 from pyshard._base.errors import DataError
+from pyshard._base.formats import shapes_within
 from pyshard.transforms import _images
 from pyshard.transforms._images import AnyImage, InterpolationMode, size_of
 from pyshard.transforms._program import NotNative, Origin, Program

@@ -217,8 +217,8 @@ def run_natively(add_steps: Callable[[Program], object], pixels: Any, seed: int)
     """Run the native steps that `add_steps` adds to a new program on the pixels of a PIL image."""
     kind = ImageKind(min(pixels.shape[2], 3))
     program = Program(None, kind, True, lambda program, _: add_steps(program))
-    values, _ = program.pipeline().run_on_pixels(pixels, 1, seed, ())
-    tensor: torch.Tensor = program.images(values)[0]
+    decoded, _ = program.pipeline().run_on_pixels(pixels, 1, seed, ())
+    tensor: torch.Tensor = program.images(decoded.views)[0]
     return tensor
 
 

@@ -50,7 +50,7 @@ def test_json_is_what_python_makes_of_it(dataset_of, monkeypatch, dtype):
     fields = [Json(path=path, dtype=dtype) for path in ("a", "1", "a.0")]
     fields.append(Json(path="a", dtype=dtype, default=1))
     quick = [[outcome(dataset.with_fields((f,)), n) for n in asked] for f in fields]
-    seams.patch(monkeypatch, json_native_work=lambda *_: seams.NativeWork())
+    seams.patch(monkeypatch, json_probe=lambda steps: None)
     assert quick == [[outcome(dataset.with_fields((f,)), n) for n in asked] for f in fields]
 
 

@@ -18,7 +18,7 @@ from bench.harness import page_cache
 from bench.harness.isolation import MeasurementError
 from bench.harness.measure import rates
 from bench.suites.storage.slow_server import SlowServer, serving
-from pyshard._engine.read_ahead import ReadAhead
+from pyshard._engine.prefetch import Requests
 
 MANIFEST = "index/pyshard-index.json"
 RANKS = 4
@@ -30,7 +30,7 @@ def epoch(
     """One whole epoch, from its start. `where` is "warm", "cold" or "http"."""
     warnings.simplefilter("ignore")
     if not reads_ahead:
-        ReadAhead.observe = lambda *_: None  # type: ignore[method-assign]
+        Requests.observe = lambda *_: None  # type: ignore[method-assign]
     (page_cache.evict if where == "cold" else page_cache.warm)(task.workload.shards)
     with serving(_folder(task), delay_s) as server:
         loader = _loader(task, server if where == "http" else None, blocks=blocks)

@@ -198,7 +198,7 @@ def test_no_log_holds_a_secret(server, caplog):
     assert_whole(opened(server.url.replace("//", "//me:SECRET@") + f"/{PATTERN}?a='')&sig=SECRET"))
     assert "GET /0.tar" in caplog.text
     assert "SECRET" not in caplog.text
-    with pytest.raises(ValueError, match="'Authorization' .* contains a line break") as caught:
+    with pytest.raises(ValueError, match=r"'Authorization' .* contains a line break") as caught:
         opened(f"{server.url}/0.tar", headers={"Authorization": "SECRET\n"})
     assert "SECRET" not in str(caught.value)
 

@@ -1,6 +1,7 @@
 """Finds the samples that lack a tar member for one of the fields, and reports them."""
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,20 +9,24 @@ import numpy as np
 from pyshard._base.checks import Ints
 from pyshard._base.errors import ShardError, warn
 from pyshard._base.formats import first_dot_rule, to_bytes
-from pyshard._fields.bytes import Bytes
-from pyshard._fields.field import ABSENT, MemberField
-from pyshard._fields.shorthand import typed_field
-from pyshard._table.binding import Binding
+from pyshard._fields.field import ABSENT, NO_DEFAULT, Field, FieldReader, MemberField
+from pyshard._fields.value import Bytes, decoding_field_class
+from pyshard._index.shard_index import ShardIndex
 
 REMEDY = 'pass on_missing="drop" to ShardDataset() itself, or give the field a default='
 
 
 class MissingMembers:
-    """Checks the members in one binding's shards against the fields that are read from them."""
+    """Checks the members in an index against the fields that are read from them."""
 
-    def __init__(self, binding: Binding) -> None:
-        self._index, self._schema = binding.index, binding.schema
-        self._counts = binding.index.native.field_counts()
+    def __init__(
+        self, index: ShardIndex, fields: Mapping[Any, Field], readers: Mapping[Any, FieldReader]
+    ) -> None:
+        self._index, self._counts = index, index.native.field_counts()
+        self._fields = {n: copy.copy(f) for n, f in fields.items() if isinstance(f, MemberField)}
+        for name, field in self._fields.items():
+            field._sources = readers[name].work.sources  # A reader has expanded any patterns.
+        self._required = {n: f for n, f in self._fields.items() if f._default is NO_DEFAULT}
 
     def samples(self) -> Ints:
         """Return the samples that lack a member for a field without a default.
@@ -29,11 +34,11 @@ class MissingMembers:
         This raises if no sample has a member for such a field. It warns about a field with a
         default whose extension looks wrong.
         """
-        required = self._schema.required()
+        required = self._required
         for name, field in required.items():
             if self._is_never_found(field):
                 raise self.error(0, name)
-        for name, field in self._schema.own_members().items():
+        for name, field in self._fields.items():
             if field._default is ABSENT or name in required:
                 continue
             if self._is_never_found(field):
@@ -49,7 +54,7 @@ class MissingMembers:
 
     def error(self, sample: int, name: Any = None) -> ShardError:
         """Return the error for a sample that lacks a member. Pass `name` if all samples lack it."""
-        required = self._schema.required()
+        required = self._required
         advice = "use one of those as the field's extension"
         if name is None:
             name = next(
@@ -72,7 +77,7 @@ class MissingMembers:
 
     def check_dropped(self, samples: Ints) -> None:
         """Raise if samples would be dropped only because their member has another extension."""
-        for name, field in self._schema.required().items():
+        for name, field in self._required.items():
             if (other := self._other_extensions(field, samples)) is None:
                 continue
             count, advice = other
@@ -96,13 +101,15 @@ class MissingMembers:
 
         Returns the count and advice on how to read them, or None if there are no such samples.
         """
-        used = {source for each in self._schema.own_members().values() for source in each._sources}
+        used = {source for each in self._fields.values() for source in each._sources}
         stems = {_stem(source) for source in field._named}
-        kinds = {typed_field(source) for source in field._named} - {None}
+        kinds = {decoding_field_class(source) for source in field._named} - {None}
         others = [
             member
             for member in self._counts
-            if member not in used and _stem(member) in stems and typed_field(member) in kinds
+            if member not in used
+            and _stem(member) in stems
+            and decoding_field_class(member) in kinds
         ]
         if not others:
             return None
