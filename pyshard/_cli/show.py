@@ -19,6 +19,7 @@ import PIL.ImageFont
 from numpy.typing import NDArray
 
 import pyshard
+from pyshard import _core
 from pyshard._base.errors import ShardError, printable, warn
 from pyshard._base.formats import as_utf8
 from pyshard._base.progress import Progress

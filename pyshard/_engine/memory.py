@@ -32,6 +32,7 @@ from torch.utils.data import get_worker_info
 
 from pyshard import _core
 from pyshard._base.torch_utils import new_shared
+from pyshard._fields.field import IN_SLOT, SlotShape, Stack
 
 RawBytes: TypeAlias = NDArray[np.uint8]
 # A tensor, and a writable view of the same memory.
@@ -138,6 +139,96 @@ class PinnedMemory(Memory):
             return leaf
         with torch.cuda.device(self._device):
             return leaf.pin_memory()
+
+
+class FieldBatch:
+    """One field's values in a batch. The value IN_SLOT stands for that row of the slots."""
+
+    def __init__(self, name: Any, size: int, shape: SlotShape | None, memory: Memory) -> None:
+        self.values: list[Any] = [None] * size
+        self.name, self._memory = name, memory
+        self._late_slots: dict[Hashable, tuple[Sequence[torch.Tensor], RawBytes]] = {}
+        self._is_list = shape is not None and shape.is_list
+        allocated = (
+            [
+                memory.empty((name, view), (size, *dimensions), dtype, shape.channels_last)
+                for view, (dimensions, dtype) in enumerate(shape.views)
+            ]
+            if shape
+            else []
+        )
+        self._slots = [tensor for tensor, _ in allocated]
+        self.slot_bytes = tuple(memory for _, memory in allocated)
+
+    def put(self, rows: list[int], values: list[Any] | Stack) -> None:
+        """Store the values of these rows, which must be in ascending order."""
+        if isinstance(values, Stack):
+            values = self._unstack(rows, values)
+        if len(rows) == len(values) == len(self.values):
+            self.values = values
+            return
+        for row, value in zip(rows, values, strict=True):
+            self.values[row] = value
+
+    def _unstack(self, rows: list[int], stack: Stack) -> list[Any]:
+        """Copy a stack into the slots. If the field has none yet, they get this stack's shape."""
+        size = len(self.values)
+        if not self._slots and size > 1:
+            batch, memory = self._memory.empty((self.name, 0), (size, *stack.shape), stack.dtype)
+            self._slots, self.slot_bytes = [batch], (memory,)
+        if self._slot_types() == [(stack.shape, stack.dtype)]:
+            stack.fill(self.slot_bytes[0], rows)
+            return [IN_SLOT] * len(rows)
+        batch, memory = PrivateMemory().empty(None, (len(rows), *stack.shape), stack.dtype)
+        stack.fill(memory, list(range(len(rows))))
+        return list(batch)
+
+    def _slot_types(self) -> list[tuple[tuple[int, ...], torch.dtype]]:
+        return [(tuple(slots.shape[1:]), slots.dtype) for slots in self._slots]
+
+    def allocate(
+        self,
+        row: int,
+        key: Hashable | None,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        channels_last: bool,
+    ) -> tuple[torch.Tensor, RawBytes]:
+        """Return memory for one image. The first image with each key sets that key's shape."""
+        if key is not None:
+            key = key, channels_last
+            if key not in self._late_slots:
+                size = len(self.values), *shape
+                batch, memory = self._memory.empty((self.name, key), size, dtype, channels_last)
+                self._late_slots[key] = batch.unbind(), memory
+            tensors, memory = self._late_slots[key]
+            if tensors[row].shape == shape and tensors[row].dtype == dtype:
+                return tensors[row], memory[row]
+        batch, memory = PrivateMemory().empty(None, (1, *shape), dtype, channels_last)
+        return batch[0], memory[0]
+
+    def whole(self) -> Any:
+        """Return the field's batch if all values are in the slots, and otherwise None."""
+        if not self._slots or not all(value is IN_SLOT for value in self.values):
+            return None
+        return self._slots if self._is_list else self._slots[0]
+
+    def by_sample(self) -> list[Any]:
+        if not self._slots:
+            return self.values
+        rows = zip(self.values, *map(torch.unbind, self._slots), strict=True)
+        return [
+            (views if self._is_list else views[0]) if value is IN_SLOT else value
+            for value, *views in rows
+        ]
+
+    def copy_first_of(self, other: "FieldBatch", row: int) -> None:
+        if other.values[0] is not IN_SLOT or other._slot_types() != self._slot_types():
+            self.values[row] = other.by_sample()[0]
+            return
+        self.values[row] = IN_SLOT
+        for mine, theirs in zip(self.slot_bytes, other.slot_bytes, strict=True):
+            mine[row] = theirs[0]
 
 
 def current_gpu() -> int | None:

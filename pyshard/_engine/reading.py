@@ -34,7 +34,7 @@ from pyshard._index.shard_index import ShardIndex
 if TYPE_CHECKING:
     import torch
 
-    from pyshard._engine.batch import FieldBatch
+    from pyshard._engine.memory import FieldBatch
     from pyshard._order.plans import BatchPlan
     from pyshard._table.binding import Binding
 
