@@ -59,6 +59,13 @@ class SeekFile:
     def section_size(self, number: int, /) -> int: ...
     def is_intact(self, number: int, /) -> bool: ...
 
+class TarParser:
+    """Splits a tar into its files while it arrives. Both methods raise DataError for damage."""
+
+    def feed(self, chunk: bytes, files: list[tuple[str, bytes]], /) -> bool:
+        """Append each file that ends in `chunk` to `files`. Return True at the end marker."""
+    def finish(self) -> None: ...
+
 class Index:
     def __init__(
         self, shards: Iterable[tuple[Segment, int, bytes, bytes]], seek_files: Sequence[SeekFile], /
@@ -426,6 +433,7 @@ class FieldOperation:
 def image_operation(pipeline: Pipeline, /) -> FieldOperation: ...
 def mask_operation(mask: MaskPipeline, /) -> FieldOperation: ...
 def size_probe(exif_orientation: bool, /) -> FieldOperation: ...
+def size_in_header(image: bytes, /) -> Size | None: ...
 def json_probe(path: Sequence[tuple[bytes, int]], /) -> FieldOperation | None:
     """Each step of the path is a name, and an index or -1. A build without simdjson gives None."""
 
@@ -513,6 +521,21 @@ class FieldResults:
         """If all results are bytes of one size, return the first and their common prefix's size."""
     def take_ends(self, memory: _Bytes, rows: list[int], /) -> None:
         """Fill these rows of `memory` with the last bytes of each member."""
+
+class MemberJob(Job):
+    """Runs an operation on members in memory. With `slots`, each member is written to its row."""
+
+    def __init__(
+        self,
+        operation: FieldOperation,
+        members: tuple[bytes, ...],
+        seeds: Sequence[int],
+        rows: Sequence[int],
+        slots: _Bytes | None,
+        /,
+    ) -> None: ...
+    def take(self) -> list[Decoded | Probed | Failure | None]:
+        """Return the results, once the job has ended. None means that Python must decode it."""
 
 class PixelJob(Job):
     def __init__(

@@ -7,6 +7,7 @@
 #include "engine/scan_job.h"
 #include "engine/seek_job.h"
 #include "engine/thread_pool.h"
+#include "image/codecs/headers.h"
 
 namespace pyshard::bindings {
 namespace {
@@ -130,6 +131,9 @@ void bind_jobs(py::module_& module) {
     return mask_operation(std::move(mask));
   });
   module.def("size_probe", size_probe);
+  module.def("size_in_header", [](const py::bytes& member) {
+    return image::size_in_header(std::string_view(member), true, false);
+  });
   module.def("json_probe", [](const std::vector<std::pair<std::string, int64_t>>& steps) {
     std::vector<JsonStep> path;
     path.reserve(steps.size());

@@ -5,6 +5,7 @@
 #include "bindings/gil.h"
 #include "engine/seek_job.h"
 #include "index/query.h"
+#include "tar/stream.h"
 
 namespace pyshard::bindings {
 namespace {
@@ -200,6 +201,17 @@ void bind_index(py::module_& module) {
   module.def("hash_bytes", [](const py::bytes& bytes) { return hash_bytes(bytes); });
 
   module.def("scan_source", scan_source);
+
+  py::class_<tar::StreamParser>(module, "TarParser")
+      .def(py::init<>())
+      .def("feed",
+           [](tar::StreamParser& self, const py::bytes& chunk, py::list& files) {
+             self.feed(std::string_view(chunk), [&](std::string_view name, std::string_view data) {
+               files.append(py::make_tuple(to_text(name), py::bytes(data)));
+             });
+             return self.has_ended();
+           })
+      .def("finish", &tar::StreamParser::finish);
 
   py::class_<Segment, std::shared_ptr<Segment>>(module, "Segment")
       .def_static("open",

@@ -103,7 +103,7 @@ def decompress(name: str, chunks: Iterator[bytes], write: Callable[[bytes], obje
     head = b""
     while len(head) < 16 and (chunk := next(chunks, b"")):
         head += chunk
-    source = _ChunkReader(itertools.chain([head], chunks))
+    source = ChunkReader(itertools.chain([head], chunks))
     open_: Callable[[BinaryIO], Any] = decompressor_for(head) or (lambda plain: plain)
     written, outcome = 0, COMPLETE
     with open_(io.BufferedReader(source, 1 << 20)) as stream:
@@ -131,7 +131,7 @@ def decompress(name: str, chunks: Iterator[bytes], write: Callable[[bytes], obje
     return outcome
 
 
-class _ChunkReader(io.RawIOBase):
+class ChunkReader(io.RawIOBase):
     """Presents an iterator of byte strings as a readable file."""
 
     def __init__(self, chunks: Iterator[bytes]) -> None:

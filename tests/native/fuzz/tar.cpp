@@ -2,10 +2,12 @@
 #include <cstdio>
 #include <set>
 
+#include "base/error.h"
 #include "fuzz/harnesses.h"
 #include "index/record_table.h"
 #include "index/segment.h"
 #include "tar/header.h"
+#include "tar/stream.h"
 
 namespace pyshard::fuzz {
 namespace {
@@ -49,6 +51,40 @@ void check_extent(const tar::Extent& extent, std::string_view file) {
          "a tag is that of the block before the data");
 }
 
+// The names and contents of the files in a stream, followed by any error.
+std::vector<std::string> streamed(std::string_view file, size_t chunk_bytes) {
+  std::vector<std::string> found;
+  tar::StreamParser parser;
+  try {
+    for (size_t at = 0; at < file.size(); at += chunk_bytes) {
+      parser.feed(file.substr(at, chunk_bytes), [&](std::string_view name, std::string_view data) {
+        found.emplace_back(name);
+        found.emplace_back(data);
+      });
+    }
+    parser.finish();
+  } catch (const DataError& error) {
+    found.emplace_back(error.what());
+  }
+  return found;
+}
+
+void check_stream(std::string_view file, const tar::Listing& listing) {
+  const auto whole = streamed(file, file.size());
+  expect(whole == streamed(file, 1 + file.size() % 701), "the size of chunks does not matter");
+  if (!listing.damage.empty() || listing.concatenated) return;
+  std::vector<std::string> listed;
+  for (const tar::Member& member : listing.members) {
+    if (member.kind == tar::Member::Kind::kSparse) return;
+    if (member.kind != tar::Member::Kind::kFile) continue;
+    listed.push_back(member.name);
+    listed.emplace_back(file.substr(member.extent.offset, member.extent.size));
+  }
+  const bool has_failed = whole.size() % 2 == 1;
+  expect(has_failed ? whole.back().find("sparse") != std::string::npos : whole == listed,
+         "a stream has the files that a scan lists");
+}
+
 }  // namespace
 
 void check_tar(std::string_view input) {
@@ -56,6 +92,7 @@ void check_tar(std::string_view input) {
   tar::ScanControl control;
   const tar::Listing listing = tar::list_members(MemorySource(file), control);
   expect(control.bytes_done == file.size(), "progress ends at the file's size");
+  check_stream(file, listing);
   const tar::Shard shard = tar::group_samples(listing);
   expect(listing.damage.empty() || !shard.damage.empty(), "damage is passed on");
 

@@ -1,0 +1,112 @@
+"""Replaces `batched` and the default collation, so that batches are built in reused memory."""
+
+import itertools
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils.data import default_collate, get_worker_info
+from webdataset import filters
+
+from pyshard._base.torch_utils import plain_modes
+from pyshard._engine.collate import stack
+from pyshard._engine.memory import PooledMemory, PrivateMemory
+from pyshard.compat._stages import Stage, Step
+
+_MAX_SHARED_TENSORS = 16
+_MIN_STACKED_BYTES = 4096
+_KEPT_BUFFERS = 4
+
+
+class _BatchMemory(PooledMemory):
+    """Uses shared memory in a worker only while few of its batches are alive there.
+
+    Each shared tensor holds a file descriptor, and a later stage may keep thousands of batches.
+    """
+
+    def __init__(self, most_kept: int = _KEPT_BUFFERS) -> None:
+        super().__init__(most_kept)
+        self._shared: list[StorageWeakRef] = []
+
+    def empty(self, key: Hashable, *arguments: Any, **options: Any) -> Any:
+        if get_worker_info() is None:
+            return super().empty(key, *arguments, **options)
+        self._shared = [storage for storage in self._shared if not storage.expired()]  # type: ignore[no-untyped-call]
+        if len(self._shared) >= _MAX_SHARED_TENSORS:
+            return PrivateMemory().empty(key, *arguments, **options)
+        tensor, memory = super().empty(key, *arguments, **options)
+        self._shared.append(StorageWeakRef(tensor.untyped_storage()))  # type: ignore[no-untyped-call]
+        return tensor, memory
+
+
+class Collation:
+    """Gives the result of webdataset's or torch's default collation, but stacks tensors itself.
+
+    Images that were written into the rows of one batch are not copied at all.
+    """
+
+    def __init__(self, original: Callable[[list[Any]], Any]) -> None:
+        self._original, self.memory = original, _BatchMemory()
+
+    def __call__(self, samples: list[Any]) -> Any:
+        container = type(first := samples[0])
+        if container not in (dict, tuple, list) or any(type(s) is not container for s in samples):
+            return self._original(samples)
+        stacked = {}
+        for key, value in first.items() if container is dict else enumerate(first):
+            if type(value) is torch.Tensor and (column := _column(samples, key)):
+                with plain_modes():
+                    stacked[key] = stack(self.memory, repr(key), column)
+        if not stacked:
+            return self._original(samples)
+        blanks = dict.fromkeys(stacked, "")  # Both functions leave strings as they are.
+        return _with(self._original([_with(sample, blanks) for sample in samples]), stacked)
+
+
+def _column(samples: list[Any], key: Any) -> list[torch.Tensor] | None:
+    """Return the samples' tensors under one key, if they are large and alike."""
+    try:
+        first, *others = column = [sample[key] for sample in samples]
+    except LookupError:
+        return None
+    if first.layout != torch.strided or first.is_nested or first.nbytes < _MIN_STACKED_BYTES:
+        return None
+    are_alike = all(type(other) is torch.Tensor and other.shape == first.shape for other in others)
+    return column if are_alike else None
+
+
+def _with(container: Any, values: dict[Any, Any]) -> Any:
+    if isinstance(container, dict):
+        return container | values
+    return type(container)(values.get(n, value) for n, value in enumerate(container))
+
+
+class Batching:
+    """A `batched` stage with a default collation. It calls `on_batch` after each full batch."""
+
+    def __init__(self, stage: Stage, collation: Collation) -> None:
+        self.stage, self.size, self._collation = stage, stage.batch_size, collation
+        self.memory = collation.memory
+        self.on_batch: list[Callable[[], None]] = []
+
+    @classmethod
+    def of(cls, stage: Stage) -> "Batching | None":
+        """Return the replacement for a stage, or None if it is not such a `batched`."""
+        original = stage.kw.get("collation_fn", filters.default_collation_fn)
+        is_default = original is filters.default_collation_fn or original is default_collate
+        is_known = stage.kind == "batched" and is_default and stage.batch_size > 0
+        return cls(stage, Collation(original)) if is_known else None
+
+    def step(self) -> Step:
+        return Step(self, "batched", "native, in reused memory")
+
+    def __call__(self, samples: Iterable[Any]) -> Iterator[Any]:
+        samples = iter(samples)
+        while batch := list(itertools.islice(samples, self.size)):
+            if len(batch) < self.size and not self.stage.kw.get("partial", True):
+                return
+            for callback in self.on_batch:
+                callback()
+            batch = [self._collation(batch)]
+            yield batch.pop()  # Without a reference here, the consumer can free the memory.
