@@ -19,18 +19,24 @@ LOCATIONS = {
     "core": "pyshard:_core",
     "main": "pyshard._cli:main",
     # Constants
+    "CGROUP_FOLDER": "pyshard._base.launch:_CGROUPS",
+    "CGROUP_MEMBERSHIP_FILE": "pyshard._base.launch:_MEMBERSHIP",
     "CHECKED_PUBLISHED_SHARDS": "pyshard._index.published:_MAX_CHECKED_SHARDS",
     "CLAIM_EXPIRY_SECONDS": "pyshard._storage.cache:_CLAIM_EXPIRY_SECONDS",
     "CREDENTIAL_RENEWAL_SECONDS": "pyshard._storage.stores.cloud:_RENEWAL_SECONDS",
+    "CSV_BLOCK_CHARACTERS": "pyshard._tabular.formats:_CSV_BLOCK_CHARACTERS",
     "FILTER_BATCH_SIZE": "pyshard._computed.chunks:_MAX_BATCH_SIZE",
     "FILTER_CHUNK_SIZE": "pyshard._computed.chunks:_CHUNK_UNIT",
     "FILTER_IMAGE_BATCH_SIZE": "pyshard._computed.chunks:_MAX_IMAGE_BATCH_SIZE",
     "FIRST_RETRY_PAUSE_SECONDS": "pyshard._storage.stores.store:_FIRST_PAUSE_SECONDS",
+    "JSON_BLOCK_BYTES": "pyshard._tabular.formats:_JSON_BLOCK_BYTES",
+    "JSON_SAMPLE_ROWS": "pyshard._tabular.formats:_JSON_SAMPLE_ROWS",
     "KEY_CHUNK_SIZE": "pyshard._index.keys:CHUNK_SIZE",
     "MAX_BATCHES_AHEAD": "pyshard._engine.read_ahead:_MAX_BATCHES_AHEAD",
     "MAX_BATCH_TRIES": "pyshard._engine.stream:_MAX_BATCH_TRIES",
     "MAX_UNPACKED_MEMBER_BYTES": "pyshard._fields.decoding:UNPACKED_MEMBER_LIMIT",
     "SLOW_PYTHON_WARNING_SECONDS": "pyshard._engine.stream:_SLOW_PYTHON_WARNING_SECONDS",
+    "TABLE_CHUNK_ROWS": "pyshard._tabular.formats:CHUNK_ROWS",
     "UNPACK_GROWTH_FLOOR_BYTES": "pyshard._storage.file_types:GROWTH_FLOOR_BYTES",
     "WITHOUT_RANGES_SECONDS": "pyshard._storage.stores.store:_WITHOUT_RANGES_SECONDS",
     # Fields and transforms
@@ -38,6 +44,9 @@ LOCATIONS = {
     "compile_image_transform": "pyshard._fields.image:compile_transform",
     "compile_mask_transform": "pyshard.transforms._motion:compile_remaining",
     "json_probe": "pyshard._core:json_probe",
+    # Tables
+    "read_table_column": "pyshard._tabular.formats:read_column",
+    "table_spawning_popen": "pyshard._tabular.columns:get_spawning_popen",
     # Filters and values
     "compute_values": "pyshard._computed.values:Values._compute_chunk",
     "settings_digest": "pyshard._computed.digests:settings_digest",
@@ -51,8 +60,10 @@ LOCATIONS = {
     "Timings": "pyshard._engine.batch:Timings",
     "copy_stream": "pyshard._engine.delivery:_copy_stream",
     "cpus_for_workers": "pyshard._loading.loader:rank_cpus",
+    "default_threads": "pyshard._base.launch:default_threads",
     "first_epochs": "pyshard._order.position:_first_epochs",
     "iterable_module": "pyshard._loading:iterable",
+    "wait_for_batch": "pyshard._engine.prefetch:ThreadProducer.wait",
     # Indexes and caches
     "SeekTables": "pyshard._index.shard_index:SeekTables",
     "ShardIndex": "pyshard._index.shard_index:ShardIndex",
@@ -168,6 +179,11 @@ def is_known_to_ascend(dataset):
 def has_key_table(dataset):
     """True if the dataset has built its lookup table of all keys."""
     return "key_hashes" in vars(dataset._table)
+
+
+def columns_in_memory(field):
+    """The names of the columns that a `Column` holds of a table that was passed as an object."""
+    return list(field._table._columns)
 
 
 def buffer_pool_count(loader):
