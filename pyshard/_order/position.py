@@ -129,6 +129,7 @@ class Position:
     # Error messages recommend these options for loading all samples on one rank.
     single_rank_options = "rank=0, world_size=1"
     _process_batches = 0  # The number of batches from all loaders in this process.
+    _close_count = 0  # A pass is cancelled if this has changed since the pass began.
 
     def __init__(self, order: Order, *, is_loader: bool = False) -> None:
         self._order, self.is_loader = order, is_loader
@@ -213,6 +214,7 @@ class Position:
 
     def close_passes(self) -> None:
         """Record that none of the passes that have begun will continue."""
+        self._close_count += 1
         for record in filter(None, (self._main, self._latest)):
             record.iterator = None
 
@@ -445,10 +447,13 @@ class Pass(Iterator[Any]):
         assert record is not None
         step, items, taken = self._current
         if not items:
-            if step % self._steps_per_batch == 0 and step < plans.steps.stop:
+            # The source of a cancelled pass delivers nothing more, so the position must not move.
+            is_live = self._close_count == self._position._close_count
+            if is_live and step % self._steps_per_batch == 0 and step < plans.steps.stop:
                 self._reach(record, step)
             if (found := source.take(step)) is None:
-                self._end(record)
+                if is_live:
+                    self._end(record)
                 raise StopIteration
             step, items = found
 
@@ -478,7 +483,7 @@ class Pass(Iterator[Any]):
         if self._record is None and self.on_start is not None:
             self.on_start()
         self._record = record = self._record or self._begin()
-        record.iterator = weakref.ref(self)
+        record.iterator, self._close_count = weakref.ref(self), position._close_count
         position._open(record)
         order = position.order
         if self.skipped and record.offset.position == 0:

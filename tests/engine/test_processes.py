@@ -138,6 +138,20 @@ def test_close_stops_the_threads_and_the_loader_still_works(augmented):
     assert same(next(iter(loader)), first)
 
 
+@pytest.mark.parametrize(("batch_size", "error"), [(4, RuntimeError), (46, StopIteration)])
+def test_closed_iterators_do_not_move_the_position(augmented, batch_size, error):
+    loader = Loader(augmented, batch_size)
+    iterators = [iter(loader) for _ in range(3)]
+    for batches in iterators:
+        next(batches)
+    loader.close()
+    state = loader.state_dict()
+    for batches in iterators:
+        with pytest.raises(error):
+            next(batches)
+    assert loader.state_dict() == state
+
+
 def test_forking_while_another_iterator_prefetches(augmented, tmp_path):
     (tmp_path / "dataset").write_bytes(pickle.dumps(augmented))
     script = """
