@@ -53,6 +53,7 @@ LOCATIONS = {
     "spot_check": "pyshard._computed.chunks:ChunkedComputation._spot_check",
     # Order and loading
     "CancelledError": "pyshard._base.errors:CancelledError",
+    "DataError": "pyshard._base.errors:DataError",
     "Order": "pyshard._order.order:Order",
     "EpochOffset": "pyshard._order.plans:EpochOffset",
     "Ranks": "pyshard._base.launch:Ranks",

@@ -24,8 +24,14 @@ const char* python_name(const IoError& error) {
 // The one place where the core's errors become Python's.
 void translate(std::exception_ptr thrown) {
   const auto raise = [](const char* type, auto&&... arguments) {
-    const py::object error = py::module_::import("pyshard._base.errors").attr(type)(arguments...);
-    py::set_error(py::type::handle_of(error), error);
+    try {
+      const py::object error = py::module_::import("pyshard._base.errors").attr(type)(arguments...);
+      py::set_error(py::type::handle_of(error), error);
+    } catch (py::error_already_set& failure) {
+      // The Python code above handles a pending Ctrl-C. If its KeyboardInterrupt left this
+      // function, pybind11 would drop it, and report the core's error as a RuntimeError.
+      failure.restore();
+    }
   };
   try {
     std::rethrow_exception(std::move(thrown));

@@ -284,6 +284,17 @@ def test_ctrl_c_while_waiting_keeps_the_prefetched_batches(image_shards):
     assert [n for (labels,) in batches for n in labels.tolist()] == seen == list(range(46))
 
 
+def test_ctrl_c_while_a_native_error_is_translated(monkeypatch):
+    """Creating the Python error runs Python code, which handles a signal that is pending."""
+
+    def interrupted(*arguments):
+        raise KeyboardInterrupt
+
+    seams.patch(monkeypatch, DataError=interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        seams.core.Segment.of(b"not a segment")
+
+
 @pytest.mark.usefixtures("ctrl_c_raises")
 def test_ctrl_c_while_indexing(tmp_path, monkeypatch):
     """The whole scan takes tens of seconds. Ctrl-C must take effect early in it."""
