@@ -172,9 +172,8 @@ class _TableSource(JoinSource):
         self.size = len(self.values.get().column)
         if field._transform is not str and (doubt := self.values.get().doubt):
             raise ShardError(
-                f"{doubt}. If it should hold numbers, fix such cells or leave them empty. If it "
-                "is text, pass transform=str to Column. You can then parse the cells in the "
-                "dataset's transform"
+                f"{doubt}. If it is text, pass transform=str to Column. You can then parse the "
+                "cells in the dataset's transform"
             )
 
     def key_chunks(self) -> Iterator[KeyChunk]:

@@ -38,6 +38,7 @@ _NULL_SPELLINGS = ["", "NA", "N/A", "n/a", "#N/A", "null", "NULL", "None"]
 _INTEGER = r"^[+-]?\d+$"
 _NUMBER = r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|nan|inf)$"
 _NUMBER_IN_ANY_FORM = r"^\PL*\pN\PL*$"
+_GROUPED_THOUSANDS = r"^[+-]?[1-9]\d{0,2}\.\d{3}$"
 _DATE_OR_TIME = r"\d[-/:]\d"
 
 
@@ -207,7 +208,7 @@ class _RemoteFile(io.RawIOBase):
 
 class MappedColumn(NamedTuple):
     column: Any  # A ChunkedArray.
-    doubt: str  # If not empty, the reason to think that this text was meant to be numbers.
+    doubt: str  # If not empty, why this text was probably meant to be numbers, and how to fix it.
 
 
 def write_values(read: Callable[[], Iterator[Chunk]], column: str, file: BinaryIO) -> None:
@@ -218,7 +219,7 @@ def write_values(read: Callable[[], Iterator[Chunk]], column: str, file: BinaryI
     chunks = read()
     first = list(itertools.islice(chunks, 1))
     schema = pa.schema({"value": pa.null()})
-    schema = _write_as(schema, first, column, io.BytesIO()) or schema
+    schema = _write_as(schema, first, column, io.BytesIO(), is_whole=False) or schema
     rest: Iterable[Chunk] = itertools.chain(first, chunks)
     while (schema := _write_as(schema, rest, column, file)) is not None:
         file.seek(0)
@@ -269,12 +270,56 @@ def cell_values(column: Any, rows: list[int], *, as_arrays: bool) -> list[Any]:
     return [None if row < 0 else convert(column[row]) for row in rows]
 
 
-def _write_as(schema: Any, chunks: Iterable[Chunk], column: str, file: BinaryIO) -> Any:
-    """Write the chunks with `schema`. Returns None on success, or else a wider schema to try."""
-    kind = schema[0].type
+class _DotCheck:
+    """Finds a column in which every dot could be a thousands separator, as in 1.200.
+
+    Only files with semicolons are checked, because they come from locales that write such numbers.
+    One cell such as 1.5 or 0.125, anywhere in the column, shows that the dots are decimal points.
+    """
+
+    def __init__(self) -> None:
+        self._example: tuple[str, str] | None = None  # A file's name, and a cell in that file.
+        self._has_decimal_point = False
+
+    def add(self, chunk: Chunk) -> None:
+        name, cells, delimiter = chunk
+        if delimiter != ";" or self._has_decimal_point:
+            return
+        if len(dotted := _trim(cells.filter(pc.match_substring(cells, ".")))):
+            are_grouped = pc.match_substring_regex(dotted, _GROUPED_THOUSANDS)
+            self._has_decimal_point = not pc.all(are_grouped).as_py()
+            self._example = self._example or (name, dotted[0].as_py())
+
+    def doubt(self, column: str) -> str:
+        """Return a description of the ambiguity, or an empty string if there is none."""
+        if self._example is None or self._has_decimal_point:
+            return ""
+        name, cell = self._example
+        whole, fraction = cell.replace(".", ""), cell.replace(".", ",")
+        return (
+            f"{name}: column {column!r} looks like numbers, but {cell!r} is ambiguous: in a file "
+            "with semicolons, its dot could be a thousands separator or a decimal point. If the "
+            f"column should hold numbers, write such cells as {whole} or as {fraction}"
+        )
+
+
+def _schema_of(kind: Any, doubt: str) -> Any:
+    return pa.schema({"value": kind}, {"doubt": json.dumps(doubt)} if doubt else None)
+
+
+def _write_as(
+    schema: Any, chunks: Iterable[Chunk], column: str, file: BinaryIO, *, is_whole: bool = True
+) -> Any:
+    """Write the chunks with `schema`. Returns None on success, or else a wider schema to try.
+
+    `is_whole` is False if the chunks are only the start of the column.
+    """
+    kind, dots = schema[0].type, _DotCheck()
     with pa.ipc.new_file(file, schema) as writer:
-        for name, array, delimiter in chunks:
+        for chunk in chunks:
+            name, array, delimiter = chunk
             if delimiter and kind != pa.large_string():
+                dots.add(chunk)
                 array = _parse_cells(array, delimiter)
             try:
                 if array.null_count == len(array):
@@ -282,9 +327,11 @@ def _write_as(schema: Any, chunks: Iterable[Chunk], column: str, file: BinaryIO)
                 elif (wider := _common_type(kind, array.type, bool(delimiter))) != kind:
                     is_text = delimiter and array.type == pa.large_string()
                     stray = is_text and _text_among_numbers(array)
-                    doubt = f"column {column!r} looks like numbers, but {stray!r:.60} is not one"
-                    metadata = {"doubt": json.dumps(f"{name}: {doubt}")} if stray else None
-                    return pa.schema({"value": wider}, metadata)
+                    doubt = (
+                        f"{name}: column {column!r} looks like numbers, but {stray!r:.60} is not "
+                        "one. If it should hold numbers, fix such cells or leave them empty"
+                    )
+                    return _schema_of(wider, doubt if stray else "")
                 writer.write_batch(pa.record_batch([array.cast(kind)], schema=schema))
             except (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError) as error:
                 raise ShardError(
@@ -292,6 +339,8 @@ def _write_as(schema: Any, chunks: Iterable[Chunk], column: str, file: BinaryIO)
                     f"the table ({error}); convert the column to one type",
                     name,
                 ) from error
+    if is_whole and (doubt := dots.doubt(column)):
+        return _schema_of(pa.large_string(), doubt)
     return None
 
 

@@ -250,6 +250,41 @@ def test_numbers_with_a_cell_that_is_not_one_are_refused(laion, tmp_path):
     assert column_of(laion, Column(table, "v", transform=str), on_missing="drop") == ["1", "1,5"]
 
 
+def write_cells(folder, cells, files, delimiter=";"):
+    rows = [f"{n}{delimiter}{cell}\n" for n, cell in enumerate(cells)]
+    for number, text in enumerate(["".join(rows)] if files == "one" else rows):
+        (folder / f"{number}.csv").write_text(f"key{delimiter}v\n{text}")
+    return folder / "*.csv"
+
+
+@pytest.mark.parametrize("files", ["one", "several"])
+@pytest.mark.parametrize("cells", [["1.200"], ["950", "1.200", "-12.345"], ["NA", "1.200"]])
+def test_dots_that_could_separate_thousands_are_refused(laion, tmp_path, cells, files):
+    table = write_cells(tmp_path, cells, files)
+    message = r"\.csv: column 'v' looks like numbers, but '1.200' is ambiguous.*1200 or as 1,200"
+    for _ in range(2):  # The second time, the column is in the cache.
+        with pytest.raises(ShardError, match=f"{message}.*transform=str"):
+            column_of(laion, Column(table, "v"), on_missing="drop")
+    assert column_of(laion, Column(table, "v", transform=str), on_missing="drop") == cells
+
+
+@pytest.mark.parametrize("files", ["one", "several"])
+@pytest.mark.parametrize(
+    ("delimiter", "cells"),
+    [
+        (";", ["0.125", "1.5"]),
+        (";", ["1.200", "0.125"]),
+        (";", ["1.5", "1.200"]),
+        (";", ["1.200", "1234.500"]),
+        (",", ["1.200", "3.400"]),
+    ],
+)
+def test_dots_that_are_decimal_points(laion, tmp_path, delimiter, cells, files):
+    field = Column(write_cells(tmp_path, cells, files, delimiter), "v")
+    values = column_of(laion, field, on_missing="drop").tolist()
+    assert values == pytest.approx([float(cell) for cell in cells])
+
+
 @pytest.mark.parametrize("last", [7, float("inf")])
 def test_json_lines_in_many_blocks(laion, tmp_path, monkeypatch, last):
     seams.patch(monkeypatch, JSON_SAMPLE_ROWS=2, JSON_BLOCK_BYTES=128)
