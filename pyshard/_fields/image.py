@@ -376,9 +376,10 @@ def misalignment(leader: Any) -> str:
 def check_leader(name: Any, follow: Any, upright: bool | None, fields: Mapping[Any, Field]) -> None:
     leaders = {n: f for n, f in fields.items() if isinstance(f, Image) and f._follow is None}
     if follow not in leaders:
+        fix = f"Pass one of {list(leaders)}" if leaders else "Add such an Image, or remove follow="
         raise ValueError(
-            f"field {name!r}: follow={follow!r} must name an Image that has no follow= itself, "
-            f"which is one of {list(leaders)}"
+            f"field {name!r}: follow={follow!r} must name an Image that has no follow= itself. "
+            f"{fix}"
         )
     leader = leaders[follow]
     if leader._program.views:

@@ -77,7 +77,8 @@ def report_absent(wanted: _core.KeySet, absent: Ints, drops_missing: bool, hint:
     examples = [wanted.key(number) for number in absent[:3].tolist()]
     if len(wanted) == 1:
         raise KeyError(f"no sample has the key {examples[0]!r}; {hint}")
-    cause = f"no sample has {len(absent):,} of the {len(wanted):,} keys, such as {examples}; {hint}"
+    cause = f"found no sample for {len(absent):,} of the {len(wanted):,} keys, such as {examples}"
+    cause += f"; {hint}"
     if len(absent) == len(wanted):
         raise KeyError(f"{cause}. To match another field, use subset(..., on=Json(path='uid'))")
     if not drops_missing:

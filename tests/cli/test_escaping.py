@@ -73,6 +73,6 @@ def test_errors_warnings_and_logs(shard, caplog):
     assert_escaped("\n".join(caplog.messages))
 
     os.truncate(shard, 3000)
-    with pytest.warns(UserWarning, match="whole samples") as seen:
+    with pytest.warns(UserWarning, match="complete samples") as seen:
         pyshard.ShardDataset(shard, ("__key__",), on_bad_shard="salvage")
     assert_escaped(str(seen[0].message))

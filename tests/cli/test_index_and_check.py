@@ -106,7 +106,7 @@ def test_a_damaged_published_index_is_scanned_again(published):
 def test_an_index_from_a_later_release_is_refused(published):
     manifest = published / "pyshard-index.json"
     manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "version": 99}))
-    with pytest.raises(ShardError, match=r"version 99.*upgrade"):
+    with pytest.raises(ShardError, match=r"version 99.*Upgrade"):
         ShardDataset(published)
 
 
@@ -165,17 +165,19 @@ def test_an_interrupted_run_goes_on_where_it_stopped(data, monkeypatch):
         seams.core, "ScanJob", lambda paths: scanned.append(len(paths)) or scan(paths)
     )
     with monkeypatch.context() as patch:
-        add = seams.add_index_segment
+        add, stored = seams.add_index_segment, []
 
-        def add_and_stop(*arguments):
-            add(*arguments)
+        def add_and_stop(catalog, content):
+            if not stored:  # The two groups are scanned at the same time, so either may be first.
+                add(catalog, content)
+                stored.append(len(seams.core.Segment.of(content).shards()))
             raise KeyboardInterrupt
 
         seams.patch(patch, add_index_segment=add_and_stop)
         assert main(["index", "data"]) == 130
     scanned.clear()
     assert main(["index", "data"]) == 0
-    assert scanned == [4]
+    assert (stored, scanned) in [([16], [4]), ([4], [16])]
 
 
 @pytest.mark.parametrize(

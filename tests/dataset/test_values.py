@@ -225,7 +225,7 @@ def test_arrow_and_pandas_arrays(dataset):
 def test_a_datacomp_list(dataset, caplog):
     uids = sorted(map(uid_of, [20, 3, 5, 5, 1]))
     pairs = np.array([(int(uid[:16], 16), int(uid[16:], 16)) for uid in uids], "u8,u8")
-    with pytest.raises(KeyError, match=f"1 of the 4 keys, as ..{uid_of(3)}.*on_missing="):
+    with pytest.raises(KeyError, match=f"1 of the 4 keys, such as ..{uid_of(3)}.*on_missing="):
         dataset.subset(pairs, on=Json(path="uid"))
     with caplog.at_level(logging.WARNING, "pyshard"):
         assert list(dataset.subset(pairs, on=Json(path="uid"), on_missing="drop")) == [1, 5, 5, 20]
@@ -245,7 +245,7 @@ def test_a_value_takes_all_samples_that_have_it(dataset):
 
 def test_integers_are_keys_only_with_on(dataset):
     assert list(dataset.subset(pd.Series([5, 10002]), on="__key__")) == [5, 12]
-    with pytest.raises(TypeError, match='if they are keys, pass on="__key__"'):
+    with pytest.raises(TypeError, match='If the integers are keys, pass on="__key__"'):
         dataset.subset([5], on_missing="drop")
 
 

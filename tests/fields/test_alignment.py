@@ -223,7 +223,7 @@ def test_albumentations_declares_its_moves(with_fields):
     colours = A.Compose([A.OneOf([A.CLAHE(), A.RandomGamma()]), A.CoarseDropout()])
     assert with_fields((grey(T.RandomCrop(8), colours), Mask()))[0][1].shape == (8, 8)
     colours.transforms.append(A.HorizontalFlip())
-    with pytest.raises(ValueError, match="cannot see what HorizontalFlip does"):
+    with pytest.raises(ValueError, match="cannot see how HorizontalFlip moves pixels"):
         with_fields((grey(colours), Mask(follow=0)))
     with pytest.raises(ValueError, match="random step HorizontalFlip"):
         with_fields((grey(), Image("png", follow=0, transform=colours, native=False)))
@@ -324,7 +324,7 @@ def test_geometry_goes_by_what_a_step_does_and_not_by_its_name(with_fields):
     for step in (flip_and_crop_colours, to_patches, np.array):
         _, geometry = with_fields((grey(T.CenterCrop(12), step), Geometry(0)))[0]
         assert geometry.tolist() == [16, 24, 2, 6, 12, 12, 0]
-    with pytest.raises(ValueError, match="cannot see what to_tensor does"):
+    with pytest.raises(ValueError, match="cannot see how to_tensor moves pixels"):
         with_fields((grey(to_tensor), Mask(follow=0)))
     assert torch.equal(with_fields((grey(v1.functional.to_tensor), Mask(follow=0)))[0][1], STORED)
 

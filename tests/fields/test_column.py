@@ -141,7 +141,7 @@ def test_on_another_field(laion):
 
 def test_a_null_or_an_absent_row_is_missing(laion):
     table = pa.table({"key": [key_of(1), None, key_of(0), "", key_of(4)], "v": [1, 7, None, 8, 4]})
-    with pytest.raises(ShardError, match=r"'000000000': its row in the Table has no value.*3 of"):
+    with pytest.raises(ShardError, match=r"'000000000': .*its row in the Table has no value.*3 of"):
         column_of(laion, Column(table, "v"))
     view = ShardDataset(laion, ("cls",)).subset([1, 2])
     with pytest.raises(ShardError, match=r"no row with the key '000000002'.*on_missing"):
@@ -174,7 +174,7 @@ def test_lists_of_numbers(laion):
 
 
 def test_if_nothing_matches_a_key_from_each_side_is_shown(laion):
-    message = f"like '000000000', and its rows like '{row_of(9)['uid']}'"
+    message = f"like '000000000', but the source has keys like '{row_of(9)['uid']}'"
     for _ in range(2):  # The second time, the match is in the cache.
         with pytest.raises(ShardError, match=message):
             column_of(laion, Column(laion, "n", key="uid"), on_missing="drop")
@@ -190,7 +190,7 @@ def test_a_repeated_key_names_both_files(laion, tmp_path):
 
 def test_keys_that_differ_in_their_zeros(dataset_of, tmp_path):
     dataset = dataset_of({"7.cls": "0", "007.cls": "1"}, on_missing="drop")
-    with pytest.raises(ShardError, match="the integer 7 stands for the keys of several"):
+    with pytest.raises(ShardError, match="the integer key 7 matches several samples"):
         dataset.with_fields((Column(pa.table({"key": [7], "v": [1]}), "v"),))
     for text, expected in (("key,v\n007,a\n7,b\n", ["b", "a"]), ("key,v\n7,c\n", ["c"])):
         (table := tmp_path / f"{len(text)}.csv").write_text(text)
@@ -307,7 +307,7 @@ def test_the_table_is_read_once_and_again_when_it_changes(laion, tmp_path, monke
 def test_a_cache_that_is_cut_short_or_gone_is_made_again(laion, tmp_path):
     field, cache = Column(laion, "caption"), tmp_path / "cache"
     pickled = pickle.dumps(ShardDataset(laion, (field,), cache_dir=cache))
-    stored = [*cache.glob("columns-v2/*.arrow"), *cache.glob("matches-v2/*.npy")]
+    stored = [*cache.glob("columns-v3/*.arrow"), *cache.glob("matches-v3/*.npy")]
     assert len(stored) == 2
     for path in stored:
         path.write_bytes(path.read_bytes()[:-9])
@@ -317,8 +317,8 @@ def test_a_cache_that_is_cut_short_or_gone_is_made_again(laion, tmp_path):
 
 
 def test_without_a_cache_each_process_has_its_own(laion, tmp_path):
-    (tmp_path / "columns-v2").write_text("not a folder")
-    with pytest.warns(UserWarning, match="nothing can be stored"):
+    (tmp_path / "columns-v3").write_text("not a folder")
+    with pytest.warns(UserWarning, match="entries cannot be stored"):
         assert column_of(laion, Column(laion, "caption"), cache_dir=tmp_path) == CAPTIONS
 
 
@@ -346,13 +346,13 @@ def test_bad_tables_are_named(laion, tmp_path, name, content, message):
 
 
 def test_bad_arguments(laion, tmp_path, monkeypatch):
-    with pytest.raises(FileNotFoundError, match="holds no table"):
+    with pytest.raises(FileNotFoundError, match="contains no table"):
         column_of(laion, Column(tmp_path, "v"))
     with pytest.raises(TypeError, match="a pyarrow Table or a DataFrame, not dict"):
         Column({"a": 1}, "v")
-    with pytest.raises(TypeError, match="on must give text or an integer"):
+    with pytest.raises(TypeError, match="on must be a field that gives text or an integer"):
         Column(laion, "n", on="jpg")
-    with pytest.raises(TypeError, match="keys are text or integers"):
+    with pytest.raises(TypeError, match="keys must be text or integers"):
         column_of(laion, Column(laion, "n", on=Json(path="similarity")))
     monkeypatch.setitem(sys.modules, "pyarrow", None)
     with pytest.raises(ImportError, match="`tables` extra"):
@@ -427,7 +427,7 @@ def test_on_a_changed_key_and_not_on_a_place(laion):
     table = pa.table({"key": [f"{key_of(n)}.jpg" for n in NUMBERS], "v": NUMBERS})
     on = pyshard.Key(transform=lambda key: f"{key}.jpg")
     assert column_of(laion, Column(table, "v", on=on)).tolist() == NUMBERS
-    with pytest.raises(TypeError, match="would differ from view to view"):
+    with pytest.raises(TypeError, match="its values differ from view to view"):
         Column(table, "v", on=pyshard.Index())
 
 

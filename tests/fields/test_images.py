@@ -27,7 +27,7 @@ def dataset(dataset_of):
 
 
 def test_every_member_in_natural_order(dataset):
-    with pytest.raises(ShardError, match="'b': it has no member"):
+    with pytest.raises(ShardError, match="'b': the sample has no member"):
         dataset.with_fields((Images(),))
     (batch,) = dataset.with_fields((Images(default=[]),))[:]
     expected = [chw(picture(20 + n, 16, n)) for n in IN_ORDER]

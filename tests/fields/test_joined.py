@@ -55,7 +55,7 @@ def test_on_another_field(laion, tmp_path):
 def test_an_absent_sample_or_member_is_missing(laion, tmp_path, shuffle):
     latents(tmp_path, [0, 4, 5])
     write_tar(tmp_path / "2.tar", {f"{key_of(1)}.txt": "no latent"})
-    with pytest.raises(ShardError, match=r"'000000001': its sample in .* has no value"):
+    with pytest.raises(ShardError, match=r"'000000001': .*its sample in .* has no value"):
         ShardDataset(laion, (Joined(tmp_path, "npy"),))
     dataset = ShardDataset(laion, ("cls", Joined(tmp_path, "npy")), on_missing="drop")
     assert dataset[:][0].tolist() == numbers_in(dataset[:][1]) == [0, 4, 5]
@@ -91,7 +91,9 @@ def test_mistakes_are_named(laion, tmp_path):
     other = latents(tmp_path / "other")
     with pytest.raises(ShardError, match=r"no sample has a member for Text.*\['npy', 'png'\]"):
         ShardDataset(laion, (Joined(other, "txt"),))
-    with pytest.raises(ShardError, match=f"like '000000000', and its samples like '{uid_of(0)}'"):
+    with pytest.raises(
+        ShardError, match=f"like '000000000', but the source has keys like '{uid_of(0)}'"
+    ):
         ShardDataset(laion, (Joined(latents(tmp_path / "uid", name=uid_of), "npy"),))
     again = write_tar(tmp_path / "again.tar", {f"{key_of(2)}.npy": npy([2])})
     with pytest.raises(ShardError, match=r"again.tar: the key '000000002' is in two samples"):
@@ -107,6 +109,6 @@ def test_the_options_of_the_dataset_apply(laion, tmp_path):
     fields = "cls", Joined(cut, "jpg")
     with pytest.raises(ShardError, match="salvage"):
         ShardDataset(laion, fields, on_missing="drop")
-    with pytest.warns(UserWarning, match="only the whole samples"):
+    with pytest.warns(UserWarning, match="only the complete samples"):
         dataset = ShardDataset(laion, fields, on_missing="drop", on_bad_shard="salvage")
     assert 0 < len(dataset) < 3

@@ -226,13 +226,13 @@ def test_what_cannot_be_followed_is_refused(dataset_of):
     named = Image("jpg", transform=blur_and_flip, native=False)
     holding = Image("jpg", transform=FlipWith([T.ToTensor()]), native=False)
     cases = [
-        ((named, Mask(follow=0)), "cannot see what blur_and_flip does"),
-        ((holding, Mask(follow=0)), "cannot see what FlipWith does"),
-        ((late, Mask(follow=0)), "cannot see what <lambda> does"),
-        ((late, Geometry(0, matrix=True)), "cannot see what <lambda> does"),
+        ((named, Mask(follow=0)), "cannot see how blur_and_flip moves pixels"),
+        ((holding, Mask(follow=0)), "cannot see how FlipWith moves pixels"),
+        ((late, Mask(follow=0)), "cannot see how <lambda> moves pixels"),
+        ((late, Geometry(0, matrix=True)), "cannot see how <lambda> moves pixels"),
         ((views, Mask(follow=0)), "several views"),
         (("jpg", Mask(follow="image")), r"must name an Image.*\[0\]"),
-        ((Image(follow=1), Image(follow=0)), "that follows none"),
+        ((Image(follow=1), Image(follow=0)), "that has no follow= itself. Add such an Image"),
     ]
     for fields, message in cases:
         with pytest.raises(ValueError, match=message):

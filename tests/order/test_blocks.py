@@ -197,7 +197,7 @@ def test_a_refused_state_leaves_nothing_behind():
     [
         (None, [0, 2, 3, 7], None),
         (8, [0, 2, 3, 7], None),
-        (6, [0, 2, 3, 7], "with lanes=6 on 4 ranks, 2 ranks read each lane"),
+        (6, [0, 2, 3, 7], "with Blocks(lanes=6) on 4 ranks, 2 ranks read each lane"),
         (None, [7, 2, 3, 0], 'split(by="shard")'),
     ],
 )

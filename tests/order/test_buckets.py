@@ -302,7 +302,7 @@ def test_what_is_refused_names_the_way_round(dataset):
         (lambda: buckets(dataset, [np.nan] * COUNT), "no missing values"),
         (lambda: buckets(dataset, "image", sizes=np.zeros((COUNT, 2))), r"sizes\[0\] is"),
         (lambda: buckets(dataset.with_fields((drawn,)), 0), "depend on its random draws"),
-        (lambda: buckets(dataset.with_fields((late,)), 0), "runs in or after Python"),
+        (lambda: buckets(dataset.with_fields((late,)), 0), "runs in or after a Python step"),
     ]
     for attempt, message in cases:
         with pytest.raises((TypeError, ValueError), match=message):

@@ -176,7 +176,7 @@ def test_ranks_come_late_from_the_environment_unless_they_are_given(tmp_path, mo
     monkeypatch.setenv("WORLD_SIZE", "2")
     assert labels(found) == [[1, 3, 5]]
     assert labels(alone) == [[0, 1, 2, 3, 4, 5]]
-    with pytest.raises(ValueError, match="give rank= too"):
+    with pytest.raises(ValueError, match="Pass rank= too"):
         len(pyshard.Loader(dataset, 6, world_size=3))
     monkeypatch.setenv("RANK", "2")
     with pytest.raises(ValueError, match="RANK=2 and WORLD_SIZE=2"):

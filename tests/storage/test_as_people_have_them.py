@@ -178,7 +178,7 @@ def zipped():
         (bytes(3 << 20), "unfinished download"),
         (b"PAR1" + bytes(600), "pyshard.Column"),
         (gzip.compress(gzip.compress(tar_bytes({"a.cls": "1"}))), "still gzip"),
-        (tar_bytes({"a.cls": "1" * 2000})[:1500], "cut short.*no whole sample"),
+        (tar_bytes({"a.cls": "1" * 2000})[:1500], "cut short.*no complete sample"),
     ],
     ids=lambda value: value[:12] if isinstance(value, str) else "",
 )
@@ -194,7 +194,7 @@ def test_what_is_no_tar_is_named_and_salvage_is_not_offered(tmp_path, content, m
 
 def test_salvage_is_offered_with_what_it_keeps(data):
     (data / "0001.tar").write_bytes((data / "0001.tar").read_bytes()[:4500])
-    with pytest.raises(ShardError, match=r'"salvage" keeps its [12] whole samples'):
+    with pytest.raises(ShardError, match=r'"salvage" to keep its [12] complete samples'):
         labels(data)
 
 
@@ -234,7 +234,7 @@ def test_check_tells_what_is_missing_and_what_it_did_not_judge(tmp_path, capsys)
     assert main(["check", shard, "--quiet"]) == 0
     printed = capsys.readouterr().out
     assert "sample '2': it has no txt\n" in printed
-    assert "not judged: mp4 (4)\n" in printed
+    assert "read, but not decoded: mp4 (4)\n" in printed
     assert printed.endswith("0 bad samples, 1 missing member\n")
     main(["check", shard, "--json", "--quiet"])
     report = json.loads(capsys.readouterr().out)
@@ -255,7 +255,7 @@ def test_pack_names_the_folder_that_holds_the_classes(tmp_path, capsys):
         tmp_path / "out",
     )
     assert main(["pack", folder, "--out", str(out)]) == 1
-    assert f"Pack {folder}/train for" in capsys.readouterr().err
+    assert f"{folder}/train, pack that folder" in capsys.readouterr().err
     assert main(["pack", f"{folder}/train", "--out", str(out)]) == 0
     assert sorted(labels(out)) == [0, 1]
 

@@ -122,7 +122,7 @@ def test_the_first_copy_to_be_published_stays(on_node, monkeypatch):
 def test_a_shard_beside_its_compressed_copy_is_refused(tmp_path):
     (tmp_path / "a.tar").write_bytes(tar_bytes(MEMBERS))
     (tmp_path / "a.tar.gz").write_bytes(gzip.compress(tar_bytes(MEMBERS)))
-    with pytest.raises(ShardError, match=r"would come twice.*\*\.tar"):
+    with pytest.raises(ShardError, match=r"would appear twice.*\*\.tar"):
         ShardDataset(tmp_path)
     count = len(ShardDataset(tmp_path / "*.tar"))
     (tmp_path / "a.tar.gz").write_bytes(gzip.compress(tar_bytes({"other.txt": ""})))

@@ -106,7 +106,7 @@ def test_a_counts_file_lists_the_shards(folder, encoding):
 
 def test_a_wrong_count_warns(folder):
     (folder / "counts.json").write_text('{"0000.tar": 5}')
-    with pytest.warns(UserWarning, match="says 5 samples, but it has 1"):
+    with pytest.warns(UserWarning, match="says 5 samples, but the shard has 1"):
         assert labels("data/counts.json") == [0]
 
 

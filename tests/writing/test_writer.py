@@ -288,7 +288,7 @@ def test_a_view_that_cannot_be_written_leaves_nothing(tmp_path):
     dataset = ShardDataset(
         shard := write_tar(tmp_path / "in" / "0.tar", {"a.txt": "", "b.txt": ""})
     )
-    with pytest.raises(FileExistsError, match="nothing is overwritten"):
+    with pytest.raises(FileExistsError, match=r"is not empty.*never overwrites"):
         dataset.write(tmp_path / "in")
     with pytest.raises(ValueError, match=r"'a' is in this shard already.*Writer"):
         dataset.subset([0, 1, 0]).write(tmp_path / "out")
@@ -352,9 +352,9 @@ def test_an_array_is_chosen_from_several(dataset_of):
     assert (means.tolist(), only.tolist()) == ([[1, 1]] * 2, [[0, 1, 2]] * 2)
     assert dataset.with_fields(("one.npz",))[0] == dataset.with_fields((Bytes("one.npz"),))[0]
     for field, message in [
-        (Array("two.npz"), r"holds \['mean', 'std'\]; choose one with Array\(name="),
+        (Array("two.npz"), r"holds the arrays \['mean', 'std'\]; choose one with Array\(name="),
         (Array("two.npz", name="other"), "choose one"),
-        (Array("cut"), "not a whole .npz"),
+        (Array("cut"), "not a valid .npz"),
         (Array("pth"), "a pickle from torch.save"),
     ]:
         with pytest.raises(ShardError, match=message):

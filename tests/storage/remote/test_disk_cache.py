@@ -158,14 +158,14 @@ def test_a_cut_compressed_shard(server, packed):
     os.truncate(packed / "0.tar.gz", 200_000)
     with pytest.raises(ShardError, match="the compressed file is cut short"):
         opened(f"{server.url}/0.tar.gz")
-    with pytest.warns(UserWarning, match="only the whole samples"):
+    with pytest.warns(UserWarning, match="only the complete samples"):
         dataset = pyshard.ShardDataset(f"{server.url}/0.tar.gz", FIELDS, on_bad_shard="salvage")
     assert epoch(dataset, False) == list(range(9))
 
 
 def test_a_compressed_shard_under_a_plain_name(server, packed):
     os.replace(packed / "0.tar.gz", packed / "0.tar")
-    with pytest.raises(ShardError, match="its name doesn't say so"):
+    with pytest.raises(ShardError, match="its name has no compression suffix"):
         opened(f"{server.url}/0.tar")
 
 

@@ -139,7 +139,7 @@ def test_reading_ahead_is_bounded(server, manifest, data):
 
 
 def test_a_global_shuffle_works_and_names_blocks(manifest):
-    with pytest.warns(UserWarning, match=r"Blocks\(\) is the efficient choice"):
+    with pytest.warns(UserWarning, match=r"slow. Use shuffle=pyshard.Blocks\(\)"):
         assert_whole(opened(manifest), shuffle=True)
 
 

@@ -45,7 +45,7 @@ def test_a_loop_that_catches_every_error_ends(server, manifest, monkeypatch, cap
         with pytest.raises(pyshard.ShardError):
             next(batches)
     assert list(batches) == []
-    assert caplog.text.count("left out a batch that cannot be read") == 2
+    assert caplog.text.count("skipped a batch that could not be read") == 2
 
 
 @pytest.mark.parametrize("way", ["threads", "workers", "iterable"])

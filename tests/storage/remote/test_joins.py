@@ -47,7 +47,7 @@ def test_only_the_columns_are_downloaded_and_only_once(server, data):
     assert dataset.values(field).tolist() == NUMBERS[::-1]
     with pytest.raises(FileNotFoundError, match=r"absent\.parquet"):
         numbers_from(data, f"{server.url}/absent.parquet")
-    with pytest.raises(ShardError, match="cannot come from a command"):
+    with pytest.raises(ShardError, match="cannot be read from a pipe: command"):
         numbers_from(data, "pipe:cat t.parquet")
 
 

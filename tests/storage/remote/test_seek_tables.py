@@ -85,7 +85,7 @@ def test_downloaded_tables_are_used(manifest, data, num_workers):
     again = pyshard.ShardDataset(manifest, FIELDS, seek_tables=True)
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
-        with pytest.raises(UserWarning, match="made for other bytes"):
+        with pytest.raises(UserWarning, match="built for a different image"):
             # Tables are attached in the background, so the first images may go without.
             epoch(again, num_workers=num_workers, samples_per_epoch=12_000)
 
@@ -117,7 +117,7 @@ def test_a_damaged_download_is_not_kept(manifest, data, recwarn):
     dataset = pyshard.ShardDataset(manifest, FIELDS, seek_tables=True)
     epoch(dataset.subset(range(8, 12)))
     deadline = time.monotonic() + 20
-    while not any("it is damaged" in str(warning.message) for warning in recwarn):
+    while not any("tables are damaged" in str(warning.message) for warning in recwarn):
         assert time.monotonic() < deadline
         time.sleep(0.01)
     wait_for(None)

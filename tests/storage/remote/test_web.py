@@ -226,5 +226,5 @@ def test_a_local_index_of_signed_shards_opens_with_their_query(server, tmp_path,
     server.judge = lambda request: request.query != "sv=1&sig=a%2Bb" and 403
     shards, out = f"{server.url}/{PATTERN}?sv=1&sig=a%2Bb", tmp_path / "out"
     assert main(["index", shards, "--out", str(out)]) == 0
-    assert "give those as query or headers" in capsys.readouterr().err
+    assert "pass them as query or headers" in capsys.readouterr().err
     assert_whole(opened(out, query="?sv=1&sig=a%2Bb"))
