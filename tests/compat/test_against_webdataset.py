@@ -1,18 +1,21 @@
 """The same pipelines give the same samples as in webdataset."""
 
 import gzip
+import importlib
 import io
 import pickle
 
 import numpy as np
-import PIL.Image
 import pytest
 import torch
 import webdataset
 from webdataset.autodecode import imagespecs
 
+from compat.pipelines import IS_OLD, MARKS, PACKAGES, assert_alike
 from pyshard import compat
 from shards import encode, picture, write_tar
+
+pytestmark = MARKS
 
 
 def saved(save, *arrays, **named):
@@ -43,30 +46,8 @@ def urls(tmp_path_factory):
     return f"{folder}/{{0..1}}.tar"
 
 
-def assert_alike(ours, theirs):
-    if isinstance(theirs, PIL.Image.Image):
-        assert ours.mode == theirs.mode
-        ours, theirs = np.array(ours), np.array(theirs)
-    assert type(ours) is type(theirs)
-    if isinstance(theirs, dict):
-        assert ours.keys() == theirs.keys()
-        for name in theirs:
-            assert_alike(ours[name], theirs[name])
-    elif isinstance(theirs, (list, tuple)):
-        for mine, other in zip(ours, theirs, strict=True):
-            assert_alike(mine, other)
-    elif isinstance(theirs, (np.ndarray, torch.Tensor)):
-        assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
-        assert np.array_equal(ours, theirs)
-    else:
-        assert ours == theirs
-
-
 def both(urls, chain):
-    ours, theirs = (chain(wds.WebDataset(urls, shardshuffle=False)) for wds in (compat, webdataset))
-    items = list(ours)
-    assert len(ours) == len(items)
-    return items, list(theirs)
+    return [list(chain(wds.WebDataset(urls, shardshuffle=False))) for wds in PACKAGES]
 
 
 @pytest.mark.parametrize("spec", imagespecs)
@@ -94,13 +75,19 @@ def sizes(key, data):
 
 CHAINS = {
     "undecoded": lambda ds: ds,
-    "default decoders": lambda ds: ds.decode(),
-    "own decoder": lambda ds: ds.decode(sizes, "rgb8"),
-    "only": lambda ds: ds.decode("pil", only="txt png").decode(partial=True),
+    "default decoders": lambda ds: ds.decode().map_dict(npz=dict),
+    "own decoder": lambda ds: ds.decode(sizes, "rgb8").map_dict(npz=dict),
+    "only": lambda ds: ds.decode("pil", only="txt png").decode(partial=True).map_dict(npz=dict),
+    "select": lambda ds: ds.decode().select(lambda s: s["cls"] % 3).to_tuple("cls"),
+    "slice": lambda ds: ds.slice(2, 9, 3).extract_keys("*.cls", "*.bin"),
+    "generator": lambda ds: ds.compose(lambda items: (s["txt"] for s in items for _ in "ab")),
+    "repeat": lambda ds: ds.to_tuple("cls").repeat(2),
     "spaces": lambda ds: ds.decode().to_tuple("__key__ __url__ cls"),
     "missing": lambda ds: ds.to_tuple("jpg", "cls", missing_is_error=False),
     "dropped": lambda ds: ds.to_tuple("jpg", "cls", handler=compat.ignore_and_continue),
-    "rename": lambda ds: ds.decode().rename(image="jpg;png", label="cls").map_dict(label=float),
+    "rename": lambda ds: (
+        ds.decode().rename(image="jpg;png", label="cls").map_dict(label=float, npz=dict)
+    ),
     "rename alone": lambda ds: ds.rename(text="txt", keep=False).decode(),
     "renamed tuple": lambda ds: ds.rename(png="jpg;png").decode("l8").to_tuple("png", "txt"),
     "map": lambda ds: ds.map(lambda s: {"size": len(s["txt"])}).to_tuple("size", "__key__"),
@@ -115,6 +102,8 @@ CHAINS = {
 
 @pytest.mark.parametrize("name", CHAINS)
 def test_chains(urls, name):
+    if IS_OLD and name in ("missing", "whole batches"):
+        pytest.skip("this version of webdataset cannot run the chain")
     assert_alike(*both(urls, CHAINS[name]))
 
 
@@ -126,17 +115,64 @@ def test_a_loader_that_batches_again(urls):
     assert_alike(batches(compat), batches(webdataset))
 
 
-def test_only_the_names_of_webdataset_are_public():
-    assert [name for name in compat.__all__ if not hasattr(webdataset, name)] == []
-    for kind in ("WebDataset", "WebLoader"):
-        ours, theirs = (set(dir(getattr(wds, kind))) for wds in (compat, webdataset))
-        assert [name for name in ours - theirs if not name.startswith("_")] == []
+def test_every_name_and_submodule_of_webdataset_exists():
+    own = {"DataPipeline", "FluidWrapper", "WebDataset", "WebLoader"}
+    replaced = {"compat", "pipeline", "tariterators", "tarfile_samples", "tarfile_to_samples"}
+    for name in (name for name in vars(webdataset) if name[0] != "_"):
+        ours, theirs = getattr(compat, name), getattr(webdataset, name)
+        assert issubclass(ours, theirs) if name in own else name in replaced or ours is theirs
+    for name in ("autodecode", "filters", "gopen", "handlers", "shardlists", "utils", "writer"):
+        module = importlib.import_module(f"pyshard.compat.{name}")
+        assert module is importlib.import_module(f"webdataset.{name}")
+    assert importlib.import_module("pyshard.compat.pipeline").DataPipeline is compat.DataPipeline
+    assert importlib.import_module("pyshard.compat.compat").WebLoader is compat.WebLoader
+    assert compat.tariterators.base_plus_ext is webdataset.tariterators.base_plus_ext
 
 
-def test_nothing_is_unpickled(tmp_path):
-    members = {"a.pkl": pickle.dumps([1]), "a.npy": saved(np.save, np.array([{}]))}
-    dataset = compat.WebDataset(write_tar(tmp_path / "0.tar", members)).decode()
+def test_objects_of_both_packages_can_be_mixed(urls):
+    theirs = webdataset.WebDataset(urls, shardshuffle=False)
+    expected = list(theirs.decode().to_tuple("cls"))
+    assert (
+        list(compat.DataPipeline(theirs, webdataset.decode(), compat.to_tuple("cls"))) == expected
+    )
+    assert list(compat.FluidWrapper(theirs).decode().to_tuple("cls")) == expected
+    ours = compat.WebDataset(urls).decode().to_tuple("cls")
+    assert list(webdataset.DataPipeline(ours, compat.slice(4))) == expected[:4]
+    mixed = compat.RoundRobin([ours, theirs.decode().to_tuple("cls")], longest=True)
+    assert sorted(mixed) == sorted(expected * 2)
+
+
+class Payload:
+    def __reduce__(self):
+        return pytest.fail, ("a member was unpickled",)
+
+
+@pytest.mark.parametrize(
+    "decode",
+    [
+        lambda: compat.decode("pil"),
+        lambda: compat.map(compat.Decoder([])),
+        lambda: compat.xdecode(must_decode=False),
+    ],
+)
+def test_nothing_is_unpickled(tmp_path, decode):
+    url = str(write_tar(tmp_path / "0.tar", {"a.pyd": (pickled := pickle.dumps(Payload()))}))
     with pytest.warns(UserWarning, match="never unpickles"):
-        assert list(dataset.to_tuple("pkl")) == [(members["a.pkl"],)]
-    with pytest.raises(Exception, match="allow_pickle"):
-        list(dataset.to_tuple("npy"))
+        assert [s["pyd"] for s in compat.WebDataset(url).compose(decode())] == [pickled]
+
+
+def test_trusted_pickles_can_be_loaded_as_the_warning_says(tmp_path):
+    url = str(write_tar(tmp_path / "0.tar", {"a.pyd": pickle.dumps([1])}))
+    dataset = compat.WebDataset(url).decode(compat.handle_extension("pyd", pickle.loads))
+    assert list(dataset.to_tuple("pyd")) == [([1],)]
+
+
+def test_pth_members_load_only_weights(tmp_path):
+    members = {"a.pth": saved(lambda file: torch.save(torch.ones(2), file))}
+    members["b.pth"] = saved(lambda file: torch.save(Payload(), file))
+    members["c.npy"] = saved(np.save, np.array([Payload()]))
+    errors = []
+    dataset = compat.WebDataset(write_tar(tmp_path / "0.tar", members))
+    (sample,) = dataset.decode(handler=lambda error: errors.append(error) or True)
+    assert sample["pth"].tolist() == [1, 1]
+    assert len(errors) == 2
