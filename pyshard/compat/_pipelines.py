@@ -21,8 +21,9 @@ from pyshard._storage.cache import PathLike
 from pyshard.compat import tariterators
 from pyshard.compat._batching import Batching, Collation
 from pyshard.compat._images import image_steps, xdecode_step
+from pyshard.compat._reader import Reader, reader_of
 from pyshard.compat._shares import Consumer
-from pyshard.compat._source import Reader, Source, reader_of
+from pyshard.compat._source import Source
 from pyshard.compat._stages import Count, ShardShuffle, Stage, Step, count_after, members_used
 from pyshard.compat.tariterators import Handler
 

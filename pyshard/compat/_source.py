@@ -6,18 +6,13 @@ streamed one by one, as in webdataset, which needs no scan.
 """
 
 import contextlib
-import dataclasses
-import functools
 import itertools
 import os
 import random
-import re
 import sys
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import numpy as np
-import webdataset
 from webdataset import shardlists
 
 from pyshard._base.errors import MissingShardsError, ShardError, ShardNotFoundError, warn
@@ -35,15 +30,11 @@ from pyshard._order.blocks import Blocks
 from pyshard._order.order import Order
 from pyshard._order.plans import EpochOffset
 from pyshard._storage import urls
-from pyshard._storage.cache import Cache, PathLike
-from pyshard._storage.disk_cache.unpacked import DEFAULT_LIMIT_GB
-from pyshard._storage.naming.patterns import Shards, expand_patterns, local_path, parse_patterns
-from pyshard._storage.naming.resolver import Manifest, Tar, resolve
-from pyshard._storage.storage import Storage
 from pyshard._table.binding import Binding
 from pyshard._table.selection import Ranges, Selection, Shuffled, Whole
 from pyshard._table.table import Table
 from pyshard.compat import tariterators
+from pyshard.compat._reader import OpenShards, Reader, non_empty, reader_of
 from pyshard.compat._shares import Consumer, Cutting, DealtShards, share_of
 from pyshard.compat._stages import (
     ONE_BY_ONE,
@@ -54,7 +45,7 @@ from pyshard.compat._stages import (
     leading,
     members_used,
 )
-from pyshard.compat.tariterators import Handler, Sample
+from pyshard.compat.tariterators import Sample
 
 # Indexing a remote or compressed shard reads all of it, so a longer list of those is streamed.
 MAX_COPIED_SHARDS = 32
@@ -62,132 +53,8 @@ MAX_COPIED_SHARDS = 32
 _ENDLESS = 2**40
 _READ_BYTES = 4 << 20
 _MAX_READ_SAMPLES = 256
+_NEIGHBOURS = "the pipeline takes each shard's samples in their stored order"
 _SPLITTERS = {"single_node_only", "split_by_node", "split_by_worker"}
-_PLAIN_NAME = re.compile(r"[^*?\[]*\.(tar(\.\w+)?|tgz)")
-
-
-@dataclasses.dataclass
-class Reader:
-    """The stage that turns shard names into samples. When it is called, it streams the shards."""
-
-    handler: Handler = webdataset.reraise_exception
-    select_files: Any = None
-    rename_files: Any = None
-    cache_dir: PathLike | None = None
-    cache_size: int = -1
-    adds_local_path: bool = False
-    checks_empty: bool = False
-    # The names that were resolved from a published index, and what they were resolved from.
-    published: tuple[list[str], list[Tar | Manifest]] | None = None
-
-    @functools.cached_property
-    def storage(self) -> Storage:
-        keeps_downloads = self.cache_dir is not None and self.cache_size != 0
-        limit_gb = self.cache_size / 1e9 if self.cache_size > 0 else DEFAULT_LIMIT_GB
-        options = {"disk_cache_gb": limit_gb} if keeps_downloads else None
-        return Storage(options, Cache(self.cache_dir))
-
-    def expand(self, shards: Shards) -> list[str]:
-        """Return the URLs or paths for a `WebDataset`, which also takes pyshard's kinds of name."""
-        patterns = [re.sub(r"\$\{(\w+)\}", _variable, n) for n in parse_patterns("urls", shards)]
-        names, sources = [], list[Tar | Manifest]()
-        for name in expand_patterns("urls", patterns):
-            is_foreign = urls.is_url(name) and not tariterators.has_own_store(name)
-            if (
-                is_foreign
-                or name == "-"
-                or name.startswith(urls.PIPE)
-                or _PLAIN_NAME.fullmatch(name)
-            ):
-                names.append(os.path.expanduser(name))
-                sources.append(Tar(name))
-                continue
-            for source in resolve(name, self.storage):
-                is_tar = isinstance(source, Tar)
-                found = [source.path] if is_tar else ShardIndex([source], self.storage).names
-                names += map(self.storage.url_of, found)
-                sources.append(source)
-        if any(isinstance(source, Manifest) for source in sources):
-            self.published = list(names), sources
-        return names
-
-    def is_published(self, names: list[str]) -> bool:
-        return self.published is not None and self.published[0] == names
-
-    def open_index(self, names: list[str], skipped: Iterable[str | None] = ()) -> "OpenShards":
-        """Index the shards, except those with the `skipped` names. Each pass does this again."""
-        storage = self.storage.afresh()
-
-        def registered(name: str) -> str:
-            return storage.register(name) if urls.is_url(name) else local_path(name)
-
-        given = {registered(name): name for name in names}
-        sources: list[Tar | Manifest] = [Tar(registered(name)) for name in names]
-        if self.published and self.is_published(names):
-            sources = [
-                Tar(registered(s.path)) if isinstance(s, Tar) and urls.is_url(s.path) else s
-                for s in self.published[1]
-            ]
-            for source in sources:
-                storage.register(self.storage.url_of(source.path))
-        index = ShardIndex([s for s in sources if s.path not in skipped], storage)
-        return index, [given.get(name, name) for name in index.names]
-
-    def __call__(self, shards: Iterable[Sample], members: set[str] | None = None) -> Any:
-        streams = self._open(shards)
-        files = tariterators.tar_file_expander(
-            streams,
-            handler=self.handler,
-            select_files=self.select_files,
-            rename_files=self.rename_files,
-        )
-        options = {} if members is None or tariterators.is_patched() else {"suffixes": members}
-        samples = tariterators.group_by_keys(files, handler=self.handler, **options)
-        # A worker other than the first is empty if there are fewer shards than workers.
-        is_first_worker = webdataset.utils.pytorch_worker_info()[2] == 0
-        return _non_empty(samples) if self.checks_empty and is_first_worker else samples
-
-    def _open(self, shards: Iterable[Sample]) -> Iterator[Sample]:
-        shards = ({"url": shard} if isinstance(shard, str) else shard for shard in shards)
-        if self.cache_dir is None or self.cache_size == 0:
-            opened = tariterators.url_opener(shards, handler=self.handler)
-        elif hasattr(webdataset.cache, "FileCache"):
-            cache = webdataset.cache.FileCache
-            opened = cache(self.cache_dir, cache_size=self.cache_size, handler=self.handler)(shards)
-        else:
-            opened = webdataset.cache.cached_url_opener(
-                shards, self.handler, self.cache_size, self.cache_dir
-            )
-        for shard in opened:
-            if self.adds_local_path and not urls.is_url(shard["url"]):
-                shard.setdefault("local_path", shard["url"].removeprefix("file://"))
-            yield shard
-
-
-OpenShards = tuple[ShardIndex, list[str]]  # An index, and its shards' names as the user wrote them.
-
-
-def _variable(found: re.Match[str]) -> str:
-    """Return $WDS_NAME for ${NAME}. If that is not set, a command's shell may still know NAME."""
-    if (value := os.environ.get(f"WDS_{found[1]}")) is None and urls.PIPE not in found.string:
-        raise ValueError(f"the name of the shards contains {found[0]}, so set $WDS_{found[1]}")
-    return found[0] if value is None else value
-
-
-def _non_empty(samples: Iterator[Sample]) -> Iterator[Sample]:
-    if (first := next(samples, None)) is None:
-        raise ValueError(
-            "No samples found in dataset: this rank's shards are empty, or there are fewer shards "
-            "than ranks. To allow that, pass empty_check=False to WebDataset"
-        )
-    yield first
-    yield from samples
-
-
-def reader_of(stage: Stage) -> Reader | None:
-    if isinstance(stage.original, Reader):
-        return stage.original
-    return Reader(**stage.kw) if stage.kind == "tarfile_to_samples" else None
 
 
 class Source:
@@ -352,7 +219,7 @@ class Source:
         self._check_split()
         index, given = shards
         if index.size == 0:
-            yield from _non_empty(iter(())) if self._reader.checks_empty else ()
+            yield from non_empty(iter(())) if self._reader.checks_empty else ()
             return
         members = [m for m in index.native.field_counts() if m in (self._members or [m])]
         fields: dict[str, Field] = {KEY: Key()}
@@ -447,9 +314,6 @@ class Source:
         else:
             parts.append(os.urandom(16))
         return random.Random(repr(parts)).getrandbits(63)
-
-
-_NEIGHBOURS = "the pipeline takes each shard's samples in their stored order"
 
 
 class _Pieces(Ranges):

@@ -1,0 +1,149 @@
+"""The stage that finds a pipeline's shards, and either streams them or opens their index."""
+
+import dataclasses
+import functools
+import os
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import webdataset
+
+from pyshard._index.shard_index import ShardIndex
+from pyshard._storage import urls
+from pyshard._storage.cache import Cache, PathLike
+from pyshard._storage.disk_cache.unpacked import DEFAULT_LIMIT_GB
+from pyshard._storage.naming.patterns import Shards, expand_patterns, local_path, parse_patterns
+from pyshard._storage.naming.resolver import Manifest, Tar, resolve
+from pyshard._storage.storage import Storage
+from pyshard.compat import tariterators
+from pyshard.compat._stages import (
+    Stage,
+)
+from pyshard.compat.tariterators import Handler, Sample
+
+_PLAIN_NAME = re.compile(r"[^*?\[]*\.(tar(\.\w+)?|tgz)")
+
+
+@dataclasses.dataclass
+class Reader:
+    """The stage that turns shard names into samples. When it is called, it streams the shards."""
+
+    handler: Handler = webdataset.reraise_exception
+    select_files: Any = None
+    rename_files: Any = None
+    cache_dir: PathLike | None = None
+    cache_size: int = -1
+    adds_local_path: bool = False
+    checks_empty: bool = False
+    # The names that were resolved from a published index, and what they were resolved from.
+    published: tuple[list[str], list[Tar | Manifest]] | None = None
+
+    @functools.cached_property
+    def storage(self) -> Storage:
+        keeps_downloads = self.cache_dir is not None and self.cache_size != 0
+        limit_gb = self.cache_size / 1e9 if self.cache_size > 0 else DEFAULT_LIMIT_GB
+        options = {"disk_cache_gb": limit_gb} if keeps_downloads else None
+        return Storage(options, Cache(self.cache_dir))
+
+    def expand(self, shards: Shards) -> list[str]:
+        """Return the URLs or paths for a `WebDataset`, which also takes pyshard's kinds of name."""
+        patterns = [re.sub(r"\$\{(\w+)\}", _variable, n) for n in parse_patterns("urls", shards)]
+        names, sources = [], list[Tar | Manifest]()
+        for name in expand_patterns("urls", patterns):
+            is_foreign = urls.is_url(name) and not tariterators.has_own_store(name)
+            if (
+                is_foreign
+                or name == "-"
+                or name.startswith(urls.PIPE)
+                or _PLAIN_NAME.fullmatch(name)
+            ):
+                names.append(os.path.expanduser(name))
+                sources.append(Tar(name))
+                continue
+            for source in resolve(name, self.storage):
+                is_tar = isinstance(source, Tar)
+                found = [source.path] if is_tar else ShardIndex([source], self.storage).names
+                names += map(self.storage.url_of, found)
+                sources.append(source)
+        if any(isinstance(source, Manifest) for source in sources):
+            self.published = list(names), sources
+        return names
+
+    def is_published(self, names: list[str]) -> bool:
+        return self.published is not None and self.published[0] == names
+
+    def open_index(self, names: list[str], skipped: Iterable[str | None] = ()) -> "OpenShards":
+        """Index the shards, except those with the `skipped` names. Each pass does this again."""
+        storage = self.storage.afresh()
+
+        def registered(name: str) -> str:
+            return storage.register(name) if urls.is_url(name) else local_path(name)
+
+        given = {registered(name): name for name in names}
+        sources: list[Tar | Manifest] = [Tar(registered(name)) for name in names]
+        if self.published and self.is_published(names):
+            sources = [
+                Tar(registered(s.path)) if isinstance(s, Tar) and urls.is_url(s.path) else s
+                for s in self.published[1]
+            ]
+            for source in sources:
+                storage.register(self.storage.url_of(source.path))
+        index = ShardIndex([s for s in sources if s.path not in skipped], storage)
+        return index, [given.get(name, name) for name in index.names]
+
+    def __call__(self, shards: Iterable[Sample], members: set[str] | None = None) -> Any:
+        streams = self._open(shards)
+        files = tariterators.tar_file_expander(
+            streams,
+            handler=self.handler,
+            select_files=self.select_files,
+            rename_files=self.rename_files,
+        )
+        options = {} if members is None or tariterators.is_patched() else {"suffixes": members}
+        samples = tariterators.group_by_keys(files, handler=self.handler, **options)
+        # A worker other than the first is empty if there are fewer shards than workers.
+        is_first_worker = webdataset.utils.pytorch_worker_info()[2] == 0
+        return non_empty(samples) if self.checks_empty and is_first_worker else samples
+
+    def _open(self, shards: Iterable[Sample]) -> Iterator[Sample]:
+        shards = ({"url": shard} if isinstance(shard, str) else shard for shard in shards)
+        if self.cache_dir is None or self.cache_size == 0:
+            opened = tariterators.url_opener(shards, handler=self.handler)
+        elif hasattr(webdataset.cache, "FileCache"):
+            cache = webdataset.cache.FileCache
+            opened = cache(self.cache_dir, cache_size=self.cache_size, handler=self.handler)(shards)
+        else:
+            opened = webdataset.cache.cached_url_opener(
+                shards, self.handler, self.cache_size, self.cache_dir
+            )
+        for shard in opened:
+            if self.adds_local_path and not urls.is_url(shard["url"]):
+                shard.setdefault("local_path", shard["url"].removeprefix("file://"))
+            yield shard
+
+
+OpenShards = tuple[ShardIndex, list[str]]  # An index, and its shards' names as the user wrote them.
+
+
+def _variable(found: re.Match[str]) -> str:
+    """Return $WDS_NAME for ${NAME}. If that is not set, a command's shell may still know NAME."""
+    if (value := os.environ.get(f"WDS_{found[1]}")) is None and urls.PIPE not in found.string:
+        raise ValueError(f"the name of the shards contains {found[0]}, so set $WDS_{found[1]}")
+    return found[0] if value is None else value
+
+
+def non_empty(samples: Iterator[Sample]) -> Iterator[Sample]:
+    if (first := next(samples, None)) is None:
+        raise ValueError(
+            "No samples found in dataset: this rank's shards are empty, or there are fewer shards "
+            "than ranks. To allow that, pass empty_check=False to WebDataset"
+        )
+    yield first
+    yield from samples
+
+
+def reader_of(stage: Stage) -> Reader | None:
+    if isinstance(stage.original, Reader):
+        return stage.original
+    return Reader(**stage.kw) if stage.kind == "tarfile_to_samples" else None
