@@ -196,6 +196,15 @@ def test_shapes_measures_every_row(tmp_path):
 
 
 @needs_linux
+def test_dropin_measures_both_packages(tmp_path):
+    options = "--samples", 64, "--rounds", 1, "--seconds", 0.01, "--only", "tariterators"
+    bench("dropin", *options, *folders(tmp_path))
+    (by_package,) = json.loads((tmp_path / "out" / "dropin.json").read_text())["rounds"].values()
+    assert list(by_package) == ["webdataset", "pyshard.compat"]
+    assert all(figures["images_per_s"] > 0 for (figures,) in by_package.values())
+
+
+@needs_linux
 def test_writing_measures_every_row(tmp_path):
     bench("writing", "--samples", 16, "--small", 16, "--rounds", 1, *folders(tmp_path))
     report = json.loads((tmp_path / "out" / "writing.json").read_text())

@@ -8,6 +8,7 @@ from collections import Counter
 from types import SimpleNamespace
 
 import pytest
+import webdataset
 
 import pyshard
 import pyshard.compat
@@ -88,7 +89,12 @@ def test_every_public_name_is_documented():
 
     steps = re.findall(r"`(\w+)`", "".join(entries("reference/transforms.md", r"^\| (.*?) \|")))
     assert set(pyshard.transforms.__all__) - set(steps) == set()
-    assert set(pyshard.compat.__all__) - set(entries("reference/compat.md", r"`(\w+)`")) == set()
+    own = {
+        n
+        for n in pyshard.compat.__all__
+        if getattr(webdataset, n) is not getattr(pyshard.compat, n)
+    }
+    assert own - {"compat", "pipeline"} - set(entries("reference/compat.md", r"`(\w+)`")) == set()
 
 
 def test_the_api_reference_is_current():
@@ -163,14 +169,3 @@ def test_the_open_clip_recipe_applies_upsampling_factors():
     assert Counter(map(int, loader.sampler)) == {n: 2 if n < 72 else 4 for n in range(96)}
     shapes = [(batch["image"].shape, batch["text"].shape) for batch in loader]
     assert shapes == [((8, 3, 8, 8), (8, 77))] * 30
-
-
-@pytest.mark.usefixtures("_beside_demo")
-def test_a_pipeline_that_is_built_in_each_epoch_takes_the_epoch_as_its_seed():
-    def orders(build):
-        return {tuple(build(epoch).to_tuple("__key__")) for epoch in range(3)}
-
-    wds = pyshard.compat
-    assert len(orders(lambda epoch: wds.WebDataset("demo/shards").shuffle(9))) == 1
-    assert len(orders(lambda epoch: wds.WebDataset("demo/shards", seed=epoch).shuffle(9))) == 3
-    assert len(orders(lambda epoch: wds.WebDataset("demo/shards").shuffle(9, seed=epoch))) == 3

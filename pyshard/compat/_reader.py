@@ -58,7 +58,9 @@ class Reader:
                 or name.startswith(urls.PIPE)
                 or _PLAIN_NAME.fullmatch(name)
             ):
-                names.append(os.path.expanduser(name))
+                # webdataset would take the part of a path before a colon for a scheme.
+                has_colon = ":" in name and not urls.is_url(name)
+                names.append(name := local_path(name) if has_colon else os.path.expanduser(name))
                 sources.append(Tar(name))
                 continue
             for source in resolve(name, self.storage):

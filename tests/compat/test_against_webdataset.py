@@ -137,7 +137,7 @@ def test_objects_of_both_packages_can_be_mixed(urls):
     )
     assert list(compat.FluidWrapper(theirs).decode().to_tuple("cls")) == expected
     ours = compat.WebDataset(urls).decode().to_tuple("cls")
-    assert list(webdataset.DataPipeline(ours, compat.slice(4))) == expected[:4]
+    assert list(webdataset.WebLoader(ours, None).slice(4)) == list(map(list, expected[:4]))
     mixed = compat.RoundRobin([ours, theirs.decode().to_tuple("cls")], longest=True)
     assert sorted(mixed) == sorted(expected * 2)
 

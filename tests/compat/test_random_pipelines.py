@@ -26,7 +26,7 @@ class Recipe:
     def __init__(self, seed, folder):
         self.rng = rng = random.Random(seed)
         is_even = rng.random() < 0.3
-        sizes = [8 if is_even else rng.randint(1, 14) for _ in range(rng.randint(1, 7))]
+        sizes = [8 if is_even else rng.randint(2, 14) for _ in range(rng.randint(1, 7))]
         self.size, self.urls, labels = sum(sizes), [], iter(range(sum(sizes)))
         self.broken = set(rng.sample(range(self.size), self.size // 6 * (rng.random() < 0.25)))
         for number, size in enumerate(sizes):

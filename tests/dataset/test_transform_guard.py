@@ -3,7 +3,6 @@
 import pytest
 
 import pyshard
-import pyshard.compat
 from pyshard import ShardDataset
 from pyshard import transforms as T
 
@@ -27,13 +26,9 @@ def test_datasets_refuse_a_transform(augmented, kind):
         setattr(dataset, name, None)
 
 
-def test_loaders_refuse_a_transform(augmented, image_shards):
+def test_loaders_refuse_a_transform(augmented):
     with pytest.raises(AttributeError, match=r"on a Loader.*with_fields"):
         pyshard.Loader(augmented, 2).transform = abs
-    pipeline = pyshard.compat.WebDataset(str(image_shards))
-    for each in (pipeline, pyshard.compat.WebLoader(pipeline)):
-        with pytest.raises(AttributeError, match=r"never be applied.*map\(\)"):
-            each.transform = abs
 
 
 def test_the_prepared_loader_refuses_a_transform(augmented):

@@ -141,11 +141,6 @@ def validation_on_rank_0_with_another_training_loader():
             list(Loader(VAL, 4))
 
 
-@program(MISTAKES)
-def webdataset_with_seed_plus_rank():
-    train(compat.WebDataset(FILES, seed=RANK).shuffle(10).to_tuple("cls").batched(4))
-
-
 @program(MISTAKES, **EACH_WAY)
 def validation_on_rank_0(way, workers=0):
     loader, val = Loader(DATA, 4, shuffle=True), make(way, VAL, 4, workers=workers, shuffle=False)
@@ -317,6 +312,11 @@ def a_resume_after_a_peek():
     loader.load_state_dict({**loader.state_dict(), "epoch": 2, "position": 120})
     train(loader)
     train(loader)
+
+
+@program(RIGHT)
+def webdataset_with_seed_plus_rank():
+    train(compat.WebDataset(FILES).shuffle(10, seed=RANK).to_tuple("cls").batched(4))
 
 
 @program(RIGHT)

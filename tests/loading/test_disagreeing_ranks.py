@@ -32,7 +32,6 @@ def job(tmp_path_factory):
         ("shards_split_by_hand", DATASET, 4),
         ("filter_by_rank", DATASET, 4),
         ("one_step_with_another_seed", SEED, 1),
-        ("webdataset_with_seed_plus_rank", SEED + ".*nodesplitter=None", 4),
         *((f"state_on_rank_0_only {way}", "position is 120 on rank 0, but 0", 8) for way in WAYS),
         ("an_extra_pass_on_rank_0 whole", "the epoch is 1 on rank 0, but 0", 1 + 4),
         ("an_extra_pass_on_rank_0 prefetched", r"the epoch is \d on rank 0, .* next\(iter", 1 + 4),

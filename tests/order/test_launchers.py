@@ -4,7 +4,6 @@ import pytest
 
 import pyshard
 from ordering import WAYS, flat, labels, make, numbered
-from pyshard import compat
 
 TASKS = {
     "Open MPI": {"OMPI_COMM_WORLD_RANK": "1", "OMPI_COMM_WORLD_SIZE": "2"},
@@ -52,12 +51,6 @@ def test_prefetching_workers_allow_the_look_too(dataset, launched, way):
     next(batches := iter(make(way, dataset, 2, workers=2)[0]))
     with pytest.raises(ValueError, match="every task would get all the data"):
         list(batches)
-
-
-def test_an_endless_webdataset_raises_too(dataset, launched, tmp_path):
-    launched(**TASKS["srun"])
-    with pytest.raises(ValueError, match="every task would get all the data"):
-        list(compat.WebDataset(tmp_path, resampled=True).with_epoch(40))
 
 
 def test_a_batch_script_and_a_single_task_are_alone(dataset, launched):

@@ -16,6 +16,7 @@ from unittest import mock
 import numpy as np
 import PIL.Image
 import torch
+from webdataset.filters import RestCurried
 
 import pyshard
 from pyshard import transforms as T
@@ -310,7 +311,8 @@ def names():
     found = {}
     for module in (importlib.import_module(f"pyshard{name}") for name in MODULES):
         for name in getattr(module, "__all__", None) or ["ShardDataModule"]:
-            value = getattr(module, name)
+            if isinstance(value := getattr(module, name), RestCurried):
+                continue  # It is webdataset's own stage, and may wrap a builtin.
             found[f"{module.__name__}.{name}"] = parameters(value)
             for member in _members(value) if inspect.isclass(value) else ():
                 found[f"{module.__name__}.{name}.{member}"] = parameters(getattr(value, member))
@@ -321,7 +323,7 @@ def _members(cls):
     if issubclass(cls, enum.Enum):
         return list(cls.__members__)
     protocols = "__add__", "__call__", "__getitem__", "__getitems__", "__iter__", "__len__"
-    ours = [base for base in cls.__mro__ if base.__module__.startswith("pyshard")]
+    ours = [base for base in cls.__mro__ if base.__module__.startswith(("pyshard", "webdataset"))]
     members = {name for base in ours for name in vars(base)}
     return sorted(name for name in members if name[0] != "_" or name in protocols)
 

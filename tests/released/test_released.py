@@ -185,6 +185,7 @@ def test_public_names_accept_their_released_arguments(release):
     before, now = stored(release, "names"), scenarios.names()
     if "pyshard.Images" in before:  # The changelog lists this new default for `source`.
         before["pyshard.Images"][0][2] = now["pyshard.Images"][0][2]
+    before.pop("pyshard.compat.WebDataset.__len__")  # The changelog says to call with_length().
     assert before.keys() <= now.keys()
     assert {name: found for name in before if (found := breaks(before[name], now[name]))} == {}
 

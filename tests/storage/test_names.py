@@ -159,7 +159,7 @@ def test_an_existing_file_is_only_a_file(tmp_path, monkeypatch, name):
     for shards in [name, Path(name), f"{name}\n", "*.tar", ".", *listings]:
         assert labels(shards) == [7]
     assert ShardDataset(name, (Joined(name, "cls"),))[0] == (7,)
-    assert len(compat.WebDataset(name)) == 1
+    assert len(list(compat.WebDataset(name))) == 1
     assert not Path("made").exists()
 
 

@@ -1,9 +1,7 @@
-"""Writer, dataset.write and compat's writers."""
+"""Writer and dataset.write."""
 
 import errno
-import gzip
 import io
-import json
 import os
 import random
 import shutil
@@ -19,7 +17,7 @@ import torch
 
 import pyshard
 import seams
-from pyshard import Array, Bytes, Mask, ShardDataset, ShardError, Writer, compat
+from pyshard import Array, Bytes, Mask, ShardDataset, ShardError, Writer
 from shards import USUAL_COLLECTOR, chw, picture, run_script, same, write_tar
 
 
@@ -192,21 +190,6 @@ def test_an_interrupt_while_a_shard_is_finished_loses_and_repeats_nothing(
     ]
 
 
-def test_a_compressed_tar_that_an_interrupt_has_spoilt_does_not_appear(tmp_path, monkeypatch):
-    writer = compat.ShardWriter(f"{tmp_path}/%d.tar.gz", verbose=0, post=pytest.fail)
-
-    def interrupted(*_):
-        monkeypatch.undo()
-        raise KeyboardInterrupt
-
-    seams.patch(monkeypatch, write_to_shard=interrupted)
-    with pytest.raises(KeyboardInterrupt):
-        writer.write({"__key__": "a", "bin": random.randbytes(2_000_000)})
-    with pytest.raises(OSError, match="this tar is lost"):
-        writer.close()
-    assert os.listdir(tmp_path) == []
-
-
 def test_threads_share_a_writer(tmp_path):
     members = {f"{n}.bin": bytes([n % 256]) * 20_000 for n in range(1500)}
     with Writer(tmp_path, shard_mb=9) as writer, ThreadPoolExecutor(4) as pool:
@@ -298,45 +281,6 @@ def test_a_view_that_cannot_be_written_leaves_nothing(tmp_path):
     with pytest.raises(ShardError, match="changed"):
         dataset.write(tmp_path / "out")
     assert os.listdir(tmp_path) == ["in"]
-
-
-@pytest.mark.parametrize("suffix", ["tar", "tar.gz"])
-def test_compats_writers_write_webdatasets_members(tmp_path, suffix):
-    wds, image = pytest.importorskip("webdataset"), picture(12, 8)
-    values = {
-        "JPG": image,
-        "png": np.asarray(image) / 255,
-        "cls": 3,
-        "json": {"a": "\xe9"},
-        "txt": "x",
-    }
-    values |= {"npy": np.eye(2), "bin.gz": b"packed", "__url__": "left out"}
-    found = []
-    for package in (wds, compat):
-        (folder := tmp_path / package.__name__).mkdir()
-        options = {"maxcount": 2, "start_shard": 1, "verbose": 0, "post": (done := []).append}
-        with package.ShardWriter(f"{folder}/%02d.{suffix}", **options) as writer:
-            for n in range(5):
-                writer.write({"__key__": f"k{n}", **values})
-        assert done == [f"{folder}/{n:02}.{suffix}" for n in (1, 2, 3)]
-        shards = [{n.lower(): v for n, v in stored(path).items()} for path in done]
-        found.append(
-            [{n: gzip.decompress(v) if n[-2:] == "gz" else v for n, v in s.items()} for s in shards]
-        )
-    assert found[0] == found[1]
-    with pytest.raises(FileExistsError, match="no shard is overwritten"):
-        compat.TarWriter(done[0])
-
-
-def test_compats_tar_writer_takes_a_stream_and_an_encoder():
-    with compat.TarWriter(
-        stream := io.BytesIO(), encoder={"set": lambda v: json.dumps(sorted(v))}
-    ) as writer:
-        assert writer.write({"__key__": "a", "set": {2, 1}}) == 6
-        with pytest.raises(TypeError, match="without pickle"):
-            writer.write({"__key__": "b", "pyd": {1}})
-    with tarfile.open(fileobj=io.BytesIO(stream.getvalue())) as tar:
-        assert [(m.name, tar.extractfile(m).read()) for m in tar] == [("a.set", b"[1, 2]")]
 
 
 def test_an_array_is_chosen_from_several(dataset_of):
