@@ -107,6 +107,29 @@ def test_a_full_cache_gives_up_only_this_hosts_older_copy(on_node, monkeypatch):
     assert len(unpacked()) == 1
 
 
+def test_a_rewritten_shard_that_two_hosts_share_keeps_one_copy(on_node):
+    for value in (b"old", b"newer", b"the newest"):
+        on_node("a").write_bytes(gzip.compress(tar_bytes({"a.bin": value})))
+        for host in "ab":
+            assert blobs(on_node("a", host)) == [value]
+        assert len(unpacked()) == 1
+
+
+@pytest.mark.parametrize(("in_place", "host"), [(True, "a"), (True, "new"), (False, "a")])
+def test_a_full_cache_gives_up_an_outdated_copy_that_other_hosts_used(
+    on_node, monkeypatch, in_place, host
+):
+    monkeypatch.setenv("PYSHARD_UNPACK_LIMIT_GB", "0.0006")  # Room for one copy.
+    for earlier_host in "ab":
+        blobs(path := on_node("a", earlier_host))
+    members = {**MEMBERS, "new.bin": b"new"}
+    written = path if in_place else path.with_name("next")
+    written.write_bytes(gzip.compress(tar_bytes(members), 0))
+    written.replace(path)
+    assert blobs(on_node("a", host)) == list(members.values())
+    assert len(unpacked()) == 1
+
+
 def test_the_first_copy_to_be_published_stays(on_node, monkeypatch):
     """An NFS client can miss a file that another node has just published."""
     running = ShardDataset(on_node("a"))

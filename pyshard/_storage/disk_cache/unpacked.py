@@ -14,6 +14,7 @@ import os
 import socket
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from io import FileIO
 from pathlib import Path
@@ -98,7 +99,9 @@ class LocalUnpacker:
     """Unpacks local compressed shards into the cache, which several nodes may share.
 
     Nodes can have different files at the same path, so one path can have several unpacked copies.
-    An empty marker file records each user of a copy, and a copy without markers is deleted.
+    Each host that reads a copy creates an empty marker file, VERSION.HOST-INODE.used, next to it.
+    The marker is deleted when that host finds the shard rewritten, or after 30 days without use.
+    A copy is deleted with its last marker.
     """
 
     def __init__(self, cache: Cache) -> None:
@@ -165,31 +168,41 @@ class LocalUnpacker:
             self._copies[shard] = self._cache.put_file(folder, write)
 
     def _mark_used(self, shard: Version) -> None:
-        """Record that this node uses a version of a shard, and clean up, at most once a day."""
-        user = f"{self._host}-{os.stat(shard.path).st_ino}."
-        marker = self._stem(shard).with_suffix(f".{user}used")
-        if not marker.exists() or time.time() - marker.stat().st_mtime > _DAY_SECONDS:
-            marker.parent.mkdir(parents=True, exist_ok=True)
-            marker.touch()
-            self._remove_old_copies(shard, user)
+        """Record that this host uses a shard's copy, and delete the copies that no host uses.
 
-    def _remove_old_copies(self, shard: Version, user: str) -> None:
-        """Delete the copies of a shard's other versions that nobody uses any more.
-
-        A marker no longer counts after 30 days, or if the name of its user starts with `user`.
+        This runs at most once a day for each version of the shard.
         """
-        stem = self._stem(shard)
-        others = [path for path in stem.parent.glob("[!.]*") if not path.name.startswith(stem.name)]
-        in_use = set()
-        for marker in (path for path in others if path.suffix == ".used"):
-            version, _, its_user = marker.name.partition(".")
-            with contextlib.suppress(FileNotFoundError):
-                age = time.time() - marker.stat().st_mtime
-                if age < _MAX_UNUSED_SECONDS and not its_user.startswith(user):
-                    in_use.add(version)
-        for path in others:
-            if path.name.partition(".")[0] not in in_use:
+        reader = f".{self._host}-{os.stat(shard.path).st_ino}.used"
+        marker = self._stem(shard).with_suffix(reader)
+        if marker.exists() and time.time() - marker.stat().st_mtime < _DAY_SECONDS:
+            return
+        marker.parent.mkdir(parents=True, exist_ok=True)
+        marker.touch()
+        for files in self._other_versions(shard):
+            markers = [path for path in files if path.suffix == ".used"]
+            expired = [m for m in markers if m.name.endswith(reader) or _has_expired(m)]
+            for path in files if expired == markers else expired:
                 remove(path)
+
+    def _remove_outdated(self, shard: Version) -> None:
+        """Delete the copies of a shard's earlier versions, even if other hosts have used them.
+
+        A copy counts as an earlier version if this host has used it, or if it came from the same
+        inode. This is only done when the cache is full, because the files of two nodes can have
+        the same inode number, and two containers can have the same host name.
+        """
+        own = f".{self._host}-", f"-{os.stat(shard.path).st_ino}.used"
+        for files in self._other_versions(shard):
+            if any(part in path.name for path in files for part in own):
+                for path in files:
+                    remove(path)
+
+    def _other_versions(self, shard: Version) -> list[list[Path]]:
+        """Return the unpacked copy and the marker files of each other version at a shard's path."""
+        stem, files = self._stem(shard), defaultdict(list)
+        for path in stem.parent.glob("[!.]*"):
+            files[path.name.partition(".")[0]].append(path)
+        return [paths for version, paths in files.items() if version != stem.name]
 
     def _reserve(self, shard: Version, size: int) -> None:
         """Check the size limit before a write, and more often as other processes fill the cache."""
@@ -201,9 +214,8 @@ class LocalUnpacker:
                 return
             limit = _local_limit_bytes()
             if (room := limit - self._bytes_used() - size) < 0:
-                # Copies of other files at these paths are probably outdated if this host made them.
                 for each in self._shards:
-                    self._remove_old_copies(each, self._host)
+                    self._remove_outdated(each)
                 room = limit - self._bytes_used() - size
             if room < 0:
                 raise ShardError(
@@ -220,6 +232,13 @@ class LocalUnpacker:
             with contextlib.suppress(FileNotFoundError):
                 used += 0 if path.suffix == ".used" else path.stat().st_size
         return used
+
+
+def _has_expired(marker: Path) -> bool:
+    try:
+        return time.time() - marker.stat().st_mtime > _MAX_UNUSED_SECONDS
+    except FileNotFoundError:
+        return True
 
 
 def _local_limit_bytes() -> float:
