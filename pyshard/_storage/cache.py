@@ -30,6 +30,7 @@ import uuid
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from multiprocessing.context import get_spawning_popen
 from pathlib import Path
 from typing import Any, BinaryIO, Generic, TypeAlias, TypeVar
 
@@ -49,6 +50,9 @@ _CHUNK_BYTES = 1 << 20
 _CLAIM_EXPIRY_SECONDS = 10.0
 _POLL_SECONDS = 0.05
 
+# Whether each large entry's checksum matched, by its folder, key, inode, size and times.
+_is_intact: dict[tuple[object, ...], bool] = {}
+
 
 class Cache:
     """A cache folder. The object can be pickled, and used by several threads.
@@ -61,13 +65,17 @@ class Cache:
     def __init__(self, folder: PathLike | None) -> None:
         self.folder = cache_folder(folder)
         self._unpublished: dict[str, memoryview] = {}  # Entries that only this process has.
-        # Whether each large file's checksum matched, by its key, inode, size and times.
-        self._is_intact: dict[tuple[object, ...], bool] = {}
         self._cleaned: set[Path] = set()
         self._warned: set[str] = set()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_unpublished": {}, "_cleaned": set()}
+        # Any pickle other than a spawned worker's may be loaded on a machine with other files.
+        inherited = {"is_intact": _is_intact.copy()} if get_spawning_popen() else {}
+        return {"folder": self.folder, **inherited}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Cache.__init__(self, state["folder"])
+        _is_intact.update(state.get("is_intact", {}))
 
     def __deepcopy__(self, memo: object) -> "Cache":
         return self
@@ -96,8 +104,8 @@ class Cache:
         """Return an entry's read-only content, or None if the entry is missing or damaged.
 
         A large entry is memory-mapped, so `load_array`, `numpy.frombuffer` and
-        `pyarrow.py_buffer` do not copy it. Its checksum is verified only once by this object and
-        its forked or pickled copies, unless the file changes.
+        `pyarrow.py_buffer` do not copy it. Its checksum is verified only once by a process and
+        the workers that it starts afterwards, unless the file changes.
         """
         if key in self._unpublished:
             return self._unpublished[key]
@@ -105,12 +113,13 @@ class Cache:
             with open(self.path(key), "rb") as file:
                 status = os.fstat(file.fileno())
                 size = status.st_size - _CHECKSUM_BYTES
-                version = (key, status.st_ino, size, status.st_mtime_ns, status.st_ctime_ns)
-                if (is_intact := self._is_intact.get(version)) is None:
+                times = status.st_mtime_ns, status.st_ctime_ns
+                version = (self.folder, key, status.st_ino, size, *times)
+                if (is_intact := _is_intact.get(version)) is None:
                     stored = os.pread(file.fileno(), _CHECKSUM_BYTES, max(size, 0))
                     is_intact = stored == _checksum(key, file, size)
                     if size > _CHUNK_BYTES:
-                        self._is_intact[version] = is_intact
+                        _is_intact[version] = is_intact
                 return _content_of(file, size) if is_intact else None
         except OSError:
             return None

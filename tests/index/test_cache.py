@@ -264,16 +264,34 @@ def test_an_entry_is_replaced_only_if_it_is_damaged(cache, size):
     with open(cache / "values" / "a", "r+b") as file:
         file.seek(size // 2)
         file.write(bytes(8))
+    os.utime(cache / "values" / "a", (0, 0))  # The clock may not have ticked since it was stored.
     assert seams.Cache(cache).get("values/a") is None
     assert seams.Cache(cache).get_or_build("values/a", lambda file: file.write(second)) == second
     assert seams.Cache(cache).get("values/a") == second
 
 
-def test_workers_do_not_verify_a_large_entry_again(cache, monkeypatch):
-    parent, content = seams.Cache(cache), b"1" * (3 << 20)
-    parent.put("values/a", content)
-    monkeypatch.setattr(seams.core, "hash_bytes", None)
-    assert pickle.loads(pickle.dumps(parent)).get("values/a") == content
+def test_a_process_and_its_spawned_workers_verify_a_large_entry_once(tmp_path, cache):
+    seams.Cache(cache).put("values/a", b"1" * (3 << 20))
+    (tmp_path / "reading.py").write_text(
+        "import seams\n"
+        "def read_without_hashing(cache):\n"
+        "    seams.core.hash_bytes = None\n"
+        "    print(len(cache.get('values/a')), flush=True)\n"
+    )
+    script = """
+        import multiprocessing, os, sys
+        import seams
+        sys.path.append(os.getcwd())
+        from reading import read_without_hashing
+
+        if __name__ == "__main__":
+            seams.Cache(None).get("values/a")
+            read_without_hashing(other := seams.Cache(None))
+            spawn = multiprocessing.get_context("spawn")
+            spawn.Process(target=read_without_hashing, args=(other,)).start()
+    """
+    result = run_script(script, cwd=tmp_path, env=seams.importable())
+    assert result.stdout.split() == [str(3 << 20)] * 2
 
 
 def test_eight_processes_open_a_cold_dataset(tmp_path, cache):
