@@ -3,6 +3,7 @@
 import abc
 import contextlib
 import functools
+import hashlib
 import random
 import re
 import time
@@ -36,6 +37,7 @@ EXPIRY_STATUSES = 400, 401, 403, 410  # Services return these for expired keys a
 
 TIMED_OUT = "the server sent nothing for too long; if it is only slow, raise timeout_seconds"
 
+_CHANGED_DURING_DOWNLOAD = "the file has changed during its download; open the dataset again"
 _STOP_POLL_SECONDS = 0.05
 _MIN_BYTES_PER_SECOND = 256
 _FIRST_PAUSE_SECONDS = 0.1
@@ -83,7 +85,7 @@ class Stop:
 
 class FileInfo(NamedTuple):
     size: int  # UNKNOWN_SIZE if the server does not report it.
-    tag: str  # This changes whenever the file does.
+    tag: str  # This changes whenever the file does. It is empty if the server reports no version.
 
 
 class Content(NamedTuple):
@@ -293,37 +295,54 @@ class NetworkStore(Store):
 
 
 class _Download:
-    """A download that requests its file again after a failure, and skips what it has delivered."""
+    """A download that requests its file again after a failure, and skips what it has delivered.
+
+    It raises if the file has changed in between. If the server gives no version tag, the skipped
+    bytes must have the same hash as the delivered ones.
+    """
 
     def __init__(
         self, name: str, get: Callable[[], Generator[Any, None, None]], stop: Stop
     ) -> None:
         self._name, self._get, self._stop = name, get, stop
         self._parts: Generator[Any, None, None] | None = None
-        self._received = 0  # The bytes of the current request.
-        self._delivered = 0
-        self.info: FileInfo | None = None
+        self._delivered = self._left_to_skip = 0
+        self._delivered_hash, self._skipped_hash = hashlib.sha256(), hashlib.sha256()
+        self.info = FileInfo(UNKNOWN_SIZE, "")
 
     def next_chunk(self) -> bytes:
         """Return the file's next bytes, or no bytes at its end."""
         try:
             if self._parts is None:
-                self._parts, self._received = self._get(), 0
+                self._parts = self._get()
+                self._left_to_skip, self._skipped_hash = self._delivered, hashlib.sha256()
                 previous, self.info = self.info, next(self._parts)
                 if self._delivered and self.info != previous:
-                    cause = "the file has changed during its download; open the dataset again"
-                    raise ShardError(cause, self._name)
+                    raise ShardError(_CHANGED_DURING_DOWNLOAD, self._name)
             for chunk in self._parts:
                 if self._stop.is_set():
                     raise CancelledError
-                self._received += len(chunk)
-                if (new := self._received - self._delivered) > 0:
-                    self._delivered = self._received
-                    return bytes(chunk[-new:])
+                if new := self._skip(chunk) if self._left_to_skip else chunk:
+                    self._delivered += len(new)
+                    if not self.info.tag:
+                        self._delivered_hash.update(new)
+                    return bytes(new)
+            if self._left_to_skip:
+                raise RequestError(None, "the response was shorter than an earlier one")
         except RequestError:
             self._parts = None
             raise
         return b""
+
+    def _skip(self, chunk: Any) -> Any:
+        """Check the part of a chunk that was delivered before, and return the rest."""
+        skipped = chunk[: self._left_to_skip]
+        self._left_to_skip -= len(skipped)
+        if not self.info.tag:
+            self._skipped_hash.update(skipped)
+        if not self._left_to_skip and self._skipped_hash.digest() != self._delivered_hash.digest():
+            raise ShardError(_CHANGED_DURING_DOWNLOAD, self._name)
+        return chunk[len(skipped) :]
 
     def close(self) -> None:
         if self._parts is not None:

@@ -39,6 +39,7 @@ class Server(ThreadingHTTPServer):
         self.faults = []
         self.judge = lambda request: None  # It may give a fault too.
         self.tells_length = True
+        self.tells_version = True
         self.always = None  # A fault for every request.
         self.ignores_range = False
         self.seconds_per_64_kb = 0
@@ -124,6 +125,8 @@ class _Handler(BaseHTTPRequestHandler):
         size = path.stat().st_size
         start, end, status = 0, size, 200
         headers = {"ETag": f'"{tag_of(path)[:16]}"', "Last_Modified": self.date_time_string(0)}
+        if not self.server.tells_version:
+            headers = {}
         wanted = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
         if wanted and not self.server.ignores_range and fault != "whole":
             start, end, status = int(wanted[1]), min(int(wanted[2] or size) + 1, size), 206

@@ -119,8 +119,10 @@ def test_compressed_shards_are_downloaded_once(server, packed):
     assert server.tar_reads() == [1] * 6
 
 
+@pytest.mark.parametrize("tells_version", [True, False])
 @pytest.mark.parametrize("changes", [False, True])
-def test_a_broken_download_continues_only_with_the_same_file(server, data, changes):
+def test_a_broken_download_continues_only_with_the_same_file(server, data, changes, tells_version):
+    server.tells_version = tells_version
     content = random.Random(0).randbytes(5_000_000)
     (path := data / "large.tar.gz").write_bytes(gzip.compress(tar_bytes({"a.bin": content}), 0))
     downloads = []
@@ -130,6 +132,7 @@ def test_a_broken_download_continues_only_with_the_same_file(server, data, chang
             return None
         downloads.append(request)
         if changes and downloads[1:]:
+            path.write_bytes(gzip.compress(tar_bytes({"a.bin": content[::-1]}), 0))
             os.utime(path, (0, 0))
         return len(downloads) == 1 and "drop"
 
