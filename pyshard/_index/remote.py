@@ -180,12 +180,8 @@ def download_segments(
         return name in segments
 
     def download(name: str) -> None:
-        future = storage.threads.submit(storage.download, name, stop)
-        while not wait([future], 0.1).done:
-            if stop.is_set():
-                raise CancelledError
         try:
-            segments[name] = store_segment(storage.cache, keys[name], future.result())
+            segments[name] = store_segment(storage.cache, keys[name], storage.download(name, stop))
         except (DataError, ShardNotFoundError) as error:
             segments[name] = error
 
@@ -197,7 +193,7 @@ def download_segments(
             {key: name for name, key in keys.items()},
             is_cached,
             download,
-            threads=_MAX_PARALLEL_FILES,
+            threads=min(storage.options.connections, _MAX_PARALLEL_FILES),
             poll=lambda: bar.set(len(segments)),
             cancel=stop.set,
         )

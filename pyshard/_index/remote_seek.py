@@ -17,8 +17,9 @@ from pyshard import _core
 from pyshard._base.errors import CancelledError, DataError, ShardError, describe, warn
 from pyshard._index.seek import SEEK_FOLDER, SEEK_SUFFIX, open_seek_file
 from pyshard._storage.cache import digest, flush_to_disk
-from pyshard._storage.storage import RemoteFile, Storage, Threads, remote_version
+from pyshard._storage.storage import RemoteFile, Storage, remote_version
 from pyshard._storage.stores.store import Stop
+from pyshard._storage.threads import Threads
 
 _FOLDER = f"{SEEK_FOLDER}/remote"
 _CHUNK_BYTES = 8 << 20

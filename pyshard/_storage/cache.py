@@ -39,12 +39,14 @@ from numpy.typing import NDArray
 
 from pyshard import _core
 from pyshard._base.errors import ShardError, warn
+from pyshard._storage.threads import Threads
 
 T = TypeVar("T")
 PathLike: TypeAlias = str | os.PathLike[str]
 Build: TypeAlias = Callable[[BinaryIO], object]
 
 _ABANDONED_SECONDS = 600
+_CANCEL_SECONDS = 0.5
 _CHECKSUM_BYTES = 24
 _CHUNK_BYTES = 1 << 20
 _CLAIM_EXPIRY_SECONDS = 10.0
@@ -206,7 +208,7 @@ class Cache:
                 file.flush()
                 os.close(os.dup(file.fileno()))  # NFS sends the content to the server on close.
             # A file that this node cannot see yet is not known to be damaged.
-            if not _link(temporary, path) and os.path.exists(path) and is_damaged(path):
+            if not link_or_rename(temporary, path) and os.path.exists(path) and is_damaged(path):
                 os.replace(temporary, path)
         return path
 
@@ -262,6 +264,7 @@ class Cache:
             poll: Called on the calling thread between tasks and while it waits, for example to
                 update a progress bar. It can raise an exception to stop waiting.
             cancel: Called after an error or an interrupt, to make the running tasks return early.
+                A task that is blocked, for example by a silent server, is left to end by itself.
             progress: Returns a value that changes while the work advances. If it stays the same
                 for ten seconds, other processes take over. By default they wait for as long as
                 this process responds.
@@ -270,6 +273,7 @@ class Cache:
         if not waiting:
             return
         running: dict[Future[object], str] = {}
+        pool = Threads(threads, idle_seconds=0)
         with _Claims(self.folder, progress) as claims:
             try:
                 while waiting or running:
@@ -284,7 +288,7 @@ class Cache:
                         elif not is_claimed:
                             waiting.append((key, task))
                         elif threads:
-                            running[_run_on_thread(run, task)] = key
+                            running[pool.submit(run, task)] = key
                         else:
                             run(task)
                             claims.release(key)
@@ -298,7 +302,7 @@ class Cache:
                     poll()
             except BaseException:
                 cancel()
-                wait(running)
+                wait(running, _CANCEL_SECONDS)
                 raise
 
 
@@ -414,20 +418,6 @@ class _Claims:
         return time.monotonic() - since > _CLAIM_EXPIRY_SECONDS
 
 
-def _run_on_thread(run: Callable[[T], object], task: T) -> Future[object]:
-    """Start a task on a new thread. An executor would refuse once the main thread has ended."""
-    future: Future[object] = Future()
-
-    def target() -> None:
-        try:
-            future.set_result(run(task))
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=target, name="pyshard-cache", daemon=True).start()
-    return future
-
-
 def read_array(content: memoryview, offset: int = 0) -> tuple[NDArray[Any], int]:
     """Return the array that `numpy.save` wrote at an offset, and the offset at which it ends.
 
@@ -470,8 +460,11 @@ def _build_private(build: Build) -> memoryview:
         return _content_of(file, file.seek(0, os.SEEK_END))
 
 
-def _link(temporary: Path, path: Path) -> bool:
-    """Give a finished file its final name, and return False if that name is already taken."""
+def link_or_rename(temporary: Path, path: Path) -> bool:
+    """Give a finished file its final name, and return False if that name is already taken.
+
+    The caller removes the temporary name, if it still exists.
+    """
     try:
         os.link(temporary, path)
     except FileExistsError:

@@ -4,7 +4,6 @@ import atexit
 import contextlib
 import functools
 import os
-import queue
 import threading
 import time
 from collections import Counter
@@ -31,7 +30,6 @@ from pyshard._storage.options import Options
 from pyshard._storage.stores.command import CommandStore, Launch, Launches, Run
 from pyshard._storage.stores.local import LocalStore
 from pyshard._storage.stores.store import (
-    THREAD_NAME,
     UNKNOWN_SIZE,
     Content,
     FileInfo,
@@ -43,12 +41,12 @@ from pyshard._storage.stores.store import (
     Stop,
     Store,
 )
+from pyshard._storage.threads import Threads, wait_for_running_calls
 
 T = TypeVar("T")
 
 _LOCAL_STORE = LocalStore()
 _MAX_MISSING_FILES = 100
-_THREAD_IDLE_SECONDS = 2.0
 _CHANGED = (
     "the shard has changed since it was indexed; open the dataset again or, if its index was "
     "published, run `pyshard index` again"
@@ -104,7 +102,7 @@ class Storage:
         return self._process_state
 
     @property
-    def threads(self) -> "Threads":
+    def threads(self) -> Threads:
         return self._state.threads
 
     @staticmethod
@@ -416,57 +414,8 @@ def read_at(file: FileIO, begin: int, end: int) -> bytes:
     return b"".join(parts)
 
 
-class Threads:
-    """A pool of threads for network calls. Unlike ThreadPoolExecutor, it does not delay an exit.
-
-    Threads start on demand, take calls in the order of submission, and end when they are idle.
-    """
-
-    def __init__(self, max_threads: int) -> None:
-        self._max_threads = max_threads
-        self._calls: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = queue.SimpleQueue()
-        self._lock = threading.Lock()  # This guards the two counts.
-        self._threads = 0
-        self._unfinished = 0
-
-    def submit(self, function: Callable[..., T], *arguments: Any) -> "Future[T]":
-        future: Future[T] = Future()
-        with self._lock:
-            self._unfinished += 1
-            self._calls.put((functools.partial(function, *arguments), future))
-            if self._threads < min(self._unfinished, self._max_threads):
-                threading.Thread(target=self._serve, name=THREAD_NAME, daemon=True).start()
-                self._threads += 1
-        return future
-
-    def _serve(self) -> None:
-        while True:
-            try:
-                call, future = self._calls.get(timeout=_THREAD_IDLE_SECONDS)
-            except queue.Empty:
-                with self._lock:
-                    if self._calls.empty():
-                        self._threads -= 1
-                        return
-                continue
-            _busy_threads.add(threading.current_thread())
-            try:
-                future.set_result(call())
-            except BaseException as error:
-                future.set_exception(error)
-            del call, future
-            _busy_threads.discard(threading.current_thread())
-            with self._lock:
-                self._unfinished -= 1
-
-
-_busy_threads: set[threading.Thread] = set()
-
-
 @atexit.register
 def _cancel_calls() -> None:
     """Cancel all running calls at exit, and give them one second to clean up."""
     Stop.set_all()
-    deadline = time.monotonic() + 1
-    while any(thread.is_alive() for thread in _busy_threads.copy()) and time.monotonic() < deadline:
-        time.sleep(0.01)
+    wait_for_running_calls(1)

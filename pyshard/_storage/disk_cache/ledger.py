@@ -15,6 +15,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+from pyshard._storage.cache import link_or_rename
+
 _SUBFOLDERS = "ranges", "whole"  # Each file or folder directly in these is evicted as a unit.
 _RESCAN_SECONDS = 60.0
 
@@ -83,15 +85,8 @@ class Ledger:
         os.fsync(part.fileno())
         with self._transaction():
             path.parent.mkdir(exist_ok=True)
-            try:
-                os.link(part.name, path)
-            except FileExistsError:
-                pass
-            except OSError:  # The file system has no hard links.
-                self._remove(path)
-                os.rename(part.name, path)
-            else:
-                os.unlink(part.name)
+            if link_or_rename(Path(part.name), path):
+                Path(part.name).unlink(missing_ok=True)
 
     def delete(self, pattern: str) -> None:
         """Delete the cached files whose relative paths match a glob."""

@@ -34,7 +34,6 @@ from pyshard._storage.stores.store import (
     INVALID_REQUEST,
     RANGE_IGNORED,
     RANGE_UNSATISFIABLE,
-    THREAD_NAME,
     TIMED_OUT,
     UNKNOWN_SIZE,
     FileInfo,
@@ -46,6 +45,7 @@ from pyshard._storage.stores.store import (
     StallDetector,
     Stop,
 )
+from pyshard._storage.threads import THREAD_NAME
 
 _MAX_ORIGINS = 64
 _MAX_REDIRECTS = 10

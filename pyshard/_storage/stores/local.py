@@ -26,7 +26,7 @@ class Version(NamedTuple):
 
 
 class LocalStore(Store):
-    """Reads files on a mounted file system. Its listings include subfolders."""
+    """Streams whole files from a mounted file system. Listings name folders as well as files."""
 
     def stat(self, url: str, stop: Stop) -> FileInfo:
         status = _stat(url)
@@ -34,14 +34,14 @@ class LocalStore(Store):
 
     @contextlib.contextmanager
     def read(self, url: str, stop: Stop, span: Span | None = None) -> Iterator[Content]:
-        with contextlib.closing(_read_chunks(url, span)) as chunks:
+        assert span is None, "the extension reads ranges of local files"
+        with contextlib.closing(_read_chunks(url)) as chunks:
             yield Content(self.stat(url, stop), chunks)
 
     def list(self, url: str, stop: Stop, recursive: bool = False) -> Listing | None:
+        assert not recursive, "`glob` searches local subfolders"
         if not os.path.isdir(url):
             return None
-        if recursive:
-            return self.glob(os.path.join(glob.escape(url), "**", "*"), stop)
         return {os.path.join(url, name): None for name in os.listdir(url)}
 
     def glob(self, pattern: str, stop: Stop) -> Listing:
@@ -49,13 +49,10 @@ class LocalStore(Store):
         return dict.fromkeys(glob.glob(pattern, recursive=True))
 
 
-def _read_chunks(path: str, span: Span | None) -> Generator[bytes, None, None]:
+def _read_chunks(path: str) -> Generator[bytes, None, None]:
     try:
         with open(path, "rb") as file:
-            if span:
-                yield os.pread(file.fileno(), span[1] - span[0], span[0])
-            else:
-                yield from iter(lambda: file.read(CHUNK_BYTES), b"")
+            yield from iter(lambda: file.read(CHUNK_BYTES), b"")
     except OSError as error:
         raise _shard_error(path, error) from None
 

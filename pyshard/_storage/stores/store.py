@@ -24,7 +24,6 @@ from pyshard._storage.options import stall_timeout
 
 T = TypeVar("T")
 
-THREAD_NAME = "pyshard-fetch"  # The name of every thread that calls a network store.
 CHUNK_BYTES = 1 << 20
 UNKNOWN_SIZE = -1
 WILDCARD = re.compile(r"[*?[]")
