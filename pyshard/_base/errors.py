@@ -1,13 +1,21 @@
 """The package's exceptions, its logger, and warnings that point at the user's code."""
 
+import contextvars
+import functools
 import logging
 import os
 import sys
 import warnings
-from types import FrameType
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeAlias, TypeVar
 
 from pyshard._base.released import public
+
+T = TypeVar("T")
+_Location: TypeAlias = tuple[str, int, dict[str, Any]]  # A file, a line and the module's globals.
+
+_PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_submitted_from = contextvars.ContextVar[_Location]("submitted_from")
 
 
 def printable(text: str) -> str:
@@ -109,9 +117,25 @@ def describe(error: BaseException) -> str:
 
 def warn(message: str) -> None:
     """Issue a UserWarning that is attributed to the nearest caller outside this package."""
-    package = os.path.dirname(os.path.dirname(__file__)) + os.sep
-    frame: FrameType | None = sys._getframe()
-    level = 1
-    while frame is not None and frame.f_code.co_filename.startswith(package):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(_printable_lines(message), UserWarning, stacklevel=level)
+    file, line, namespace = _user_location()
+    module = namespace.get("__name__", "<string>")
+    already_shown = namespace.setdefault("__warningregistry__", {})
+    warnings.warn_explicit(
+        _printable_lines(message), UserWarning, file, line, module, already_shown
+    )
+
+
+def with_callers_location(call: Callable[[], T]) -> Callable[[], T]:
+    """Wrap a call for another thread, so that its warnings point at the user's current line."""
+    context = contextvars.Context()
+    context.run(_submitted_from.set, _user_location())
+    return functools.partial(context.run, call)
+
+
+def _user_location() -> _Location:
+    if location := _submitted_from.get(None):
+        return location
+    frame = sys._getframe()
+    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE_FOLDER):
+        frame = frame.f_back
+    return frame.f_code.co_filename, frame.f_lineno, frame.f_globals

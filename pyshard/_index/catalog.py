@@ -264,7 +264,7 @@ def store_segment(cache: Cache, key: str, content: bytes) -> _core.Segment:
     try:
         cache.put_file(folder, write, lambda path: path.read_bytes() != content, durable=False)
     except OSError as error:
-        cache.warn_unwritable(folder, error)
+        cache.warn_unwritable(error)
     else:
         with contextlib.suppress(ShardError):  # NFS may still hide another node's file.
             return open_cached(cache, key)

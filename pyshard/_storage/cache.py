@@ -54,6 +54,7 @@ _POLL_SECONDS = 0.05
 
 # Whether each large entry's checksum matched, by its folder, key, inode, size and times.
 _is_intact: dict[tuple[object, ...], bool] = {}
+_write_errors: dict[Path, str] = {}  # The error that was reported for each unwritable folder.
 
 
 class Cache:
@@ -68,16 +69,16 @@ class Cache:
         self.folder = cache_folder(folder)
         self._unpublished: dict[str, memoryview] = {}  # Entries that only this process has.
         self._cleaned: set[Path] = set()
-        self._warned: set[str] = set()
 
     def __getstate__(self) -> dict[str, Any]:
         # Any pickle other than a spawned worker's may be loaded on a machine with other files.
-        inherited = {"is_intact": _is_intact.copy()} if get_spawning_popen() else {}
-        return {"folder": self.folder, **inherited}
+        inherited = {"is_intact": _is_intact.copy(), "write_errors": _write_errors.copy()}
+        return {"folder": self.folder, **(inherited if get_spawning_popen() else {})}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         Cache.__init__(self, state["folder"])
         _is_intact.update(state.get("is_intact", {}))
+        _write_errors.update(state.get("write_errors", {}))
 
     def __deepcopy__(self, memo: object) -> "Cache":
         return self
@@ -161,7 +162,7 @@ class Cache:
                 raise
             if own_copy is None:
                 own_copy = memoryview(build) if isinstance(build, bytes) else _build_private(build)
-            self.warn_unwritable(folder, error)
+            self.warn_unwritable(error)
         if (content := self.get(key)) is None:
             assert own_copy is not None
             content = self._unpublished[key] = own_copy
@@ -212,12 +213,11 @@ class Cache:
                 os.replace(temporary, path)
         return path
 
-    def warn_unwritable(self, folder: str, error: Exception) -> None:
-        """Warn that entries cannot be stored, once for each top-level folder of the cache."""
-        if (top := folder.partition("/")[0]) not in self._warned:
-            self._warned.add(top)
+    def warn_unwritable(self, error: Exception) -> None:
+        """Warn that entries cannot be stored, unless this folder has had that warning already."""
+        if _write_errors.setdefault(self.folder, text := str(error)) is text:
             warn(
-                f"Cache entries cannot be stored in {self.path(top)} ({error}), so each process "
+                f"Cache entries cannot be stored in {self.folder} ({error}), so each process "
                 "builds its own temporary copy. Set cache_dir= or PYSHARD_CACHE_DIR to a writable "
                 "folder with free space."
             )

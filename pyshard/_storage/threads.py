@@ -8,6 +8,8 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
+from pyshard._base.errors import with_callers_location
+
 T = TypeVar("T")
 
 THREAD_NAME = "pyshard-fetch"
@@ -31,9 +33,10 @@ class Threads:
 
     def submit(self, function: Callable[..., T], *arguments: Any) -> "Future[T]":
         future: Future[T] = Future()
+        call = with_callers_location(functools.partial(function, *arguments))
         with self._lock:
             self._unfinished += 1
-            self._calls.put((functools.partial(function, *arguments), future))
+            self._calls.put((call, future))
             if self._threads < min(self._unfinished, self._max_threads):
                 threading.Thread(target=self._serve, name=THREAD_NAME, daemon=True).start()
                 self._threads += 1

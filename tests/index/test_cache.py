@@ -190,6 +190,19 @@ def test_an_unwritable_cache_keeps_the_index_in_memory(tmp_path):
         assert labels(paths, cache_dir=paths[0] / "below-a-file") == [0, 1, 2]
 
 
+def test_an_unwritable_cache_gives_one_warning_at_the_users_line(tmp_path):
+    paths = numbered_shards(tmp_path, [3])
+
+    def compute():
+        for _ in range(2):
+            dataset = ShardDataset(paths, ("cls",), cache_dir=paths[0] / "below-a-file")
+            assert dataset.values("cls").tolist() == [0, 1, 2]
+
+    with pytest.warns(UserWarning, match="cannot be stored") as caught:
+        compute()
+    assert [warning.filename for warning in caught] == [__file__]
+
+
 def test_a_pickle_carries_paths_not_tables(tmp_path):
     dataset = ShardDataset(numbered_shards(tmp_path, [3000]), ("cls",))
     dataset["000007"]
