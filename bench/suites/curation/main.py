@@ -58,6 +58,12 @@ SERIAL = {
 }
 
 
+def remove_matches(cache: Path) -> None:
+    """Delete the cached matches of samples to table rows, so that the next probe computes them."""
+    (folder,) = cache.glob("matches-*")
+    shutil.rmtree(folder)
+
+
 def at_scale(
     server: Server, args: argparse.Namespace, tiny: list[str], linked: Path, tables: Path
 ) -> dict[str, float]:
@@ -76,9 +82,9 @@ def at_scale(
             "private_mb": again["private_mb"] - without["private_mb"],
             **server.call(f"{PROBES}:drawing", samples, tiny, cache),
         }
-        shutil.rmtree(cache / "matches-v1")
+        remove_matches(cache)
         figures["match_mb"] = server.call(f"{PROBES}:matching_memory", tiny, tables, cache)
-        shutil.rmtree(cache / "matches-v1")
+        remove_matches(cache)
         for kind, shards in (("column", tiny), ("json", linked), ("size", linked)):
             found = server.call(f"{PROBES}:values", shards, kind, tables, cache, args.threads)
             figures |= {f"{kind}_{name}": value for name, value in found.items()}

@@ -175,7 +175,7 @@ def launch(manifest: Path, cache: Path, threads: int) -> dict[str, float]:
     private = private_bytes() - before
     next(iter(loader))
     seconds = time.perf_counter() - start
-    stored = sum(path.stat().st_size for path in cache.glob("buckets-v1/*") if path.is_file())
+    stored = sum(path.stat().st_size for path in cache.glob("buckets-*/*") if path.is_file())
     return {
         "samples": len(dataset),
         "seconds": seconds,
