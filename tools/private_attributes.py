@@ -1,11 +1,13 @@
 """A mypy plugin that forbids using the private attributes of another folder's classes.
 
 Ruff's rule for private members has no types, so it would also forbid their use within a folder.
+private_attributes_probe.py makes mypy fail if this plugin stops reporting violations.
 """
 
 from collections.abc import Callable
 from pathlib import Path
 
+from mypy.errorcodes import ErrorCode
 from mypy.nodes import CallExpr, MemberExpr, NameExpr
 from mypy.plugin import AttributeContext, MethodContext, Plugin
 from mypy.types import Type
@@ -13,6 +15,8 @@ from mypy.types import Type
 Hook = Callable[[AttributeContext | MethodContext], Type]
 
 _ROOT = Path(__file__).resolve().parents[1]
+_CHECKED_PACKAGES = "pyshard", "tools"
+_CODE = ErrorCode("private-attribute", "Uses a private attribute of another folder", "General")
 
 
 def _hook_for(fullname: str) -> Hook | None:
@@ -28,8 +32,10 @@ def _hook_for(fullname: str) -> Hook | None:
         owner = use.expr if isinstance(use, MemberExpr) else None
         is_inherited = owner is None or (isinstance(owner, NameExpr) and owner.name == "self")
         package, folder, *_ = Path(context.api.path).resolve().relative_to(_ROOT).parts
-        if package == "pyshard" and folder.removesuffix(".py") != names[1] and not is_inherited:
-            context.api.fail(f"{names[-1]} is private to pyshard/{names[1]}", context.context)
+        is_foreign = package in _CHECKED_PACKAGES and folder.removesuffix(".py") != names[1]
+        if is_foreign and not is_inherited:
+            message = f"{names[-1]} is private to pyshard/{names[1]}; give it a public name"
+            context.api.fail(message, context.context, code=_CODE)
         if isinstance(context, MethodContext):
             return context.default_return_type
         return context.default_attr_type
@@ -39,6 +45,9 @@ def _hook_for(fullname: str) -> Hook | None:
 
 class PrivateAttributes(Plugin):  # type: ignore[misc]  # mypy is not in the checked environment.
     def get_attribute_hook(self, fullname: str) -> Hook | None:
+        return _hook_for(fullname)
+
+    def get_class_attribute_hook(self, fullname: str) -> Hook | None:
         return _hook_for(fullname)
 
     def get_method_hook(self, fullname: str) -> Hook | None:
