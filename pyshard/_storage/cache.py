@@ -54,7 +54,7 @@ _POLL_SECONDS = 0.05
 
 # Whether each large entry's checksum matched, by its folder, key, inode, size and times.
 _is_intact: dict[tuple[object, ...], bool] = {}
-_write_errors: dict[Path, str] = {}  # The error that was reported for each unwritable folder.
+_warned_folders: set[Path] = set()  # The cache folders that were reported as unwritable.
 
 
 class Cache:
@@ -72,13 +72,13 @@ class Cache:
 
     def __getstate__(self) -> dict[str, Any]:
         # Any pickle other than a spawned worker's may be loaded on a machine with other files.
-        inherited = {"is_intact": _is_intact.copy(), "write_errors": _write_errors.copy()}
+        inherited = {"is_intact": _is_intact.copy(), "warned_folders": _warned_folders.copy()}
         return {"folder": self.folder, **(inherited if get_spawning_popen() else {})}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         Cache.__init__(self, state["folder"])
         _is_intact.update(state.get("is_intact", {}))
-        _write_errors.update(state.get("write_errors", {}))
+        _warned_folders.update(state.get("warned_folders", ()))
 
     def __deepcopy__(self, memo: object) -> "Cache":
         return self
@@ -215,7 +215,8 @@ class Cache:
 
     def warn_unwritable(self, error: Exception) -> None:
         """Warn that entries cannot be stored, unless this folder has had that warning already."""
-        if _write_errors.setdefault(self.folder, text := str(error)) is text:
+        if self.folder not in _warned_folders:
+            _warned_folders.add(self.folder)
             warn(
                 f"Cache entries cannot be stored in {self.folder} ({error}), so each process "
                 "builds its own temporary copy. Set cache_dir= or PYSHARD_CACHE_DIR to a writable "
