@@ -63,7 +63,7 @@ class ShardError(Exception):
 
 
 class ReadError(ShardError):
-    """Reading from storage failed. The sample itself may be valid, so it is never replaced."""
+    """Reading from storage failed. The sample may be valid, so `on_error` does not apply."""
 
 
 class TransientError(ReadError):
@@ -99,11 +99,11 @@ class OutOfMemoryError(ReadError, MemoryError):
 
 
 class DataError(ShardError):
-    """A member's bytes cannot be decoded. The caller adds the shard and the key to the error."""
+    """A file inside a tar cannot be decoded. The caller adds the shard and the sample's key."""
 
 
 class TransformError(ValueError):
-    """A user's transform is wrong for every sample, so replacing the sample would not help."""
+    """A transform would fail on every sample, so this is raised whatever `on_error` says."""
 
 
 class CancelledError(RuntimeError):

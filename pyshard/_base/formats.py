@@ -23,13 +23,13 @@ def has_image_format(file_name: str) -> bool:
 
 
 def member_extension(file_name: str) -> str:
-    """Return the extension under which `pack` stores a file. All JPEG files get "jpg"."""
+    """Return the extension that `pyshard pack` gives a file in a tar. JPEGs all get "jpg"."""
     extension = os.path.splitext(file_name)[1][1:].lower()
     return "jpg" if extension in JPEG_EXTENSIONS else extension
 
 
 def first_dot_rule(field: str) -> str:
-    """Return advice for a field name that seems to be part of a file name with several dots."""
+    """Return a message that explains how a file name with several dots became a field name."""
     return (
         f"a member's name splits at its first dot, so NAME.{field} is the field {field!r} of the "
         "sample NAME. If each such file is a sample of its own, extract them and run `pyshard "

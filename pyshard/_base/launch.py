@@ -71,11 +71,11 @@ class Ranks:
 
     @property
     def must_agree(self) -> bool:
-        """True if the job's other ranks are expected to make the same passes as this one."""
+        """True if the job's other ranks should iterate over the same epochs as this one."""
         return (self.rank is None or self.from_framework) and self.resolve()[1] > 1
 
     def unsplit_tasks(self) -> tuple[str, str] | None:
-        """Detect tasks of mpirun or srun that have no rank, and would each load all the data.
+        """Detect mpirun or srun processes that have no rank set, and would each load all data.
 
         Returns the names of the launcher's rank and world size variables, or None.
         """

@@ -56,7 +56,7 @@ def public(value: T) -> T:
 
 
 def keep_old_paths(package: str) -> None:
-    """Make the old private modules of a public package resolve their names through that package.
+    """Let old pickles find a package's classes under private module names that no longer exist.
 
     Call this at the end of the package's `__init__.py`.
     """

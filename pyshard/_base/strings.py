@@ -15,7 +15,7 @@ _BYTE_ORDER_MARKS = codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, c
 
 
 def text_encoding(data: bytes, default: str = "utf-8") -> str:
-    """Return the encoding of text that starts with `data`: its byte-order mark's, or `default`.
+    """Return the encoding that a byte-order mark at the start of `data` indicates, or `default`.
 
     Decoding with the result drops the mark.
     """

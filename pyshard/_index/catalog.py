@@ -39,14 +39,14 @@ _paths_by_segment: dict[str, frozenset[str]] = {}
 
 
 class Entry(NamedTuple):
-    """The location of one shard's index: a segment, and the shard's position in that segment."""
+    """The location of one shard's index: an index file, and the shard's position in that file."""
 
     segment: _core.Segment
     number: int
 
 
 class ScanJob(Protocol):
-    """A scan of some shards that runs in the background, and produces one segment."""
+    """Reads the tar headers of some shards in the background, and produces one index file."""
 
     def wait(self, timeout_ms: int, /) -> bool: ...
     def bytes_done(self) -> int: ...
@@ -57,7 +57,7 @@ StartScan = Callable[[list[Version]], ScanJob]
 
 
 class Catalog:
-    """Tracks which cached segment holds the entry of each of the given shards.
+    """Finds, for each of some shards, the cached index file (segment) that lists its samples.
 
     Nodes that share a cache may have different copies of the shards at the same paths. So a
     segment that describes other versions of these shards is removed only after a week in which
@@ -79,7 +79,7 @@ class Catalog:
             self._read_new_segments()
 
     def missing(self, shards: Iterable[Version]) -> list[Version]:
-        """Return the shards for which no entry has been found."""
+        """Return the shards that have no cached index yet."""
         return [shard for shard in shards if shard.path not in self._locations]
 
     def entry(self, shard: Version) -> Entry:
@@ -87,7 +87,7 @@ class Catalog:
         return Entry(self._open.get(name) or open_cached(self._cache, f"{_FOLDER}/{name}"), number)
 
     def complete(self, threads: int, show: Show, start: StartScan | None = None) -> None:
-        """Scan the shards that have no entry, and merge segments that have become fragmented.
+        """Scan the shards that have no cached index, and merge index files that are fragmented.
 
         Args:
             start: Starts a scan of remote shards. By default, the shards are local files.
@@ -104,7 +104,7 @@ class Catalog:
     def _scan(
         self, groups: list[Sequence[Version]], threads: int, show: Show, start: StartScan | None
     ) -> None:
-        """Scan the missing shards, and share the groups with other processes that need them."""
+        """Scan the shards that have no index, and divide that work with other processes."""
         tasks = {f"{_FOLDER}/{digest(itertools.chain(*group))}": group for group in groups}
         missing = self.missing(itertools.chain(*groups))
         bytes_left = {key: _total_size(self.missing(group)) for key, group in tasks.items()}
@@ -151,7 +151,7 @@ class Catalog:
             )
 
     def _add(self, content: bytes) -> None:
-        """Store a segment, and use it for all of its shards."""
+        """Store an index file in the cache, and use it for all of the shards that it describes."""
         name = segment_name(content)
         self._seen.add(name)
         self._open[name] = segment = store_segment(self._cache, f"{_FOLDER}/{name}", content)
@@ -162,7 +162,7 @@ class Catalog:
         return {self._locations[shard.path][0] for shard in shards}
 
     def _record_use(self) -> None:
-        """Write the hint, mark the segments as used, and remove outdated files that are unused."""
+        """Record which index files these shards use, and delete outdated ones that nobody uses."""
         names = sorted(self._segments_of(self._shards.values()))
         if names == self._hinted and not _is_older(self._hint, _MARK_USED_SECONDS):
             return
@@ -177,7 +177,7 @@ class Catalog:
                     remove(hint)
 
     def _read_hinted(self, hint: Path) -> list[str]:
-        """Read the segments that a hint file lists, and return their names."""
+        """Read the index files that an earlier run recorded in `hint`, and return their names."""
         try:
             names = [os.path.basename(name) for name in json.loads(hint.read_bytes())]
         except (OSError, ValueError, TypeError):
@@ -187,7 +187,7 @@ class Catalog:
         return names
 
     def _read_new_segments(self) -> None:
-        """Read the segments that have appeared since the last call, starting with the largest."""
+        """Read the index files that have appeared since the last call, largest first."""
         folder, sizes = self._cache.path(_FOLDER), {}
         with contextlib.suppress(OSError):
             for name in set(os.listdir(folder)) - self._seen:
@@ -224,7 +224,7 @@ class Catalog:
 
 
 def grouped(shards: Sequence[T]) -> list[Sequence[T]]:
-    """Split a list of shards into the groups that are claimed, scanned and stored together."""
+    """Split a list of shards into groups. One process scans a group, and stores it in one file."""
     size = max(_MIN_GROUP_SIZE, math.ceil(len(shards) / _MAX_GROUPS))
     return [shards[start : start + size] for start in range(0, len(shards), size)]
 
@@ -235,26 +235,26 @@ def native_index(
     paths: Iterable[str],
     seek_files: Sequence[_core.SeekFile] = (),
 ) -> _core.Index:
-    """Combine the entries of some shards into the index that the extension reads from."""
+    """Combine the indexes of single shards into the one that the C++ code reads samples with."""
     shards = zip(entries, map(os.fsencode, names), map(os.fsencode, paths), strict=True)
     return _core.Index(((*entry, name, path) for entry, name, path in shards), seek_files)
 
 
 def segment_name(content: bytes) -> str:
-    """Return a file name that identifies a segment's content.
+    """Return a file name that identifies an index file's content.
 
-    Hashing the start is enough, because it includes a hash that covers the whole segment.
+    Hashing the start is enough, because it includes a hash that covers the whole file.
     """
     return hashlib.blake2b(content[:4096], digest_size=12).hexdigest() + SEGMENT_SUFFIX
 
 
 def open_cached(cache: Cache, key: str) -> _core.Segment:
-    """Open a cached segment. The file is deleted if it is found to be damaged, now or later."""
+    """Open a cached index file. It is deleted if it is found to be damaged, now or later."""
     return _core.Segment.open(os.fsencode(cache.path(key)), True)
 
 
 def store_segment(cache: Cache, key: str, content: bytes) -> _core.Segment:
-    """Store a segment in the cache and open it, or keep it in memory if that fails."""
+    """Store an index file in the cache and open it, or keep it in memory if that fails."""
     folder, _, name = key.rpartition("/")
 
     def write(file: BinaryIO) -> str:

@@ -15,7 +15,7 @@ CHUNK_SIZE = 1 << 16
 
 
 def key_set(keys: Iterable[Any], *, by_number: bool = False) -> tuple[_core.KeySet, Ints]:
-    """Return the set of distinct keys, and the position of each given key in that set."""
+    """Return the set of distinct sample keys, and the position of each given key in that set."""
     distinct = _core.KeySet(by_number)
     positions = [distinct.add(*chunk) for chunk in _key_chunks(keys)]
     return distinct, np.concatenate([np.empty(0, np.int64), *positions])

@@ -1,7 +1,8 @@
 """Writes and reads published indexes, which are distributed together with the shards.
 
-A published index is a JSON manifest, segments and optional seek files. It refers to local shards by
-relative paths, so the folder can be moved. docs/reference/formats.md describes the format.
+A published index has index files (segments), optional files of JPEG seek tables, and a JSON file
+that lists them (the manifest). It refers to local shards by relative paths, so the folder can be
+moved. docs/reference/formats.md describes the format.
 """
 
 import functools
@@ -34,7 +35,7 @@ _MAX_CHECKED_SHARDS = 256
 
 
 class _Listing(NamedTuple):
-    """One item of a manifest: a segment's file, its shards, and its seek file if it has one."""
+    """One item of pyshard-index.json: an index file, its shards, and any file of seek tables."""
 
     file: str
     shards: list[str]
@@ -77,7 +78,7 @@ def publish(
 
 
 def listed_files(manifest: Path, storage: Storage) -> set[str]:
-    """Return the names of the segments and seek files in a manifest. A bad manifest has none."""
+    """Return the names of the files that a pyshard-index.json lists, or none if it is damaged."""
     try:
         listings = _read_manifest(str(manifest), storage)
     except ShardError:
@@ -102,7 +103,7 @@ def _relative(path: str, folder: Path) -> str:
 
 
 def open_published(manifest: str, storage: Storage, show: Show) -> PublishedIndex:
-    """Open the published index whose manifest is at the given path or URL."""
+    """Open an index that `pyshard index --out` wrote, by the path or URL of its JSON file."""
     listings = _read_manifest(manifest, storage)
     is_remote = urls.is_url(manifest)
     folder = "" if is_remote else os.path.realpath(os.path.dirname(manifest))

@@ -1,4 +1,4 @@
-"""Indexes remote shards, and downloads the segments of published indexes."""
+"""Indexes remote shards, and downloads the index files that were published with them."""
 
 import contextlib
 import functools
@@ -42,7 +42,7 @@ _Read = Callable[[int, int], Any]  # Returns a buffer with the bytes between two
 
 
 def remote_entries(names: list[str], storage: Storage, show: Show) -> dict[str, Entry]:
-    """Return the index entry of each remote shard, and scan the shards that are not cached."""
+    """Return the location of each remote shard's index, and scan the shards that have none."""
     names_by_cache = defaultdict(list)
     for name in names:
         names_by_cache[storage.index_cache(name)].append(name)
@@ -82,12 +82,12 @@ def _scan_warning(shards: list[Version], is_permanent: bool) -> str:
         f"{len(shards):,} remote shards have no index, so scanning them reads up to "
         f"{sum(shard.size for shard in shards):,} bytes{commands}. The result is cached. To avoid "
         "this scan on each machine, publish an index with `pyshard index --out` and open its "
-        "manifest"
+        "pyshard-index.json"
     )
 
 
 class _RemoteScanJob:
-    """Scans remote shards on the storage's threads, with the interface of `ScanJob`."""
+    """Reads the tar headers of remote shards on background threads, to produce one index file."""
 
     def __init__(self, shards: Sequence[Version], storage: Storage, stop: Stop) -> None:
         self._storage, self._stop = storage, stop
@@ -165,10 +165,10 @@ class _RemoteScanJob:
 def download_segments(
     names: Sequence[str], storage: Storage, show: Show
 ) -> list[_core.Segment | ShardError]:
-    """Open cached copies of a remote manifest's segments, and download those that are missing.
+    """Open the cached copies of remote index files, and download those that are missing.
 
-    Segments are named by content, so a copy is never outdated. If a segment is damaged or missing
-    on the server, the list has the error in its place.
+    The files are named by content, so a copy is never outdated. If a file is damaged or missing on
+    the server, the list has the error in its place.
     """
     folder = f"published-v{_core.INDEX_VERSION}"
     keys = {name: f"{folder}/{digest([name])}{SEGMENT_SUFFIX}" for name in names}

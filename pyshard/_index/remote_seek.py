@@ -1,5 +1,7 @@
 """Downloads the published seek tables of remote shards, one shard's section at a time.
 
+A seek table lets the JPEG decoder skip to a crop. A seek file has a section of tables per shard.
+
 The cached copy of a seek file starts as a sparse file that has only the header and the directory.
 Every process maps it, and so sees a section as soon as any process has filled it in. The decoder
 ignores a section until its first word is nonzero, so that word is written last.
@@ -36,7 +38,7 @@ class RemoteSection(NamedTuple):
 
 
 class RemoteSeekTables:
-    """Downloads seek tables on background threads of the process that created this object.
+    """Downloads JPEG seek tables, which speed up cropping, on this process's background threads.
 
     An image is decoded without its table until the table has arrived.
 
@@ -84,7 +86,7 @@ class _Downloader:
         self._failed: set[str] = set()
 
     def try_open(self, url: str) -> bool:
-        """Attach the cached copy of a seek file to the index, and return whether there is one."""
+        """Let the decoder use the cached copy of a seek file, and return whether there is one."""
         with contextlib.suppress(ShardError):
             self._open(url)
         return url in self._copies
@@ -148,7 +150,7 @@ class _Downloader:
         return RemoteFile(url, info.size, remote_version(info))
 
     def _create_copy(self, section: RemoteSection) -> None:
-        """Create the sparse copy of a section's seek file, unless a usable copy exists."""
+        """Cache a seek file's header and directory, with holes for the tables, unless it exists."""
         url = section.url
 
         def write(copy: BinaryIO) -> str:

@@ -27,7 +27,7 @@ class NoSeekTablesError(ShardError):
 
 
 class SeekTables:
-    """The cached seek tables of an index's shards.
+    """Finds and builds the cached tables with which the JPEG decoder skips to a crop.
 
     Args:
         shards: The numbers of the shards that need tables. The default is all shards.
@@ -110,7 +110,7 @@ class SeekTables:
     def _build(
         self, shards: list[int], pool: _core.ThreadPool, report: Callable[[int], None]
     ) -> Iterator[tuple[int, bytes]]:
-        """Yield each shard's key and section, and report the number of JPEG bytes read so far."""
+        """Yield each shard's key and encoded seek tables, and report the JPEG bytes read so far."""
         done = 0
         jobs: deque[_core.SeekJob] = deque()
         for position, shard in enumerate(shards):
@@ -131,7 +131,7 @@ class SeekTables:
         return bool(files)
 
     def _add(self, cache_key: str, file: _core.SeekFile) -> None:
-        """Use a file's sections. If one is damaged, remove the file so that it is rebuilt."""
+        """Use the seek tables in a file. If any are damaged, remove it so that they are rebuilt."""
         numbers = {key: n for n, key in enumerate(file.keys()) if key in self._wanted}
         if all(map(file.is_intact, numbers.values())):
             self._seen.add(cache_key)
@@ -141,7 +141,7 @@ class SeekTables:
 
 
 def write_seek_file(file: BinaryIO, sections: Iterable[tuple[int, bytes]]) -> str:
-    """Write sections with their keys, and return a file name that identifies the content."""
+    """Write each shard's key and seek tables, and return a file name for that content."""
     encoder = _core.SeekFileEncoder()
     file.write(encoder.head())
     for key, section in sections:
@@ -171,7 +171,7 @@ def cached_seek_files(cache: Cache, skip: Container[str] = ()) -> dict[str, _cor
 
 
 def remove_if_damaged(cache: Cache, seek_key: int) -> None:
-    """Remove any cached seek file in which the section with this key is damaged."""
+    """Remove any cached file in which the seek tables of the shard with this key are damaged."""
     for key, file in cached_seek_files(cache).items():
         if seek_key in (keys := file.keys()) and not file.is_intact(keys.index(seek_key)):
             cache.remove(key)

@@ -139,7 +139,7 @@ class ShardIndex:
                 f"seek_tables=True has no effect on {len(remote):,} remote shards, such as "
                 f"{self.names[remote[0]]}, because they have no published seek tables. Run "
                 "`pyshard index --seek --out` on a local copy of the shards, upload that index "
-                "with them, and open its manifest"
+                "with them, and open its pyshard-index.json"
             )
         if local := [n for n in missing if paths[n]]:
             tables = SeekTables(self.native, self.storage.cache, local)
@@ -156,7 +156,7 @@ class ShardIndex:
         return self._remote_seek
 
     def warn_of_seek_table(self, sample: int) -> None:
-        """Handle a sample whose seek table failed its check.
+        """Warn that a JPEG's seek table is damaged, and arrange for it to be replaced.
 
         Only the first such sample causes a warning. Damaged tables of a remote shard are downloaded
         again. Those of a local shard are removed from the cache, so that they can be rebuilt.
@@ -186,7 +186,7 @@ class ShardIndex:
         return [ShardError(self._explain(n, causes[n]), self.names[n]) for n in sorted(causes)]
 
     def _is_tolerated(self, shard: int, warning: str) -> bool:
-        """Return whether a scan's warning is only reported, instead of making the shard bad.
+        """Return whether a problem found while indexing a shard is a warning, and not an error.
 
         The publisher of an index has accepted its warnings, so a published index always opens.
         """
@@ -252,7 +252,7 @@ class ShardIndex:
 
         Args:
             salvage: Whether a damaged shard causes only a warning.
-            remedy: The option that enables salvaging, as the error message should spell it.
+            remedy: The option that sets `salvage`, as the error message should spell it.
         """
         damage = self.damage()
         if damage and not salvage:
@@ -312,7 +312,7 @@ def _open(sources: list[Tar | Manifest], storage: Storage, threads: int, show: S
 def _local_entries(
     names: list[str], cache: Cache, threads: int, show: Show
 ) -> dict[str, tuple[str, Entry]]:
-    """Return each local shard's uncompressed tar and index entry. Unpack and scan as needed."""
+    """Return each local shard's uncompressed tar and index. Decompress and scan as needed."""
     if not names:
         return {}
     shards = versions_of(names)

@@ -1,8 +1,11 @@
 """The cache folder, which many processes on many nodes can use at the same time.
 
-An entry is a file that never changes once it is published. Its key is its path inside the cache
-folder, such as ``f"matches-v3/{digest(inputs)}"``, and must cover everything that the content
-depends on. `Cache` has three groups of methods:
+An entry is a file that is written under a temporary name and then published, which gives it its
+final name. After that it never changes. Its key is its path inside the cache folder, such as
+``f"matches-v3/{digest(inputs)}"``, and must cover everything that the content depends on. Before a
+process builds an entry, it claims it: it creates a small file that tells the others to wait.
+
+`Cache` has three groups of methods:
 
 - `get_or_build`, `get`, `put` and `entry` handle entries that the cache verifies with a checksum.
 - `put_file` and `path` handle files whose format has its own checks, and which are opened by path.
@@ -128,7 +131,7 @@ class Cache:
             return None
 
     def put(self, key: str, build: Build | bytes) -> memoryview:
-        """Store an entry without claiming it, and return its content as `get` does.
+        """Store an entry without waiting for other processes, and return its read-only content.
 
         If another process has already published an intact entry, that content is returned.
         If the cache cannot be written, a warning is issued and this object keeps the entry for
@@ -185,7 +188,7 @@ class Cache:
         *,
         durable: bool = True,
     ) -> Path:
-        """Publish a file exactly as it is written, without a checksum, and return its path.
+        """Add a file to the cache atomically, without appending a checksum, and return its path.
 
         There is no fallback: the caller handles the OSError of an unwritable cache.
 
@@ -250,13 +253,13 @@ class Cache:
         cancel: Callable[[], object] = lambda: None,
         progress: Callable[[], object] = time.monotonic,
     ) -> None:
-        """Run the tasks that no other process has claimed, and wait until the rest are done.
+        """Divide tasks among the processes that share this cache, and wait until all are done.
 
         A task is taken over if its process dies or stops responding, so it can run twice.
 
         Args:
-            tasks: The tasks, by the key under which each is claimed. That is usually the key of
-                the entry that the task builds.
+            tasks: The tasks, by a key that identifies each one in every process. That is usually
+                the key of the entry that the task builds.
             is_done: Returns whether a task's result is stored. It is called repeatedly on the
                 calling thread, until it returns True or the task is run here.
             run: Does a task and stores the result, with `put` or `put_file`.
@@ -310,8 +313,8 @@ class Cache:
 class CacheEntry(Generic[T]):
     """A handle to one cache entry, which loads the entry on first use and keeps the value.
 
-    A pickled handle carries its two functions but not the value, so a spawned worker maps the
-    file again, or rebuilds it if it is gone.
+    A pickled handle contains the `build` and `load` functions but not the loaded value. So a
+    spawned worker maps the file again, or rebuilds it if it is gone.
     """
 
     def __init__(
@@ -341,7 +344,7 @@ class CacheEntry(Generic[T]):
 
 
 class _Claims:
-    """Marker files that tell other processes which tasks this process is working on.
+    """Tells other processes which tasks this one is working on, with a marker file for each.
 
     A thread touches the markers every second. Another process's marker has expired if that
     process ran on this host and is gone, or if the marker has not been touched for ten seconds.
@@ -369,7 +372,10 @@ class _Claims:
         self._heartbeat.join()
 
     def acquire(self, key: str) -> bool:
-        """Try to claim a task. This also succeeds if markers cannot be written."""
+        """Return False if another process is working on a task, or else record that this one is.
+
+        This also returns True if the record cannot be written.
+        """
         marker, owner = self._marker(key), f"{self._host} {os.getpid()}\n"
         with contextlib.suppress(OSError):
             marker.parent.mkdir(parents=True, exist_ok=True)
@@ -509,13 +515,13 @@ def temporary_beside(path: Path) -> Iterator[Path]:
 
 
 def hold(temporary: BinaryIO) -> None:
-    """Protect a temporary file from `remove_abandoned` until it is closed or the process dies."""
+    """Lock a temporary file until it is closed, so that no process deletes it as abandoned."""
     with contextlib.suppress(OSError):  # Without lock support, no file is ever removed.
         fcntl.flock(temporary, fcntl.LOCK_EX)
 
 
 def remove_abandoned(temporaries: Iterable[Path]) -> None:
-    """Remove the temporary files whose writers have died.
+    """Remove the temporary files that were left behind by processes that have died.
 
     A writer must call `hold` before its first byte, and keep the file open until it is published.
     """

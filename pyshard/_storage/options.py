@@ -73,7 +73,7 @@ class Options:
         return cls(**own, client=client, extra=extra)
 
     def check_used(self, shards: Iterable[str]) -> None:
-        """Report the options that these shards ignore. For cloud buckets, obstore does that.
+        """Report the `storage_options` that these shards ignore. obstore checks those of buckets.
 
         A misspelt option of remote shards is an error. Any other key only gets a warning, because
         a Column or Joined that is added later may need it.

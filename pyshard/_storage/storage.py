@@ -57,7 +57,7 @@ class RemoteFile(NamedTuple):
     """Identifies one version of one remote file."""
 
     name: str
-    size: int  # For a shard, the size of its plain tar. 0 until a sequential shard is scanned.
+    size: int  # For a shard, its uncompressed size, or 0 until a scan has found that out.
     version: int  # The result of `remote_version`, or 0 for a shard of a published index.
 
 
@@ -89,7 +89,10 @@ class Storage:
         return {**vars(self), "_process_state": None, "_first_versions": dict(self._first_versions)}
 
     def afresh(self) -> "Storage":
-        """Return a copy that shares the output of commands, but looks up every file again."""
+        """Return a copy that requests each file's size and version again.
+
+        The copy reuses the output of the `pipe:` commands that this object has run.
+        """
         other = Storage(None, self.cache)
         other.options, other._runs = self.options, self._runs
         return other
@@ -108,7 +111,7 @@ class Storage:
     @staticmethod
     @contextlib.contextmanager
     def interruptible() -> Iterator[Stop]:
-        """Yield a `Stop` that is set when the block ends, which cancels any unfinished calls."""
+        """Yield a flag to pass to storage calls, which cancels them when the block ends."""
         stop = Stop()
         try:
             yield stop
@@ -118,7 +121,10 @@ class Storage:
     # Names
 
     def register(self, url: str) -> str:
-        """Remember a URL or a command, and return its name. A local path is its own name."""
+        """Remember a URL or a `pipe:` command, and return a name for it that has no secrets.
+
+        A local path is its own name. `url_of` converts a name back.
+        """
         name = urls.name_of(url) if urls.is_url(url) else url
         if name != url and self._urls.setdefault(name, url) != url:
             raise ShardError(
@@ -133,7 +139,7 @@ class Storage:
         return self._urls[name] if name.startswith(urls.PIPE) else self._urls.get(name, name)
 
     def store_for(self, url: str) -> Store:
-        """Return the store for a local path, a URL or a command."""
+        """Return the object that can read a local path, a URL or a `pipe:` command."""
         if not urls.is_url(url):
             return _LOCAL_STORE
         state = self._state
@@ -152,13 +158,13 @@ class Storage:
         return name in self._state.downloaded
 
     def index_cache(self, name: str) -> Cache:
-        """Return the cache for a shard's index, which for a command lasts as long as its output."""
+        """Return the cache for a shard's index. That of a command is deleted with its output."""
         if launch := self._launch_of(name):
             return self._launch_caches.setdefault(launch.folder, Cache(launch.folder))
         return self.cache
 
     def _launch_of(self, name: str) -> Launch | None:
-        """Return the launch that owns a command's output, or None if the bytes can outlive it."""
+        """Return the job whose end deletes a command's output, or None if nothing is deleted."""
         is_command = name.startswith(urls.PIPE)
         return self._state.commands.run_of(self.url_of(name)).launch if is_command else None
 
@@ -202,7 +208,7 @@ class Storage:
         return [self._info[name] for name in names]
 
     def read_small_file(self, name: str) -> bytes:
-        """Return a file's content. The last remote one is kept, as a manifest is read twice."""
+        """Return a file's content. The latest remote file is kept, since callers read it twice."""
         download = functools.partial(self.download, name)
         if not urls.is_url(name):
             return self._call(name, download)
@@ -211,7 +217,7 @@ class Storage:
         return self._state.last_small_file[1]
 
     def head_of(self, shard: RemoteFile) -> bytes:
-        """Return the first 512 bytes of a remote shard's plain tar."""
+        """Return the first 512 bytes of a remote shard, after any decompression."""
         spans = [(0, min(TAR_HEADER_BYTES, shard.size))] if shard.size else []
         return self._call(shard.name, lambda stop: b"".join(self.read_each(shard, spans, stop)))
 
@@ -248,9 +254,9 @@ class Storage:
     ) -> Iterator[Any]:
         """Yield a buffer for each range of a remote file, or raise if the file has changed.
 
-        With `disk_cache_gb`, ranges come from the disk cache where possible, and bytes that `needs`
-        rejects may be zeros. A file that cannot be read in ranges is unpacked into the disk cache
-        first, and the offsets then refer to its decompressed bytes.
+        With `disk_cache_gb`, ranges come from the disk cache where possible, and a part for which
+        `needs(start, stop)` is False may be zeros. A file that cannot be read in ranges is unpacked
+        into the disk cache first, and the offsets then refer to its decompressed bytes.
         """
         if stop.is_set():
             raise CancelledError
@@ -267,7 +273,10 @@ class Storage:
                 yield read_at(whole, begin, end)
 
     def open_whole(self, shard: RemoteFile, stop: Stop) -> tuple[FileIO, str]:
-        """Return a shard's plain tar from the disk cache, and any error in decompressing it."""
+        """Open a shard's uncompressed copy in the disk cache, after downloading it if needed.
+
+        Also returns a description of any error in decompressing it.
+        """
         state = self._state
         state.retries.had_contact = True  # The shard has been found, so a failure is an outage.
 
@@ -400,8 +409,8 @@ class _ProcessState:
             warn(
                 f"{name}: this shard is being downloaded again, because the disk cache is too "
                 "small for all shards. With shuffling, each shard is then downloaded many times "
-                "per epoch. Raise disk_cache_gb in storage_options, or put uncompressed tars on a "
-                "server that supports range requests"
+                "per epoch. Increase disk_cache_gb in storage_options, or put uncompressed tars "
+                "on a server that supports range requests"
             )
 
 

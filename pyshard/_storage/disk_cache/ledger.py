@@ -1,8 +1,10 @@
 """Keeps the downloads in a folder within a size limit, across all the processes of a node.
 
-A new file is written under parts/, where it is first extended to the size that was reserved for
-it, and is then published. The locks are `flock` locks, which the system releases when a process is
-killed. They are taken on files that hold data, which `filelock` does not support.
+A download is written to a temporary file under parts/, which is called a part. The part is first
+extended to the size that was reserved for it, and is moved to its final path when it is complete.
+
+The locks are `flock` locks, which the system releases when a process is killed. They are taken on
+files that hold data, which `filelock` does not support.
 """
 
 import contextlib
@@ -47,7 +49,10 @@ class Ledger:
 
     @contextlib.contextmanager
     def new_part(self) -> Iterator[BinaryIO]:
-        """Yield an empty file, which is removed unless it is published. Call `reserve` first."""
+        """Yield an empty temporary file for a download. Call `reserve` before writing to it.
+
+        The file is removed when the block ends, unless `publish` has moved it.
+        """
         for name in ("parts", *_SUBFOLDERS):
             (self.folder / name).mkdir(parents=True, exist_ok=True)
         path = self.folder / "parts" / uuid.uuid4().hex
@@ -63,7 +68,7 @@ class Ledger:
                         self._remove(path)
 
     def reserve(self, part: BinaryIO, size: int, unused_since: float | None = None) -> bool:
-        """Resize a part and return True, or return False if eviction cannot make room for that.
+        """Resize a download's temporary file, or return False if eviction cannot make room.
 
         With `unused_since`, only entries that were last used before that time are evicted.
         """
@@ -78,7 +83,7 @@ class Ledger:
             return True
 
     def publish(self, part: BinaryIO, path: Path) -> None:
-        """Cut a part at its current position and move it to `path`, unless that already exists."""
+        """Truncate a download at its file position, and move it to `path` unless that exists."""
         part.flush()
         if part.tell() != os.fstat(part.fileno()).st_size:
             self.reserve(part, part.tell())
@@ -123,7 +128,7 @@ class Ledger:
         return self._used + size <= self.max_bytes
 
     def _scan(self) -> None:
-        """Remove the parts whose writers have died, and sort the entries by their last use."""
+        """Remove the unfinished downloads of dead processes, and sort the others by last use."""
         for part in (self.folder / "parts").iterdir():
             with contextlib.suppress(BlockingIOError), locked(part, wait=False):
                 self._remove(part)

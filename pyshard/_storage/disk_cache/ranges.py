@@ -38,7 +38,7 @@ class RangeCache:
     ) -> Any:
         """Return a buffer with a range of a file, and download only the parts that are missing.
 
-        A missing part that `needs` rejects is filled with zeros instead.
+        If `needs(start, stop)` is False for a missing part, it is filled with zeros instead.
         """
         parts = []
         for start, stop, data in list(self._split(key, begin, end)):
@@ -101,7 +101,8 @@ class RangeCache:
                     self._is_writable = False
                     warn(
                         f"downloads are no longer cached, because {self._ledger.folder} cannot be "
-                        f"written ({error}); choose another disk_cache_dir in storage_options"
+                        f"written ({error}); set disk_cache_dir in storage_options to a writable "
+                        "folder with free space"
                     )
                 return
 

@@ -1,8 +1,8 @@
-"""Stores plain tars of the shards that can only be read from the start, to allow random access.
+"""Stores uncompressed copies of shards that can only be read from the start, for random access.
 
-Those are compressed shards, the output of commands, and files on servers that ignore ranges. One
-process claims a shard with `Cache.share_work` and writes it with a `TarWriter`, while the others
-wait. The first file to be published stays, and its suffix records how decompression ended.
+Those are compressed shards, the output of `pipe:` commands, and files on servers that ignore range
+requests. One process writes a shard's uncompressed copy with a `TarWriter`, while the others wait.
+The first copy to be finished stays, and its suffix records how decompression ended.
 
 Local and remote shards differ in how space is managed. Native code opens the copy of a local shard
 by its path at any time, so that copy is never evicted, and a full cache is an error. The copy of a
@@ -36,14 +36,14 @@ _POLL_SECONDS = 0.05
 
 
 class TarWriter:
-    """Writes the plain tar of one shard to a file, and calls `reserve` with each new size first."""
+    """Decompresses one shard into a file. Before each write, `reserve` gets the file's new size."""
 
     def __init__(self, name: str, file: BinaryIO, reserve: Callable[[int], None]) -> None:
         self._name, self._file, self._reserve = name, file, reserve
         self.input_bytes = 0
 
     def write(self, chunks: Iterator[bytes]) -> str:
-        """Write the shard from its start, and return the outcome of `decompress`.
+        """Write the shard from its start, and return a file suffix for how decompression ended.
 
         The file's position is left at the end of the usable bytes.
         """
@@ -115,7 +115,7 @@ class LocalUnpacker:
         self._allowance_lock = threading.Lock()
 
     def unpack(self, shards: Sequence[Version], threads: int, show: Show) -> dict[str, str]:
-        """Return the path of each compressed shard's plain tar, and create the missing ones."""
+        """Return the path of each shard's uncompressed copy, and create the missing copies."""
         self._shards = list(dict.fromkeys(shards))
         for shard in self._shards:
             with contextlib.suppress(OSError):  # The cache may be read-only.
@@ -137,7 +137,7 @@ class LocalUnpacker:
         return self._folder / digest([shard.path]) / digest(shard)
 
     def _is_published(self, shard: Version) -> bool:
-        """Return True once the copy exists and its temporary name is gone.
+        """Return True once a shard's uncompressed copy exists and its temporary name is gone.
 
         Removing that name changes the file's ctime, which the index records.
         """
@@ -220,7 +220,8 @@ class LocalUnpacker:
             if room < 0:
                 raise ShardError(
                     f"the unpacked shards in {self._folder} would exceed the limit of "
-                    f"PYSHARD_UNPACK_LIMIT_GB={limit / 1e9:g}; raise it, or empty that folder",
+                    f"PYSHARD_UNPACK_LIMIT_GB={limit / 1e9:g}; increase that environment "
+                    "variable, or empty that folder",
                     shard.path,
                 )
             self._allowance = room / 16
@@ -250,7 +251,7 @@ def _local_limit_bytes() -> float:
 
 
 class _NoRoomError(Exception):
-    """Unfinished downloads have reserved all of the disk cache."""
+    """Raised when a download does not fit, because unfinished ones fill the disk cache."""
 
 
 class RemoteUnpacker:
@@ -263,10 +264,10 @@ class RemoteUnpacker:
     def open(
         self, name: str, key: str, size: int, download: Callable[[TarWriter], str], stop: Stop
     ) -> tuple[FileIO, str]:
-        """Open a shard's plain tar, and download it first if it is not cached.
+        """Open a shard's uncompressed copy, and download it first if it is not cached.
 
         Args:
-            size: The size of the plain tar, or 0 if that is not known.
+            size: The size of the uncompressed tar, or 0 if that is not known.
             download: Passes the shard's bytes to `TarWriter.write`, and returns its result.
 
         Returns:
@@ -296,7 +297,7 @@ class RemoteUnpacker:
         return opened
 
     def delete_outputs(self, launch_name: str) -> None:
-        """Delete the output of the commands that one launch ran."""
+        """Delete the cached output of the `pipe:` commands that one run of a job has started."""
         self._ledger.delete(f"{self._folder.name}/*-{launch_name}*")
 
     def _open_cached(self, key: str) -> tuple[FileIO, str] | None:
@@ -326,7 +327,7 @@ class RemoteUnpacker:
             if needed > limit:
                 raise ShardError(
                     "the shard must be stored whole in the disk cache, but it is larger than "
-                    f"disk_cache_gb={limit / 1e9:g}; raise that in storage_options",
+                    f"disk_cache_gb={limit / 1e9:g}; increase that in storage_options",
                     name,
                 )
             spare = 0 if needed == size else min(needed // 8, _MAX_SPARE_BYTES, limit - needed)

@@ -112,7 +112,7 @@ def _escape_path(path: str) -> str:
 
 
 def _split_lines(text: str) -> list[str]:
-    """Return the names in a string, which may be a line or the whole text of a file of names."""
+    """Split a string into shard names, one for each line, and strip the whitespace around them."""
     if (text == text.strip(_WHITESPACE) != "" and "\n" not in text) or _exists(text):
         return [_prefer_file(text)]
     stripped = (line.strip(_WHITESPACE) for line in text.splitlines())
@@ -132,7 +132,10 @@ def _prefer_file(name: str) -> str:
 
 
 def _reject_embedded_commands(text: str, names: list[str]) -> None:
-    """Reject a command inside text that starts as a path or URL, as a listing may have made it."""
+    """Raise if a `pipe:` command follows a path or URL in one string.
+
+    Such a string may have been built from file names, which must never run as commands.
+    """
     if not text.startswith(urls.PIPE) and any(name.startswith(urls.PIPE) for name in names):
         raise ShardError(
             "a pipe: command runs only if the string starts with it. To combine commands with "

@@ -61,8 +61,9 @@ class Manifest:
 
 
 def resolve(shards: Shards, storage: Storage) -> list[Tar | Manifest]:
-    """Return the tars and manifests that a `shards` argument names, without checking the tars.
+    """Expand a `shards` argument to single tars and manifests, without checking the tars.
 
+    A manifest is the pyshard-index.json file that `pyshard index --out` writes.
     Each path is absolute, or is the name that `Storage.register` gave to a URL.
     """
     found = []
@@ -222,7 +223,7 @@ def _without_sidecars(names: list[str], storage: Storage) -> list[str]:
 def _is_sidecar(path: str, tars: set[str], storage: Storage) -> bool:
     """Return True if a file or folder adds no shards to `tars`, and can be ignored.
 
-    A broken name that may stand for other shards is not a sidecar, so that its error is raised.
+    An unreadable list or folder that may hold other shards gives False, so its error is raised.
     """
     is_folder = os.path.isdir(path)
     if not is_folder and not (os.path.isfile(path) and _LIST_NAME.search(path)):
@@ -267,9 +268,10 @@ def read_json(path: str, storage: Storage) -> Any:
 
 
 def listed_url(listing: str, entry: str, folder: str, storage: Storage) -> str | None:
-    """Return the registered name of a file in a manifest or shard list, or None if it is local.
+    """Resolve an entry of an index manifest or a shard list to a URL without secrets.
 
-    `folder` is the folder that the relative paths in a local list start from.
+    Returns None if the entry is a local file. `folder` is the folder that the relative paths in a
+    local list start from.
     """
     if entry.startswith(urls.PIPE):
         if not urls.is_url(listing) and os.path.lexists(os.path.join(folder, entry)):

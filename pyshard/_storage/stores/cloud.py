@@ -118,7 +118,7 @@ class _Bucket:
         self._stream_until = 0.0
 
     def get(self, path: str, span: Span | None) -> Iterator[Any]:
-        """Yield an object's FileInfo and then its bytes. The bytes of a span come in one buffer."""
+        """Yield an object's FileInfo and then its bytes. A range of bytes comes in one buffer."""
         streaming = span is None or time.monotonic() < self._stream_until
         options = {"range": span} if span else {}
         try:
@@ -204,7 +204,10 @@ class _Bucket:
     def _current_clients(
         self, rejected: "_Clients | None" = None, error: RequestError | None = None
     ) -> "_Clients":
-        """Return the bucket's clients, after replacing the rejected ones if that could help."""
+        """Return the bucket's obstore clients.
+
+        If the server has rejected them, they are first recreated with new credentials or region.
+        """
         with self._lock, _translate_errors(self._target.url):
             if self._clients is None:
                 self._clients = _Clients(self._target, None)
@@ -246,7 +249,7 @@ class _Clients:
         self.get = functools.cache(self._create)
 
     def _create(self, streaming: bool) -> Any:
-        """Create a client. Without streaming, whole requests time out, so that stalls end too."""
+        """Create an obstore client. Without `streaming`, the timeout covers a whole request."""
         from obstore import store
 
         options, config = self._target.options, dict(self.settings)
@@ -405,7 +408,7 @@ os.register_at_fork(after_in_child=_after_fork)
 
 
 def _call_helper(target: _Target, method: Any, arguments: Any) -> Generator[Any, None, None]:
-    """Run `_call_bucket` in the helper process, and yield its results."""
+    """Run a request in the process that calls obstore for a forked one. Yield its results."""
     try:
         request = pickle.dumps((target, method, arguments))
     except Exception as error:
@@ -441,7 +444,7 @@ def _connect_to_helper() -> socket.socket:
 
 
 def serve() -> None:
-    """Run the main loop of the helper process, until the process that started it exits."""
+    """Run bucket requests for the forked process that started this one, until that exits."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     control = socket.socket(fileno=0)
     while descriptors := socket.recv_fds(control, 1, 1)[1]:

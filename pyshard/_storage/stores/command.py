@@ -66,7 +66,7 @@ class Launch(NamedTuple):
 
 
 class Run(NamedTuple):
-    """One run of a `pipe:` command. Processes that have equal runs share one output."""
+    """Identifies one execution of a `pipe:` command. Equal values share one cached output."""
 
     tag: str
     working_folder: str
@@ -99,9 +99,9 @@ class CommandStore(Store):
         return None
 
     def run_of(self, url: str) -> Run:
-        """Return the run of a command whose output this dataset reads.
+        """Decide which execution of a `pipe:` command supplies this dataset's bytes.
 
-        The ranks of a launch open the same datasets in the same order, so they choose equal runs.
+        The ranks of a job open the same datasets in the same order, so they make the same choice.
         """
         if url not in self._runs:
             folder = os.getcwd()
@@ -141,7 +141,7 @@ class CommandStore(Store):
                         raise CancelledError
                     if time.monotonic() > deadline:
                         raise ShardError(
-                            "the command sent nothing for too long; if it is only slow, raise "
+                            "the command sent nothing for too long; if it is only slow, increase "
                             "timeout_seconds in storage_options",
                             name,
                         )
@@ -181,14 +181,14 @@ def run_once() -> Iterator[None]:
 
 
 class Launches:
-    """Tracks the launches that use one disk cache, and deletes the files of finished ones."""
+    """Tracks the running jobs that use a disk cache, and deletes finished jobs' command output."""
 
     def __init__(self, cache_folder: Path, delete_outputs: Callable[[str], None]) -> None:
         self._folder = cache_folder / "launches"
         self._delete_outputs = delete_outputs  # It takes the name of a launch.
 
     def join(self) -> Launch:
-        """Register this process as a member of its launch, and return that launch."""
+        """Record that this process belongs to its job, so that the job's command output is kept."""
         key = os.getpid(), self._folder
         if key in _joined_launches:
             return _joined_launches[key]
@@ -239,7 +239,7 @@ class Launches:
 
 
 def _launch_identity() -> list[object]:
-    """Return a value that the processes of this launch share, and no other running launch has."""
+    """Return a value that all ranks of this job share, and that no other running job has."""
     values = [
         (name, os.environ[name])
         for count, names in _LAUNCHERS.items()

@@ -103,7 +103,8 @@ def _for_aws(given: Settings, bucket: str) -> Settings:
         if is_explicit or ("access_key_id" in environment and not profile):
             return given
         raise RequestError(
-            INVALID_REQUEST, f"the AWS configuration cannot be used: {error}"
+            INVALID_REQUEST,
+            f"the AWS configuration cannot be used: {error}. Check $AWS_PROFILE and ~/.aws/config",
         ) from None
 
     found: Settings = {}
@@ -135,7 +136,7 @@ def bucket_url(settings: Settings, bucket: str) -> str:
 
 
 class _AwsKeys:
-    """Gives obstore botocore's keys with a short lifetime, so that botocore can renew them."""
+    """Passes AWS keys from botocore to obstore. They expire soon, so obstore gets renewed ones."""
 
     refresh_threshold = timedelta(0)
 

@@ -88,7 +88,7 @@ class HttpClient:
     def get(
         self, url: str, headers: Mapping[str, str], span: Span | None
     ) -> Generator[Any, None, None]:
-        """Yield the file's FileInfo and then its bytes. The bytes of a span come in one buffer."""
+        """Yield the file's FileInfo and then its bytes. A range of bytes comes in one buffer."""
         if span:
             headers = {**headers, "Range": f"bytes={span[0]}-{span[1] - 1}"}
         with self.request("GET", url, headers) as (_, response):
@@ -119,7 +119,8 @@ class HttpClient:
     ) -> Iterator[tuple[str, Response]]:
         """Send a request, follow redirects, and yield the final URL and the last response.
 
-        If `should_follow` rejects a redirect, this yields its target and the redirect itself.
+        If `should_follow` returns False for a redirect, this yields that redirect's target and
+        response.
         """
         (sent := self._headers.copy()).update(headers)
         if login := _login_of(url):
@@ -245,7 +246,7 @@ def _translate_errors() -> Iterator[None]:
 
 
 class _ConnectionPools:
-    """Keeps a pool of connections for each origin, through the proxy that applies to it."""
+    """Keeps a pool of connections for each server, through the proxy that applies to it."""
 
     def __init__(self, options: Options) -> None:
         self._options = options
@@ -315,7 +316,7 @@ class _ConnectionPools:
 
 
 class _MonitoredSocket(io.RawIOBase):
-    """Passes every read from a socket through a StallDetector. The classes below install it."""
+    """Wraps a socket so that reading raises an error if the bytes arrive too slowly."""
 
     def __init__(self, raw: Any, stall_seconds: float) -> None:
         self._raw, self._detector = raw, StallDetector(stall_seconds)

@@ -112,7 +112,7 @@ class HubStore(HttpStore):
                 return
 
     def _locate(self, url: str, expired: _Location | None) -> tuple[_Location, bool]:
-        """Return a file's download location, and whether the Hub was asked for it just now."""
+        """Return a file's download URL, and whether the Hub was asked for it just now."""
         if (known := self._locations.by_url.get(url)) and known != expired:
             return known, False
         resolve_url = _resolve_url_of(url)
@@ -121,7 +121,7 @@ class HubStore(HttpStore):
         headers = self._headers_for(resolve_url)
 
         def is_current(location: _Location) -> bool:
-            """Accept a location only for the commit that this process has seen for itself."""
+            """Accept a download URL only if it is for the commit that the Hub gave this process."""
             is_recent = location.commit or location.time > self._created - _JOB_START_SECONDS
             is_same = revision in self._commits and self._commits[revision] == location.commit
             return bool(is_recent and is_same and location != expired)
@@ -169,7 +169,7 @@ class HubStore(HttpStore):
 
 
 class _LocationCache:
-    """Shares download locations among one user's processes, because the Hub limits requests.
+    """Shares signed download URLs among one user's processes, as the Hub limits requests.
 
     Signed URLs are secrets until they expire. So they are stored in a private temporary folder,
     and not in the cache folder, which people share and copy.
@@ -188,7 +188,7 @@ class _LocationCache:
         is_current: Callable[[_Location], bool],
         resolve: Callable[[], _Location],
     ) -> tuple[_Location, bool]:
-        """Return a current location for a file, and whether `resolve` had to be called for it."""
+        """Return a file's download URL, and whether `resolve` had to request it from the Hub."""
         lock = self._locks.setdefault(url, threading.Lock())
         with _acquire(lock, self._stall_seconds), self._shared_file(key) as path:
             candidates = [self.by_url.get(url)]
@@ -207,7 +207,7 @@ class _LocationCache:
 
     @contextlib.contextmanager
     def _shared_file(self, key: str) -> Iterator[Path | None]:
-        """Lock the file for a location and yield its path, or None if it cannot be shared."""
+        """Lock the file that stores a download URL, and yield its path, or None on failure."""
         with contextlib.ExitStack() as stack:
             path = None
             with contextlib.suppress(OSError):  # This includes the lock's timeout.
@@ -218,7 +218,7 @@ class _LocationCache:
             yield path
 
     def _private_folder(self) -> Path | None:
-        """Return the folder for shared locations, or None if other users can access it."""
+        """Return the folder for shared download URLs, or None if other users can access it."""
         folder = Path(tempfile.gettempdir(), f"pyshard-{os.getuid()}")
         folder.mkdir(0o700, exist_ok=True)
         status = folder.lstat()

@@ -34,7 +34,10 @@ RANGE_IGNORED = 200
 RANGE_UNSATISFIABLE = 416
 EXPIRY_STATUSES = 400, 401, 403, 410  # Services return these for expired keys and signatures.
 
-TIMED_OUT = "the server sent nothing for too long; if it is only slow, raise timeout_seconds"
+TIMED_OUT = (
+    "the server sent nothing for too long; if it is only slow, increase timeout_seconds in "
+    "storage_options"
+)
 
 _CHANGED_DURING_DOWNLOAD = "the file has changed during its download; open the dataset again"
 _STOP_POLL_SECONDS = 0.05
@@ -149,7 +152,7 @@ class Store(abc.ABC):
         }
 
     def listed_info(self, url: str, stop: Stop) -> FileInfo | None:
-        """Return the info that `list` would now report for one file, or None if it reports none."""
+        """Return a file's size and version tag as a listing of its folder shows them, or None."""
         return None
 
 
@@ -231,11 +234,11 @@ class NetworkStore(Store):
     def _get(self, url: str, span: Span | None) -> Generator[Any, None, None]:
         """Yield the file's FileInfo and then its bytes, or raise RequestError.
 
-        The bytes of a span must come in one buffer.
+        If `span` gives a range of bytes, they must come in one buffer.
         """
 
     def stat(self, url: str, stop: Stop) -> FileInfo:
-        """Request the file's first byte to get its info, because signed URLs do not allow HEAD."""
+        """Get a file's size and version tag by reading one byte, as signed URLs forbid HEAD."""
 
         def attempt() -> FileInfo:
             with contextlib.suppress(RangesUnsupportedError):
@@ -276,8 +279,9 @@ class NetworkStore(Store):
         if not urls.is_sequential(url):
             if not self._no_ranges_until:
                 warn(
-                    f"{urls.name_of(url)}: the server ignores ranges, so such files are downloaded "
-                    "whole. Set disk_cache_gb in storage_options high enough to hold all of them"
+                    f"{urls.name_of(url)}: the server ignores range requests, so such files are "
+                    "downloaded whole. Set disk_cache_gb in storage_options high enough to hold "
+                    "all of them"
                 )
             self._no_ranges_until[url] = time.monotonic() + _WITHOUT_RANGES_SECONDS
         raise RangesUnsupportedError

@@ -216,7 +216,7 @@ def test_a_slow_link_is_not_a_stalled_one(s3, data):
     assert checked([dataset[range(20)]]) == list(range(20))
 
 
-@pytest.mark.filterwarnings("ignore:.*ignores ranges")
+@pytest.mark.filterwarnings("ignore:.*ignores range requests")
 def test_a_bucket_that_ignores_ranges(s3):
     s3.ignores_range = True
     assert_whole(opened(MANIFEST, endpoint=s3.url, **KEYS))

@@ -79,7 +79,7 @@ def test_one_ignored_range_is_asked_again(server, manifest, data):
 def test_ranges_that_never_work_are_warned_of_and_tried_again_later(server, manifest, monkeypatch):
     seams.patch(monkeypatch, WITHOUT_RANGES_SECONDS=0)
     dataset, server.ignores_range = opened(manifest), True
-    with pytest.warns(UserWarning, match="ignores ranges, so such files are downloaded whole"):
+    with pytest.warns(UserWarning, match="ignores range requests, so such files are downloaded"):
         assert dataset[0]["label"] == 0
     server.ignores_range = False
     server.forget()
@@ -87,7 +87,7 @@ def test_ranges_that_never_work_are_warned_of_and_tried_again_later(server, mani
     assert max(server.tar_reads()) < 30_000
 
 
-@pytest.mark.filterwarnings("ignore:.*ignores ranges")
+@pytest.mark.filterwarnings("ignore:.*ignores range requests")
 @pytest.mark.parametrize("ignores_range", [False, True])
 @pytest.mark.parametrize("shards", [PATTERN, "index/pyshard-index.json"])
 def test_replies_without_a_length(server, shards, ignores_range):
@@ -95,7 +95,7 @@ def test_replies_without_a_length(server, shards, ignores_range):
     assert_whole(opened(f"{server.url}/{shards}"))
 
 
-@pytest.mark.filterwarnings("ignore:.*ignores ranges")
+@pytest.mark.filterwarnings("ignore:.*ignores range requests")
 @pytest.mark.parametrize("name", ["0.tar", "0.tar.gz"])
 def test_a_cut_reply_without_a_length_is_asked_again(server, data, name):
     (data / "0.tar.gz").write_bytes(gzip.compress((data / "0.tar").read_bytes()))
