@@ -29,7 +29,15 @@ from pyshard._fields.joined import JoinContext, JoinSource, KeyChunk, KeyedField
 from pyshard._fields.sample_info import Key
 from pyshard._storage.cache import digest
 from pyshard._storage.naming.patterns import parse_patterns, without_secrets
-from pyshard._tabular.formats import require_pyarrow
+from pyshard._tabular.columns import (
+    InFiles,
+    InMemory,
+    cell_values,
+    column_numbers,
+    load_values,
+    write_values,
+)
+from pyshard._tabular.formats import pa, pc, require_pyarrow
 from pyshard.transforms._program import step_name
 
 VERSION = 3
@@ -80,8 +88,6 @@ class Column(KeyedField):
         if getattr(table, "ndim", 2) == 1 and hasattr(table, "iloc"):
             raise TypeError("table must be a DataFrame, not a Series; pass its reset_index()")
         if hasattr(table, "__arrow_c_stream__") or hasattr(table, "columns"):
-            from pyshard._tabular.columns import InMemory
-
             self._table: InMemory | tuple[str, ...] = InMemory(table, [key, name])
         elif isinstance(table, (str, os.PathLike, Iterable)) and not isinstance(table, dict):
             self._table = parse_patterns("table", table)
@@ -105,8 +111,6 @@ class Column(KeyedField):
         return sorted(item for item in vars(self).items() if item[0] != "_table")
 
     def _open(self, context: JoinContext) -> JoinSource:
-        from pyshard._tabular.columns import InFiles
-
         if not isinstance(self._table, tuple):
             source = _TableSource(self, self._table, context)
             self._table.is_cached = {self._name} - {self._key}
@@ -124,8 +128,6 @@ class _ColumnReader(FieldReader):
         self._field, self._match, self.python_step = field, match, field._transform
 
     def finish(self, samples: Samples) -> list[Any] | Stack:
-        from pyshard._tabular.columns import cell_values
-
         source, dtype = self._match.source, self._field._dtype
         rows = self._match.rows[samples.numbers].tolist()
         values = cell_values(source.values.get().column, rows, as_arrays=dtype is not None)
@@ -158,28 +160,27 @@ class _TableSource(JoinSource):
     row_noun = "row"
 
     def __init__(self, field: Column, source: Any, context: JoinContext) -> None:
-        from pyshard._tabular.columns import load_values, write_values
-
         self._source, self._key, self._column = source, field._key, field._name
         self._is_plain = field._dtype is None and field._transform is None
         self.name, self.files = source.name, list(source.files)
         self.keys_identity = source.identity(field._key)
         self.values_identity = source.identity(field._name)
-        key = f"columns-v{VERSION}/{digest([self.values_identity])}.arrow"
+        wants_text = field._transform is str and field._dtype is None
+        parse_csv = source.has_csv and not wants_text
+        key = f"columns-v{VERSION}/{digest([self.values_identity, parse_csv])}.arrow"
         read = functools.partial(source.read, field._name, field._key)
-        write = functools.partial(write_values, read, field._name)
+        write = functools.partial(write_values, read, field._name, parse_csv=parse_csv)
         self.values = context.storage.cache.entry(key, write, load_values)
-        self.size = len(self.values.get().column)
-        if field._transform is not str and (doubt := self.values.get().doubt):
+        column, doubt = self.values.get()
+        self.size = len(column)
+        if doubt and (field._transform is None or field._dtype is not None):
             raise ShardError(
-                f"{doubt}. If it is text, pass transform=str to Column. You can then parse the "
-                "cells in the dataset's transform"
+                f"column {field._name!r} looks like numbers, but {doubt.problem}. Or give Column "
+                "transform=str to keep the text, or a transform that parses it, and no dtype",
+                doubt.file,
             )
 
     def key_chunks(self) -> Iterator[KeyChunk]:
-        import pyarrow as pa
-        import pyarrow.compute as pc
-
         for file, array, delimiter in self._source.read(self._key, self._column):
             kind = array.type
             is_text = kind in (pa.large_string(), pa.large_binary())
@@ -198,12 +199,8 @@ class _TableSource(JoinSource):
         pa.default_memory_pool().release_unused()
 
     def null_test(self) -> Callable[[Ints], NDArray[np.bool_]] | None:
-        from pyshard._tabular.columns import column_numbers
-
         column = self.values.get().column
         return column_numbers(column.is_null()).take if column.null_count else None
 
     def numbers(self) -> NDArray[Any] | None:
-        from pyshard._tabular.columns import column_numbers
-
         return column_numbers(self.values.get().column) if self._is_plain else None

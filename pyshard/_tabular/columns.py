@@ -1,4 +1,4 @@
-"""Reads a table's column from memory or from files, and stores it as a mappable Arrow file."""
+"""Reads one column of a table, and stores it as an Arrow file that workers can memory-map."""
 
 import contextlib
 import hashlib
@@ -24,7 +24,8 @@ from pyshard._storage.naming.resolver import resolve_files
 from pyshard._storage.storage import RemoteFile, Storage, remote_version
 from pyshard._storage.stores.local import map_paths, version_of
 from pyshard._tabular import formats
-from pyshard._tabular.formats import Chunk, pa, pc
+from pyshard._tabular.cells import Doubt, convert_cells, infer_type
+from pyshard._tabular.formats import Chunk, pa
 
 _TABLE_NAME = re.compile(
     r"\.(parquet|pq|arrow|feather|ipc|(jsonl|ndjson|csv|tsv)(\.(gz|bz2|zst))?)$", re.I
@@ -34,13 +35,6 @@ _CODECS = {"gz": "gzip", "bz2": "bz2", "zst": "zstd"}
 _REMOTE_FILES_AT_ONCE = 8
 _DOWNLOAD_BYTES = 16 << 20
 
-_NULL_SPELLINGS = ["", "NA", "N/A", "n/a", "#N/A", "null", "NULL", "None"]
-_INTEGER = r"^[+-]?\d+$"
-_NUMBER = r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|nan|inf)$"
-_NUMBER_IN_ANY_FORM = r"^\PL*\pN\PL*$"
-_GROUPED_THOUSANDS = r"^[+-]?[1-9]\d{0,2}\.\d{3}$"
-_DATE_OR_TIME = r"\d[-/:]\d"
-
 
 class InMemory:
     """Holds the given columns of a pyarrow Table or a DataFrame.
@@ -49,6 +43,7 @@ class InMemory:
     """
 
     files: Sequence[str] = ()
+    has_csv = False
 
     def __init__(self, table: Any, columns: list[str]) -> None:
         self.name = f"the {type(table).__name__}"
@@ -106,6 +101,7 @@ class InFiles:
         self.files = resolve_files(names, storage, _TABLE_NAME, "table")
         self.name = self.files[0] + (f" and {len(self.files) - 1:,} more" if self.files[1:] else "")
         self._formats = {name: self._format_of(name) for name in self.files}
+        self.has_csv = any(format == "csv" for format, _ in self._formats.values())
         remote = list(filter(urls.is_url, self.files))
         self._remote = {
             name: RemoteFile(name, info.size, remote_version(info))
@@ -208,30 +204,42 @@ class _RemoteFile(io.RawIOBase):
 
 class MappedColumn(NamedTuple):
     column: Any  # A ChunkedArray.
-    doubt: str  # If not empty, why this text was probably meant to be numbers, and how to fix it.
+    doubt: Doubt | None  # Set if CSV cells were left as text although they look like numbers.
 
 
-def write_values(read: Callable[[], Iterator[Chunk]], column: str, file: BinaryIO) -> None:
+def write_values(
+    read: Callable[[], Iterator[Chunk]], column: str, file: BinaryIO, *, parse_csv: bool
+) -> None:
     """Write the chunks of a column to `file` in Arrow's file format, with one type for all.
 
     `read` is called again, and `file` is rewritten, whenever a later chunk needs a wider type.
+    If `parse_csv` is true, an extra pass first finds out whether CSV cells are numbers or booleans.
     """
-    chunks = read()
+    csv_type, doubt = pa.large_string(), None
+    if parse_csv:
+        csv_type, doubt = infer_type(chunk for chunk in read() if chunk.delimiter)
+
+    def read_converted() -> Iterator[Chunk]:
+        for name, array, delimiter in read():
+            yield Chunk(name, convert_cells(array, csv_type) if delimiter else array)
+
+    chunks = read_converted()
     first = list(itertools.islice(chunks, 1))
-    schema = pa.schema({"value": pa.null()})
-    schema = _write_as(schema, first, column, io.BytesIO(), is_whole=False) or schema
+    schema = pa.schema({"value": pa.null()}, {"doubt": json.dumps(doubt)})
+    schema = _write_as(schema, first, column, io.BytesIO()) or schema
     rest: Iterable[Chunk] = itertools.chain(first, chunks)
     while (schema := _write_as(schema, rest, column, file)) is not None:
         file.seek(0)
         file.truncate()
-        rest = read()
+        rest = read_converted()
     pa.default_memory_pool().release_unused()
 
 
 def load_values(content: memoryview) -> MappedColumn:
     """Return the column that `write_values` has written, without copying it."""
     table = pa.ipc.open_file(pa.py_buffer(content)).read_all()
-    return MappedColumn(table[0], json.loads((table.schema.metadata or {}).get(b"doubt", b'""')))
+    doubt = json.loads(table.schema.metadata[b"doubt"])
+    return MappedColumn(table[0], doubt and Doubt(*doubt))
 
 
 def _to_numpy(array: Any) -> Any:
@@ -270,68 +278,16 @@ def cell_values(column: Any, rows: list[int], *, as_arrays: bool) -> list[Any]:
     return [None if row < 0 else convert(column[row]) for row in rows]
 
 
-class _DotCheck:
-    """Finds a column in which every dot could be a thousands separator, as in 1.200.
-
-    Only files with semicolons are checked, because they come from locales that write such numbers.
-    One cell such as 1.5 or 0.125, anywhere in the column, shows that the dots are decimal points.
-    """
-
-    def __init__(self) -> None:
-        self._example: tuple[str, str] | None = None  # A file's name, and a cell in that file.
-        self._has_decimal_point = False
-
-    def add(self, chunk: Chunk) -> None:
-        name, cells, delimiter = chunk
-        if delimiter != ";" or self._has_decimal_point:
-            return
-        if len(dotted := _trim(cells.filter(pc.match_substring(cells, ".")))):
-            are_grouped = pc.match_substring_regex(dotted, _GROUPED_THOUSANDS)
-            self._has_decimal_point = not pc.all(are_grouped).as_py()
-            self._example = self._example or (name, dotted[0].as_py())
-
-    def doubt(self, column: str) -> str:
-        """Return a description of the ambiguity, or an empty string if there is none."""
-        if self._example is None or self._has_decimal_point:
-            return ""
-        name, cell = self._example
-        whole, fraction = cell.replace(".", ""), cell.replace(".", ",")
-        return (
-            f"{name}: column {column!r} looks like numbers, but {cell!r} is ambiguous: in a file "
-            "with semicolons, its dot could be a thousands separator or a decimal point. If the "
-            f"column should hold numbers, write such cells as {whole} or as {fraction}"
-        )
-
-
-def _schema_of(kind: Any, doubt: str) -> Any:
-    return pa.schema({"value": kind}, {"doubt": json.dumps(doubt)} if doubt else None)
-
-
-def _write_as(
-    schema: Any, chunks: Iterable[Chunk], column: str, file: BinaryIO, *, is_whole: bool = True
-) -> Any:
-    """Write the chunks with `schema`. Returns None on success, or else a wider schema to try.
-
-    `is_whole` is False if the chunks are only the start of the column.
-    """
-    kind, dots = schema[0].type, _DotCheck()
+def _write_as(schema: Any, chunks: Iterable[Chunk], column: str, file: BinaryIO) -> Any:
+    """Write the chunks with `schema`. Returns None on success, or else a wider schema to try."""
+    kind = schema[0].type
     with pa.ipc.new_file(file, schema) as writer:
-        for chunk in chunks:
-            name, array, delimiter = chunk
-            if delimiter and kind != pa.large_string():
-                dots.add(chunk)
-                array = _parse_cells(array, delimiter)
+        for name, array, _ in chunks:
             try:
                 if array.null_count == len(array):
                     array = pa.nulls(len(array), kind)
-                elif (wider := _common_type(kind, array.type, bool(delimiter))) != kind:
-                    is_text = delimiter and array.type == pa.large_string()
-                    stray = is_text and _text_among_numbers(array)
-                    doubt = (
-                        f"{name}: column {column!r} looks like numbers, but {stray!r:.60} is not "
-                        "one. If it should hold numbers, fix such cells or leave them empty"
-                    )
-                    return _schema_of(wider, doubt if stray else "")
+                elif (wider := _common_type(kind, array.type)) != kind:
+                    return pa.schema({"value": wider}, schema.metadata)
                 writer.write_batch(pa.record_batch([array.cast(kind)], schema=schema))
             except (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError) as error:
                 raise ShardError(
@@ -339,59 +295,13 @@ def _write_as(
                     f"the table ({error}); convert the column to one type",
                     name,
                 ) from error
-    if is_whole and (doubt := dots.doubt(column)):
-        return _schema_of(pa.large_string(), doubt)
     return None
 
 
-def _common_type(kind: Any, other: Any, is_delimited: bool) -> Any:
+def _common_type(kind: Any, other: Any) -> Any:
     if kind in (pa.null(), other):
         return other
     if pa.uint64() in (kind, other) and all(map(pa.types.is_integer, (kind, other))):
         return pa.uint64()  # Hashes need all 64 bits.
-    if is_delimited and {pa.large_string(), pa.bool_()} & {kind, other}:
-        return pa.large_string()
     schemas = [pa.schema({"value": each}) for each in (kind, other)]
     return pa.unify_schemas(schemas, promote_options="permissive")[0].type
-
-
-def _parse_cells(cells: Any, delimiter: str) -> Any:
-    """Convert CSV cells to numbers or booleans if they all allow it. IDs like 007 stay text."""
-    trimmed = _trim(cells)
-    if trimmed.null_count == len(cells):
-        return trimmed
-    if _any_match(trimmed, r"^0\d+$"):
-        return cells
-    # Files that use semicolons as the delimiter may use a decimal comma.
-    if delimiter == ";" and not _any_match(trimmed, r"\."):
-        trimmed = pc.replace_substring(trimmed, ",", ".")
-    if has_long_integers := _any_match(trimmed, r"^[+-]?\d{16,}$"):  # A float might round them.
-        trimmed = pc.if_else(pc.equal(pc.utf8_lower(trimmed), "nan"), None, trimmed)
-    if pc.all(pc.match_substring_regex(trimmed, _INTEGER)).as_py():
-        trimmed, kinds = pc.utf8_ltrim(trimmed, "+"), [pa.int64(), pa.uint64()]
-    else:
-        kinds = [] if has_long_integers else [pa.float64(), pa.bool_()]
-    for kind in kinds:
-        with contextlib.suppress(pa.ArrowInvalid):
-            return trimmed.cast(kind)
-    return cells
-
-
-def _text_among_numbers(cells: Any) -> str:
-    """Return the first non-numeric cell if most cells look like numbers, or an empty string."""
-    cells = _trim(cells).drop_null()
-    are_numbers = pc.match_substring_regex(cells, _NUMBER)
-    numeric = pc.or_(are_numbers, pc.match_substring_regex(cells, _NUMBER_IN_ANY_FORM))
-    numeric = pc.and_not(numeric, pc.match_substring_regex(cells, _DATE_OR_TIME))
-    text = cells.filter(pc.invert(are_numbers))
-    return str(text[0].as_py()) if len(text) and 2 * pc.sum(numeric).as_py() > len(cells) else ""
-
-
-def _trim(cells: Any) -> Any:
-    """Strip whitespace from CSV cells, and replace those such as NA with null."""
-    trimmed = pc.utf8_trim_whitespace(cells)
-    return pc.if_else(pc.is_in(trimmed, pa.array(_NULL_SPELLINGS, cells.type)), None, trimmed)
-
-
-def _any_match(cells: Any, pattern: str) -> bool:
-    return bool(pc.any(pc.match_substring_regex(cells, pattern)).as_py())

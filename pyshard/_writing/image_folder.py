@@ -1,7 +1,6 @@
 """Finds the images in a folder, with their keys, labels, captions, masks and metadata."""
 
 import json
-import math
 import os
 import posixpath
 import re
@@ -10,7 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -18,7 +17,8 @@ from pyshard import _core
 from pyshard._base.errors import warn
 from pyshard._base.formats import FORMAT_EXTENSIONS, as_utf8, has_image_format, member_extension
 from pyshard._base.progress import Progress, Show
-from pyshard._tabular.formats import TableFile, read_rows
+from pyshard._tabular.cells import convert_cells, infer_type
+from pyshard._tabular.formats import Chunk, TableFile, pa, read_rows
 from pyshard._writing.classes import (
     classes_in,
     contains_images,
@@ -44,14 +44,6 @@ _ESCAPED = re.compile(r"[.%~\x00-\x1f\x7f\udc80-\udcff]|^_(?=_)")
 
 _TABLE_NAMES = "metadata.jsonl", "metadata.csv", "metadata.parquet"
 _CAPTION_COLUMNS = "text", "caption", "prompt"
-# A leading zero or a plus sign marks an identifier, such as 007 or a telephone number.
-_IDENTIFIER = re.compile(r"[0+]\d+")
-_NUMBER = re.compile(r"-?(?:(?:0|[1-9]\d*)(?:\.\d+)?|\.\d+)(?:e[+-]?\d{1,3})?", re.ASCII)
-_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}")
-# Measurements often mix 1 with 1.0, or 0 with -0. No identifiers differ only in that way.
-_REDUNDANT_PARTS = re.compile(r"^-(?=0(?:[.,]0+)?$)|[.,]0+$")
-_NULL_SPELLINGS = {"", "na", "n/a", "#n/a", "nan", "null", "none"}
-_BOOLEANS = {"true": True, "false": False}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -387,8 +379,14 @@ def _read_metadata(path: Path) -> dict[str, _MetadataRow] | None:
     if delimiter:
         for name in sorted(set().union(*records) - {"file_name", *_CAPTION_COLUMNS}):
             with_cell = [record for record in records if name in record]
-            cells = [record[name] for record in with_cell]
-            values = _parse_cells(cells, delimiter, f"{path}: column {name!r}")
+            cells = pa.array([record[name] for record in with_cell], pa.large_string())
+            kind, doubt = infer_type([Chunk(file.name, cells, delimiter)])
+            if doubt:
+                warn(
+                    f"{path}: column {name!r} is stored as text, because {doubt.problem}, if the "
+                    "column should hold numbers"
+                )
+            values = convert_cells(cells, kind).to_pylist()
             for record, value in zip(with_cell, values, strict=True):
                 record[name] = value
     rows = {}
@@ -401,47 +399,3 @@ def _read_metadata(path: Path) -> dict[str, _MetadataRow] | None:
         caption = column and record.pop(column)
         rows[name] = _MetadataRow(caption, json.dumps(record, default=str) if record else None)
     return rows
-
-
-def _parse_cells(cells: list[str], delimiter: str, column: str) -> list[Any]:
-    """Convert CSV cells to JSON numbers or booleans, if every cell that has a value is one."""
-    trimmed = [cell.strip().lower() for cell in cells]
-    present = [cell for cell in trimmed if cell not in _NULL_SPELLINGS]
-    if not present or any(map(_IDENTIFIER.fullmatch, present)):
-        return cells
-    if _BOOLEANS.keys() >= set(present):
-        return [_BOOLEANS.get(cell) for cell in trimmed]
-
-    # Files that use semicolons as the delimiter may use a decimal comma.
-    fractions = [cell for cell in present if "," in cell or "." in cell] if delimiter == ";" else []
-    decimal_mark = "," if fractions and not any("." in cell for cell in fractions) else "."
-    numbers = {cell: _parse_number(cell.replace(decimal_mark, ".")) for cell in present}
-    if fractions and all(map(_THOUSANDS.fullmatch, fractions)):
-        problem = f"{fractions[0]!r} could be a fraction or a number over a thousand"
-    elif not (others := [cell for cell in present if numbers[cell] is None]):
-        values = [numbers.get(cell) for cell in trimmed]
-        if not (pair := _find_collision(cells, values)):
-            return values
-        problem = f"{pair[0]!r:.60} and {pair[1]!r:.60} would become the same number"
-    elif 2 * len(others) < len(present):
-        problem = f"{others[0]!r:.60} is not a plain number"
-    else:
-        return cells
-    warn(f"{column} is stored as text, because {problem}. To get numbers, correct such cells")
-    return cells
-
-
-def _find_collision(cells: list[str], values: list[Any]) -> tuple[str, str] | None:
-    """Find two cells that differ as identifiers but are equal as numbers, such as 1.1 and 1.10."""
-    first_cells: dict[Any, str] = {}
-    for cell, value in zip(map(str.strip, cells), values, strict=True):
-        first = first_cells.setdefault(value, cell)
-        if value is not None and _REDUNDANT_PARTS.sub("", first) != _REDUNDANT_PARTS.sub("", cell):
-            return first, cell
-    return None
-
-
-def _parse_number(text: str) -> int | float | None:
-    if not _NUMBER.fullmatch(text) or not math.isfinite(float(text)):
-        return None
-    return int(text) if text.lstrip("-").isdigit() else float(text)

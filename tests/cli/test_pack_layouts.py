@@ -294,9 +294,9 @@ def test_a_csv_gives_the_values_that_json_lines_give(report):
         "safe": (["TRUE", "false"], [True, False]),
         "id": (["007", "12"], ["007", "12"]),
         "version": (["1.10", "1.1"], ["1.10", "1.1"]),
-        "weight": (["1", "1.0"], [1, 1.0]),
+        "weight": (["1", "1.0"], [1.0, 1.0]),
         "offset": (["-0.0", "0.0"], [-0.0, 0.0]),
-        "phone": (["+4912", "+4913"], ["+4912", "+4913"]),
+        "phone": (["+4930123456", "+4930123457"], ["+4930123456", "+4930123457"]),
         "code": (["12", "12a"], ["12", "12a"]),
         "country": (["NA", "US"], ["NA", "US"]),
         "prompt": (["1", "2"], ["1", "2"]),
@@ -310,21 +310,6 @@ def test_a_csv_gives_the_values_that_json_lines_give(report):
         str(n): json.dumps({name: values[n] for name, (_, values) in columns.items() if values})
         for n in range(2)
     }
-
-
-def test_decimal_commas(report):
-    create("in/0.jpg")
-    Path("in/metadata.csv").write_text("file_name;score;ambiguous\n0.jpg;0,25;1.234")
-    report(*PACK)
-    assert json.loads(member("out", "json")["0"]) == {"score": 0.25, "ambiguous": "1.234"}
-
-
-def test_a_cell_that_keeps_a_column_of_numbers_as_text_is_named(capsys):
-    create("in/0.jpg", "in/1.jpg", "in/2.jpg")
-    Path("in/metadata.csv").write_text('file_name,size\n0.jpg,5\n1.jpg,6\n2.jpg,"1,200"')
-    assert main([*PACK, "--quiet"]) == 0
-    assert "column 'size' is stored as text, because '1,200'" in capsys.readouterr().err
-    assert member("out", "json")["2"] == '{"size": "1,200"}'
 
 
 def test_a_table_without_file_names_is_not_ignored(report, refusal):

@@ -1,5 +1,6 @@
 """`pack` and `Column` read the same table files."""
 
+import math
 import re
 
 import pyarrow as pa
@@ -8,6 +9,7 @@ import pytest
 
 import seams
 from pyshard import Column, Json, Key, ShardDataset, ShardError
+from seams import main
 from shards import run_script
 
 PACK = "pack", "in", "--out", "out"
@@ -16,7 +18,8 @@ TEXTS = ['a "big" café,\non two lines', 'a 12" disc']
 
 
 @pytest.fixture
-def table(tmp_path):
+def table(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     (folder := tmp_path / "in").mkdir()
     for name in ("a.jpg", "b.jpg"):
         (folder / name).write_text(name)
@@ -31,8 +34,8 @@ def packed(*fields):
     return ShardDataset("out", fields).subset(["a", "b"])[:]
 
 
-def column(table, name):
-    return Column(table, name, key="file_name", on=Key(transform="{}.jpg".format))
+def column(table, name, **options):
+    return Column(table, name, key="file_name", on=Key(transform="{}.jpg".format), **options)
 
 
 @pytest.mark.parametrize(
@@ -76,6 +79,72 @@ def test_both_refuse_a_broken_csv(report, refusal, table, content, message):
     assert message in refusal(*PACK, "--force")
     with pytest.raises(ShardError, match=message):
         packed(column(table, "text"))
+
+
+def write_cells(table, delimiter, cells):
+    """Write two cells as one table for `pack`, and return that and a table of two files."""
+    header = f"file_name{delimiter}v\n"
+    rows = [f'{key}.jpg{delimiter}"{cell}"\n' for key, cell in zip("ab", cells, strict=True)]
+    table.write_text(header + "".join(rows))
+    parts = [table.parent.with_name(f"{number}.csv") for number in range(2)]
+    for part, row in zip(parts, rows, strict=True):
+        part.write_text(header + row)
+    return table, parts
+
+
+@pytest.mark.parametrize(
+    ("delimiter", "cells", "expected"),
+    [
+        (",", ["+0.5", "+1"], [0.5, 1.0]),
+        (",", ["1.200", "3.400"], [1.2, 3.4]),
+        ("\t", ["1.200", "3.400"], [1.2, 3.4]),
+        (",", ["nan", "1"], [None, 1]),
+        (",", ["-Inf", "5."], [-math.inf, 5.0]),
+        (",", ["tRUE", "none"], [True, None]),
+        (",", ["1" * 23, "1"], None),
+        (",", ["-1", str(2**64 - 1)], None),
+        (",", ["+4930123456", "1"], None),
+        (",", ["NA", "None"], None),
+        (",", ["2020-01-01", "[1, 2]"], None),
+        (";", ["1.200", "0.125"], [1.2, 0.125]),
+        (";", ["1.5", "1.200"], [1.5, 1.2]),
+        (";", ["1,200", "1234,500"], [1.2, 1234.5]),
+        (";", ["1,5E-05", "2"], [1.5e-5, 2.0]),
+        ("\t", ["0,5", "1,234"], [0.5, 1.234]),
+        ("|", ["2", "-0,5"], [2.0, -0.5]),
+    ],
+)
+def test_both_read_the_same_numbers(capsys, table, delimiter, cells, expected):
+    tables = write_cells(table, delimiter, cells)
+    assert (main([*PACK, "--quiet"]), capsys.readouterr().err) == (0, "")
+    fields = Json(), *(column(each, "v", default=None) for each in tables)
+    rows = [(row["v"], *values) for row, *values in ShardDataset("out", fields).subset(["a", "b"])]
+    assert repr(rows) == repr([(value,) * 3 for value in expected or cells])
+
+
+@pytest.mark.parametrize(
+    ("delimiter", "cells", "problem"),
+    [
+        (",", ["5", "0,5"], "'0,5' is not a plain number"),
+        (",", ["5", "5%"], "'5%' is not a plain number"),
+        (";", ["5", "1.234,5"], "'1.234,5' is not a plain number"),
+        (";", ["1,5E-05", "0.25"], "'1,5E-05' has a comma and '0.25' has a dot"),
+        (";", ["950", "1,234"], "the comma in '1,234' could be .* as 1234 or as 1,2340"),
+        ("\t", ["1,234", "-12,345"], "the comma in '1,234' could be a thousands separator"),
+        (";", ["NA", "1.200"], "the dot in '1.200' could be a thousands separator"),
+        (",", ["0.5", str(2**60 + 1)], f"'0.5' makes .* could round '{2**60 + 1}'"),
+        (",", ["1.10", "1.1"], "'1.1' and '1.10' would become the same number"),
+    ],
+)
+def test_both_doubt_the_same_cells(capsys, table, delimiter, cells, problem):
+    tables = write_cells(table, delimiter, cells)
+    assert main([*PACK, "--quiet"]) == 0
+    assert re.search(f"column 'v' is stored as text, because {problem}", capsys.readouterr().err)
+    assert packed(Json(path="v")) == (cells,)
+    for each in tables * 2:  # The second time, the column is in the cache.
+        with pytest.raises(ShardError, match=f"csv: column 'v' looks like numbers, but {problem}"):
+            packed(column(each, "v"))
+        assert packed(column(each, "v", transform=str)) == (cells,)
 
 
 def test_an_exact_name_is_preferred(report, table):

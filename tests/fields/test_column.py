@@ -240,49 +240,26 @@ def test_csv_as_people_save_it(laion, tmp_path, text):
     assert column_of(laion, Column(table, "v"), on_missing="drop").tolist() == [0.5, 2]
 
 
-def test_numbers_with_a_cell_that_is_not_one_are_refused(laion, tmp_path):
-    (table := tmp_path / "t.tsv").write_text("key\tv\n0\t1\n1\t1,5\n")
-    for _ in range(2):  # The second time, the column is in the cache.
-        with pytest.raises(ShardError, match="looks like numbers, but '1,5' is not one"):
-            column_of(laion, Column(table, "v"), on_missing="drop")
-    with pytest.raises(ShardError, match="transform=str"):
-        column_of(laion, Column(table, "v", transform=lambda v: v == 1), on_missing="drop")
-    assert column_of(laion, Column(table, "v", transform=str), on_missing="drop") == ["1", "1,5"]
+def test_a_transform_receives_numbers_and_str_receives_the_cells(laion, tmp_path):
+    (table := tmp_path / "t.csv").write_text("key,v\n0,1.10\n1,1e3\n2,NA\n3,\n")
+    for transform, expected in ((repr, ["1.1", "1000.0"]), (str, ["1.10", "1e3", "NA"])) * 2:
+        field = Column(table, "v", transform=transform)
+        assert column_of(laion, field, on_missing="drop") == expected
 
 
-def write_cells(folder, cells, files, delimiter=";"):
-    rows = [f"{n}{delimiter}{cell}\n" for n, cell in enumerate(cells)]
-    for number, text in enumerate(["".join(rows)] if files == "one" else rows):
-        (folder / f"{number}.csv").write_text(f"key{delimiter}v\n{text}")
-    return folder / "*.csv"
+def test_a_transform_can_parse_a_doubtful_column(laion, tmp_path):
+    (table := tmp_path / "t.csv").write_text("key;v\n0;0,5\n1;0.25\n")
+    field = Column(table, "v", transform=lambda text: float(text.replace(",", ".")))
+    assert column_of(laion, field, on_missing="drop").tolist() == [0.5, 0.25]
+    with pytest.raises(ShardError, match="and no dtype"):
+        column_of(laion, Column(table, "v", dtype=torch.float32, transform=abs, default=0))
 
 
-@pytest.mark.parametrize("files", ["one", "several"])
-@pytest.mark.parametrize("cells", [["1.200"], ["950", "1.200", "-12.345"], ["NA", "1.200"]])
-def test_dots_that_could_separate_thousands_are_refused(laion, tmp_path, cells, files):
-    table = write_cells(tmp_path, cells, files)
-    message = r"\.csv: column 'v' looks like numbers, but '1.200' is ambiguous.*1200 or as 1,200"
-    for _ in range(2):  # The second time, the column is in the cache.
-        with pytest.raises(ShardError, match=f"{message}.*transform=str"):
-            column_of(laion, Column(table, "v"), on_missing="drop")
-    assert column_of(laion, Column(table, "v", transform=str), on_missing="drop") == cells
-
-
-@pytest.mark.parametrize("files", ["one", "several"])
-@pytest.mark.parametrize(
-    ("delimiter", "cells"),
-    [
-        (";", ["0.125", "1.5"]),
-        (";", ["1.200", "0.125"]),
-        (";", ["1.5", "1.200"]),
-        (";", ["1.200", "1234.500"]),
-        (",", ["1.200", "3.400"]),
-    ],
-)
-def test_dots_that_are_decimal_points(laion, tmp_path, delimiter, cells, files):
-    field = Column(write_cells(tmp_path, cells, files, delimiter), "v")
-    values = column_of(laion, field, on_missing="drop").tolist()
-    assert values == pytest.approx([float(cell) for cell in cells])
+def test_a_table_in_several_formats(laion, tmp_path):
+    (tmp_path / "0.csv").write_text("key;v\n0;0,5\n")
+    (tmp_path / "1.csv").write_text("key,v\n1,1.5\n")
+    (tmp_path / "2.jsonl").write_text('{"key": "000000002", "v": 2}')
+    assert cells_of(laion, tmp_path / "[012].*") == [0.5, 1.5, 2]
 
 
 @pytest.mark.parametrize("last", [7, float("inf")])
