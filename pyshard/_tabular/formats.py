@@ -22,6 +22,7 @@ _JSON_BLOCK_BYTES = 16 << 20
 _JSON_SAMPLE_ROWS = 1000  # The number of rows from which a column's type is inferred.
 _MAX_TITLE_LINES = 100
 _DELIMITERS = ",\t;|"
+_PLACEHOLDER = "\ud800"  # A lone surrogate that decoding a file never produces.
 
 
 class _LazyModule:
@@ -68,10 +69,10 @@ class TableFile(NamedTuple):
     def open_bytes(self) -> Any:
         return pa.input_stream(self.data, self.compression)
 
-    def open_text(self) -> io.TextIOWrapper:
+    def open_text(self, errors: str = "strict") -> io.TextIOWrapper:
         raw = self.open_bytes() if self.compression else io.FileIO(self.data)
         stream = io.BufferedReader(raw)
-        return io.TextIOWrapper(stream, text_encoding(stream.peek(4)), newline="")
+        return io.TextIOWrapper(stream, text_encoding(stream.peek(4)), errors, newline="")
 
 
 def read_column(file: TableFile, column: str, other: str) -> Iterator[Chunk]:
@@ -82,6 +83,8 @@ def read_column(file: TableFile, column: str, other: str) -> Iterator[Chunk]:
     with _translate_errors(file):
         if file.format == "csv":
             reader = _CsvReader(file, [column, other])
+            if not {column, other} <= set(reader.names):
+                _check_encoding(reader.names, "the header", file.name)
             for name in (column, other):
                 require_column(name, reader.names, file.name)
             for table in reader.read([column]):
@@ -106,6 +109,7 @@ def read_rows(file: TableFile, key: str, known: Sequence[str]) -> tuple[list[dic
             with pa_parquet.ParquetFile(file.data) as parquet:
                 return parquet.read().to_pylist(), ""
         reader = _CsvReader(file, [key], known, lenient=True)
+        _check_encoding(reader.names, "the header", file.name)
         if key not in reader.names:
             return [], ""
         for name in (columns := list(filter(None, reader.names))):
@@ -154,6 +158,15 @@ def require_column(column: str, columns: Sequence[str], name: str) -> None:
         )
 
 
+def _check_encoding(cells: list[str], place: str, name: str) -> None:
+    """Raise if CSV cells contain bytes that could not be decoded, which are read as surrogates."""
+    for cell in cells:
+        if not cell.isascii() and re.search(r"[\udc80-\udcff]", cell):
+            text = cell.encode(errors="surrogateescape").decode(errors="replace")
+            cause = f"in {place} of the table, {text!r:.60} has invalid bytes; save it as UTF-8"
+            raise ShardError(cause, name)
+
+
 def _read_parquet(file: TableFile, column: str) -> Iterator[Any]:
     with pa_parquet.ParquetFile(file.data, pre_buffer=False) as table:
         require_column(column, table.schema_arrow.names, file.name)
@@ -178,8 +191,11 @@ def _read_arrow(file: TableFile, column: str) -> Iterator[Any]:
 class _CsvReader:
     """Reads the cells of a CSV or TSV file as text.
 
+    Bytes that are not valid in the file's encoding are only an error in the columns that are read.
+
     Args:
-        required: The column names by which the header is recognised.
+        required: The column names by which the header is recognised. Spaces that start a cell are
+            dropped if the header has a space before the first of these names.
         known: Other column names that the header may spell in another case.
         lenient: Let rows omit their last cells, which become null, or end with extra empty cells,
             and drop spaces after delimiters. If False, an empty cell becomes null.
@@ -195,25 +211,27 @@ class _CsvReader:
     ) -> None:
         csv.field_size_limit(max(csv.field_size_limit(), _MAX_ROW_BYTES))
         self._file, self._lenient = file, lenient
-        with file.open_text() as text:
+        with file.open_text("surrogateescape") as text:
             lines = [text.readline(1 << 20) for _ in range(_MAX_TITLE_LINES + 1)]
         self.names, self.delimiter, header_lines = _find_header(lines, required, known)
-        self._lines_before_rows = header_lines.stop
-        header = next(csv.reader(lines[header_lines], delimiter=self.delimiter), [])
-        self._skips_spaces = lenient or any(name.startswith(" ") for name in header[1:])
-        self._has_quoting = True
+        self._header_lines, self._has_quoting = header_lines, True
+        # No delimiter precedes the first column, so the next required column decides for it.
+        deciding = next((name for name in required if name in self.names[1:]), None)
+        cells, _ = _split_header(lines[header_lines], self.delimiter, skips_spaces=False)
+        spaced = [n for n, cell in zip(self.names, cells, strict=False) if cell.startswith(" ")]
+        self._skips_spaces = lenient or deciding in spaced
 
     def read(self, columns: list[str]) -> Iterator[Any]:
         """Yield the cells of `columns` as Arrow tables, one for each block of the file."""
         if self.delimiter == "\t":
             # Many TSV files are just joined with tabs, so their quotes are plain characters.
-            with self._open_rows() as text:
+            with self._open_at(self._header_lines.start) as text:
                 try:
                     collections.deque(self._split(text), maxlen=0)
                 except csv.Error:
                     self._has_quoting = False
-        lines_read = self._lines_before_rows
-        with self._open_rows() as text:
+        lines_read = self._header_lines.stop
+        with self._open_at(lines_read) as text:
             while block := text.read(_CSV_BLOCK_CHARACTERS):
                 last_line_start = max(block.rfind("\n"), block.rfind("\r")) + 1
                 block += text.readline(_MAX_ROW_BYTES)
@@ -224,15 +242,15 @@ class _CsvReader:
                         self._file.name,
                     )
                 line_count = block.count("\n") + block.count("\r") - block.count("\r\n")
-                if (table := self._parse_standard(block.encode(), columns)) is None:
+                if (table := self._parse_standard(block, columns)) is None:
                     table, line_count = self._parse_irregular(block, text, lines_read, columns)
                 lines_read += line_count
                 yield table
 
     @contextlib.contextmanager
-    def _open_rows(self) -> Iterator[io.TextIOWrapper]:
-        with self._file.open_text() as text:
-            collections.deque(itertools.islice(text, self._lines_before_rows), maxlen=0)
+    def _open_at(self, line: int) -> Iterator[io.TextIOWrapper]:
+        with self._file.open_text("surrogateescape") as text:
+            collections.deque(itertools.islice(text, line), maxlen=0)
             yield text
 
     def _split(self, lines: Iterator[str]) -> Any:
@@ -244,11 +262,13 @@ class _CsvReader:
             strict=True,
         )
 
-    def _parse_standard(self, block: bytes, columns: list[str]) -> Any:
+    def _parse_standard(self, text: str, columns: list[str]) -> Any:
         """Parse a block of a CSV with pyarrow. Returns None if the block is not standard CSV.
 
         The quotes are checked first, because pyarrow silently drops rows after a stray quote.
         """
+        block = text.encode(errors="surrogateescape")
+        names = [name.encode(errors="surrogateescape") for name in self.names]
         ends = rf"{self.delimiter}\r\n"
         cell = f'|[^"{" " * self._skips_spaces}{ends}][^{ends}]*'
         if self._has_quoting:
@@ -260,7 +280,7 @@ class _CsvReader:
             return pa_csv.read_csv(
                 pa.BufferReader(block),
                 pa_csv.ReadOptions(
-                    use_threads=False, block_size=len(block) + 1, column_names=self.names
+                    use_threads=False, block_size=len(block) + 1, column_names=names
                 ),
                 pa_csv.ParseOptions(delimiter=self.delimiter, newlines_in_values=True),
                 pa_csv.ConvertOptions(
@@ -270,7 +290,7 @@ class _CsvReader:
                     strings_can_be_null=not self._lenient,
                 ),
             )
-        except pa.ArrowInvalid:  # A row has too few or too many cells.
+        except pa.ArrowInvalid:  # A row has too few or too many cells, or invalid bytes.
             return None
 
     def _parse_irregular(
@@ -282,33 +302,65 @@ class _CsvReader:
         rest of that row is taken from `following`.
         """
         lines = io.StringIO(block, newline="").readlines()
-        reader, width = self._split(itertools.chain(lines, following)), len(self.names)
+        # A cell with only spaces is not a null, so it must not be empty once they are skipped.
+        blank = re.compile(rf"(?<![^{self.delimiter}]) +(?![^{self.delimiter}\r\n])")
+        source: Iterator[str] = itertools.chain(lines, following)
+        if self._skips_spaces:
+            source = (blank.sub(_PLACEHOLDER + r"\g<0>", line) for line in source)
+        reader, width = self._split(source), len(self.names)
         cells_by_column: dict[int, list[str | None]] = {self.names.index(c): [] for c in columns}
         while reader.line_num < len(lines):
             line = lines_before + reader.line_num + 1
             try:
-                cells = next(reader)
+                marked = next(reader)
             except csv.Error:
                 raise ShardError(
                     f"a quote that opens a cell in line {line} does not close it. Put the whole "
                     "cell in quotes and double the quotes inside it, as pandas does",
                     self._file.name,
                 ) from None
+            cells = marked
+            if self._skips_spaces:
+                cells = [
+                    "" if c[:1] == _PLACEHOLDER else c.replace(_PLACEHOLDER, "") for c in cells
+                ]
             if len(cells) != width:
                 if not any(map(str.strip, cells)):
                     continue
                 if any(cells[width:]) or not self._lenient:
-                    raise ShardError(
-                        f"line {line} does not match the header. Expected {width} columns, but "
-                        f"found {len(cells)}. Add the missing cells, or put quotes around text "
-                        f"that contains {self.delimiter!r}",
-                        self._file.name,
-                    )
-                cells += [None] * (width - len(cells))
+                    raise ShardError(self._describe_mismatch(cells, line), self._file.name)
             for position, values in cells_by_column.items():
-                values.append(cells[position] if self._lenient else cells[position] or None)
+                has_value = position < len(cells) and (self._lenient or marked[position])
+                if has_value and not cells[position].isascii():
+                    _check_encoding([cells[position]], f"line {line}", self._file.name)
+                values.append(cells[position] if has_value else None)
         arrays = [pa.array(values, pa.large_string()) for values in cells_by_column.values()]
         return pa.table(arrays, columns), reader.line_num
+
+    def _describe_mismatch(self, cells: list[str], line: int) -> str:
+        width = len(self.names)
+        if len(cells) < width:
+            fix = "Add the missing cells, which may be empty"
+        elif any(cells[width:]):
+            fix = f"Put quotes around text that contains {self.delimiter!r}"
+        else:
+            fix = f"Remove the extra {self.delimiter!r} at the end of the line"
+        return (
+            f"line {line} does not match the header. Expected {width} columns, but found "
+            f"{len(cells)}. {fix}"
+        )
+
+
+def _split_header(lines: list[str], delimiter: str, *, skips_spaces: bool) -> tuple[list[str], int]:
+    """Return the cells of the first row in `lines`, and the number of lines that the row takes.
+
+    If the row's quotes break the rules of CSV, they are taken as plain characters.
+    """
+    rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=skips_spaces, strict=True)
+    try:
+        return next(rows, []), rows.line_num
+    except csv.Error:
+        return lines[0].split(delimiter), 1
 
 
 def _find_header(
@@ -325,19 +377,14 @@ def _find_header(
     best_score = 0, False, 0, 0
     for start in range(len(lines)):
         for delimiter in _DELIMITERS:
-            rows = csv.reader(
-                lines[start:], delimiter=delimiter, skipinitialspace=True, strict=True
-            )
-            try:
-                names = [cell.strip() for cell in next(rows)]
-            except csv.Error:  # A title need not be valid CSV.
-                continue
+            cells, line_count = _split_header(lines[start:], delimiter, skips_spaces=True)
+            names = [cell.strip() for cell in cells]
             inexact = {_fold_name(name): name for name in (*known, *required) if name not in names}
             names = [n if n in required else inexact.get(_fold_name(n), n) for n in names]
             has_several_names = sum(map(bool, names)) > 1
             score = sum(name in names for name in required), has_several_names, -start, len(names)
             if score > best_score:
-                best, best_score = (names, delimiter, slice(start, start + rows.line_num)), score
+                best, best_score = (names, delimiter, slice(start, start + line_count)), score
         if best_score[:2] == (len(required), True):
             break
     return best

@@ -10,7 +10,6 @@ import PIL.Image
 import pytest
 
 from pyshard import Bytes, ShardDataset
-from seams import main
 
 PACK = "pack", "in", "--out", "out"
 

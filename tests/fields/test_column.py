@@ -307,7 +307,10 @@ def test_without_a_cache_each_process_has_its_own(laion, tmp_path):
         ("t.csv", b"id,v\n0,1\n", r"no column 'key'. Its columns are \['id', 'v'\].*key="),
         ("t.csv", b"key,v,v\n0,1,2\n", "two columns named 'v'"),
         ("t.csv", b"key,v\n0,caf\xe9\n", "save it as UTF-8"),
-        ("t.csv", b"key,v\n0,a,b\n", "Expected 2 columns"),
+        ("t.csv", b"key,v\xe9\n0,a\n", "the header.*save it as UTF-8"),
+        ("t.csv", b"key,v\n0,a,b\n", "Expected 2 columns, but found 3. Put quotes around"),
+        ("t.csv", b"key,v\n0,a,\n", "found 3. Remove the extra ',' at the end"),
+        ("t.csv", b"key,v\n0\n", "found 1. Add the missing cells"),
         ("t.jsonl", b'[{"key": "0", "v": 1}]', "line 1 is not a JSON object"),
         ("t.jsonl", b'{"key": 0.5, "v": 1}', "key column 'key' holds double"),
         ("t.jsonl", b'{"key": 0, "v": 1}\n{"key": 1, "v": "a"}', "must be of one type"),
@@ -353,6 +356,24 @@ def test_a_tsv_that_is_only_joined_with_tabs(laion, tmp_path, captions):
     lines = ["key\tv\ta,b,c,d", *(f"{n}\t{caption}\t" for n, caption in enumerate(captions))]
     (table := tmp_path / "t.tsv").write_text("\n".join(lines))
     assert cells_of(laion, table) == captions
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        (b"key,v,n\xf6te\n0,a,caf\xe9\n1,b,\n", ["a", "b"]),
+        (b"key, v, note\n0, a, caf\xe9\n1, b,\n", ["a", "b"]),
+        (b'key\tv\t"in" size\n0\ta\t1\n1\tb\t2\n', ["a", "b"]),
+        (b'key\tv\t"size\n0\ta\t1\n1\tb\t2\n', ["a", "b"]),
+        (b'key,v,"in" size\n0,a,1\n1,"b",2\n', ["a", "b"]),
+        (b"key,v, note\n0,  a,1\n1,b,2\n", ["  a", "b"]),
+        (b"note,v, key\n1,  a, 0\n2,b, 1\n", ["  a", "b"]),
+        (b'key, v\n0, \n1,\n2, "a, ,\n \nb"\n', ["", "a, ,\n \nb"]),
+    ],
+)
+def test_an_irregular_csv(laion, tmp_path, content, expected):
+    (table := tmp_path / "t.csv").write_bytes(content)
+    assert cells_of(laion, table) == expected
 
 
 @pytest.mark.parametrize("block", [1, 20, 1000])
