@@ -1,4 +1,4 @@
-"""The field that takes its values from a table."""
+"""`Column`, the field that looks up each sample's value in a table such as a Parquet file."""
 
 import copy
 import functools
@@ -45,20 +45,22 @@ VERSION = 3
 
 @public
 class Column(KeyedField):
-    """The value in column `name` of the row whose column `key` equals the sample's `on`.
+    """Looks up each sample in a table, and gives the value in column `name` of its row.
 
-    The field is missing if there is no such row, or if the value is null. Rows may be in any order,
-    but their keys must be unique. The table is read and matched once, and the result is cached. It
-    needs the ``tables`` extra.
+    A sample's row is the one whose column `key` holds the sample's key, or its value of `on`. The
+    field is missing if there is no such row, or if the value is null. Rows may be in any order, but
+    their keys must be unique. The table is read and matched once, and the result is cached. This
+    field needs pyarrow, which the ``tables`` extra installs.
 
     Args:
-        table: Parquet, Arrow, JSONL, CSV or TSV files, named as shards are; or a pyarrow Table or
-            a pandas DataFrame.
-        name: The column of values. Integers and floats give a tensor, and all else a list.
+        table: Parquet, Arrow, JSONL, CSV or TSV files, given as a path, URL, folder, pattern or
+            list; or a pyarrow Table or a pandas DataFrame.
+        name: The column of values. In a batch, numbers become a tensor, and other values a list.
         key: The column of keys: text or integers. The integer 7 matches the key "000007".
         on: The field that gives each sample's key in the table, such as ``Json(path="uid")``.
         dtype: Converts each value, which may be a list of numbers, to a tensor.
-        transform: A function that is applied to each value.
+        transform: A function that is applied to each value. With ``str``, a CSV's cells are given
+            exactly as written. Any function receives the text if a CSV's numbers are ambiguous.
         default: The value for a sample that has none in the table.
         allow_shared_keys: Give different samples that have the same key the same row. By default
             that is an error, because unrelated sets of shards often number their samples alike.
@@ -113,7 +115,9 @@ class Column(KeyedField):
     def _open(self, context: JoinContext) -> JoinSource:
         if not isinstance(self._table, tuple):
             source = _TableSource(self, self._table, context)
-            self._table.is_cached = {self._name} - {self._key}
+            if self._name != self._key:
+                path = str(context.storage.cache.path(source.values.key))
+                self._table.cache_files = {**self._table.cache_files, path: self._name}
             return source
         if (name := (InFiles, self._table)) not in context.opened:
             context.opened[name] = InFiles(self._table, context.storage)
@@ -193,7 +197,7 @@ class _TableSource(JoinSource):
             else:
                 raise ShardError(
                     f"the key column {self._key!r} holds {kind}, but keys must be text or "
-                    "integers; convert it, or name another with key=",
+                    "integers; convert it, or pass the name of another column as key=",
                     file,
                 )
         pa.default_memory_pool().release_unused()

@@ -5,11 +5,12 @@ import hashlib
 import io
 import itertools
 import json
+import os
 import re
 import shutil
 import tempfile
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from multiprocessing.context import get_spawning_popen
 from typing import Any, BinaryIO, NamedTuple
@@ -44,12 +45,13 @@ class InMemory:
 
     files: Sequence[str] = ()
     has_csv = False
+    # The paths at which datasets try to cache the values, each with the name of its column.
+    cache_files: Mapping[str, str] = {}
 
     def __init__(self, table: Any, columns: list[str]) -> None:
         self.name = f"the {type(table).__name__}"
         self._digests: dict[str, str] = {}
         self._columns: dict[str, Any] = {}
-        self.is_cached: set[str] = set()  # Columns that workers can map from the cache.
         is_pandas = hasattr(table, "iloc")
         table = table if is_pandas else pa.table(table)
         names = [*table.columns, *table.index.names] if is_pandas else table.column_names
@@ -65,12 +67,15 @@ class InMemory:
                 raise ShardError(cause, self.name) from error
 
     def __getstate__(self) -> dict[str, Any]:
-        left_out = self.is_cached if get_spawning_popen() else ()
+        """Leave out the columns that a spawned worker can read from the cache instead."""
+        files = self.cache_files if get_spawning_popen() else {}
+        uncached = {column for path, column in files.items() if not os.path.exists(path)}
+        left_out = set(files.values()) - uncached
         columns = {name: cells for name, cells in self._columns.items() if name not in left_out}
-        return {**vars(self), "_columns": columns}
+        return {**vars(self), "_columns": columns, "cache_files": {}}
 
     def identity(self, column: str) -> str:
-        """Return a hash of the column. It is recomputed, since a numpy array may share the data."""
+        """Hash the column's values, anew each time, since a numpy array may have changed them."""
         if column in self._columns:
             content = hashlib.sha256()
             for _, array, _ in self.read(column, column):
@@ -84,8 +89,8 @@ class InMemory:
     def read(self, column: str, other: str) -> Iterator[Chunk]:
         if column not in self._columns:
             raise ShardError(
-                f"column {column!r} was deleted from the cache, and spawned workers have no other "
-                "copy of it; keep the cache while loading, or pass the table as a file",
+                f"column {column!r} was deleted from pyshard's cache folder, and spawned workers "
+                "have no other copy of it; keep that folder while loading, or give Column a file",
                 self.name,
             )
         for chunk in self._columns[column].chunks:
@@ -94,7 +99,7 @@ class InMemory:
 
 
 class InFiles:
-    """One table that is stored in one or more files."""
+    """Reads the columns of a table whose rows are stored in one or more local or remote files."""
 
     def __init__(self, names: Shards, storage: Storage) -> None:
         self._storage = storage
@@ -159,7 +164,7 @@ class InFiles:
         if name in self._local:
             yield from formats.read_column(file, column, other)
             return
-        remote = _RemoteFile(self._storage, self._remote[name], stop)
+        remote = _open_remote(self._storage, self._remote[name], stop)
         if file.format == "parquet":  # Only the requested column is downloaded.
             yield from formats.read_column(file._replace(data=remote), column, other)
             return
@@ -173,33 +178,19 @@ class InFiles:
 
 
 def _prefetch(chunks: Iterator[Chunk]) -> Iterator[Chunk]:
-    """Read the first chunk of a column at once. For a small file, that is the whole column."""
+    """Read the first chunk now, so that a download starts early, and return all the chunks."""
     return itertools.chain(list(itertools.islice(chunks, 1)), chunks)
 
 
-class _RemoteFile(io.RawIOBase):
-    """A seekable file object that downloads only the byte ranges that are read."""
+def _open_remote(storage: Storage, file: RemoteFile, stop: Any) -> Any:
+    """Return a seekable file object that downloads only the byte ranges that are read."""
+    from fsspec.spec import AbstractBufferedFile  # Importing fsspec is slow.
 
-    def __init__(self, storage: Storage, shard: RemoteFile, stop: Any) -> None:
-        self._storage, self._shard, self._stop = storage, shard, stop
-        self._position = 0
+    class RangeReader(AbstractBufferedFile):  # type: ignore[misc]
+        def _fetch_range(self, start: int, end: int) -> bytes:
+            return bytes(storage.read(file, start, min(end, file.size), stop))
 
-    def seekable(self) -> bool:
-        return True
-
-    def readable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = (0, self._position, self._shard.size)[whence] + offset
-        return self._position
-
-    def read(self, size: int = -1) -> bytes:
-        begin = self._position
-        self._position = self._shard.size if size < 0 else min(begin + size, self._shard.size)
-        if begin >= self._position:
-            return b""
-        return bytes(self._storage.read(self._shard, begin, self._position, self._stop))
+    return RangeReader(None, "", cache_type="none", size=file.size)
 
 
 class MappedColumn(NamedTuple):
@@ -236,7 +227,7 @@ def write_values(
 
 
 def load_values(content: memoryview) -> MappedColumn:
-    """Return the column that `write_values` has written, without copying it."""
+    """Return the column in an Arrow file that `write_values` wrote, without copying the bytes."""
     table = pa.ipc.open_file(pa.py_buffer(content)).read_all()
     doubt = json.loads(table.schema.metadata[b"doubt"])
     return MappedColumn(table[0], doubt and Doubt(*doubt))

@@ -126,6 +126,18 @@ def test_a_spawned_process_is_not_sent_what_is_cached(laion, monkeypatch):
     assert ShardDataset(laion, (field, unopened))[1] == ("b", "c")
 
 
+@pytest.mark.filterwarnings("ignore:.*entries cannot be stored")
+def test_spawned_workers_get_a_table_in_memory_that_could_not_be_cached(laion, tmp_path):
+    (tmp_path / "file").write_text("not a folder")
+    field = Column(pa.Table.from_pylist(ROWS), "caption")
+    dataset = ShardDataset(laion, (field,), cache_dir=tmp_path / "file/cache")
+    ShardDataset(laion, (field,))  # Another dataset's cache does not help the workers.
+    loader = torch.utils.data.DataLoader(
+        dataset, len(dataset), num_workers=1, multiprocessing_context="spawn"
+    )
+    assert [list(captions) for (captions,) in loader] == [CAPTIONS]
+
+
 def test_on_another_field(laion):
     by_uid = Column(laion, "caption", key="uid", on=Json(path="uid"))
     assert column_of(laion, by_uid) == CAPTIONS
