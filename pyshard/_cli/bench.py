@@ -91,7 +91,9 @@ def run(options: argparse.Namespace) -> int:
     print(f"limit:       {report['limit'] or 'none'}")
     print(f"advice:      {report['advice']}")
     if report["replaced"]:
-        print(f"{format_count(report['replaced'], 'bad sample')} replaced; see `pyshard check`")
+        print(
+            f"{format_count(report['replaced'], 'bad sample')} replaced; `pyshard check` lists them"
+        )
     if samples > len(loader.dataset) and not index.is_remote:
         print(
             "Samples were read more than once, so they probably came from the page cache. "

@@ -31,7 +31,7 @@ _MAX_FIELDS_PRINTED = 20
 
 
 class _Incomplete(NamedTuple):
-    """The samples of one index that lack a field."""
+    """The samples that lack a field which most other samples have, such as a caption."""
 
     field: str  # In the form that a dataset accepts, with alternatives as in "jpg;png".
     shards: ShardIndex
@@ -115,8 +115,8 @@ def _open(
 def _field_cut_from_key(counts: Counter[str], samples: int) -> str | None:
     """Return a field name that probably exists only because a sample's key contains a dot.
 
-    A field such as "left.jpg" is intended. One whose stem has digits, or that few samples have,
-    may not be.
+    The file v1.2.jpg, for example, has the key "v1" and the field "2.jpg". A field with a dot is
+    suspect if it has digits before its extension, or if fewer than half of the samples have it.
     """
     for field, count in sorted(counts.items()):
         stem = field.removesuffix(".gz").rpartition(".")[0]
@@ -130,7 +130,7 @@ def _incomplete_samples(
 ) -> Iterator[_Incomplete]:
     """Yield the samples that lack a field which at least half of all samples have.
 
-    Image formats count as one field, unless there are more images than samples.
+    Extensions such as jpg and png count as one field, unless there are more images than samples.
     """
     groups = defaultdict(list)
     for field in sorted(counts):

@@ -1,4 +1,4 @@
-"""Index the shards in advance, so that training starts immediately."""
+"""Record where each sample is in the shards, so that training need not scan them first."""
 
 import argparse
 import json
@@ -28,12 +28,19 @@ Under torchrun or a SLURM array, the first task writes the results.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--out", type=local_path, metavar="DIR", help="write an index to publish")
+    parser.add_argument(
+        "--out",
+        type=local_path,
+        metavar="DIR",
+        help="also write the index here, to share with the shards",
+    )
     parser.add_argument(
         "--counts", type=local_path, metavar="FILE", help="write each shard's sample count as JSON"
     )
     parser.add_argument(
-        "--seek", action="store_true", help="create seek tables, so that JPEG crops decode faster"
+        "--seek",
+        action="store_true",
+        help="create seek tables, which let a crop skip decoding the rest of a JPEG",
     )
     parser.add_argument(
         "--salvage", action="store_true", help="keep the intact samples of damaged shards"

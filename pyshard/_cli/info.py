@@ -127,7 +127,7 @@ class _FieldStats:
 
 
 def _buckets(resolutions: Counter[tuple[int, int]], side: int) -> list[dict[str, int]]:
-    """Count the images in each non-empty bucket of `aspect_shapes(side * side)`.
+    """Group images by aspect ratio, into shapes of about `side` x `side` pixels, and count them.
 
     "enlarged" is the number of images that are smaller than their bucket, and would be upscaled.
     """

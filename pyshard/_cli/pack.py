@@ -49,12 +49,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the output folder, new or empty",
     )
     parser.add_argument(
-        "--force", action="store_true", help="replace an earlier pack in the output folder"
+        "--force", action="store_true", help="replace the output of an earlier run in --out"
     )
     parser.add_argument(
         "--layout",
         choices=LAYOUTS,
-        help="what to store with each image (default: inferred from the folder)",
+        help="store a label, a caption or neither with each image (default: inferred)",
     )
     parser.add_argument(
         "--classes",

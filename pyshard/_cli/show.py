@@ -1,4 +1,4 @@
-"""Draw a contact sheet of samples, with their captions or labels."""
+"""Draw a grid of sample images, with their captions or labels, into a PNG file."""
 
 import argparse
 import contextlib
@@ -184,7 +184,7 @@ def _tiles(
     captions: list[str],
     options: argparse.Namespace,
 ) -> Iterator[_Tile]:
-    """Yield a tile of the contact sheet for each sample.
+    """Yield the picture, caption and any error of each sample, for one tile of the grid.
 
     The images are loaded through a dataset, so that they look and fail as they would in training.
     """
@@ -356,7 +356,7 @@ def _has_glyph(font: PIL.ImageFont.FreeTypeFont, character: str) -> bool:
 
 
 def _draw_sheet(tiles: list[_Tile], side: int, font: str | None) -> bytes:
-    """Return the contact sheet as a PNG file. Each row is as tall as its longest caption needs."""
+    """Return the grid of tiles as a PNG file. Each row is as tall as its longest caption needs."""
     renderer = _TextRenderer(font)
     width = max(side, _MIN_TILE_WIDTH)
     columns = min(len(tiles), math.ceil(math.sqrt(len(tiles) * 1.5)))

@@ -78,7 +78,7 @@ class TableFile(NamedTuple):
 def read_column(file: TableFile, column: str, other: str) -> Iterator[Chunk]:
     """Yield one column of a table file in chunks.
 
-    In a CSV, the header is the first line that names both `column` and `other`.
+    `other` names a second column of the table. In a CSV, the header is the first line with both.
     """
     with _translate_errors(file):
         if file.format == "csv":
@@ -132,7 +132,11 @@ def _translate_errors(file: TableFile) -> Iterator[None]:
         is_builtin = isinstance(error, (OSError, ValueError, csv.Error, RecursionError))
         if not is_builtin and not isinstance(error, pa.ArrowException):
             raise
-        advice = "save it as UTF-8" if isinstance(error, UnicodeError) else "fix or replace it"
+        advice = (
+            "save it as UTF-8"
+            if isinstance(error, UnicodeError)
+            else "check the file and save it again"
+        )
         cause = f"the table cannot be read as {file.format} ({error!s:.300}); {advice}"
         raise ShardError(cause, file.name) from error
 
@@ -296,7 +300,7 @@ class _CsvReader:
     def _parse_irregular(
         self, block: str, following: Iterator[str], lines_before: int, columns: list[str]
     ) -> tuple[Any, int]:
-        """Parse a block of a CSV row by row, so that an error can name its line.
+        """Parse a block of a CSV that pyarrow cannot, row by row, so that errors name their line.
 
         Returns the table and the number of lines read. If the block ends inside a quoted cell, the
         rest of that row is taken from `following`.

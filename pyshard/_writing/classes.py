@@ -1,4 +1,4 @@
-"""Numbers the classes of an image folder in the same way for every split of a dataset."""
+"""Gives each class of an image folder a label, which is the same in train, val and test."""
 
 import contextlib
 import json
@@ -101,7 +101,7 @@ def check_same_labels(classes: list[str], folder: Path, out: Path) -> None:
 
 
 def _packs_beside(out: Path, own: list[str]) -> Iterator[tuple[Path, list[str]]]:
-    """Yield the class lists of earlier packs next to `out` that have mostly the same classes."""
+    """Yield the path and names of each classes.json in a sibling of `out` with similar classes."""
     for path in sorted(out.parent.glob(f"*/{CLASSES_NAME}")):
         with contextlib.suppress(OSError, ValueError):
             if path.parent != out and is_pack(path.parent):
@@ -112,9 +112,9 @@ def _packs_beside(out: Path, own: list[str]) -> Iterator[tuple[Path, list[str]]]
 
 
 def _splits_beside(folder: Path, own: list[str]) -> Iterator[tuple[Path, list[str]]]:
-    """Yield the sibling splits whose labels `folder` must match, each with its classes.
+    """Yield the folders whose labels `folder` must match, such as train for val, and their classes.
 
-    A training split defines the labels, so it has none to match.
+    A training folder defines the labels, so nothing is yielded for it.
     """
     if _is_training_split(folder.name):
         return

@@ -48,7 +48,7 @@ _CAPTION_COLUMNS = "text", "caption", "prompt"
 
 @dataclass(frozen=True, kw_only=True)
 class PackOptions:
-    """The options of `pack` that say how to interpret a folder whose layout is ambiguous."""
+    """The options of `pyshard pack` that say which files are samples, classes and masks."""
 
     layout: str | None
     classes: Path | None
@@ -64,7 +64,7 @@ class _MetadataRow(NamedTuple):
 
 
 class _Image(NamedTuple):
-    """One image and what belongs to it. Its path and its caption's are relative to the folder."""
+    """An image with its masks, caption and metadata. `path` is relative to the input folder."""
 
     path: str
     key: str
@@ -88,7 +88,7 @@ class Skipped:
 class ImageFolder:
     """Lists the samples in a folder of images.
 
-    The list is stored in the temporary file `spool`, and only its offsets are kept in memory.
+    To save memory, the list is stored in the temporary file `spool`, with one line for each image.
     """
 
     def __init__(self, folder: Path, options: PackOptions, spool: BinaryIO, show: Show) -> None:
@@ -129,7 +129,7 @@ class ImageFolder:
         return image.is_lone_mask and not image.masks and bool(self.mask_members)
 
     def _infer_layout(self) -> str:
-        """Return the layout that keeps every image and caption. Raises if there is none."""
+        """Choose "classes", "captions" or "images". Raises if images or captions would be lost."""
         total = captioned = nested = with_metadata = 0
         uncaptioned = unnested = ""  # An example of each, for error messages.
         # The names of the folders at the first and second level of the images' paths.
@@ -166,7 +166,8 @@ class ImageFolder:
                 raise ValueError(
                     f"all images would get one label, since only one folder in {self._folder} "
                     f"contains images. If the classes are inside {self._folder / max(tops)}, pack "
-                    "that folder. Otherwise choose a --layout"
+                    "that folder. Otherwise pass --layout images for no labels, or --layout "
+                    "classes to keep the one label"
                 )
         if unnested and nested:
             raise ValueError(
@@ -220,7 +221,7 @@ class ImageFolder:
         return self._labels[name]
 
     def _select(self) -> "array[int]":
-        """Return the spool offsets of the images that fit the layout, and count the others."""
+        """Return the offsets in `spool` of the images to pack, and record the skipped ones."""
         offsets, labels = array("q"), set()
         for offset, image in self._read_spool():
             if self.layout != "captions" and image.caption_file:
@@ -237,7 +238,10 @@ class ImageFolder:
                     labels.add(self._label_of(image))
         empty = [name for label, name in enumerate(self.classes) if label not in labels]
         if empty and offsets:
-            warn(f"some classes have a label but no samples, such as {empty[:5]}")
+            warn(
+                f"some classes have a label but no images, such as {empty[:5]}. If that is not "
+                "intended, add their images, or remove their folders or their lines in --classes"
+            )
         return offsets
 
     def _describe_empty(self) -> str:

@@ -85,9 +85,10 @@ class _ContentCheck:
                         self._by_suffix[word].append((path, paths[found["base"]]))
 
     def likely_mask(self, images: int) -> str | None:
-        """Return one file from a group whose checked files all look like masks, or None.
+        """Return the path of a file whose pixels suggest that it is a mask, or None.
 
-        A group is a folder, or a name suffix that at least a fifth of all `images` have.
+        All files checked in its group must look like masks too. A group is a folder, or the files
+        with a name suffix that at least a fifth of the `images` have.
         """
         by_folders = defaultdict(list)
         for paths in self._by_stem.values():
@@ -265,7 +266,7 @@ def _attach(pairing: Pairing, images: list[str], word: str, path: Path) -> None:
     for image in images:
         if (other := pairing.masks[image].setdefault(member, str(path))) != str(path):
             raise ValueError(
-                f"both {other} and {path} would become the member {member} of {image}; remove one"
+                f"both {other} and {path} would be stored as {member} with {image}; remove one"
             )
 
 

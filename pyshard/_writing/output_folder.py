@@ -37,7 +37,7 @@ def write_indexed(
     scratch: Path,
     show: Show,
 ) -> tuple[ShardIndex, Path]:
-    """Write `count` samples to `shards` and index them. Returns the index and its manifest."""
+    """Write `count` samples to `shards` and index them. Returns the index and its JSON's path."""
     try:
         with Progress("Writing", count, " samples", show) as progress:
             for done, sample in enumerate(samples, 1):
@@ -183,7 +183,7 @@ def _interrupt_on_termination() -> Iterator[None]:
 
 
 def write_pack_record(folder: Path) -> None:
-    """Mark `folder` as the output of `pack`, by storing a fingerprint of each of its files."""
+    """List the files in `folder` and their hashes in a JSON file, so `--force` may replace them."""
     files = {name: _fingerprint(folder / name) for name in _files_in(folder)}
     record = {"format": _RECORD_FORMAT, "version": 1, "files": files}
     write_atomically(folder / _RECORD_NAME, json.dumps(record, indent=1).encode() + b"\n")
@@ -194,7 +194,7 @@ def is_pack(folder: Path) -> bool:
 
 
 def check_replaceable(out: Path, force: bool) -> None:
-    """Raise unless `out` is empty, or `force` is set and it holds only an unchanged pack."""
+    """Raise unless `out` is empty, or `force` is set and it holds only unchanged `pack` output."""
     recorded = _read_pack_record(out)
     # `pyshard index` may have written the index again, with seek tables.
     index = listed_files(out / "index" / MANIFEST_NAME, Storage(None, Cache(out)))
@@ -223,7 +223,7 @@ def _read_pack_record(folder: Path) -> dict[str, str]:
 
 
 def _files_in(folder: Path, prefix: str = "") -> Iterator[str]:
-    """Yield the names of the entries in `folder`, with `index` replaced by the entries in it."""
+    """Yield the names in `folder`. Its subfolder `index` is listed as index/NAME for each file."""
     for name in sorted(os.listdir(folder)):
         path = folder / name
         if prefix + name == "index" and path.is_dir() and not path.is_symlink():

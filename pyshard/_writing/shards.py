@@ -123,7 +123,7 @@ class TarBuilder:
 
 
 class ShardFile:
-    """One shard that is being written. Its file has a hidden name until `publish` is called.
+    """One shard that is being written. Its file has a hidden name until `publish` renames it.
 
     The file is unbuffered, so a forked child has no data to flush into it at exit. If the process
     is killed, the hidden file stays, so that readers of the folder report the loss.
@@ -176,7 +176,7 @@ class ShardFile:
 
 
 def sequential_writer(write: Callable[[bytes], object]) -> Callable[[bytes, int], None]:
-    """Adapt a stream's `write` method for `TarBuilder`.
+    """Wrap a stream's `write` method as the `write_at(data, offset)` that `TarBuilder` calls.
 
     A stream cannot seek back, so every write after an interrupted one raises OSError.
     """

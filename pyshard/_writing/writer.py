@@ -1,4 +1,4 @@
-"""The public `Writer` class, and the argument checks that other ways of writing share."""
+"""`Writer`, which writes samples into tar shards, and the checks of its arguments."""
 
 import os
 import re
@@ -26,7 +26,8 @@ class Writer:
     Args:
         folder: The output folder, which is created if needed. Many writers can share it if each
             has its own `name`.
-        name: The start of each shard's file name. The default is the rank, as five digits.
+        name: The start of each shard's file name. The default is the distributed rank of this
+            process, as five digits.
         shard_mb: The maximum size of a shard in megabytes. A larger sample gets its own shard.
         shard_samples: The maximum number of samples in a shard.
 
@@ -75,7 +76,7 @@ class Writer:
         return list(self._shards.paths)
 
     def write(self, key: str, members: Mapping[str, Any]) -> None:
-        """Add a sample. `members` maps extensions to values.
+        """Add a sample. Each entry of `members`, such as ``"txt": "hi"``, becomes a file KEY.txt.
 
         If the key or a value is invalid, this raises and writes no part of the sample.
         """
