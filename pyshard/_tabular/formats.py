@@ -217,6 +217,9 @@ class _CsvReader:
         self._file, self._lenient = file, lenient
         with file.open_text("surrogateescape") as text:
             lines = [text.readline(1 << 20) for _ in range(_MAX_TITLE_LINES + 1)]
+        if "\0" in lines[0]:
+            cause = "the table seems to be UTF-16 without a byte-order mark; save it as UTF-8"
+            raise ShardError(cause, file.name)
         self.names, self.delimiter, header_lines = _find_header(lines, required, known)
         self._header_lines, self._has_quoting = header_lines, True
         # No delimiter precedes the first column, so the next required column decides for it.

@@ -71,6 +71,7 @@ def test_both_read_a_csv_as_people_save_it(report, table, content):
         (b"file_name,text\na.jpg,a\nb.jpg,b, c\n", "line 3 does not match the header"),
         (b"file_name,text,text\na.jpg,a,b\n", "two columns named 'text'"),
         (b"file_name,text\na.jpg,caf\xe9\n", "save it as UTF-8"),
+        (ROWS.encode("utf-16-le"), "save it as UTF-8"),
     ],
 )
 def test_both_refuse_a_broken_csv(report, refusal, table, content, message):
