@@ -240,6 +240,10 @@ class ShardDataset(Loadable, Dataset[Any]):
         check_matches(table)
         return with_table(self, table)
 
+    def __radd__(self, other: int) -> "ShardDataset":
+        """Return this dataset for ``0 + dataset``, which is the first step of ``sum(datasets)``."""
+        return self if isinstance(other, int) and other == 0 else NotImplemented
+
     def __repr__(self) -> str:
         bindings = self._table.bindings
         shards = sum(len(binding.index.names) for binding in bindings)

@@ -156,3 +156,11 @@ def test_a_sum_keeps_each_sides_fields(image_shards):
     assert torch.equal(images[0], images[1].flip(-1))
     with pytest.raises(ValueError, match="with_fields"):
         ShardDataset(image_shards, ("txt", "cls")) + ShardDataset(image_shards, ("cls", "txt"))
+
+
+def test_the_builtin_sum_adds_datasets(dataset):
+    parts = [dataset.subset([3, 1]), dataset.subset([7]), dataset.subset([0])]
+    assert labels(sum(parts)) == [3, 1, 7, 0]
+    assert labels(sum(parts[:1])) == [3, 1]
+    with pytest.raises(TypeError, match="unsupported operand"):
+        sum(parts, 1)
