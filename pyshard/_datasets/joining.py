@@ -98,12 +98,13 @@ class _Binder:
         return match
 
     def _context_for(self, binding: Binding) -> JoinContext:
-        """Return the object that opens files with the binding's credentials and options."""
-        settings = binding.index.storage.options, binding.salvages, binding.seeks
+        """Return the object that opens files with the binding's options and cache folder."""
+        storage = binding.index.storage
+        settings = storage.options, storage.cache.folder, binding.salvages, binding.seeks
         for other_settings, context in self._contexts:
             if other_settings == settings:
                 return context
-        storage = binding.index.storage.afresh()
+        storage = storage.afresh()
         open_joined_shards = functools.partial(
             open_shards,
             storage=storage,

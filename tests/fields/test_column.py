@@ -444,3 +444,19 @@ def test_a_bad_member_for_on_follows_on_error(dataset_of):
 def test_it_meets_members_in_a_batch(laion, dataset_of):
     both = ShardDataset(laion, (Column(laion, "caption"),)) + dataset_of({"a.txt": "own"}, ("txt",))
     assert both[:] == ([*CAPTIONS, "own"],)
+
+
+@pytest.mark.parametrize("in_memory", [False, True])
+def test_each_dataset_of_a_sum_uses_its_own_cache_dir(tmp_path, in_memory):
+    table = pa.table({"key": range(4), "score": [5, 6, 7, 8]})
+    pq.write_table(table, path := tmp_path / "scores.parquet")
+    fields = (Column(table if in_memory else path, "score"),)
+    shards, caches = numbered_shards(tmp_path, [2, 2]), [tmp_path / "a", tmp_path / "b"]
+    parts = [ShardDataset(s, ("cls",), cache_dir=c) for s, c in zip(shards, caches, strict=True)]
+    total = sum(parts).with_fields(fields)
+    assert pickle.loads(pickle.dumps(total))[:][0].tolist() == [5, 6, 7, 8]
+    assert all(list(cache.glob("columns-*/*.arrow")) for cache in caches)
+
+    other = numbered_shards(tmp_path / "other", [3])
+    with pytest.raises(ValueError, match="share a key"):
+        (parts[0] + ShardDataset(other, ("cls",), cache_dir=caches[1])).with_fields(fields)
