@@ -25,7 +25,8 @@ from pyshard._index.keys import index_chunks
 from pyshard._order.plans import plan_for_indices
 from pyshard._table.binding import Binding, open_shards
 from pyshard._table.keys import check_matches
-from pyshard._table.match import Match, OwnKeys, SampleKeys, SourceKeys, report_mismatches
+from pyshard._table.match import Match, OwnKeys, SampleKeys, SourceKeys
+from pyshard._table.unmatched import report_mismatches
 from pyshard._table.selection import Whole
 from pyshard._table.table import Table
 

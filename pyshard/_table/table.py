@@ -18,7 +18,7 @@ from pyshard._index.keys import index_chunks
 from pyshard._order.plans import BatchShape
 from pyshard._storage.cache import Cache
 from pyshard._table.binding import Binding, Reading
-from pyshard._table.match import Unmatched
+from pyshard._table.unmatched import Unmatched
 from pyshard._table.selection import (
     Masked,
     Picked,

@@ -1,0 +1,96 @@
+"""Finds and reports the samples for which a `Column` or a `Joined` field has no value."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pyshard._base.checks import Ints
+from pyshard._base.errors import ShardError, warn
+from pyshard._fields.field import NO_DEFAULT, Field
+from pyshard._fields.joined import JoinSource
+from pyshard._fields.schema import default_of
+from pyshard._table.binding import Binding
+from pyshard._table.match import Match
+
+
+class Unmatched:
+    """Finds the samples of a binding that lack a value for a matched field without a default.
+
+    The object is false if no sample can lack such a value.
+    """
+
+    def __init__(self, binding: Binding, null_test_of: Callable[[JoinSource], Any]) -> None:
+        self._binding = binding
+        self._lacks_by_field = {}
+        for name, match in binding.matches.items():
+            if _is_required(binding, name):
+                lacks = null_test_of(match.source)
+                if lacks is not None or match.matched_samples < binding.index.size:
+                    self._lacks_by_field[name] = lacks
+
+    def __bool__(self) -> bool:
+        return bool(self._lacks_by_field)
+
+    def among(self, samples: Ints) -> NDArray[np.bool_]:
+        """Return a mask of the samples that lack a value, or raise if they may not be dropped."""
+        missing = np.zeros(len(samples), np.bool_)
+        for name, lacks in self._lacks_by_field.items():
+            rows = self._binding.matches[name].rows[samples]
+            missing |= rows < 0 if lacks is None else (rows < 0) | lacks(rows)
+            if not self._binding.drops_missing and missing.any():
+                raise self._error(name, int(samples[np.argmax(missing)]))
+        return missing
+
+    def _error(self, name: Any, sample: int) -> ShardError:
+        binding, match = self._binding, self._binding.matches[name]
+        source, key = match.source, match.keys.at(sample)
+        if match.rows[sample] >= 0:
+            cause = f"its {source.row_noun} in {source.name} has no value"
+        elif key:
+            cause = f"{source.name} has no {source.row_noun} with the key {key!r}"
+        else:
+            cause = "the field passed as on= gives it no key"
+        return binding.index.error(
+            sample,
+            f"this sample lacks field {name!r}, {binding.schema.fields[name]!r}, because {cause}. "
+            f"{match.matched_samples:,} of the {binding.index.size:,} samples in the shards have a "
+            'match. Pass on_missing="drop" to ShardDataset(), or give the field a default=',
+        )
+
+
+def report_mismatches(bindings: Sequence[Binding]) -> None:
+    """Raise if no sample matches a field's table or joined shards. With a default, only warn."""
+    bindings = [binding for binding in bindings if binding.index.size]
+    for name in bindings[0].schema.joins if bindings else ():
+        field = bindings[0].schema.fields[name]
+        matches = [binding.matches[name] for binding in bindings]
+        if not any(match.matched_samples for match in matches):
+            source, cause = matches[0].source, _describe_mismatch(name, field, matches[0])
+            if _is_required(bindings[0], name):
+                raise ShardError(cause, source.name)
+            size = sum(binding.index.size for binding in bindings)
+            warn(f"{source.name}: {cause}. All {size:,} samples get the default")
+
+
+def _describe_mismatch(name: Any, field: Field, match: Match) -> str:
+    source = match.source
+    own = next((key for chunk in match.keys.chunks() for key in chunk.tolist() if key), None)
+    other = next((key for chunk in source.key_chunks() for key in chunk.keys.tolist() if key), None)
+    start = f"no sample matches a {source.row_noun} of this source, for field {name!r}, {field!r}"
+    if other is None:
+        return (
+            f"{start}. The source has no {source.row_noun} with a key. Check the field's arguments"
+        )
+    if own is None:
+        return f"{start}. The field passed as on= gives no key for any sample. Check its arguments"
+    return (
+        f"{start}. The samples have keys like {own!r}, but the source has keys like {other!r}. "
+        'Make them equal, for example with on=pyshard.Json(path="uid") or '
+        "on=pyshard.Key(transform=...)"
+    )
+
+
+def _is_required(binding: Binding, name: Any) -> bool:
+    return default_of(binding.schema.fields[name]) is NO_DEFAULT
