@@ -40,6 +40,10 @@ LOCATIONS = {
     "UNPACK_GROWTH_FLOOR_BYTES": "pyshard._storage.file_types:GROWTH_FLOOR_BYTES",
     "WITHOUT_RANGES_SECONDS": "pyshard._storage.stores.store:_WITHOUT_RANGES_SECONDS",
     # Fields and transforms
+    "Field": "pyshard._fields.field:Field",
+    "FieldReader": "pyshard._fields.field:FieldReader",
+    "Stack": "pyshard._fields.field:Stack",
+    "ValueField": "pyshard._fields.value:ValueField",
     "ImageKind": "pyshard.transforms._images:ImageKind",
     "compile_image_transform": "pyshard._fields.image:compile_transform",
     "compile_mask_transform": "pyshard.transforms._motion:compile_remaining",

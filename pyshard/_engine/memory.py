@@ -32,7 +32,7 @@ from torch.utils.data import get_worker_info
 
 from pyshard import _core
 from pyshard._base.torch_utils import new_shared
-from pyshard._fields.field import IN_SLOT, SlotShape, Stack
+from pyshard._fields.field import IN_SLOT, SlotShape, Stack, check_value_count
 
 RawBytes: TypeAlias = NDArray[np.uint8]
 # A tensor, and a writable view of the same memory.
@@ -164,7 +164,8 @@ class FieldBatch:
         """Store the values of these rows, which must be in ascending order."""
         if isinstance(values, Stack):
             values = self._unstack(rows, values)
-        if len(rows) == len(values) == len(self.values):
+        check_value_count(values, rows)
+        if len(rows) == len(self.values):
             self.values = values
             return
         for row, value in zip(rows, values, strict=True):

@@ -138,7 +138,14 @@ class BatchPart:
         for name, reader in self._readers.items():
             batch = self._batches[name]
             samples = _FieldSamples(self, self._job_of[name], self._results(name), batch)
-            batch.put(self.rows, reader.finish(samples))
+            values = reader.finish(samples)
+            try:
+                batch.put(self.rows, values)
+            except DataError as error:
+                raise ValueError(
+                    f"field {name!r}, {self.binding.schema.fields[name]!r}: {error}. Make it "
+                    "return one value for each sample, even for a sample that failed to decode"
+                ) from None
             samples.wait_for_jobs(0)
 
     def geometry(self, name: Any) -> list[list[_core.Geometry]]:
@@ -203,6 +210,17 @@ class _FieldSamples:
                 list(pool.map(run, ([row] for row in rows)))
         else:
             run(rows)
+
+    def read_again(self, rows: list[int], extensions: Sequence[str]) -> list[Any]:
+        if not rows:
+            return []
+        index, field = self._job.index, _core.FieldSpec(list(map(to_bytes, extensions)))
+        members = _Members(index, _core.ReadSpec(index.native, [field]))
+        samples, seeds = self._job.samples[rows], self.seeds[rows]
+        job = ReadJob(members, samples, seeds, np.arange(len(rows)), ((),), sparing=True)
+        job.start(None)
+        job.check()
+        return _core.FieldResults(job.native, 0).take()
 
     def geometry(self, name: Any) -> list[list[_core.Geometry]]:
         return self._part.geometry(name)

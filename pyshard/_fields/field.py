@@ -8,7 +8,7 @@ import copy
 import dataclasses
 import enum
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence, Sized
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from pyshard import _core
 from pyshard._base.checks import Ints
+from pyshard._base.errors import DataError
 from pyshard._base.formats import IMAGE_EXTENSIONS, to_bytes
 from pyshard._fields.transform_guard import TransformGuard
 from pyshard._index.shard_index import ShardIndex
@@ -57,11 +58,18 @@ class Stack(NamedTuple):
     @classmethod
     def of(cls, batch: torch.Tensor) -> "Stack":
         content = batch.reshape(len(batch), -1).view(torch.uint8).numpy()
-        return cls(
-            tuple(batch.shape[1:]),
-            batch.dtype,
-            lambda memory, rows: memory.__setitem__(rows, content),
-        )
+
+        def fill(memory: NDArray[np.uint8], rows: list[int]) -> None:
+            check_value_count(content, rows)
+            memory[rows] = content
+
+        return cls(tuple(batch.shape[1:]), batch.dtype, fill)
+
+
+def check_value_count(values: Sized, rows: Sized) -> None:
+    """Raise DataError unless `FieldReader.finish` has returned one value for each sample."""
+    if len(values) != len(rows):
+        raise DataError(f"its reader's finish() gave {len(values)} values for {len(rows)} samples")
 
 
 class SlotShape(NamedTuple):
@@ -110,6 +118,13 @@ class Samples(Protocol):
         """Call `work` for each row. If it raises, that sample is bad, and `where` names the part.
 
         Pass `parallel=True` for work that releases the GIL.
+        """
+
+    def read_again(self, rows: list[int], extensions: Sequence[str]) -> list[MemberResult]:
+        """Read each row's member from its shard again, and return its bytes without decoding them.
+
+        The member is the first of `extensions` that the sample has. This is slow, so use it only to
+        describe an error.
         """
 
     def geometry(self, name: Any) -> list[list[_core.Geometry]]:
@@ -218,6 +233,14 @@ class MemberField(Field):
         field._sources = tuple(source for source in self._sources if source not in reserved)
         field._avoided = (*self._avoided, *(name for name in self._named if name in reserved))
         return field
+
+
+def field_label(name: Any, fields: Mapping[Any, Field]) -> str:
+    """Return the words that identify one of `fields` in a message.
+
+    A single field is shown without its name, which may be internal, as in `dataset.values(field)`.
+    """
+    return f"field {name!r}, {fields[name]!r}" if len(fields) > 1 else f"field {fields[name]!r}"
 
 
 def checked_default(default: Any) -> Any:

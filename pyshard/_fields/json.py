@@ -12,9 +12,10 @@ from pyshard._base.checks import Transform
 from pyshard._base.errors import DataError
 from pyshard._base.released import public
 from pyshard._fields import decoding
-from pyshard._fields.field import NO_DEFAULT, BindContext, FieldReader, Stack
+from pyshard._fields.field import NO_DEFAULT, BindContext, FieldReader, MemberResult, Samples, Stack
 from pyshard._fields.value import USE_DEFAULT, ValueField, ValueReader
 
+_LISTED_KEYS = 30
 _NUMBER = re.compile(r"[+-]?[0-9]{1,40}(\.[0-9]*)?([eE][+-]?[0-9]{1,2})?")
 
 
@@ -66,11 +67,17 @@ class Json(ValueField, extensions=("json", "jsn")):
 
     def _decode(self, data: bytes) -> Any:
         value = decoding.json_value(data)
-        for name in self._path:
+        for depth, name in enumerate(self._path):
             if isinstance(value, dict) and name in value:
                 value = value[name]
             elif isinstance(value, list) and name.isdecimal() and int(name) < len(value):
                 value = value[int(name)]
+            elif self._default is NO_DEFAULT:
+                where = repr(".".join(self._path[:depth])) if depth else "the top level"
+                raise DataError(
+                    f"the JSON has no {'.'.join(self._path)!r}; {where} {_describe(value)}. "
+                    "Correct path=, or give Json(default=...) for such samples"
+                )
             else:
                 return self._convert(None, is_absent=True)
         return self._convert(value, is_absent=False)
@@ -78,8 +85,8 @@ class Json(ValueField, extensions=("json", "jsn")):
     def _convert(self, value: Any, *, is_absent: bool) -> Any:
         """Return the field's value for what was found at the path."""
         if is_absent:
-            problem = f"it has no {'.'.join(self._path)!r}"
-        elif value is None and self._dtype is not None:
+            return USE_DEFAULT
+        if value is None and self._dtype is not None:
             problem = f"null cannot become {self._dtype}"
         elif value is None and not self._keeps_null:
             problem = "it is null"
@@ -108,6 +115,15 @@ class _JsonReader(ValueReader):
         values = results.probed_values()
         return None if values is None else self.field._convert_all(values)
 
+    def _take_results(self, samples: Samples) -> list[MemberResult]:
+        """Without a default, leave an absent path to `_decode`, whose error lists the keys."""
+        results = super()._take_results(samples)
+        if self.field._default is NO_DEFAULT:
+            rows = [i for i, r in enumerate(results) if isinstance(r, _core.Probed) and r.is_absent]
+            for row, member in zip(rows, samples.read_again(rows, self.work.sources), strict=True):
+                results[row] = member
+        return results
+
     def _from_probe(self, probed: _core.Probed) -> Any:
         return self.field._convert(probed.value, is_absent=probed.is_absent)
 
@@ -124,6 +140,16 @@ class HasPath(Json):
 
     def _convert_all(self, values: list[Any]) -> list[Any]:
         return [value is not None or self._keeps_null for value in values]
+
+
+def _describe(value: Any) -> str:
+    """Return the end of a sentence that says which keys or items a JSON value has."""
+    if isinstance(value, dict):
+        more = f" and {len(value) - _LISTED_KEYS:,} more" if len(value) > _LISTED_KEYS else ""
+        return f"has the keys {list(value)[:_LISTED_KEYS]}{more}"
+    if isinstance(value, list):
+        return f"is a list of length {len(value):,}"
+    return "is null" if value is None else f"is the single value {value!r:.60}"
 
 
 def _unquoted(value: Any) -> Any:

@@ -1,6 +1,7 @@
 """Finds the samples that lack a tar member for one of the fields, and reports them."""
 
 import copy
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 from pyshard._base.checks import Ints
 from pyshard._base.errors import ShardError, warn
 from pyshard._base.formats import first_dot_rule, to_bytes
-from pyshard._fields.field import ABSENT, NO_DEFAULT, Field, FieldReader, MemberField
+from pyshard._fields.field import ABSENT, NO_DEFAULT, Field, FieldReader, MemberField, field_label
 from pyshard._fields.value import Bytes, decoding_field_class
 from pyshard._index.shard_index import ShardIndex
 
@@ -23,6 +24,7 @@ class MissingMembers:
         self, index: ShardIndex, fields: Mapping[Any, Field], readers: Mapping[Any, FieldReader]
     ) -> None:
         self._index, self._counts = index, index.native.field_counts()
+        self._label = functools.partial(field_label, fields=fields)
         self._fields = {n: copy.copy(f) for n, f in fields.items() if isinstance(f, MemberField)}
         for name, field in self._fields.items():
             field._sources = readers[name].work.sources  # A reader has expanded any patterns.
@@ -43,13 +45,13 @@ class MissingMembers:
                 continue
             if self._is_never_found(field):
                 warn(
-                    f"no sample has a member for field {name!r}, {field!r}, so all "
+                    f"no sample has a member for {self._label(name)}, so all "
                     f"{self._index.size:,} get its default. Check the field's extension. The "
                     f"fields found are {sorted(self._counts)[:20]}"
                 )
             elif (other := self._other_extensions(field)) is not None:
                 count, advice = other
-                warn(f"{count} samples get the default of field {name!r}, {field!r}; {advice}")
+                warn(f"{count} samples get the default of {self._label(name)}; {advice}")
         return self._lacking([field._sources for field in required.values()])
 
     def error(self, sample: int, name: Any = None) -> ShardError:
@@ -71,7 +73,7 @@ class MissingMembers:
         found = ", ".join(f"{member!r} ({count})" for member, count in counts[:20])
         return self._index.error(
             sample,
-            f"the sample has no member for field {name!r}, {required[name]!r}. The fields found "
+            f"the sample has no member for {self._label(name)}. The fields found "
             f"in the {self._index.size} samples are {found}; {advice}",
         )
 
@@ -81,7 +83,7 @@ class MissingMembers:
             if (other := self._other_extensions(field, samples)) is None:
                 continue
             count, advice = other
-            cause = f"because they have no member for field {name!r}, {field!r}; {advice}"
+            cause = f"because they have no member for {self._label(name)}; {advice}"
             if isinstance(field, Bytes):  # Code that reads raw bytes may depend on their format.
                 warn(f"{count:,} samples are left out, {cause}")
             else:

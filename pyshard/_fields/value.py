@@ -39,7 +39,10 @@ class ValueField(MemberField):
     _batches_as_list = False
 
     def __init__(
-        self, source: str | Sequence[str], transform: Transform | None, default: Any
+        self,
+        source: str | Sequence[str],
+        transform: Transform | None = None,
+        default: Any = NO_DEFAULT,
     ) -> None:
         super().__init__(source, default)
         self._transform = checks.optional_callable("transform", transform)
@@ -72,7 +75,7 @@ class ValueReader(FieldReader):
     def finish(self, samples: Samples) -> list[Any] | Stack:
         if self.python_step is None and (batch := self._whole_batch(samples.results)) is not None:
             return batch
-        values: list[Any] = samples.results.take()
+        values: list[Any] = self._take_results(samples)
         if self.python_step is None and (decoded := self._decode_all(values)) is not None:
             return decoded
         sources = sources_read(self, samples)
@@ -86,6 +89,9 @@ class ValueReader(FieldReader):
     def _whole_batch(self, results: _core.FieldResults) -> list[Any] | Stack | None:
         """Return all values without a Python object for each member, or None if it cannot."""
         return None
+
+    def _take_results(self, samples: Samples) -> list[MemberResult]:
+        return samples.results.take()
 
     def _decode_all(self, results: list[Any]) -> list[Any] | None:
         """Decode all members at once, or return None to have them decoded one by one."""

@@ -11,6 +11,7 @@ from pyshard import _core
 from pyshard._base.checks import Ints
 from pyshard._base.errors import ShardError, logger
 from pyshard._base.formats import to_bytes
+from pyshard._fields.field import field_label
 from pyshard._fields.sample_info import Key, is_plain_key
 from pyshard._index.keys import index_chunks, key_set, keys_of
 from pyshard._table.match import Match
@@ -170,8 +171,9 @@ def _check_selected_samples(table: Table, name: Any, binding_numbers: list[int])
     if collision := find_collision(table, suspects, rows[suspects], compare_keys=has_transform):
         source, field = matches[binding_numbers[0]].source, schemas[0].fields[name]
         raise ShardError(
-            f"{collision}. Both would get the same {source.row_noun}'s value for field {name!r}, "
-            f'{field!r}. Match on something unique, such as on=pyshard.Json(path="uid"), or '
+            f"{collision}. Both would get the same {source.row_noun}'s value for "
+            f"{field_label(name, schemas[0].fields)}. "
+            'Match on something unique, such as on=pyshard.Json(path="uid"), or '
             "open each set of shards with its own source of values and add the datasets with +. "
             "If such samples should get the same value, pass allow_shared_keys=True to "
             f"{type(field).__name__}"

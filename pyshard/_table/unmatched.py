@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from pyshard._base.checks import Ints
 from pyshard._base.errors import ShardError, warn
-from pyshard._fields.field import NO_DEFAULT, Field
+from pyshard._fields.field import NO_DEFAULT, field_label
 from pyshard._fields.joined import JoinSource
 from pyshard._fields.schema import default_of
 from pyshard._table.binding import Binding
@@ -47,16 +47,18 @@ class Unmatched:
         binding, match = self._binding, self._binding.matches[name]
         source, key = match.source, match.keys.at(sample)
         if match.rows[sample] >= 0:
-            cause = f"its {source.row_noun} in {source.name} has no value"
+            cause = f"its {source.row_noun} in {source.name} holds no value"
         elif key:
-            cause = f"{source.name} has no {source.row_noun} with the key {key!r}"
+            cause = (
+                f"{source.name} has no {source.row_noun} with the key {key!r}. It has the keys of "
+                f"{match.matched_samples:,} of the {binding.index.size:,} samples in the shards"
+            )
         else:
             cause = "the field passed as on= gives it no key"
         return binding.index.error(
             sample,
-            f"this sample lacks field {name!r}, {binding.schema.fields[name]!r}, because {cause}. "
-            f"{match.matched_samples:,} of the {binding.index.size:,} samples in the shards have a "
-            'match. Pass on_missing="drop" to ShardDataset(), or give the field a default=',
+            f"this sample lacks {field_label(name, binding.schema.fields)}, because {cause}. "
+            'Pass on_missing="drop" to ShardDataset(), or give the field a default=',
         )
 
 
@@ -64,21 +66,21 @@ def report_mismatches(bindings: Sequence[Binding]) -> None:
     """Raise if no sample matches a field's table or joined shards. With a default, only warn."""
     bindings = [binding for binding in bindings if binding.index.size]
     for name in bindings[0].schema.joins if bindings else ():
-        field = bindings[0].schema.fields[name]
+        label = field_label(name, bindings[0].schema.fields)
         matches = [binding.matches[name] for binding in bindings]
         if not any(match.matched_samples for match in matches):
-            source, cause = matches[0].source, _describe_mismatch(name, field, matches[0])
+            source, cause = matches[0].source, _describe_mismatch(label, matches[0])
             if _is_required(bindings[0], name):
                 raise ShardError(cause, source.name)
             size = sum(binding.index.size for binding in bindings)
             warn(f"{source.name}: {cause}. All {size:,} samples get the default")
 
 
-def _describe_mismatch(name: Any, field: Field, match: Match) -> str:
+def _describe_mismatch(label: str, match: Match) -> str:
     source = match.source
     own = next((key for chunk in match.keys.chunks() for key in chunk.tolist() if key), None)
     other = next((key for chunk in source.key_chunks() for key in chunk.keys.tolist() if key), None)
-    start = f"no sample matches a {source.row_noun} of this source, for field {name!r}, {field!r}"
+    start = f"no sample matches a {source.row_noun} of this source, for {label}"
     if other is None:
         return (
             f"{start}. The source has no {source.row_noun} with a key. Check the field's arguments"

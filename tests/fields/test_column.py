@@ -458,5 +458,15 @@ def test_each_dataset_of_a_sum_uses_its_own_cache_dir(tmp_path, in_memory):
     assert all(list(cache.glob("columns-*/*.arrow")) for cache in caches)
 
     other = numbered_shards(tmp_path / "other", [3])
-    with pytest.raises(ValueError, match="share a key"):
+    with pytest.raises(ShardError, match="share a key"):
         (parts[0] + ShardDataset(other, ("cls",), cache_dir=caches[1])).with_fields(fields)
+
+
+def test_the_errors_of_values_name_only_what_the_user_gave(tmp_path):
+    dataset = ShardDataset(numbered_shards(tmp_path, [4]), ("cls",))
+    with pytest.raises(ShardError, match=r"lacks field Column\(.* holds no value\. Pass"):
+        dataset.values(Column(pa.table({"key": range(4), "x": [1, None, 3, 4]}), "x"))
+    with pytest.raises(ShardError, match="It has the keys of 3 of the 4 samples"):
+        dataset.values(Column(pa.table({"key": range(3), "x": [1, 2, 3]}), "x"))
+    with pytest.raises(ShardError, match=r"no member for field Text\('caption'\)"):
+        dataset.values(pyshard.Text("caption"))

@@ -9,9 +9,10 @@ import PIL.Image
 import pytest
 import torch
 
-from pyshard import Array, Bytes, Geometry, Image, Json, Key, Label, ShardError, Text, Valid
+import seams
+from pyshard import Array, Bytes, Geometry, Image, Joined, Json, Key, Label, ShardError, Text, Valid
 from pyshard import transforms as T
-from shards import chw, encode, picture, same
+from shards import chw, encode, picture, same, write_tar
 
 
 def npy(array, **options):
@@ -236,3 +237,49 @@ def test_a_field_that_no_sample_has_lists_those_found(dataset_of, on_missing):
 def test_wrong_arguments(dataset_of, fields, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         dataset_of({"a.txt": ""}, fields, **options)
+
+
+@pytest.mark.parametrize(
+    ("path", "found"),
+    [
+        ("score", r"the top level has the keys \['Score', 'faces'\]"),
+        ("faces.0.Box", r"'faces.0' has the keys \['box'\]"),
+        ("faces.1", "'faces' is a list of length 1"),
+        ("Score.value", "'Score' is the single value 0.5"),
+    ],
+)
+def test_an_absent_json_path_lists_what_is_there(value_of, path, found):
+    with pytest.raises(ShardError, match=f"has no '{path}'; {found}"):
+        value_of(Json(path=path), '{"Score": 0.5, "faces": [{"box": 1}]}')
+
+
+def test_an_absent_json_path_lists_the_keys_of_the_joined_sample(dataset_of, tmp_path):
+    members = {"c.json": '{"x": 1}', "b.json": '{"y": 2}', "a.json": '{"x": 3}'}
+    field = Joined(write_tar(tmp_path / "joined" / "0.tar", members), Json(path="x"))
+    dataset = dataset_of({"b.txt": "", "a.txt": "", "c.txt": ""}, (field,))
+    with pytest.raises(ShardError, match=r"has the keys \['y'\]"):
+        dataset[[1, 2, 0]]
+
+
+def test_a_value_field_only_needs_to_decode(dataset_of):
+    class Words(seams.ValueField):
+        def _decode(self, data):
+            return len(data.split())
+
+    assert dataset_of({"a.txt": "red discs"}, (Words("txt"),))[0] == (2,)
+
+
+@pytest.mark.parametrize("count", [1, 4])
+@pytest.mark.parametrize("is_stack", [False, True])
+def test_a_reader_must_give_one_value_for_each_sample(dataset_of, count, is_stack):
+    class Reader(seams.FieldReader):
+        def finish(self, samples):
+            return seams.Stack.of(torch.ones(count, 2)) if is_stack else [1] * count
+
+    class Ones(seams.Field):
+        def bind(self, context):
+            return Reader()
+
+    dataset = dataset_of({f"{n}.txt": "" for n in range(3)}, {"ones": Ones()})
+    with pytest.raises(ValueError, match=f"field 'ones', Ones.* {count} values for 3 samples"):
+        dataset[:]
