@@ -33,7 +33,10 @@ _STATES_FILE = "pyshard_loaders.bin"
 
 @public
 class PreparedLoader(RefusesTransform):
-    """The loader that `prepare` returns. It has the same methods as `Loader`."""
+    """A `Loader` that works with accelerate's checkpoints, metrics and gradient accumulation.
+
+    Create it with `prepare`. It has the same methods as `Loader`.
+    """
 
     def __init__(self, loader: Loader) -> None:
         self._loader = loader
@@ -171,7 +174,7 @@ class _Report(DataLoaderStateMixin):  # type: ignore[misc]
 
 
 class _ReportedSource(BatchSource):
-    """A source of batches that registers its pass with accelerate as the active DataLoader.
+    """Yields batches, and meanwhile registers itself with accelerate as the active DataLoader.
 
     The registration lasts from the first batch until the pass ends or is garbage-collected.
     """
@@ -302,9 +305,9 @@ class _Checkpoints:
         return [saved for saved in self._saved_states if not saved.claimed_by]
 
     def _check_restart(self, loader: Loader) -> bool:
-        """Return True if an unclaimed state was meant for this loader but does not fit it.
+        """Return True if a saved state was meant for this loader, but has other data or options.
 
-        In that case, raise ValueError instead unless the loader may restart.
+        In that case, raise ValueError instead unless `prepare` was given on_mismatch="restart".
         """
         order = position_of(loader).order
         for saved in self._unclaimed():
@@ -324,7 +327,10 @@ class _Checkpoints:
 
 
 def _restore(loader: Loader, saved_states: list[_SavedState]) -> bool:
-    """Load a state that fits the loader, preferring unclaimed ones. Return False if none fits."""
+    """Load a saved state that fits the loader, and return False if there is none.
+
+    States that no other loader has loaded are tried first.
+    """
     for saved in sorted(saved_states, key=lambda saved: len(saved.claimed_by)):
         if _mismatch(loader, saved.state) is None:
             loader.load_state_dict(saved.state)

@@ -74,7 +74,8 @@ class ShardDataModule(RefusesTransform, _DataModule):
     the validation set, else the training set. ``trainer.fit(ckpt_path=...)`` resumes in mid-epoch.
 
     Args:
-        shards: The shards, in any form that `ShardDataset` accepts, including a file of counts.
+        shards: The shards, in any form that `ShardDataset` accepts, including a JSON file that
+            lists shards with their sample counts.
         fields: The fields, as for `ShardDataset`. Image and text transforms belong in the fields.
         batch_size: The number of samples in a batch on each rank.
         eval_fields: The fields for validation, test and prediction. The default is `fields`, which

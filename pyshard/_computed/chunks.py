@@ -160,9 +160,10 @@ class ChunkedComputation(ABC):
         self._folder = self._folder_for_outputs(f"{kind}-v{VERSION}/{digest(inputs)}", outputs)
 
     def _folder_for_outputs(self, parent: str, outputs: bytes) -> str:
-        """Find or create the cache folder of the result whose spot check agrees with `outputs`.
+        """Return the folder of the cached result that gave the same `outputs` for the test samples.
 
-        Each such result has its own folder, so a job never replaces one that another job is using.
+        If there is none, a new folder is created. A job thus never replaces a result that another
+        job is using.
         """
         cache, own = self._cache, f"{parent}/{hashlib.sha256(outputs).hexdigest()[:16]}.outputs"
 
@@ -219,17 +220,17 @@ class ChunkedComputation(ABC):
                 yield from stream
 
     def _spot_check(self) -> bytes:
-        """Return the output for a few hundred samples, which are the same in every process."""
+        """Run the computation on a few hundred test samples, the same ones in every process."""
         if not self.chunks:
             return b""
         with contextlib.closing(self._batches(_spot_check_plans(self.table))) as results:
             return self._evaluate(results)
 
     def _check_repeatable(self, *, is_final: bool) -> None:
-        """Raise if the user's function no longer gives the outputs of the first spot check.
+        """Raise if the user's function gives other outputs on a second run on the test samples.
 
-        The result of a random or stateful function cannot be validated at a later launch, and the
-        spot check itself changes that function's state.
+        The result of a random or stateful function cannot be validated at a later launch, and
+        testing the function changes its state.
         """
         if (expected := self._checked_outputs) is None:
             return

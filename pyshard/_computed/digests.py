@@ -1,4 +1,4 @@
-"""Digests of a field's settings and of a user's code, which identify cached results.
+"""Hashes a field's settings and a user's code, to detect when a cached result is out of date.
 
 A digest is the same in every process. `repr` is not enough for that, because it rounds numbers,
 abbreviates arrays and includes addresses.
@@ -132,7 +132,7 @@ def code_digests(functions: list[Any]) -> dict[_Route, str]:
 
 
 class _Search:
-    """Collects the code and the values that some functions can reach, by the route to each."""
+    """Collects the code and the values that some functions use, directly or through other code."""
 
     def __init__(self, roots: list[Any]) -> None:
         self.values: dict[_Route, Any] = {}

@@ -331,6 +331,7 @@ def _serialize(part: _Sparse) -> bytes:
 
 
 def _read_arrays(content: bytes | memoryview) -> Iterator[NDArray[Any]]:
+    """Yield a copy of each .npy array in `content`. Views would not be aligned in memory."""
     stream = io.BytesIO(content)
     while stream.tell() < len(content):
         yield np.load(stream)

@@ -1,1 +1,1 @@
-"""The datasets that users open and combine, and the operations that create views of them."""
+"""The datasets that users open and combine, and operations such as `subset` and `split`."""

@@ -20,17 +20,21 @@ from pyshard._writing.writer import local_folder, max_shard_bytes
 def write_view(
     table: Table, folder: PathLike, seed: int | None, shard_mb: float, threads: int | None
 ) -> Path:
-    """Write the samples and return the manifest's path. They are shuffled if `seed` is given."""
+    """Copy a dataset's samples into new tar shards in `folder`, and index those shards.
+
+    Returns the path of the manifest, the file that lists the new shards. The samples keep their
+    order if `seed` is None, and are otherwise shuffled with that seed.
+    """
     max_bytes, out = max_shard_bytes(shard_mb), Path(os.path.realpath(local_folder(folder)))
     if table.selection.size == 0:
         raise ValueError("the dataset has no samples, so there is nothing to write")
     for schema in (binding.schema for binding in table.bindings):
         for name in schema.joins:
             raise ValueError(
-                f"write() copies the stored members, not the values of field {name!r}, "
-                f"{schema.fields[name]!r}. To store those values, iterate over the dataset and "
-                "pass each sample to a pyshard.Writer. To copy the members as they are, call "
-                'dataset.with_fields(["__key__"]).write(...)'
+                "write() copies the stored members (the files in the tars), not the values of "
+                f"field {name!r}, {schema.fields[name]!r}. To store those values, iterate over "
+                "the dataset and pass each sample to a pyshard.Writer. To copy the members as "
+                'they are, call dataset.with_fields(["__key__"]).write(...)'
             )
     with (
         staged_folder(out, "write()", _check_empty) as (new, scratch),

@@ -1,4 +1,4 @@
-"""The map-style dataset, and the base class that it shares with all that a loader accepts."""
+"""The map-style `ShardDataset`, and the base class of all datasets that a `Loader` accepts."""
 
 import copy
 import operator
@@ -79,7 +79,7 @@ class DatasetOrder(Order):
 
 
 class Loadable(RefusesTransform):
-    """The base class of everything that a loader accepts: a table of samples and its `Order`.
+    """The base class of the datasets that a `Loader` accepts: plain, mixed, weighted or bucketed.
 
     Code outside this package uses `table_of`, `with_table`, `num_threads_of` and `Order.of`.
     """
@@ -103,7 +103,10 @@ class Loadable(RefusesTransform):
 class ShardDataset(Loadable, Dataset[Any]):
     """A dataset of the samples in WebDataset tar shards, with a length and random access.
 
-    The shards are indexed once, and the index is cached.
+    The shards are indexed once, and the index is cached. Each file in a tar is a member, and the
+    members whose names share a key, such as "001.jpg" and "001.txt", form a sample. `subset`,
+    `filter`, `split`, `with_fields`, ``a + b`` and ``sum(datasets)`` return views: new datasets
+    that read the same shards and copy no data.
 
     Args:
         shards: A path, URL, folder, glob, brace pattern or ``a::b``; a list of these; a manifest
@@ -112,7 +115,7 @@ class ShardDataset(Loadable, Dataset[Any]):
             tuples. Each entry is a field object, or file extensions such as "jpg;png". With None,
             samples contain every member and "__key__".
         transform: A Python callable that is applied to each whole decoded sample. Image transforms
-            belong in the image field, where they run natively.
+            belong in the image field, where they run natively, which means in C++.
         on_missing: What to do with a sample that lacks a field.
         on_bad_shard: What to do with a damaged tar. "salvage" keeps its complete samples.
         on_error: What to do when decoding or a transform fails. "replace" substitutes the next
@@ -123,10 +126,11 @@ class ShardDataset(Loadable, Dataset[Any]):
             share of the CPUs.
         storage_options: Credentials, timeouts and caching for remote shards, and how far to read
             ahead. docs/reference/storage.md lists them.
-        seek_tables: If True, crops of baseline JPEGs are decoded faster, with identical pixels. The
-            tables take 3% of the images' size in the cache. Missing tables are built now, which
-            reads those shards once. A remote shard's tables are downloaded from its published index
-            when the shard is first read.
+        seek_tables: If True, pyshard records where decoding can start inside each image. Crops of
+            baseline JPEGs are then decoded faster, with identical pixels. The tables take 3% of the
+            images' size in the cache. Missing tables are built now, which reads those shards once.
+            A remote shard's tables are downloaded from its published index when the shard is first
+            read.
 
     Example:
         dataset = pyshard.ShardDataset("demo/shards", {"caption": "txt", "label": "cls"})
@@ -269,7 +273,7 @@ class ShardDataset(Loadable, Dataset[Any]):
         on: Field | str = _NOT_GIVEN,
         on_missing: Literal["raise", "drop"] = "raise",
     ) -> "ShardDataset":
-        """Return a view of the given samples, in the given order. There may be millions of them.
+        """Return a dataset of the given samples, in the given order. There may be millions.
 
         Args:
             indices_or_keys: Indices, keys, or a mask of booleans, in a list or in a numpy, torch,
@@ -289,10 +293,10 @@ class ShardDataset(Loadable, Dataset[Any]):
     def write(
         self, folder: PathLike, *, shuffle: bool = False, seed: int = 0, shard_mb: float = 500
     ) -> Path:
-        """Copy the samples to new shards with a published index, and return the manifest's path.
+        """Copy the samples to new, indexed shards, and return the path of the file that lists them.
 
         Each sample keeps its key and all its stored members, byte for byte. Transforms are not
-        applied. A view with a `Column` or a `Joined` field raises an error, because those values
+        applied. A dataset with a `Column` or a `Joined` field raises an error, because those values
         are not among its members. Use a `Writer` to store them.
 
         Args:
@@ -330,9 +334,9 @@ class ShardDataset(Loadable, Dataset[Any]):
         *,
         cache_key: str | None = None,
     ) -> "ShardDataset":
-        """Return a view of the samples for which `predicate` is true, with this dataset's fields.
+        """Return a dataset of the samples for which `predicate` is true, with the same fields.
 
-        Every sample is tested now, so the view has an exact length. `on_missing` applies to
+        Every sample is tested now, so the result has an exact length. `on_missing` applies to
         `fields` too. With on_error="replace", a sample that fails to decode is left out.
 
         Args:
@@ -368,12 +372,13 @@ class ShardDataset(Loadable, Dataset[Any]):
         by: Literal["sample", "shard"] = "sample",
         seed: int | None = 0,
     ) -> list["ShardDataset"]:
-        """Split the dataset into disjoint views that together hold every sample.
+        """Split the dataset into disjoint datasets that together hold every sample.
 
         Args:
-            fractions: The fraction of the dataset that each view gets. They must add up to 1.
+            fractions: The fraction of the dataset that each part gets. They must add up to 1.
             by: With "shard", shards stay whole, and the fractions apply to the number of shards.
-            seed: The seed of the random assignment. With None, the views follow the listed order.
+            seed: The seed of the random assignment. With None, the samples or shards are assigned
+                in their listed order.
         """
         seed = checks.optional_integer("seed", seed, 0, 2**64 - 1)
         table = self._table
@@ -384,7 +389,7 @@ class ShardDataset(Loadable, Dataset[Any]):
         return [with_table(self, table.through(view)) for view in views]
 
     def with_fields(self, fields: Fields | None) -> "ShardDataset":
-        """Return a view of the same samples with other fields, to which `on_missing` also applies.
+        """Return a dataset of the same samples with other fields. `on_missing` applies to them too.
 
         If samples are dropped and one of the fields is `Index`, this raises an error, because the
         indices would no longer be those of this dataset.
@@ -419,7 +424,7 @@ class ShardDataset(Loadable, Dataset[Any]):
 
 
 class _Reader:
-    """The threads and buffers that a dataset and its views use to load samples in this process."""
+    """The threads and buffers for ``dataset[i]``. A dataset shares them with its subsets."""
 
     def __init__(self, num_threads: int | None) -> None:
         self._num_threads = num_threads
@@ -442,9 +447,9 @@ def _check_indices_kept(dataset: ShardDataset, view: ShardDataset) -> None:
     if dropped and any(isinstance(field, Index) for field in view._table.fields()):
         raise ValueError(
             f"{dropped:,} of the {len(dataset):,} samples lack one of the fields and would be "
-            "dropped, so Index() would not give this dataset's indices. To keep all samples, give "
-            "those fields a default=. Or drop them first: call with_fields() without Index(), and "
-            "use the view that it returns in place of this dataset"
+            "dropped, so Index() would not give this dataset's indices. To keep all samples, "
+            "give those fields a default=. Or drop them first: call with_fields() without "
+            "Index(), and use the dataset that it returns in place of this dataset"
         )
 
 
@@ -506,7 +511,10 @@ def with_table(dataset: LoadableT, table: Table) -> LoadableT:
 def view_with_fields(
     dataset: ShardDataset, fields: Fields | None, *, counts_all_defaults: bool = False
 ) -> ShardDataset:
-    """Return the view that `dataset.with_fields` would, without its check of `Index` fields."""
+    """Return a dataset of the same samples with other fields.
+
+    Unlike `ShardDataset.with_fields`, it allows an `Index` field even if samples are dropped.
+    """
     if fields is None:
         bindings = dataset._table.bindings
         members = {member for binding in bindings for member in binding.index.native.field_counts()}
@@ -543,7 +551,7 @@ def require_shard_dataset(dataset: object, caller: str, advice: str = "") -> Non
 
 
 def require_loadable(dataset: object, caller: str) -> None:
-    """Raise TypeError unless a native loader can load `dataset`."""
+    """Raise TypeError unless `Loader` and `IterableShardDataset` can load `dataset`."""
     if isinstance(dataset, ShardDataset) or not isinstance(dataset, Loadable):
         require_shard_dataset(dataset, caller)
 

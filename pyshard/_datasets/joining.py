@@ -1,4 +1,4 @@
-"""Binds fields to a table, and matches the values of `Column` and `Joined` fields to its samples.
+"""Gives a dataset its fields, and finds each sample's row for `Column` and `Joined` fields.
 
 It also warns about fields for which nearly every sample gets the default.
 """
@@ -26,9 +26,9 @@ from pyshard._order.plans import plan_for_indices
 from pyshard._table.binding import Binding, open_shards
 from pyshard._table.keys import check_matches
 from pyshard._table.match import Match, OwnKeys, SampleKeys, SourceKeys
-from pyshard._table.unmatched import report_mismatches
 from pyshard._table.selection import Whole
 from pyshard._table.table import Table
+from pyshard._table.unmatched import report_mismatches
 
 # A default is suspicious if at most this share of the samples have a value of their own.
 _SUSPICIOUS_SHARE = 0.1
@@ -50,9 +50,10 @@ def keys_in(table: Table, on: Field, threads: int | None) -> FieldKeys:
 
 
 class _Binder:
-    """Binds fields to tables. All bindings of a sum share the work on a `Column` or a `Joined`.
+    """Gives a table new fields, and matches each `Column` or `Joined` field to the samples by key.
 
-    The field's table or shards are opened once, and their keys are read and hashed once.
+    The datasets in a sum share that work: the field's table or shards are opened once, and their
+    keys are read and hashed once.
     """
 
     def __init__(self, threads: int | None) -> None:
@@ -99,7 +100,7 @@ class _Binder:
         return match
 
     def _context_for(self, binding: Binding) -> JoinContext:
-        """Return the object that opens files with the binding's options and cache folder."""
+        """Return an object that opens joined files with a dataset's options and cache folder."""
         storage = binding.index.storage
         settings = storage.options, storage.cache.folder, binding.salvages, binding.seeks
         for other_settings, context in self._contexts:

@@ -46,7 +46,11 @@ class _MixOrder(DatasetOrder):
 
 @public
 class Mix(Loadable):
-    """The type that `mix` returns. Its indices run through the first source, then the next."""
+    """A dataset that draws its samples from several datasets in fixed proportions.
+
+    Create it with `mix`, and load it with `Loader` or `IterableShardDataset`. It cannot be indexed.
+    An `Index` field numbers the samples of the first dataset, then those of the second, and so on.
+    """
 
     _order_type = _MixOrder
     _works_with_sampler = False

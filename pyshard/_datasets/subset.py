@@ -1,4 +1,4 @@
-"""Converts the argument of `ShardDataset.subset` (indices, keys or a mask) to a selection."""
+"""Finds the samples that the argument of `ShardDataset.subset` names: indices, keys or a mask."""
 
 import itertools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -79,7 +79,7 @@ def choose(
     if not has_order:
         indices.sort()
     if len(indices) == 0:
-        warn("subset() was given no indices or keys, so the view has no samples")
+        warn("subset() was given no indices or keys, so the result has no samples")
     return Picked(table.selection, indices)
 
 
@@ -150,7 +150,7 @@ def _masked(selection: Selection, mask: NDArray[np.bool_]) -> Selection:
             f"the shape {mask.shape}. Compute the mask from this dataset's values()"
         )
     if selection.size and not mask.any():
-        warn("subset() was given a mask that is all false, so the view has no samples")
+        warn("subset() was given a mask that is all false, so the result has no samples")
     return Masked(selection, np.packbits(mask, bitorder="little"))
 
 
@@ -190,8 +190,9 @@ def _with_values(
         number = int(ambiguous[0])
         raise ValueError(
             f"subset() was given the value {wanted.key(number)!r} {repeats[number]:,} times, and "
-            f"{counts[number]:,} samples have that value for {on!r}. To take each of those samples "
-            "once, pass a set or np.unique(values). To repeat them, add views with +"
+            f"{counts[number]:,} samples have that value for {on!r}. To take each of those "
+            "samples once, pass a set or np.unique(values). To repeat them, add several subsets "
+            "with +"
         )
     # Group the indices by value, and concatenate the groups in the requested order.
     indices = indices[np.argsort(numbers, kind="stable")]

@@ -25,7 +25,11 @@ class _WeightedOrder(DatasetOrder):
 
 @public
 class Weighted(Loadable):
-    """The type that `weighted` returns. Its samples keep their indices in the original dataset."""
+    """A dataset from which a loader draws each sample in proportion to that sample's weight.
+
+    Create it with `weighted`, and pass it to `Loader`, `IterableShardDataset`, `ShardSampler` or
+    `mix`. It cannot be indexed. An `Index` field gives a sample's index in the original dataset.
+    """
 
     _order_type = _WeightedOrder
     _bypass_error = (
@@ -80,7 +84,8 @@ def _check_weights(weights: Any, size: int) -> NDArray[Any]:
     if len(array) != size:
         raise ValueError(
             f"weighted got {len(array):,} weights for {size:,} samples; give one for each sample "
-            "of this view, as dataset.values() does. For weights by class, write by_class[labels]"
+            "of this dataset, as dataset.values() does. For weights by class, write "
+            "by_class[labels]"
         )
     if size and not 0 <= array.min() <= array.max() < np.inf:
         index = int(np.argmin(np.isfinite(array) & (array >= 0)))

@@ -1,1 +1,1 @@
-"""From plans to batches."""
+"""Reads and decodes the samples that an order has chosen, and combines them into batches."""

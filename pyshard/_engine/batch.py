@@ -1,4 +1,4 @@
-"""Decodes the samples of a plan into a batch, and replaces the bad ones."""
+"""Decodes the samples of one batch, and replaces those that fail if on_error="replace"."""
 
 import bisect
 import copy
@@ -61,9 +61,9 @@ Finish = Callable[["Batch"], Any]
 
 
 class Batch:
-    """A batch whose native work starts at once. `samples` or `collated` waits and finishes it.
+    """A batch that C++ threads start to decode at once. `samples` or `collated` gives the result.
 
-    Without a pool, the native work runs on the thread that creates the batch.
+    Without a thread pool, the decoding runs on the thread that creates the batch.
     """
 
     def __init__(
@@ -151,7 +151,7 @@ class Batch:
         return schema.pack(batch)
 
     def good_samples(self) -> dict[int, Any]:
-        """Return the samples by row, without the bad ones that `samples` would replace."""
+        """Return the samples by position in the batch, without those that failed to decode."""
         failures = self._skip_bad()
         return {row: sample for row, sample in enumerate(self.unreplaced()) if row not in failures}
 
@@ -179,7 +179,7 @@ class Batch:
         return dict(sorted(failures.items()))
 
     def unreplaced(self) -> list[Any]:
-        """Return the samples after `failures`. The bad ones hold meaningless values."""
+        """Return all samples, after `failures` has run. The failed ones hold arbitrary values."""
         by_field = map(FieldBatch.by_sample, self._fields.values())
         samples = list(map(self._table.schema.pack, zip(*by_field, strict=True)))
         for row, sample in self._transformed.items():
@@ -212,7 +212,7 @@ class Batch:
             self._replace(row, failure)
 
     def _detached(self, failure: ShardError) -> ShardError:
-        """Return a copy to raise. Its traceback will refer to this batch, so avoid a cycle."""
+        """Return a copy of an error to raise, as the stored one would form a reference cycle."""
         raised = copy.copy(failure)
         raised.__cause__ = failure.__cause__
         for part in self._parts:
@@ -232,14 +232,18 @@ class Batch:
             if other._transformed:
                 self._transformed[row] = other._transformed[0]
             return
-        cause = f"{failure.cause}. It cannot be replaced, because {bad} samples in a row are bad"
+        cause = (
+            f"{failure.cause}. It cannot be replaced, because {bad} samples in a row are bad. Fix "
+            "this error, which is probably in the field's settings or in many samples"
+        )
         raise ShardError(cause, failure.shard, failure.key)
 
 
 def replacement_plans(selection: Selection, plan: BatchPlan, row: int) -> Iterator[BatchPlan]:
     """Yield a plan for each sample to try in place of a bad one.
 
-    The samples come from the same bucket, from the same source of a mix, or next in the view.
+    The samples come from the same bucket, from the same source of a mix, or else follow it in the
+    dataset.
     """
     index, seeds = int(plan.indices[row]), plan.seeds[row : row + 1]
     if plan.spares is None:

@@ -42,13 +42,13 @@ def device_context(device: torch.device | None) -> contextlib.AbstractContextMan
 
 
 class Delivery:
-    """Wraps a producer of batches, and moves each batch to a device when it is taken."""
+    """Wraps an object that prepares batches, and moves each batch to a device when it is taken."""
 
     def __init__(self, producer: Producer, device: torch.device) -> None:
         self._producer, self._device = producer, device
 
     def wait(self) -> None:
-        """Return at once. The waiting for a batch that goes to a device happens in `take`."""
+        """Do nothing. For batches that go to a device, `take` does all the waiting."""
 
     def take(self) -> BatchResult:
         return self._finish_on_device(self._producer.take())

@@ -165,7 +165,7 @@ class PackedFetch(NamedTuple):
         return cls(*members.native.copy_out([source.native for source in sources]))
 
     def unpack(self, reading: Readable, samples: Ints) -> Fetch:
-        """Rebuild a completed fetch in the worker process, for the samples that were packed."""
+        """In a worker process, turn the bytes that were sent back into a finished `Fetch`."""
         fetch = _fetch_by_member(reading, samples)
         for failure in self.failures:
             fetch.native.fail(*failure)

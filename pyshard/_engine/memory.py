@@ -142,7 +142,11 @@ class PinnedMemory(Memory):
 
 
 class FieldBatch:
-    """One field's values in a batch. The value IN_SLOT stands for that row of the slots."""
+    """One field's values in a batch.
+
+    Values of one shape are written straight into the batch's tensor, whose rows are called slots.
+    `values` then holds the placeholder IN_SLOT for those samples.
+    """
 
     def __init__(self, name: Any, size: int, shape: SlotShape | None, memory: Memory) -> None:
         self.values: list[Any] = [None] * size
@@ -172,7 +176,7 @@ class FieldBatch:
             self.values[row] = value
 
     def _unstack(self, rows: list[int], stack: Stack) -> list[Any]:
-        """Copy a stack into the slots. If the field has none yet, they get this stack's shape."""
+        """Copy the values into the batch's tensor, and allocate that first if there is none."""
         size = len(self.values)
         if not self._slots and size > 1:
             batch, memory = self._memory.empty((self.name, 0), (size, *stack.shape), stack.dtype)
@@ -209,7 +213,7 @@ class FieldBatch:
         return batch[0], memory[0]
 
     def whole(self) -> Any:
-        """Return the field's batch if all values are in the slots, and otherwise None."""
+        """Return the batch's tensor, or list of tensors, if it holds every value, or else None."""
         if not self._slots or not all(value is IN_SLOT for value in self.values):
             return None
         return self._slots if self._is_list else self._slots[0]

@@ -279,7 +279,7 @@ class WorkerProducer:
 
 
 def _pack_request(table: Table, request: BatchRequest) -> tuple[BatchPlan, Fetched]:
-    """Copy a batch's downloaded bytes for a worker, which finds local bytes in the page cache."""
+    """Copy a batch's downloaded bytes for a worker process. It reads local files by itself."""
     return request.plan, {
         key: PackedFetch.pack(reading, samples, request.fetches[key])
         for key, reading, samples, _ in table.locate_reads(request.plan.indices)

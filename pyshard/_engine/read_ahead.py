@@ -35,7 +35,7 @@ _MAX_BATCHES_AHEAD = 4096
 
 
 class BatchRequest(NamedTuple):
-    """The plan of a batch, and the fetches that have been started for its bytes."""
+    """The samples of a batch, and the reads or downloads that have been started for them."""
 
     plan: BatchPlan
     fetches: dict[tuple[int, int], list[Fetch]]  # By the numbers of the binding and its reading.
@@ -43,7 +43,7 @@ class BatchRequest(NamedTuple):
 
 @dataclass
 class _Unfetched:
-    """The samples of one batch and one source that are not part of a fetch yet."""
+    """The samples that one batch takes from one mixed dataset, and that are not being read yet."""
 
     request: BatchRequest
     indices: Ints
@@ -107,7 +107,7 @@ class ReadAhead(Iterator[BatchRequest]):
         self._readers.close()
 
     def _should_fetch(self, source: _Source, request: BatchRequest) -> bool:
-        """Return True if this batch needs the source's next group, or if that fits in memory."""
+        """Return True if the source's next group of samples is needed now, or fits in memory."""
         if source.unfetched and source.unfetched[0].request is request:
             return True
         sizes = [size for _, size in source.in_memory]

@@ -1,4 +1,4 @@
-"""Native jobs that read samples, and the fields' view of their results.
+"""Runs the C++ jobs that read and decode samples, and passes their results to the fields.
 
 This module does not import torch, so that commands can read members without it.
 """
@@ -90,7 +90,10 @@ class ReadJob:
 
 
 class BatchPart:
-    """The samples of a batch that come from one binding. `rows` are their rows in the batch."""
+    """The samples of a batch that come from one of the datasets in a sum or a mix.
+
+    `rows` are their positions in the batch.
+    """
 
     def __init__(
         self,
@@ -159,7 +162,7 @@ class BatchPart:
         job = job if job is not None and job.samples[row] >= 0 else self.jobs[0]
         sample = int(job.samples[row])
         if isinstance(error, MemoryError):  # The sample itself may be good.
-            cause = f"{where}: out of memory; allow the process more, or lower num_threads"
+            cause = f"{where}: out of memory; give the process more memory, or lower num_threads"
             raise job.index.error(sample, cause, OutOfMemoryError) from error
         if self.rows[row] not in self.failures:
             failure = job.index.error(sample, f"{where}: {describe(error)}")
@@ -173,7 +176,7 @@ class BatchPart:
 
 
 class _FieldSamples:
-    """The implementation of the `Samples` protocol in _fields/field.py."""
+    """Gives a field's reader its C++ results and its memory for one batch. See `Samples`."""
 
     def __init__(
         self, part: BatchPart, job: ReadJob, results: _core.FieldResults, batch: FieldBatch
@@ -243,7 +246,7 @@ class _FieldSamples:
         self.wait_for_jobs(0 if part.pool is None else 2 * part.threads)
 
     def wait_for_jobs(self, max_left: int) -> None:
-        """Finish the oldest jobs. They run on this thread if the pool is busy with other work."""
+        """Wait until at most `max_left` submitted jobs remain. This thread helps to run them."""
         start = time.perf_counter()
         while len(self._submitted) > max_left:
             row, where, job = self._submitted.popleft()

@@ -1,4 +1,4 @@
-"""The array field."""
+"""The `Array` field, which reads .npy, .npz and .safetensors files as tensors."""
 
 import io
 import zipfile
@@ -24,7 +24,7 @@ _NPY = b"\x93NUMPY"
 
 @public
 class Array(ValueField, extensions=("npy",)):
-    """An .npy member as a tensor, or one array of an .npz or a .safetensors member.
+    """Reads a sample's .npy file as a tensor, or one array of its .npz or .safetensors file.
 
     `name` chooses the array if the member has several. Arrays of Python objects are refused,
     because loading them would run pickle.

@@ -73,7 +73,7 @@ def check_value_count(values: Sized, rows: Sized) -> None:
 
 
 class SlotShape(NamedTuple):
-    """The shape and dtype of each view of a field that is decoded straight into the batch."""
+    """The shape and dtype of each tensor of a field that is decoded straight into the batch."""
 
     views: tuple[tuple[tuple[int, ...], torch.dtype], ...]
     is_list: bool  # True if the field's value is a list of views instead of a single tensor.
@@ -81,7 +81,7 @@ class SlotShape(NamedTuple):
 
 
 class NativeWork(NamedTuple):
-    """What the native job does for a field."""
+    """Tells the C++ threads which tar members to read for a field, and how to decode them."""
 
     sources: tuple[str, ...] = ()  # The extensions that can supply it, in order of preference.
     operation: _core.FieldOperation | None = None
@@ -128,13 +128,14 @@ class Samples(Protocol):
         """
 
     def geometry(self, name: Any) -> list[list[_core.Geometry]]:
-        """Return the geometry of each view of an image field, for each row.
+        """Return the crops and flips that an image field applied, as a list for each sample.
 
-        A row is empty if the native job did not decode it. The image's reader then fills it in.
+        A list has one item for each output image, so several with `Views`. It is empty if C++ did
+        not decode the image, and the image's reader then fills it in.
         """
 
     def slots(self, row: int) -> tuple[NDArray[np.uint8], ...]:
-        """Return the sample's memory in the batch for each view, if the field has slots."""
+        """Return the sample's row in each of the field's batch tensors, if those are allocated."""
 
     def allocate(
         self, row: int, key: Hashable | None, shape: Sequence[int], dtype: torch.dtype
@@ -146,7 +147,10 @@ class Samples(Protocol):
 
 
 class FieldReader(ABC):
-    """A field that is bound to one index. Threads share it, so it keeps nothing of a batch."""
+    """Computes a field's values for one set of shards.
+
+    Threads share a reader, so it must not store anything that belongs to one batch.
+    """
 
     work = NativeWork()
     batches_as_list = False  # Otherwise the values are stacked, where that is possible.
@@ -163,7 +167,10 @@ class FieldReader(ABC):
 
 @dataclasses.dataclass(frozen=True)
 class BindContext:
-    """What a field is bound to. Without an index, binding only checks the field."""
+    """The shards and the other fields for which `Field.bind` creates a reader.
+
+    If `index` is None, `bind` is called only to check the field's settings.
+    """
 
     name: Any = None
     # All fields of the dataset, and the readers of those that have been bound before this one.
@@ -188,11 +195,11 @@ class Field(TransformGuard, ABC):
 
     @abstractmethod
     def bind(self, context: BindContext) -> FieldReader:
-        """Return the field's reader. Raises if the field conflicts with the other fields."""
+        """Return the object that computes the values. Raises if other fields conflict with this."""
 
     @property
     def _phase(self) -> int:
-        """Fields are bound and finished in ascending order of this, so leaders come first."""
+        """Fields are computed in ascending order of this, so an image comes before its mask."""
         return 0
 
     def _identity(self) -> object:
@@ -225,7 +232,7 @@ class MemberField(Field):
         FIELD_FOR_EXTENSION.update(dict.fromkeys(extensions, cls))
 
     def _without(self, reserved: Collection[str]) -> "MemberField":
-        """Return a field that does not read these extensions, unless the user named a source."""
+        """Return a copy that skips the `reserved` extensions, unless the user named a source."""
         has_source = not self._takes_any or self._named != IMAGE_EXTENSIONS
         if has_source or not any(source in reserved for source in self._sources):
             return self

@@ -1,4 +1,8 @@
-"""The image field, and the checks for fields that follow an image."""
+"""The `Image` field, and the checks for fields that take an image's crops and flips (follow=).
+
+Such a field is called a follower, and the image is its leader. A move is a step that changes where
+pixels are, such as a crop, a resize or a flip.
+"""
 
 import copy
 from collections.abc import Mapping, Sequence
@@ -61,10 +65,10 @@ class Image(MemberField, extensions=IMAGE_EXTENSIONS):
 
     Args:
         source: The member's extension, or several as "jpg;png". By default, any image extension
-            that no `Mask` or follower names.
+            that is not named by a `Mask` or by an `Image` with `follow`.
         transform: A list of steps, a Compose or any callable. It gives the result that it would
-            give for a PIL image. The steps that pyshard knows run natively, and the others run in
-            Python. Edits to it take effect by the next pass.
+            give for a PIL image. The steps that pyshard knows run natively (in C++), and the others
+            run in Python. Edits to it take effect by the next pass.
         follow: The name of another image field. This image gets the same crops, resizes, pads,
             flips, warps and EXIF rotation, but not the colour steps. Its own `transform` comes
             after those, and must not move pixels at random.
@@ -197,7 +201,10 @@ class Image(MemberField, extensions=IMAGE_EXTENSIONS):
 
     def _check_for_buckets(self) -> None:
         if self._follow is not None or self._program.views:
-            raise ValueError(f"buckets need an image field without follow= or Views, not {self!r}")
+            raise ValueError(
+                f"buckets need an image field without follow= or Views, not {self!r}. Pass by= "
+                "the name of another image field, or an array of labels"
+            )
         in_python = (move for move in self._moves if not move.is_native)
         if move := first_move_with(in_python, Motion.resize | Motion.crop | Motion.pad):
             raise ValueError(
@@ -207,7 +214,7 @@ class Image(MemberField, extensions=IMAGE_EXTENSIONS):
 
 
 class ImageReader(FieldReader):
-    """Finishes the images that need Python: formats without a native codec, and Python steps."""
+    """Completes in Python what C++ cannot do for images: other file formats, and Python steps."""
 
     def __init__(self, image: Image, context: BindContext, *, all_frames: bool = False) -> None:
         compiled, follow = image._current(), image._follow
@@ -276,7 +283,7 @@ class ImageReader(FieldReader):
     def _decode_with_pillow(
         self, samples: Samples, results: list[Any], sources: list[str]
     ) -> dict[int, ImageInfo]:
-        """Decode what the native job has left, run the native steps, and return the metadata."""
+        """Decode the images that C++ could not, run their C++ steps, and return their metadata."""
         default = self._image._default
         has_default_image = isinstance(default, PIL.Image.Image)
         rows = [
@@ -331,7 +338,10 @@ class ImageReader(FieldReader):
 
 
 def _move_check(image: Image, context: BindContext) -> MoveCheck:
-    """Return the check of unknown Python steps that buckets and the other fields need."""
+    """Return a check that raises if a Python step resizes, crops or flips the image unnoticed.
+
+    Only the changes that would break buckets, or misalign another field, are checked.
+    """
     advice = "Use a step of pyshard.transforms instead, before any Python step"
     on_new_size = on_flip = on_crop = None
     if context.size is not None:
@@ -342,8 +352,8 @@ def _move_check(image: Image, context: BindContext) -> MoveCheck:
         leader = getattr(field, "_leader", None)
         if leader is INFERRED and image._follow is None:
             on_new_size = on_flip = (
-                f"which the mask in field {other!r} cannot follow. {advice}, or pass "
-                "follow=False to keep the mask as it is stored"
+                f"which the mask in field {other!r} cannot follow, so the two would be "
+                f"misaligned. {advice}, or pass follow=False to keep the mask as it is stored"
             )
         elif leader is not None and leader == context.name:
             on_new_size = on_flip = (
@@ -361,15 +371,20 @@ def checked_follow(follow: Any) -> Any:
 
 def checked_upright(upright: bool | None, *, may_follow: bool) -> bool | None:
     if upright is not None and not may_follow:
-        raise ValueError("upright= is for a field that follows an image; pass follow= too")
+        raise ValueError(
+            "upright= is for a field that follows an image, which means that it gets that "
+            "image's crops, flips and EXIF rotation. Pass follow= with the image field's name, "
+            "or leave out upright="
+        )
     return None if upright is None else checks.flag("upright", upright)
 
 
 def misalignment(leader: Any) -> str:
-    """Return the end of the error message for a follower whose own steps move pixels."""
+    """Return the end of the error for a field with follow= whose own steps move pixels."""
     return (
         f"which would misalign it with field {leader!r}. Put that step into the transform of "
-        f"field {leader!r}, whose moves it follows, or pass follow=False to keep them independent"
+        f"field {leader!r}, whose crops and flips this field gets too, or pass follow=False to "
+        "keep them independent"
     )
 
 
@@ -384,8 +399,10 @@ def check_leader(name: Any, follow: Any, upright: bool | None, fields: Mapping[A
     leader = leaders[follow]
     if leader._program.views:
         raise ValueError(
-            f"field {name!r} cannot follow {leader!r}, which gives several views; make each view a "
-            "field, with a follower of its own"
+            f"field {name!r} cannot take the crops and flips of field {follow!r}, because that "
+            "field uses Views to give several views (differently augmented images) of each "
+            "sample. Replace Views with one Image field for each view, and give each of those "
+            f"its own copy of field {name!r}, with follow= set to that Image field's name"
         )
     if upright and not leader._exif_orientation:
         raise ValueError(
@@ -396,7 +413,10 @@ def check_leader(name: Any, follow: Any, upright: bool | None, fields: Mapping[A
 
 
 def check_own_moves(name: Any, own: list[Move], leader: Any, fields: Mapping[Any, Any]) -> None:
-    """Raise if a follower's own steps move pixels at random, or repeat the leader's steps."""
+    """Raise if the transform of a field with follow= would misalign it with the image `leader`.
+
+    That happens if its steps move pixels at random, or repeat the steps of that image.
+    """
     if move := first_move_with(own, Motion.random):
         raise ValueError(
             f"field {name!r} has the random step {move.name} in its own transform, "
@@ -404,9 +424,9 @@ def check_own_moves(name: Any, own: list[Move], leader: Any, fields: Mapping[Any
         )
     if len(own) > 1 and [m.motion for m in own] == [m.motion for m in fields[leader]._moves]:
         raise ValueError(
-            f"field {name!r} already takes the moves of field {leader!r}, so its own "
-            f"{' and '.join(move.name for move in own)} would apply them a second time. Remove "
-            "those steps, or pass follow=False"
+            f"field {name!r} already takes the moves (crops, resizes and flips) of field "
+            f"{leader!r}, so its own {' and '.join(move.name for move in own)} would apply them a "
+            "second time. Remove those steps, or pass follow=False"
         )
 
 
@@ -421,23 +441,27 @@ def require_native_moves(who: str, image: Image) -> None:
 
 
 def output_size(reader: FieldReader | None) -> _core.Size | None:
-    """Return the size of a leader's images, if they all have the same size."""
+    """Return the height and width of an image field's output, or None if they vary."""
     return reader.pipeline.shapes[0].size if isinstance(reader, ImageReader) else None
 
 
 class LeaderGeometry:
-    """The crops and flips of a follower's leader in one batch. Threads may share it."""
+    """The crops and flips in one batch of the image that follow= names. Threads may share it."""
 
     def __init__(self, samples: Samples, leader: Any) -> None:
         self._leader = leader
         self._geometry = None if leader is None else samples.geometry(leader)
 
     def at(self, row: int) -> _core.Geometry | None:
-        """Return the leader's geometry for one sample, or None if the field has no leader."""
+        """Return that image's crops and flips for one sample, or None if there is no follow=."""
         if self._geometry is None:
             return None
         if not (views := self._geometry[row]):
-            raise DataError(f"it follows field {self._leader!r}, which has no image in this sample")
+            raise DataError(
+                f"it follows field {self._leader!r}, which has no image in this sample to take "
+                "the crops and flips from. Remove that field's default= and pass "
+                'on_missing="drop", or give it a PIL image as its default'
+            )
         return views[0]
 
 

@@ -80,7 +80,8 @@ class Geometry(Field):
 
     The integers are the stored height and width; the top, left, height and width of the last native
     crop, relative to that step's input; and 1 if the image was flipped. `image_field` is the image
-    field's name or, in a tuple, its position. With Views, there is a row for each view.
+    field's name or, in a tuple, its position. If the transform has `Views`, there is a row for each
+    of its images.
 
     With `matrix`, the value is instead the 3 x 3 float32 matrix that maps (x, y, 1) in the stored
     image to the output, for boxes and points. A pixel's centre is at +0.5.
@@ -122,7 +123,8 @@ class Geometry(Field):
             reader.warning = (
                 f"field {name!r}: the seven integers of Geometry do not describe how "
                 f"{', '.join(dict.fromkeys(unseen))} may move pixels in {image!r}. They only hold "
-                "the last native crop and the horizontal flip. Pass matrix=True for the whole map"
+                "the last native crop and the horizontal flip. Pass matrix=True to get a 3 x 3 "
+                "matrix that includes every step"
             )
         return reader
 

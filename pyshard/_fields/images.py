@@ -31,7 +31,7 @@ _ANY_IMAGE = tuple(f"*.{extension}" for extension in IMAGE_EXTENSIONS)
 
 @public
 class Images(MemberField):
-    """Every member that matches `source`, as a list of images for each sample.
+    """Reads all of a sample's image files that match `source`, and gives them as a list.
 
     A batch holds a list of those lists. The images of one sample take the same random draws. A
     TIFF gives each of its pages, and an animation each of its frames.
@@ -39,7 +39,8 @@ class Images(MemberField):
     Args:
         source: A pattern for what follows the key's dot, or several as "*.jpg;*.png". "*.jpg" reads
             "jpg", "2.jpg" and "left.jpg". Members come in natural order, so 2 is before 10. By
-            default, every member with an image extension that no `Mask` or follower names.
+            default, every member with an image extension that is not named by a `Mask` or by an
+            `Image` with `follow`.
         default: The value for a sample in which no member matches.
 
     The other options are those of `Image`, except for `follow`. `max_pixels` limits the sum over a
@@ -85,7 +86,7 @@ class Images(MemberField):
 
 
 class _Frame(NamedTuple):
-    """A member, or one page or frame of it, after the native steps."""
+    """An image file, or one page or frame of it, after the steps that run in C++."""
 
     source: str
     decoded: _core.Decoded

@@ -64,7 +64,7 @@ class JoinContext(NamedTuple):
 
 
 class Join(NamedTuple):
-    """How a dataset finds the rows of one `KeyedField`."""
+    """The key by which a `Column` or a `Joined` finds its rows, and how to open those rows."""
 
     on: Field  # The field that gives each sample's key.
     allows_shared_keys: bool
@@ -92,8 +92,8 @@ def key_field(on: Field | str) -> Field:
     field = field_of("on", on)
     if isinstance(field, PositionField):
         raise TypeError(
-            f"on={on!r} cannot be a key, because its values differ from view to view. Store "
-            "dataset.keys() with your values, and leave out on="
+            f"on={on!r} cannot be a key, because its values differ from one subset or epoch to "
+            "another. Store dataset.keys() with your values, and leave out on="
         )
     if field._phase or field.bind(BindContext()).work.gives_pixels:
         raise TypeError(
@@ -105,7 +105,7 @@ def key_field(on: Field | str) -> Field:
 
 @public
 class Joined(KeyedField):
-    """`field`, read from the sample of other `shards` whose key equals this sample's `on`.
+    """Reads `field` from other `shards`, from the sample whose key equals this sample's `on`.
 
     It is read ahead and decoded like any other field. If there is no such sample, the field is
     missing, and the `default` of `field` applies. The other shards are opened with the dataset's
@@ -168,7 +168,7 @@ class _ShardSource(JoinSource):
             )
             if field._default is NO_DEFAULT:
                 raise ShardError(f"{cause}; name one of those", self.name)
-            warn(f"{self.name}: {cause}, so all get the default")
+            warn(f"{self.name}: {cause}, so all get the default. Check the field's extension")
 
     def key_chunks(self) -> Iterator[KeyChunk]:
         starts = self.shards.starts

@@ -1,4 +1,4 @@
-"""The JSON field."""
+"""The `Json` field, which reads a sample's JSON file, or one value in it."""
 
 import re
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ _NUMBER = re.compile(r"[+-]?[0-9]{1,40}(\.[0-9]*)?([eE][+-]?[0-9]{1,2})?")
 
 @public
 class Json(ValueField, extensions=("json", "jsn")):
-    """A JSON member, or the value at a dotted `path` in it, such as "faces.0.box".
+    """Reads a sample's JSON file, or the value at a dotted `path` in it, such as "faces.0.box".
 
     With `dtype`, the value becomes a tensor, even if its numbers are in quotes. `default` is used
     for a missing member, for a path that does not exist, and for null with `dtype` or
@@ -129,7 +129,10 @@ class _JsonReader(ValueReader):
 
 
 class HasPath(Json):
-    """True where a Json field finds a value without its default. None if the member is missing."""
+    """A field that tells whether a sample's JSON has a value at the path of another `Json` field.
+
+    Its value is None for a sample that has no JSON file.
+    """
 
     def __init__(self, field: Json) -> None:
         super().__init__(field._named, path=".".join(field._path), default=None)

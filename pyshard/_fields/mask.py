@@ -51,9 +51,10 @@ from pyshard.transforms._watch import EditWatcher
 
 @public
 class Mask(MemberField):
-    """The values that an image or an .npy member stores, as a height x width tensor.
+    """Reads a segmentation mask or a depth map, from an image or an .npy file, as a 2-D tensor.
 
-    They may be palette indices, integers of 8, 16 or 32 bits, or floats.
+    The tensor is height x width, and holds the values as they are stored. They may be palette
+    indices, integers of 8, 16 or 32 bits, or floats.
 
     Args:
         source: The member's extension, or several as "png;npy".
@@ -62,7 +63,8 @@ class Mask(MemberField):
             dataset's only image, if that is cropped, padded, flipped or rotated, or resized at
             random. With False it stays as it is stored.
         upright: Whether the mask was drawn after the image's EXIF rotation, as a viewer shows the
-            image. Without it, a sample is bad if the two sizes do not settle this.
+            image. With None, pyshard infers this from the sizes of the mask and the image, and the
+            sample fails if they fit both ways.
         fill: The value of the pixels that a pad or a warp adds, such as 255 for "ignore".
         dtype: The tensor's type. A stored value that it cannot hold is an error.
         transform: A function of the tensor, applied last. It must not move pixels at random.
@@ -126,7 +128,7 @@ class Mask(MemberField):
         return _MaskReader(self, leader, output_size(context.readers.get(leader)))
 
     def _find_leader(self, name: Any, fields: Mapping[Any, Field]) -> Any:
-        """Return the name of the image field that the mask follows, or None."""
+        """Return the name of the image field whose crops and flips the mask gets, or None."""
         if self._follow is not None:
             return self._leader
         images = {n: f._image if isinstance(f, Images) else f for n, f in fields.items()}
@@ -142,7 +144,8 @@ class Mask(MemberField):
             )
         elif image is not fields[leader] or image._program.views:
             obstacle = (
-                "it cannot follow several images. Give each one a field and a mask of its own"
+                "it cannot follow several images, which that field gives for each sample. Use "
+                "one Image field for each of them, and a Mask with follow= for each such field"
             )
         elif late := next((move for move in image._moves if not move.is_native), None):
             obstacle = (
@@ -151,8 +154,8 @@ class Mask(MemberField):
             )
         elif self._may_move_itself(image):
             obstacle = (
-                "its own transform may already make up for that. "
-                f"Pass follow={leader!r} to apply the image's moves before that transform"
+                f"its own transform may already make up for that. Pass follow={leader!r} to apply "
+                "the image's crops and flips before that transform"
             )
         elif any(isinstance(f, Geometry) and leader == f._leader for f in fields.values()):
             obstacle = (

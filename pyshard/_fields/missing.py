@@ -18,7 +18,7 @@ REMEDY = 'pass on_missing="drop" to ShardDataset() itself, or give the field a d
 
 
 class MissingMembers:
-    """Checks the members in an index against the fields that are read from them."""
+    """Checks that the samples in some shards have the tar members (files) that the fields read."""
 
     def __init__(
         self, index: ShardIndex, fields: Mapping[Any, Field], readers: Mapping[Any, FieldReader]

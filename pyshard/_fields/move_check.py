@@ -28,7 +28,9 @@ _GRID_SIDE = 16
 
 @dataclass
 class MoveCheck:
-    """Runs Python steps, and raises if one moves pixels in a way that other fields cannot follow.
+    """Runs Python steps, and raises if one resizes, crops or flips an image where it must not.
+
+    Such a change would misalign a mask, for example, because pyshard cannot repeat it there.
 
     Each attribute is the end of the error message for one kind of move, or None to allow that kind.
     """

@@ -43,7 +43,10 @@ _has_warned = mmap.mmap(-1, len(_CODEC_PACKAGES))
 
 
 class _Stream(io.BytesIO):
-    """Records a read past the end, which Pillow does not report under LOAD_TRUNCATED_IMAGES."""
+    """An in-memory file that records reads past its end, to detect truncated images.
+
+    Pillow does not report those if the user has set LOAD_TRUNCATED_IMAGES.
+    """
 
     ran_out = False
 
@@ -60,7 +63,7 @@ class Frame(NamedTuple):
 
 
 class Pixels(NamedTuple):
-    """An image that is ready for the native steps."""
+    """An image that Pillow has decoded, in the form that the C++ transform steps accept."""
 
     pixels: NDArray[np.uint8]
     info: ImageInfo

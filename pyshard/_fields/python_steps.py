@@ -30,7 +30,7 @@ class Sample(NamedTuple):
 
 
 class _Output(NamedTuple):
-    """A value that no more Python steps will see, so that it can be written into the batch."""
+    """Wraps the final result of a transform, which can be written straight into the batch."""
 
     views: tuple[int, ...]  # Its position among nested Views.
     has_one_size: bool  # True if the native steps give every sample the same size.
@@ -40,7 +40,7 @@ _WHOLE_FIELD = _Output((), False)
 
 
 class Stage:
-    """The native steps of a program, and the Python steps and further stages that follow them."""
+    """A run of transform steps in C++, with the Python steps and further stages that follow it."""
 
     def __init__(
         self,
@@ -88,7 +88,10 @@ class Stage:
         )
 
     def _run_python(self, part: int, value: Any, sample: Sample, target: _Output | None) -> Any:
-        """Run the Python steps of the program itself if `part` is 0, or of view `part - 1`."""
+        """Run the Python steps of the main transform if `part` is 0, or else of one part of Views.
+
+        That part is the transform numbered `part - 1`.
+        """
         steps = (self.program.views[part - 1] if part else self.program).python
         for position, step in enumerate(steps, 1):
             is_last = position == len(steps)
@@ -121,7 +124,10 @@ class Stage:
         return Stage(program, stream, self._check) if program.native else None
 
     def _run(self, image: Any, sample: Sample, target: _Output | None) -> Any:
-        """Run this stage. Only final native steps go to other threads, to keep Python in order."""
+        """Run this stage's steps on an image.
+
+        Only C++ steps that end the transform go to other threads, so Python steps run in order.
+        """
         samples, row, where, _ = sample
         pixels, seed = pixels_of(image), int(samples.seeds[row])
         shapes = self.pipeline.shapes_from(_core.Size(*pixels.shape[:2]))
@@ -155,7 +161,7 @@ def _copy_into_batch(value: Any, sample: Sample, target: _Output) -> Any:
 
 
 def _native_continuations(program: Program, kind: ImageKind) -> Iterator[tuple[int, Program]]:
-    """Yield each position at which native steps could take over from Python, given `kind`."""
+    """Yield each later step from which C++ could take over, if Python gives this kind of image."""
     for position in range(1, len(program.python)):
         if (rest := compile_remaining(program.python[position:], kind, False)).native:
             yield position, rest

@@ -59,7 +59,7 @@ class _KeyReader(FieldReader):
 
 
 class PositionField(Field):
-    """A field whose value depends on the sample's position in a view or an epoch."""
+    """A field whose value depends on the sample's position in a dataset or an epoch."""
 
     @abstractmethod
     def _values(self, samples: Samples) -> NDArray[Any]: ...
@@ -102,7 +102,10 @@ class Seed(PositionField):
 
 @public
 class Valid(PositionField):
-    """False for a sample that pads an epoch or replaces a bad one, and True for all others."""
+    """A field that is False for a sample that pads an epoch or replaces one that failed to load.
+
+    It is True for all other samples. Use it to leave those duplicates out of a metric.
+    """
 
     def _values(self, samples: Samples) -> NDArray[Any]:
         return samples.valid

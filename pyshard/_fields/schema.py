@@ -98,7 +98,7 @@ class Schema:
         return readers
 
     def for_buckets(self, shapes: BucketShapes) -> "Schema":
-        """Return a copy that refuses to load a bucket once an edit has changed these shapes."""
+        """Return a copy that raises if an edit of the transform changes the buckets' shapes."""
         schema = copy.copy(self)
         schema._bucket_shapes = shapes
         return schema
@@ -135,7 +135,7 @@ def identity_of(field: Field) -> object:
 def has_user_code(field: Field) -> bool:
     """Return True if a user's function or subclass takes part in the field's values.
 
-    The `on` of a keyed field does not count, because the match has its own identity.
+    The `on` of a `Column` or a `Joined` does not count, because its results are cached separately.
     """
     classes = type(field), type(inner_field(field))
     if any(each.__module__.partition(".")[0] != "pyshard" for each in classes):
@@ -190,7 +190,10 @@ def _are_compatible(*fields: Field) -> bool:
 
 
 def _without_reserved(fields: dict[Any, Field]) -> dict[Any, Field]:
-    """Keep fields that were given no source from reading the members of masks and followers."""
+    """Stop image fields that accept any extension from reading a file that is meant as a mask.
+
+    The same applies to a file that is named by an `Image` with follow=.
+    """
     reserved: dict[object, set[str]] = {}  # By the shards that the members are in.
 
     def reserved_for(field: Field) -> set[str]:

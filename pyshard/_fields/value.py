@@ -1,4 +1,4 @@
-"""The fields whose members are decoded in Python, and the fields that extensions stand for."""
+"""The fields that are decoded in Python, and the choice of a field for a file extension."""
 
 import codecs
 import copy
@@ -66,7 +66,7 @@ class ValueField(MemberField):
 
 
 class ValueReader(FieldReader):
-    """Decodes the members one by one. A subclass may add a native probe, or a faster path."""
+    """Decodes a `ValueField`'s tar members one by one. A subclass may add a faster path."""
 
     def __init__(self, field: ValueField, probe: _core.FieldOperation | None = None) -> None:
         self.field, self.work = field, NativeWork(field._sources, probe)
@@ -131,7 +131,7 @@ def member_bytes(result: MemberResult, source: str) -> bytes:
 
 @public
 class Bytes(ValueField):
-    """A member's bytes, exactly as they are stored."""
+    """Reads one of a sample's files as bytes, exactly as they are stored."""
 
     _unpacks = False
 
@@ -157,7 +157,10 @@ class UnpackedBytes(Bytes):
 
 @public
 class Text(ValueField, extensions=("txt", "text", "transcript")):
-    """A member as a str. A byte-order mark overrides `encoding`, and is dropped."""
+    """Reads a sample's text file as a str.
+
+    A byte-order mark overrides `encoding`, and is dropped.
+    """
 
     def __init__(
         self,
@@ -182,7 +185,7 @@ class Text(ValueField, extensions=("txt", "text", "transcript")):
 
 @public
 class Label(ValueField, extensions=("cls", "cls2", "index", "inx", "id")):
-    """A member that holds one integer."""
+    """Reads a sample's file that holds one integer as text, such as a class number."""
 
     def __init__(
         self,

@@ -88,7 +88,12 @@ class _BucketsOrder(BucketOrder):
 
 @public
 class Buckets(Loadable):
-    """The type that `buckets` returns. Its samples keep their indices in the original dataset."""
+    """A dataset whose batches each hold samples of one image shape or one label.
+
+    Create it with `buckets`, and load it with `Loader`, `IterableShardDataset` or its own
+    `batch_sampler`. It cannot be indexed. An `Index` field gives a sample's index in the original
+    dataset.
+    """
 
     _order_type = _BucketsOrder
     _works_with_sampler = False
@@ -250,9 +255,9 @@ def _group_by_shape(
 
 
 def _with_bucket_shapes(table: Table, name: Any, sizes: NDArray[Any], groups: _Grouping) -> Table:
-    """Return a table that remembers the output shapes for some image sizes, to detect later edits.
+    """Return a table that raises if a later edit of the transform changes the buckets' shapes.
 
-    It keeps only a few thousand sizes, so that the check is cheap for any dataset.
+    It remembers the output shapes of only a few thousand image sizes, so that the check is cheap.
     """
     first_of_each = groups.members[np.cumsum(groups.counts) - groups.counts]
     chosen = np.concatenate([sizes[:: len(sizes) // _CHECKED_SIZES + 1], sizes[first_of_each]])

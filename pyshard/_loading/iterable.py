@@ -121,7 +121,7 @@ def _finish(as_batch: bool, batch: Batch) -> list[Any]:
 
 
 class SampleSource:
-    """The source of the samples of one pass. Each value of its stream is a list of samples."""
+    """Yields the samples of one iteration, from a stream that gives a list for each batch."""
 
     steps_per_batch = 1
 

@@ -257,7 +257,7 @@ def _finish(collate_fn: CollateFn | None, batch: Batch) -> Any:
 
 
 class BatchSource:
-    """The source of the batches of one pass. `BatchStream` describes what happens after errors."""
+    """Yields the batches of one iteration over a loader. `BatchStream` handles the errors."""
 
     steps_per_batch = 1
 
@@ -297,7 +297,7 @@ class BatchSource:
 
 
 class BatchMaker:
-    """Starts a stream of batches for each pass, and keeps the batch buffers between passes."""
+    """Starts loading batches for each iteration over a loader, and reuses the batch buffers."""
 
     def __init__(self, dataset: Loadable, num_threads: int | None, prefetch_batches: int) -> None:
         self.dataset = dataset

@@ -108,7 +108,7 @@ class ShardSampler(DistributedSampler[int]):
 
 
 class _IndexSource:
-    """The source of a sampler's indices. A step is one index or, for buckets, a list of indices."""
+    """Produces a sampler's items: one index at a time or, for buckets, a list of indices."""
 
     def __init__(self, order: Order, plans: Plans) -> None:
         self._plans, self._seed = plans, order.seed
@@ -141,7 +141,7 @@ class BucketSampler(ShardSampler):
 
 
 class LoaderSampler(ShardSampler):
-    """The sampler of a Loader. It yields the indices of the loader's next pass, with no effect."""
+    """A Loader's `sampler`. It yields the next epoch's indices without advancing the loader."""
 
     def __init__(self, position: Position) -> None:
         self._position = position

@@ -1,8 +1,9 @@
-"""Checks that all ranks make the same passes, because each computes its share of an epoch alone.
+"""Checks that all ranks iterate over the same data, because each computes its share alone.
 
-Each rank keeps a short history of its passes in the job's store. A few times in a pass, it updates
-that history and compares it with those of its two neighbours. So the work of a rank does not grow
-with the world size, and the later of two ranks sees what the earlier one wrote.
+A pass is one iteration over a loader. Each rank keeps a short log of its recent passes, called its
+history, in the key-value store of torch.distributed. A few times in a pass, it updates that history
+and compares it with those of its two neighbours. So the work of a rank does not grow with the world
+size, and the later of two ranks sees what the earlier one wrote.
 
 A rank that is merely behind is never a mismatch. There are two kinds of evidence for one:
 
@@ -55,7 +56,10 @@ _Runs = tuple[list[str], list[str]]  # The result of `History.runs` for each of 
 
 
 class LaterBatch(NamedTuple):
-    """A batch in a later pass, which a rank reached after it had finished an earlier pass."""
+    """A batch that a rank reached after it had finished an earlier pass over some data.
+
+    Another rank that gets this far without making the earlier pass must have skipped it.
+    """
 
     finished: int  # How often the rank had finished the earlier pass.
     key: str  # The key of the later pass in the history.
@@ -65,7 +69,7 @@ class LaterBatch(NamedTuple):
 
 @dataclasses.dataclass
 class Entry:
-    """A summary of all passes that one rank has made with the same dataset, options and start."""
+    """One rank's progress in all its passes that have the same dataset, options and start."""
 
     description: dict[str, Any]
     may_have_been_dropped: bool = False  # The history was full, so the counts may be too low.
@@ -85,7 +89,10 @@ class Entry:
 
 @dataclasses.dataclass
 class History:
-    """The recent passes of one rank, as they are kept in the job's store."""
+    """A log of one rank's recent passes (iterations over loaders), which other ranks can read.
+
+    It is stored as JSON in the key-value store of torch.distributed.
+    """
 
     rank: int
     entries: dict[str, Entry]  # The most recently updated entry is the last.
@@ -112,13 +119,19 @@ class History:
         return key in self.entries and self.entries[key].longest >= _FIRST_REPORT
 
     def runs(self, site: str) -> list[str]:
-        """Return the keys of one loader's passes, except for short peeks and nested passes."""
+        """Return the keys of the entries for the loader that `site` identifies.
+
+        Passes that only took a few batches, or that began inside another pass, are left out.
+        """
         keys = (key for key, e in self.entries.items() if e.site == site and not e.is_nested)
         return list(filter(self.has_run, keys))
 
 
 class PassCheck:
-    """Publishes the progress of one pass, and raises ValueError if a neighbouring rank disagrees.
+    """Checks that the neighbouring ranks iterate over the same data as this rank does.
+
+    It logs the progress of one pass where other ranks can read it, and raises ValueError if their
+    logs show another dataset, seed or epoch, or a pass that one rank has skipped.
 
     Args:
         site: A value that identifies the loader on all ranks.
@@ -250,7 +263,7 @@ class PassCheck:
 
 
 def _identity(dataset: Any) -> list[object]:
-    """Return the values by which ranks compare a dataset.
+    """Return values that identify a dataset's samples, so that ranks can compare datasets.
 
     A resume state records only the length of a Subset or a ConcatDataset. This also looks inside.
     """
@@ -284,7 +297,7 @@ def _check_at_exit() -> None:
 
 
 def _conflict(mine: History, theirs: History, site: str) -> str | None:
-    """Return an error message if the loader from `site` is in different passes on two ranks."""
+    """Return an error message if two ranks run a loader with different data, options or epochs."""
     first, second = sorted((mine, theirs), key=lambda history: history.rank)
     runs = first.runs(site), second.runs(site)
     if not (pair := _simultaneous(first, second, runs) or _exclusive(first, second, runs)):
@@ -298,14 +311,18 @@ def _conflict(mine: History, theirs: History, site: str) -> str | None:
     )
     fix = _FIXES.get(names[0], "Create the loader with the same options on every rank")
     return (
-        f"the ranks disagree about a pass over the data, so samples would be lost and repeated: "
-        f"{differences}. {fix}. If each rank is meant to load its own data, pass "
-        f"{mine.single_rank_options}"
+        "the ranks disagree about a pass over the data (an iteration over a loader), so samples "
+        f"would be lost and repeated: {differences}. {fix}. If each rank is meant to load its own "
+        f"data, pass {mine.single_rank_options}"
     )
 
 
 def _simultaneous(first: History, second: History, runs: _Runs) -> tuple[Entry, Entry] | None:
-    """Return two different passes that two ranks began together and communicated during."""
+    """Return the log entries of two different passes that two ranks ran at the same time, or None.
+
+    They did if both began after the same number of collective operations, such as all-reduces, and
+    another such operation took place before either ended.
+    """
     for keys in itertools.product(runs[0][-2:], runs[1][-2:]):
         one, other = pair = first.entries[keys[0]], second.entries[keys[1]]
         is_together = 0 < one.started_at == other.started_at < min(e.lasted_until for e in pair)
@@ -315,7 +332,7 @@ def _simultaneous(first: History, second: History, runs: _Runs) -> tuple[Entry, 
 
 
 def _exclusive(first: History, second: History, runs: _Runs) -> tuple[Entry, Entry] | None:
-    """Return the latest passes of two ranks, if neither rank has made the other's pass."""
+    """Return the log entry of each rank's latest pass, if neither has made the other's pass."""
     if not all(runs) or second.has_run(runs[0][-1]) or first.has_run(runs[1][-1]):
         return None
     if (first.is_full or second.is_full) and set(runs[0]).isdisjoint(runs[1]):
@@ -353,7 +370,10 @@ def _skipped_pass(ahead: History, behind: History) -> str | None:
 
 
 def _is_long_overdue(key: str, ahead: History, behind: History) -> bool:
-    """Return True if `behind` still lacks a pass many collective operations after it finished."""
+    """Return True if the rank `behind` has not begun a pass that `ahead` finished long ago.
+
+    Time is counted in collective operations, such as all-reduces, in which both ranks take part.
+    """
     *_, latest = ahead.entries.values()
     since = ahead.entries[key].first_finished_at
     is_late = latest.batches == 0 and 0 < since < latest.lasted_until - _MAX_QUEUED_COLLECTIVES
@@ -374,9 +394,10 @@ def _unmatched(ahead: History, behind: History) -> dict[str, Entry]:
 
 
 def _has_reached(history: History, later: LaterBatch, is_known: bool) -> bool:
-    """Return True if a rank's history shows that it has reached the batch that `later` names.
+    """Return True if a rank's log of its progress, `history`, shows that it is past `later`.
 
-    `is_known` is True if the history has an entry for the earlier pass that the rank may lack.
+    The caller suspects that this rank skipped a pass over some data, which another rank finished
+    before it loaded the batch `later`. `is_known` is True if the log mentions that pass at all.
     """
     keys, (_, key, passes, batches) = list(history.entries), later
     if (entry := history.entries.get(key)) is None:

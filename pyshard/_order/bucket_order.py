@@ -70,7 +70,7 @@ class BucketPlans(Plans):
         return [SampledIndex(i, self.seed, self.epoch, at, valid, bucket) for i, at, valid in rows]
 
     def _picks(self, step: int) -> tuple[BatchPlan, Ints]:
-        """Return the plan of a step, and the positions that seed its samples."""
+        """Return the plan of a step's batch, and the positions from which its random seeds come."""
         (number,) = self._permuted(int(self.ends[-1]), 0, np.array([self.consumed + step]))
         bucket = int(np.searchsorted(self.ends, number, "right"))
         start, stop = self.starts[bucket : bucket + 2].tolist()

@@ -1,4 +1,4 @@
-"""Inspects the call stack to find the DataLoader or the framework that consumes a pass.
+"""Inspects the call stack to find the DataLoader or the framework that iterates over our data.
 
 DataLoaders and frameworks do not mark the datasets and samplers that they wrap, and a user's own
 wrapper may sit between them. The stack is read only at the start of a pass.

@@ -73,7 +73,11 @@ class JobStore:
             if not self._has_failed and (client := self._client()) is not None:
                 return str(client.compare_set(f"{self._prefix}{rank}", expected, desired).decode())
         except (RuntimeError, OSError) as error:
-            logger.debug("the ranks' passes are no longer compared: %s", error)
+            logger.debug(
+                "pyshard stops checking that all ranks load the same data, because the process "
+                "group's store failed: %s",
+                error,
+            )
         self._has_failed = True
         return None
 
@@ -94,7 +98,7 @@ _connects_before_forks = False
 
 
 def job_store() -> JobStore | None:
-    """Connect to the default process group's store. Return None in a child of the rank."""
+    """Connect to the default process group's store. Return None in a rank's child process."""
     global _connected
     if get_worker_info() is not None:
         return None
@@ -129,7 +133,7 @@ def collective_count() -> int:
 
 
 def connect_before_forks() -> None:
-    """Make this process connect to the store before each fork, so that its workers can use it.
+    """Make this process connect to the process group's store before it forks any workers.
 
     A fork hook is needed because a DataLoader calls no method of an iterable dataset beforehand.
     """

@@ -1,4 +1,4 @@
-"""The options that decide an epoch's order, and the batch plans and resume states that follow."""
+"""The options that decide an epoch's order, and the batches and resume states that they give."""
 
 import dataclasses
 import itertools
@@ -58,8 +58,9 @@ class Order:
     yields_batches: ClassVar[bool] = False
     # The error message for a state with a different fingerprint.
     fingerprint_error: ClassVar[str] = (
-        "the state is from another dataset: the samples' keys, their order, the view, its buckets "
-        "or its weights differ. Use the same shards, or start a new epoch without the state"
+        "the state is from another dataset: the samples' keys, their order, the subset, filter "
+        "or split, its buckets or its weights differ. Use the same shards, or start a new epoch "
+        "without the state"
     )
 
     def __post_init__(self) -> None:
@@ -109,11 +110,14 @@ class Order:
         return True
 
     def sources(self) -> Sequence[tuple[int, int]]:
-        """Return the length and the weight of each source if the dataset is a mix."""
+        """Return the length and the weight of each dataset in a `mix`, if the dataset is one."""
         return ()
 
     def sample_weights(self) -> tuple[Ints, ...]:
-        """Return each source's cumulative sample weights. An empty array means equal weights."""
+        """Return the cumulative sample weights of each mixed dataset, or of the only dataset.
+
+        An empty array means that the samples have equal weights.
+        """
         return ()
 
     @property
@@ -126,7 +130,7 @@ class Order:
 
     @property
     def epoch_size(self) -> int:
-        """The number of positions in an epoch, over all ranks."""
+        """The number of samples that all ranks together draw in an epoch, not counting padding."""
         return self.samples_per_epoch or len(self.dataset)
 
     @property
@@ -170,7 +174,10 @@ class Order:
             )
 
     def slow_read_warnings(self) -> dict[int, str]:
-        """Return the warnings for settings that make `Blocks` slow, keyed by their kind, 0 or 1."""
+        """Return the warnings about settings that make the `Blocks` shuffle read slowly.
+
+        Key 0 is for lanes that do not suit the ranks, and 1 for samples out of their stored order.
+        """
         if (blocks := self.blocks) is None:
             return {}
         assert blocks.lanes is not None
@@ -178,9 +185,9 @@ class Order:
         if (readers := period // math.gcd(blocks.lanes, period)) > 1:
             warnings[0] = (
                 f"with Blocks(lanes={blocks.lanes}) on {self.world_size} ranks, {readers} ranks "
-                f"read each lane, so its bytes may be fetched {readers} times. Use a world size "
-                "that divides the number of lanes, or start a new epoch with lanes=None and "
-                "without a saved state"
+                "read each lane (a part of the dataset that is shuffled separately), so its "
+                f"bytes may be fetched {readers} times. Use a world size that divides the number "
+                "of lanes, or start a new epoch with lanes=None and without a saved state"
             )
         if not self.is_in_stored_order():
             warnings[1] = (

@@ -18,7 +18,10 @@ SPARES = 64  # The maximum number of samples that a plan lists as replacements f
 
 
 class EpochOffset(NamedTuple):
-    """An epoch, and the number of its positions that all ranks together have consumed."""
+    """An epoch, and the number of its samples that all ranks together have consumed.
+
+    With buckets, the number counts global batches instead of samples.
+    """
 
     epoch: int
     position: int
@@ -42,7 +45,7 @@ class BatchPlan(NamedTuple):
             A bad sample is replaced by a sample of the same source.
         end: The offset in the epoch after every rank has received this step's batch.
         spares: The samples that may replace a bad one, if not every sample may, as in a bucket.
-        remainder: In a gathered order, the row at which the padding starts when the batches of all
+        remainder: For `GatheredPlans`, the row at which the padding starts when the batches of all
             ranks are concatenated. It is 0 if there is no padding.
     """
 
@@ -134,7 +137,7 @@ class Plans(ABC):
     def at(self, step: int) -> BatchPlan: ...
 
     def windows_at(self, step: int) -> Ints:
-        """Return a number for each sample of a step that identifies its window of `Blocks`."""
+        """Return the number of the `Blocks` shuffle window that each sample of a step is in."""
         raise TypeError("only an order with shuffle=Blocks() has windows")
 
     @abstractmethod
@@ -148,7 +151,7 @@ class Plans(ABC):
 
 @dataclasses.dataclass(frozen=True)
 class SharePlans(Plans):
-    """The plans of an order in which the ranks take turns, one sample at a time."""
+    """The batch plans of an epoch whose samples are dealt to the ranks in turn, one at a time."""
 
     share: _core.Share
     is_weighted: bool

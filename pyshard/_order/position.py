@@ -1,4 +1,4 @@
-"""The only owner of a loader's epoch and resume state, and the one iterator that advances them.
+"""Keeps a loader's epoch and resume state, and defines the only iterator that advances them.
 
 Note [Passes]
 
@@ -65,7 +65,7 @@ _first_epochs: collections.Counter[tuple[object, ...]] = collections.Counter()
 
 
 class Source(Protocol):
-    """A producer of the items of a pass, which are batches, samples or indices."""
+    """Produces what one iteration over a loader yields: batches, samples or indices."""
 
     steps_per_batch: int  # More than 1 if the consumer combines several steps into a batch.
 
@@ -86,7 +86,7 @@ class Start(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class PassRecord:
-    """What a `Position` remembers about one pass, also after the pass's iterator is gone."""
+    """The start and the progress of one iteration over a loader. It outlives the iterator."""
 
     offset: EpochOffset
     ticket: int
@@ -123,7 +123,7 @@ class Position:
     Args:
         order: The loader's order. A framework may replace it through the `order` attribute.
         is_loader: True if the training loop takes whole batches directly, without a DataLoader.
-            A pass of one batch is then a peek, even in a job with one process.
+            Taking a single batch then does not count as an epoch, even in a job with one process.
     """
 
     # Error messages recommend these options for loading all samples on one rank.
@@ -169,13 +169,13 @@ class Position:
 
     @property
     def requested_epoch(self) -> int | None:
-        """The epoch that was passed to `set_epoch`, or None once a later pass has counted."""
+        """The epoch that was passed to `set_epoch`, or None once that epoch has been run."""
         row = self._row()
         return int(row[_REQUESTED_EPOCH]) if row[_REQUESTED_TICKET] > row[COUNTED_TICKET] else None
 
     @property
     def unused_state(self) -> EpochOffset | None:
-        """The epoch and position of the loaded state, or None once a later pass has counted."""
+        """The epoch and position of the loaded state, or None once an epoch has run from it."""
         row = self._row()
         offset = EpochOffset(int(row[_LOADED_EPOCH]), int(row[LOADED_POSITION]))
         return offset if row[_LOADED_TICKET] > row[COUNTED_TICKET] else None
@@ -213,17 +213,20 @@ class Position:
         return Pass(self, open_source, self._begin)
 
     def close_passes(self) -> None:
-        """Record that none of the passes that have begun will continue."""
+        """Record that none of the loader's existing iterators will be used again."""
         self._close_count += 1
         for record in filter(None, (self._main, self._latest)):
             record.iterator = None
 
     def peek_limit(self) -> int:
-        """Return the maximum number of batches in a peek, if the user did not set its start."""
+        """Return how many batches an abandoned iterator may take without counting as an epoch.
+
+        The limit applies if neither `set_epoch` nor a loaded state decided where it starts.
+        """
         return MAX_PEEK_BATCHES if self.order.ranks.must_agree else int(self.is_loader)
 
     def comparison_store(self) -> JobStore | None:
-        """Return the store through which the ranks compare their passes, or None if they do not."""
+        """Return the store through which ranks check that they load the same data, or None."""
         return job_store() if self.order.ranks.must_agree else None
 
     # `SharedPosition` overrides the next four methods for DataLoader workers.
@@ -264,7 +267,7 @@ class Position:
             main.replaced = None
 
     def _described_pass(self) -> PassRecord | None:
-        """Return the pass that a state describes now, or None if it describes the next pass."""
+        """Return the iteration whose progress `state_dict` saves now, or None for the next one."""
         main, latest = self._main_pass(), self._latest
         if main is None or latest is None:
             return None
@@ -274,7 +277,7 @@ class Position:
         return main if is_current else None
 
     def _overrules(self, record: PassRecord, main: PassRecord) -> bool:
-        """Return True if the latest batches show that `record`, not `main`, is used to train."""
+        """Return True if training appears to use the iterator of `record` instead of `main`'s."""
         if main.is_in_progress or record.is_nested:
             return record.streak > min(main.batches, MAX_PEEK_BATCHES)
         return record.ticket > main.ticket or record.streak > 1 or not main.is_finished
@@ -289,7 +292,7 @@ class Position:
         return ticket - 1 if is_another_peek else ticket
 
     def _start_of(self, ticket: int, *, roll_over: bool = True) -> Start:
-        """Return the start of the pass that has `ticket`.
+        """Return the epoch and position at which the iteration numbered `ticket` starts.
 
         With `roll_over`, a state that was saved at the end of an epoch starts the next epoch.
         """
@@ -390,7 +393,7 @@ class Position:
         record.is_counted, record.replaced = True, None
 
     def _set_anchor(self, ticket: int, epoch: int) -> None:
-        """Make the pass after `ticket` start the epoch after `epoch`."""
+        """Make the iteration after the one numbered `ticket` start the epoch after `epoch`."""
         self._row()[[ANCHOR_EPOCH, ANCHOR_TICKET]] = epoch + 1, ticket
 
     def _warn_if_recreated(self) -> None:

@@ -59,7 +59,7 @@ _SHARED_ROW_LENGTH = _OWNER + 1
 
 
 class SharedPosition(Position):
-    """A `Position` that also works in DataLoader workers. See Note [Workers' tickets]."""
+    """An epoch and resume state that DataLoader workers share. See Note [Workers' tickets]."""
 
     def __init__(self, order: Order) -> None:
         super().__init__(order)
@@ -146,7 +146,7 @@ class SharedPosition(Position):
         return self._from_parent[1] if self._from_parent else super()._batches_ahead()
 
     def _agreed_start(self, ticket: int) -> Start:
-        """Return the start that all workers of a pass use.
+        """Return the epoch and position at which all workers of a DataLoader's iterator start.
 
         Workers start at different times. In between, the user may call `set_epoch` again, or a fast
         worker may finish and so use up the loaded state.
@@ -157,7 +157,10 @@ class SharedPosition(Position):
         return own if own.offset == offset else Start(offset, is_requested=True)
 
     def _resume(self, record: PassRecord, worker: int, workers: int) -> PassRecord:
-        """Start a worker's loaded pass, or a new epoch if the votes or `set_epoch` call for one."""
+        """Continue from a worker's loaded state, or start a new epoch.
+
+        A new epoch starts if the workers had finished the saved one, or if `set_epoch` asks for it.
+        """
         voted, requested = int(self._row()[_VOTES : _VOTES + workers].min()), self.requested_epoch
         proposed = voted if requested is None else requested
         epoch, _ = self._tickets.agree(record.ticket, proposed, False)
@@ -184,7 +187,7 @@ class SharedPosition(Position):
 
 
 class _TicketTable:
-    """The table in shared memory through which DataLoader workers agree on a pass."""
+    """A table in shared memory, through which DataLoader workers agree on which epoch to load."""
 
     def __init__(self, inherited: Ints | None = None) -> None:
         self._table = new_shared(_ROWS * _SHARED_ROW_LENGTH * 8, torch.int64).view(_ROWS, -1)
@@ -206,7 +209,7 @@ class _TicketTable:
         return _TicketTable(self._table.numpy()[self._latest_row])
 
     def row(self) -> Ints:
-        """Return the row of this process or, in a DataLoader worker, the row of its parent."""
+        """Return this process's row of the table. A DataLoader worker gets its parent's row."""
         parent = multiprocessing.parent_process() if get_worker_info() is not None else None
         consumer = parent.pid if parent and parent.pid else os.getpid()
         table = self._table.numpy()
@@ -226,7 +229,7 @@ class _TicketTable:
         )
 
     def claim(self) -> int:
-        """Return the ticket for a new pass. All workers of that pass get the same ticket."""
+        """Return the serial number of a new iteration. All its workers get the same number."""
         row, worker = self.row(), get_worker_info()
         number, workers = (worker.id, worker.num_workers) if worker else (0, 0)
         if workers > _MAX_WORKERS:
@@ -250,7 +253,7 @@ class _TicketTable:
                 return ticket
 
     def agree(self, ticket: int, epoch: int, is_resumed: bool) -> tuple[int, bool]:
-        """Propose a start for the pass with `ticket`, and return the first worker's proposal."""
+        """Propose where the iteration numbered `ticket` starts, and return the first proposal."""
         row, slot, tag = self.row(), _EPOCHS + ticket % _RECENT, ticket % (_TAGS - 1) + 1
         while (word := int(row[slot])) % _TAGS != tag:
             _core.compare_exchange(row, slot, word, (2 * epoch + is_resumed) * _TAGS + tag)

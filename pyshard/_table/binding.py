@@ -1,4 +1,4 @@
-"""One index with the fields that are read from it. A sum of datasets has several bindings."""
+"""Pairs a set of indexed shards with the fields to read. A sum of datasets has several pairs."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -20,7 +20,7 @@ from pyshard._table.match import Match
 
 @dataclass
 class Reading:
-    """The fields that one native job reads, from a binding's own shards or from joined ones."""
+    """The fields that one C++ job reads, from a dataset's own shards or from a `Joined`'s."""
 
     index: ShardIndex
     spec: _core.ReadSpec  # It lists all fields, but has sources only for those in `names`.
@@ -34,7 +34,7 @@ class Reading:
 
 @dataclass
 class Binding:
-    """An index, the schema that is read from it, and the dataset's options for its samples."""
+    """A set of indexed shards, the fields to read from them, and the dataset's options for them."""
 
     index: ShardIndex
     schema: Schema
@@ -50,7 +50,7 @@ class Binding:
         return {name: self.__dict__[name] for name in self.__dataclass_fields__}
 
     def refresh(self) -> None:
-        """Have the fields bound again if the user has edited a transform."""
+        """Discard the fields' readers, to be rebuilt, if the user has edited a transform."""
         readers = vars(self).get("readers", {}).values()
         if any(reader.watch is not None and reader.watch.sees_change() for reader in readers):
             vars(self).pop("readers", None)
@@ -62,7 +62,7 @@ class Binding:
 
     @cached_property
     def readings(self) -> list[Reading]:
-        """One reading for the binding's own shards, and then one for each join to other shards."""
+        """The fields, grouped by the shards that hold them. The dataset's own shards come first."""
         groups: dict[object, list[Any]] = {None: []}
         for name in self.schema.fields:
             match = self.matches.get(name)
@@ -75,7 +75,7 @@ class Binding:
         ]
 
     def indexes(self) -> list[ShardIndex]:
-        """Return the binding's own index, and each index that is joined to it."""
+        """Return the index of the dataset's own shards, and that of each `Joined` field."""
         joined = (match.source.shards for match in self.matches.values())
         return list(dict.fromkeys([self.index, *filter(None, joined)]))
 

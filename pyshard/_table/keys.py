@@ -181,7 +181,7 @@ def _check_selected_samples(table: Table, name: Any, binding_numbers: list[int])
 
 
 def find_collision(table: Table, indices: Ints, targets: Ints, *, compare_keys: bool) -> str | None:
-    """Describe two different samples that were matched to the same target, or return None.
+    """Describe two different samples that matched the same row or requested key, or return None.
 
     With `compare_keys`, the two must also have the same key. That allows a transform of the key to
     map many keys to one target on purpose.

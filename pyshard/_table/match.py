@@ -6,19 +6,16 @@ A table or a set of joined shards is a `JoinSource`, and its rows are numbered f
 import copy
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 
 from pyshard import _core
 from pyshard._base.checks import Ints
-from pyshard._base.errors import ShardError, warn
+from pyshard._base.errors import ShardError
 from pyshard._base.strings import Strings
-from pyshard._fields.field import NO_DEFAULT, Field
 from pyshard._fields.joined import JoinSource, KeyChunk
-from pyshard._fields.schema import Schema, default_of
 from pyshard._index.keys import index_chunks, keys_of
 from pyshard._index.shard_index import ShardIndex
 from pyshard._storage.cache import Cache, digest, load_array
@@ -72,7 +69,7 @@ class OwnKeys(SampleKeys):
 
 
 class SourceKeys:
-    """The keys of a source in hash tables. All indexes that are matched to it share them."""
+    """Hash tables of the keys of a `Column`'s table or a `Joined`'s shards, for finding rows."""
 
     def __init__(self, source: JoinSource) -> None:
         self.source = source
@@ -84,7 +81,7 @@ class SourceKeys:
         return SourceKeys, (self.source,)
 
     def kind(self) -> str:
-        """Return the `KeyChunk.kind` of the first chunk that has a key."""
+        """Return the type of the keys, as the `KeyChunk.kind` of the first chunk with a key."""
         if self._kind is None:
             chunks, head = self.source.key_chunks(), []
             for chunk in chunks:

@@ -1,4 +1,6 @@
-"""Selections map a dataset's indices to sample numbers. Every view of a dataset is a selection.
+"""Selections say which samples a view (a subset, filter, split or sum) has, and in what order.
+
+A selection maps each index of the dataset to a sample number in the underlying shards.
 
 Note [Long chains of views]
 A view stores only how it differs from its parent, so splitting 100 million samples takes no memory.
@@ -41,7 +43,7 @@ _NTH_ONE_IN_BYTE = np.argsort(1 - _BITS_OF_BYTE, axis=1, kind="stable")
 
 
 class Terms(NamedTuple):
-    """The ranges of sample numbers, and the binding that each belongs to. See Note [Terms]."""
+    """The range of sample numbers of each operand in a sum of datasets. See Note [Terms]."""
 
     starts: Ints  # The first sample number of each term, followed by the end of the last term.
     bindings: Ints  # Each term's position in the table's list of bindings.
@@ -52,7 +54,7 @@ class Terms(NamedTuple):
         return len(self.bindings) - len(self.counts) > _MAX_REPEATED_TERMS
 
     def followed_by(self, other: "Terms", new_numbers: list[int]) -> "Terms":
-        """Return the terms of a sum. `new_numbers` renumbers the bindings of both operands."""
+        """Return the ranges for `a + b`. `new_numbers` renumbers the bindings of both operands."""
         counts = [0] * (max(new_numbers) + 1)
         for number, count in zip(new_numbers, [*self.counts, *other.counts], strict=True):
             counts[number] += count
@@ -96,7 +98,10 @@ class Selection(ABC):
         return index
 
     def with_bounded_depth(self) -> "Selection":
-        """Flatten the selection if it has too many ancestors. See Note [Long chains of views]."""
+        """Return an equal selection with fast lookups, if this one is a subset of too many subsets.
+
+        See Note [Long chains of views].
+        """
         return self.flattened() if self.depth > _MAX_DEPTH else self
 
     def flattened(self) -> "Selection":
@@ -165,7 +170,7 @@ class Whole(Selection):
 
 
 class _Child(Selection):
-    """A selection from the samples of one parent selection."""
+    """A selection that takes its samples from one other selection, its parent."""
 
     def __init__(self, parent: Selection, size: int, *, keeps_order: bool = True) -> None:
         self._parent = parent

@@ -18,7 +18,6 @@ from pyshard._index.keys import index_chunks
 from pyshard._order.plans import BatchShape
 from pyshard._storage.cache import Cache
 from pyshard._table.binding import Binding, Reading
-from pyshard._table.unmatched import Unmatched
 from pyshard._table.selection import (
     Masked,
     Picked,
@@ -28,10 +27,13 @@ from pyshard._table.selection import (
     concatenate,
     group_rows,
 )
+from pyshard._table.unmatched import Unmatched
 
 
 class Table:
-    """An immutable list of bindings (shard indexes with fields), and a selection of their samples.
+    """The contents of a dataset: its shards, its fields, and which samples it has in what order.
+
+    It is immutable. Each of its `bindings` pairs some indexed shards with their fields.
 
     An index is a position in the dataset. The selection maps it to a sample number, and
     `locate_bindings` maps that to a binding and to a sample of that binding's shard index.
@@ -52,14 +54,14 @@ class Table:
 
     @property
     def schema(self) -> Schema:
-        """The schema of the first binding. All bindings have the same field names."""
+        """The fields of the first dataset in a sum. The others have the same field names."""
         return self.bindings[0].schema
 
     def fields(self) -> list[Field]:
         return [field for binding in self.bindings for field in binding.schema.fields.values()]
 
     def readers(self) -> list[FieldReader]:
-        """Return the readers of all bindings. They reflect any edit that a user has made."""
+        """Return the objects that decode each field, rebuilt if the user has edited a transform."""
         for binding in self.bindings:
             binding.refresh()
         return [reader for binding in self.bindings for reader in binding.readers.values()]
@@ -151,7 +153,7 @@ class Table:
         if self.selection.size > table.selection.size == 0 and not quietly:
             warn(
                 f"all {self.selection.size} samples lack one of the fields and were dropped, so "
-                "the view has no samples. Check the fields, or give them a default="
+                "the dataset has no samples. Check the fields, or give them a default="
             )
         return table
 
@@ -176,7 +178,7 @@ class Table:
         return self.through(view) if dropped else self
 
     def by_binding(self) -> Iterator[tuple["Table", Ints]]:
-        """Yield a table of each binding's selected samples, with their indices in this table."""
+        """Split a sum into a table for each set of shards, and yield each with its indices."""
         for binding, samples, indices in self.locate(np.arange(self.selection.size)):
             whole = Whole(binding.index.size, binding.index.fingerprint)
             is_all = np.array_equal(samples, np.arange(whole.size))
@@ -194,7 +196,7 @@ class Table:
                     yield (number, position), reading, samples[exists], rows[exists]
 
     def locate_bindings(self, indices: Ints) -> Iterator[tuple[int, Ints, Ints]]:
-        """Group the indices by binding.
+        """Group dataset indices by the binding (shards with their fields) that holds each sample.
 
         Each item holds the binding's number, the samples in its shard index, and their positions
         in `indices`.
@@ -211,7 +213,7 @@ class Table:
             yield number, samples[rows], rows
 
     def locate(self, indices: Ints) -> Iterator[tuple[Binding, Ints, Ints]]:
-        """Group the indices as `locate_bindings` does, but yield bindings instead of numbers."""
+        """Yield each binding, its samples among `indices`, and their positions in `indices`."""
         for number, samples, rows in self.locate_bindings(indices):
             yield self.bindings[number], samples, rows
 

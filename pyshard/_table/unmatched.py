@@ -16,7 +16,7 @@ from pyshard._table.match import Match
 
 
 class Unmatched:
-    """Finds the samples of a binding that lack a value for a matched field without a default.
+    """Finds the samples that have no value for a `Column` or a `Joined` field without a default.
 
     The object is false if no sample can lack such a value.
     """
@@ -47,7 +47,7 @@ class Unmatched:
         binding, match = self._binding, self._binding.matches[name]
         source, key = match.source, match.keys.at(sample)
         if match.rows[sample] >= 0:
-            cause = f"its {source.row_noun} in {source.name} holds no value"
+            cause = f"its {source.row_noun} in {source.name} has no value"
         elif key:
             cause = (
                 f"{source.name} has no {source.row_noun} with the key {key!r}. It has the keys of "

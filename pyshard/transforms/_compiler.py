@@ -110,7 +110,9 @@ def _compile_step(step: Any, program: Program) -> None:
     except (AttributeError, LookupError) as error:
         raise NotNative(f"pyshard does not support this version of the step ({error})") from None
     except (TypeError, ValueError, ArithmeticError) as error:
-        raise NotNative(f"the native version rejects the step's arguments: {error}") from None
+        raise NotNative(
+            f"pyshard's C++ implementation rejects the step's arguments: {error}"
+        ) from None
 
 
 def _why_no_rule(step: Any, program: Program) -> str:
@@ -124,7 +126,10 @@ def _why_no_rule(step: Any, program: Program) -> str:
             "processor), which returns its pixel_values and runs the common processors natively"
         )
     if albumentations.is_step(step):
-        return "albumentations has no native version. Use the equivalent torchvision steps instead"
+        return (
+            "pyshard has no C++ implementation of albumentations. Use the equivalent torchvision "
+            "steps instead"
+        )
     if any(cls in _RULES or cls.startswith("pyshard.transforms.") for cls in classes[1:]):
         return (
             "the step is a subclass of a known step, and may behave differently. Use the base "

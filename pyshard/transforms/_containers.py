@@ -61,8 +61,8 @@ class RandomOrder(Step):
 class Views(Step):
     """Apply several transforms to the same image, and return a list of the results.
 
-    The image is decoded once, and each view draws its own random numbers. A batch also holds a
-    list, with one NCHW tensor for each view.
+    The image is decoded once, and each transform, called a view, draws its own random numbers. A
+    batch also holds a list, with one NCHW tensor for each view.
     """
 
     def __init__(self, transforms: Iterable[Transform | Sequence[Transform]]) -> None:

@@ -115,8 +115,8 @@ class ToDtype(_TensorStep):
         is_exact = program.dtype in (torch.uint8, torch.float32)
         if not is_exact or self.dtype not in DTYPES or self.dtype == torch.uint8:
             raise NotNative(
-                f"the step converts {program.dtype} to {self.dtype}. The native version converts "
-                "only from uint8 or float32, and only to float32, float16 or bfloat16"
+                f"the step converts {program.dtype} to {self.dtype}. pyshard's C++ implementation "
+                "converts only from uint8 or float32, and only to float32, float16 or bfloat16"
             )
         if self.scale and program.dtype == torch.uint8:
             program.scale = program.scale / 255

@@ -47,7 +47,7 @@ PILLOW_FILTERS = {
 
 
 class ImageKind(NamedTuple):
-    """The channel count and Python type of an 8-bit image that native steps accept as input."""
+    """The channel count and Python type of an 8-bit image that the C++ steps accept as input."""
 
     channels: int
     is_tensor: bool = False

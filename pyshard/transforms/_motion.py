@@ -1,7 +1,8 @@
 """Finds out how the steps of a transform move pixels, for the fields that must match an image.
 
-Native steps declare their own motion. A step that runs in Python is trusted only if it is an exact
-class or function of a known library. Any other step has `Motion.unknown`, whatever its name is.
+Steps that run in C++ declare whether they crop, resize, flip or warp. A step that runs in Python is
+trusted only if it is an exact class or function of a known library. Any other step has
+`Motion.unknown`, whatever its name is.
 """
 
 import functools
@@ -73,7 +74,7 @@ def python_moves(transform: Any) -> list[Move]:
 
 
 def first_move_with(moves: Iterable[Move], motion: Motion) -> Move | None:
-    """Return the first move that has any of the flags in `motion`, or None."""
+    """Return the first step that moves pixels in one of the ways in `motion`, or None."""
     return next((move for move in moves if move.motion & motion), None)
 
 

@@ -23,8 +23,8 @@ _placements: dict[object, _core.Placement | None] = {}
 class Processor(Step):
     """Apply a Hugging Face image processor to one image, and return its ``pixel_values``.
 
-    The processors of ViT, DeiT, CLIP, SigLIP, DINOv2 and ConvNeXt run natively, with either their
-    PIL or their torchvision backend. All other processors run in Python.
+    The processors of ViT, DeiT, CLIP, SigLIP, DINOv2 and ConvNeXt run natively (in C++), with
+    either their PIL or their torchvision backend. All other processors run in Python.
     """
 
     def __init__(self, processor: Callable[..., Any]) -> None:
@@ -42,7 +42,10 @@ class Processor(Step):
     def _compile(self, program: Program) -> None:
         cls = type(self.processor)
         if not (_SUPPORTED.fullmatch(cls.__name__) and cls.__module__.startswith("transformers.")):
-            raise NotNative(f"pyshard has no native version of the processor {cls.__name__}")
+            raise NotNative(
+                f"pyshard has no C++ implementation of the processor {cls.__name__}. For speed, "
+                "write its resize, crop and normalization as steps of pyshard.transforms"
+            )
         if program.is_tensor:
             raise NotNative("the processor's input is a tensor. Remove the conversion before it")
         try:
@@ -53,13 +56,14 @@ class Processor(Step):
             raise NotNative(f"pyshard cannot read the processor's settings ({error})") from None
         if (placement := _placements[key]) is None:
             raise NotNative(
-                f"the installed version of {cls.__name__} returned different pixels from the "
-                "native version on a test image"
+                f"the installed version of {cls.__name__} returned different pixels from "
+                "pyshard's C++ implementation on a test image. For speed, write its resize, crop "
+                "and normalization as steps of pyshard.transforms"
             )
         settings.add(placement, program)
 
     def _matching_placement(self, settings: "_Settings", channels: int) -> _core.Placement | None:
-        """Return the crop placement with which native code reproduces the processor, or None.
+        """Return the rounding of the center crop with which C++ matches the processor, or None.
 
         A processor's behavior has changed between releases, so it is tested on images of noise.
         """
@@ -131,7 +135,11 @@ def _read_settings(processor: Any) -> _Settings:
     # Padding is not supported, because it differs between backends and between versions.
     min_size = height_and_width(size) if size else (0, 0)
     if is_enabled("pad") or any(crop[0] > min_size[0] or crop[1] > min_size[1] for crop in crops):
-        raise NotNative("the processor may pad the image, which the native version cannot do")
+        raise NotNative(
+            "the processor may pad the image, and pyshard's C++ code does not reproduce that "
+            "padding. If you need no padding, set the processor's do_pad=False, and keep "
+            "do_resize=True with a size that is at least its crop_size"
+        )
     mean, std = (processor.image_mean, processor.image_std) if is_enabled("normalize") else ((), ())
     return _Settings(
         getattr(processor, "backend", "") == "torchvision" or name.endswith("Fast"),
@@ -151,6 +159,6 @@ def _size_tuple(size: Any) -> tuple[int, ...]:
         if set(given) == set(names):
             return tuple(given[name] for name in names)
     raise NotNative(
-        f"the processor's size is {given}, but the native version supports only a shortest_edge, "
-        "or a height and a width"
+        f"the processor's size is {given}, but pyshard's C++ implementation supports only a "
+        "shortest_edge, or a height and a width. Set the size in one of those forms"
     )

@@ -39,7 +39,7 @@ class NotNative(Exception):
 
 
 class Origin(enum.Enum):
-    """The library that a step comes from. The value is how that library rounds uint8 tensors."""
+    """The library that a step comes from. Each value is the rounding that it uses for uint8."""
 
     PYSHARD = _core.Arithmetic.pillow
     TORCHVISION_V1 = _core.Arithmetic.torch_v1
@@ -93,8 +93,8 @@ class Program:
         self.require_unerased()
         if self.dtype != torch.uint8 and not on_floats:
             raise NotNative(
-                "the native version needs an 8-bit image, but the step comes after the conversion "
-                "to floats. Move the step before that conversion"
+                "its C++ implementation needs an 8-bit image, but the step comes after the "
+                "conversion to floats. Move the step before that conversion"
             )
         self.add_unchecked(step)
 
@@ -142,7 +142,7 @@ class Program:
 
     @property
     def arithmetic(self) -> _core.Arithmetic:
-        """The rounding rules that the step being compiled must reproduce."""
+        """How the library of the step being compiled rounds pixel values, which C++ must match."""
         return self.origin.value if self.is_tensor else _core.Arithmetic.pillow
 
     # Methods that describe and run the finished program.
@@ -154,12 +154,12 @@ class Program:
 
     @property
     def outputs(self) -> list["Program"]:
-        """The programs that each produce one image: the views, or else this program itself."""
+        """The program of each output image: one for each part of `Views`, or else this one."""
         return self.views or [self]
 
     @property
     def first_with_python(self) -> "Program | None":
-        """The first view that has Python steps, or else this program if it has any, or None."""
+        """The first program that has Python steps: a part of `Views`, this one, or else None."""
         return next((part for part in (*self.views, self) if part.python), None)
 
     @property

@@ -141,7 +141,7 @@ def test_on_another_field(laion):
 
 def test_a_null_or_an_absent_row_is_missing(laion):
     table = pa.table({"key": [key_of(1), None, key_of(0), "", key_of(4)], "v": [1, 7, None, 8, 4]})
-    with pytest.raises(ShardError, match=r"'000000000': .*its row in the Table has no value.*3 of"):
+    with pytest.raises(ShardError, match=r"'000000000': .*its row in the Table has no value"):
         column_of(laion, Column(table, "v"))
     view = ShardDataset(laion, ("cls",)).subset([1, 2])
     with pytest.raises(ShardError, match=r"no row with the key '000000002'.*on_missing"):
@@ -427,7 +427,7 @@ def test_on_a_changed_key_and_not_on_a_place(laion):
     table = pa.table({"key": [f"{key_of(n)}.jpg" for n in NUMBERS], "v": NUMBERS})
     on = pyshard.Key(transform=lambda key: f"{key}.jpg")
     assert column_of(laion, Column(table, "v", on=on)).tolist() == NUMBERS
-    with pytest.raises(TypeError, match="its values differ from view to view"):
+    with pytest.raises(TypeError, match="its values differ from one subset or epoch"):
         Column(table, "v", on=pyshard.Index())
 
 
@@ -464,7 +464,7 @@ def test_each_dataset_of_a_sum_uses_its_own_cache_dir(tmp_path, in_memory):
 
 def test_the_errors_of_values_name_only_what_the_user_gave(tmp_path):
     dataset = ShardDataset(numbered_shards(tmp_path, [4]), ("cls",))
-    with pytest.raises(ShardError, match=r"lacks field Column\(.* holds no value\. Pass"):
+    with pytest.raises(ShardError, match=r"lacks field Column\(.* has no value\. Pass"):
         dataset.values(Column(pa.table({"key": range(4), "x": [1, None, 3, 4]}), "x"))
     with pytest.raises(ShardError, match="It has the keys of 3 of the 4 samples"):
         dataset.values(Column(pa.table({"key": range(3), "x": [1, 2, 3]}), "x"))

@@ -33,7 +33,7 @@ def test_every_member_in_natural_order(dataset):
     expected = [chw(picture(20 + n, 16, n)) for n in IN_ORDER]
     assert same(batch, [expected, [], [chw(picture(9, 9))]])
     assert same(dataset.subset([0]).with_fields((Images("l*;1*"),))[0][0], expected[::2])
-    with pytest.raises(ShardError, match=r"no member for field 0, Images\('\*.png'\)"):
+    with pytest.raises(ShardError, match=r"no member for field Images\('\*.png'\)"):
         dataset.with_fields((Images("*.png"),))
 
 

@@ -56,7 +56,7 @@ def test_grayscale_images_and_earlier_steps(dataset_of):
 @pytest.mark.parametrize(
     ("make", "reason"),
     [
-        (lambda: transformers.MobileViTImageProcessor(), "no native version of the processor"),
+        (lambda: transformers.MobileViTImageProcessor(), "implementation of the processor"),
         (lambda: transformers.CLIPImageProcessor(size=SHORT), "may pad"),
         pytest.param(
             lambda: transformers.ViTImageProcessor(size={**SHORT, "longest_edge": 50}),
