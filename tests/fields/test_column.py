@@ -153,7 +153,7 @@ def test_on_another_field(laion):
 
 def test_a_null_or_an_absent_row_is_missing(laion):
     table = pa.table({"key": [key_of(1), None, key_of(0), "", key_of(4)], "v": [1, 7, None, 8, 4]})
-    with pytest.raises(ShardError, match=r"'000000000': .*its row in the Table has no value.*3 of"):
+    with pytest.raises(ShardError, match=r"'000000000': .*its row in the Table has no value"):
         column_of(laion, Column(table, "v"))
     view = ShardDataset(laion, ("cls",)).subset([1, 2])
     with pytest.raises(ShardError, match=r"no row with the key '000000002'.*on_missing"):
@@ -437,7 +437,7 @@ def test_on_a_changed_key_and_not_on_a_place(laion):
     table = pa.table({"key": [f"{key_of(n)}.jpg" for n in NUMBERS], "v": NUMBERS})
     on = pyshard.Key(transform=lambda key: f"{key}.jpg")
     assert column_of(laion, Column(table, "v", on=on)).tolist() == NUMBERS
-    with pytest.raises(TypeError, match="its values differ from view to view"):
+    with pytest.raises(TypeError, match="its values differ from one subset or epoch"):
         Column(table, "v", on=pyshard.Index())
 
 
@@ -454,3 +454,29 @@ def test_a_bad_member_for_on_follows_on_error(dataset_of):
 def test_it_meets_members_in_a_batch(laion, dataset_of):
     both = ShardDataset(laion, (Column(laion, "caption"),)) + dataset_of({"a.txt": "own"}, ("txt",))
     assert both[:] == ([*CAPTIONS, "own"],)
+
+
+@pytest.mark.parametrize("in_memory", [False, True])
+def test_each_dataset_of_a_sum_uses_its_own_cache_dir(tmp_path, in_memory):
+    table = pa.table({"key": range(4), "score": [5, 6, 7, 8]})
+    pq.write_table(table, path := tmp_path / "scores.parquet")
+    fields = (Column(table if in_memory else path, "score"),)
+    shards, caches = numbered_shards(tmp_path, [2, 2]), [tmp_path / "a", tmp_path / "b"]
+    parts = [ShardDataset(s, ("cls",), cache_dir=c) for s, c in zip(shards, caches, strict=True)]
+    total = sum(parts).with_fields(fields)
+    assert pickle.loads(pickle.dumps(total))[:][0].tolist() == [5, 6, 7, 8]
+    assert all(list(cache.glob("columns-*/*.arrow")) for cache in caches)
+
+    other = numbered_shards(tmp_path / "other", [3])
+    with pytest.raises(ShardError, match="share a key"):
+        (parts[0] + ShardDataset(other, ("cls",), cache_dir=caches[1])).with_fields(fields)
+
+
+def test_the_errors_of_values_name_only_what_the_user_gave(tmp_path):
+    dataset = ShardDataset(numbered_shards(tmp_path, [4]), ("cls",))
+    with pytest.raises(ShardError, match=r"lacks field Column\(.* has no value\. Pass"):
+        dataset.values(Column(pa.table({"key": range(4), "x": [1, None, 3, 4]}), "x"))
+    with pytest.raises(ShardError, match="It has the keys of 3 of the 4 samples"):
+        dataset.values(Column(pa.table({"key": range(3), "x": [1, 2, 3]}), "x"))
+    with pytest.raises(ShardError, match=r"no member for field Text\('caption'\)"):
+        dataset.values(pyshard.Text("caption"))
