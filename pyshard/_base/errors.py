@@ -1,13 +1,21 @@
 """The package's exceptions, its logger, and warnings that point at the user's code."""
 
+import contextvars
+import functools
 import logging
 import os
 import sys
 import warnings
-from types import FrameType
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeAlias, TypeVar
 
 from pyshard._base.released import public
+
+T = TypeVar("T")
+_Location: TypeAlias = tuple[str, int, dict[str, Any]]  # A file, a line and the module's globals.
+
+_PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_submitted_from = contextvars.ContextVar[_Location]("submitted_from")
 
 
 def printable(text: str) -> str:
@@ -55,7 +63,7 @@ class ShardError(Exception):
 
 
 class ReadError(ShardError):
-    """Reading from storage failed. The sample itself may be valid, so it is never replaced."""
+    """Reading from storage failed. The sample may be valid, so `on_error` does not apply."""
 
 
 class TransientError(ReadError):
@@ -91,11 +99,11 @@ class OutOfMemoryError(ReadError, MemoryError):
 
 
 class DataError(ShardError):
-    """A member's bytes cannot be decoded. The caller adds the shard and the key to the error."""
+    """A file inside a tar cannot be decoded. The caller adds the shard and the sample's key."""
 
 
 class TransformError(ValueError):
-    """A user's transform is wrong for every sample, so replacing the sample would not help."""
+    """A transform would fail on every sample, so this is raised whatever `on_error` says."""
 
 
 class CancelledError(RuntimeError):
@@ -109,9 +117,25 @@ def describe(error: BaseException) -> str:
 
 def warn(message: str) -> None:
     """Issue a UserWarning that is attributed to the nearest caller outside this package."""
-    package = os.path.dirname(os.path.dirname(__file__)) + os.sep
-    frame: FrameType | None = sys._getframe()
-    level = 1
-    while frame is not None and frame.f_code.co_filename.startswith(package):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(_printable_lines(message), UserWarning, stacklevel=level)
+    file, line, namespace = _user_location()
+    module = namespace.get("__name__", "<string>")
+    already_shown = namespace.setdefault("__warningregistry__", {})
+    warnings.warn_explicit(
+        _printable_lines(message), UserWarning, file, line, module, already_shown
+    )
+
+
+def with_callers_location(call: Callable[[], T]) -> Callable[[], T]:
+    """Wrap a call for another thread, so that its warnings point at the user's current line."""
+    context = contextvars.Context()
+    context.run(_submitted_from.set, _user_location())
+    return functools.partial(context.run, call)
+
+
+def _user_location() -> _Location:
+    if location := _submitted_from.get(None):
+        return location
+    frame = sys._getframe()
+    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE_FOLDER):
+        frame = frame.f_back
+    return frame.f_code.co_filename, frame.f_lineno, frame.f_globals

@@ -8,7 +8,7 @@ import copy
 import dataclasses
 import enum
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence, Sized
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from pyshard import _core
 from pyshard._base.checks import Ints
+from pyshard._base.errors import DataError
 from pyshard._base.formats import IMAGE_EXTENSIONS, to_bytes
 from pyshard._fields.transform_guard import TransformGuard
 from pyshard._index.shard_index import ShardIndex
@@ -57,15 +58,22 @@ class Stack(NamedTuple):
     @classmethod
     def of(cls, batch: torch.Tensor) -> "Stack":
         content = batch.reshape(len(batch), -1).view(torch.uint8).numpy()
-        return cls(
-            tuple(batch.shape[1:]),
-            batch.dtype,
-            lambda memory, rows: memory.__setitem__(rows, content),
-        )
+
+        def fill(memory: NDArray[np.uint8], rows: list[int]) -> None:
+            check_value_count(content, rows)
+            memory[rows] = content
+
+        return cls(tuple(batch.shape[1:]), batch.dtype, fill)
+
+
+def check_value_count(values: Sized, rows: Sized) -> None:
+    """Raise DataError unless `FieldReader.finish` has returned one value for each sample."""
+    if len(values) != len(rows):
+        raise DataError(f"its reader's finish() gave {len(values)} values for {len(rows)} samples")
 
 
 class SlotShape(NamedTuple):
-    """The shape and dtype of each view of a field that is decoded straight into the batch."""
+    """The shape and dtype of each tensor of a field that is decoded straight into the batch."""
 
     views: tuple[tuple[tuple[int, ...], torch.dtype], ...]
     is_list: bool  # True if the field's value is a list of views instead of a single tensor.
@@ -73,7 +81,7 @@ class SlotShape(NamedTuple):
 
 
 class NativeWork(NamedTuple):
-    """What the native job does for a field."""
+    """Tells the C++ threads which tar members to read for a field, and how to decode them."""
 
     sources: tuple[str, ...] = ()  # The extensions that can supply it, in order of preference.
     operation: _core.FieldOperation | None = None
@@ -112,14 +120,22 @@ class Samples(Protocol):
         Pass `parallel=True` for work that releases the GIL.
         """
 
-    def geometry(self, name: Any) -> list[list[_core.Geometry]]:
-        """Return the geometry of each view of an image field, for each row.
+    def read_again(self, rows: list[int], extensions: Sequence[str]) -> list[MemberResult]:
+        """Read each row's member from its shard again, and return its bytes without decoding them.
 
-        A row is empty if the native job did not decode it. The image's reader then fills it in.
+        The member is the first of `extensions` that the sample has. This is slow, so use it only to
+        describe an error.
+        """
+
+    def geometry(self, name: Any) -> list[list[_core.Geometry]]:
+        """Return the crops and flips that an image field applied, as a list for each sample.
+
+        A list has one item for each output image, so several with `Views`. It is empty if C++ did
+        not decode the image, and the image's reader then fills it in.
         """
 
     def slots(self, row: int) -> tuple[NDArray[np.uint8], ...]:
-        """Return the sample's memory in the batch for each view, if the field has slots."""
+        """Return the sample's row in each of the field's batch tensors, if those are allocated."""
 
     def allocate(
         self, row: int, key: Hashable | None, shape: Sequence[int], dtype: torch.dtype
@@ -131,7 +147,10 @@ class Samples(Protocol):
 
 
 class FieldReader(ABC):
-    """A field that is bound to one index. Threads share it, so it keeps nothing of a batch."""
+    """Computes a field's values for one set of shards.
+
+    Threads share a reader, so it must not store anything that belongs to one batch.
+    """
 
     work = NativeWork()
     batches_as_list = False  # Otherwise the values are stacked, where that is possible.
@@ -148,7 +167,10 @@ class FieldReader(ABC):
 
 @dataclasses.dataclass(frozen=True)
 class BindContext:
-    """What a field is bound to. Without an index, binding only checks the field."""
+    """The shards and the other fields for which `Field.bind` creates a reader.
+
+    If `index` is None, `bind` is called only to check the field's settings.
+    """
 
     name: Any = None
     # All fields of the dataset, and the readers of those that have been bound before this one.
@@ -173,11 +195,11 @@ class Field(TransformGuard, ABC):
 
     @abstractmethod
     def bind(self, context: BindContext) -> FieldReader:
-        """Return the field's reader. Raises if the field conflicts with the other fields."""
+        """Return the object that computes the values. Raises if other fields conflict with this."""
 
     @property
     def _phase(self) -> int:
-        """Fields are bound and finished in ascending order of this, so leaders come first."""
+        """Fields are computed in ascending order of this, so an image comes before its mask."""
         return 0
 
     def _identity(self) -> object:
@@ -210,7 +232,7 @@ class MemberField(Field):
         FIELD_FOR_EXTENSION.update(dict.fromkeys(extensions, cls))
 
     def _without(self, reserved: Collection[str]) -> "MemberField":
-        """Return a field that does not read these extensions, unless the user named a source."""
+        """Return a copy that skips the `reserved` extensions, unless the user named a source."""
         has_source = not self._takes_any or self._named != IMAGE_EXTENSIONS
         if has_source or not any(source in reserved for source in self._sources):
             return self
@@ -218,6 +240,14 @@ class MemberField(Field):
         field._sources = tuple(source for source in self._sources if source not in reserved)
         field._avoided = (*self._avoided, *(name for name in self._named if name in reserved))
         return field
+
+
+def field_label(name: Any, fields: Mapping[Any, Field]) -> str:
+    """Return the words that identify one of `fields` in a message.
+
+    A single field is shown without its name, which may be internal, as in `dataset.values(field)`.
+    """
+    return f"field {name!r}, {fields[name]!r}" if len(fields) > 1 else f"field {fields[name]!r}"
 
 
 def checked_default(default: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The fields whose members are decoded in Python, and the fields that extensions stand for."""
+"""The fields that are decoded in Python, and the choice of a field for a file extension."""
 
 import codecs
 import copy
@@ -39,7 +39,10 @@ class ValueField(MemberField):
     _batches_as_list = False
 
     def __init__(
-        self, source: str | Sequence[str], transform: Transform | None, default: Any
+        self,
+        source: str | Sequence[str],
+        transform: Transform | None = None,
+        default: Any = NO_DEFAULT,
     ) -> None:
         super().__init__(source, default)
         self._transform = checks.optional_callable("transform", transform)
@@ -63,7 +66,7 @@ class ValueField(MemberField):
 
 
 class ValueReader(FieldReader):
-    """Decodes the members one by one. A subclass may add a native probe, or a faster path."""
+    """Decodes a `ValueField`'s tar members one by one. A subclass may add a faster path."""
 
     def __init__(self, field: ValueField, probe: _core.FieldOperation | None = None) -> None:
         self.field, self.work = field, NativeWork(field._sources, probe)
@@ -72,7 +75,7 @@ class ValueReader(FieldReader):
     def finish(self, samples: Samples) -> list[Any] | Stack:
         if self.python_step is None and (batch := self._whole_batch(samples.results)) is not None:
             return batch
-        values: list[Any] = samples.results.take()
+        values: list[Any] = self._take_results(samples)
         if self.python_step is None and (decoded := self._decode_all(values)) is not None:
             return decoded
         sources = sources_read(self, samples)
@@ -86,6 +89,9 @@ class ValueReader(FieldReader):
     def _whole_batch(self, results: _core.FieldResults) -> list[Any] | Stack | None:
         """Return all values without a Python object for each member, or None if it cannot."""
         return None
+
+    def _take_results(self, samples: Samples) -> list[MemberResult]:
+        return samples.results.take()
 
     def _decode_all(self, results: list[Any]) -> list[Any] | None:
         """Decode all members at once, or return None to have them decoded one by one."""
@@ -125,7 +131,7 @@ def member_bytes(result: MemberResult, source: str) -> bytes:
 
 @public
 class Bytes(ValueField):
-    """A member's bytes, exactly as they are stored."""
+    """Reads one of a sample's files as bytes, exactly as they are stored."""
 
     _unpacks = False
 
@@ -151,7 +157,10 @@ class UnpackedBytes(Bytes):
 
 @public
 class Text(ValueField, extensions=("txt", "text", "transcript")):
-    """A member as a str. A byte-order mark overrides `encoding`, and is dropped."""
+    """Reads a sample's text file as a str.
+
+    A byte-order mark overrides `encoding`, and is dropped.
+    """
 
     def __init__(
         self,
@@ -176,7 +185,7 @@ class Text(ValueField, extensions=("txt", "text", "transcript")):
 
 @public
 class Label(ValueField, extensions=("cls", "cls2", "index", "inx", "id")):
-    """A member that holds one integer."""
+    """Reads a sample's file that holds one integer as text, such as a class number."""
 
     def __init__(
         self,

@@ -1,8 +1,11 @@
 """The cache folder, which many processes on many nodes can use at the same time.
 
-An entry is a file that never changes once it is published. Its key is its path inside the cache
-folder, such as ``f"matches-v3/{digest(inputs)}"``, and must cover everything that the content
-depends on. `Cache` has three groups of methods:
+An entry is a file that is written under a temporary name and then published, which gives it its
+final name. After that it never changes. Its key is its path inside the cache folder, such as
+``f"matches-v3/{digest(inputs)}"``, and must cover everything that the content depends on. Before a
+process builds an entry, it claims it: it creates a small file that tells the others to wait.
+
+`Cache` has three groups of methods:
 
 - `get_or_build`, `get`, `put` and `entry` handle entries that the cache verifies with a checksum.
 - `put_file` and `path` handle files whose format has its own checks, and which are opened by path.
@@ -30,6 +33,7 @@ import uuid
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from multiprocessing.context import get_spawning_popen
 from pathlib import Path
 from typing import Any, BinaryIO, Generic, TypeAlias, TypeVar
 
@@ -38,16 +42,22 @@ from numpy.typing import NDArray
 
 from pyshard import _core
 from pyshard._base.errors import ShardError, warn
+from pyshard._storage.threads import Threads
 
 T = TypeVar("T")
 PathLike: TypeAlias = str | os.PathLike[str]
 Build: TypeAlias = Callable[[BinaryIO], object]
 
 _ABANDONED_SECONDS = 600
+_CANCEL_SECONDS = 0.5
 _CHECKSUM_BYTES = 24
 _CHUNK_BYTES = 1 << 20
 _CLAIM_EXPIRY_SECONDS = 10.0
 _POLL_SECONDS = 0.05
+
+# Whether each large entry's checksum matched, by its folder, key, inode, size and times.
+_is_intact: dict[tuple[object, ...], bool] = {}
+_warned_folders: set[Path] = set()  # The cache folders that were reported as unwritable.
 
 
 class Cache:
@@ -61,13 +71,17 @@ class Cache:
     def __init__(self, folder: PathLike | None) -> None:
         self.folder = cache_folder(folder)
         self._unpublished: dict[str, memoryview] = {}  # Entries that only this process has.
-        # Whether each large file's checksum matched, by its key, inode, size and times.
-        self._is_intact: dict[tuple[object, ...], bool] = {}
         self._cleaned: set[Path] = set()
-        self._warned: set[str] = set()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_unpublished": {}, "_cleaned": set()}
+        # Any pickle other than a spawned worker's may be loaded on a machine with other files.
+        inherited = {"is_intact": _is_intact.copy(), "warned_folders": _warned_folders.copy()}
+        return {"folder": self.folder, **(inherited if get_spawning_popen() else {})}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Cache.__init__(self, state["folder"])
+        _is_intact.update(state.get("is_intact", {}))
+        _warned_folders.update(state.get("warned_folders", ()))
 
     def __deepcopy__(self, memo: object) -> "Cache":
         return self
@@ -96,8 +110,8 @@ class Cache:
         """Return an entry's read-only content, or None if the entry is missing or damaged.
 
         A large entry is memory-mapped, so `load_array`, `numpy.frombuffer` and
-        `pyarrow.py_buffer` do not copy it. Its checksum is verified only once by this object and
-        its forked or pickled copies, unless the file changes.
+        `pyarrow.py_buffer` do not copy it. Its checksum is verified only once by a process and
+        the workers that it starts afterwards, unless the file changes.
         """
         if key in self._unpublished:
             return self._unpublished[key]
@@ -105,18 +119,19 @@ class Cache:
             with open(self.path(key), "rb") as file:
                 status = os.fstat(file.fileno())
                 size = status.st_size - _CHECKSUM_BYTES
-                version = (key, status.st_ino, size, status.st_mtime_ns, status.st_ctime_ns)
-                if (is_intact := self._is_intact.get(version)) is None:
+                times = status.st_mtime_ns, status.st_ctime_ns
+                version = (self.folder, key, status.st_ino, size, *times)
+                if (is_intact := _is_intact.get(version)) is None:
                     stored = os.pread(file.fileno(), _CHECKSUM_BYTES, max(size, 0))
                     is_intact = stored == _checksum(key, file, size)
                     if size > _CHUNK_BYTES:
-                        self._is_intact[version] = is_intact
+                        _is_intact[version] = is_intact
                 return _content_of(file, size) if is_intact else None
         except OSError:
             return None
 
     def put(self, key: str, build: Build | bytes) -> memoryview:
-        """Store an entry without claiming it, and return its content as `get` does.
+        """Store an entry without waiting for other processes, and return its read-only content.
 
         If another process has already published an intact entry, that content is returned.
         If the cache cannot be written, a warning is issued and this object keeps the entry for
@@ -150,7 +165,7 @@ class Cache:
                 raise
             if own_copy is None:
                 own_copy = memoryview(build) if isinstance(build, bytes) else _build_private(build)
-            self.warn_unwritable(folder, error)
+            self.warn_unwritable(error)
         if (content := self.get(key)) is None:
             assert own_copy is not None
             content = self._unpublished[key] = own_copy
@@ -173,7 +188,7 @@ class Cache:
         *,
         durable: bool = True,
     ) -> Path:
-        """Publish a file exactly as it is written, without a checksum, and return its path.
+        """Add a file to the cache atomically, without appending a checksum, and return its path.
 
         There is no fallback: the caller handles the OSError of an unwritable cache.
 
@@ -197,16 +212,16 @@ class Cache:
                 file.flush()
                 os.close(os.dup(file.fileno()))  # NFS sends the content to the server on close.
             # A file that this node cannot see yet is not known to be damaged.
-            if not _link(temporary, path) and os.path.exists(path) and is_damaged(path):
+            if not link_or_rename(temporary, path) and os.path.exists(path) and is_damaged(path):
                 os.replace(temporary, path)
         return path
 
-    def warn_unwritable(self, folder: str, error: Exception) -> None:
-        """Warn that entries cannot be stored, once for each top-level folder of the cache."""
-        if (top := folder.partition("/")[0]) not in self._warned:
-            self._warned.add(top)
+    def warn_unwritable(self, error: Exception) -> None:
+        """Warn that entries cannot be stored, unless this folder has had that warning already."""
+        if self.folder not in _warned_folders:
+            _warned_folders.add(self.folder)
             warn(
-                f"Cache entries cannot be stored in {self.path(top)} ({error}), so each process "
+                f"Cache entries cannot be stored in {self.folder} ({error}), so each process "
                 "builds its own temporary copy. Set cache_dir= or PYSHARD_CACHE_DIR to a writable "
                 "folder with free space."
             )
@@ -238,13 +253,13 @@ class Cache:
         cancel: Callable[[], object] = lambda: None,
         progress: Callable[[], object] = time.monotonic,
     ) -> None:
-        """Run the tasks that no other process has claimed, and wait until the rest are done.
+        """Divide tasks among the processes that share this cache, and wait until all are done.
 
         A task is taken over if its process dies or stops responding, so it can run twice.
 
         Args:
-            tasks: The tasks, by the key under which each is claimed. That is usually the key of
-                the entry that the task builds.
+            tasks: The tasks, by a key that identifies each one in every process. That is usually
+                the key of the entry that the task builds.
             is_done: Returns whether a task's result is stored. It is called repeatedly on the
                 calling thread, until it returns True or the task is run here.
             run: Does a task and stores the result, with `put` or `put_file`.
@@ -253,6 +268,7 @@ class Cache:
             poll: Called on the calling thread between tasks and while it waits, for example to
                 update a progress bar. It can raise an exception to stop waiting.
             cancel: Called after an error or an interrupt, to make the running tasks return early.
+                A task that is blocked, for example by a silent server, is left to end by itself.
             progress: Returns a value that changes while the work advances. If it stays the same
                 for ten seconds, other processes take over. By default they wait for as long as
                 this process responds.
@@ -261,6 +277,7 @@ class Cache:
         if not waiting:
             return
         running: dict[Future[object], str] = {}
+        pool = Threads(threads, idle_seconds=0)
         with _Claims(self.folder, progress) as claims:
             try:
                 while waiting or running:
@@ -275,7 +292,7 @@ class Cache:
                         elif not is_claimed:
                             waiting.append((key, task))
                         elif threads:
-                            running[_run_on_thread(run, task)] = key
+                            running[pool.submit(run, task)] = key
                         else:
                             run(task)
                             claims.release(key)
@@ -289,15 +306,15 @@ class Cache:
                     poll()
             except BaseException:
                 cancel()
-                wait(running)
+                wait(running, _CANCEL_SECONDS)
                 raise
 
 
 class CacheEntry(Generic[T]):
     """A handle to one cache entry, which loads the entry on first use and keeps the value.
 
-    A pickled handle carries its two functions but not the value, so a spawned worker maps the
-    file again, or rebuilds it if it is gone.
+    A pickled handle contains the `build` and `load` functions but not the loaded value. So a
+    spawned worker maps the file again, or rebuilds it if it is gone.
     """
 
     def __init__(
@@ -327,7 +344,7 @@ class CacheEntry(Generic[T]):
 
 
 class _Claims:
-    """Marker files that tell other processes which tasks this process is working on.
+    """Tells other processes which tasks this one is working on, with a marker file for each.
 
     A thread touches the markers every second. Another process's marker has expired if that
     process ran on this host and is gone, or if the marker has not been touched for ten seconds.
@@ -355,7 +372,10 @@ class _Claims:
         self._heartbeat.join()
 
     def acquire(self, key: str) -> bool:
-        """Try to claim a task. This also succeeds if markers cannot be written."""
+        """Return False if another process is working on a task, or else record that this one is.
+
+        This also returns True if the record cannot be written.
+        """
         marker, owner = self._marker(key), f"{self._host} {os.getpid()}\n"
         with contextlib.suppress(OSError):
             marker.parent.mkdir(parents=True, exist_ok=True)
@@ -405,20 +425,6 @@ class _Claims:
         return time.monotonic() - since > _CLAIM_EXPIRY_SECONDS
 
 
-def _run_on_thread(run: Callable[[T], object], task: T) -> Future[object]:
-    """Start a task on a new thread. An executor would refuse once the main thread has ended."""
-    future: Future[object] = Future()
-
-    def target() -> None:
-        try:
-            future.set_result(run(task))
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=target, name="pyshard-cache", daemon=True).start()
-    return future
-
-
 def read_array(content: memoryview, offset: int = 0) -> tuple[NDArray[Any], int]:
     """Return the array that `numpy.save` wrote at an offset, and the offset at which it ends.
 
@@ -461,8 +467,11 @@ def _build_private(build: Build) -> memoryview:
         return _content_of(file, file.seek(0, os.SEEK_END))
 
 
-def _link(temporary: Path, path: Path) -> bool:
-    """Give a finished file its final name, and return False if that name is already taken."""
+def link_or_rename(temporary: Path, path: Path) -> bool:
+    """Give a finished file its final name, and return False if that name is already taken.
+
+    The caller removes the temporary name, if it still exists.
+    """
     try:
         os.link(temporary, path)
     except FileExistsError:
@@ -506,13 +515,13 @@ def temporary_beside(path: Path) -> Iterator[Path]:
 
 
 def hold(temporary: BinaryIO) -> None:
-    """Protect a temporary file from `remove_abandoned` until it is closed or the process dies."""
+    """Lock a temporary file until it is closed, so that no process deletes it as abandoned."""
     with contextlib.suppress(OSError):  # Without lock support, no file is ever removed.
         fcntl.flock(temporary, fcntl.LOCK_EX)
 
 
 def remove_abandoned(temporaries: Iterable[Path]) -> None:
-    """Remove the temporary files whose writers have died.
+    """Remove the temporary files that were left behind by processes that have died.
 
     A writer must call `hold` before its first byte, and keep the file open until it is published.
     """

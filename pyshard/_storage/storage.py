@@ -4,7 +4,6 @@ import atexit
 import contextlib
 import functools
 import os
-import queue
 import threading
 import time
 from collections import Counter
@@ -31,7 +30,6 @@ from pyshard._storage.options import Options
 from pyshard._storage.stores.command import CommandStore, Launch, Launches, Run
 from pyshard._storage.stores.local import LocalStore
 from pyshard._storage.stores.store import (
-    THREAD_NAME,
     UNKNOWN_SIZE,
     Content,
     FileInfo,
@@ -43,12 +41,12 @@ from pyshard._storage.stores.store import (
     Stop,
     Store,
 )
+from pyshard._storage.threads import Threads, wait_for_running_calls
 
 T = TypeVar("T")
 
 _LOCAL_STORE = LocalStore()
 _MAX_MISSING_FILES = 100
-_THREAD_IDLE_SECONDS = 2.0
 _CHANGED = (
     "the shard has changed since it was indexed; open the dataset again or, if its index was "
     "published, run `pyshard index` again"
@@ -59,7 +57,7 @@ class RemoteFile(NamedTuple):
     """Identifies one version of one remote file."""
 
     name: str
-    size: int  # For a shard, the size of its plain tar. 0 until a sequential shard is scanned.
+    size: int  # For a shard, its uncompressed size, or 0 until a scan has found that out.
     version: int  # The result of `remote_version`, or 0 for a shard of a published index.
 
 
@@ -91,7 +89,10 @@ class Storage:
         return {**vars(self), "_process_state": None, "_first_versions": dict(self._first_versions)}
 
     def afresh(self) -> "Storage":
-        """Return a copy that shares the output of commands, but looks up every file again."""
+        """Return a copy that requests each file's size and version again.
+
+        The copy reuses the output of the `pipe:` commands that this object has run.
+        """
         other = Storage(None, self.cache)
         other.options, other._runs = self.options, self._runs
         return other
@@ -104,13 +105,13 @@ class Storage:
         return self._process_state
 
     @property
-    def threads(self) -> "Threads":
+    def threads(self) -> Threads:
         return self._state.threads
 
     @staticmethod
     @contextlib.contextmanager
     def interruptible() -> Iterator[Stop]:
-        """Yield a `Stop` that is set when the block ends, which cancels any unfinished calls."""
+        """Yield a flag to pass to storage calls, which cancels them when the block ends."""
         stop = Stop()
         try:
             yield stop
@@ -120,7 +121,10 @@ class Storage:
     # Names
 
     def register(self, url: str) -> str:
-        """Remember a URL or a command, and return its name. A local path is its own name."""
+        """Remember a URL or a `pipe:` command, and return a name for it that has no secrets.
+
+        A local path is its own name. `url_of` converts a name back.
+        """
         name = urls.name_of(url) if urls.is_url(url) else url
         if name != url and self._urls.setdefault(name, url) != url:
             raise ShardError(
@@ -135,7 +139,7 @@ class Storage:
         return self._urls[name] if name.startswith(urls.PIPE) else self._urls.get(name, name)
 
     def store_for(self, url: str) -> Store:
-        """Return the store for a local path, a URL or a command."""
+        """Return the object that can read a local path, a URL or a `pipe:` command."""
         if not urls.is_url(url):
             return _LOCAL_STORE
         state = self._state
@@ -154,13 +158,13 @@ class Storage:
         return name in self._state.downloaded
 
     def index_cache(self, name: str) -> Cache:
-        """Return the cache for a shard's index, which for a command lasts as long as its output."""
+        """Return the cache for a shard's index. That of a command is deleted with its output."""
         if launch := self._launch_of(name):
             return self._launch_caches.setdefault(launch.folder, Cache(launch.folder))
         return self.cache
 
     def _launch_of(self, name: str) -> Launch | None:
-        """Return the launch that owns a command's output, or None if the bytes can outlive it."""
+        """Return the job whose end deletes a command's output, or None if nothing is deleted."""
         is_command = name.startswith(urls.PIPE)
         return self._state.commands.run_of(self.url_of(name)).launch if is_command else None
 
@@ -204,7 +208,7 @@ class Storage:
         return [self._info[name] for name in names]
 
     def read_small_file(self, name: str) -> bytes:
-        """Return a file's content. The last remote one is kept, as a manifest is read twice."""
+        """Return a file's content. The latest remote file is kept, since callers read it twice."""
         download = functools.partial(self.download, name)
         if not urls.is_url(name):
             return self._call(name, download)
@@ -213,7 +217,7 @@ class Storage:
         return self._state.last_small_file[1]
 
     def head_of(self, shard: RemoteFile) -> bytes:
-        """Return the first 512 bytes of a remote shard's plain tar."""
+        """Return the first 512 bytes of a remote shard, after any decompression."""
         spans = [(0, min(TAR_HEADER_BYTES, shard.size))] if shard.size else []
         return self._call(shard.name, lambda stop: b"".join(self.read_each(shard, spans, stop)))
 
@@ -250,9 +254,9 @@ class Storage:
     ) -> Iterator[Any]:
         """Yield a buffer for each range of a remote file, or raise if the file has changed.
 
-        With `disk_cache_gb`, ranges come from the disk cache where possible, and bytes that `needs`
-        rejects may be zeros. A file that cannot be read in ranges is unpacked into the disk cache
-        first, and the offsets then refer to its decompressed bytes.
+        With `disk_cache_gb`, ranges come from the disk cache where possible, and a part for which
+        `needs(start, stop)` is False may be zeros. A file that cannot be read in ranges is unpacked
+        into the disk cache first, and the offsets then refer to its decompressed bytes.
         """
         if stop.is_set():
             raise CancelledError
@@ -269,7 +273,10 @@ class Storage:
                 yield read_at(whole, begin, end)
 
     def open_whole(self, shard: RemoteFile, stop: Stop) -> tuple[FileIO, str]:
-        """Return a shard's plain tar from the disk cache, and any error in decompressing it."""
+        """Open a shard's uncompressed copy in the disk cache, after downloading it if needed.
+
+        Also returns a description of any error in decompressing it.
+        """
         state = self._state
         state.retries.had_contact = True  # The shard has been found, so a failure is an outage.
 
@@ -402,8 +409,8 @@ class _ProcessState:
             warn(
                 f"{name}: this shard is being downloaded again, because the disk cache is too "
                 "small for all shards. With shuffling, each shard is then downloaded many times "
-                "per epoch. Raise disk_cache_gb in storage_options, or put uncompressed tars on a "
-                "server that supports range requests"
+                "per epoch. Increase disk_cache_gb in storage_options, or put uncompressed tars "
+                "on a server that supports range requests"
             )
 
 
@@ -416,57 +423,8 @@ def read_at(file: FileIO, begin: int, end: int) -> bytes:
     return b"".join(parts)
 
 
-class Threads:
-    """A pool of threads for network calls. Unlike ThreadPoolExecutor, it does not delay an exit.
-
-    Threads start on demand, take calls in the order of submission, and end when they are idle.
-    """
-
-    def __init__(self, max_threads: int) -> None:
-        self._max_threads = max_threads
-        self._calls: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = queue.SimpleQueue()
-        self._lock = threading.Lock()  # This guards the two counts.
-        self._threads = 0
-        self._unfinished = 0
-
-    def submit(self, function: Callable[..., T], *arguments: Any) -> "Future[T]":
-        future: Future[T] = Future()
-        with self._lock:
-            self._unfinished += 1
-            self._calls.put((functools.partial(function, *arguments), future))
-            if self._threads < min(self._unfinished, self._max_threads):
-                threading.Thread(target=self._serve, name=THREAD_NAME, daemon=True).start()
-                self._threads += 1
-        return future
-
-    def _serve(self) -> None:
-        while True:
-            try:
-                call, future = self._calls.get(timeout=_THREAD_IDLE_SECONDS)
-            except queue.Empty:
-                with self._lock:
-                    if self._calls.empty():
-                        self._threads -= 1
-                        return
-                continue
-            _busy_threads.add(threading.current_thread())
-            try:
-                future.set_result(call())
-            except BaseException as error:
-                future.set_exception(error)
-            del call, future
-            _busy_threads.discard(threading.current_thread())
-            with self._lock:
-                self._unfinished -= 1
-
-
-_busy_threads: set[threading.Thread] = set()
-
-
 @atexit.register
 def _cancel_calls() -> None:
     """Cancel all running calls at exit, and give them one second to clean up."""
     Stop.set_all()
-    deadline = time.monotonic() + 1
-    while any(thread.is_alive() for thread in _busy_threads.copy()) and time.monotonic() < deadline:
-        time.sleep(0.01)
+    wait_for_running_calls(1)

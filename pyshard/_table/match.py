@@ -1,4 +1,4 @@
-"""Matches samples by key to the rows of a table or of joined shards, and reports what is unmatched.
+"""Matches samples by key to the rows of a table or of joined shards.
 
 A table or a set of joined shards is a `JoinSource`, and its rows are numbered from 0.
 """
@@ -6,19 +6,16 @@ A table or a set of joined shards is a `JoinSource`, and its rows are numbered f
 import copy
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 
 from pyshard import _core
 from pyshard._base.checks import Ints
-from pyshard._base.errors import ShardError, warn
+from pyshard._base.errors import ShardError
 from pyshard._base.strings import Strings
-from pyshard._fields.field import NO_DEFAULT, Field
 from pyshard._fields.joined import JoinSource, KeyChunk
-from pyshard._fields.schema import Schema, default_of
 from pyshard._index.keys import index_chunks, keys_of
 from pyshard._index.shard_index import ShardIndex
 from pyshard._storage.cache import Cache, digest, load_array
@@ -72,7 +69,7 @@ class OwnKeys(SampleKeys):
 
 
 class SourceKeys:
-    """The keys of a source in hash tables. All indexes that are matched to it share them."""
+    """Hash tables of the keys of a `Column`'s table or a `Joined`'s shards, for finding rows."""
 
     def __init__(self, source: JoinSource) -> None:
         self.source = source
@@ -84,7 +81,7 @@ class SourceKeys:
         return SourceKeys, (self.source,)
 
     def kind(self) -> str:
-        """Return the `KeyChunk.kind` of the first chunk that has a key."""
+        """Return the type of the keys, as the `KeyChunk.kind` of the first chunk with a key."""
         if self._kind is None:
             chunks, head = self.source.key_chunks(), []
             for chunk in chunks:
@@ -223,93 +220,3 @@ def _duplicate_key_error(source: JoinSource, key: str, file: str, as_integers: b
     return (_LeadingZerosError if as_integers else ShardError)(
         f"the key {key!r} is in two {source.row_noun}s, {where}. Remove one of them", file
     )
-
-
-class _Binding(Protocol):
-    """The attributes of a `Binding` that this module reads. That class depends on this module."""
-
-    index: ShardIndex
-    schema: Schema
-    matches: dict[Any, Match]
-    drops_missing: bool
-
-
-class Unmatched:
-    """Finds the samples of a binding that lack a value for a matched field without a default.
-
-    The object is false if no sample can lack such a value.
-    """
-
-    def __init__(self, binding: _Binding, null_test_of: Callable[[JoinSource], Any]) -> None:
-        self._binding = binding
-        self._lacks_by_field = {}
-        for name, match in binding.matches.items():
-            if _is_required(binding, name):
-                lacks = null_test_of(match.source)
-                if lacks is not None or match.matched_samples < binding.index.size:
-                    self._lacks_by_field[name] = lacks
-
-    def __bool__(self) -> bool:
-        return bool(self._lacks_by_field)
-
-    def among(self, samples: Ints) -> NDArray[np.bool_]:
-        """Return a mask of the samples that lack a value, or raise if they may not be dropped."""
-        missing = np.zeros(len(samples), np.bool_)
-        for name, lacks in self._lacks_by_field.items():
-            rows = self._binding.matches[name].rows[samples]
-            missing |= rows < 0 if lacks is None else (rows < 0) | lacks(rows)
-            if not self._binding.drops_missing and missing.any():
-                raise self._error(name, int(samples[np.argmax(missing)]))
-        return missing
-
-    def _error(self, name: Any, sample: int) -> ShardError:
-        binding, match = self._binding, self._binding.matches[name]
-        source, key = match.source, match.keys.at(sample)
-        if match.rows[sample] >= 0:
-            cause = f"its {source.row_noun} in {source.name} has no value"
-        elif key:
-            cause = f"{source.name} has no {source.row_noun} with the key {key!r}"
-        else:
-            cause = "the field passed as on= gives it no key"
-        return binding.index.error(
-            sample,
-            f"this sample lacks field {name!r}, {binding.schema.fields[name]!r}, because {cause}. "
-            f"{match.matched_samples:,} of the {binding.index.size:,} samples in the shards have a "
-            'match. Pass on_missing="drop" to ShardDataset(), or give the field a default=',
-        )
-
-
-def report_mismatches(bindings: Sequence[_Binding]) -> None:
-    """Raise if no sample matches a field's table or joined shards. With a default, only warn."""
-    bindings = [binding for binding in bindings if binding.index.size]
-    for name in bindings[0].schema.joins if bindings else ():
-        field = bindings[0].schema.fields[name]
-        matches = [binding.matches[name] for binding in bindings]
-        if not any(match.matched_samples for match in matches):
-            source, cause = matches[0].source, _describe_mismatch(name, field, matches[0])
-            if _is_required(bindings[0], name):
-                raise ShardError(cause, source.name)
-            size = sum(binding.index.size for binding in bindings)
-            warn(f"{source.name}: {cause}. All {size:,} samples get the default")
-
-
-def _describe_mismatch(name: Any, field: Field, match: Match) -> str:
-    source = match.source
-    own = next((key for chunk in match.keys.chunks() for key in chunk.tolist() if key), None)
-    other = next((key for chunk in source.key_chunks() for key in chunk.keys.tolist() if key), None)
-    start = f"no sample matches a {source.row_noun} of this source, for field {name!r}, {field!r}"
-    if other is None:
-        return (
-            f"{start}. The source has no {source.row_noun} with a key. Check the field's arguments"
-        )
-    if own is None:
-        return f"{start}. The field passed as on= gives no key for any sample. Check its arguments"
-    return (
-        f"{start}. The samples have keys like {own!r}, but the source has keys like {other!r}. "
-        'Make them equal, for example with on=pyshard.Json(path="uid") or '
-        "on=pyshard.Key(transform=...)"
-    )
-
-
-def _is_required(binding: _Binding, name: Any) -> bool:
-    return default_of(binding.schema.fields[name]) is NO_DEFAULT

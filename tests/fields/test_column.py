@@ -126,6 +126,18 @@ def test_a_spawned_process_is_not_sent_what_is_cached(laion, monkeypatch):
     assert ShardDataset(laion, (field, unopened))[1] == ("b", "c")
 
 
+@pytest.mark.filterwarnings("ignore:.*entries cannot be stored")
+def test_spawned_workers_get_a_table_in_memory_that_could_not_be_cached(laion, tmp_path):
+    (tmp_path / "file").write_text("not a folder")
+    field = Column(pa.Table.from_pylist(ROWS), "caption")
+    dataset = ShardDataset(laion, (field,), cache_dir=tmp_path / "file/cache")
+    ShardDataset(laion, (field,))  # Another dataset's cache does not help the workers.
+    loader = torch.utils.data.DataLoader(
+        dataset, len(dataset), num_workers=1, multiprocessing_context="spawn"
+    )
+    assert [list(captions) for (captions,) in loader] == [CAPTIONS]
+
+
 def test_on_another_field(laion):
     by_uid = Column(laion, "caption", key="uid", on=Json(path="uid"))
     assert column_of(laion, by_uid) == CAPTIONS
@@ -141,7 +153,7 @@ def test_on_another_field(laion):
 
 def test_a_null_or_an_absent_row_is_missing(laion):
     table = pa.table({"key": [key_of(1), None, key_of(0), "", key_of(4)], "v": [1, 7, None, 8, 4]})
-    with pytest.raises(ShardError, match=r"'000000000': .*its row in the Table has no value.*3 of"):
+    with pytest.raises(ShardError, match=r"'000000000': .*its row in the Table has no value"):
         column_of(laion, Column(table, "v"))
     view = ShardDataset(laion, ("cls",)).subset([1, 2])
     with pytest.raises(ShardError, match=r"no row with the key '000000002'.*on_missing"):
@@ -240,49 +252,26 @@ def test_csv_as_people_save_it(laion, tmp_path, text):
     assert column_of(laion, Column(table, "v"), on_missing="drop").tolist() == [0.5, 2]
 
 
-def test_numbers_with_a_cell_that_is_not_one_are_refused(laion, tmp_path):
-    (table := tmp_path / "t.tsv").write_text("key\tv\n0\t1\n1\t1,5\n")
-    for _ in range(2):  # The second time, the column is in the cache.
-        with pytest.raises(ShardError, match="looks like numbers, but '1,5' is not one"):
-            column_of(laion, Column(table, "v"), on_missing="drop")
-    with pytest.raises(ShardError, match="transform=str"):
-        column_of(laion, Column(table, "v", transform=lambda v: v == 1), on_missing="drop")
-    assert column_of(laion, Column(table, "v", transform=str), on_missing="drop") == ["1", "1,5"]
+def test_a_transform_receives_numbers_and_str_receives_the_cells(laion, tmp_path):
+    (table := tmp_path / "t.csv").write_text("key,v\n0,1.10\n1,1e3\n2,NA\n3,\n")
+    for transform, expected in ((repr, ["1.1", "1000.0"]), (str, ["1.10", "1e3", "NA"])) * 2:
+        field = Column(table, "v", transform=transform)
+        assert column_of(laion, field, on_missing="drop") == expected
 
 
-def write_cells(folder, cells, files, delimiter=";"):
-    rows = [f"{n}{delimiter}{cell}\n" for n, cell in enumerate(cells)]
-    for number, text in enumerate(["".join(rows)] if files == "one" else rows):
-        (folder / f"{number}.csv").write_text(f"key{delimiter}v\n{text}")
-    return folder / "*.csv"
+def test_a_transform_can_parse_a_doubtful_column(laion, tmp_path):
+    (table := tmp_path / "t.csv").write_text("key;v\n0;0,5\n1;0.25\n")
+    field = Column(table, "v", transform=lambda text: float(text.replace(",", ".")))
+    assert column_of(laion, field, on_missing="drop").tolist() == [0.5, 0.25]
+    with pytest.raises(ShardError, match="and no dtype"):
+        column_of(laion, Column(table, "v", dtype=torch.float32, transform=abs, default=0))
 
 
-@pytest.mark.parametrize("files", ["one", "several"])
-@pytest.mark.parametrize("cells", [["1.200"], ["950", "1.200", "-12.345"], ["NA", "1.200"]])
-def test_dots_that_could_separate_thousands_are_refused(laion, tmp_path, cells, files):
-    table = write_cells(tmp_path, cells, files)
-    message = r"\.csv: column 'v' looks like numbers, but '1.200' is ambiguous.*1200 or as 1,200"
-    for _ in range(2):  # The second time, the column is in the cache.
-        with pytest.raises(ShardError, match=f"{message}.*transform=str"):
-            column_of(laion, Column(table, "v"), on_missing="drop")
-    assert column_of(laion, Column(table, "v", transform=str), on_missing="drop") == cells
-
-
-@pytest.mark.parametrize("files", ["one", "several"])
-@pytest.mark.parametrize(
-    ("delimiter", "cells"),
-    [
-        (";", ["0.125", "1.5"]),
-        (";", ["1.200", "0.125"]),
-        (";", ["1.5", "1.200"]),
-        (";", ["1.200", "1234.500"]),
-        (",", ["1.200", "3.400"]),
-    ],
-)
-def test_dots_that_are_decimal_points(laion, tmp_path, delimiter, cells, files):
-    field = Column(write_cells(tmp_path, cells, files, delimiter), "v")
-    values = column_of(laion, field, on_missing="drop").tolist()
-    assert values == pytest.approx([float(cell) for cell in cells])
+def test_a_table_in_several_formats(laion, tmp_path):
+    (tmp_path / "0.csv").write_text("key;v\n0;0,5\n")
+    (tmp_path / "1.csv").write_text("key,v\n1,1.5\n")
+    (tmp_path / "2.jsonl").write_text('{"key": "000000002", "v": 2}')
+    assert cells_of(laion, tmp_path / "[012].*") == [0.5, 1.5, 2]
 
 
 @pytest.mark.parametrize("last", [7, float("inf")])
@@ -330,7 +319,10 @@ def test_without_a_cache_each_process_has_its_own(laion, tmp_path):
         ("t.csv", b"id,v\n0,1\n", r"no column 'key'. Its columns are \['id', 'v'\].*key="),
         ("t.csv", b"key,v,v\n0,1,2\n", "two columns named 'v'"),
         ("t.csv", b"key,v\n0,caf\xe9\n", "save it as UTF-8"),
-        ("t.csv", b"key,v\n0,a,b\n", "Expected 2 columns"),
+        ("t.csv", b"key,v\xe9\n0,a\n", "the header.*save it as UTF-8"),
+        ("t.csv", b"key,v\n0,a,b\n", "Expected 2 columns, but found 3. Put quotes around"),
+        ("t.csv", b"key,v\n0,a,\n", "found 3. Remove the extra ',' at the end"),
+        ("t.csv", b"key,v\n0\n", "found 1. Add the missing cells"),
         ("t.jsonl", b'[{"key": "0", "v": 1}]', "line 1 is not a JSON object"),
         ("t.jsonl", b'{"key": 0.5, "v": 1}', "key column 'key' holds double"),
         ("t.jsonl", b'{"key": 0, "v": 1}\n{"key": 1, "v": "a"}', "must be of one type"),
@@ -376,6 +368,24 @@ def test_a_tsv_that_is_only_joined_with_tabs(laion, tmp_path, captions):
     lines = ["key\tv\ta,b,c,d", *(f"{n}\t{caption}\t" for n, caption in enumerate(captions))]
     (table := tmp_path / "t.tsv").write_text("\n".join(lines))
     assert cells_of(laion, table) == captions
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        (b"key,v,n\xf6te\n0,a,caf\xe9\n1,b,\n", ["a", "b"]),
+        (b"key, v, note\n0, a, caf\xe9\n1, b,\n", ["a", "b"]),
+        (b'key\tv\t"in" size\n0\ta\t1\n1\tb\t2\n', ["a", "b"]),
+        (b'key\tv\t"size\n0\ta\t1\n1\tb\t2\n', ["a", "b"]),
+        (b'key,v,"in" size\n0,a,1\n1,"b",2\n', ["a", "b"]),
+        (b"key,v, note\n0,  a,1\n1,b,2\n", ["  a", "b"]),
+        (b"note,v, key\n1,  a, 0\n2,b, 1\n", ["  a", "b"]),
+        (b'key, v\n0, \n1,\n2, "a, ,\n \nb"\n', ["", "a, ,\n \nb"]),
+    ],
+)
+def test_an_irregular_csv(laion, tmp_path, content, expected):
+    (table := tmp_path / "t.csv").write_bytes(content)
+    assert cells_of(laion, table) == expected
 
 
 @pytest.mark.parametrize("block", [1, 20, 1000])
@@ -427,7 +437,7 @@ def test_on_a_changed_key_and_not_on_a_place(laion):
     table = pa.table({"key": [f"{key_of(n)}.jpg" for n in NUMBERS], "v": NUMBERS})
     on = pyshard.Key(transform=lambda key: f"{key}.jpg")
     assert column_of(laion, Column(table, "v", on=on)).tolist() == NUMBERS
-    with pytest.raises(TypeError, match="its values differ from view to view"):
+    with pytest.raises(TypeError, match="its values differ from one subset or epoch"):
         Column(table, "v", on=pyshard.Index())
 
 
@@ -444,3 +454,29 @@ def test_a_bad_member_for_on_follows_on_error(dataset_of):
 def test_it_meets_members_in_a_batch(laion, dataset_of):
     both = ShardDataset(laion, (Column(laion, "caption"),)) + dataset_of({"a.txt": "own"}, ("txt",))
     assert both[:] == ([*CAPTIONS, "own"],)
+
+
+@pytest.mark.parametrize("in_memory", [False, True])
+def test_each_dataset_of_a_sum_uses_its_own_cache_dir(tmp_path, in_memory):
+    table = pa.table({"key": range(4), "score": [5, 6, 7, 8]})
+    pq.write_table(table, path := tmp_path / "scores.parquet")
+    fields = (Column(table if in_memory else path, "score"),)
+    shards, caches = numbered_shards(tmp_path, [2, 2]), [tmp_path / "a", tmp_path / "b"]
+    parts = [ShardDataset(s, ("cls",), cache_dir=c) for s, c in zip(shards, caches, strict=True)]
+    total = sum(parts).with_fields(fields)
+    assert pickle.loads(pickle.dumps(total))[:][0].tolist() == [5, 6, 7, 8]
+    assert all(list(cache.glob("columns-*/*.arrow")) for cache in caches)
+
+    other = numbered_shards(tmp_path / "other", [3])
+    with pytest.raises(ShardError, match="share a key"):
+        (parts[0] + ShardDataset(other, ("cls",), cache_dir=caches[1])).with_fields(fields)
+
+
+def test_the_errors_of_values_name_only_what_the_user_gave(tmp_path):
+    dataset = ShardDataset(numbered_shards(tmp_path, [4]), ("cls",))
+    with pytest.raises(ShardError, match=r"lacks field Column\(.* has no value\. Pass"):
+        dataset.values(Column(pa.table({"key": range(4), "x": [1, None, 3, 4]}), "x"))
+    with pytest.raises(ShardError, match="It has the keys of 3 of the 4 samples"):
+        dataset.values(Column(pa.table({"key": range(3), "x": [1, 2, 3]}), "x"))
+    with pytest.raises(ShardError, match=r"no member for field Text\('caption'\)"):
+        dataset.values(pyshard.Text("caption"))

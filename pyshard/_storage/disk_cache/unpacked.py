@@ -1,8 +1,8 @@
-"""Stores plain tars of the shards that can only be read from the start, to allow random access.
+"""Stores uncompressed copies of shards that can only be read from the start, for random access.
 
-Those are compressed shards, the output of commands, and files on servers that ignore ranges. One
-process claims a shard with `Cache.share_work` and writes it with a `TarWriter`, while the others
-wait. The first file to be published stays, and its suffix records how decompression ended.
+Those are compressed shards, the output of `pipe:` commands, and files on servers that ignore range
+requests. One process writes a shard's uncompressed copy with a `TarWriter`, while the others wait.
+The first copy to be finished stays, and its suffix records how decompression ended.
 
 Local and remote shards differ in how space is managed. Native code opens the copy of a local shard
 by its path at any time, so that copy is never evicted, and a full cache is an error. The copy of a
@@ -14,6 +14,7 @@ import os
 import socket
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from io import FileIO
 from pathlib import Path
@@ -35,14 +36,14 @@ _POLL_SECONDS = 0.05
 
 
 class TarWriter:
-    """Writes the plain tar of one shard to a file, and calls `reserve` with each new size first."""
+    """Decompresses one shard into a file. Before each write, `reserve` gets the file's new size."""
 
     def __init__(self, name: str, file: BinaryIO, reserve: Callable[[int], None]) -> None:
         self._name, self._file, self._reserve = name, file, reserve
         self.input_bytes = 0
 
     def write(self, chunks: Iterator[bytes]) -> str:
-        """Write the shard from its start, and return the outcome of `decompress`.
+        """Write the shard from its start, and return a file suffix for how decompression ended.
 
         The file's position is left at the end of the usable bytes.
         """
@@ -98,7 +99,9 @@ class LocalUnpacker:
     """Unpacks local compressed shards into the cache, which several nodes may share.
 
     Nodes can have different files at the same path, so one path can have several unpacked copies.
-    An empty marker file records each user of a copy, and a copy without markers is deleted.
+    Each host that reads a copy creates an empty marker file, VERSION.HOST-INODE.used, next to it.
+    The marker is deleted when that host finds the shard rewritten, or after 30 days without use.
+    A copy is deleted with its last marker.
     """
 
     def __init__(self, cache: Cache) -> None:
@@ -112,7 +115,7 @@ class LocalUnpacker:
         self._allowance_lock = threading.Lock()
 
     def unpack(self, shards: Sequence[Version], threads: int, show: Show) -> dict[str, str]:
-        """Return the path of each compressed shard's plain tar, and create the missing ones."""
+        """Return the path of each shard's uncompressed copy, and create the missing copies."""
         self._shards = list(dict.fromkeys(shards))
         for shard in self._shards:
             with contextlib.suppress(OSError):  # The cache may be read-only.
@@ -134,7 +137,7 @@ class LocalUnpacker:
         return self._folder / digest([shard.path]) / digest(shard)
 
     def _is_published(self, shard: Version) -> bool:
-        """Return True once the copy exists and its temporary name is gone.
+        """Return True once a shard's uncompressed copy exists and its temporary name is gone.
 
         Removing that name changes the file's ctime, which the index records.
         """
@@ -165,31 +168,41 @@ class LocalUnpacker:
             self._copies[shard] = self._cache.put_file(folder, write)
 
     def _mark_used(self, shard: Version) -> None:
-        """Record that this node uses a version of a shard, and clean up, at most once a day."""
-        user = f"{self._host}-{os.stat(shard.path).st_ino}."
-        marker = self._stem(shard).with_suffix(f".{user}used")
-        if not marker.exists() or time.time() - marker.stat().st_mtime > _DAY_SECONDS:
-            marker.parent.mkdir(parents=True, exist_ok=True)
-            marker.touch()
-            self._remove_old_copies(shard, user)
+        """Record that this host uses a shard's copy, and delete the copies that no host uses.
 
-    def _remove_old_copies(self, shard: Version, user: str) -> None:
-        """Delete the copies of a shard's other versions that nobody uses any more.
-
-        A marker no longer counts after 30 days, or if the name of its user starts with `user`.
+        This runs at most once a day for each version of the shard.
         """
-        stem = self._stem(shard)
-        others = [path for path in stem.parent.glob("[!.]*") if not path.name.startswith(stem.name)]
-        in_use = set()
-        for marker in (path for path in others if path.suffix == ".used"):
-            version, _, its_user = marker.name.partition(".")
-            with contextlib.suppress(FileNotFoundError):
-                age = time.time() - marker.stat().st_mtime
-                if age < _MAX_UNUSED_SECONDS and not its_user.startswith(user):
-                    in_use.add(version)
-        for path in others:
-            if path.name.partition(".")[0] not in in_use:
+        reader = f".{self._host}-{os.stat(shard.path).st_ino}.used"
+        marker = self._stem(shard).with_suffix(reader)
+        if marker.exists() and time.time() - marker.stat().st_mtime < _DAY_SECONDS:
+            return
+        marker.parent.mkdir(parents=True, exist_ok=True)
+        marker.touch()
+        for files in self._other_versions(shard):
+            markers = [path for path in files if path.suffix == ".used"]
+            expired = [m for m in markers if m.name.endswith(reader) or _has_expired(m)]
+            for path in files if expired == markers else expired:
                 remove(path)
+
+    def _remove_outdated(self, shard: Version) -> None:
+        """Delete the copies of a shard's earlier versions, even if other hosts have used them.
+
+        A copy counts as an earlier version if this host has used it, or if it came from the same
+        inode. This is only done when the cache is full, because the files of two nodes can have
+        the same inode number, and two containers can have the same host name.
+        """
+        own = f".{self._host}-", f"-{os.stat(shard.path).st_ino}.used"
+        for files in self._other_versions(shard):
+            if any(part in path.name for path in files for part in own):
+                for path in files:
+                    remove(path)
+
+    def _other_versions(self, shard: Version) -> list[list[Path]]:
+        """Return the unpacked copy and the marker files of each other version at a shard's path."""
+        stem, files = self._stem(shard), defaultdict(list)
+        for path in stem.parent.glob("[!.]*"):
+            files[path.name.partition(".")[0]].append(path)
+        return [paths for version, paths in files.items() if version != stem.name]
 
     def _reserve(self, shard: Version, size: int) -> None:
         """Check the size limit before a write, and more often as other processes fill the cache."""
@@ -201,14 +214,14 @@ class LocalUnpacker:
                 return
             limit = _local_limit_bytes()
             if (room := limit - self._bytes_used() - size) < 0:
-                # Copies of other files at these paths are probably outdated if this host made them.
                 for each in self._shards:
-                    self._remove_old_copies(each, self._host)
+                    self._remove_outdated(each)
                 room = limit - self._bytes_used() - size
             if room < 0:
                 raise ShardError(
                     f"the unpacked shards in {self._folder} would exceed the limit of "
-                    f"PYSHARD_UNPACK_LIMIT_GB={limit / 1e9:g}; raise it, or empty that folder",
+                    f"PYSHARD_UNPACK_LIMIT_GB={limit / 1e9:g}; increase that environment "
+                    "variable, or empty that folder",
                     shard.path,
                 )
             self._allowance = room / 16
@@ -222,6 +235,13 @@ class LocalUnpacker:
         return used
 
 
+def _has_expired(marker: Path) -> bool:
+    try:
+        return time.time() - marker.stat().st_mtime > _MAX_UNUSED_SECONDS
+    except FileNotFoundError:
+        return True
+
+
 def _local_limit_bytes() -> float:
     value = os.environ.get("PYSHARD_UNPACK_LIMIT_GB") or DEFAULT_LIMIT_GB
     try:
@@ -231,7 +251,7 @@ def _local_limit_bytes() -> float:
 
 
 class _NoRoomError(Exception):
-    """Unfinished downloads have reserved all of the disk cache."""
+    """Raised when a download does not fit, because unfinished ones fill the disk cache."""
 
 
 class RemoteUnpacker:
@@ -244,10 +264,10 @@ class RemoteUnpacker:
     def open(
         self, name: str, key: str, size: int, download: Callable[[TarWriter], str], stop: Stop
     ) -> tuple[FileIO, str]:
-        """Open a shard's plain tar, and download it first if it is not cached.
+        """Open a shard's uncompressed copy, and download it first if it is not cached.
 
         Args:
-            size: The size of the plain tar, or 0 if that is not known.
+            size: The size of the uncompressed tar, or 0 if that is not known.
             download: Passes the shard's bytes to `TarWriter.write`, and returns its result.
 
         Returns:
@@ -277,7 +297,7 @@ class RemoteUnpacker:
         return opened
 
     def delete_outputs(self, launch_name: str) -> None:
-        """Delete the output of the commands that one launch ran."""
+        """Delete the cached output of the `pipe:` commands that one run of a job has started."""
         self._ledger.delete(f"{self._folder.name}/*-{launch_name}*")
 
     def _open_cached(self, key: str) -> tuple[FileIO, str] | None:
@@ -307,7 +327,7 @@ class RemoteUnpacker:
             if needed > limit:
                 raise ShardError(
                     "the shard must be stored whole in the disk cache, but it is larger than "
-                    f"disk_cache_gb={limit / 1e9:g}; raise that in storage_options",
+                    f"disk_cache_gb={limit / 1e9:g}; increase that in storage_options",
                     name,
                 )
             spare = 0 if needed == size else min(needed // 8, _MAX_SPARE_BYTES, limit - needed)

@@ -3,6 +3,7 @@
 import abc
 import contextlib
 import functools
+import hashlib
 import random
 import re
 import time
@@ -23,7 +24,6 @@ from pyshard._storage.options import stall_timeout
 
 T = TypeVar("T")
 
-THREAD_NAME = "pyshard-fetch"  # The name of every thread that calls a network store.
 CHUNK_BYTES = 1 << 20
 UNKNOWN_SIZE = -1
 WILDCARD = re.compile(r"[*?[]")
@@ -34,8 +34,12 @@ RANGE_IGNORED = 200
 RANGE_UNSATISFIABLE = 416
 EXPIRY_STATUSES = 400, 401, 403, 410  # Services return these for expired keys and signatures.
 
-TIMED_OUT = "the server sent nothing for too long; if it is only slow, raise timeout_seconds"
+TIMED_OUT = (
+    "the server sent nothing for too long; if it is only slow, increase timeout_seconds in "
+    "storage_options"
+)
 
+_CHANGED_DURING_DOWNLOAD = "the file has changed during its download; open the dataset again"
 _STOP_POLL_SECONDS = 0.05
 _MIN_BYTES_PER_SECOND = 256
 _FIRST_PAUSE_SECONDS = 0.1
@@ -83,7 +87,7 @@ class Stop:
 
 class FileInfo(NamedTuple):
     size: int  # UNKNOWN_SIZE if the server does not report it.
-    tag: str  # This changes whenever the file does.
+    tag: str  # This changes whenever the file does. It is empty if the server reports no version.
 
 
 class Content(NamedTuple):
@@ -148,7 +152,7 @@ class Store(abc.ABC):
         }
 
     def listed_info(self, url: str, stop: Stop) -> FileInfo | None:
-        """Return the info that `list` would now report for one file, or None if it reports none."""
+        """Return a file's size and version tag as a listing of its folder shows them, or None."""
         return None
 
 
@@ -230,11 +234,11 @@ class NetworkStore(Store):
     def _get(self, url: str, span: Span | None) -> Generator[Any, None, None]:
         """Yield the file's FileInfo and then its bytes, or raise RequestError.
 
-        The bytes of a span must come in one buffer.
+        If `span` gives a range of bytes, they must come in one buffer.
         """
 
     def stat(self, url: str, stop: Stop) -> FileInfo:
-        """Request the file's first byte to get its info, because signed URLs do not allow HEAD."""
+        """Get a file's size and version tag by reading one byte, as signed URLs forbid HEAD."""
 
         def attempt() -> FileInfo:
             with contextlib.suppress(RangesUnsupportedError):
@@ -275,8 +279,9 @@ class NetworkStore(Store):
         if not urls.is_sequential(url):
             if not self._no_ranges_until:
                 warn(
-                    f"{urls.name_of(url)}: the server ignores ranges, so such files are downloaded "
-                    "whole. Set disk_cache_gb in storage_options high enough to hold all of them"
+                    f"{urls.name_of(url)}: the server ignores range requests, so such files are "
+                    "downloaded whole. Set disk_cache_gb in storage_options high enough to hold "
+                    "all of them"
                 )
             self._no_ranges_until[url] = time.monotonic() + _WITHOUT_RANGES_SECONDS
         raise RangesUnsupportedError
@@ -293,37 +298,54 @@ class NetworkStore(Store):
 
 
 class _Download:
-    """A download that requests its file again after a failure, and skips what it has delivered."""
+    """A download that requests its file again after a failure, and skips what it has delivered.
+
+    It raises if the file has changed in between. If the server gives no version tag, the skipped
+    bytes must have the same hash as the delivered ones.
+    """
 
     def __init__(
         self, name: str, get: Callable[[], Generator[Any, None, None]], stop: Stop
     ) -> None:
         self._name, self._get, self._stop = name, get, stop
         self._parts: Generator[Any, None, None] | None = None
-        self._received = 0  # The bytes of the current request.
-        self._delivered = 0
-        self.info: FileInfo | None = None
+        self._delivered = self._left_to_skip = 0
+        self._delivered_hash, self._skipped_hash = hashlib.sha256(), hashlib.sha256()
+        self.info = FileInfo(UNKNOWN_SIZE, "")
 
     def next_chunk(self) -> bytes:
         """Return the file's next bytes, or no bytes at its end."""
         try:
             if self._parts is None:
-                self._parts, self._received = self._get(), 0
+                self._parts = self._get()
+                self._left_to_skip, self._skipped_hash = self._delivered, hashlib.sha256()
                 previous, self.info = self.info, next(self._parts)
                 if self._delivered and self.info != previous:
-                    cause = "the file has changed during its download; open the dataset again"
-                    raise ShardError(cause, self._name)
+                    raise ShardError(_CHANGED_DURING_DOWNLOAD, self._name)
             for chunk in self._parts:
                 if self._stop.is_set():
                     raise CancelledError
-                self._received += len(chunk)
-                if (new := self._received - self._delivered) > 0:
-                    self._delivered = self._received
-                    return bytes(chunk[-new:])
+                if new := self._skip(chunk) if self._left_to_skip else chunk:
+                    self._delivered += len(new)
+                    if not self.info.tag:
+                        self._delivered_hash.update(new)
+                    return bytes(new)
+            if self._left_to_skip:
+                raise RequestError(None, "the response was shorter than an earlier one")
         except RequestError:
             self._parts = None
             raise
         return b""
+
+    def _skip(self, chunk: Any) -> Any:
+        """Check the part of a chunk that was delivered before, and return the rest."""
+        skipped = chunk[: self._left_to_skip]
+        self._left_to_skip -= len(skipped)
+        if not self.info.tag:
+            self._skipped_hash.update(skipped)
+        if not self._left_to_skip and self._skipped_hash.digest() != self._delivered_hash.digest():
+            raise ShardError(_CHANGED_DURING_DOWNLOAD, self._name)
+        return chunk[len(skipped) :]
 
     def close(self) -> None:
         if self._parts is not None:
