@@ -91,7 +91,7 @@ LOCATIONS = {
     "socket_timeout": "pyshard._storage.options:stall_timeout",
     # Writing
     "tar_header": "pyshard._writing.shards:_tar_header",
-    "write_to_shard": "pyshard._writing.shards:_FullWriter.write",
+    "write_to_shard": "pyshard._writing.shards:_write_all",
 }
 
 

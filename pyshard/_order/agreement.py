@@ -96,7 +96,6 @@ class History:
 
     rank: int
     entries: dict[str, Entry]  # The most recently updated entry is the last.
-    single_rank_options: str = ""
     has_exited: bool = False
 
     @classmethod
@@ -107,9 +106,7 @@ class History:
     def dump(self) -> str:
         newest = list(self.entries.items())[-_MAX_ENTRIES:]
         entries = {key: list(vars(entry).values()) for key, entry in newest}
-        return json.dumps(
-            [entries, self.single_rank_options, self.has_exited], separators=(",", ":")
-        )
+        return json.dumps([entries, self.has_exited], separators=(",", ":"))
 
     @property
     def is_full(self) -> bool:
@@ -138,7 +135,6 @@ class PassCheck:
         batches: The number of the batch that the consumer is at when the last one is requested.
         batches_ahead: The number of batches that a DataLoader prefetches.
         is_in_background: True if a background thread iterates, perhaps far ahead of the consumer.
-        single_rank_options: The options that make one rank load all samples, for error messages.
     """
 
     _most_recent: object = None  # The token of the pass with the latest batch in this process.
@@ -155,10 +151,9 @@ class PassCheck:
         is_nested: bool,
         is_in_worker: bool,
         is_in_background: bool,
-        single_rank_options: str,
     ) -> None:
         self._store, self._order, self._start = store, order, start
-        self._site, self._single_rank_options = digest([site])[:12], single_rank_options
+        self._site = digest([site])[:12]
         self._is_nested, self._is_in_worker = is_nested, is_in_worker
         # Ranks may draw from several shuffled loaders at random, which a worker cannot see.
         self._may_drift = is_in_background or (is_in_worker and bool(order.shuffle))
@@ -259,7 +254,7 @@ class PassCheck:
         entry.is_interleaved |= self._was_interrupted or self._may_drift
         entry.nearly_finished += is_near_end and not self._is_nearly_finished
         entry.finished += is_finished
-        history.entries[key], history.single_rank_options = entry, self._single_rank_options
+        history.entries[key] = entry
 
 
 def _identity(dataset: Any) -> list[object]:
@@ -313,7 +308,7 @@ def _conflict(mine: History, theirs: History, site: str) -> str | None:
     return (
         "the ranks disagree about a pass over the data (an iteration over a loader), so samples "
         f"would be lost and repeated: {differences}. {fix}. If each rank is meant to load its own "
-        f"data, pass {mine.single_rank_options}"
+        "data, pass rank=0, world_size=1"
     )
 
 
@@ -363,7 +358,7 @@ def _skipped_pass(ahead: History, behind: History) -> str | None:
                 f"rank {ahead.rank} has finished a pass over {entry.description['dataset']}"
                 f"{'' if epoch is None else f' in epoch {epoch}'} that rank {behind.rank} has "
                 "skipped, so it has seen only its own share of the samples. To load all samples on "
-                f"one rank, for example for validation, pass {ahead.single_rank_options}. "
+                "one rank, for example for validation, pass rank=0, world_size=1. "
                 "Otherwise make the same passes in the same order on every rank"
             )
     return None

@@ -126,8 +126,6 @@ class Position:
             Taking a single batch then does not count as an epoch, even in a job with one process.
     """
 
-    # Error messages recommend these options for loading all samples on one rank.
-    single_rank_options = "rank=0, world_size=1"
     _process_batches = 0  # The number of batches from all loaders in this process.
     _close_count = 0  # A pass is cancelled if this has changed since the pass began.
 
@@ -518,7 +516,6 @@ class Pass(Iterator[Any]):
             is_nested=record.is_nested,
             is_in_worker=self._workers > 0,
             is_in_background=not self._workers and threading.get_ident() != position._thread,
-            single_rank_options=position.single_rank_options,
         )
 
     def _batch_at(self, step: int) -> int:
@@ -555,5 +552,5 @@ class Pass(Iterator[Any]):
                 "no process group, so every task would get all the data. To split the data, call "
                 "torch.distributed.init_process_group() first, or set RANK and WORLD_SIZE from "
                 f"${rank} and ${world_size}. If the tasks are independent, pass "
-                f"{self._position.single_rank_options}, or set RANK=0 and WORLD_SIZE=1"
+                "rank=0, world_size=1, or set RANK=0 and WORLD_SIZE=1"
             )

@@ -478,7 +478,7 @@ def link_or_rename(temporary: Path, path: Path) -> bool:
         return False
     except OSError:
         # Without hard links, as on exFAT and mounted buckets, the check and the rename can race.
-        if os.path.exists(path):
+        if os.path.lexists(path):
             return False
         os.replace(temporary, path)
     return True

@@ -66,17 +66,17 @@ def encode_members(key: str, members: Mapping[str, Any]) -> list[tuple[str, byte
     return sorted(encoded)
 
 
-def encode_value(extension: str, value: Any, quality: int = 95) -> bytes:
+def encode_value(extension: str, value: Any) -> bytes:
     """Encode `value` in the format that `extension` names. Bytes are returned unchanged."""
     if isinstance(value, (bytes, bytearray, memoryview)):
         return bytes(value)
     rest, _, kind = extension.rpartition(".")
     if kind == "gz" and rest:
-        return gzip.compress(encode_value(rest, value, quality), mtime=0)
+        return gzip.compress(encode_value(rest, value), mtime=0)
     if kind in _ENCODERS:
         return _ENCODERS[kind](value)
     if kind in FORMAT_EXTENSIONS:
-        return _encode_image(value, kind, quality)
+        return _encode_image(value, kind)
     if isinstance(value, str):
         return value.encode()
     if not getattr(value, "shape", ()):
@@ -167,7 +167,7 @@ def _encode_safetensors(value: Any) -> bytes:
     )
 
 
-def _encode_image(value: Any, kind: str, quality: int) -> bytes:
+def _encode_image(value: Any, kind: str) -> bytes:
     import PIL.Image
 
     if not isinstance(value, PIL.Image.Image):
@@ -199,7 +199,7 @@ def _encode_image(value: Any, kind: str, quality: int) -> bytes:
         )
     if not (name := PIL.Image.registered_extensions().get(f".{kind}")):
         raise ValueError(f"the installed Pillow cannot write {kind} images; use png or jpg")
-    options = {"quality": quality} if name in ("JPEG", "WEBP", "AVIF") else {}
+    options = {"quality": 95} if name in ("JPEG", "WEBP", "AVIF") else {}
     value.save(out := io.BytesIO(), name, **options)
     return out.getvalue()
 

@@ -3,20 +3,19 @@
 The bytes of a tar depend only on the names and the contents of its members.
 """
 
-import contextlib
 import errno
+import io
 import itertools
 import os
 import tarfile
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from pyshard._storage.cache import remove, temporary_in
+from pyshard._storage.cache import link_or_rename, remove, temporary_in
 
 Members = Iterable[tuple[str, bytes | Path]]  # Each extension, with its bytes or a file to copy.
-Compress = Callable[[Any], Any]  # Wraps a file in a stream that compresses what is written.
 
 _END_OF_ARCHIVE = bytes(2 * tarfile.BLOCKSIZE)
 _CHUNK_BYTES = 1 << 20
@@ -129,13 +128,11 @@ class ShardFile:
     is killed, the hidden file stays, so that readers of the folder report the loss.
     """
 
-    def __init__(self, folder: Path, compress: Compress | None = None) -> None:
+    def __init__(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         self._path = temporary_in(folder)
         self._file = open(self._path, "xb", buffering=0)  # noqa: SIM115
-        self._compressor = compress and compress(_FullWriter(self._file))
-        write_at = sequential_writer(self._compressor.write) if self._compressor else self._write_at
-        self.tar = TarBuilder(write_at)
+        self.tar = TarBuilder(self._write_at)
         self.is_finishing = False
         self._published: Path | None = None
 
@@ -147,8 +144,6 @@ class ShardFile:
         self.is_finishing = True
         if not self._is_published():
             self.tar.end()
-            if self._compressor:
-                self._compressor.close()
             os.fsync(self._file.fileno())
             self._link_to_free_path(paths)
         self.discard()
@@ -162,8 +157,8 @@ class ShardFile:
     def _link_to_free_path(self, paths: Iterator[Path]) -> None:
         for path in paths:
             self._published = path
-            with contextlib.suppress(FileExistsError):
-                return _link_without_overwriting(self._path, path)
+            if link_or_rename(self._path, path):
+                return
         cause = "another writer created this shard in the meantime; choose another name"
         raise FileExistsError(errno.EEXIST, cause, str(path))
 
@@ -172,47 +167,14 @@ class ShardFile:
 
     def _write_at(self, data: bytes, offset: int) -> None:
         self._file.seek(offset)
-        _FullWriter(self._file).write(data)
+        _write_all(self._file, data)
 
 
-def sequential_writer(write: Callable[[bytes], object]) -> Callable[[bytes, int], None]:
-    """Wrap a stream's `write` method as the `write_at(data, offset)` that `TarBuilder` calls.
-
-    A stream cannot seek back, so every write after an interrupted one raises OSError.
-    """
-    expected = 0
-
-    def write_at(data: bytes, offset: int) -> None:
-        nonlocal expected
-        if offset != expected:
-            raise OSError("an earlier write was interrupted, so this tar is lost; write it again")
-        expected += len(data)
-        write(data)
-
-    return write_at
-
-
-class _FullWriter:
-    """Writes all of the given data to an unbuffered file, whose own `write` may stop early."""
-
-    def __init__(self, file: Any) -> None:
-        self._file, self.flush = file, file.flush
-
-    def write(self, data: bytes) -> None:
-        rest = memoryview(data)
-        while rest:
-            rest = rest[self._file.write(rest) :]
-
-
-def _link_without_overwriting(source: Path, path: Path) -> None:
-    try:
-        os.link(source, path)
-    except FileExistsError:
-        raise
-    except OSError:  # Some file systems have no hard links.
-        if os.path.lexists(path):
-            raise FileExistsError from None
-        os.rename(source, path)
+def _write_all(file: io.FileIO, data: bytes) -> None:
+    """Write all of the data to an unbuffered file, whose own `write` may stop early."""
+    rest = memoryview(data)
+    while rest:
+        rest = rest[file.write(rest) :]
 
 
 class ShardSeries:

@@ -172,7 +172,8 @@ class _Decode:
         except Exception as cause:
             error = cause
             if wrapper := getattr(autodecode, "DecodingError", None):
-                error = wrapper(sample.get("__url__"), sample.get("__key__"), key[1:], sample)
+                url, name = sample.get("__url__"), sample.get("__key__")
+                error = wrapper(url=url, key=name, k=key[1:], sample=sample)
                 error.__cause__ = cause
         raise _LateDecodingError(error) if _guards.depth else error
 

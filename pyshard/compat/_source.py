@@ -49,6 +49,8 @@ from pyshard.compat.tariterators import Sample
 
 # Indexing a remote or compressed shard reads all of it, so a longer list of those is streamed.
 MAX_COPIED_SHARDS = 32
+# An endless pipeline may read only a small part of its shards, so it never waits for a long scan.
+MAX_RESAMPLED_SHARDS = 1024
 
 _ENDLESS = 2**40
 _READ_BYTES = 4 << 20
@@ -131,6 +133,8 @@ class Source:
                 return "the pipeline takes a fixed number of shards"
             if has_copies:
                 return "an endless pipeline does not scan remote or compressed shards"
+            if len(self._list.urls) > MAX_RESAMPLED_SHARDS and not is_published:
+                return f"an endless pipeline does not scan over {MAX_RESAMPLED_SHARDS} shards"
             return self._why_not_indexed() if self._sample_shuffle else _NEIGHBOURS
         has_too_few = len(self._list.urls) < consumer.ranks * consumer.workers
         if self._next and not self._next.kind:

@@ -149,9 +149,11 @@ def breaks(before, now):
         return ["it cannot be called"]
     found = []
     by_name = {name: (place, kind, default) for place, (name, kind, default) in enumerate(now)}
+    takes_any_keyword = any(kind == "VAR_KEYWORD" for _, kind, _ in now)
     for place, (name, kind, default) in enumerate(before):
         if name not in by_name:
-            found.append(f"{name} is gone")
+            if not (takes_any_keyword and kind in ("KEYWORD_ONLY", "VAR_KEYWORD")):
+                found.append(f"{name} is gone")
             continue
         place_now, kind_now, default_now = by_name.pop(name)
         if kind_now != kind and (kind_now != "POSITIONAL_OR_KEYWORD" or "VAR" in kind):
@@ -169,6 +171,8 @@ def breaks(before, now):
     [
         (lambda a, b=1, *, c=2: 0, True),
         (lambda a=0, b=1, c=2, *, d=3, **more: 0, True),
+        (lambda a, b=1, **more: 0, True),
+        (lambda a, **more: 0, False),
         (lambda a, b=1: 0, False),
         (lambda a, b=2, *, c=2: 0, False),
         (lambda a, *, b=1, c=2: 0, False),
