@@ -60,7 +60,7 @@ class Column(KeyedField):
         on: The field that gives each sample's key in the table, such as ``Json(path="uid")``.
         dtype: Converts each value, which may be a list of numbers, to a tensor.
         transform: A function that is applied to each value. With ``str``, a CSV's cells are given
-            exactly as written. Any function receives the text if a CSV's numbers are ambiguous.
+            exactly as written.
         default: The value for a sample that has none in the table.
         allow_shared_keys: Give different samples that have the same key the same row. By default
             that is an error, because unrelated sets of shards often number their samples alike.
@@ -177,10 +177,10 @@ class _TableSource(JoinSource):
         self.values = context.storage.cache.entry(key, write, load_values)
         column, doubt = self.values.get()
         self.size = len(column)
-        if doubt and (field._transform is None or field._dtype is not None):
+        if doubt:
             raise ShardError(
                 f"column {field._name!r} looks like numbers, but {doubt.problem}. Or give Column "
-                "transform=str to keep the text, or a transform that parses it, and no dtype",
+                "transform=str and no dtype, and parse the text in the dataset's transform",
                 doubt.file,
             )
 

@@ -259,10 +259,12 @@ def test_a_transform_receives_numbers_and_str_receives_the_cells(laion, tmp_path
         assert column_of(laion, field, on_missing="drop") == expected
 
 
-def test_a_transform_can_parse_a_doubtful_column(laion, tmp_path):
+def test_only_str_receives_the_text_of_a_doubtful_column(laion, tmp_path):
     (table := tmp_path / "t.csv").write_text("key;v\n0;0,5\n1;0.25\n")
-    field = Column(table, "v", transform=lambda text: float(text.replace(",", ".")))
-    assert column_of(laion, field, on_missing="drop").tolist() == [0.5, 0.25]
+    field = Column(table, "v", transform=str)
+    assert list(column_of(laion, field, on_missing="drop")) == ["0,5", "0.25"]
+    with pytest.raises(ShardError, match="transform=str"):
+        column_of(laion, Column(table, "v", transform=lambda value: value == 0.5, default=0))
     with pytest.raises(ShardError, match="and no dtype"):
         column_of(laion, Column(table, "v", dtype=torch.float32, transform=abs, default=0))
 
