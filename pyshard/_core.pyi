@@ -201,6 +201,7 @@ class ResizeRule(enum.Enum):
     by_shrinkage = 2
     torch_bytes = 3
     torch_floats = 4
+    float_tensor = 5
 
 class PadMode(enum.Enum):
     constant = 0
@@ -229,7 +230,6 @@ class Format:
         channels_last: bool,
         scale: Sequence[float],
         bias: Sequence[float],
-        padded: bool,
         /,
     ) -> None: ...
 
@@ -291,7 +291,8 @@ def choose(
     options: Sequence[_Steps], weights: _Range, count: Sequence[int], may_repeat: bool, /
 ) -> Step: ...
 def color_jitter(ranges: Sequence[_Range | None], arithmetic: Arithmetic, /) -> Step: ...
-def crop_or_pad(size: Size, placement: Placement, fill: _Colour, mode: PadMode, /) -> Step: ...
+def crop(top: int, left: int, height: int, width: int, /) -> Step: ...
+def crop_or_pad(size: Size, placement: Placement, fill: _Range, mode: PadMode, /) -> Step: ...
 def either(probability: float, first: _Steps, second: _Steps, /) -> Step: ...
 def erase_several(
     scale: _Range, ratio: _Range, count: Sequence[int], by: ErasedWith, /
@@ -300,7 +301,8 @@ def fixed_operation(operation: Operation, amount: float, style: Style, /) -> Ste
 def gaussian_blur(kernel: Size, sigma: _Range, /) -> Step: ...
 def grayscale(channels: int, arithmetic: Arithmetic, /) -> Step: ...
 def operation(operation: Operation, amount: Amount, style: Style, /) -> Step: ...
-def padding(padding: Padding, fill: _Colour, mode: PadMode, /) -> Step: ...
+def orient(exif_orientation: int, /) -> Step: ...
+def padding(padding: Padding, fill: _Range, mode: PadMode, /) -> Step: ...
 def random_affine(
     degrees: _Range,
     translate: _Point,
@@ -312,7 +314,7 @@ def random_affine(
 ) -> Step: ...
 def random_area_crop(scale: _Range, ratio: _Range, /) -> Step: ...
 def random_crop(
-    size: Size, padding: Padding, pad_if_needed: bool, fill: _Colour, mode: PadMode, /
+    size: Size, padding: Padding, pad_if_needed: bool, fill: _Range, mode: PadMode, /
 ) -> Step: ...
 def random_erasing(
     scale: _Range, ratio: _Range, values: _Range | None, in_pixels: bool, /
@@ -389,6 +391,7 @@ class Pipeline:
     @property
     def shapes(self) -> list[Shape]: ...
     def starting_from(self, size: Size, /) -> Pipeline: ...
+    def preceded_by(self, steps: _Steps, options: DecodeOptions, size: Size, /) -> Pipeline: ...
     def giving(self, size: Size, /) -> Pipeline: ...
     def shapes_for(self, sizes: _Ints, /) -> _Ints:
         """height << 32 | width; 0 where the steps refuse a size; -1 where it depends on a draw."""
@@ -433,7 +436,9 @@ class FieldOperation:
 def image_operation(pipeline: Pipeline, /) -> FieldOperation: ...
 def mask_operation(mask: MaskPipeline, /) -> FieldOperation: ...
 def size_probe(exif_orientation: bool, /) -> FieldOperation: ...
-def size_in_header(image: bytes, /) -> Size | None: ...
+def native_size(image: bytes, options: DecodeOptions, /) -> Size | None:
+    """Return an image's size after any EXIF rotation, or None if no native codec reads it."""
+
 def json_probe(path: Sequence[tuple[bytes, int]], /) -> FieldOperation | None:
     """Each step of the path is a name, and an index or -1. A build without simdjson gives None."""
 
@@ -522,32 +527,20 @@ class FieldResults:
     def take_ends(self, memory: _Bytes, rows: list[int], /) -> None:
         """Fill these rows of `memory` with the last bytes of each member."""
 
-class MemberJob(Job):
-    """Runs an operation on members in memory. With `slots`, each member is written to its row."""
+class ImageJob(Job):
+    """Runs a pipeline on a file or on pixels. It keeps the `owners` of the slots' memory alive."""
 
-    def __init__(
-        self,
-        operation: FieldOperation,
-        members: tuple[bytes, ...],
-        seeds: Sequence[int],
-        rows: Sequence[int],
-        slots: _Bytes | None,
-        /,
-    ) -> None: ...
-    def take(self) -> list[Decoded | Probed | Failure | None]:
-        """Return the results, once the job has ended. None means that Python must decode it."""
-
-class PixelJob(Job):
     def __init__(
         self,
         pipeline: Pipeline,
-        pixels: _Bytes,
-        orientation: int,
+        image: bytes | _Bytes,
         seed: int,
         slots: tuple[_Bytes, ...],
         owners: object,
         /,
     ) -> None: ...
+    def take(self) -> Decoded:
+        """Return the result, once the job has ended. It has no views if they are in the slots."""
 
 class ThreadPool:
     def __init__(self, threads: int, /) -> None: ...

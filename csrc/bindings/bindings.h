@@ -42,7 +42,7 @@ void bind_image(py::module_& module);
 void bind_index(py::module_& module);
 void bind_keys(py::module_& module);
 void bind_order(py::module_& module);
-void bind_pixel_job(py::module_& module);
+void bind_image_job(py::module_& module);
 void bind_results(py::module_& module);
 void bind_steps(py::module_& module);
 void bind_fetch(py::module_& module);

@@ -7,7 +7,6 @@
 #include "engine/scan_job.h"
 #include "engine/seek_job.h"
 #include "engine/thread_pool.h"
-#include "image/codecs/headers.h"
 
 namespace pyshard::bindings {
 namespace {
@@ -131,9 +130,6 @@ void bind_jobs(py::module_& module) {
     return mask_operation(std::move(mask));
   });
   module.def("size_probe", size_probe);
-  module.def("size_in_header", [](const py::bytes& member) {
-    return image::size_in_header(std::string_view(member), true, false);
-  });
   module.def("json_probe", [](const std::vector<std::pair<std::string, int64_t>>& steps) {
     std::vector<JsonStep> path;
     path.reserve(steps.size());
@@ -164,7 +160,7 @@ void bind_jobs(py::module_& module) {
 void bind_engine(py::module_& module) {
   bind_jobs(module);
   bind_fetch(module);
-  bind_pixel_job(module);
+  bind_image_job(module);
   bind_results(module);
   py::class_<PoolHandle>(module, "ThreadPool")
       .def(py::init<int>())

@@ -2,7 +2,7 @@
 
 #include "bindings/bindings.h"
 #include "bindings/jobs.h"
-#include "engine/pixel_job.h"
+#include "engine/image_job.h"
 #include "image/mask.h"
 
 namespace pyshard::bindings {
@@ -10,39 +10,59 @@ namespace {
 
 using namespace image;
 
-struct PixelHandle final : JobHandle {
+using engine::ImageJob;
+
+struct ImageHandle final : JobHandle {
   using JobHandle::JobHandle;
 };
 
-// `array` is height x width x channels. `owners` are those of the slots' memory.
-std::unique_ptr<PixelHandle> make_pixel_job(const std::shared_ptr<Pipeline>& pipeline,
-                                            const Array<uint8_t>& array, int orientation,
-                                            uint64_t seed, const py::tuple& slots,
-                                            const py::object& owners,
-                                            const std::optional<Geometry>& leader) {
+// `array` is height x width x channels.
+Pixels pixels_in(const Array<uint8_t>& array, const DecodeOptions& options) {
   const int channels = array.ndim() == 3 ? static_cast<int>(array.shape(2)) : 0;
-  if ((channels == 4 ? 3 : channels) != pipeline->options().channels) {
-    throw py::value_error("wrong channels");
-  }
-  check_size(array.shape(0), array.shape(1), pipeline->options());
+  if ((channels == 4 ? 3 : channels) != options.channels) throw py::value_error("wrong channels");
+  check_size(array.shape(0), array.shape(1), options);
   const Size size{static_cast<int>(array.shape(0)), static_cast<int>(array.shape(1))};
-  const Pixels pixels{const_cast<uint8_t*>(array.data()), size, channels,
-                      array.shape(1) * channels};
+  return {const_cast<uint8_t*>(array.data()), size, channels, array.shape(1) * channels};
+}
+
+std::vector<std::span<uint8_t>> spans_of(const py::tuple& slots) {
   std::vector<std::span<uint8_t>> spans;
   for (const py::handle slot : slots) spans.push_back(writable_bytes(slot));
-  return std::make_unique<PixelHandle>(
-      std::make_shared<engine::PixelJob>(pipeline, pixels, orientation, seed, spans, leader),
-      py::make_tuple(array, slots, owners));
+  return spans;
+}
+
+// `image` is a file's bytes, or an array of pixels.
+std::unique_ptr<ImageHandle> make_image_job(const std::shared_ptr<Pipeline>& pipeline,
+                                            py::object image, uint64_t seed,
+                                            const py::tuple& slots, const py::object& owners) {
+  ImageJob::Source source;
+  if (py::isinstance<py::bytes>(image)) {
+    source = std::string_view(image.cast<py::bytes>());
+  } else {
+    const auto array = image.cast<Array<uint8_t>>();  // This may be a copy.
+    source = ImageJob::Decoded{pixels_in(array, pipeline->options()), 1};
+    image = array;
+  }
+  return std::make_unique<ImageHandle>(
+      std::make_shared<ImageJob>(pipeline, source, seed, spans_of(slots), std::nullopt),
+      py::make_tuple(image, slots, owners));
 }
 
 py::tuple run_on_pixels(const std::shared_ptr<Pipeline>& pipeline, const Array<uint8_t>& array,
                         int orientation, uint64_t seed, const py::tuple& slots,
                         const std::optional<Geometry>& leader) {
-  const auto handle = make_pixel_job(pipeline, array, orientation, seed, slots, py::none(), leader);
-  auto& job = handle->as<engine::PixelJob>();
+  const ImageJob::Decoded source{pixels_in(array, pipeline->options()), orientation};
+  ImageJob job(pipeline, source, seed, spans_of(slots), leader);
   without_gil([&] { job.work(); });
   job.check();
   return py::make_tuple(take_decoded(job.views()), geometry_of(job.views()));
+}
+
+// The size of an image after its EXIF rotation, or nothing if no native codec reads it.
+std::optional<Size> native_size(const py::bytes& file, const DecodeOptions& options) {
+  const auto decoder = open_image(std::string_view(file), options);
+  if (!decoder) return std::nullopt;
+  return Orientation(decoder->orientation()).shown(decoder->size());
 }
 
 // `array` is height x width x the bytes of a value.
@@ -111,7 +131,7 @@ void bind_values(py::module_& module) {
       .def("without_rotation", without_rotation)
       .def("integers", integers_of)
       .def("matrix", &Geometry::matrix);
-  py::class_<Format>(module, "Format").def(py::init<Dtype, bool, Values, Values, bool>());
+  py::class_<Format>(module, "Format").def(py::init<Dtype, bool, Values, Values>());
   py::class_<DecodeOptions>(module, "DecodeOptions")
       .def(py::init<int, bool, std::optional<Colour>, double, int64_t>())
       .def_readwrite("upright", &DecodeOptions::upright)
@@ -124,6 +144,7 @@ void bind_values(py::module_& module) {
 void bind_image(py::module_& module) {
   bind_values(module);
   bind_steps(module);
+  module.def("native_size", native_size);
   py::class_<View>(module, "View").def(py::init<Steps, Format>());
   py::class_<Shape>(module, "Shape")
       .def_readonly("size", &Shape::size)
@@ -136,6 +157,7 @@ void bind_image(py::module_& module) {
       .def("shapes_from", &Pipeline::shapes_from)
       .def("shapes_for", shapes_for)
       .def("starting_from", &Pipeline::starting_from)
+      .def("preceded_by", &Pipeline::preceded_by)
       .def("giving", &Pipeline::giving)
       .def("run_on_pixels", run_on_pixels, py::arg(), py::arg(), py::arg(), py::arg(),
            py::arg("leader") = py::none());
@@ -145,10 +167,14 @@ void bind_image(py::module_& module) {
       .def("run_on_values", run_on_values);
 }
 
-void bind_pixel_job(py::module_& module) {
-  py::class_<PixelHandle, JobHandle>(module, "PixelJob")
-      .def(py::init(&make_pixel_job), py::arg(), py::arg(), py::arg(), py::arg(), py::arg(),
-           py::arg(), py::arg("leader") = py::none());
+void bind_image_job(py::module_& module) {
+  py::class_<ImageHandle, JobHandle>(module, "ImageJob")
+      .def(py::init(&make_image_job))
+      .def("take", [](const ImageHandle& self) {
+        auto& job = self.as<ImageJob>();
+        job.check();
+        return take_decoded(job.views());
+      });
 }
 
 }  // namespace pyshard::bindings

@@ -6,7 +6,6 @@
 
 #include "bindings/jobs.h"
 #include "engine/batch_job.h"
-#include "engine/member_job.h"
 
 namespace pyshard::bindings {
 namespace {
@@ -141,35 +140,6 @@ class FieldResults {
   std::span<Cell> cells_;
 };
 
-struct MemberHandle final : JobHandle {
-  using JobHandle::JobHandle;
-};
-
-// The members are in a tuple, so that nothing can replace one while the job borrows it.
-std::unique_ptr<MemberHandle> make_member_job(std::shared_ptr<FieldOperation> operation,
-                                              const py::tuple& members,
-                                              const std::vector<uint64_t>& seeds,
-                                              const std::vector<size_t>& rows,
-                                              const py::object& slots) {
-  std::vector<MemberJob::Member> tasks;
-  tasks.reserve(members.size());
-  for (size_t i = 0; i < members.size(); ++i) {
-    tasks.push_back({std::string_view(members[i].cast<py::bytes>()), seeds.at(i), rows.at(i)});
-  }
-  const auto memory = slots.is_none() ? std::span<uint8_t>() : writable_bytes(slots);
-  return std::make_unique<MemberHandle>(
-      std::make_shared<MemberJob>(std::move(operation), std::move(tasks), memory),
-      py::make_tuple(members, slots));
-}
-
-py::list take_results(const MemberHandle& job) {
-  py::list values;
-  for (Result& result : job.as<MemberJob>().results()) {
-    values.append(std::visit(ResultToPython{}, result));
-  }
-  return values;
-}
-
 }  // namespace
 
 py::list geometry_of(const std::vector<image::Transformed>& views) {
@@ -200,9 +170,6 @@ void bind_results(py::module_& module) {
   py::class_<DecodedObject>(module, "Decoded")
       .def_readonly("views", &DecodedObject::views)
       .def_readonly("encoded", &DecodedObject::encoded);
-  py::class_<MemberHandle, JobHandle>(module, "MemberJob")
-      .def(py::init(&make_member_job))
-      .def("take", take_results);
   py::class_<FieldResults>(module, "FieldResults")
       .def(py::init<const BatchHandle&, size_t>(), py::keep_alive<1, 2>())
       .def("take", &FieldResults::take)

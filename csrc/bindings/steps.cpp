@@ -39,7 +39,7 @@ void bind_arguments(py::module_& module) {
   bind_enum<Placement>(module, "Placement", {"centre", "centre_down", "random"});
   bind_enum<ResizeRule>(
       module, "ResizeRule",
-      {"horizontal_first", "by_aspect", "by_shrinkage", "torch_bytes", "torch_floats"});
+      {"horizontal_first", "by_aspect", "by_shrinkage", "torch_bytes", "torch_floats", "float_tensor"});
   py::native_enum<Motion>(module, "Motion", "enum.Flag")
       .value("none", Motion::kNone)
       .value("resize", Motion::kResize)
@@ -73,6 +73,9 @@ void bind_steps(py::module_& module) {
   module.def("aug_mix", steps::aug_mix);
   module.def("choose", steps::choose);
   module.def("color_jitter", steps::color_jitter);
+  module.def("crop", [](int top, int left, int height, int width) {
+    return steps::crop({top, left, height, width});
+  });
   module.def("crop_or_pad", steps::crop_or_pad);
   module.def("either", steps::either);
   module.def("erase_several", steps::erase_several);
@@ -80,6 +83,7 @@ void bind_steps(py::module_& module) {
   module.def("gaussian_blur", steps::gaussian_blur);
   module.def("grayscale", steps::grayscale);
   module.def("operation", steps::operation);
+  module.def("orient", steps::orient);
   module.def("padding", steps::padding);
   module.def("random_affine", steps::random_affine);
   module.def("random_area_crop", steps::random_area_crop);

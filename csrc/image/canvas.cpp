@@ -71,7 +71,9 @@ void Canvas::crop(Rect rect) {
 
 void Canvas::resize(Size size, Interpolation interpolation, ResizeRule rule) {
   if (size == this->size()) return;
-  geometry_.moves.emplace_back(moves::Resize{size, interpolation, rule});
+  // An image that follows this one has 8 bits, whatever this one has.
+  geometry_.moves.emplace_back(
+      moves::Resize{size, interpolation, std::min(rule, ResizeRule::kTorchFloats)});
   if (!defers_resize()) pixels();
   pending_.vertical.out_size = pending_.vertical.count = size.height;
   pending_.horizontal.out_size = pending_.horizontal.count = size.width;
@@ -109,6 +111,15 @@ void Canvas::turn_over() {
   pending_.turn_over = !pending_.turn_over;
 }
 
+void Canvas::orient(Orientation orientation) {
+  if (orientation.transposed()) {
+    const Pixels before = pixels();
+    return adopt(orientation.show(before, next_buffer()));
+  }
+  if (orientation.columns_reversed()) flip();
+  if (orientation.rows_reversed()) turn_over();
+}
+
 Pixels Canvas::decode(Rect part) {
   Pixels pixels =
       decoder_->decode(orientation_.stored(part, source_size_), reduction_, next_buffer());
@@ -131,7 +142,7 @@ void Canvas::adopt(const Pixels& pixels) {
   decoder_ = nullptr;
   pixels_ = pixels;
   borrowed_ = false;
-  channels_ = pixels.channels;
+  channels_ = pixels.levels_per_pixel();
   region_ = Rect::all_of(pixels.size);
   pending_ = Resampling::identity(pixels.size);
   resized_ = false;
@@ -144,8 +155,10 @@ Pixels Canvas::pixels() {
   }
   check_transformed_size(size());
   const Pixels part = fetch_for_resampler();
-  const Pixels result = replace(size(), channels_);
-  scratch_->resampler.run(part, Output({.channels_last = true}, size(), channels_, result.data));
+  const Dtype dtype = scratch_->resampler.gives_floats(part) ? Dtype::kFloat32 : Dtype::kUint8;
+  const Pixels result = replace(size(), channels_ * static_cast<int>(bytes_of(dtype)));
+  const Format format{.dtype = dtype, .channels_last = true};
+  scratch_->resampler.run(part, Output(format, size(), channels_, result.data));
   return result;
 }
 

@@ -40,6 +40,8 @@ class Canvas {
   bool defers_resize() const { return !resized_ && !pending_.flip && !pending_.turn_over; }
   void flip();       // Left to right.
   void turn_over();  // Top to bottom.
+  // The geometry does not record a transposition, so no other image may follow this one.
+  void orient(Orientation orientation);
   // Overwrites a part of the output. Only more erasing may follow.
   void erase(const Erasure& erasure) { erasures_.push_back(erasure); }
 

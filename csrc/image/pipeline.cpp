@@ -43,7 +43,9 @@ struct Replay {
   void operator()(const moves::Crop& m) const { canvas.crop(m.rect); }
   void operator()(const moves::Resize& m) const { canvas.resize(m.size, m.interpolation, m.rule); }
   void operator()(const moves::Flip& m) const { m.vertical ? canvas.turn_over() : canvas.flip(); }
-  void operator()(const moves::Pad& m) const { steps::pad(canvas, m.padding, m.fill, m.mode); }
+  void operator()(const moves::Pad& m) const {
+    steps::pad(canvas, m.padding, as_values(m.fill), m.mode);
+  }
   void operator()(const moves::Warp& m) const { steps::warp(canvas, m.matrix, m.size, m.style); }
 };
 
@@ -74,6 +76,13 @@ Pipeline::Pipeline(const DecodeOptions& options, Steps shared, std::vector<View>
 Pipeline Pipeline::starting_from(Size size) const {
   Pipeline other = *this;
   other.shapes_ = shapes_from(size);
+  return other;
+}
+
+Pipeline Pipeline::preceded_by(Steps steps, const DecodeOptions& options, Size size) const {
+  steps.insert(steps.end(), shared_.begin(), shared_.end());
+  Pipeline other(options, std::move(steps), views_, stream_);
+  other.shapes_ = other.shapes_from(size);
   return other;
 }
 

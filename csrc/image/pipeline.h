@@ -32,6 +32,8 @@ class Pipeline {
 
   // The same, for images that follow one whose results have that size.
   Pipeline starting_from(Size size) const;
+  // The same with further steps at the start, for one image that has `size` when it is decoded.
+  Pipeline preceded_by(Steps steps, const DecodeOptions& options, Size size) const;
   // The same, with one view, for the images of one bucket. Any that gives another size is bad.
   Pipeline giving(Size size) const;
 
@@ -41,8 +43,7 @@ class Pipeline {
   // The same, where the size of the input is known.
   std::vector<Shape> shapes_from(std::optional<Size> size) const;
   size_t bytes_for(size_t view, Size size) const {
-    const Format& format = views_[view].format;
-    return size.area() * format.stored_channels(shapes_[view].channels) * bytes_of(format.dtype);
+    return size.area() * shapes_[view].channels * bytes_of(views_[view].format.dtype);
   }
   // Throws std::invalid_argument unless all images of that view have one size.
   size_t slot_bytes(size_t view) const;

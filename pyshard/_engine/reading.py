@@ -182,7 +182,7 @@ class _FieldSamples:
         self, part: BatchPart, job: ReadJob, results: _core.FieldResults, batch: FieldBatch
     ) -> None:
         self.numbers, self.indices, self.results = part.samples, part.indices, results
-        self.seeds, self.valid = part.seeds, part.valid
+        self.seeds, self.valid, self.pool = part.seeds, part.valid, part.pool
         self._part, self._job, self._batch = part, job, batch
         self._submitted: deque[tuple[int, str, _core.Job]] = deque()
 

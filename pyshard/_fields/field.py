@@ -106,6 +106,7 @@ class Samples(Protocol):
     seeds: NDArray[np.uint64]
     valid: NDArray[np.bool_]  # False for padding and for replacements.
     results: _core.FieldResults
+    pool: _core.ThreadPool | None  # The native threads, if there are any.
 
     def for_each(
         self,

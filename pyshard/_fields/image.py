@@ -5,8 +5,8 @@ pixels are, such as a crop, a resize or a flip.
 """
 
 import copy
+import functools
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from numbers import Real
 from typing import Any, Literal
 
@@ -36,15 +36,19 @@ from pyshard._fields.field import (
 from pyshard._fields.move_check import MoveCheck
 from pyshard._fields.python_steps import Sample, Stage, describe_steps, may_be_random
 from pyshard._fields.value import member_bytes, sources_read
-from pyshard.transforms._compiler import compile_transform
+from pyshard.transforms._compiler import calls_native_compose, compile_transform
+from pyshard.transforms._files import info_of
 from pyshard.transforms._images import ImageInfo, ImageKind
+from pyshard.transforms._lazy import InfoReader, Record
 from pyshard.transforms._motion import Move, first_move_with, moves_in
 from pyshard.transforms._program import Program, step_name
+from pyshard.transforms._source import Decoding, LateDecodingError, Usage, decoding_guard
 from pyshard.transforms._watch import EditWatcher
 
 DEFAULT_MAX_PIXELS = 178_956_970  # Pillow refuses larger images too.
 # A field that follows an image names it in `_leader`. This means that a mask infers its leader.
 INFERRED = object()
+_BAD_HEADER = object()  # Stands for a file whose failure has already been recorded.
 
 
 class _Compiled:
@@ -54,7 +58,7 @@ class _Compiled:
         self.watch = EditWatcher(transform)
         self.program = compile_transform(transform, ImageKind(channels), channels_last)
 
-    @cached_property
+    @functools.cached_property
     def moves(self) -> list[Move]:
         return moves_in(self.program)
 
@@ -137,7 +141,8 @@ class Image(MemberField, extensions=IMAGE_EXTENSIONS):
         program = self._program
         if native is not None:
             native = checks.flag("native", native)
-        if native is not False and (part := program.first_with_python):
+        part = program.first_with_python
+        if part and (native or (native is None and not calls_native_compose(part.python[0]))):
             problem = (
                 f"the image step {step_name(part.python[0])} cannot run natively here, because "
                 f"{part.reason}"
@@ -242,7 +247,15 @@ class ImageReader(FieldReader):
         if start := output_size(leader):
             pipeline = pipeline.starting_from(start)
         self.pipeline = pipeline if context.size is None else pipeline.giving(context.size)
-        self._stage = Stage(program, stream, _move_check(image, context), self.pipeline)
+        check = _move_check(image, context)
+        self._stage = Stage(program, stream, check, self.pipeline)
+        # A first step in Python gets an undecoded image, unless other fields need its geometry.
+        self._lazy_decoding = None
+        if program.python and not (program.native or check or all_frames):
+            exact = _core.DecodeOptions(
+                len(image._mode), self._rotates, image._background, 0.0, image._max_pixels
+            )
+            self._lazy_decoding = Decoding(exact, Usage())
 
         views = tuple(
             ((shape.channels, shape.size.height, shape.size.width), output.dtype)
@@ -252,7 +265,7 @@ class ImageReader(FieldReader):
         has_slots = len(views) == len(program.outputs) and part is None
         self.work = NativeWork(
             image._sources,
-            _core.image_operation(self.pipeline),
+            None if self._lazy_decoding else _core.image_operation(self.pipeline),
             SlotShape(views, bool(program.views), self.channels_last) if has_slots else None,
             leader=follow,
             is_random=may_be_random(program),
@@ -264,21 +277,56 @@ class ImageReader(FieldReader):
             return [IN_SLOT] * len(samples.indices)
         values: list[Any] = samples.results.take()
         sources = sources_read(self, samples)
+        if self._lazy_decoding:
+            self._open_lazily(samples, values, sources, self._lazy_decoding)
         infos = self._decode_with_pillow(samples, values, sources)
-
-        def where(row: int) -> str:
-            return f"the transform of member {sources[row]!r}"
+        where = [""] * len(values)
 
         def run_steps(row: int) -> None:
-            if (result := values[row]) is None:
+            result, sample = values[row], Sample(samples, row, sources[row])
+            where[row] = sample.transform
+            if result is None:
                 values[row] = copy.deepcopy(self._image._default)
             elif isinstance(result, _core.Decoded):
-                sample = Sample(samples, row, where(row))
                 values[row] = self._run_python_steps(result, infos.get(row), sample)
+            elif isinstance(result, Record):
+                values[row] = None  # The pixels are freed as soon as the steps are done.
+                try:
+                    values[row] = self._run_on_lazy_image(result, sample)
+                except LateDecodingError as late:
+                    where[row] = sample.member
+                    raise late.error from None
 
         with one_torch_thread():
-            samples.for_each(run_steps, where)
+            samples.for_each(run_steps, where.__getitem__)
         return values
+
+    def _open_lazily(
+        self, samples: Samples, results: list[Any], sources: list[str], decoding: Decoding
+    ) -> None:
+        """Replace each file that a native codec reads by the record of a lazy image."""
+
+        def open_file(row: int) -> None:
+            data, results[row] = results[row], _BAD_HEADER
+            read_info = functools.partial(_info_for_steps, data, self._rotates)
+            record = Record.of_file(data, self._image._mode, decoding, read_info)
+            results[row] = record or data
+            if record and samples.pool:
+                record.source.decode_ahead(samples.pool)
+
+        rows = [row for row, result in enumerate(results) if isinstance(result, bytes)]
+        samples.for_each(open_file, lambda row: f"member {sources[row]!r}", rows)
+
+    def _run_on_lazy_image(self, record: Record, sample: Sample) -> Any:
+        """See Note [Late decoding]."""
+        with decoding_guard:
+            try:
+                value = self._stage.start(record.image(), sample)
+            except Exception:
+                record.source.verify()
+                raise
+            record.source.verify()
+            return value
 
     def _decode_with_pillow(
         self, samples: Samples, results: list[Any], sources: list[str]
@@ -289,7 +337,7 @@ class ImageReader(FieldReader):
         rows = [
             row
             for row, result in enumerate(results)
-            if not isinstance(result, _core.Decoded) and (result is not None or has_default_image)
+            if isinstance(result, (bytes, _core.Failure)) or (result is None and has_default_image)
         ]
         if not rows:
             return {}
@@ -331,10 +379,16 @@ class ImageReader(FieldReader):
         """Return an image's value. `info` is its metadata, if Pillow has decoded it."""
         if not decoded.views:
             return IN_SLOT
-        if not self._needs_info:
-            return self._stage.finish(decoded.views, sample, None)
-        info = pillow.info_of(decoded.encoded) if info is None else info
-        return self._stage.finish(decoded.views, sample, pillow.info_for_steps(info, self._rotates))
+        read_info: InfoReader = dict
+        if self._needs_info:
+            file_or_info = decoded.encoded if info is None else info
+            read_info = functools.partial(_info_for_steps, file_or_info, self._rotates)
+        return self._stage.finish(decoded.views, sample, read_info)
+
+
+def _info_for_steps(file_or_info: bytes | ImageInfo, is_rotated: bool) -> ImageInfo:
+    info = info_of(file_or_info) if isinstance(file_or_info, bytes) else file_or_info
+    return pillow.info_for_steps(info, is_rotated)
 
 
 def _move_check(image: Image, context: BindContext) -> MoveCheck:

@@ -122,7 +122,7 @@ class _ImagesReader(ImageReader):
         def run_steps(row: int) -> None:
             for source, decoded, info in frames[row]:
                 where[row] = f"the transform of member {source!r}"
-                sample = Sample(samples, row, where[row], shares_batch=False)
+                sample = Sample(samples, row, source, shares_batch=False)
                 values[row].append(self._run_python_steps(decoded, info, sample))
 
         needs_pillow = any(isinstance(result, bytes) for _, result in itertools.chain(*members))

@@ -5,7 +5,6 @@ import io
 import mmap
 import re
 import sys
-import zlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -122,33 +121,6 @@ def _seek_next(image: PIL.Image.Image) -> bool:
         if not getattr(image, "tag_v2", {}).get(_SUBFILE_TYPE_TAG, 0) & _THUMBNAIL_OR_MASK:
             return True
     return False
-
-
-def info_of(data: bytes) -> ImageInfo:
-    """Return the metadata that Pillow gives for a JPEG, PNG or WebP, without decoding it."""
-    format_name = "JPEG" if data[:1] == b"\xff" else "PNG" if data[:1] == b"\x89" else "WEBP"
-    if format_name == "PNG":
-        data = _without_pixels(data)
-    pillow_formats()  # Loads the plugins.
-    try:
-        return PIL.Image.OPEN[format_name][0](io.BytesIO(data), "").info
-    except Exception:  # Broken metadata does not spoil good pixels.
-        return {}
-
-
-def _without_pixels(png: bytes) -> bytes:
-    """Return a PNG with all metadata first and an empty IDAT last, where Pillow stops reading."""
-    parts, start, is_after_pixels = [png[:8]], 8, False
-    while (kind := png[start + 4 : start + 8]) != b"IEND":
-        end = start + 8 + int.from_bytes(png[start : start + 4], "big")
-        if end > len(png) or not kind.isalpha() or (is_after_pixels and kind == b"fcTL"):
-            break  # The file is damaged here, or the next frame begins.
-        if kind == b"IDAT":
-            is_after_pixels = True
-        else:  # Pillow ignores a wrong checksum after the pixels, so it must not see one now.
-            parts += png[start:end], zlib.crc32(png[start + 4 : end]).to_bytes(4, "big")
-        start = end + 4
-    return b"".join([*parts, b"\0\0\0\0IDAT"])
 
 
 def info_for_steps(info: ImageInfo, is_rotated: bool) -> ImageInfo:

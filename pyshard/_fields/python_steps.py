@@ -17,16 +17,28 @@ from pyshard._fields.field import Samples
 from pyshard._fields.move_check import MoveCheck
 from pyshard.transforms._adapters import albumentations
 from pyshard.transforms._compiler import compile_remaining
-from pyshard.transforms._images import ImageInfo, ImageKind, all_kinds, kind_of, pixels_of
+from pyshard.transforms._images import ImageKind, all_kinds, kind_of
+from pyshard.transforms._lazy import InfoReader, Record, record_of
 from pyshard.transforms._motion import first_move_with, python_moves
-from pyshard.transforms._program import PipelineOutput, Program, step_name
+from pyshard.transforms._program import Program, step_name
+from pyshard.transforms._source import PipelineOutput
 
 
 class Sample(NamedTuple):
     samples: Samples
     row: int
-    where: str  # Names the member in error messages.
+    extension: str
     shares_batch: bool = True  # False if the sample has several images, which cannot be stacked.
+
+    @property
+    def member(self) -> str:
+        """What an error message names if the file is at fault."""
+        return f"member {self.extension!r}"
+
+    @property
+    def transform(self) -> str:
+        """What an error message names if a step is at fault."""
+        return f"the transform of {self.member}"
 
 
 class _Output(NamedTuple):
@@ -65,14 +77,14 @@ class Stage:
         self,
         values: PipelineOutput,
         sample: Sample,
-        info: ImageInfo | None,
+        read_info: InfoReader,
         target: _Output | None = _WHOLE_FIELD,
     ) -> Any:
         """Run the remaining steps on the pipeline's `values`, and return the field's value.
 
         Native threads may still be writing its tensors. `target` is None if more Python follows.
         """
-        program, images = self.program, self.program.images(values, info)
+        program, images = self.program, self.program.images(values, read_info)
         if not program.views:
             return self._run_python(0, images[0], sample, self._inside(target, 0))
         inner = None if program.python else target
@@ -81,6 +93,10 @@ class Stage:
             for view, image in enumerate(images)
         ]
         return self._run_python(0, images, sample, target) if program.python else images
+
+    def start(self, image: PIL.Image.Image, sample: Sample) -> Any:
+        """Like `finish`, for a transform that starts with a Python step."""
+        return self._run_python(0, image, sample, self._inside(_WHOLE_FIELD, 0))
 
     def _inside(self, target: _Output | None, view: int) -> _Output | None:
         return target and _Output(
@@ -105,7 +121,9 @@ class Stage:
                 call = step
             is_checked = id(step) in self._checked
             value = self._check.run(step, call, value) if is_checked else call(value)
-            if not is_last and (kind := kind_of(value)):
+            # The threads also turn a lazy image into the final tensor.
+            ends_lazily = is_last and target is not None and record_of(value)
+            if (not is_last or ends_lazily) and (kind := kind_of(value)):
                 if (key := (part, position, kind)) not in self._next:
                     self._next[key] = self._compile(steps[position:], *key, target is None)
                 if stage := self._next[key]:
@@ -121,27 +139,27 @@ class Stage:
         program = compile_remaining(steps, kind, self.program.channels_last)
         program.feeds_python = feeds_python
         stream = _core.draw_seed(self._stream, part, position)
-        return Stage(program, stream, self._check) if program.native else None
+        return Stage(program, stream, self._check) if program.native or not steps else None
 
     def _run(self, image: Any, sample: Sample, target: _Output | None) -> Any:
         """Run this stage's steps on an image.
 
         Only C++ steps that end the transform go to other threads, so Python steps run in order.
         """
-        samples, row, where, _ = sample
-        pixels, seed = pixels_of(image), int(samples.seeds[row])
-        shapes = self.pipeline.shapes_from(_core.Size(*pixels.shape[:2]))
+        samples, row = sample.samples, sample.row
+        source, steps, _, _, read_info = Record.of(image)
+        pipeline, seed = source.extended(steps, self.pipeline), int(samples.seeds[row])
+        shapes = pipeline.shapes
         sizes = [(s.channels, size.height, size.width) for s in shapes if (size := s.size)]
         if target is None or not self._ends_natively or len(sizes) < len(shapes):
-            decoded, _ = self.pipeline.run_on_pixels(pixels, 1, seed, ())
-            info = image.info if isinstance(image, PIL.Image.Image) else None
-            return self.finish(decoded.views, sample, info, target)
+            return self.finish(source.run(pipeline, seed), sample, read_info, target)
         memory = [
             samples.allocate(row, self._key(sample, target, view), size, output.dtype)
             for view, (size, output) in enumerate(zip(sizes, self.program.outputs, strict=True))
         ]
         tensors, slots = zip(*memory, strict=True)
-        samples.submit(row, where, _core.PixelJob(self.pipeline, pixels, 1, seed, slots, tensors))
+        where = sample.member if source.is_encoded else sample.transform
+        samples.submit(row, where, source.job(pipeline, seed, slots, tensors))
         return list(tensors) if self.program.views else tensors[0]
 
     def _key(self, sample: Sample, target: _Output, view: int) -> tuple[int, ...] | None:

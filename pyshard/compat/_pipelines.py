@@ -20,7 +20,8 @@ from pyshard._base.released import public
 from pyshard._storage.cache import PathLike
 from pyshard.compat import tariterators
 from pyshard.compat._batching import Batching, Collation
-from pyshard.compat._images import image_steps, xdecode_step
+from pyshard.compat._decoding import xdecode_step
+from pyshard.compat._images import image_steps
 from pyshard.compat._reader import Reader, reader_of
 from pyshard.compat._shares import Consumer
 from pyshard.compat._source import Source

@@ -26,7 +26,7 @@ from pyshard.transforms._color import (
     RandomPosterize,
     RandomSolarize,
 )
-from pyshard.transforms._compiler import Compose
+from pyshard.transforms._compose import Compose
 from pyshard.transforms._containers import RandomApply, RandomChoice, RandomOrder, Views
 from pyshard.transforms._convert import (
     RGB,

@@ -6,10 +6,10 @@ from typing import Any
 
 from pyshard import _core
 from pyshard._base import checks
+from pyshard.transforms._images import MAX_BLUR_RADIUS
 from pyshard.transforms._program import Program
 from pyshard.transforms._step import (
     MAX_AMOUNT,
-    MAX_BLUR_RADIUS,
     Amount,
     NativeOnlyStep,
     color_style,

@@ -25,7 +25,7 @@ class RGB(Step):
 
     def _compile(self, program: Program) -> None:
         if program.channels == 1:
-            program.add(_core.rgb(), on_floats=True)
+            program.move(_core.rgb())
             program.channels = 3
 
 

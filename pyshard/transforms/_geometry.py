@@ -14,7 +14,7 @@ from pyshard._base import checks
 from pyshard._base.errors import DataError
 from pyshard._base.formats import shapes_within
 from pyshard.transforms import _images
-from pyshard.transforms._images import AnyImage, InterpolationMode, size_of
+from pyshard.transforms._images import RESIZE_RULE, AnyImage, InterpolationMode, size_of
 from pyshard.transforms._program import NotNative, Origin, Program
 from pyshard.transforms._step import (
     MAX_AMOUNT,
@@ -37,23 +37,12 @@ from pyshard.transforms._step import (
 PaddingMode = Literal["constant", "edge", "reflect", "symmetric"]
 
 
-def _pillow_resize_rule() -> _core.ResizeRule:
-    """Return how the installed Pillow orders the horizontal and vertical passes of a resize."""
-    version = tuple(int(part) for part in PIL.__version__.split(".")[:2])
-    if version >= (13, 0):
-        return _core.ResizeRule.by_shrinkage
-    return _core.ResizeRule.by_aspect if version >= (12, 2) else _core.ResizeRule.horizontal_first
-
-
-RESIZE_RULE = _pillow_resize_rule()
-
-
 def resize_options(
     program: Program, mode: InterpolationMode, antialias: bool | None
 ) -> _core.Resizing:
     """Return the native resize options that reproduce the step that is being compiled."""
     interpolation = _core.Interpolation[mode.value.replace("-", "_")]
-    if not program.is_tensor or program.dtype != torch.uint8:  # `Program.add` rejects floats.
+    if not program.is_tensor:
         return _core.Resizing(interpolation, RESIZE_RULE)
     if not mode.value.startswith("nearest"):
         require_antialias(antialias)
@@ -62,6 +51,12 @@ def resize_options(
         raise NotNative(
             f"{mode.value} interpolation is supported only for PIL images. Resize the image before "
             "converting it to a tensor"
+        )
+    if program.dtype == torch.float32:
+        return _core.Resizing(interpolation, _core.ResizeRule.float_tensor)
+    if program.dtype != torch.uint8:
+        raise NotNative(
+            f"the step resizes a {program.dtype} tensor. Move it before the conversion to that type"
         )
     # torchvision v2 resizes in uint8 where that is fast. Otherwise it uses floats, as v1 does.
     has_simd = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
@@ -122,9 +117,9 @@ class Resize(_ResizingStep):
     def _compile(self, program: Program) -> None:
         options = self._options(program)
         if self.size and len(self.size) == 2:
-            program.add(_core.resize(_core.Size(*self.size), options))
+            program.move(_core.resize(_core.Size(*self.size), options))
         else:
-            program.add(_core.resize_short_side(self._short_side(), self.max_size, options))
+            program.move(_core.resize_short_side(self._short_side(), self.max_size, options))
 
     def _short_side(self) -> int | None:
         return self.size[0] if self.size else None
@@ -155,7 +150,7 @@ class ScaleJitter(_ResizingStep):
 
     def _compile(self, program: Program) -> None:
         target = _core.Size(*self.target_size[::-1])
-        program.add(_core.scale_jitter(target, self.scale_range, self._options(program)))
+        program.move(_core.scale_jitter(target, self.scale_range, self._options(program)))
 
 
 class RandomShortestSize(_ResizingStep):
@@ -184,7 +179,7 @@ class RandomShortestSize(_ResizingStep):
 
     def _compile(self, program: Program) -> None:
         options = self._options(program)
-        program.add(_core.random_shortest_size(self.min_size, self.max_size, options))
+        program.move(_core.random_shortest_size(self.min_size, self.max_size, options))
 
 
 class RandomResizedCrop(_ResizingStep):
@@ -214,7 +209,9 @@ class RandomResizedCrop(_ResizingStep):
 
     def _compile(self, program: Program) -> None:
         size = _core.Size(*self.size)
-        program.add(_core.random_resized_crop(size, self.scale, self.ratio, self._options(program)))
+        program.move(
+            _core.random_resized_crop(size, self.scale, self.ratio, self._options(program))
+        )
 
 
 def aspect_shapes(area: int, *, step: int = 64, max_ratio: float = 2) -> list[tuple[int, int]]:
@@ -266,7 +263,7 @@ class ResizeToBucket(_ResizingStep):
 
     def _compile(self, program: Program) -> None:
         placement = _core.Placement.random if self.crop == "random" else _core.Placement.centre
-        program.add(_core.resize_to_bucket(self._sizes(), placement, self._options(program)))
+        program.move(_core.resize_to_bucket(self._sizes(), placement, self._options(program)))
 
     def _sizes(self) -> list[_core.Size]:
         return [_core.Size(*shape) for shape in self.shapes]
@@ -313,7 +310,7 @@ class ResizeToPatches(_ResizingStep):
         return self._resize(image, size.height, size.width)
 
     def _compile(self, program: Program) -> None:
-        program.add(self._native_step(self._options(program)))
+        program.move(self._native_step(self._options(program)))
 
     def _native_step(self, options: _core.Resizing) -> _core.Step:
         if self.rule == "siglip2":
@@ -344,7 +341,9 @@ class CenterCrop(Step):
 
     def _compile(self, program: Program) -> None:
         size, placement = _core.Size(*self.size), _core.Placement.centre
-        program.add(_core.crop_or_pad(size, placement, (0, 0, 0), _core.PadMode.constant))
+        program.move(
+            _core.crop_or_pad(size, placement, program.levels([0]), _core.PadMode.constant)
+        )
 
 
 class _PaddingStep(Step):
@@ -361,8 +360,10 @@ class _PaddingStep(Step):
     def __call__(self, image: AnyImage) -> AnyImage:
         return _images.pad(image, self.padding, self.fill, self.padding_mode)
 
-    def _fill_and_mode(self, program: Program) -> tuple[list[int], _core.PadMode]:
-        return fill_color(self.fill, program.channels), _core.PadMode[self.padding_mode]
+    def _fill_and_mode(self, program: Program) -> tuple[list[float], _core.PadMode]:
+        return program.levels(fill_color(self.fill, program.channels)), _core.PadMode[
+            self.padding_mode
+        ]
 
 
 class Pad(_PaddingStep):
@@ -373,7 +374,7 @@ class Pad(_PaddingStep):
     """
 
     def _compile(self, program: Program) -> None:
-        program.add(_core.padding(_core.Padding(*self.padding), *self._fill_and_mode(program)))
+        program.move(_core.padding(_core.Padding(*self.padding), *self._fill_and_mode(program)))
 
 
 class RandomCrop(_PaddingStep):
@@ -407,7 +408,7 @@ class RandomCrop(_PaddingStep):
     def _compile(self, program: Program) -> None:
         size, padding = _core.Size(*self.size), _core.Padding(*self.padding)
         step = _core.random_crop(size, padding, self.pad_if_needed, *self._fill_and_mode(program))
-        program.add(step, on_floats=not self.pad_if_needed and not any(self.padding))
+        program.move(step)
 
 
 class RandomHorizontalFlip(Step):
@@ -422,7 +423,7 @@ class RandomHorizontalFlip(Step):
         return PIL.ImageOps.mirror(image) if isinstance(image, PIL.Image.Image) else image.flip(-1)
 
     def _compile(self, program: Program) -> None:
-        program.add(_core.random_horizontal_flip(self.p), on_floats=True)
+        program.move(_core.random_horizontal_flip(self.p))
 
 
 class RandomVerticalFlip(Step):
@@ -437,7 +438,7 @@ class RandomVerticalFlip(Step):
         return PIL.ImageOps.flip(image) if isinstance(image, PIL.Image.Image) else image.flip(-2)
 
     def _compile(self, program: Program) -> None:
-        program.add(_core.random_vertical_flip(self.p), on_floats=True)
+        program.move(_core.random_vertical_flip(self.p))
 
 
 class RandomRotation(WarpingStep):

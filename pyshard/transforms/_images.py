@@ -19,6 +19,8 @@ from pyshard import _core
 AnyImage: TypeAlias = PIL.Image.Image | torch.Tensor
 ImageInfo = dict[Any, Any]  # A PIL image's metadata, such as its ICC profile and EXIF data.
 
+MAX_BLUR_RADIUS = 1000
+
 
 class InterpolationMode(enum.Enum):
     """The interpolation filters for resizing and warping images.
@@ -44,6 +46,17 @@ PILLOW_FILTERS = {
     "hamming": 5,
     "nearest-exact": 0,  # Pillow's nearest filter is what PyTorch calls nearest-exact.
 }
+
+
+def _pillow_resize_rule() -> _core.ResizeRule:
+    """Return how the installed Pillow orders the horizontal and vertical passes of a resize."""
+    version = tuple(int(part) for part in PIL.__version__.split(".")[:2])
+    if version >= (13, 0):
+        return _core.ResizeRule.by_shrinkage
+    return _core.ResizeRule.by_aspect if version >= (12, 2) else _core.ResizeRule.horizontal_first
+
+
+RESIZE_RULE = _pillow_resize_rule()
 
 
 class ImageKind(NamedTuple):

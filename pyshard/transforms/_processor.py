@@ -79,7 +79,7 @@ class Processor(Step):
         tolerance = 1.01 * (settings.factor or 1) / min(map(abs, settings.std or [1]))
         for placement in (_core.Placement.centre_down, _core.Placement.centre):
             add = functools.partial(settings.add, placement)
-            actual = [run_natively(add, pixels, 0) for pixels in images]
+            actual = [run_natively(add, from_pixels(pixels), 0) for pixels in images]
             if all(
                 (a.shape, a.dtype) == (b.shape, b.dtype)
                 and (a.float() - b).abs().max() <= tolerance

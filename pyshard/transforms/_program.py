@@ -3,15 +3,17 @@
 import copy
 import enum
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
+import PIL.Image
 import torch
-from numpy.typing import NDArray
 
 from pyshard import _core
-from pyshard.transforms._images import ImageInfo, ImageKind, from_pixels
+from pyshard.transforms._images import AnyImage, ImageKind
+from pyshard.transforms._lazy import InfoReader, Record, load, record_of
+from pyshard.transforms._source import NO_PIXEL_LIMIT, PipelineOutput
 
 DTYPES = {
     torch.uint8: _core.Dtype.uint8,
@@ -26,8 +28,6 @@ _OVERRIDES = (
     *("forward", "transform", "get_params", "make_params", "_forward_hooks", "_forward_pre_hooks"),
     *("_augmentation_space", "_AUGMENTATION_SPACE", "_PARTIAL_AUGMENTATION_SPACE"),
 )
-
-PipelineOutput = list[tuple[NDArray[np.uint8], int, int]]  # Each view's bytes, height and width.
 
 
 class NotNative(Exception):
@@ -50,8 +50,8 @@ class Program:
     """A compiled transform, split at the first step that cannot run natively.
 
     Each step adds itself to the program, which tracks the image's type and value range. Native code
-    keeps 8-bit pixels until the end. Steps on floats only change how those pixels are written to
-    the output: as `dtype`, and with the value ``pixel * scale + bias``.
+    keeps pixels on the scale of 0 to 255 until the end. Conversions and `Normalize` only change how
+    they are written to the output: as `dtype`, and with the value ``pixel * scale + bias``.
 
     A step must assign new values to the attributes instead of mutating them, because branches and
     the compiler's rollback use shallow copies.
@@ -88,15 +88,23 @@ class Program:
 
     # Methods that steps call while they are compiled.
 
-    def add(self, step: _core.Step, *, on_floats: bool = False) -> None:
-        """Append a native step. Pass `on_floats=True` if it is also valid for a float tensor."""
-        self.require_unerased()
-        if self.dtype != torch.uint8 and not on_floats:
+    def add(self, step: _core.Step) -> None:
+        """Append a native step that needs an 8-bit image."""
+        if self.dtype != torch.uint8 and not self.erases_output:
             raise NotNative(
                 "its C++ implementation needs an 8-bit image, but the step comes after the "
                 "conversion to floats. Move the step before that conversion"
             )
+        self.move(step)
+
+    def move(self, step: _core.Step) -> None:
+        """Append a resize, a crop, a pad or a flip, which is also valid for a float tensor."""
+        self.require_unerased()
         self.add_unchecked(step)
+
+    def levels(self, fill: Sequence[float]) -> list[float]:
+        """Return the pixel levels, on the scale of 0 to 255, that stand for these tensor values."""
+        return list((fill - self.bias) / self.scale)
 
     def add_unchecked(self, step: _core.Step) -> None:
         self.steps = [*self.steps, step]
@@ -182,26 +190,26 @@ class Program:
         self, stream: int = 0, options: _core.DecodeOptions | None = None
     ) -> _core.Pipeline:
         """Build the C++ pipeline. Omit `options` if the input pixels are already decoded."""
-        options = options or _core.DecodeOptions(self.input_kind.channels, False, None, 0.0, 2**62)
+        channels = self.input_kind.channels
+        options = options or _core.DecodeOptions(channels, False, None, 0.0, NO_PIXEL_LIMIT)
         views = []
         for output in self.outputs:
-            padded = self._needs_pil(output)  # Pillow stores RGB pixels in four bytes.
             scale, bias = output.scale.tolist(), output.bias.tolist()
-            channels_last = self.channels_last or padded
-            format = _core.Format(DTYPES[output.dtype], channels_last, scale, bias, padded)
+            channels_last = self.channels_last or self._needs_pil(output)
+            format = _core.Format(DTYPES[output.dtype], channels_last, scale, bias)
             views.append(_core.View(output.steps if self.views else [], format))
         return _core.Pipeline(options, self.steps, views, stream)
 
-    def images(self, values: PipelineOutput, info: ImageInfo | None = None) -> list[Any]:
+    def images(self, values: PipelineOutput, read_info: InfoReader = dict) -> list[Any]:
         """Convert the pipeline's raw output to one image for each view.
 
         An image has the type that the next Python step expects, and is a plain tensor if no step
-        follows. Each PIL image gets a copy of `info`.
+        follows. A PIL image is lazy, and `read_info` gives its metadata.
         """
         images: list[Any] = []
         for output, (flat, height, width) in zip(self.outputs, values, strict=True):
             if self._needs_pil(output):
-                images.append(from_pixels(flat.reshape(height, width, -1), info))
+                images.append(Record.of_pixels(flat.reshape(height, width, -1), read_info).image())
                 continue
             tensor = torch.from_numpy(flat).view(output.dtype)
             if self.channels_last:
@@ -213,13 +221,15 @@ class Program:
         return images
 
 
-def run_natively(add_steps: Callable[[Program], object], pixels: Any, seed: int) -> torch.Tensor:
-    """Run the native steps that `add_steps` adds to a new program on the pixels of a PIL image."""
-    kind = ImageKind(min(pixels.shape[2], 3))
-    program = Program(None, kind, True, lambda program, _: add_steps(program))
-    decoded, _ = program.pipeline().run_on_pixels(pixels, 1, seed, ())
-    tensor: torch.Tensor = program.images(decoded.views)[0]
-    return tensor
+def run_natively(add_steps: Callable[[Program], object], image: AnyImage, seed: int) -> Any:
+    """Run the native steps that `add_steps` adds to a new program, with Pillow's arithmetic."""
+    source, steps, mode, _, read_info = Record.of(image)
+    program = Program(None, ImageKind(len(mode)), False, lambda program, _: add_steps(program))
+    program.feeds_python = isinstance(image, PIL.Image.Image)
+    (result,) = program.images(
+        source.run(source.extended(steps, program.pipeline()), seed), read_info
+    )
+    return result if record_of(image) else load(result)
 
 
 def step_name(step: object) -> str:

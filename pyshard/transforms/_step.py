@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from numbers import Real
 from typing import Any, NamedTuple
 
-import PIL.Image
 import torch
 
 from pyshard import _core
@@ -20,7 +19,6 @@ from pyshard.transforms._program import NotNative, Origin, Program, run_natively
 
 Interpolation = InterpolationMode | str | int
 MAX_AMOUNT = 1e6  # This bound on factors, angles and offsets keeps the arithmetic finite.
-MAX_BLUR_RADIUS = 1000
 
 
 class Step(ABC):
@@ -56,10 +54,8 @@ class NativeOnlyStep(Step):
     def __call__(self, image: AnyImage) -> AnyImage:
         if _images.kind_of(image) is None:
             raise self._input_error()
-        tensor = run_natively(self._compile, _images.pixels_of(image), draw_seed())
-        if isinstance(image, PIL.Image.Image):
-            return _images.from_pixels(tensor.permute(1, 2, 0).numpy(), image.info)
-        return tensor.contiguous()
+        result: AnyImage = run_natively(self._compile, image, draw_seed())
+        return result
 
     def _add(self, program: Program, step: _core.Step) -> None:
         if program.dtype != torch.uint8 and program.origin is Origin.PYSHARD:

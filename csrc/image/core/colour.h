@@ -10,6 +10,11 @@
 namespace pyshard::image {
 
 using Colour = std::array<uint8_t, 3>;
+using Values = std::array<float, 3>;  // By channel.
+
+inline Values as_values(Colour colour) {
+  return {1.0F * colour[0], 1.0F * colour[1], 1.0F * colour[2]};
+}
 
 inline uint8_t luma(const uint8_t* rgb) {
   return static_cast<uint8_t>((rgb[0] * 19595 + rgb[1] * 38470 + rgb[2] * 7471 + 0x8000) >> 16);

@@ -37,6 +37,8 @@ struct Rect {
 };
 
 // 8-bit pixels with interleaved channels. They lie in a Buffer, so kernels may read past a row.
+// Only the steps that are valid on a float tensor may instead get a float for each level, on the
+// same scale of 0 to 255. `channels` then counts the bytes of a pixel, so it is 4 or 12.
 struct Pixels {
   uint8_t* data = nullptr;
   Size size;
@@ -48,6 +50,10 @@ struct Pixels {
     return {buffer.reserve(stride * size.height), size, channels, stride};
   }
 
+  static constexpr int kFloatBytes = sizeof(float);
+
+  bool holds_floats() const { return channels % kFloatBytes == 0; }
+  int levels_per_pixel() const { return holds_floats() ? channels / kFloatBytes : channels; }
   size_t row_bytes() const { return size_t{1} * size.width * channels; }
   uint8_t* row(int y) const { return data + y * stride; }
   uint8_t* at(int y, int x) const { return row(y) + ptrdiff_t{x} * channels; }

@@ -23,16 +23,6 @@ AVX2 void put(uint8_t* to, __m128i bytes) {
 }
 
 // These return how many pixels they have done.
-AVX2 size_t add_padding_mostly(const uint8_t* rgb, size_t count, uint8_t* padded) {
-  const __m128i order = _mm_setr_epi8(0, 1, 2, -1, 3, 4, 5, -1, 6, 7, 8, -1, 9, 10, 11, -1);
-  const __m128i padding = _mm_set1_epi32(-(1 << 24));
-  size_t x = 0;
-  for (; x + 6 <= count; x += 4) {
-    put(padded + 4 * x, _mm_or_si128(shuffled(rgb + 3 * x, order), padding));
-  }
-  return x;
-}
-
 AVX2 size_t drop_padding_mostly(const uint8_t* padded, size_t count, uint8_t* rgb) {
   const __m128i order = _mm_setr_epi8(0, 1, 2, 4, 5, 6, 8, 9, 10, 12, 13, 14, -1, -1, -1, -1);
   size_t x = 0;
@@ -60,29 +50,16 @@ AVX2 size_t to_planes_mostly(const uint8_t* rgb, size_t count, uint8_t* planes, 
 }
 #endif
 
-template <size_t kIn, size_t kOut>
-void repack(const uint8_t* __restrict in, size_t first, size_t count, uint8_t* __restrict out) {
-  for (size_t x = first; x < count; ++x) {
-    for (size_t c = 0; c < kOut; ++c) out[kOut * x + c] = c < kIn ? in[kIn * x + c] : 255;
-  }
-}
-
 }  // namespace
 
-void add_padding(const uint8_t* rgb, size_t count, uint8_t* padded) {
-  size_t done = 0;
-#ifdef __x86_64__
-  if (has_shuffles()) done = add_padding_mostly(rgb, count, padded);
-#endif
-  repack<3, 4>(rgb, done, count, padded);
-}
-
-void drop_padding(const uint8_t* padded, size_t count, uint8_t* rgb) {
+void drop_padding(const uint8_t* __restrict padded, size_t count, uint8_t* __restrict rgb) {
   size_t done = 0;
 #ifdef __x86_64__
   if (has_shuffles()) done = drop_padding_mostly(padded, count, rgb);
 #endif
-  repack<4, 3>(padded, done, count, rgb);
+  for (size_t x = done; x < count; ++x) {
+    for (size_t c = 0; c < 3; ++c) rgb[3 * x + c] = padded[4 * x + c];
+  }
 }
 
 void to_planes(const uint8_t* __restrict rgb, size_t count, uint8_t* __restrict planes,

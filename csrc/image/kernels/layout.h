@@ -6,8 +6,7 @@
 
 namespace pyshard::image {
 
-// To and from Pillow's four bytes a pixel, of which the last is 255.
-void add_padding(const uint8_t* rgb, size_t count, uint8_t* padded);
+// From Pillow's four bytes a pixel.
 void drop_padding(const uint8_t* padded, size_t count, uint8_t* rgb);
 // The planes start `pitch` bytes apart.
 void to_planes(const uint8_t* rgb, size_t count, uint8_t* planes, size_t pitch);

@@ -26,6 +26,7 @@ enum class ResizeRule : uint8_t {
   kByShrinkage,      // From 13: vertical first where the height shrinks by much more.
   kTorchBytes,       // torch on uint8: horizontal first, with weights of 16 bits.
   kTorchFloats,      // torch by way of floats, which are rounded only at the end.
+  kFloatTensor,      // torch on floats, which are neither rounded nor clipped.
 };
 
 // Stretches the input between `from` and `to` over `out_size` pixels, of which `count` are wanted,

@@ -2,7 +2,7 @@
 
 #include <cstring>
 
-#include "image/kernels/layout.h"
+#include "image/kernels/vectorize.h"
 #include "image/ops/distributions.h"
 
 namespace pyshard::image {
@@ -11,7 +11,6 @@ Output::Output(const Format& format, Size size, int channels, void* destination)
     : dtype_(format.dtype),
       height_(size.height),
       channels_(channels),
-      stored_channels_(format.stored_channels(channels)),
       planes_(format.channels_last ? 1 : channels),
       values_per_row_(size_t{1} * size.width * channels / planes_),
       affine_(),
@@ -27,14 +26,12 @@ Output::Output(const Format& format, Size size, int channels, void* destination)
 
 void Output::write(const uint8_t* rows, ptrdiff_t stride, int first_row, int row_count) const {
   const auto to_float = kernels().to_float;
-  const size_t out_stride = stored_per_row() * bytes_of(dtype_);
+  const size_t out_stride = values_per_row_ * bytes_of(dtype_);
   for (int plane = 0; plane < planes_; ++plane) {
     const uint8_t* in = rows + plane * plane_pitch();
     uint8_t* out = destination_ + (size_t{1} * plane * height_ + first_row) * out_stride;
     for (int y = 0; y < row_count; ++y, in += stride, out += out_stride) {
-      if (stored_channels_ > channels_) {
-        add_padding(in, values_per_row_ / channels_, out);
-      } else if (dtype_ == Dtype::kUint8) {
+      if (dtype_ == Dtype::kUint8) {
         std::memcpy(out, in, values_per_row_);
       } else {
         to_float(in, values_per_row_, affine_[plane], dtype_, out);
@@ -43,10 +40,33 @@ void Output::write(const uint8_t* rows, ptrdiff_t stride, int first_row, int row
   }
 }
 
+void Output::write_floats(const float* levels, int row) const {
+  const size_t step = pixel_step();
+  const size_t width = values_per_row_ / step;
+  for (int c = 0; c < channels_; ++c) {
+    const float scale = affine_[planar() ? c : 0].scale[c];
+    const float bias = affine_[planar() ? c : 0].bias[c];
+    const auto value = [=](size_t x) { return levels[x * kLanes + c] * scale + bias; };
+    const size_t first = c * channel_step() + row * values_per_row_;
+    if (dtype_ != Dtype::kFloat32) {
+      for (size_t x = 0; x < width; ++x) {
+        store_value(value(x), dtype_, destination_, first + x * step);
+      }
+      continue;
+    }
+    float* __restrict out = reinterpret_cast<float*>(destination_) + first;
+    vectorized([&] {
+      if (step == 1) {  // The compiler vectorises this case.
+        for (size_t x = 0; x < width; ++x) out[x] = value(x);
+      } else {
+        for (size_t x = 0; x < width; ++x) out[x * step] = value(x);
+      }
+    });
+  }
+}
+
 void Output::erase(const Erasure& erasure) const {
   const auto& [rect, values, noise_seed, quantiles] = erasure;
-  const size_t pixel_step = stored_channels_ / planes_;
-  const size_t channel_step = planar() ? values_per_row_ * height_ : 1;
   Random random(noise_seed);
   const auto noise = [&random, table = quantiles] {
     return table != nullptr ? table[random.bits() % kQuantiles] : standard_normal(random);
@@ -55,7 +75,7 @@ void Output::erase(const Erasure& erasure) const {
     for (int y = rect.top; y < rect.bottom(); ++y) {
       for (int x = rect.left; x < rect.right(); ++x) {
         store_value(values ? (*values)[c] : noise(), dtype_, destination_,
-                    c * channel_step + y * stored_per_row() + x * pixel_step);
+                    c * channel_step() + y * values_per_row_ + x * pixel_step());
       }
     }
   }

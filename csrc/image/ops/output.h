@@ -5,12 +5,11 @@
 #include <cstddef>
 #include <optional>
 
+#include "image/core/colour.h"
 #include "image/core/pixels.h"
 #include "image/kernels/kernels.h"
 
 namespace pyshard::image {
-
-using Values = std::array<float, 3>;  // By channel.
 
 struct Format {
   Dtype dtype = Dtype::kUint8;
@@ -18,12 +17,6 @@ struct Format {
   // For floating-point types: value = level * scale + bias, by channel.
   Values scale{1, 1, 1};
   Values bias{0, 0, 0};
-  // Channels-last uint8 RGB gets a fourth byte of 255, as in Pillow's memory.
-  bool padded = false;
-
-  int stored_channels(int channels) const {
-    return padded && channels == 3 && channels_last && dtype == Dtype::kUint8 ? 4 : channels;
-  }
 };
 
 // A part of the output that is overwritten with `values` or, without them, with standard normal
@@ -47,15 +40,20 @@ class Output {
   size_t row_bytes() const { return plane_pitch() * planes_; }
 
   void write(const uint8_t* rows, ptrdiff_t stride, int first_row, int row_count) const;
+  // Takes unrounded levels, kLanes for each pixel of the row. The format must be floating-point.
+  void write_floats(const float* levels, int row) const;
   void erase(const Erasure& erasure) const;
 
+  static constexpr size_t kLanes = 4;  // A pixel's channels, and what follows them.
+
  private:
-  size_t stored_per_row() const { return values_per_row_ * stored_channels_ / channels_; }
+  // The distances between values in the destination.
+  size_t pixel_step() const { return channels_ / planes_; }
+  size_t channel_step() const { return planar() ? values_per_row_ * height_ : 1; }
 
   Dtype dtype_;
   int height_;
   int channels_;
-  int stored_channels_;
   int planes_;
   size_t values_per_row_;
   std::array<Affine, 3> affine_;  // By plane.

@@ -33,7 +33,7 @@ Rect Resampler::prepare(const Resampling& resampling) {
   vertical_first_ = vertical_first(resampling);
   copies_ =
       resampling.vertical.only_crops() && resampling.horizontal.only_crops() && !resampling.flip;
-  unrounded_ = resampling.rule == ResizeRule::kTorchFloats;
+  rule_ = resampling.rule;
   return {vertical_.in_first, horizontal_.in_first, vertical_.in_count, horizontal_.in_count};
 }
 
@@ -42,6 +42,7 @@ void Resampler::run(const Pixels& part, const Output& output) {
   const ptrdiff_t stride = stride_for(output.row_bytes() + size_t{2} * kTile);
   uint8_t* finished = finished_.reserve(stride * kStrip);
 
+  if (part.holds_floats()) return run_in_floats<float>(part, output, finished);
   if (copies_) {
     for (int y = 0; y < height; ++y) {
       const uint8_t* row = part.row(vertical_.outputs[y].first);
@@ -50,7 +51,7 @@ void Resampler::run(const Pixels& part, const Output& output) {
     }
     return;
   }
-  if (unrounded_) return run_unrounded(part, output, finished);
+  if (rule_ >= ResizeRule::kTorchFloats) return run_in_floats<uint8_t>(part, output, finished);
   if (vertical_first_) {
     Pixels strip = part;
     strip.stride = stride_for(part.row_bytes());
@@ -74,7 +75,8 @@ void Resampler::run(const Pixels& part, const Output& output) {
   }
 }
 
-void Resampler::run_unrounded(const Pixels& part, const Output& output, uint8_t* finished) const {
+template <typename Level>
+void Resampler::run_in_floats(const Pixels& part, const Output& output, uint8_t* finished) const {
   const auto floats = [](const Filter& filter) {
     std::vector<float> weights(filter.weights.size());
     for (size_t i = 0; i < weights.size(); ++i) {
@@ -84,13 +86,13 @@ void Resampler::run_unrounded(const Pixels& part, const Output& output, uint8_t*
   };
   const std::vector<float> down = floats(vertical_);
   const std::vector<float> across = floats(horizontal_);
-  constexpr size_t kLanes = 4;  // A pixel's channels, and what follows them.
+  constexpr size_t kLanes = Output::kLanes;
   using Lanes = float __attribute__((vector_size(kLanes * sizeof(float))));
-  const size_t bytes = part.row_bytes();
-  const size_t channels = part.channels;
+  const size_t count = part.row_bytes() / sizeof(Level);
+  const size_t channels = part.levels_per_pixel();
   const size_t pixel_step = output.planar() ? 1 : channels;
   const size_t channel_step = output.planar() ? output.plane_pitch() : 1;
-  std::vector<float> line(bytes + kLanes);
+  std::vector<float> line(count + kLanes);
   std::vector<float> sums(horizontal_.outputs.size() * kLanes);
   std::vector<uint8_t> levels(sums.size());
 
@@ -99,10 +101,10 @@ void Resampler::run_unrounded(const Pixels& part, const Output& output, uint8_t*
       const Filter::Taps rows = vertical_.outputs[y];
       std::ranges::fill(line, 0);
       for (int k = 0; k < rows.count; ++k) {
-        const uint8_t* in = part.row(rows.first + k);
+        const auto* in = reinterpret_cast<const Level*>(part.row(rows.first + k));
         const float weight = down[rows.weights + k];
         float* __restrict to = line.data();
-        for (size_t i = 0; i < bytes; ++i) to[i] += weight * static_cast<float>(in[i]);
+        for (size_t i = 0; i < count; ++i) to[i] += weight * static_cast<float>(in[i]);
       }
       for (size_t x = 0; x < horizontal_.outputs.size(); ++x) {
         const Filter::Taps taps = horizontal_.outputs[x];
@@ -111,6 +113,10 @@ void Resampler::run_unrounded(const Pixels& part, const Output& output, uint8_t*
           sum += across[taps.weights + k] * load<Lanes>(&line[(taps.first + k) * channels]);
         }
         std::memcpy(&sums[x * kLanes], &sum, sizeof sum);
+      }
+      if (gives_floats(part)) {
+        output.write_floats(sums.data(), y);
+        continue;
       }
       std::ranges::transform(sums, levels.begin(), [](float sum) {
         return static_cast<uint8_t>(std::clamp(static_cast<int>(std::nearbyint(sum)), 0, 255));

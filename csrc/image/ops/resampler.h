@@ -26,11 +26,16 @@ class Resampler {
  public:
   // Returns the part of the input that `run` needs.
   Rect prepare(const Resampling& resampling);
+  // If this is true, `run` needs an output of a floating-point type.
+  bool gives_floats(const Pixels& part) const {
+    return part.holds_floats() || rule_ == ResizeRule::kFloatTensor;
+  }
   void run(const Pixels& part, const Output& output);
   void trim();
 
  private:
-  void run_unrounded(const Pixels& part, const Output& output, uint8_t* finished) const;
+  template <typename Level>
+  void run_in_floats(const Pixels& part, const Output& output, uint8_t* finished) const;
   // It may write up to a multiple of kStrip rows.
   void resize_width(const Pixels& rows, const Output& output, uint8_t* out, ptrdiff_t out_stride);
   // Takes up to kStrip rows, and writes kStrip.
@@ -42,7 +47,7 @@ class Resampler {
   Filter horizontal_;
   bool vertical_first_ = false;
   bool copies_ = false;  // It only crops, and perhaps turns over.
-  bool unrounded_ = false;
+  ResizeRule rule_ = ResizeRule::kHorizontalFirst;
   Buffer columns_;
   Buffer resized_columns_;
   Buffer between_;

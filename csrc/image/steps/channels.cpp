@@ -1,8 +1,18 @@
+#include <algorithm>
+
 #include "image/ops/adjust.h"
 #include "image/steps/steps.h"
 
 namespace pyshard::image::steps {
 namespace {
+
+void repeat_floats(const Pixels& grey, const Pixels& rgb) {
+  for (int y = 0; y < grey.size.height; ++y) {
+    const auto* in = reinterpret_cast<const float*>(grey.row(y));
+    auto* out = reinterpret_cast<float*>(rgb.row(y));
+    for (int x = 0; x < grey.size.width; ++x) out = std::fill_n(out, 3, in[x]);
+  }
+}
 
 class Channels final : public Step {
  public:
@@ -17,7 +27,8 @@ class Channels final : public Step {
       make_grey(colour, *grey_, canvas.replace(colour.size, channels_));
     } else if (canvas.channels() != channels_) {
       const Pixels grey = canvas.pixels();
-      grey_to_rgb(grey, canvas.replace(grey.size, 3));
+      const Pixels rgb = canvas.replace(grey.size, 3 * grey.channels);
+      grey.holds_floats() ? repeat_floats(grey, rgb) : grey_to_rgb(grey, rgb);
     }
   }
 

@@ -1,6 +1,7 @@
-// Crops that pad where the image is smaller, and the trimming of a border.
+// A fixed crop, crops that pad where the image is smaller, and the trimming of a border.
 #include <algorithm>
 #include <cmath>
+#include <stdexcept>
 #include <string>
 
 #include "base/error.h"
@@ -9,9 +10,30 @@
 namespace pyshard::image::steps {
 namespace {
 
+class Crop final : public Step {
+ public:
+  explicit Crop(Rect rect) : rect_(rect) {}
+
+  Shape shape_after(Shape before) const override { return {rect_.size(), before.channels}; }
+  bool defers(const Canvas& /*canvas*/) const override { return true; }
+
+  Motion motion() const override { return Motion::kCrop; }
+
+  void apply(Canvas& canvas, Random& /*random*/) const override {
+    if (std::min({rect_.top, rect_.left, rect_.height - 1, rect_.width - 1}) < 0 ||
+        !canvas.size().covers({rect_.bottom(), rect_.right()})) {
+      throw std::invalid_argument("the crop does not lie inside the image");
+    }
+    canvas.crop(rect_);
+  }
+
+ private:
+  Rect rect_;
+};
+
 class CropOrPad final : public Step {
  public:
-  CropOrPad(Size size, Placement placement, Colour fill, PadMode mode)
+  CropOrPad(Size size, Placement placement, Values fill, PadMode mode)
       : size_(size), placement_(placement), fill_(fill), mode_(mode) {}
 
   Shape shape_after(Shape before) const override { return {size_, before.channels}; }
@@ -47,7 +69,7 @@ class CropOrPad final : public Step {
 
   Size size_;
   Placement placement_;
-  Colour fill_;
+  Values fill_;
   PadMode mode_;
 };
 
@@ -76,7 +98,9 @@ class Trim final : public Step {
 
 }  // namespace
 
-StepPtr crop_or_pad(Size size, Placement placement, Colour fill, PadMode mode) {
+StepPtr crop(Rect rect) { return std::make_shared<Crop>(rect); }
+
+StepPtr crop_or_pad(Size size, Placement placement, Values fill, PadMode mode) {
   return std::make_shared<CropOrPad>(size, placement, fill, mode);
 }
 

@@ -26,7 +26,27 @@ class RandomFlip final : public Step {
   bool vertical_;
 };
 
+class Orient final : public Step {
+ public:
+  explicit Orient(int orientation) : orientation_(orientation) {}
+
+  Shape shape_after(Shape before) const override {
+    if (before.size) before.size = orientation_.shown(*before.size);
+    return before;
+  }
+  bool defers(const Canvas& /*canvas*/) const override { return !orientation_.transposed(); }
+
+  Motion motion() const override { return Motion::kMirror | Motion::kWarp; }
+
+  void apply(Canvas& canvas, Random& /*random*/) const override { canvas.orient(orientation_); }
+
+ private:
+  Orientation orientation_;
+};
+
 }  // namespace
+
+StepPtr orient(int orientation) { return std::make_shared<Orient>(orientation); }
 
 StepPtr random_horizontal_flip(double probability) {
   return std::make_shared<RandomFlip>(probability, false);

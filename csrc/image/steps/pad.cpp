@@ -1,3 +1,5 @@
+#include <algorithm>
+#include <cmath>
 #include <cstring>
 
 #include "image/steps/steps.h"
@@ -7,7 +9,7 @@ namespace {
 
 class Pad final : public Step {
  public:
-  Pad(Padding padding, Colour fill, PadMode mode) : padding_(padding), fill_(fill), mode_(mode) {}
+  Pad(Padding padding, Values fill, PadMode mode) : padding_(padding), fill_(fill), mode_(mode) {}
 
   Shape shape_after(Shape before) const override {
     if (before.size) before.size = padding_.around(*before.size);
@@ -22,20 +24,36 @@ class Pad final : public Step {
 
  private:
   Padding padding_;
-  Colour fill_;
+  Values fill_;
   PadMode mode_;
 };
 
+Pixels float_pixels(Canvas& canvas) {
+  const Pixels in = canvas.pixels();
+  if (in.holds_floats()) return in;
+  const Pixels out = canvas.replace(in.size, in.channels * Pixels::kFloatBytes);
+  for (int y = 0; y < in.size.height; ++y) {
+    std::copy_n(in.row(y), in.row_bytes(), reinterpret_cast<float*>(out.row(y)));
+  }
+  return out;
+}
+
 }  // namespace
 
-StepPtr padding(Padding padding, Colour fill, PadMode mode) {
+StepPtr padding(Padding padding, Values fill, PadMode mode) {
   return std::make_shared<Pad>(padding, fill, mode);
 }
 
-void pad(Canvas& canvas, Padding padding, Colour fill, PadMode mode) {
+void pad(Canvas& canvas, Padding padding, Values fill, PadMode mode) {
   if (padding == Padding()) return;
-  canvas.geometry().moves.emplace_back(moves::Pad{padding, fill, mode});
-  const Pixels in = canvas.pixels();
+  Colour levels{};
+  std::ranges::transform(fill, levels.begin(), [](float value) {
+    return static_cast<uint8_t>(std::nearbyint(std::clamp(value, 0.0F, 255.0F)));
+  });
+  canvas.geometry().moves.emplace_back(moves::Pad{padding, levels, mode});
+  const bool needs_floats = mode == PadMode::kConstant && as_values(levels) != fill;
+  const Pixels in = needs_floats ? float_pixels(canvas) : canvas.pixels();
+  const void* filler = in.holds_floats() ? static_cast<const void*>(fill.data()) : levels.data();
   const auto [height, width] = in.size;
   const Pixels out = canvas.replace(padding.around(in.size), in.channels);
   for (int y = 0; y < out.size.height; ++y) {
@@ -43,7 +61,7 @@ void pad(Canvas& canvas, Padding padding, Colour fill, PadMode mode) {
     for (int x = 0; x < out.size.width;) {
       const int from_x = from_y < 0 ? -1 : padded_source(x - padding.left, width, mode);
       const int count = from_x >= 0 && x == padding.left ? width : 1;
-      std::memcpy(out.at(y, x), from_x < 0 ? fill.data() : in.at(from_y, from_x),
+      std::memcpy(out.at(y, x), from_x < 0 ? filler : in.at(from_y, from_x),
                   size_t{1} * count * in.channels);
       x += count;
     }

@@ -9,7 +9,7 @@ namespace {
 
 class RandomCrop final : public Step {
  public:
-  RandomCrop(Size size, Padding padding, bool pad_if_needed, Colour fill, PadMode mode)
+  RandomCrop(Size size, Padding padding, bool pad_if_needed, Values fill, PadMode mode)
       : size_(size), padding_(padding), pad_if_needed_(pad_if_needed), fill_(fill), mode_(mode) {}
 
   Shape shape_after(Shape before) const override { return {size_, before.channels}; }
@@ -44,13 +44,13 @@ class RandomCrop final : public Step {
   Size size_;
   Padding padding_;
   bool pad_if_needed_;
-  Colour fill_;
+  Values fill_;
   PadMode mode_;
 };
 
 }  // namespace
 
-StepPtr random_crop(Size size, Padding padding, bool pad_if_needed, Colour fill, PadMode mode) {
+StepPtr random_crop(Size size, Padding padding, bool pad_if_needed, Values fill, PadMode mode) {
   return std::make_shared<RandomCrop>(size, padding, pad_if_needed, fill, mode);
 }
 

@@ -141,16 +141,20 @@ StepPtr resize_to_bucket(std::vector<Size> shapes, Placement placement, Resizing
 StepPtr scale_jitter(Size frame, Range scale, Resizing how);
 StepPtr random_shortest_size(std::vector<int> sides, std::optional<int> max_size, Resizing how);
 
-// Pads where the image is smaller.
-StepPtr crop_or_pad(Size size, Placement placement, Colour fill, PadMode mode);
+// The rectangle must lie inside the image.
+StepPtr crop(Rect rect);
+// Pads where the image is smaller. A `fill` that is not 8-bit levels turns the pixels into floats.
+StepPtr crop_or_pad(Size size, Placement placement, Values fill, PadMode mode);
 StepPtr trim(int border);
-StepPtr random_crop(Size size, Padding padding, bool pad_if_needed, Colour fill, PadMode mode);
+StepPtr random_crop(Size size, Padding padding, bool pad_if_needed, Values fill, PadMode mode);
 StepPtr random_resized_crop(Size size, Range scale, Range ratio, Resizing how);
 // The crop of that step alone, with a `ratio` that is relative to the image's own.
 StepPtr random_area_crop(Range scale, Range ratio);
 StepPtr random_horizontal_flip(double probability);
 StepPtr random_vertical_flip(double probability);
-StepPtr padding(Padding padding, Colour fill, PadMode mode);
+// Flips and rotates as for that EXIF orientation.
+StepPtr orient(int orientation);
+StepPtr padding(Padding padding, Values fill, PadMode mode);
 
 StepPtr random_rotation(Range degrees, bool expand, std::optional<Point> centre, Style style);
 StepPtr random_affine(Range degrees, Point translate, Range scale, std::array<Range, 2> shear,
@@ -189,7 +193,7 @@ Size covering_size(Size size, Size shape);
 Size short_side_size(Size size, std::optional<int> side, std::optional<int> max_size);
 Rect draw_resized_crop(Size size, Range scale, Range ratio, Random& random);
 Rect draw_erased(Size size, Range scale, Range ratio, Random& random);  // May be empty.
-void pad(Canvas& canvas, Padding padding, Colour fill, PadMode mode);
+void pad(Canvas& canvas, Padding padding, Values fill, PadMode mode);
 void warp(Canvas& canvas, const Matrix& matrix, Size size, const Style& style);
 
 // From count[0] to count[1]. It draws nothing if they are equal.

@@ -19,10 +19,10 @@ from pyshard.transforms._color import Grayscale
 from pyshard.transforms._containers import RandomApply, weights
 from pyshard.transforms._convert import RGB, PILToTensor, ToDtype, ToTensor
 from pyshard.transforms._geometry import RandomResizedCrop
+from pyshard.transforms._images import MAX_BLUR_RADIUS
 from pyshard.transforms._program import NotNative, Program, import_path
 from pyshard.transforms._step import (
     MAX_AMOUNT,
-    MAX_BLUR_RADIUS,
     Amount,
     Step,
     add_steps,
@@ -62,9 +62,9 @@ def _resize_keep_ratio(log_uniform_aspect: bool, step: Any, program: Program) ->
 
 def _crop_or_pad(placement: _core.Placement, step: Any, program: Program) -> None:
     require_arguments(step, "size fill padding_mode")
-    fill = fill_color(fill_values(step.fill), program.channels)
+    fill = program.levels(fill_color(fill_values(step.fill), program.channels))
     mode = _core.PadMode[getattr(step, "padding_mode", "constant")]
-    program.add(_core.crop_or_pad(_core.Size(*height_and_width(step.size)), placement, fill, mode))
+    program.move(_core.crop_or_pad(_core.Size(*height_and_width(step.size)), placement, fill, mode))
 
 
 # timm's other crops, conversions and erasing.
@@ -84,7 +84,7 @@ def _resized_crop(step: Any, program: Program) -> None:
 
 def _trim(step: Any, program: Program) -> None:
     require_arguments(step, "border_size")
-    program.add(_core.trim(*integers("border_size", step.border_size, [1], 0)), on_floats=True)
+    program.move(_core.trim(*integers("border_size", step.border_size, [1], 0)))
 
 
 def _resize_to_patches(step: Any, program: Program, patch: Any) -> None:
@@ -109,7 +109,7 @@ def _crop_to_sequence(step: Any, program: Program) -> None:
     if step.final_scale_range is not None or step.attempts != 10:
         raise NotNative("the native version requires final_scale_range=None and attempts=10")
     crop = RandomResizedCrop(1, step.scale, step.ratio)
-    program.add(_core.random_area_crop(crop.scale, crop.ratio))
+    program.move(_core.random_area_crop(crop.scale, crop.ratio))
     _resize_to_patches(step, program, (step.patch_h, step.patch_w))
 
 

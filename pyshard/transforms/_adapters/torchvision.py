@@ -45,7 +45,7 @@ def add_resize(step: Any, program: Program, build: Callable[[_core.Resizing], _c
     def resize(mode: Any) -> _core.Step:
         return build(_geometry.resize_options(program, mode, True))
 
-    program.add(for_interpolation(step.interpolation, resize))
+    program.move(for_interpolation(step.interpolation, resize))
 
 
 def _equivalent(cls: Callable[..., Step], step: Any, **overrides: Any) -> Any:

@@ -106,6 +106,19 @@ StepPtr draw_step(Random& random) {
   return choices[random.below(choices.size())];
 }
 
+StepPtr draw_step_on_floats(Random& random) {
+  const Size size{1 + random.below(24), 1 + random.below(24)};
+  const Resizing how{static_cast<Interpolation>(random.below(7)), ResizeRule::kFloatTensor};
+  const auto pad_mode = static_cast<PadMode>(random.below(4));
+  const std::array choices{
+      steps::resize(size, how),
+      steps::crop_or_pad(size, Placement::kRandom, {-1.5, 0, 300}, pad_mode),
+      steps::random_horizontal_flip(0.5),
+      steps::rgb(),
+  };
+  return choices[random.below(choices.size())];
+}
+
 Steps draw_steps(Random& random) {
   Steps steps(random.below(3));
   for (StepPtr& step : steps) step = draw_step(random);
@@ -117,8 +130,10 @@ void check_pipeline(std::string_view bytes, const DecodeOptions& options, Random
   for (auto& [steps, format] : views) {
     steps = draw_steps(random);
     format = {static_cast<Dtype>(random.below(4)), random.below(2) == 0};
-    format.padded = random.below(2) == 0;
-    if (format.stored_channels(3) == 4 || random.below(2) == 0) continue;
+    for (int i = format.dtype == Dtype::kUint8 ? 0 : random.below(4); i > 0; --i) {
+      steps.push_back(draw_step_on_floats(random));
+    }
+    if (random.below(2) == 0) continue;
     const auto with = static_cast<ErasedWith>(random.below(3));
     steps.push_back(format.dtype == Dtype::kUint8
                         ? steps::random_erasing({0, 1}, {0.2, 5}, Values{1}, false)

@@ -1,0 +1,118 @@
+"""Replaces `decode` and `xdecode`, so that nothing is unpickled and images can stay encoded."""
+
+import copy
+import functools
+import io
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import PIL.Image
+import torch
+from webdataset import autodecode, filters
+
+from pyshard._base.errors import warn
+from pyshard.compat._stages import Stage, Step
+from pyshard.compat.tariterators import Sample
+from pyshard.transforms._files import open_lazily
+from pyshard.transforms._lazy import record_of
+from pyshard.transforms._source import Usage
+
+_PICKLE_EXTENSIONS = "pkl", "pickle", "pyd"
+
+
+def _decode_without_pickle(key: str, data: bytes) -> Any:
+    """Decode a member by its extension as webdataset does, but never run pickle's code."""
+    extension = key.rpartition(".")[2]
+    if extension == "pth":
+        return torch.load(io.BytesIO(data), weights_only=True, map_location="cpu")
+    if extension in _PICKLE_EXTENSIONS and _is_default_decoder(autodecode.decoders.get(extension)):
+        return _keep_pickled(extension, data)
+    return autodecode.basichandlers(key, data)
+
+
+def _is_default_decoder(decoder: Any) -> bool:
+    return getattr(decoder, "__module__", None) == "webdataset.autodecode"
+
+
+def _keep_pickled(extension: str, data: bytes | io.BytesIO) -> bytes:
+    warn(
+        f".{extension} members stay bytes, because pyshard never unpickles data. If you trust the "
+        f'shards, write decode(wds.handle_extension("{extension}", pickle.loads))'
+    )
+    return data if isinstance(data, bytes) else data.read()
+
+
+def xdecode_step(stage: Stage) -> Step:
+    """Return webdataset's `xdecode` without its default decoder for pickles."""
+    defaults = [
+        (pattern, functools.partial(_keep_pickled, "pyd") if f is filters.decode_pickle else f)
+        for pattern, f in stage.kw.get("defaults", filters.default_decoders)
+    ]
+    return stage.in_python()._replace(run=stage.with_arguments(*stage.args, defaults=defaults))
+
+
+class Decode:
+    """A `decode` stage that never unpickles, and that can leave images lazy."""
+
+    def __init__(self, stage: Stage) -> None:
+        self._handler, self._is_map = stage.handler, "f" in stage.kw
+        if self._is_map:
+            self._decoder = copy.copy(stage.kw["f"])
+        else:
+            handlers = [autodecode.imagehandler(x) if isinstance(x, str) else x for x in stage.args]
+            options = {name: value for name, value in stage.kw.items() if name != "handler"}
+            self._decoder = autodecode.Decoder(handlers, **options)
+        self._decoder.handlers = [
+            _decode_without_pickle if handler is autodecode.basichandlers else handler
+            for handler in self._decoder.handlers
+        ]
+        handlers = self._decoder.handlers if type(self._decoder) is autodecode.Decoder else []
+        self._image_handler: Any = next(
+            (h for h in handlers if type(h) is autodecode.ImageHandler), None
+        )
+        self._usage = Usage()
+        self._sample: Sample = {}  # The sample that is being decoded.
+        # The container ("pil", "numpy" or "torch"), the type of the values, and the PIL mode.
+        self.spec: tuple[str, str | None, str] | None = None
+        if self._image_handler is not None:
+            container, values, mode = autodecode.imagespecs[self._image_handler.imagespec]
+            self.spec = container, values, mode.upper()
+
+    def make_lazy(self) -> None:
+        position = self._decoder.handlers.index(self._image_handler)
+        self._decoder.handlers[position] = self._lazy_image
+
+    def __call__(self, samples: Iterable[Sample]) -> Iterator[Sample]:
+        for self._sample in samples:
+            try:
+                decoded = self._decoder(self._sample)
+            except Exception as error:
+                if self._handler(error):
+                    continue
+                return
+            if self._is_map and isinstance(decoded, dict):
+                decoded["__key__"] = self._sample.get("__key__")
+            if decoded is not None:
+                yield decoded
+
+    def _lazy_image(self, key: str, data: bytes) -> Any:
+        if key.rpartition(".")[2].lower() not in self._image_handler.extensions:
+            return None
+        assert self.spec is not None
+        # The image may outlive its sample, and must not keep the sample's other members alive.
+        names = {name: self._sample.get(name) for name in ("__key__", "__url__")}
+        decode = functools.partial(_decode_with_pillow, names, key, data, self.spec[2])
+        is_bytes = type(data) is bytes
+        image = open_lazily(data, self.spec[2], self._usage, decode) if is_bytes else None
+        return self._image_handler(key, data) if record_of(image) is None else image
+
+
+def _decode_with_pillow(names: Sample, key: str, data: bytes, mode: str) -> PIL.Image.Image:
+    """Decode an image after its stage has ended, and fail as webdataset's stage would have."""
+    try:
+        return PIL.Image.open(io.BytesIO(data)).convert(mode)
+    except Exception as cause:
+        if not hasattr(autodecode, "DecodingError"):
+            raise
+        url, name, sample = names["__url__"], names["__key__"], {**names, key[1:]: data}
+        raise autodecode.DecodingError(url=url, key=name, k=key[1:], sample=sample) from cause

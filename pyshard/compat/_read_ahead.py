@@ -1,0 +1,184 @@
+"""Starts the native work for lazy images a few samples before a stage needs its results."""
+
+import contextlib
+import itertools
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from pyshard import _core
+from pyshard._base.errors import DataError
+from pyshard._base.launch import default_threads
+from pyshard._base.torch_utils import plain_modes
+from pyshard.compat._batching import Batching
+from pyshard.transforms._compiler import compile_transform
+from pyshard.transforms._compose import Compose
+from pyshard.transforms._images import ImageKind
+from pyshard.transforms._lazy import Record, record_of
+from pyshard.transforms._source import finish
+from pyshard.transforms._watch import EditWatcher
+
+_SAMPLES_PER_THREAD = 8
+
+
+class NativeStart:
+    """The native steps at the start of a transform, and the steps that follow them."""
+
+    def __init__(self, transform: Any, mode: str) -> None:
+        self.transform, self.mode, self._watcher = transform, mode, EditWatcher(transform)
+        self.program = program = compile_transform(transform, ImageKind(len(mode)), False)
+        program.feeds_python = True  # The result keeps its type, which may be a PIL image.
+        self.pipeline, self.rest = program.pipeline(), Compose(program.python)
+        shape = self.pipeline.shapes[0]
+        is_plain_tensor = program.is_tensor and not program.tensor_subclass and not program.python
+        # The shape of every result, if results can be written straight into a batch.
+        self.shape = None
+        if is_plain_tensor and shape.size is not None:
+            self.shape = shape.channels, shape.size.height, shape.size.width
+
+    @classmethod
+    def of(cls, transform: Any, mode: str) -> "NativeStart | None":
+        """Return None unless the transform starts with native steps that give a single image."""
+        try:
+            native = cls(transform, mode)
+        except (TypeError, ValueError):
+            return None
+        return native if native.program.native and not native.program.views else None
+
+    def current(self) -> "NativeStart | None":
+        """Return this object, or a new one if the user has edited the transform."""
+        return NativeStart.of(self.transform, self.mode) if self._watcher.sees_change() else self
+
+
+class _Work(NamedTuple):
+    """The job that applies the start of a transform to one image."""
+
+    image: Any
+    record: Record
+    native: NativeStart
+    job: _core.ImageJob
+    slot: torch.Tensor | None
+
+
+class ReadAhead:
+    """A stage that passes samples on unchanged, and works on their images in the meantime.
+
+    Images with a native transform get it, and `take` gives the results. If there are several
+    threads, the other images are decoded, provided that the user's code usually needs their pixels.
+
+    Args:
+        natives: The transform for each key or position of a sample.
+        batching: The `batched` stage whose memory receives the results, if there is one.
+    """
+
+    def __init__(self, natives: dict[Any, NativeStart], batching: Batching | None = None) -> None:
+        self._natives: dict[Any, NativeStart | None] = dict(natives)
+        self._batching = batching
+        self._work: dict[Any, _Work] = {}  # For the latest sample.
+        self._started = self._yielded = self._batch_start = 0
+        if batching is not None:
+            batching.on_batch.append(self._note_batch)
+
+    def __call__(self, source: Iterable[Any]) -> Iterator[Any]:
+        source, threads = iter(source), default_threads()
+        if threads == 1 and not self._natives:
+            yield from source
+            return
+        pool = _core.ThreadPool(threads) if threads > 1 else None
+        pending: deque[deque[tuple[Any, dict[Any, _Work]]]] = deque()
+        has_ended, error = False, None
+        try:
+            while True:
+                while not has_ended and len(pending) < (1 if pool is None else 2):
+                    size, items = self._chunk_size(threads), list[Any]()
+                    try:
+                        items.extend(itertools.islice(source, size))
+                    except Exception as later:  # The samples before it must be delivered first.
+                        error = later
+                    has_ended = len(items) < size
+                    pending.append(deque(zip(items, self._start(items, pool), strict=True)))
+                    del items
+                if not pending:
+                    break
+                chunk = pending.popleft()
+                while chunk:
+                    self._work = chunk[0][1]
+                    self._yielded += 1
+                    yield chunk.popleft()[0]
+        finally:
+            pending.clear()
+            if pool is not None:
+                pool.close()
+        if error is not None:
+            raise error
+
+    def take(self, key: Any, image: Any) -> tuple[Any, Compose] | None:
+        """Return the native result for an image of the latest sample, and the steps that remain.
+
+        The result is None if the image had no job, or if that has failed.
+        """
+        work = self._work.pop(key, None)
+        if work is None or work.image is not image or record_of(image) is None:
+            return None
+        try:
+            output = finish(work.job)
+        except DataError:
+            return None
+        if work.slot is not None:
+            return work.slot, work.native.rest
+        with plain_modes():
+            return work.native.program.images(output, work.record.read_info)[0], work.native.rest
+
+    def _note_batch(self) -> None:
+        self._batch_start = self._yielded
+
+    def _chunk_size(self, threads: int) -> int:
+        """Return the size of the next chunk. After dropped samples, it ends where a batch will."""
+        if self._batching is None:
+            return _SAMPLES_PER_THREAD * threads
+        size = self._batching.size
+        return size - (self._started - self._batch_start) % size
+
+    @plain_modes()
+    def _start(self, items: Sequence[Any], pool: _core.ThreadPool | None) -> list[dict[Any, _Work]]:
+        self._started += len(items)
+        self._natives = {key: n and n.current() for key, n in self._natives.items()}
+        found: dict[Any, list[tuple[int, Any, Record]]] = {}
+        for row, item in enumerate(items):
+            for key, value in entries(item):
+                if (record := record_of(value)) is None:
+                    continue
+                if (native := self._natives.get(key)) and native.mode == record.mode:
+                    found.setdefault(key, []).append((row, value, record))
+                elif pool is not None:
+                    record.source.decode_ahead(pool)
+
+        work: list[dict[Any, _Work]] = [{} for _ in items]
+        for key, images in found.items():
+            native, seeds = self._natives[key], [0] * len(images)
+            assert native is not None
+            if native.program.draws:  # torchvision's steps would use this generator too.
+                seeds = torch.randint(2**63 - 1, (len(images),)).tolist()
+            slots: Sequence[torch.Tensor | None] = [None] * len(items)
+            if self._batching is not None and native.shape is not None:
+                shape, dtype = (len(items), *native.shape), native.program.dtype
+                batch, memory = self._batching.memory.empty(key, shape, dtype)
+                slots = batch.unbind()
+            for (row, image, record), seed in zip(images, seeds, strict=True):
+                with contextlib.suppress(DataError):  # The transform itself will raise.
+                    pipeline = record.source.extended(record.steps, native.pipeline)
+                    room = () if (slot := slots[row]) is None else (memory[row],)
+                    job = record.source.job(pipeline, seed, room, slot)
+                    work[row][key] = _Work(image, record, native, job, slot)
+                    if pool is not None:
+                        pool.submit(job)
+        return work
+
+
+def entries(item: Any) -> Iterable[tuple[Any, Any]]:
+    """Return the keys and values of a dict, or the positions and values of a tuple or a list."""
+    if isinstance(item, dict):
+        return item.items()
+    return enumerate(item) if isinstance(item, (tuple, list)) else ()

@@ -1,0 +1,176 @@
+"""`Compose`, which runs its known steps natively when it is called from Python."""
+
+import io
+import itertools
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import PIL.Image
+import torch
+
+from pyshard import _core
+from pyshard._base.errors import DataError
+from pyshard._base.formats import pillow_formats
+from pyshard._core import Motion
+from pyshard.transforms._compiler import compile_remaining, composed_steps
+from pyshard.transforms._containers import as_list
+from pyshard.transforms._files import open_lazily
+from pyshard.transforms._images import ImageKind, kind_of
+from pyshard.transforms._lazy import Record, load, record_of
+from pyshard.transforms._motion import first_move_with, python_moves
+from pyshard.transforms._program import Program
+from pyshard.transforms._source import Usage
+from pyshard.transforms._step import draw_seed
+from pyshard.transforms._watch import EditWatcher
+
+_DRAW_AND_DO_NOTHING = _core.random_horizontal_flip(0)
+
+
+class Compose:
+    """Apply several steps in order, passing each step the result of the previous one.
+
+    A call runs the steps that pyshard knows natively, on a PIL image, a uint8 tensor or the bytes
+    of an image file. Their random values follow from one draw of torch's global generator.
+
+    Args:
+        transforms: A list of steps from any package, or another package's Compose.
+    """
+
+    __slots__ = "__dict__", "__weakref__", "_plan"  # The plan is neither pickled nor compared.
+    _plan: "_Plan"
+
+    def __init__(self, transforms: Iterable[Callable[[Any], Any]] | Callable[[Any], Any]) -> None:
+        self.transforms = as_list(transforms) if isinstance(transforms, Iterable) else [transforms]
+
+    def __call__(self, image: Any) -> Any:
+        plan = getattr(self, "_plan", None)
+        if plan is None or plan.given is not self.transforms or plan.watcher.sees_change():
+            plan = self._plan = _Plan(self.transforms)
+        result = plan.run(image)
+        return result if record_of(image) else _ordinary(result)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self)
+
+    def __repr__(self) -> str:
+        return f"Compose({self.transforms!r})"
+
+
+class _Run(NamedTuple):
+    """Consecutive steps that run as one native call."""
+
+    program: Program
+    pipeline: _core.Pipeline
+    has_draws: bool
+    shared_draws: int  # The number of native steps that draw, apart from those inside Views.
+    views: list[Compose]  # The Python steps that each part of Views ends with.
+
+
+class _Plan:
+    """A flat list of steps, and the native runs that have been compiled from it so far."""
+
+    def __init__(self, given: list[Any]) -> None:
+        self.given, self.watcher, self._steps = given, EditWatcher(given), list(_flatten(given))
+        moves = (python_moves(step) for step in self._steps)
+        self._moves_at_random = [bool(first_move_with(m, Motion.random)) for m in moves]
+        self._runs: dict[tuple[int, ImageKind], _Run | None] = {}
+        self._usage = Usage()
+
+    def run(self, value: Any) -> Any:
+        position, draws, seed = 0, 0, None
+        first_seed, are_moves_native = None, list[bool]()
+        while position < len(self._steps):
+            if isinstance(value, bytes) and self._run_at(position, ImageKind(3)):
+                value = self._open(value)
+            run = (kind := kind_of(value)) and self._run_at(position, kind)
+            end = position + (len(run.program.native) if run else 1)
+            if run and run.has_draws and seed is None:
+                seed = draw_seed()
+            if moves := sum(self._moves_at_random[position:end]):
+                first_seed = first_seed or seed or _peek_seed()
+                are_moves_native += [bool(run)] * moves
+            if run:
+                value = _run_natively(run, value, seed or 0, draws)
+                draws += run.shared_draws
+            else:
+                value = self._steps[position](value)
+            position = end
+        if are_moves_native:
+            _last_call.compare(first_seed, are_moves_native)
+        return value
+
+    def _run_at(self, position: int, kind: ImageKind) -> _Run | None:
+        if (position, kind) not in self._runs:
+            steps = list(itertools.takewhile(_can_be_compiled, self._steps[position:]))
+            program = compile_remaining(steps, kind, False)
+            program.feeds_python = True  # The result keeps its type, which may be a PIL image.
+            draws = sum(step.draws for step in program.steps)
+            views = [Compose(view.python) for view in program.views]
+            run = _Run(program, program.pipeline(), program.draws, draws, views)
+            self._runs[position, kind] = run if program.native else None
+        return self._runs[position, kind]
+
+    def _open(self, data: bytes) -> PIL.Image.Image:
+        def decode() -> PIL.Image.Image:
+            return PIL.Image.open(io.BytesIO(data), formats=pillow_formats()).convert("RGB")
+
+        return open_lazily(data, "RGB", self._usage, decode) or decode()
+
+
+def _run_natively(run: _Run, image: Any, seed: int, earlier_draws: int) -> Any:
+    source, steps, _, _, read_info = Record.of(image)
+    # A step gets the same random values, wherever Python steps divide the Compose.
+    steps += (_DRAW_AND_DO_NOTHING,) * earlier_draws
+    try:
+        output = source.run(source.extended(steps, run.pipeline), seed)
+    except DataError as error:
+        raise ValueError(str(error)) from None
+    images = run.program.images(output, read_info)
+    return [rest(i) for rest, i in zip(run.views, images, strict=True)] if run.views else images[0]
+
+
+def _flatten(steps: Iterable[Any]) -> Iterator[Any]:
+    for step in steps:
+        yield from [step] if (inner := composed_steps(step)) is None else _flatten(inner)
+
+
+def _can_be_compiled(step: Any) -> bool:
+    return callable(step) and not isinstance(step, type)
+
+
+def _ordinary(value: Any) -> Any:
+    for item in value if type(value) is list else [value]:
+        load(item)
+    return value
+
+
+def _peek_seed() -> int:
+    state, seed = torch.get_rng_state(), draw_seed()
+    torch.set_rng_state(state)
+    return seed
+
+
+class _LastCall(threading.local):
+    """Notices an image and its mask that start from one random state, but would not stay aligned.
+
+    A step draws other values natively than in Python.
+    """
+
+    seed: int | None = None
+    are_moves_native: Iterable[bool] = ()
+
+    def compare(self, seed: int | None, are_moves_native: list[bool]) -> None:
+        pairs = zip(self.are_moves_native, are_moves_native, strict=False)
+        differs = seed == self.seed and any(one != other for one, other in pairs)
+        self.seed, self.are_moves_native = seed, are_moves_native
+        if differs:
+            raise ValueError(
+                "two calls of pyshard.transforms.Compose started from the same random state, as "
+                "for an image and its mask, but they got different crops or flips, because one ran "
+                'natively and the other in Python. Only "RGB" and "L" images and uint8 tensors '
+                "run natively. Use torchvision's Compose for both, or a pyshard.Mask field"
+            )
+
+
+_last_call = _LastCall()

@@ -1,0 +1,202 @@
+"""The file or the pixels behind a lazy image, and the decision when and how much to decode.
+
+Note [Late decoding]
+
+A lazy image is decoded when its pixels are first used, which may be inside a user's function. The
+error of a damaged file must still reach the code that handles bad samples, and not the function's
+own `except Exception`. So that code runs the function under a `DecodingGuard`, where the error is
+wrapped in a `LateDecodingError`. Afterwards it calls `ImageSource.verify`, in case the function has
+ignored the pixels or caught the wrapper. Outside a guard, the plain error is raised.
+"""
+
+import contextlib
+import dataclasses
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import PIL.Image
+from numpy.typing import NDArray
+
+from pyshard import _core
+from pyshard._base.errors import DataError
+from pyshard.transforms._images import pixels_of
+
+Pixels = NDArray[np.uint8]  # Height x width x channels.
+PipelineOutput = list[tuple[NDArray[np.uint8], int, int]]  # Each view's bytes, height and width.
+
+NO_PIXEL_LIMIT = 2**62
+_PLAIN_OPTIONS = {n: _core.DecodeOptions(n, False, None, 0.0, NO_PIXEL_LIMIT) for n in (1, 3)}
+_INTERLEAVED = _core.View([], _core.Format(_core.Dtype.uint8, True, [1] * 3, [0] * 3))
+_TO_PIXELS = _core.Pipeline(_PLAIN_OPTIONS[3], [], [_INTERLEAVED], 0)
+
+
+class LateDecodingError(BaseException):
+    """Carries the error of a damaged image past the `except Exception` of a user's function."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+
+class DecodingGuard(threading.local):
+    """A context in which this thread's decoding errors are raised as `LateDecodingError`."""
+
+    depth = 0
+
+    def __enter__(self) -> None:
+        self.depth += 1
+
+    def __exit__(self, *exception: object) -> None:
+        self.depth -= 1
+
+
+decoding_guard = DecodingGuard()
+
+
+@dataclasses.dataclass
+class Usage:
+    """Counts what the user's code has done with a field's images, to predict the next one.
+
+    The predictions change only the speed, so threads may update the counts without a lock.
+    """
+
+    offered: int = 0  # Images that other threads could have decoded in advance.
+    needed: int = 0  # Images whose pixels the Python thread had to wait for.
+    reused: int = 0  # Images whose pixels it needed more than once.
+
+    @property
+    def usually_needs_pixels(self) -> bool:
+        return 3 * self.needed > self.offered
+
+    @property
+    def usually_reuses(self) -> bool:
+        return 3 * self.reused > self.needed
+
+
+class Decoding(NamedTuple):
+    """How a file is decoded. `fallback` gets the files that the native decoder finds damaged."""
+
+    options: _core.DecodeOptions
+    usage: Usage
+    fallback: Callable[[], PIL.Image.Image] | None = None
+
+
+class ImageSource:
+    """An image file or an array of pixels, which all lazy images derived from it share.
+
+    The first use of a file decodes only the region that it needs. If there is a second use, or if
+    earlier images had one, the whole file is decoded and the pixels are kept.
+    """
+
+    def __init__(self, content: bytes | Pixels, size: _core.Size, decoding: Decoding) -> None:
+        self._content, self._size, self._decoding = content, size, decoding
+        self._uses = 0
+        self._is_offered = self.is_verified = False
+        self._job_ahead: _core.ImageJob | None = None
+
+    @classmethod
+    def of_pixels(cls, pixels: Pixels) -> "ImageSource":
+        height, width, channels = pixels.shape
+        decoding = Decoding(_PLAIN_OPTIONS[min(channels, 3)], Usage())
+        return cls(pixels, _core.Size(height, width), decoding)
+
+    @property
+    def is_encoded(self) -> bool:
+        return isinstance(self._content, bytes)
+
+    def extended(self, steps: Sequence[_core.Step], pipeline: _core.Pipeline) -> _core.Pipeline:
+        """Return a pipeline for this image that runs `steps` and then the given pipeline."""
+        return pipeline.preceded_by(steps, self._decoding.options, self._size)
+
+    def job(
+        self,
+        extended: _core.Pipeline,
+        seed: int,
+        slots: tuple[NDArray[np.uint8], ...] = (),
+        owners: Any = None,
+    ) -> _core.ImageJob:
+        """Return a job for any thread to run. The caller must handle its failure."""
+        if self._job_ahead is not None:
+            self._take_job_ahead()
+        self.is_verified = True
+        return _core.ImageJob(extended, self._content, seed, slots, owners)
+
+    def run(self, extended: _core.Pipeline, seed: int) -> PipelineOutput:
+        """Run a pipeline on this thread, without the GIL."""
+        self._count_use()
+        if self.is_encoded and self._uses == 1 and not self._decoding.usage.usually_reuses:
+            with contextlib.suppress(DataError):  # The code below finds out what is at fault.
+                return finish(self.job(extended, seed))
+        self._decode()
+        return finish(self.job(extended, seed))
+
+    def pixels(self, steps: Sequence[_core.Step] = ()) -> Pixels:
+        """Return the image after these steps. The caller must not change the array."""
+        if steps:
+            return _as_pixels(self.run(self.extended(steps, _TO_PIXELS), 0))
+        self._count_use()
+        return self._decode()
+
+    def decode_ahead(self, pool: _core.ThreadPool) -> None:
+        """Decode the file on other threads, if the user's code usually needs the pixels."""
+        if self.is_encoded and not self._is_offered:
+            self._is_offered, usage = True, self._decoding.usage
+            usage.offered += 1
+            if usage.usually_needs_pixels:
+                self._job_ahead = self._whole_job()
+                pool.submit(self._job_ahead)
+
+    def verify(self) -> None:
+        """Raise if the file is damaged, unless a job has already been given the task to read it."""
+        if not self.is_verified:
+            self.pixels()
+
+    def _count_use(self) -> None:
+        self._uses += 1
+        self._decoding.usage.needed += self._uses == 1
+        self._decoding.usage.reused += self._uses == 2
+
+    def _whole_job(self) -> _core.ImageJob:
+        return _core.ImageJob(self.extended((), _TO_PIXELS), self._content, 0, (), None)
+
+    def _take_job_ahead(self) -> None:
+        job, self._job_ahead = self._job_ahead, None
+        # The job may have been cancelled, or belong to a parent process. Damage is found again.
+        with contextlib.suppress(Exception):
+            self._content = _as_pixels(finish(job)) if job else self._content
+
+    def _decode(self) -> Pixels:
+        self.is_verified = False
+        self._take_job_ahead()
+        if isinstance(self._content, bytes):
+            try:
+                self._content = self._decode_now()
+            except Exception as error:
+                if decoding_guard.depth and not isinstance(error, MemoryError):
+                    raise LateDecodingError(error) from None
+                raise
+        self.is_verified = True
+        return self._content
+
+    def _decode_now(self) -> Pixels:
+        try:
+            return _as_pixels(finish(self._whole_job()))
+        except DataError:
+            if self._decoding.fallback is None:
+                raise
+        return np.ascontiguousarray(pixels_of(self._decoding.fallback())[..., :3])
+
+
+def finish(job: _core.ImageJob) -> PipelineOutput:
+    """Return a job's result. This thread runs the job, unless another has started it."""
+    if not job.has_ended(0):
+        job.work()
+    while not job.wait(100):  # Python handles signals in between.
+        pass
+    return job.take().views
+
+
+def _as_pixels(output: PipelineOutput) -> Pixels:
+    ((flat, height, width),) = output
+    return flat.reshape(height, width, -1)
