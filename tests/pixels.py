@@ -1,5 +1,7 @@
 """Comparisons of images and of distributions."""
 
+import functools
+
 import PIL
 import pytest
 import torch
@@ -22,3 +24,8 @@ def distance(a, b):
     points = torch.cat([a, b])
     below = [torch.searchsorted(side, points, right=True) / len(side) for side in (a, b)]
     return (below[0] - below[1]).abs().max()
+
+
+def in_python(steps, image):
+    """Call the steps one by one. `T.Compose` would run them natively."""
+    return functools.reduce(lambda value, step: step(value), steps, image)

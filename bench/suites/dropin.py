@@ -11,16 +11,19 @@ import itertools
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any
 
 from torch.utils.data import DataLoader
 from torchvision import transforms
+from torchvision.transforms import functional
 
 from bench.data.task import BATCH_SIZE, CROP, MEAN, SHUFFLE_BUFFER, STD
 from bench.harness.isolation import Server
 from bench.harness.options import chosen_workloads, common_parser, output_folder
 from bench.harness.summary import alternated, median_ratio, medians, new_report, publish, table
 from bench.harness.usage import cpu_seconds
+from pyshard import transforms as T
 
 WORKERS = 2
 PACKAGES = "webdataset", "pyshard.compat"
@@ -44,8 +47,8 @@ def _samples(wds: Any, shards: list[str]) -> Any:
     )
 
 
-def chained(wds: Any, shards: list[str]) -> Any:
-    dataset = _samples(wds, shards).map_tuple(PREPROCESS, None).batched(BATCH_SIZE)
+def chained(wds: Any, shards: list[str], transform: Any = PREPROCESS) -> Any:
+    dataset = _samples(wds, shards).map_tuple(transform, None).batched(BATCH_SIZE)
     return wds.WebLoader(dataset, batch_size=None, num_workers=WORKERS)
 
 
@@ -81,11 +84,40 @@ def own_reader(wds: Any, shards: list[str]) -> Any:
     return staged(wds, shards, read)
 
 
+NATIVE_PREPROCESS = T.Compose(PREPROCESS)
+FLOATS_FIRST = transforms.Compose(
+    [
+        transforms.ToTensor(),
+        transforms.Resize(CROP, antialias=True),
+        transforms.RandomCrop(CROP),
+        transforms.Normalize(MEAN, STD),
+    ]
+)
+
+
+def in_a_function(wds: Any, shards: list[str], ours: Any = PREPROCESS, theirs: Any = None) -> Any:
+    transform = theirs if theirs and wds.__name__ == "webdataset" else ours
+    dataset = _samples(wds, shards).map(lambda sample: (transform(sample[0]), sample[1]))
+    return wds.WebLoader(dataset.batched(BATCH_SIZE), batch_size=None, num_workers=WORKERS)
+
+
+def call_by_call(image: Any) -> Any:
+    image = functional.resize(image, CROP)
+    image = functional.crop(image, *transforms.RandomCrop.get_params(image, (CROP, CROP)))
+    return functional.normalize(functional.to_tensor(image), MEAN, STD)
+
+
 PIPELINES: dict[str, Pipeline] = {
     "WebDataset with chained calls, in a WebLoader": chained,
     "DataPipeline with ResampledShards, select and map_dict": staged,
     "The same, behind a reader built on tariterators": own_reader,
     "Single samples, batched by a plain DataLoader": plain_loader,
+    "A torchvision Compose inside map(lambda ...)": in_a_function,
+    "The same, wrapped once in T.Compose": partial(
+        in_a_function, ours=NATIVE_PREPROCESS, theirs=PREPROCESS
+    ),
+    "resize, crop, to_tensor and normalize, one by one": partial(in_a_function, ours=call_by_call),
+    "ToTensor first, then Resize and a crop": partial(chained, transform=FLOATS_FIRST),
 }
 
 

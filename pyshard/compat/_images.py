@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from webdataset import filters
 
 from pyshard.compat._batching import Batching
 from pyshard.compat._decoding import Decode
@@ -89,7 +90,7 @@ def _map_step(
     }
     if stage.kind == "map":
         functions = {"the function": stage.kw["f"]}
-        run = stage.with_arguments(f=functools.partial(_call_and_verify, stage.kw["f"]))
+        run = filters.map(functools.partial(_call_and_verify, stage.kw["f"]), stage.handler)
     elif stage.kind == "map_tuple":
         run = stage.with_arguments(*wrapped.values())
     else:

@@ -42,9 +42,12 @@ def info_of(data: bytes) -> ImageInfo:
         data = _without_pixels(data)
     pillow_formats()  # Loads the plugins.
     try:
-        return PIL.Image.OPEN[format_name][0](io.BytesIO(data), "").info
+        image = PIL.Image.OPEN[format_name][0](io.BytesIO(data), "")
+        if format_name == "WEBP" and getattr(image, "is_animated", False):
+            image.load()  # This adds the first frame's timestamp and duration.
     except Exception:  # Broken metadata does not spoil good pixels.
         return {}
+    return {"timestamp": 0, "duration": 0} | image.info if format_name == "WEBP" else image.info
 
 
 def _without_pixels(png: bytes) -> bytes:

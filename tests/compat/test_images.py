@@ -1,5 +1,6 @@
 """Decoding, known transforms and batching, where they run natively."""
 
+import contextlib
 import copy
 import io
 import itertools
@@ -109,8 +110,13 @@ def test_known_transforms_do_not_use_pillow(flawed, pillow_decodes):
 
 def test_the_repr_gives_the_reason_for_python(url):
     dataset = compat.WebDataset(url).decode("pil").to_tuple("jpg")
-    assert "from exif_transpose on, because" in repr(dataset.map_tuple(TRANSFORMS["then Python"]))
-    assert "at full size, because no known transform" in repr(dataset.map(list))
+    assert "Python for exif_transpose, because" in repr(
+        dataset.map_tuple(TRANSFORMS["then Python"])
+    )
+    assert "decode: native, at full size" in repr(dataset)
+    assert "map: in Python, on lazy images" in repr(dataset.map(list))
+    advice = "PREPROCESS = pyshard.transforms.Compose(PREPROCESS)"
+    assert advice in repr(dataset.map(lambda sample: PREPROCESS(sample[0])))
     assert "does not recognise this stage" in repr(dataset.compose(iter))
 
 
@@ -172,7 +178,17 @@ def swallowing(sample):
     return sample
 
 
+def catching_everything(sample):
+    with contextlib.suppress(BaseException):
+        sample["jpg"].load()
+    return sample | {"jpg": picture(9, 9)}
+
+
 BETWEEN = {
+    "bare except": lambda ds: ds.map(catching_everything),
+    "only the size": lambda ds: ds.map_dict(jpg=lambda image: picture(*image.size)),
+    "hidden": lambda ds: ds.map_dict(jpg=lambda i: lambda: i).map_dict(jpg=lambda get: get()),
+    "recorded": lambda ds: ds.map_dict(jpg=lambda image: image.resize((20, 9)).crop((1, 1, 9, 7))),
     "nothing": lambda ds: ds,
     "select": lambda ds: ds.select(lambda sample: sample["jpg"].getpixel((0, 0))),
     "map": lambda ds: ds.map(swallowing),
@@ -201,6 +217,22 @@ def test_a_damaged_image_goes_to_the_handler_of_decode(flawed, between, continue
     assert_alike(ours, theirs, 1e-5)
     assert sorted(our_errors, key=str) == sorted(their_errors, key=str)
     assert len(our_errors) == (3 if continues else 2)
+
+
+def test_a_late_error_is_as_short_as_webdatasets(flawed):
+    errors = []
+    dataset = compat.WebDataset(flawed).decode("pil", handler=lambda e: errors.append(e) or True)
+    assert len(list(dataset.map_dict(jpg=PREPROCESS))) == 21
+    assert max(len(repr(error)) for error in errors) < 200
+
+
+@pytest.mark.usefixtures("_threads")
+def test_a_function_for_whole_batches_gets_only_good_images(flawed):
+    def chain(dataset):
+        batches = dataset.decode("pil", handler=lambda _: True).to_tuple("jpg").batched(4)
+        return batches.map_tuple(lambda images: torch.stack([PREPROCESS(i) for i in images]))
+
+    assert_alike(*both(flawed, chain), tolerance=1e-5)
 
 
 @pytest.mark.usefixtures("_threads")

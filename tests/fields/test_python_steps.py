@@ -15,7 +15,7 @@ import torch
 
 import pyshard
 import seams
-from pixels import needs_plain_pillow
+from pixels import in_python, needs_plain_pillow
 from pyshard import transforms as T
 from shards import chw, encode, picture, pillow
 
@@ -60,7 +60,7 @@ def images_of(loader):
 )
 def test_the_result_is_pythons(transformed, steps, channels_last):
     batch, _ = transformed(IMAGE, steps, 5, native=False, channels_last=channels_last)
-    expected = T.Compose(steps)(IMAGE)
+    expected = in_python(steps, IMAGE)
     torch.testing.assert_close(batch, expected.expand(5, *expected.shape))
     if batch.dim() == 4 and channels_last:
         assert batch.is_contiguous(memory_format=torch.channels_last)
@@ -68,7 +68,7 @@ def test_the_result_is_pythons(transformed, steps, channels_last):
 
 def test_known_steps_after_it_are_not_called(transformed, monkeypatch):
     steps = [invert, T.Resize((20, 30)), T.ToTensor()]
-    expected = T.Compose(steps)(IMAGE)
+    expected = in_python(steps, IMAGE)
     for step in steps[1:]:
         monkeypatch.setattr(type(step), "__call__", None)
     torch.testing.assert_close(transformed(IMAGE, steps, native=False)[0][0], expected)
@@ -82,14 +82,14 @@ def test_a_mask_is_not_resized_as_an_image(transformed):
     for wrap in (tv_tensors.Mask, tv_tensors.Image):
         steps = [T.PILToTensor(), lambda t, wrap=wrap: wrap(t), v2.Resize((9, 11))]
         batch, _ = transformed(IMAGE, steps, native=False)
-        assert torch.equal(batch[0], T.Compose(steps)(IMAGE))
+        assert torch.equal(batch[0], in_python(steps, IMAGE))
 
 
 def test_views_with_python_before_and_inside(transformed):
     views = [[T.CenterCrop(8), invert, T.ToTensor()], [T.Resize((5, 6)), T.ToTensor()]]
     steps = [PIL.ImageOps.mirror, T.Views(views)]
     batch, _ = transformed(IMAGE, steps, 3, native=False)
-    for view, expected in zip(batch, T.Compose(steps)(IMAGE), strict=True):
+    for view, expected in zip(batch, in_python(steps, IMAGE), strict=True):
         torch.testing.assert_close(view, expected.expand(3, *expected.shape))
 
 

@@ -11,7 +11,7 @@ import torchvision
 import torchvision.transforms as v1
 from torchvision.transforms import v2
 
-from pixels import MEAN, STD, TOLERANCE, assert_close, distance, needs_plain_pillow
+from pixels import MEAN, STD, TOLERANCE, assert_close, distance, in_python, needs_plain_pillow
 from pyshard import Geometry, Image, Loader, ShardDataset, collate
 from pyshard import transforms as T
 from shards import chw, encode, picture, pillow, run_script, same
@@ -139,7 +139,7 @@ class CenterCrop(v1.CenterCrop):
         lambda: [v2.ToImage(), v2.Resize(20, antialias=False)],
         lambda: [v1.Pad(-2)],
         lambda: [v2.Pad(2, fill={PIL.Image.Image: 9})],
-        lambda: [v1.ToTensor(), v1.Resize(20, antialias=True)],
+        lambda: [v1.ToTensor(), v1.Resize(20, antialias=False)],
         lambda: [v1.ToTensor(), v1.ColorJitter(contrast=(0.5, 0.5))],
         lambda: [v1.ToTensor(), v1.RandomErasing(0.0), v1.Normalize(MEAN, STD)],
         lambda: [v1.RandomApply([v1.Grayscale()], 1.0)],
@@ -170,7 +170,8 @@ def test_a_version_with_a_new_argument_runs_in_python(monkeypatch):
 @pytest.mark.parametrize(
     ("steps", "advice"),
     [
-        ([v1.ToTensor(), v1.Resize(9)], "after the conversion to floats. Move the step before"),
+        ([v1.ToTensor(), v1.Grayscale()], "after the conversion to floats. Move the step before"),
+        ([v1.ToTensor(), v1.ConvertImageDtype(torch.half), v1.Resize(9)], "torch.float16 tensor"),
         ([v2.ToImage(), v2.Resize(9, antialias=False)], "Set antialias=True"),
         ([CenterCrop(8)], "the step is a subclass"),
         ([hooked()], "the step has a hook"),
@@ -259,10 +260,10 @@ def test_each_view_matches_its_transform_run_alone(dataset_of, shared, format):
     loader = Loader(dataset_of({"a.jpg": data}, fields), 6, samples_per_epoch=6)
     images, geometry = next(iter(loader))
     assert geometry.shape == (6, 4, 7)
-    start = T.Compose(shared)(pillow(data))
+    start = in_python(shared, pillow(data))
     for row in range(6):
         for number in (0, 2):
-            assert_close(images[number][row], chw(T.Compose(views[number])(start)))
+            assert_close(images[number][row], chw(in_python(views[number], start)))
         for number, size in ((1, 24), (3, 16)):
             *box, flipped = geometry[row, number, 2:].tolist()
             expected = chw(v1.functional.resized_crop(start, *box, (size, size)))

@@ -11,7 +11,7 @@ import torchvision.transforms as v1
 from torchvision.transforms import autoaugment, v2
 from torchvision.transforms import functional as VF
 
-from pixels import assert_close, distance, needs_plain_pillow
+from pixels import assert_close, distance, in_python, needs_plain_pillow
 from pyshard import transforms as T
 from shards import chw, picture
 
@@ -77,7 +77,7 @@ def test_jitter_takes_every_order_equally_often(transformed):
         lambda image: VF.adjust_saturation(image, 2.0),
         lambda image: VF.adjust_hue(image, 0.25),
     ]
-    orders = [chw(T.Compose(order)(IMAGE)) for order in itertools.permutations(changes)]
+    orders = [chw(in_python(order, IMAGE)) for order in itertools.permutations(changes)]
     step = v1.ColorJitter(*map(pinned, (1.5, 0.5, 2.0, 0.25)))
     counts = counted(transformed(IMAGE, step, 2400)[0])
     assert counts.keys() == counted(orders).keys()

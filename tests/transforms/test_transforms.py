@@ -12,7 +12,7 @@ import torchvision.transforms as V
 from torchvision.transforms import functional as VF
 
 import pyshard
-from pixels import MEAN, STD, TOLERANCE, assert_close, distance, needs_plain_pillow
+from pixels import MEAN, STD, TOLERANCE, assert_close, distance, in_python, needs_plain_pillow
 from pyshard import Image, ShardError
 from pyshard import transforms as T
 from shards import chw, picture, run_script, same
@@ -56,7 +56,7 @@ def test_chains_equal_torchvisions(transformed, chain, size):
     expected = V.Compose(chain(V))(image)
     expected = expected if torch.is_tensor(expected) else chw(expected)
     assert_close(transformed(image, chain(T))[0][0], expected)
-    called = T.Compose(chain(T))(image)
+    called = in_python(chain(T), image)
     assert_close(called if torch.is_tensor(called) else chw(called), expected)
 
 
@@ -139,7 +139,7 @@ def test_output_types_and_layouts(transformed, dtype, width, mode, channels_last
         images, _ = transformed(image, chain, 3, mode=mode, channels_last=channels_last)
         assert images.is_contiguous(memory_format=layout)
         torch.testing.assert_close(images[2], expected)
-    torch.testing.assert_close(T.Compose(steps)(image), expected)
+    torch.testing.assert_close(in_python(steps, image), expected)
 
 
 def test_to_tensor_spans_exactly_0_to_1(transformed):

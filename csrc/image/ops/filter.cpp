@@ -67,9 +67,11 @@ class Weigher {
   template <typename T>
   using Lot = std::array<T, kLot>;
 
-  explicit Weigher(const Axis& axis)
+  // On a float tensor, torch places the outputs in single precision, which shows in large images.
+  Weigher(const Axis& axis, bool in_floats)
       : axis_(axis),
-        scale_(scale_of(axis)),
+        in_floats_(in_floats),
+        scale_(placed(scale_of(axis))),
         support_(Kernel::kSupport * std::max(scale_, 1.0)),
         narrowing_(1.0 / std::max(scale_, 1.0)),
         exact_(std::min(static_cast<int>(2 * support_) + 2, axis.in_size)) {}
@@ -84,7 +86,7 @@ class Weigher {
     Lot<int> firsts;
     Lot<int> spans;
     for (int i = 0; i < kLot; ++i) {
-      centres[i] = axis_.from + (std::min(output + i, axis_.out_size - 1) + 0.5) * scale_;
+      centres[i] = placed(axis_.from + (std::min(output + i, axis_.out_size - 1) + 0.5) * scale_);
       firsts[i] = std::max(nearest_integer(centres[i] - support_), 0);
       spans[i] = std::min(nearest_integer(centres[i] + support_), axis_.in_size) - firsts[i];
     }
@@ -129,7 +131,10 @@ class Weigher {
   }
 
  private:
+  double placed(double x) const { return in_floats_ ? static_cast<float>(x) : x; }
+
   Axis axis_;
+  bool in_floats_;
   double scale_;
   double support_;
   double narrowing_;
@@ -141,7 +146,7 @@ class Weigher {
 template <typename Kernel>
 void weigh(const Axis& axis, ResizeRule rule, Filter& filter) {
   constexpr int kLot = Weigher<Kernel>::kLot;
-  Weigher<Kernel> weigher(axis);
+  Weigher<Kernel> weigher(axis, rule == ResizeRule::kFloatTensor);
   const size_t pitch = filter.pitch = round_up(weigher.most_taps(), 4);
   filter.weights.assign(pitch * axis.count, 0);
   vectorized([&] {
