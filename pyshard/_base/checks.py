@@ -54,12 +54,12 @@ def optional_callable(name: str, value: T) -> T:
 
 
 def has_own_index(values: Any) -> bool:
-    """Return True for a pandas Series or DataFrame whose index is not 0, 1, 2 and so on."""
+    """Return True for a pandas Series or DataFrame whose row labels are not 0, 1, 2 and so on."""
     return hasattr(values, "iloc") and not np.array_equal(values.index, np.arange(len(values)))
 
 
 def positional(name: str, values: Any) -> None:
-    """Raise if `values` has its own pandas index, which matching by position would ignore."""
+    """Raise if `values` has pandas row labels, since rows are matched to samples by position."""
     if has_own_index(values):
         raise ValueError(
             f"{name} is a {type(values).__name__} with its own index, which starts with "

@@ -103,7 +103,7 @@ class DataError(ShardError):
 
 
 class TransformError(ValueError):
-    """A transform would fail on every sample, so this is raised whatever `on_error` says."""
+    """A transform is set up so that it would fail on every sample. `on_error` cannot skip this."""
 
 
 class CancelledError(RuntimeError):
@@ -126,7 +126,7 @@ def warn(message: str) -> None:
 
 
 def with_callers_location(call: Callable[[], T]) -> Callable[[], T]:
-    """Wrap a call for another thread, so that its warnings point at the user's current line."""
+    """Wrap a function for another thread, so its warnings name the user's line that started it."""
     context = contextvars.Context()
     context.run(_submitted_from.set, _user_location())
     return functools.partial(context.run, call)

@@ -23,13 +23,13 @@ def has_image_format(file_name: str) -> bool:
 
 
 def member_extension(file_name: str) -> str:
-    """Return the extension that `pyshard pack` gives a file in a tar. JPEGs all get "jpg"."""
+    """Return the extension that `pyshard pack` gives a file: in lower case, and jpg for JPEGs."""
     extension = os.path.splitext(file_name)[1][1:].lower()
     return "jpg" if extension in JPEG_EXTENSIONS else extension
 
 
 def first_dot_rule(field: str) -> str:
-    """Return a message that explains how a file name with several dots became a field name."""
+    """Return a message which explains that a.b.jpg in a tar is the field "b.jpg" of sample "a"."""
     return (
         f"a member's name splits at its first dot, so NAME.{field} is the field {field!r} of the "
         "sample NAME. If each such file is a sample of its own, extract them and run `pyshard "
@@ -38,12 +38,12 @@ def first_dot_rule(field: str) -> str:
 
 
 def to_bytes(name: str) -> bytes:
-    """Return the bytes that a tar stores for a key or a member name, even if not valid UTF-8."""
+    """Encode a sample key or file name as a tar stores it, restoring bytes that were not UTF-8."""
     return name.encode(errors="surrogateescape")
 
 
 def as_utf8(name: str) -> str:
-    """Decode a file name or a command-line argument as UTF-8 in any locale, as keys are."""
+    """Decode a file name or a command-line argument as UTF-8, whatever the system's locale is."""
     return os.fsencode(name).decode(errors="surrogateescape")
 
 
@@ -57,7 +57,7 @@ def pillow_formats() -> tuple[str, ...]:
 
 
 def shapes_within(area: int, step: int, max_ratio: float) -> list[tuple[int, int]]:
-    """Return the shapes of aspect ratio buckets with at most `area` pixels, from tall to wide.
+    """Return image shapes of at most `area` pixels, from tall to wide, to batch by aspect ratio.
 
     Both sides are multiples of `step`. Each length of one side is paired with the longest other
     side that fits in the area.

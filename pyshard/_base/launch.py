@@ -71,7 +71,10 @@ class Ranks:
 
     @property
     def must_agree(self) -> bool:
-        """True if the job's other ranks should iterate over the same epochs as this one."""
+        """True if this is one of several ranks that must all load the same dataset and epoch.
+
+        It is False if the user chose `rank` by hand, because the ranks may then be independent.
+        """
         return (self.rank is None or self.from_framework) and self.resolve()[1] > 1
 
     def unsplit_tasks(self) -> tuple[str, str] | None:
@@ -119,9 +122,9 @@ def default_threads(workers: int | None = None) -> int:
 def rank_cpus() -> int:
     """Return the number of CPUs that this rank and its workers may use together.
 
-    A narrow CPU affinity may be shared by all ranks, as with `taskset ... torchrun`, or belong to
-    this rank alone, as with mpirun. So the affinity is only an upper limit. What the ranks divide
-    are the CPUs that their launcher could give them, and any CPU quota.
+    The node's ranks divide the launcher's CPUs and any CPU quota equally. This process's CPU
+    affinity is only an upper limit, because it may be shared by all ranks, as with `taskset ...
+    torchrun`, or belong to this rank alone, as with mpirun.
     """
     ranks, own_cpus = _ranks_on_node(), _cpu_count(os.getpid())
     limits = [quota // ranks for quota in _cgroup_quotas()]
@@ -143,7 +146,7 @@ def _tasks() -> tuple[int, int]:
 
 
 def _ranks_on_node() -> int:
-    """Return the number of ranks on this node. Each task of mpirun or srun may start several."""
+    """Return the number of ranks on this node, whether torchrun, mpirun or srun started them."""
     tasks_on_node, all_tasks = _tasks()
     if local := _number("LOCAL_WORLD_SIZE"):
         # torchrun only counts its own ranks. A script that sets the variable counts the node's.

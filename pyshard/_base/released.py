@@ -37,9 +37,9 @@ _not_yet_allowed: list[tuple[type, str]] = []  # `Blocks` may be imported before
 
 
 def public(value: T) -> T:
-    """Set the `__module__` of a class or function to the public package that exports it.
+    """Make pickles name a class or function by its public package, not by its private module.
 
-    New pickles then name it by that package, so it can move between private modules.
+    This decorator sets `__module__`, so pickles still load after the definition has moved.
     """
     definition: Any = value
     package = definition.__module__ = definition.__module__.partition("._")[0]
