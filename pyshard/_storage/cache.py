@@ -131,7 +131,7 @@ class Cache:
             return None
 
     def put(self, key: str, build: Build | bytes) -> memoryview:
-        """Store an entry without waiting for other processes, and return its read-only content.
+        """Store a cache entry without waiting for other processes, and return its read-only bytes.
 
         If another process has already published an intact entry, that content is returned.
         If the cache cannot be written, a warning is issued and this object keeps the entry for
@@ -172,7 +172,7 @@ class Cache:
         return content
 
     def entry(self, key: str, build: Build, load: Callable[[memoryview], T]) -> "CacheEntry[T]":
-        """Return a handle to an entry. Nothing is read or built until the handle is used.
+        """Return a `CacheEntry`, which reads or builds the cached value only when it is first used.
 
         Args:
             build: Writes the content, as in `put`.
@@ -217,7 +217,7 @@ class Cache:
         return path
 
     def warn_unwritable(self, error: Exception) -> None:
-        """Warn that entries cannot be stored, unless this folder has had that warning already."""
+        """Warn that the cache folder cannot be written. Each folder is reported only once."""
         if self.folder not in _warned_folders:
             _warned_folders.add(self.folder)
             warn(
@@ -227,7 +227,7 @@ class Cache:
             )
 
     def path(self, key: str) -> Path:
-        """Return the path of an entry, or of a folder of entries, whether or not it exists."""
+        """Return the path of a file or subfolder in the cache, whether or not it exists."""
         return self.folder / key
 
     def keys_in(self, folder: str) -> list[str]:
@@ -238,7 +238,7 @@ class Cache:
         return sorted(keys)
 
     def remove(self, key: str) -> None:
-        """Remove an entry if it exists. Content that this node has already mapped stays valid."""
+        """Delete a cached file if it exists. Memory maps of it on this node stay valid."""
         self._unpublished.pop(key, None)
         remove(self.path(key))
 
@@ -372,9 +372,9 @@ class _Claims:
         self._heartbeat.join()
 
     def acquire(self, key: str) -> bool:
-        """Return False if another process is working on a task, or else record that this one is.
+        """Claim a task for this process with a marker file. Return False if another process has it.
 
-        This also returns True if the record cannot be written.
+        If the marker file cannot be written, this returns True, so that the task still runs.
         """
         marker, owner = self._marker(key), f"{self._host} {os.getpid()}\n"
         with contextlib.suppress(OSError):
@@ -444,7 +444,7 @@ def load_array(content: memoryview) -> NDArray[Any]:
 
 
 def _checksum(key: str, file: BinaryIO, size: int) -> bytes:
-    """Hash the first `size` bytes of a file. The key is included, so a misplaced file fails."""
+    """Hash the first `size` bytes of a cached file and its name, to detect damage or a rename."""
     chunks = (
         os.pread(file.fileno(), min(_CHUNK_BYTES, size - start), start)
         for start in range(0, size, _CHUNK_BYTES)
@@ -453,7 +453,10 @@ def _checksum(key: str, file: BinaryIO, size: int) -> bytes:
 
 
 def _content_of(file: BinaryIO, size: int) -> memoryview:
-    """Return the first `size` bytes of a file. Small files are read, as a mapping holds an fd."""
+    """Return the first `size` bytes of a file, memory-mapped if they are many.
+
+    Small files are read into memory instead, because each memory map keeps a file descriptor open.
+    """
     if size <= _CHUNK_BYTES:
         return memoryview(os.pread(file.fileno(), size, 0))
     return memoryview(mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ))
@@ -493,7 +496,7 @@ def cache_folder(given: PathLike | None) -> Path:
 
 
 def digest(parts: Iterable[object]) -> str:
-    """Hash the string forms of some values to 24 hexadecimal digits, for use in a key."""
+    """Hash the string forms of some values to 24 hexadecimal digits, to name a cached file."""
     text = "\0".join(map(str, parts)).encode(errors="surrogatepass")
     return hashlib.blake2b(text, digest_size=12).hexdigest()
 

@@ -73,17 +73,20 @@ class Options:
         return cls(**own, client=client, extra=extra)
 
     def check_used(self, shards: Iterable[str]) -> None:
-        """Report the `storage_options` that these shards ignore. obstore checks those of buckets.
+        """Warn about the keys of `storage_options` that have no effect on these shards.
 
-        A misspelt option of remote shards is an error. Any other key only gets a warning, because
-        a Column or Joined that is added later may need it.
+        If a shard is remote, a key that looks misspelt is an error. Other keys only get a warning,
+        because a `Column` or `Joined` field that is added later may need them. If a shard is in a
+        cloud bucket, the obstore library checks the keys instead.
         """
         if not (self.extra or self.client):
             return
         remote = [name for name in shards if urls.is_url(name)]
         if {name.partition(":")[0].lower() for name in remote} - {"http", "https", "hf", "pipe"}:
             return
-        advice = "ignore this if a Column or Joined in a cloud bucket will need it"
+        advice = (
+            "ignore this if you will add a Column or Joined field whose files are in a cloud bucket"
+        )
         if unused := sorted(self.client.keys() - _HTTP_CLIENT_OPTIONS):
             warn(f"client_options has {unused}, which only cloud buckets use; {advice}")
         is_hub = any(name.startswith("hf:") or "/resolve/" in name for name in remote)

@@ -1,4 +1,4 @@
-"""`Storage`, which connects a dataset to the stores and the disk cache that hold its files."""
+"""`Storage`, through which a dataset lists, reads and caches its local and remote files."""
 
 import atexit
 import contextlib
@@ -89,7 +89,7 @@ class Storage:
         return {**vars(self), "_process_state": None, "_first_versions": dict(self._first_versions)}
 
     def afresh(self) -> "Storage":
-        """Return a copy that requests each file's size and version again.
+        """Return a copy of this `Storage` that has forgotten the files' sizes and versions.
 
         The copy reuses the output of the `pipe:` commands that this object has run.
         """
@@ -111,7 +111,7 @@ class Storage:
     @staticmethod
     @contextlib.contextmanager
     def interruptible() -> Iterator[Stop]:
-        """Yield a flag to pass to storage calls, which cancels them when the block ends."""
+        """Yield a cancellation flag for reads and downloads, and set it when the block ends."""
         stop = Stop()
         try:
             yield stop
@@ -150,7 +150,7 @@ class Storage:
         return state.http if urls.is_http(url) else state.cloud
 
     def is_packed(self, name: str) -> bool:
-        """Return True for a command or a compressed file, which can only be read from the start."""
+        """Return True if a shard is compressed or a `pipe:` command, with no random access."""
         return urls.is_sequential(self._urls.get(name, name))
 
     def came_whole(self, name: str) -> bool:
@@ -158,13 +158,16 @@ class Storage:
         return name in self._state.downloaded
 
     def index_cache(self, name: str) -> Cache:
-        """Return the cache for a shard's index. That of a command is deleted with its output."""
+        """Return the cache in which a shard's index is stored.
+
+        If the output of a `pipe:` command is deleted when the job ends, its index is deleted too.
+        """
         if launch := self._launch_of(name):
             return self._launch_caches.setdefault(launch.folder, Cache(launch.folder))
         return self.cache
 
     def _launch_of(self, name: str) -> Launch | None:
-        """Return the job whose end deletes a command's output, or None if nothing is deleted."""
+        """Return the current job if `name` is a `pipe:` command whose output is deleted with it."""
         is_command = name.startswith(urls.PIPE)
         return self._state.commands.run_of(self.url_of(name)).launch if is_command else None
 
@@ -181,7 +184,7 @@ class Storage:
         return self._remember(self._call(pattern, functools.partial(store.glob, pattern)))
 
     def info(self, names: Iterable[str]) -> list[FileInfo]:
-        """Return the size and version tag that each file had when it was first looked up."""
+        """Return each file's size and version tag, such as its ETag, as first looked up."""
         names = list(names)
         with self.interruptible() as stop:
             requests: dict[str, Future[FileInfo]] = {}
@@ -208,7 +211,7 @@ class Storage:
         return [self._info[name] for name in names]
 
     def read_small_file(self, name: str) -> bytes:
-        """Return a file's content. The latest remote file is kept, since callers read it twice."""
+        """Return a file's bytes. The last remote file is kept in memory for a second read."""
         download = functools.partial(self.download, name)
         if not urls.is_url(name):
             return self._call(name, download)
@@ -245,18 +248,19 @@ class Storage:
             return b"".join(content.chunks)
 
     def read(self, file: RemoteFile, begin: int, end: int, stop: Stop) -> Any:
-        """Return a buffer with a range of a remote file. See `read_each` for the details."""
+        """Return the bytes of a remote file from `begin` to `end`, as `read_each` does for many."""
         [data] = self.read_each(file, [(begin, end)], stop)
         return data
 
     def read_each(
         self, file: RemoteFile, spans: Iterable[Span], stop: Stop, needs: Needs | None = None
     ) -> Iterator[Any]:
-        """Yield a buffer for each range of a remote file, or raise if the file has changed.
+        """Yield the bytes of each range of a remote file. Raise if the file has changed.
 
-        With `disk_cache_gb`, ranges come from the disk cache where possible, and a part for which
-        `needs(start, stop)` is False may be zeros. A file that cannot be read in ranges is unpacked
-        into the disk cache first, and the offsets then refer to its decompressed bytes.
+        If `disk_cache_gb` is set, ranges come from the disk cache where possible, and a part for
+        which `needs(start, stop)` is False may be filled with zeros. A file that cannot be read in
+        ranges is first downloaded and decompressed into the disk cache, and the offsets then refer
+        to its decompressed bytes.
         """
         if stop.is_set():
             raise CancelledError
@@ -333,7 +337,7 @@ class Storage:
         if not has_length:  # Such a response looks complete wherever the connection was lost.
             has_end = outcome != TRUNCATED and not any(writer.tail(2 * TAR_HEADER_BYTES))
             if not (has_end if info.size == UNKNOWN_SIZE else writer.input_bytes == info.size):
-                raise RequestError(None, "a response without a length ended before the tar did")
+                raise RequestError(None, "the download ended before the end of the tar")
         if shard.name.startswith(urls.PIPE) and outcome == COMPLETE:
             # Without --fail, curl prints a server's error page and reports success.
             head = writer.head(TAR_HEADER_BYTES)
@@ -350,7 +354,7 @@ class Storage:
         return self.store_for(url).stat(url, stop)
 
     def _cache_key(self, file: RemoteFile, stop: Stop) -> str:
-        """Return the key of a file's bytes in the disk cache, which depends on its version."""
+        """Return the name under which the disk cache stores this version of a remote file."""
         if not file.version and file.name not in self._first_versions:
             with self._state.stat_locks.setdefault(file.name, threading.Lock()):
                 if file.name not in self._first_versions:
@@ -375,7 +379,7 @@ class Storage:
 
 
 class _ProcessState:
-    """The stores, threads and disk caches of a `Storage`, which each process creates for itself."""
+    """The network clients, threads and disk caches of a `Storage`. Each process creates its own."""
 
     def __init__(self, options: Options, cache: Cache, runs: dict[str, Run], start: float) -> None:
         # These are imported here, so that local datasets never load an HTTP client.

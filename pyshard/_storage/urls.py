@@ -87,7 +87,7 @@ def name_of(url: str) -> str:
 
 
 def join(url: str, relative: str) -> str:
-    """Resolve a path relative to the folder of `url`, keeping the URL's login and query."""
+    """Resolve a path relative to the folder of `url`, keeping its password and query string."""
     base, mark, query = url.partition("?") if is_http(url) else (url, "", "")
     scheme, _, rest = base.partition("://")
     host, *components = rest.split("/")

@@ -229,7 +229,7 @@ def test_a_kill_or_a_full_disk_leaves_only_whole_shards(tmp_path, end):
         assert result.returncode == -signal.SIGKILL
         assert len(os.listdir(tmp_path / "out")) == 2
         Writer(tmp_path / "out", name="next").close()
-        with pytest.warns(UserWarning, match="1 unfinished shards of writers.*were killed"):
+        with pytest.warns(UserWarning, match="1 unfinished shards, such as.*was killed"):
             ShardDataset(tmp_path / "out")
         next((tmp_path / "out").glob(".*.part")).unlink()
     else:

@@ -83,7 +83,7 @@ class Ledger:
             return True
 
     def publish(self, part: BinaryIO, path: Path) -> None:
-        """Truncate a download at its file position, and move it to `path` unless that exists."""
+        """Trim a download to the bytes written, and move it to `path` unless that exists."""
         part.flush()
         if part.tell() != os.fstat(part.fileno()).st_size:
             self.reserve(part, part.tell())
@@ -101,7 +101,10 @@ class Ledger:
 
     @contextlib.contextmanager
     def _transaction(self) -> Iterator[None]:
-        """Lock the total size for an update. If this process dies, the next one recounts it."""
+        """Lock the file that records the cache's total size, and update that size after the block.
+
+        If this process dies inside the block, the next process adds up the files' sizes again.
+        """
         with locked(self.folder / "ledger") as ledger:
             total = os.pread(ledger, 32, 0).strip()
             os.pwrite(ledger, b"?", 0)
@@ -128,7 +131,7 @@ class Ledger:
         return self._used + size <= self.max_bytes
 
     def _scan(self) -> None:
-        """Remove the unfinished downloads of dead processes, and sort the others by last use."""
+        """Delete unfinished downloads of dead processes, and sort cached files by last use."""
         for part in (self.folder / "parts").iterdir():
             with contextlib.suppress(BlockingIOError), locked(part, wait=False):
                 self._remove(part)

@@ -17,10 +17,10 @@ Needs = Callable[[int, int], bool]  # Returns whether the caller needs any byte 
 
 
 class RangeCache:
-    """A cache of byte ranges that, when full, evicts only what was idle before this job started.
+    """A disk cache of downloaded byte ranges, which never evicts a range that this job has used.
 
-    Each epoch reads everything once, so replacing this job's ranges with one another would make
-    nearly every read a miss.
+    Each epoch reads everything once. If new ranges evicted this job's older ones, nearly every
+    range would be gone before it was needed again.
     """
 
     def __init__(self, ledger: Ledger, job_start: float) -> None:
@@ -36,9 +36,9 @@ class RangeCache:
         download: Callable[[int, int], Any],
         needs: Needs | None,
     ) -> Any:
-        """Return a buffer with a range of a file, and download only the parts that are missing.
+        """Return a byte range of a remote file, and download only the parts that are not cached.
 
-        If `needs(start, stop)` is False for a missing part, it is filled with zeros instead.
+        If `needs(start, stop)` is False for such a part, it is filled with zeros instead.
         """
         parts = []
         for start, stop, data in list(self._split(key, begin, end)):
@@ -54,7 +54,7 @@ class RangeCache:
         return self._ledger.folder / "ranges" / f"{key}-{region}"
 
     def _split(self, key: str, begin: int, end: int) -> Iterator[tuple[int, int, bytes | None]]:
-        """Split a range into consecutive parts, each with its cached bytes or with None."""
+        """Split a byte range into (start, stop, data) parts. `data` is None if it is not cached."""
         for first, last, path in self._cached_ranges(key, begin, end):
             start, stop = max(first, begin), min(last, end)
             if start >= stop:

@@ -36,14 +36,14 @@ _POLL_SECONDS = 0.05
 
 
 class TarWriter:
-    """Decompresses one shard into a file. Before each write, `reserve` gets the file's new size."""
+    """Decompresses one shard into a file, and calls `reserve(new_size)` before each write."""
 
     def __init__(self, name: str, file: BinaryIO, reserve: Callable[[int], None]) -> None:
         self._name, self._file, self._reserve = name, file, reserve
         self.input_bytes = 0
 
     def write(self, chunks: Iterator[bytes]) -> str:
-        """Write the shard from its start, and return a file suffix for how decompression ended.
+        """Decompress the shard's `chunks` into the file, and return COMPLETE, TRUNCATED or CORRUPT.
 
         The file's position is left at the end of the usable bytes.
         """
@@ -137,9 +137,10 @@ class LocalUnpacker:
         return self._folder / digest([shard.path]) / digest(shard)
 
     def _is_published(self, shard: Version) -> bool:
-        """Return True once a shard's uncompressed copy exists and its temporary name is gone.
+        """Return True if a shard's uncompressed copy is finished and can be indexed.
 
-        Removing that name changes the file's ctime, which the index records.
+        The copy's temporary hard link must be gone too, because removing that link changes the
+        file's ctime, which the index records.
         """
         if path := _find(self._stem(shard)):
             self._copies[shard] = path
@@ -168,7 +169,7 @@ class LocalUnpacker:
             self._copies[shard] = self._cache.put_file(folder, write)
 
     def _mark_used(self, shard: Version) -> None:
-        """Record that this host uses a shard's copy, and delete the copies that no host uses.
+        """Record that this host uses a shard's uncompressed copy, and delete unused older copies.
 
         This runs at most once a day for each version of the shard.
         """
@@ -185,11 +186,11 @@ class LocalUnpacker:
                 remove(path)
 
     def _remove_outdated(self, shard: Version) -> None:
-        """Delete the copies of a shard's earlier versions, even if other hosts have used them.
+        """Free space by deleting the uncompressed copies of a shard's earlier versions.
 
         A copy counts as an earlier version if this host has used it, or if it came from the same
-        inode. This is only done when the cache is full, because the files of two nodes can have
-        the same inode number, and two containers can have the same host name.
+        inode. That can delete a copy that another host still uses, because inode numbers and host
+        names are not unique. So this is only done when the cache is full.
         """
         own = f".{self._host}-", f"-{os.stat(shard.path).st_ino}.used"
         for files in self._other_versions(shard):
@@ -198,14 +199,18 @@ class LocalUnpacker:
                     remove(path)
 
     def _other_versions(self, shard: Version) -> list[list[Path]]:
-        """Return the unpacked copy and the marker files of each other version at a shard's path."""
+        """Return a list of cached files for each other version of the shard at this path."""
         stem, files = self._stem(shard), defaultdict(list)
         for path in stem.parent.glob("[!.]*"):
             files[path.name.partition(".")[0]].append(path)
         return [paths for version, paths in files.items() if version != stem.name]
 
     def _reserve(self, shard: Version, size: int) -> None:
-        """Check the size limit before a write, and more often as other processes fill the cache."""
+        """Raise if writing `size` more bytes would take the unpacked shards over their size limit.
+
+        The cache folder is measured only now and then, and more often as it gets close to the
+        limit.
+        """
         if self._stop.is_set():
             raise CancelledError
         with self._allowance_lock:
@@ -251,7 +256,7 @@ def _local_limit_bytes() -> float:
 
 
 class _NoRoomError(Exception):
-    """Raised when a download does not fit, because unfinished ones fill the disk cache."""
+    """A download does not fit in the disk cache, because other running downloads fill it."""
 
 
 class RemoteUnpacker:
@@ -297,7 +302,7 @@ class RemoteUnpacker:
         return opened
 
     def delete_outputs(self, launch_name: str) -> None:
-        """Delete the cached output of the `pipe:` commands that one run of a job has started."""
+        """Delete the cached output of all `pipe:` commands that the given job has run."""
         self._ledger.delete(f"{self._folder.name}/*-{launch_name}*")
 
     def _open_cached(self, key: str) -> tuple[FileIO, str] | None:
@@ -317,7 +322,7 @@ class RemoteUnpacker:
         download: Callable[[TarWriter], str],
         wait: Stop | None,
     ) -> tuple[FileIO, str]:
-        """Download a shard. If the cache is full, wait for room only if `wait` is given."""
+        """Download a shard into the disk cache. If it is full, raise unless `wait` is given."""
         limit, reserved = self._ledger.max_bytes, 0
 
         def reserve(needed: int) -> None:

@@ -1,4 +1,4 @@
-"""Parses the names that users pass: lists, lines, `::`, braces and paths. It lists no folders."""
+"""Parses the shard paths and patterns that users pass, such as "a-{00..99}.tar::b.tar"."""
 
 import itertools
 import os
@@ -22,10 +22,11 @@ _EMPTY_NAME = "the name of a shard is empty; pass a path, a URL or a pattern"
 
 
 def parse_patterns(argument: str, names: Shards) -> tuple[str, ...]:
-    """Convert a user's paths and patterns to strings that mean the same if passed in again.
+    """Validate an argument that gives paths or patterns, and return them as a tuple of strings.
 
-    An existing file or a `Path` is written so that it can never be mistaken for a command.
-    `argument` is the name of the parameter, for error messages.
+    The result can be parsed again without changing its meaning. An existing file or a `Path` is
+    escaped so that it is never mistaken for a `pipe:` command. `argument` is the name of the
+    parameter, for error messages.
     """
     if isinstance(names, (str, os.PathLike)):
         names = [names]
@@ -46,7 +47,7 @@ def parse_patterns(argument: str, names: Shards) -> tuple[str, ...]:
 
 
 def expand_patterns(argument: str, given: Shards) -> Iterator[str]:
-    """Yield each name in a user's argument, after expanding `::` and braces but not wildcards."""
+    """Yield the paths in an argument, split at `::` and with braces expanded. Wildcards stay."""
     for pattern in parse_patterns(argument, given):
         if ("::" not in pattern and "{" not in pattern) or _exists(pattern):
             yield pattern
@@ -103,9 +104,15 @@ def local_path(name: str) -> str:
 
 
 def _escape_path(path: str) -> str:
-    """Return a `Path` as a string that is never split or run. Braces and wildcards still work."""
+    """Escape a `Path` so that it is not split at `::` or line breaks, or run as a `pipe:` command.
+
+    Braces and wildcards in it are still expanded.
+    """
     if re.match(r"(https?|s3|gs|az|hf):/", path):
-        raise TypeError("a Path removes one of the slashes in a URL; pass the URL as a string")
+        raise TypeError(
+            "a URL cannot be passed as a pathlib.Path, which changes its // to /; pass the URL as "
+            "a string"
+        )
     if (path.startswith(urls.PIPE) or "::" in path or "\n" in path) and not _exists(path):
         return "file:" + quote(path, safe="/{},*[]", errors="surrogateescape")
     return _prefer_file(path)

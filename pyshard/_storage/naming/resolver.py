@@ -61,10 +61,10 @@ class Manifest:
 
 
 def resolve(shards: Shards, storage: Storage) -> list[Tar | Manifest]:
-    """Expand a `shards` argument to single tars and manifests, without checking the tars.
+    """Expand the `shards` argument to a list of tars and manifests, without opening the tars.
 
-    A manifest is the pyshard-index.json file that `pyshard index --out` writes.
-    Each path is absolute, or is the name that `Storage.register` gave to a URL.
+    A manifest is the pyshard-index.json file that `pyshard index --out` writes. Local paths are
+    made absolute, and URLs are stripped of their secrets by `Storage.register`.
     """
     found = []
     for name in _without_sidecars(list(expand_patterns("shards", shards)), storage):
@@ -77,9 +77,10 @@ def resolve(shards: Shards, storage: Storage) -> list[Tar | Manifest]:
 
 
 def resolve_files(names: Shards, storage: Storage, suffix: re.Pattern[str], noun: str) -> list[str]:
-    """Resolve the names of files that are not shards, such as tables.
+    """Expand paths, folders and globs to a list of files that are not shards, such as CSV tables.
 
-    From a folder or a glob, this takes the files that match `suffix`. `noun` is for messages.
+    From a folder or a glob, this takes the files that match `suffix`. `noun` is what error messages
+    call these files.
     """
     found: list[str] = []
     for name in expand_patterns(noun, names):
@@ -97,9 +98,9 @@ def resolve_files(names: Shards, storage: Storage, suffix: re.Pattern[str], noun
 def _find(
     name: str, storage: Storage, suffix: re.Pattern[str]
 ) -> tuple[Literal["file", "folder", "glob"], list[str]]:
-    """Return what kind of name this is, and the paths or URLs that it stands for.
+    """Return whether `name` is a file, a folder or a glob, and the paths or URLs of its files.
 
-    To save a request, a remote name that matches `suffix` is assumed to be a file.
+    To save a request, a URL that matches `suffix` is assumed to be a file.
     """
     is_remote = urls.is_url(name)
     location = name if is_remote else local_path(name)
@@ -193,9 +194,10 @@ def _check_unfinished(files: list[str], location: str) -> None:
         )
     if parts := list(filter(_WRITER_PART_NAME.fullmatch, others)):
         warn(
-            f"{location} has {len(parts):,} unfinished shards of writers that are still running or "
-            f"were killed, such as {os.path.basename(parts[0])}. Their samples are not in the "
-            "dataset. If a writer was killed, write its samples again and delete that file"
+            f"{location} has {len(parts):,} unfinished shards, such as "
+            f"{os.path.basename(parts[0])}, whose samples are not in the dataset. A pyshard.Writer "
+            "is still writing them, or was killed. If it was killed, write its samples again and "
+            "delete that file"
         )
 
 
@@ -221,9 +223,10 @@ def _without_sidecars(names: list[str], storage: Storage) -> list[str]:
 
 
 def _is_sidecar(path: str, tars: set[str], storage: Storage) -> bool:
-    """Return True if a file or folder adds no shards to `tars`, and can be ignored.
+    """Return True if a path that was given along with `tars` holds no other shards.
 
-    An unreadable list or folder that may hold other shards gives False, so its error is raised.
+    Such a file or folder can be ignored. If it is unreadable and may hold other shards, this
+    returns False, so that the caller tries to open it and reports the error.
     """
     is_folder = os.path.isdir(path)
     if not is_folder and not (os.path.isfile(path) and _LIST_NAME.search(path)):
@@ -239,7 +242,7 @@ def _is_sidecar(path: str, tars: set[str], storage: Storage) -> bool:
 
 
 def _all_shards_in(path: str, storage: Storage) -> Iterator[str]:
-    """Yield the shards of a local folder, shard list or manifest, from all of its splits."""
+    """Yield the shards that a local folder holds or a file lists, whatever their split."""
     for source in _resolve_name(path, storage, _ALL_SPLITS):
         if isinstance(source, Tar):
             yield source.path
@@ -257,7 +260,7 @@ def read_json(path: str, storage: Storage) -> Any:
 
     def reject_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if len(mapping := dict(pairs)) < len(pairs):
-            raise ValueError("an object has the same key twice")
+            raise ValueError("a JSON object in it has the same key twice; remove one of the two")
         return mapping
 
     content = storage.read_small_file(path)
@@ -268,10 +271,10 @@ def read_json(path: str, storage: Storage) -> Any:
 
 
 def listed_url(listing: str, entry: str, folder: str, storage: Storage) -> str | None:
-    """Resolve an entry of an index manifest or a shard list to a URL without secrets.
+    """Return the URL, without secrets, of a shard that the file `listing` names as `entry`.
 
-    Returns None if the entry is a local file. `folder` is the folder that the relative paths in a
-    local list start from.
+    Returns None if the shard is a local file. `folder` is the folder that the relative paths in a
+    local `listing` start from.
     """
     if entry.startswith(urls.PIPE):
         if not urls.is_url(listing) and os.path.lexists(os.path.join(folder, entry)):
@@ -345,7 +348,11 @@ def _parse_json_list(content: Any, path: str, split: str | None) -> list[_Entry]
                 counts = chosen.get("shard_lengths") or [None] * len(chosen["filenames"])
                 pairs += zip(chosen["filenames"], counts, strict=True)
         elif split not in (None, _ALL_SPLITS):
-            raise ShardError(f"this file has no splits, so remove #{split} from its name", path)
+            raise ShardError(
+                f"this list of shards has no splits such as train and val, so remove #{split} from "
+                "the path that you pass",
+                path,
+            )
         elif isinstance(content, dict) and "shardlist" not in content:
             pairs = list(content.get("shard_counts", content).items())
         else:
@@ -380,10 +387,11 @@ def _expand_entry(entry: str, count: int | None, folder: str) -> list[str]:
 
 
 def _base_folder(listing: str, entries: list[_Entry]) -> str:
-    """Return the one folder that all the relative paths in a local shard list start from.
+    """Return the folder that the relative paths in a local file of shard paths start from.
 
-    It is the list's own folder, unless that has none of the files and the working folder has some.
-    Choosing for each path would replace a missing shard with another of the same name.
+    It is that file's own folder, unless none of the shards are there and some are in the working
+    directory. All paths use the same folder, so that a missing shard is never replaced by another
+    of the same name.
     """
     folder = os.path.dirname(listing)
     relative = [item for item in entries if not re.match(r"[/~]|file:/|[\w+.-]+://", item[0])]

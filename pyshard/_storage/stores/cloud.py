@@ -92,7 +92,7 @@ class CloudStore(NetworkStore):
         return self._call(url, _Bucket.get, urls.path_of(url), span)
 
     def _call(self, url: str, method: Any, *arguments: Any) -> Generator[Any, None, None]:
-        """Run a generator method of the URL's `_Bucket`, in the helper process if necessary."""
+        """Call a `_Bucket` method for this URL, through a helper process after a fork."""
         target = _Target(urls.origin_of(url), self._options, self._id, self._retries.had_contact)
         return (_call_helper if _needs_helper else _call_bucket)(target, method, arguments)
 
@@ -107,7 +107,7 @@ class _Target(NamedTuple):
 
 
 class _Bucket:
-    """Makes single attempts at requests to one bucket, and keeps its credentials and region."""
+    """Sends requests to one cloud bucket without retries, and keeps its credentials and region."""
 
     def __init__(self, target: _Target) -> None:
         self._target = target
@@ -148,7 +148,7 @@ class _Bucket:
         yield self._request(objects)
 
     def listed_info(self, path: str) -> Iterator[FileInfo]:
-        """Yield the FileInfo that a listing reports for one object, if the object exists."""
+        """Yield an object's size and version tag as a listing of the bucket shows them, if any."""
 
         def find(client: Any) -> Any:
             folder, _, name = path.rpartition("/")
@@ -160,7 +160,7 @@ class _Bucket:
             yield _file_info(meta)
 
     def _request(self, send: Callable[[Any], T], streaming: bool = False) -> T:
-        """Send a request. If it is rejected, look up the credentials and region and resend it."""
+        """Send a bucket request. If it is refused, renew the credentials and region and retry."""
         clients = self._current_clients()
         try:
             return self._send(clients, send, streaming)
@@ -189,9 +189,10 @@ class _Bucket:
         return result
 
     def _explain_expiry(self, error: RequestError) -> RequestError:
-        """Add advice to an error about expired keys.
+        """If an error says that the cloud credentials have expired, add advice on renewing them.
 
-        In a running job the error becomes transient, because something may be renewing the keys.
+        If earlier requests have reached the server, the error is also marked to be retried, because
+        another program may be renewing the credentials.
         """
         if not _EXPIRED.search(error.text):
             return error
@@ -236,7 +237,7 @@ class _Bucket:
 
 
 class _Clients:
-    """The obstore clients for one bucket, which use the result of one lookup of credentials."""
+    """The obstore clients for one bucket. They are replaced when the credentials are renewed."""
 
     def __init__(self, target: _Target, region: str | None) -> None:
         self._target, self.created = target, time.monotonic()
@@ -408,7 +409,10 @@ os.register_at_fork(after_in_child=_after_fork)
 
 
 def _call_helper(target: _Target, method: Any, arguments: Any) -> Generator[Any, None, None]:
-    """Run a request in the process that calls obstore for a forked one. Yield its results."""
+    """Send a bucket request to the helper process, and yield its results.
+
+    A forked process needs that helper, because the obstore library hangs after a fork.
+    """
     try:
         request = pickle.dumps((target, method, arguments))
     except Exception as error:
@@ -427,7 +431,10 @@ def _call_helper(target: _Target, method: Any, arguments: Any) -> Generator[Any,
 
 
 def _connect_to_helper() -> socket.socket:
-    """Open a connection to the helper process for one call. Closing it cancels that call."""
+    """Connect to the helper process that sends bucket requests on behalf of a forked process.
+
+    Each request has its own connection, and closing the connection cancels the request.
+    """
     global _helper
     with _helper_lock:
         if _helper is None or _helper[0].poll() is not None:
@@ -444,7 +451,7 @@ def _connect_to_helper() -> socket.socket:
 
 
 def serve() -> None:
-    """Run bucket requests for the forked process that started this one, until that exits."""
+    """Run the helper process, which sends bucket requests for its parent until the parent exits."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     control = socket.socket(fileno=0)
     while descriptors := socket.recv_fds(control, 1, 1)[1]:

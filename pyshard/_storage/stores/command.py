@@ -66,7 +66,7 @@ class Launch(NamedTuple):
 
 
 class Run(NamedTuple):
-    """Identifies one execution of a `pipe:` command. Equal values share one cached output."""
+    """Identifies one execution of a `pipe:` command. Datasets with the same one share output."""
 
     tag: str
     working_folder: str
@@ -99,9 +99,9 @@ class CommandStore(Store):
         return None
 
     def run_of(self, url: str) -> Run:
-        """Decide which execution of a `pipe:` command supplies this dataset's bytes.
+        """Decide whether this dataset reuses a `pipe:` command's cached output or runs it again.
 
-        The ranks of a job open the same datasets in the same order, so they make the same choice.
+        The ranks of a job open the same datasets in the same order, so they get the same `Run`.
         """
         if url not in self._runs:
             folder = os.getcwd()
@@ -172,7 +172,7 @@ class CommandStore(Store):
 
 @contextlib.contextmanager
 def run_once() -> Iterator[None]:
-    """Make all datasets that are opened in this block share one run of each `pipe:` command."""
+    """Run each `pipe:` command only once for all the datasets opened in this `with` block."""
     previous = _shared_use.set(f"block {next(_use_counts['block'])}")
     try:
         yield
@@ -188,7 +188,7 @@ class Launches:
         self._delete_outputs = delete_outputs  # It takes the name of a launch.
 
     def join(self) -> Launch:
-        """Record that this process belongs to its job, so that the job's command output is kept."""
+        """Register this process with its job, so that the job's cached `pipe:` output is kept."""
         key = os.getpid(), self._folder
         if key in _joined_launches:
             return _joined_launches[key]

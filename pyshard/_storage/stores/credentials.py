@@ -136,7 +136,10 @@ def bucket_url(settings: Settings, bucket: str) -> str:
 
 
 class _AwsKeys:
-    """Passes AWS keys from botocore to obstore. They expire soon, so obstore gets renewed ones."""
+    """Supplies the obstore client with the AWS credentials that botocore finds.
+
+    They are marked as expiring in 20 seconds, so that obstore asks again and gets any renewed ones.
+    """
 
     refresh_threshold = timedelta(0)
 

@@ -88,7 +88,7 @@ class HttpClient:
     def get(
         self, url: str, headers: Mapping[str, str], span: Span | None
     ) -> Generator[Any, None, None]:
-        """Yield the file's FileInfo and then its bytes. A range of bytes comes in one buffer."""
+        """Download a file: yield its size and version, then its bytes. A `span` is one chunk."""
         if span:
             headers = {**headers, "Range": f"bytes={span[0]}-{span[1] - 1}"}
         with self.request("GET", url, headers) as (_, response):
@@ -144,7 +144,7 @@ class HttpClient:
 
     @contextlib.contextmanager
     def _send(self, method: str, url: str, headers: Mapping[str, str]) -> Iterator[Response]:
-        """Send one request, unless its server has asked any thread of this client to wait."""
+        """Send one HTTP request, or raise at once if the server's rate limit is still in force."""
         origin = urls.origin_of(url)
         until, status, text = self._rate_limits.get(origin, (0, 0, ""))
         if (wait := until - time.monotonic()) > 0:
@@ -178,7 +178,7 @@ def raise_for_status(response: Response) -> None:
 
 
 def describe_response(response: Response) -> str:
-    """Describe an error response. Its body is left out, because S3's repeats the signature."""
+    """Describe an HTTP error response, without its body, which may quote a secret signature."""
     code = re.search(rb"<Code>(\w+)</Code>", response.read(1024))
     text = f"the server answered {response.status} {response.reason}"
     return f"{text} ({code[1].decode()})" if code else text
@@ -213,7 +213,7 @@ def _size_from_content_range(response: Response, span: Span | None) -> int:
 
 
 def _requested_wait(response: Response) -> float:
-    """Return the seconds to wait, from Retry-After or from the Hub's draft RateLimit header."""
+    """Return how many seconds a response's Retry-After or RateLimit header says to wait."""
     after = response.headers.get("Retry-After", "").strip()
     if re.fullmatch(r"\d+(\.\d+)?", after):
         return float(after)
@@ -355,7 +355,7 @@ class _SecurePool(urllib3.HTTPSConnectionPool):
 
 
 def _remove_queries(record: logging.LogRecord) -> bool:
-    """Remove queries from the URLs that urllib3 logs for pyshard, as they may be signatures."""
+    """Remove query strings, which may hold secrets, from urllib3's log of pyshard's requests."""
     if record.threadName == THREAD_NAME:
         record.msg, record.args = re.sub(r"\?\S*", "", record.getMessage()), None
     return True

@@ -82,7 +82,7 @@ class HubStore(HttpStore):
         return files if files or url.endswith("/") else None
 
     def _read_page(self, url: str, root: str, files: Listing) -> str | None:
-        """Add one page of a folder's listing to `files`, and return the query for the next page."""
+        """Add one page of a Hugging Face listing to `files`. Return the next page's URL query."""
         with self._client.request("GET", url, self._headers_for(url)) as (_, response):
             _raise_for_status(response)
             body, link = response.read(), response.headers.get("Link", "")
@@ -112,7 +112,7 @@ class HubStore(HttpStore):
                 return
 
     def _locate(self, url: str, expired: _Location | None) -> tuple[_Location, bool]:
-        """Return a file's download URL, and whether the Hub was asked for it just now."""
+        """Return a Hugging Face file's download URL, and True if it is new and not from a cache."""
         if (known := self._locations.by_url.get(url)) and known != expired:
             return known, False
         resolve_url = _resolve_url_of(url)
@@ -121,7 +121,7 @@ class HubStore(HttpStore):
         headers = self._headers_for(resolve_url)
 
         def is_current(location: _Location) -> bool:
-            """Accept a download URL only if it is for the commit that the Hub gave this process."""
+            """Return True if a cached download URL is for the commit that this process reads."""
             is_recent = location.commit or location.time > self._created - _JOB_START_SECONDS
             is_same = revision in self._commits and self._commits[revision] == location.commit
             return bool(is_recent and is_same and location != expired)
@@ -188,7 +188,7 @@ class _LocationCache:
         is_current: Callable[[_Location], bool],
         resolve: Callable[[], _Location],
     ) -> tuple[_Location, bool]:
-        """Return a file's download URL, and whether `resolve` had to request it from the Hub."""
+        """Return a cached download URL and False, or else a new one from `resolve` and True."""
         lock = self._locks.setdefault(url, threading.Lock())
         with _acquire(lock, self._stall_seconds), self._shared_file(key) as path:
             candidates = [self.by_url.get(url)]
@@ -257,7 +257,7 @@ def _raise_for_status(response: Response) -> None:
 
 
 def _saved_token(*, is_requested: bool) -> str | None:
-    """Return the user's saved Hub token. /resolve/ URLs also work without huggingface_hub."""
+    """Return the user's Hugging Face token, or None without one or without huggingface_hub."""
     if not importlib.util.find_spec("huggingface_hub"):
         return None
     from huggingface_hub import utils

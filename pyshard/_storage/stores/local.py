@@ -26,7 +26,7 @@ class Version(NamedTuple):
 
 
 class LocalStore(Store):
-    """Streams whole files from a mounted file system. Listings name folders as well as files."""
+    """Reads and lists local files. Unlike a remote listing, a local one includes subfolders."""
 
     def stat(self, url: str, stop: Stop) -> FileInfo:
         status = _stat(url)

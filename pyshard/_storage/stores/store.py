@@ -55,10 +55,10 @@ _jitter = random.SystemRandom()  # This does not advance the user's seeded gener
 
 
 class Stop:
-    """A flag that cancels the calls that receive it.
+    """A flag that is passed to reads and downloads, and cancels them when it is set.
 
-    Finalizers set it, on whichever thread runs the garbage collector. So unlike
-    `threading.Event`, it takes no lock.
+    Unlike `threading.Event`, it takes no lock, because the garbage collector may set it from any
+    thread.
     """
 
     _instances: ClassVar["weakref.WeakValueDictionary[int, Stop]"] = weakref.WeakValueDictionary()
@@ -91,7 +91,7 @@ class FileInfo(NamedTuple):
 
 
 class Content(NamedTuple):
-    """The bytes that `Store.read` returns, and the version of the file that they come from."""
+    """The result of `Store.read`: a file's size and version tag, and an iterator of its bytes."""
 
     info: FileInfo
     chunks: Iterator[Any]
@@ -152,7 +152,7 @@ class Store(abc.ABC):
         }
 
     def listed_info(self, url: str, stop: Stop) -> FileInfo | None:
-        """Return a file's size and version tag as a listing of its folder shows them, or None."""
+        """Return a file's size and version tag from a listing of its folder, or None if unknown."""
         return None
 
 
@@ -232,9 +232,10 @@ class NetworkStore(Store):
 
     @abc.abstractmethod
     def _get(self, url: str, span: Span | None) -> Generator[Any, None, None]:
-        """Yield the file's FileInfo and then its bytes, or raise RequestError.
+        """Try once to download a file: yield its size and version tag, and then its bytes.
 
-        If `span` gives a range of bytes, they must come in one buffer.
+        If `span` gives a range of bytes, they must come in one buffer. A failure raises
+        RequestError.
         """
 
     def stat(self, url: str, stop: Stop) -> FileInfo:
@@ -287,7 +288,7 @@ class NetworkStore(Store):
         raise RangesUnsupportedError
 
     def _stream(self, url: str, stop: Stop) -> Generator[Any, None, None]:
-        """Yield the file's FileInfo and then its chunks, continuing after transient failures."""
+        """Download a file, resuming after errors. Yield its size and version, then its bytes."""
         download = _Download(urls.name_of(url), functools.partial(self._get, url, None), stop)
         with contextlib.closing(download):
             chunk = self._retry(url, download.next_chunk, stop)
@@ -331,14 +332,19 @@ class _Download:
                         self._delivered_hash.update(new)
                     return bytes(new)
             if self._left_to_skip:
-                raise RequestError(None, "the response was shorter than an earlier one")
+                raise RequestError(
+                    None, "the download was restarted, and ended earlier than the first attempt"
+                )
         except RequestError:
             self._parts = None
             raise
         return b""
 
     def _skip(self, chunk: Any) -> Any:
-        """Check the part of a chunk that was delivered before, and return the rest."""
+        """After a download restarts, drop the bytes of `chunk` that the caller already received.
+
+        This raises if those bytes differ from the first attempt's.
+        """
         skipped = chunk[: self._left_to_skip]
         self._left_to_skip -= len(skipped)
         if not self.info.tag:
@@ -360,7 +366,10 @@ class StallDetector:
         self._seconds = self._bytes = 0.0
 
     def measure(self, receive: Callable[[], T], size_of: Callable[[T], int]) -> T:
-        """Call `receive` and time it. Time between calls is ignored, so consumers may be slow."""
+        """Return the result of `receive()`, or raise if the download is persistently too slow.
+
+        Only the time inside `receive` counts, so a slow consumer does not cause an error.
+        """
         start = time.monotonic()
         received = receive()
         self._seconds += time.monotonic() - start
