@@ -1,7 +1,8 @@
-"""Finds the index entries of shards in the cache, and scans the shards that have none.
+"""Finds each shard's index in the cache, and builds the missing ones by reading tar headers.
 
-The index is stored in segments. A segment is an immutable file that holds the entries of a group
-of shards, and is named after its content. docs/reference/formats.md describes the format.
+A shard's index records where its samples are. The indexes of a group of shards are stored in one
+immutable file, called a segment, which is named after a hash of its content.
+docs/reference/formats.md describes the format.
 """
 
 import contextlib
@@ -57,7 +58,7 @@ StartScan = Callable[[list[Version]], ScanJob]
 
 
 class Catalog:
-    """Finds, for each of some shards, the cached index file (segment) that lists its samples.
+    """Finds the cached index file (segment) that lists the samples of each given shard.
 
     Nodes that share a cache may have different copies of the shards at the same paths. So a
     segment that describes other versions of these shards is removed only after a week in which
@@ -87,7 +88,7 @@ class Catalog:
         return Entry(self._open.get(name) or open_cached(self._cache, f"{_FOLDER}/{name}"), number)
 
     def complete(self, threads: int, show: Show, start: StartScan | None = None) -> None:
-        """Scan the shards that have no cached index, and merge index files that are fragmented.
+        """Index the shards that have no cached index, and merge many small index files into one.
 
         Args:
             start: Starts a scan of remote shards. By default, the shards are local files.
@@ -151,7 +152,7 @@ class Catalog:
             )
 
     def _add(self, content: bytes) -> None:
-        """Store an index file in the cache, and use it for all of the shards that it describes."""
+        """Store a new index file in the cache, and record which shards it covers."""
         name = segment_name(content)
         self._seen.add(name)
         self._open[name] = segment = store_segment(self._cache, f"{_FOLDER}/{name}", content)
@@ -177,7 +178,7 @@ class Catalog:
                     remove(hint)
 
     def _read_hinted(self, hint: Path) -> list[str]:
-        """Read the index files that an earlier run recorded in `hint`, and return their names."""
+        """Read the index files that an earlier run listed in the file `hint`. Return the list."""
         try:
             names = [os.path.basename(name) for name in json.loads(hint.read_bytes())]
         except (OSError, ValueError, TypeError):
@@ -187,7 +188,7 @@ class Catalog:
         return names
 
     def _read_new_segments(self) -> None:
-        """Read the index files that have appeared since the last call, largest first."""
+        """Read the index files that are new in the cache since the last call, largest first."""
         folder, sizes = self._cache.path(_FOLDER), {}
         with contextlib.suppress(OSError):
             for name in set(os.listdir(folder)) - self._seen:
@@ -224,7 +225,7 @@ class Catalog:
 
 
 def grouped(shards: Sequence[T]) -> list[Sequence[T]]:
-    """Split a list of shards into groups. One process scans a group, and stores it in one file."""
+    """Split shards into groups. Each group is indexed by one process, into one index file."""
     size = max(_MIN_GROUP_SIZE, math.ceil(len(shards) / _MAX_GROUPS))
     return [shards[start : start + size] for start in range(0, len(shards), size)]
 
@@ -235,15 +236,15 @@ def native_index(
     paths: Iterable[str],
     seek_files: Sequence[_core.SeekFile] = (),
 ) -> _core.Index:
-    """Combine the indexes of single shards into the one that the C++ code reads samples with."""
+    """Combine the indexes of single shards into one C++ object that locates their samples."""
     shards = zip(entries, map(os.fsencode, names), map(os.fsencode, paths), strict=True)
     return _core.Index(((*entry, name, path) for entry, name, path in shards), seek_files)
 
 
 def segment_name(content: bytes) -> str:
-    """Return a file name that identifies an index file's content.
+    """Return the file name for an index file, which is a hash of its content.
 
-    Hashing the start is enough, because it includes a hash that covers the whole file.
+    Only the first bytes are hashed, because they include a hash of the whole file.
     """
     return hashlib.blake2b(content[:4096], digest_size=12).hexdigest() + SEGMENT_SUFFIX
 

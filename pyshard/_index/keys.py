@@ -1,4 +1,4 @@
-"""Converts large collections of sample keys to a form that can be matched against an index."""
+"""Converts lists and arrays of sample keys, the names of samples, to compact forms for lookup."""
 
 import itertools
 from collections.abc import Iterable, Iterator
@@ -15,7 +15,11 @@ CHUNK_SIZE = 1 << 16
 
 
 def key_set(keys: Iterable[Any], *, by_number: bool = False) -> tuple[_core.KeySet, Ints]:
-    """Return the set of distinct sample keys, and the position of each given key in that set."""
+    """Put sample keys (the samples' names) into a hash set that numbers the distinct ones.
+
+    Returns the set, and the number that it gave to each item of `keys`. With `by_number`, keys that
+    consist of digits are compared as integers, so "007" equals "7".
+    """
     distinct = _core.KeySet(by_number)
     positions = [distinct.add(*chunk) for chunk in _key_chunks(keys)]
     return distinct, np.concatenate([np.empty(0, np.int64), *positions])
@@ -28,7 +32,7 @@ def index_chunks(size: int) -> Iterator[Ints]:
 
 
 def keys_of(index: _core.Index, samples: Ints) -> Strings:
-    """Return the keys of the given samples, without creating a Python string for each."""
+    """Return the keys (names) of the given samples in one buffer, not as Python strings."""
     return Strings(*_core.pack_keys(index, samples))
 
 
@@ -58,8 +62,11 @@ def _key_chunks(keys: Any) -> Iterator[Strings]:
 
 
 def _hex_digits(uids: NDArray[Any]) -> NDArray[np.bytes_]:
-    """Format each pair of 64-bit integers as 32 hexadecimal digits, with the high half first."""
+    """Convert 128-bit sample IDs, stored as (high, low) pairs of uint64, to 32 hex digits each."""
     halves = [uids[name] for name in uids.dtype.names or ()]
     if [(half.dtype.kind, half.itemsize, half.ndim) for half in halves] != [("u", 8, 1)] * 2:
-        raise TypeError(f'a structured array of uids must have dtype "u8,u8", not {uids.dtype}')
+        raise TypeError(
+            'sample keys in a structured numpy array must be 128-bit IDs with dtype "u8,u8", not '
+            f"{uids.dtype}"
+        )
     return np.frombuffer(np.stack(halves, axis=1).astype(">u8").tobytes().hex().encode(), "S32")

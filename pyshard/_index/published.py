@@ -35,7 +35,7 @@ _MAX_CHECKED_SHARDS = 256
 
 
 class _Listing(NamedTuple):
-    """One item of pyshard-index.json: an index file, its shards, and any file of seek tables."""
+    """One item of pyshard-index.json: an index file, its shards, and their JPEG seek table file."""
 
     file: str
     shards: list[str]
@@ -122,7 +122,9 @@ def open_published(manifest: str, storage: Storage, show: Show) -> PublishedInde
         paths = list(map(locate, names))
         stored = [] if isinstance(segment, ShardError) else segment.shards()
         if isinstance(segment, ShardError) or [shard[0] for shard in stored] != names:
-            cause = getattr(segment, "cause", "it has different shards than the manifest lists")
+            cause = getattr(
+                segment, "cause", "it has different shards than pyshard-index.json lists"
+            )
             warn(
                 f"{manifest}: the index file {file} cannot be used, so its shards are scanned "
                 f"again: {cause}. Run `pyshard index --out` again to repair the index"
@@ -170,7 +172,7 @@ def _open_segment(path: str) -> _core.Segment | ShardError:
 
 
 def _locator(manifest: str, folder: str, storage: Storage) -> Callable[[str], str]:
-    """Return a function that converts a shard's name in the manifest to its path or URL."""
+    """Return a function that converts a shard's name in pyshard-index.json to its path or URL."""
 
     @functools.cache
     def local_folder(relative: str) -> str:

@@ -130,9 +130,10 @@ class _RemoteScanJob:
         return segment
 
     def _buffered_reader(self, shard: RemoteFile) -> _Read:
-        """Return a function that serves a scan's small reads from larger requests.
+        """Return a `read(begin, end)` function for a remote tar that downloads ahead of its reads.
 
-        The requests grow, and start small again whenever the scan skips a large member.
+        Reading the tar headers then takes few requests. The requests grow, and start small again
+        whenever the reader skips a large file in the tar.
         """
         start, buffer, read_size, previous_end = 0, memoryview(b""), 0, 0
 
@@ -165,10 +166,10 @@ class _RemoteScanJob:
 def download_segments(
     names: Sequence[str], storage: Storage, show: Show
 ) -> list[_core.Segment | ShardError]:
-    """Open the cached copies of remote index files, and download those that are missing.
+    """Open remote index files from the cache, and first download those that are not cached.
 
-    The files are named by content, so a copy is never outdated. If a file is damaged or missing on
-    the server, the list has the error in its place.
+    The files are named after their content, so a cached copy is never outdated. If a file is
+    damaged or missing on the server, the returned list has an exception in its place.
     """
     folder = f"published-v{_core.INDEX_VERSION}"
     keys = {name: f"{folder}/{digest([name])}{SEGMENT_SUFFIX}" for name in names}

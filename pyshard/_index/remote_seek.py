@@ -30,7 +30,7 @@ _THREADS = 2  # These are separate from the storage's threads, so samples never 
 
 
 class RemoteSection(NamedTuple):
-    """The location of one shard's seek tables in a published seek file."""
+    """Where one shard's JPEG seek tables, which speed up cropping, are in a remote file."""
 
     url: str
     number: int
@@ -56,19 +56,19 @@ class RemoteSeekTables:
         self.pid = os.getpid()
 
     def download(self, shards: Iterable[int]) -> None:
-        """Start downloading the tables of these shards, unless they were requested before."""
+        """Start downloading the JPEG seek tables of these shards, unless that has already begun."""
         if new := [n for n in shards if n not in self._requested and n in self._sections]:
             self._requested.update(new)
             sections = [self._sections[shard] for shard in new]
             self._threads.submit(self._downloader.download, sections, self._downloader.is_filled)
 
     def repair(self, shard: int) -> None:
-        """Start downloading a shard's tables again if the cached copy is damaged."""
+        """Start downloading a shard's JPEG seek tables again if their cached copy is damaged."""
         if section := self._sections.get(shard):
             self._threads.submit(self._downloader.download, [section], self._downloader.is_intact)
 
     def attach(self, shards: Iterable[int]) -> None:
-        """Let the decoder use the tables that another process downloads for these shards."""
+        """Open these shards' JPEG seek tables, which another process is downloading."""
         for url in {section.url for section in filter(None, map(self._sections.get, shards))}:
             self._downloader.try_open(url)
 
@@ -77,7 +77,10 @@ class RemoteSeekTables:
 
 
 class _Downloader:
-    """The state that the background threads use. It must not keep `RemoteSeekTables` alive."""
+    """Downloads JPEG seek tables on background threads, on behalf of a `RemoteSeekTables`.
+
+    It must not refer to that object, which could then not be garbage-collected.
+    """
 
     def __init__(self, index: _core.Index, storage: Storage) -> None:
         self.stop = Stop()
@@ -86,7 +89,7 @@ class _Downloader:
         self._failed: set[str] = set()
 
     def try_open(self, url: str) -> bool:
-        """Let the decoder use the cached copy of a seek file, and return whether there is one."""
+        """Open the cached copy of a remote file of JPEG seek tables, or else return False."""
         with contextlib.suppress(ShardError):
             self._open(url)
         return url in self._copies
@@ -102,7 +105,7 @@ class _Downloader:
     def download(
         self, sections: list[RemoteSection], is_stored: Callable[[RemoteSection], bool]
     ) -> None:
-        """Download the sections that are not stored, and share the work with other processes."""
+        """Download the missing JPEG seek tables, dividing the work with other processes."""
 
         def is_done(section: RemoteSection) -> bool:
             try:
@@ -134,9 +137,9 @@ class _Downloader:
             self._cache.remove(_key(url))
         if is_first:
             warn(
-                f"The seek file {url} cannot be copied to {self._cache.path(_FOLDER)} "
-                f"({describe(error)}). Images are decoded without those seek tables, which is "
-                "only slower"
+                f"The file of JPEG seek tables {url} cannot be downloaded to "
+                f"{self._cache.path(_FOLDER)} ({describe(error)}). These tables only speed up "
+                "cropping, so the images are the same without them"
             )
 
     def _open(self, url: str) -> _core.SeekFile:
@@ -150,7 +153,11 @@ class _Downloader:
         return RemoteFile(url, info.size, remote_version(info))
 
     def _create_copy(self, section: RemoteSection) -> None:
-        """Cache a seek file's header and directory, with holes for the tables, unless it exists."""
+        """Create the cached copy of a remote file of JPEG seek tables, unless it exists.
+
+        Only the file's header and directory are downloaded. Each shard's tables are filled in
+        later.
+        """
         url = section.url
 
         def write(copy: BinaryIO) -> str:
@@ -173,7 +180,9 @@ class _Downloader:
         file = self._open(section.url)
         sizes = list(map(file.section_size, range(len(file.keys()))))
         if len(sizes) != section.sections_in_file:
-            raise DataError("the file has a different number of shards than the manifest lists")
+            raise DataError(
+                "the file has a different number of shards than pyshard-index.json lists"
+            )
         begin = _core.SeekFileEncoder.end_sizes(0)[0] + sum(sizes[: section.number])
         return begin, begin + sizes[section.number]
 
@@ -191,9 +200,9 @@ class _Downloader:
             flush_to_disk(copy)
             os.pwrite(copy.fileno(), first_word, begin)
         if not self.is_intact(section):
-            raise DataError("the downloaded tables are damaged")
+            raise DataError("the downloaded JPEG seek tables are damaged")
 
 
 def _key(url: str) -> str:
-    """Return the cache key of a seek file. The file is named by content, so it never changes."""
+    """Return the cache key for a remote file of JPEG seek tables. Such a file never changes."""
     return f"{_FOLDER}/{digest([url])}{SEEK_SUFFIX}"

@@ -23,7 +23,7 @@ SEEK_SUFFIX = ".seek"
 
 
 class NoSeekTablesError(ShardError):
-    """Seek tables cannot be built or stored. The shards can still be read without them."""
+    """JPEG seek tables, which only speed up cropping, cannot be built or stored."""
 
 
 class SeekTables:
@@ -49,17 +49,17 @@ class SeekTables:
         return list({file for file, _ in self._found.values()})
 
     def section(self, shard: int) -> bytes:
-        """Return the encoded seek tables of one shard."""
+        """Return one shard's JPEG seek tables, which speed up cropping, as the bytes to store."""
         file, number = self._found[self._keys[shard]]
         return file.section(number)
 
     def size(self) -> int:
-        """Return the total size of all shards' seek tables, in bytes."""
+        """Return the total size in bytes of the JPEG seek tables of all shards."""
         sections = map(self._found.__getitem__, self._keys)
         return sum(file.section_size(number) for file, number in sections)
 
     def complete(self, threads: int, show: Show) -> None:
-        """Build the tables that the cache lacks, and share the work with other processes."""
+        """Build the missing JPEG seek tables, dividing the work with other processes."""
         if "jpeg" not in _core.CODECS:
             raise NoSeekTablesError(
                 "seek tables need libjpeg-turbo, and this pyshard was built without it. Install "
@@ -84,7 +84,9 @@ class SeekTables:
             try:
                 self._add(f"{SEEK_FOLDER}/{path.name}", open_seek_file(path))
             except ShardError as error:
-                raise NoSeekTablesError(f"the new seek file cannot be opened: {error}") from error
+                raise NoSeekTablesError(
+                    f"the file of JPEG seek tables that was just written cannot be opened: {error}"
+                ) from error
             bar.set(total - self._bytes_left(shards))
 
         tasks = {f"{SEEK_FOLDER}/{digest(self._keys[n] for n in group)}": group for group in groups}
@@ -110,7 +112,10 @@ class SeekTables:
     def _build(
         self, shards: list[int], pool: _core.ThreadPool, report: Callable[[int], None]
     ) -> Iterator[tuple[int, bytes]]:
-        """Yield each shard's key and encoded seek tables, and report the JPEG bytes read so far."""
+        """Build each shard's JPEG seek tables, and yield them with an ID of the shard's version.
+
+        `report` is called with the number of JPEG bytes that have been read so far.
+        """
         done = 0
         jobs: deque[_core.SeekJob] = deque()
         for position, shard in enumerate(shards):
@@ -124,14 +129,14 @@ class SeekTables:
             yield self._keys[shard], jobs.popleft().section()
 
     def _read_new_files(self) -> bool:
-        """Read the seek files that have appeared since the last call. Return whether any has."""
+        """Read any new files of JPEG seek tables in the cache. Return True if there were some."""
         files = cached_seek_files(self._cache, self._seen)
         for key, file in files.items():
             self._add(key, file)
         return bool(files)
 
     def _add(self, cache_key: str, file: _core.SeekFile) -> None:
-        """Use the seek tables in a file. If any are damaged, remove it so that they are rebuilt."""
+        """Use the JPEG seek tables in a cached file, or delete the file if any are damaged."""
         numbers = {key: n for n, key in enumerate(file.keys()) if key in self._wanted}
         if all(map(file.is_intact, numbers.values())):
             self._seen.add(cache_key)
@@ -141,7 +146,7 @@ class SeekTables:
 
 
 def write_seek_file(file: BinaryIO, sections: Iterable[tuple[int, bytes]]) -> str:
-    """Write each shard's key and seek tables, and return a file name for that content."""
+    """Write (shard ID, JPEG seek tables) pairs to `file`, and return a name based on their hash."""
     encoder = _core.SeekFileEncoder()
     file.write(encoder.head())
     for key, section in sections:
@@ -156,7 +161,7 @@ def open_seek_file(path: Path | str) -> _core.SeekFile:
 
 
 def cached_seek_files(cache: Cache, skip: Container[str] = ()) -> dict[str, _core.SeekFile]:
-    """Open the cache's seek files and return them by cache key. Malformed files are removed."""
+    """Open the cached files of JPEG seek tables, by cache key, and delete malformed ones."""
     files = {}
     for key in cache.keys_in(SEEK_FOLDER):
         if key.endswith(SEEK_SUFFIX) and key not in skip:
@@ -171,7 +176,7 @@ def cached_seek_files(cache: Cache, skip: Container[str] = ()) -> dict[str, _cor
 
 
 def remove_if_damaged(cache: Cache, seek_key: int) -> None:
-    """Remove any cached file in which the seek tables of the shard with this key are damaged."""
+    """Delete each cached file with damaged JPEG seek tables for the shard with ID `seek_key`."""
     for key, file in cached_seek_files(cache).items():
         if seek_key in (keys := file.keys()) and not file.is_intact(keys.index(seek_key)):
             cache.remove(key)
@@ -179,9 +184,9 @@ def remove_if_damaged(cache: Cache, seek_key: int) -> None:
 
 def warn_unusable(cause: str) -> None:
     warn(
-        f"{cause}. Images are decoded without those seek tables, which is only slower. To rebuild "
-        f"the tables, delete the {SEEK_FOLDER} folder in the cache, and then pass seek_tables=True "
-        "or run `pyshard index --seek`"
+        f"{cause}. Seek tables only speed up the cropping of JPEGs, so the images are the same "
+        f"without them. To rebuild the tables, delete the {SEEK_FOLDER} folder in the cache, and "
+        "then pass seek_tables=True or run `pyshard index --seek`"
     )
 
 

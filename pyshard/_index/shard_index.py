@@ -45,7 +45,7 @@ _MAX_WARNINGS = 5
 
 
 class OpenIndex(NamedTuple):
-    """The part of a `ShardIndex` that refers to open files, and is therefore not pickled."""
+    """The open index files of a `ShardIndex`. They are not pickled, but opened again."""
 
     names: list[str]
     paths: list[str]  # The uncompressed tar that each shard is read from, or "" if it is remote.
@@ -56,7 +56,7 @@ class OpenIndex(NamedTuple):
 
 
 class ShardIndex:
-    """Numbers the samples in a list of shards, and records where their members are.
+    """Numbers the samples in a list of tar shards, and records where each sample's files are.
 
     A pickled copy contains only the shards' names, and opens the index again on first use.
     """
@@ -130,33 +130,40 @@ class ShardIndex:
         return int(np.searchsorted(self.starts, sample, side="right")) - 1
 
     def get_seek_tables(self) -> None:
-        """Build the missing seek tables of local shards, and enable downloads for remote shards."""
+        """Prepare the seek tables that speed up JPEG cropping.
+
+        Missing tables of local shards are built now. Those of remote shards are downloaded later.
+        """
         paths, published = self.opened.paths, self.opened.remote_seek
         self._downloads_seek_tables = bool(published)
         missing = [n for n in range(len(paths)) if not self.native.has_seek_section(n)]
         if remote := [n for n in missing if not paths[n] and n not in published]:
             warn(
                 f"seek_tables=True has no effect on {len(remote):,} remote shards, such as "
-                f"{self.names[remote[0]]}, because they have no published seek tables. Run "
-                "`pyshard index --seek --out` on a local copy of the shards, upload that index "
-                "with them, and open its pyshard-index.json"
+                f"{self.names[remote[0]]}, because they have no published seek tables, which speed "
+                "up the cropping of JPEGs. To create these, run `pyshard index --seek --out` on a "
+                "local copy of the shards, upload that index with them, and open its "
+                "pyshard-index.json"
             )
         if local := [n for n in missing if paths[n]]:
             tables = SeekTables(self.native, self.storage.cache, local)
             try:
                 tables.complete(self._threads or default_threads(), "if slow")
             except NoSeekTablesError as error:
-                warn(f"{error}. Images are decoded without seek tables, which is only slower")
+                warn(
+                    f"{error}. Seek tables only speed up the cropping of JPEGs, so the images are "
+                    "the same without them"
+                )
             self.native.attach(tables.files())
 
     def remote_seek_tables(self) -> RemoteSeekTables | None:
-        """Return this process's downloader of seek tables, or None if downloads are not enabled."""
+        """Return the object that downloads JPEG seek tables for this process, or None if unused."""
         if self._downloads_seek_tables and getattr(self._remote_seek, "pid", 0) != os.getpid():
             self._remote_seek = RemoteSeekTables(self.native, self.opened.remote_seek, self.storage)
         return self._remote_seek
 
     def warn_of_seek_table(self, sample: int) -> None:
-        """Warn that a JPEG's seek table is damaged, and arrange for it to be replaced.
+        """Warn that a JPEG's seek table, which speeds up cropping, is damaged, and replace it.
 
         Only the first such sample causes a warning. Damaged tables of a remote shard are downloaded
         again. Those of a local shard are removed from the cache, so that they can be rebuilt.
@@ -186,9 +193,10 @@ class ShardIndex:
         return [ShardError(self._explain(n, causes[n]), self.names[n]) for n in sorted(causes)]
 
     def _is_tolerated(self, shard: int, warning: str) -> bool:
-        """Return whether a problem found while indexing a shard is a warning, and not an error.
+        """Return True if an oddity that was found in a tar should cause a warning, not an error.
 
-        The publisher of an index has accepted its warnings, so a published index always opens.
+        That is so for concatenated tars, and for any shard in an index from `pyshard index --out`,
+        whose author has already seen the problem.
         """
         return warning == _JOINED_TARS or shard in self.opened.published
 
@@ -215,7 +223,7 @@ class ShardIndex:
         return end - begin, self.native.keys(np.arange(begin, min(end, begin + 16)))
 
     def _explain(self, shard: int, damage: str) -> str:
-        """Add advice to a description of damage, or name the file's type if it is not a tar."""
+        """Return a damaged shard's error message with advice, or say that it is not a tar."""
         if damage.startswith(_LINK_WARNINGS):
             return f"{damage}. To include linked files, create the tar with `tar --dereference`"
         if self.starts[shard] < self.starts[shard + 1] or "sparse" in damage:
@@ -242,8 +250,8 @@ class ShardIndex:
         for tar in listed:
             if tar.listed_count != counts[tar.path]:
                 yield ShardError(
-                    f"the counts file says {tar.listed_count} samples, but the shard has "
-                    f"{counts[tar.path]}. The shard's actual number is used",
+                    f"the file that lists this shard says {tar.listed_count} samples, but the "
+                    f"shard has {counts[tar.path]}. The shard's actual number is used",
                     tar.path,
                 )
 
@@ -251,8 +259,8 @@ class ShardIndex:
         """Raise an error if a shard is damaged or duplicated, and warn about smaller problems.
 
         Args:
-            salvage: Whether a damaged shard causes only a warning.
-            remedy: The option that sets `salvage`, as the error message should spell it.
+            salvage: If True, a damaged shard causes only a warning.
+            remedy: The option that the error message suggests for turning `salvage` on.
         """
         damage = self.damage()
         if damage and not salvage:

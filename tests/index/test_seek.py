@@ -197,7 +197,7 @@ def test_a_cache_without_room_for_them(data, tmp_path, capsys):
     Path(os.environ["PYSHARD_CACHE_DIR"], "seek-v1").touch()
     assert main(["index", "data", "--seek"]) == 1
     assert "--cache-dir or PYSHARD_CACHE_DIR" in capsys.readouterr().err
-    with pytest.warns(UserWarning, match="cannot be stored.*cache_dir=.*only slower"):
+    with pytest.warns(UserWarning, match="cannot be stored.*cache_dir=.*only speed up"):
         assert len(epoch(dataset_of(data, seek_tables=True))) == 2
 
 

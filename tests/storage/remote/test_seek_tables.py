@@ -99,7 +99,7 @@ def test_a_missing_or_damaged_file_only_warns(manifest, data, damage, recwarn):
     deadline = time.monotonic() + 20
     while not recwarn.list and time.monotonic() < deadline:
         time.sleep(0.01)
-    assert ["only slower" in str(warning.message) for warning in recwarn] == [True]
+    assert ["only speed up" in str(warning.message) for warning in recwarn] == [True]
     wait_for(None)
 
 
