@@ -41,7 +41,11 @@ class _Cell(NamedTuple):
 
 
 def infer_type(chunks: Iterable[Chunk]) -> tuple[Any, Doubt | None]:
-    """Return the Arrow type for the cells of a CSV column. If there is a doubt, it is text."""
+    """Infer whether a CSV column holds booleans, integers, floats or text, as an Arrow type.
+
+    Also returns a `Doubt` if the column looks like numbers but is ambiguous, as "1,234" is. The
+    type is then text.
+    """
     survey = _Survey()
     for chunk in chunks:
         survey.add(chunk)
@@ -67,7 +71,7 @@ def convert_cells(cells: Any, kind: Any) -> Any:
 
 
 class _Survey:
-    """Records which forms of cell occur in a CSV column, without keeping the column in memory."""
+    """Records the kinds of value in a CSV column, such as floats, without keeping the column."""
 
     def __init__(self) -> None:
         self.count = self.booleans = self._like_numbers = 0  # Null cells are not counted.
@@ -116,7 +120,7 @@ class _Survey:
             self.integer_types = [kind for kind in self.integer_types if _fits(cells, kind)]
 
     def is_text(self) -> bool:
-        """Return True if the cells so far are neither all booleans nor mostly like numbers."""
+        """Return True if the CSV cells seen so far are text, and not numbers or booleans."""
         if self.booleans == self.count > 0:
             return False
         return "identifier" in self.examples or 2 * self._like_numbers <= self.count

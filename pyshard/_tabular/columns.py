@@ -38,7 +38,7 @@ _DOWNLOAD_BYTES = 16 << 20
 
 
 class InMemory:
-    """Holds the given columns of a pyarrow Table or a DataFrame.
+    """Holds columns of a pyarrow Table or a DataFrame that the user passed to `Column`.
 
     Stored pickles of `Column` name this class and its attributes, so do not rename them.
     """
@@ -67,7 +67,7 @@ class InMemory:
                 raise ShardError(cause, self.name) from error
 
     def __getstate__(self) -> dict[str, Any]:
-        """Leave out the columns that a spawned worker can read from the cache instead."""
+        """Return the state to pickle. For a spawned worker, omit columns that are cached."""
         files = self.cache_files if get_spawning_popen() else {}
         uncached = {column for path, column in files.items() if not os.path.exists(path)}
         left_out = set(files.values()) - uncached
@@ -75,7 +75,7 @@ class InMemory:
         return {**vars(self), "_columns": columns, "cache_files": {}}
 
     def identity(self, column: str) -> str:
-        """Hash the column's values, anew each time, since a numpy array may have changed them."""
+        """Hash a table column's values. The hash is recomputed, since they can change in place."""
         if column in self._columns:
             content = hashlib.sha256()
             for _, array, _ in self.read(column, column):
@@ -123,7 +123,7 @@ class InFiles:
         return digest([self._identity, repr(column)])
 
     def read(self, column: str, other: str) -> Iterator[Chunk]:
-        """Yield `column` from each file in order, and prefetch the files that are remote.
+        """Yield a table's `column` in chunks, file by file, while later remote files download.
 
         `other` is a second column of the table, which helps to recognise the header of a CSV.
         """
@@ -178,7 +178,7 @@ class InFiles:
 
 
 def _prefetch(chunks: Iterator[Chunk]) -> Iterator[Chunk]:
-    """Read the first chunk now, so that a download starts early, and return all the chunks."""
+    """Read a table file's first chunk now, to start its download, and return all its chunks."""
     return itertools.chain(list(itertools.islice(chunks, 1)), chunks)
 
 
@@ -201,10 +201,11 @@ class MappedColumn(NamedTuple):
 def write_values(
     read: Callable[[], Iterator[Chunk]], column: str, file: BinaryIO, *, parse_csv: bool
 ) -> None:
-    """Write the chunks of a column to `file` in Arrow's file format, with one type for all.
+    """Write the chunks of a table column to an Arrow file, converted to one common type.
 
-    `read` is called again, and `file` is rewritten, whenever a later chunk needs a wider type.
-    If `parse_csv` is true, an extra pass first finds out whether CSV cells are numbers or booleans.
+    If a later chunk needs a wider type, such as a float after integers, `read` is called again and
+    `file` is rewritten. If `parse_csv` is true, the column is first read once more, to find out
+    whether its CSV cells are numbers or booleans.
     """
     csv_type, doubt = pa.large_string(), None
     if parse_csv:
@@ -270,7 +271,10 @@ def cell_values(column: Any, rows: list[int], *, as_arrays: bool) -> list[Any]:
 
 
 def _write_as(schema: Any, chunks: Iterable[Chunk], column: str, file: BinaryIO) -> Any:
-    """Write the chunks with `schema`. Returns None on success, or else a wider schema to try."""
+    """Write the chunks of a table column to an Arrow file with `schema`, and return None.
+
+    If a chunk needs a wider type, this stops and returns the schema to try next.
+    """
     kind = schema[0].type
     with pa.ipc.new_file(file, schema) as writer:
         for name, array, _ in chunks:

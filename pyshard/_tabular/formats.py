@@ -76,9 +76,10 @@ class TableFile(NamedTuple):
 
 
 def read_column(file: TableFile, column: str, other: str) -> Iterator[Chunk]:
-    """Yield one column of a table file in chunks.
+    """Yield one column of a Parquet, Arrow, JSONL or CSV file in chunks.
 
-    `other` names a second column of the table. In a CSV, the header is the first line with both.
+    `other` names a second column, which helps to find a CSV's header: that is the first line that
+    contains both names.
     """
     with _translate_errors(file):
         if file.format == "csv":
@@ -95,10 +96,10 @@ def read_column(file: TableFile, column: str, other: str) -> Iterator[Chunk]:
 
 
 def read_rows(file: TableFile, key: str, known: Sequence[str]) -> tuple[list[dict[str, Any]], str]:
-    """Return all rows of a table file as dicts, and its delimiter if it is a CSV.
+    """Return all rows of a Parquet, JSONL or CSV file as dicts, and the delimiter of a CSV.
 
-    The header of a CSV may spell `key` and the `known` columns in another case, and its rows may
-    omit their last cells. A CSV without the column `key` gives no rows. JSONL needs no pyarrow.
+    A CSV must have a column named `key`, or no rows are returned. That name and those in `known`
+    are matched regardless of case. A CSV row may omit its last cells.
     """
     if file.format != "jsonl":
         require_pyarrow(f"{file.name} cannot be read", ShardError)
@@ -303,7 +304,7 @@ class _CsvReader:
     def _parse_irregular(
         self, block: str, following: Iterator[str], lines_before: int, columns: list[str]
     ) -> tuple[Any, int]:
-        """Parse a block of a CSV that pyarrow cannot, row by row, so that errors name their line.
+        """Parse a block of a CSV that pyarrow rejects, row by row, so that errors name their line.
 
         Returns the table and the number of lines read. If the block ends inside a quoted cell, the
         rest of that row is taken from `following`.
