@@ -73,7 +73,9 @@ def _names_in_json(content: Any) -> list[str]:
         names = {str(v): k for k, v in content.items()} if are_names_first else content
         labels = [str(label) for label in range(len(content))]
         if names.keys() != set(labels):
-            raise ValueError(f"its labels are not the numbers from 0 to {len(content) - 1}")
+            raise ValueError(
+                f"its labels are not the numbers from 0 to {len(content) - 1}, each used once"
+            )
         content = [names[label] for label in labels]
     if not isinstance(content, list) or not all(isinstance(name, str) for name in content):
         raise ValueError("the class names are not all strings")
@@ -81,7 +83,7 @@ def _names_in_json(content: Any) -> list[str]:
 
 
 def check_same_labels(classes: list[str], folder: Path, out: Path) -> None:
-    """Raise if `classes` would get different labels than in another split of the same dataset."""
+    """Raise if `classes` would get other integer labels than in a sibling split, such as train."""
     own = list(map(normalize_name, classes))
     for source, names in list(_packs_beside(out, own)) or _splits_beside(folder, own):
         other = list(map(normalize_name, names))
@@ -101,7 +103,10 @@ def check_same_labels(classes: list[str], folder: Path, out: Path) -> None:
 
 
 def _packs_beside(out: Path, own: list[str]) -> Iterator[tuple[Path, list[str]]]:
-    """Yield the path and names of each classes.json in a sibling of `out` with similar classes."""
+    """Find earlier `pyshard pack` outputs next to `out` that have many of the classes in `own`.
+
+    Yields the path of each one's classes.json, and the class names in it.
+    """
     for path in sorted(out.parent.glob(f"*/{CLASSES_NAME}")):
         with contextlib.suppress(OSError, ValueError):
             if path.parent != out and is_pack(path.parent):
@@ -112,9 +117,10 @@ def _packs_beside(out: Path, own: list[str]) -> Iterator[tuple[Path, list[str]]]
 
 
 def _splits_beside(folder: Path, own: list[str]) -> Iterator[tuple[Path, list[str]]]:
-    """Yield the folders whose labels `folder` must match, such as train for val, and their classes.
+    """Yield the sibling folders whose class labels `folder` must match, each with its class names.
 
-    A training folder defines the labels, so nothing is yielded for it.
+    For example, val must match train. Nothing is yielded for a training folder, because that
+    defines the labels.
     """
     if _is_training_split(folder.name):
         return
@@ -128,9 +134,10 @@ def _splits_beside(folder: Path, own: list[str]) -> Iterator[tuple[Path, list[st
 
 
 def split_groups(names: Iterable[str]) -> list[list[str]]:
-    """Group the folder names that differ only in their split, such as train2017 and val2017.
+    """Group the names of folders that are splits of one dataset, such as train2017 and val2017.
 
-    The classes train_station and test_tube differ in more than that, so they form no group.
+    Names must be equal apart from a word such as train or test. So class folders such as
+    train_station and test_tube form no group.
     """
     groups = defaultdict(list)
     for name in sorted(names):

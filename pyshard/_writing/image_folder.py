@@ -35,7 +35,7 @@ _CAPTION_EXTENSIONS = ("txt", "caption")
 _MISSING = {
     "unreadable": "images or folders cannot be read",
     "empty": "image files are empty",
-    "row_without_image": "rows of the table name an image that does not exist",
+    "row_without_image": "rows of the metadata table name an image that does not exist",
     "mask_without_image": "masks have no image",
 }
 _EXAMPLES_KEPT = 3
@@ -119,7 +119,7 @@ class ImageFolder:
             raise ValueError(f"{folder} contains {self._describe_empty()}")
 
     def _read_spool(self) -> Iterator[tuple[int, _Image]]:
-        """Yield each listed image, with its offset in the spool file."""
+        """Yield each image in the temporary file that lists them, with the offset of its line."""
         self._spool.seek(offset := 0)
         for line in self._spool:
             yield offset, _Image(*json.loads(line))
@@ -129,7 +129,10 @@ class ImageFolder:
         return image.is_lone_mask and not image.masks and bool(self.mask_members)
 
     def _infer_layout(self) -> str:
-        """Choose "classes", "captions" or "images". Raises if images or captions would be lost."""
+        """Decide whether the images have class folders, captions or neither (the `--layout`).
+
+        This raises if the choice would leave out some of the images or captions.
+        """
         total = captioned = nested = with_metadata = 0
         uncaptioned = unnested = ""  # An example of each, for error messages.
         # The names of the folders at the first and second level of the images' paths.
@@ -221,7 +224,7 @@ class ImageFolder:
         return self._labels[name]
 
     def _select(self) -> "array[int]":
-        """Return the offsets in `spool` of the images to pack, and record the skipped ones."""
+        """Choose the images to pack, and return their offsets in the file that lists them all."""
         offsets, labels = array("q"), set()
         for offset, image in self._read_spool():
             if self.layout != "captions" and image.caption_file:
@@ -294,7 +297,7 @@ class ImageFolder:
                 )
 
     def _read_table(self, prefix: str, files: list[str]) -> None:
-        """Load the metadata table of the subfolder `prefix`, and remove its name from `files`."""
+        """Load a subfolder's metadata.jsonl, .csv or .parquet, and remove its name from `files`."""
         tables = [name for kind in _TABLE_NAMES for name in files if name.lower() == kind]
         for name in tables:
             if (rows := _read_metadata(self._folder / prefix / name)) is not None:
@@ -366,7 +369,7 @@ def _split_extension(name: str) -> tuple[str, str]:
 
 
 def _may_hold_images(path: str) -> bool:
-    """Return True if an unreadable entry is a folder, or a broken link that may have been one."""
+    """Return True if an unreadable path is a folder, or a broken link that may have led to one."""
     is_folder = os.path.isdir(path) or (os.path.islink(path) and not _split_extension(path)[1])
     return is_folder and os.path.basename(path) != "lost+found"
 
@@ -387,8 +390,8 @@ def _read_metadata(path: Path) -> dict[str, _MetadataRow] | None:
             kind, doubt = infer_type([Chunk(file.name, cells, delimiter)])
             if doubt:
                 warn(
-                    f"{path}: column {name!r} is stored as text, because {doubt.problem}, if the "
-                    "column should hold numbers"
+                    f"{path}: column {name!r} is stored as text, because {doubt.problem}. If the "
+                    "column is meant to be text, ignore this warning"
                 )
             values = convert_cells(cells, kind).to_pylist()
             for record, value in zip(with_cell, values, strict=True):

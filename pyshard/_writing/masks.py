@@ -85,10 +85,10 @@ class _ContentCheck:
                         self._by_suffix[word].append((path, paths[found["base"]]))
 
     def likely_mask(self, images: int) -> str | None:
-        """Return the path of a file whose pixels suggest that it is a mask, or None.
+        """Return the path of a file whose pixels look like a segmentation mask, or None.
 
-        All files checked in its group must look like masks too. A group is a folder, or the files
-        with a name suffix that at least a fifth of the `images` have.
+        The other files that were checked in its folder, or with its name suffix, must look like
+        masks too. A suffix only counts if at least a fifth of the `images` have it.
         """
         by_folders = defaultdict(list)
         for paths in self._by_stem.values():
@@ -168,10 +168,10 @@ class MaskFinder:
             )
             if found and not is_mask and not self._masks_root:
                 raise ValueError(
-                    f"{prefix + name} is named after {bases[found['base']][0]}, but may be an "
-                    "image of its own. If such files are masks, or otherwise belong in that "
-                    f"image's sample, pass {self._masks_option}. If they are separate samples, "
-                    "pass --no-masks"
+                    f"{prefix + name} is named after the image {bases[found['base']][0]}, so it "
+                    "could be its mask or a separate image. If such files are masks, or otherwise "
+                    f"belong in that image's sample, pass {self._masks_option}. If they are "
+                    "separate samples, pass --no-masks"
                 )
             if found and is_mask:
                 _attach(pairing, bases[found["base"]], found["word"], here / name)
@@ -245,7 +245,7 @@ class MaskFinder:
             )
 
     def _likely_mask(self) -> str | None:
-        """Return an image whose path suggests that it is a mask, or None.
+        """Return an image whose path has a word such as "mask", and so may be a mask, or None.
 
         A word that is in the paths of all images, such as their top folder's name, is ignored.
         """
@@ -266,7 +266,8 @@ def _attach(pairing: Pairing, images: list[str], word: str, path: Path) -> None:
     for image in images:
         if (other := pairing.masks[image].setdefault(member, str(path))) != str(path):
             raise ValueError(
-                f"both {other} and {path} would be stored as {member} with {image}; remove one"
+                f"both {other} and {path} would be stored as {member} in the sample of the image "
+                f"{image}; remove one of the two files"
             )
 
 
@@ -283,7 +284,7 @@ def _parse_mask_name(name: str) -> re.Match[str] | None:
 
 
 def _is_unambiguous(parsed: re.Match[str]) -> bool:
-    """Return True if the word in a file's name always means a mask, unlike "flipped" or "alpha"."""
+    """Return True if a file name's suffix always means a mask, unlike ".flipped" or "_alpha"."""
     return parsed.re is not _DOTTED and not parsed["word"].lower().startswith("alpha")
 
 

@@ -37,7 +37,10 @@ def write_indexed(
     scratch: Path,
     show: Show,
 ) -> tuple[ShardIndex, Path]:
-    """Write `count` samples to `shards` and index them. Returns the index and its JSON's path."""
+    """Write `count` samples to tar shards, and write an index of the shards next to them.
+
+    Returns the index, and the path of its pyshard-index.json.
+    """
     try:
         with Progress("Writing", count, " samples", show) as progress:
             for done, sample in enumerate(samples, 1):
@@ -63,7 +66,7 @@ def write_indexed(
 def staged_folder(
     out: Path, option: str, check: Callable[[Path], None]
 ) -> Iterator[tuple[Path, Path]]:
-    """Yield a hidden folder that becomes `out` if the block succeeds, and a scratch folder.
+    """Yield two temporary folders: one that is renamed to `out` on success, and one for scratch.
 
     Args:
         option: The argument through which the user chose `out`, for error messages.
@@ -210,11 +213,14 @@ def check_replaceable(out: Path, force: bool) -> None:
                 "does not delete such files; move it away, or give --out a new folder"
             )
     if recorded and not force:
-        raise ValueError(f"{out} holds an earlier pack; choose another --out, or pass --force")
+        raise ValueError(
+            f"{out} holds the output of an earlier `pyshard pack`; choose another --out, or pass "
+            "--force to replace it"
+        )
 
 
 def _read_pack_record(folder: Path) -> dict[str, str]:
-    """Return the fingerprints that `pack` recorded in `folder`, by file name, if there are any."""
+    """Return the size and hash that `pyshard pack` recorded for each file it wrote in `folder`."""
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
         record = json.loads((folder / _RECORD_NAME).read_bytes())
         if (record["format"], record["version"]) == (_RECORD_FORMAT, 1):

@@ -36,7 +36,7 @@ class _SourceFile(NamedTuple):
 
 
 class TarSample(NamedTuple):
-    """The headers, contents and padding of one sample's members, in the order of the tar."""
+    """One sample, ready to write to a tar: the header, content and padding of each of its files."""
 
     key: str
     parts: list[bytes | _SourceFile]
@@ -45,7 +45,7 @@ class TarSample(NamedTuple):
 
 
 def serialize_sample(key: str, members: Members) -> TarSample:
-    """Create the tar headers of a sample. Members given as files are not read yet."""
+    """Lay out a sample's files for a tar. Contents that are given as paths are not read yet."""
     parts: list[bytes | _SourceFile] = []
     total, has_files = 0, False
     for extension, source in members:
@@ -137,7 +137,7 @@ class ShardFile:
         self._published: Path | None = None
 
     def publish(self, paths: Iterator[Path]) -> Path:
-        """Finish the shard, and give it the first of `paths` that does not exist yet.
+        """Finish writing the shard, and rename it to the first of `paths` that does not exist yet.
 
         If this is interrupted, it is safe to call it again.
         """

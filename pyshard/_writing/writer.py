@@ -113,10 +113,11 @@ def _default_name() -> str:
     ranks = Ranks()
     if (variables := ranks.unsplit_tasks()) is not None and not os.environ.get("RANK"):
         raise ValueError(
-            f"this process is one of several tasks, according to ${variables[1]}, but there is no "
-            "process group, so all tasks would write shards of the same name. Call "
-            "torch.distributed.init_process_group() first, set RANK and WORLD_SIZE from "
-            f"${variables[0]} and ${variables[1]}, or give each Writer a name= of its own"
+            "this process is one of several tasks started by mpirun or srun, according to "
+            f"${variables[1]}, but there is no process group, so all tasks would write shards of "
+            "the same name. Either call torch.distributed.init_process_group() first, or set RANK "
+            f"and WORLD_SIZE from ${variables[0]} and ${variables[1]}, or give each Writer a name= "
+            "of its own"
         )
     rank, world_size = ranks.resolve()
     return f"{rank if world_size > 1 else int(os.environ.get('RANK') or 0):05}"
