@@ -113,10 +113,11 @@ def _open(
 
 
 def _field_cut_from_key(counts: Counter[str], samples: int) -> str | None:
-    """Return a field name that probably exists only because a sample's key contains a dot.
+    """Return a field name that suggests a stray dot in the tar's file names, or None.
 
-    The file v1.2.jpg, for example, has the key "v1" and the field "2.jpg". A field with a dot is
-    suspect if it has digits before its extension, or if fewer than half of the samples have it.
+    A file name is split at its first dot, so v1.2.jpg is the field "2.jpg" of the sample "v1". A
+    field with a dot is suspect if it has digits before its extension, or if fewer than half of the
+    samples have it.
     """
     for field, count in sorted(counts.items()):
         stem = field.removesuffix(".gz").rpartition(".")[0]
@@ -128,7 +129,7 @@ def _field_cut_from_key(counts: Counter[str], samples: int) -> str | None:
 def _incomplete_samples(
     indexes: list[ShardIndex], counts: Counter[str], samples: int
 ) -> Iterator[_Incomplete]:
-    """Yield the samples that lack a field which at least half of all samples have.
+    """Yield the samples that lack a type of file, such as txt, which at least half of them have.
 
     Extensions such as jpg and png count as one field, unless there are more images than samples.
     """

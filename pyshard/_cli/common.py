@@ -145,7 +145,7 @@ def is_image(field: str) -> bool:
 
 
 def find_field(index: ShardIndex, option: str, name: str) -> str:
-    """Return the field that a command-line option names, allowing upper case and a leading dot."""
+    """Return the file extension in the shards that an option names, so that ".JPG" finds "jpg"."""
     counts = index.native.field_counts()
     for spelling in (name, name.lower().removeprefix(".")):
         if spelling in counts:

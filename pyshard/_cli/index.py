@@ -74,15 +74,15 @@ def run(options: argparse.Namespace) -> int:
         for name, path in zip(index.names, index.opened.paths, strict=True):
             if name != path and (path or storage.is_packed(name)):
                 raise ShardError(
-                    "a published index cannot refer to a compressed shard. Decompress this shard "
-                    "to a plain .tar file first",
+                    "--out cannot write an index for a compressed shard. Decompress this shard to "
+                    "a plain .tar file first",
                     name,
                 )
             if not path and "#" in name and is_http(name):
                 raise ShardError(
-                    "a published index cannot store the query string of this shard's URL. If all "
-                    "shards have the same query string, pass it as --storage-option query=..., "
-                    "and later in the dataset's storage_options",
+                    "the index that --out writes cannot store the query string of this shard's "
+                    "URL. If all shards have the same query string, pass it as --storage-option "
+                    "query=..., and later in the dataset's storage_options",
                     name,
                 )
         manifest = publish(index.names, index.opened.entries, options.out, seek, storage)

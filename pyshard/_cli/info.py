@@ -178,7 +178,7 @@ def _format_range(
 
 
 def _format_share(count: int, total: int) -> str:
-    """Format a share as a percentage, without ever rounding it to 0% or to 100%."""
+    """Format `count / total` as a percentage, which is 0% or 100% only if that is exact."""
     share = min(max(count / total, 0.001), 0.999) if 0 < count < total else count / total
     return f"{share:.1%}"
 

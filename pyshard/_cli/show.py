@@ -215,7 +215,10 @@ def _tiles(
             try:
                 pixels, geometry, *classes = dataset[sample]
                 if pixels is None:
-                    raise ShardError(f"it has no member {' or '.join(map(repr, images))}")
+                    raise ShardError(
+                        "the sample has no file with the extension "
+                        f"{' or '.join(map(repr, images))}"
+                    )
                 picture = from_pixels(pixels.permute(1, 2, 0).numpy())
                 if classes and classes[0] is not None:
                     picture = _overlay_mask(picture, classes[0].numpy())
@@ -248,7 +251,7 @@ def _caption(fields: list[str], members: tuple[Member, ...], shard: str) -> str 
 
 
 def _format_label(label: int, shard: str) -> str:
-    """Format a label, with its class name if `pyshard pack` wrote the names beside the shard."""
+    """Format an integer label, with its class name if a classes.json is next to the shard."""
     with contextlib.suppress(OSError, ValueError):
         names = json.loads(Path(shard).with_name(CLASSES_NAME).read_bytes())
         if isinstance(names, list) and 0 <= label < len(names):
