@@ -1,4 +1,7 @@
-"""Computes a result for every sample of a dataset, in chunks that processes share in the cache."""
+"""Computes a result for every sample of a dataset, as `filter` and `values` need.
+
+The samples are divided into chunks, so that processes can share the work through the cache.
+"""
 
 import contextlib
 import hashlib
@@ -41,10 +44,10 @@ _CHECKED_RUN_LENGTH = 8
 
 
 class ChunkedComputation(ABC):
-    """A pass over every sample of a table that produces some bytes for each chunk of samples.
+    """Base class that loads every sample of a dataset, and computes results chunk by chunk.
 
-    The dataset's transform is not applied. The chunks stay in this object's memory, unless the
-    subclass calls `_store_in_cache`.
+    A chunk is a range of consecutive samples. The dataset's transform is not applied. The results
+    stay in this object's memory, unless the subclass calls `_store_in_cache`.
     """
 
     _progress_title: str
@@ -66,22 +69,22 @@ class ChunkedComputation(ABC):
 
     @abstractmethod
     def _finish(self, batch: Batch) -> Any:
-        """Convert a loaded batch to the `BatchResult.value` that `_evaluate` receives."""
+        """Compute the results for one loaded batch, for `_evaluate` to combine with others."""
 
     @abstractmethod
     def _evaluate(self, results: Iterable[BatchResult]) -> bytes:
-        """Return the serialized output for the samples of some batches."""
+        """Combine the results of several batches, and serialize them to bytes."""
 
     def _agree(self, first: bytes, second: bytes) -> bool:
-        """Return whether two outputs for the same samples count as equal."""
+        """Return whether two runs on the same samples gave results that count as equal."""
         return first == second
 
     @abstractmethod
     def _differ_in_one_value(self, first: bytes, second: bytes) -> bool:
-        """Return whether two outputs for the same samples differ only in one boolean or integer."""
+        """Return whether two runs on the same samples differ in only one boolean or integer."""
 
     def compute(self, is_obsolete: Callable[[], bool] = lambda: False) -> None:
-        """Compute the missing chunks, and wait for those that other processes are computing.
+        """Compute the samples' results that are not cached, sharing the work between processes.
 
         Args:
             is_obsolete: Returns True once the chunks are no longer needed, because another process
@@ -116,13 +119,13 @@ class ChunkedComputation(ABC):
             self._check_repeatable(is_final=True)
 
     def content(self, chunk: range) -> bytes | memoryview:
-        """Return the output for a chunk of samples, and compute it if it is missing or damaged."""
+        """Return the serialized results for a range of samples, and compute them if necessary."""
         if (content := self._stored(chunk)) is None:
             self._store(chunk, content := self._compute_chunk(chunk, lambda _: None))
         return content
 
     def identity(self) -> str:
-        """Return a string that changes whenever the computed result would change."""
+        """Return a string that changes whenever the samples' results would, for a cache key."""
         if self._folder is not None:
             return self._folder
         self.compute()  # Without a cache_key, the user's code is identified only by its output.
@@ -132,19 +135,19 @@ class ChunkedComputation(ABC):
         return content.hexdigest()
 
     def free_memory(self) -> None:
-        """Drop the chunks that exist only in memory. They are computed again if they are needed."""
+        """Free the computed results that are not cached on disk. They are recomputed on demand."""
         self._uncached.clear()
         for key in map(self._key, self.chunks if self._folder else ()):
             if not self._cache.path(key).exists():  # An unwritable cache keeps entries in memory.
                 self._cache.remove(key)
 
     def _store_in_cache(self, kind: str, settings: object, functions: list[Any] | None) -> None:
-        """Choose the cache folder for the chunks, from everything that the result depends on.
+        """Cache the results on disk, in a folder named after a hash of everything they depend on.
 
         Args:
             kind: The name of the cache's top-level folder, without its version.
-            settings: The inputs of the result other than the table and the user's code.
-            functions: The user's functions other than those in the table's fields, or None if no
+            settings: The inputs of the results other than the dataset and the user's code.
+            functions: The user's functions other than those in the dataset's fields, or None if no
                 user code takes part at all.
         """
         inputs = [settings, *_table_identity(self.table)]
@@ -160,9 +163,9 @@ class ChunkedComputation(ABC):
         self._folder = self._folder_for_outputs(f"{kind}-v{VERSION}/{digest(inputs)}", outputs)
 
     def _folder_for_outputs(self, parent: str, outputs: bytes) -> str:
-        """Return the folder of the cached result that gave the same `outputs` for the test samples.
+        """Return the cache folder of an earlier run that gave the same `outputs` on a few samples.
 
-        If there is none, a new folder is created. A job thus never replaces a result that another
+        If there is none, a new folder is created. A job thus never replaces results that another
         job is using.
         """
         cache, own = self._cache, f"{parent}/{hashlib.sha256(outputs).hexdigest()[:16]}.outputs"
@@ -198,7 +201,7 @@ class ChunkedComputation(ABC):
                 self._cache.remove(key)
 
     def _compute_chunk(self, chunk: range, advance: Callable[[int], None]) -> bytes:
-        """Load and evaluate a chunk of samples, and call `advance` with the size of each batch."""
+        """Compute the results for a range of samples, and report progress by calling `advance`."""
 
         def logged(results: Iterable[BatchResult]) -> Iterator[BatchResult]:
             for result in results:
@@ -220,17 +223,17 @@ class ChunkedComputation(ABC):
                 yield from stream
 
     def _spot_check(self) -> bytes:
-        """Run the computation on a few hundred test samples, the same ones in every process."""
+        """Compute the results for a few hundred fixed samples, to compare them between runs."""
         if not self.chunks:
             return b""
         with contextlib.closing(self._batches(_spot_check_plans(self.table))) as results:
             return self._evaluate(results)
 
     def _check_repeatable(self, *, is_final: bool) -> None:
-        """Raise if the user's function gives other outputs on a second run on the test samples.
+        """Raise if the user's function gives different results on a second run over a few samples.
 
-        The result of a random or stateful function cannot be validated at a later launch, and
-        testing the function changes its state.
+        The results of a random or stateful function cannot be cached, because a later job could not
+        check that they are still valid.
         """
         if (expected := self._checked_outputs) is None:
             return
@@ -254,10 +257,10 @@ class ChunkedComputation(ABC):
 
 
 def cheap_indices(table: Table) -> Ints | None:
-    """Return the indices that a check of a few samples should choose from, or None for any index.
+    """Return the indices of samples that are cheap to load for a quick check, or None if all are.
 
-    If remote shards must be downloaded whole, the indices are those of the shard that has the most
-    of the table's samples, so that the check downloads only one shard.
+    If remote shards must be downloaded whole, these are the indices in the shard that has the most
+    of the dataset's samples, so that the check downloads only one shard.
     """
     indexes = (index for binding in table.bindings for index in binding.indexes())
     if not any(
@@ -287,7 +290,7 @@ def _spot_check_plans(table: Table) -> list[Plans]:
 
 
 def _batch_size(table: Table) -> int:
-    """Choose a batch size that fits in memory. It is a power of two, so it divides a chunk."""
+    """Choose the batch size for loading every sample: a power of two that fits in memory."""
     work = [reader.work for reader in table.readers()]
     limit = _MAX_IMAGE_BATCH_SIZE if any(each.gives_pixels for each in work) else _MAX_BATCH_SIZE
     fitting = int(_BATCH_BYTES / max(table.bytes_per_sample, 1))
@@ -298,7 +301,7 @@ def _batch_size(table: Table) -> int:
 
 
 def _table_identity(table: Table) -> Iterator[object]:
-    """Yield everything about a table that a computed result depends on, except the user's code."""
+    """Yield the parts of a cache key that describe a dataset: its shards, samples and fields."""
     yield from (table.selection.fingerprint, table.schema.is_dict)
     yield from ((name, settings_digest(field)) for name, field in table.schema.fields.items())
     counts = table.selection.count_between(table.shard_bounds()) if table.is_remote else ()
@@ -313,7 +316,10 @@ def _table_identity(table: Table) -> Iterator[object]:
 
 
 def _shard_versions(index: ShardIndex, in_view: set[str]) -> Iterator[object]:
-    """Yield values that change when a shard is rewritten. Only URLs in `in_view` are requested."""
+    """Yield values that change when a shard is rewritten, for use in a cache key.
+
+    A remote shard's server is asked for its version only if the shard is in `in_view`.
+    """
     yield from zip(index.names, index.native.seek_keys(False), strict=True)
     # A published index stores no modification times, so they are read from the shards themselves.
     yield from map_paths(version_of, list(filter(None, index.opened.paths)))

@@ -1,7 +1,7 @@
-"""Hashes a field's settings and a user's code, to detect when a cached result is out of date.
+"""Hashes settings and user code, to detect when cached results of `filter` or `values` are stale.
 
-A digest is the same in every process. `repr` is not enough for that, because it rounds numbers,
-abbreviates arrays and includes addresses.
+Each hash, or digest, is the same in every process. `repr` is not enough for that, because it rounds
+numbers, abbreviates arrays and includes addresses.
 """
 
 import contextlib
@@ -58,15 +58,16 @@ _MAX_ARRAY_ELEMENTS = 1 << 24
 
 
 def settings_digest(value: Any) -> str:
-    """Return a digest of a value's content, such as the settings of a field or of a transform.
+    """Hash a value by its content, such as a transform by its settings.
 
-    Functions, and objects of unknown classes, contribute only their `repr` without an address.
+    Functions, and objects of unknown classes, contribute only their `repr` without its memory
+    address.
     """
     return digest(map(_describe_leaf, _leaves(value, {})))
 
 
 def callables_in(settings: Any) -> list[Any]:
-    """Return the callables inside a value, whose code `settings_digest` does not cover."""
+    """Return the functions nested in a settings object, so that their code can be hashed too."""
     return [leaf for leaf in _leaves(settings, {}) if callable(leaf)]
 
 
@@ -119,13 +120,13 @@ def _hash(content: bytes) -> str:
 
 
 def code_digests(functions: list[Any]) -> dict[_Route, str]:
-    """Return a digest for each function that `functions` call, and for each value that they read.
+    """Hash the code that `functions` call and the values that they read, each one separately.
 
-    The search follows the functions' globals, imports, closures and arguments. It follows only
-    those attributes of an object that the code names, so that an unrelated setting does not
-    invalidate a result. A collection is hashed as a whole, because the data may choose the item.
-    The search cannot see everything, such as the content of a file, so `ChunkedComputation` also
-    evaluates some samples again.
+    These are found through the functions' globals, imports, closures and arguments. Only the
+    attributes that the code mentions are hashed, so that an unrelated setting does not invalidate a
+    cached result. A list or dict is hashed whole, because any item could be used. Some inputs
+    cannot be found, such as the content of a file, so `ChunkedComputation` also recomputes a few
+    samples and compares the results.
     """
     search = _Search(functions)
     return {route: _content(value, _MAX_NESTING) for route, value in search.values.items()}
@@ -208,7 +209,7 @@ class _Search:
         yield from _imports(ops, function.__globals__)
 
     def _items(self, route: _Route, collection: Any) -> _Parts:
-        """Record the collection's content, and yield the items that must be searched too."""
+        """Record a list or dict to be hashed, and yield the items to search for more code."""
         if not isinstance(collection, _COLLECTIONS):
             collection = _as_dict(collection)
         self.values[route] = collection
@@ -223,7 +224,7 @@ class _Search:
             yield from ((n, item) for n, item in enumerate(collection) if not _is_data(item))
 
     def _attributes(self, owner: Any) -> _Parts:
-        """Yield the attributes of an object that the code names, without running any property."""
+        """Yield an object's attributes that the user's code names, without running properties."""
         for name in self._names:
             found = inspect.getattr_static(owner, name, None)
             if isinstance(found, types.MemberDescriptorType):  # The attribute is in __slots__.
@@ -233,7 +234,10 @@ class _Search:
 
 
 def _imports(ops: list[dis.Instruction], namespace: dict[str, Any]) -> _Parts:
-    """Run a function's import statements, so that its digest is the same before its first call."""
+    """Import and yield the modules that a function imports in its body.
+
+    The function's hash is then the same before and after its first call.
+    """
     ops = [op for op in ops if op.opname != "EXTENDED_ARG"]
     for level, names, op in zip(ops, ops[1:], ops[2:], strict=False):
         if op.opname == "IMPORT_NAME":
@@ -254,9 +258,9 @@ def _is_columnar(value: Any) -> bool:
 
 
 def _as_dict(mapping: Mapping[Any, Any]) -> dict[Any, Any]:
-    """Copy the readable entries of a small mapping into a dict. A large mapping gives no entries.
+    """Copy a mapping into a dict for hashing, without the entries that raise when they are read.
 
-    A mapping from another package may raise for some keys, or load each value from a disk.
+    A large mapping gives an empty dict, because it may load each value from a disk.
     """
     entries = {}
     with contextlib.suppress(Exception):
@@ -281,7 +285,7 @@ def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
 
 
 def _content(value: Any, depth: int) -> str:
-    """Describe a value's content, down to `depth` levels, in the same way in every process."""
+    """Return a string that stands for a value in a hash, looking `depth` levels into containers."""
     if isinstance(value, str) and _GPU_NAME.fullmatch(value):
         return "a GPU"  # Ranks use different GPUs, but should still share the result.
     if isinstance(value, _SCALARS):

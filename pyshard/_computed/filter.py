@@ -14,10 +14,10 @@ from pyshard._table.table import Table
 
 
 class Filter(ChunkedComputation):
-    """Computes one bit for each sample of a table, which is set if the predicate is true.
+    """Runs the predicate of `ShardDataset.filter` on every sample, and stores one bit for each.
 
     Args:
-        is_bare: Pass the predicate the value of a sample's only field, instead of the sample.
+        is_bare: The dataset has one field, and the predicate receives that field's value directly.
         cache_key: The user's name for the result. Without one, the result is not cached.
     """
 
@@ -38,7 +38,7 @@ class Filter(ChunkedComputation):
             self._store_in_cache("filters", (cache_key, is_bare), [predicate])
 
     def selection(self) -> Selection:
-        """Return the selection of the samples for which the predicate is true."""
+        """Return the subset of the dataset's samples for which the filter's predicate is true."""
         self.compute()
         bits = b"".join(map(self.content, self.chunks))
         return Masked(self.table.selection, np.frombuffer(bits, np.uint8))

@@ -1,4 +1,4 @@
-"""Reads one field's value for every sample, for `ShardDataset.values` and for matching by key."""
+"""Reads one field, such as the label, of every sample, for `ShardDataset.values` and `on=`."""
 
 import dataclasses
 import io
@@ -30,10 +30,10 @@ _ROUNDING_TOLERANCE = 1e-5  # Relative to the range of the values.
 
 
 class Values(ChunkedComputation):
-    """Computes the value of a table's only field for every sample.
+    """Reads one field, such as the label, of every sample in a dataset.
 
-    A sample that loading would drop or replace has no value. If the field runs user code, the
-    result is cached only under a `cache_key`.
+    A sample that is damaged or lacks the field has no value. If the field runs user code, the
+    result is cached only if `cache_key` is given.
     """
 
     _progress_title, _bad_sample_action = "Reading values", "no value was computed for"
@@ -55,7 +55,7 @@ class Values(ChunkedComputation):
             self._store_in_cache("values", settings, [] if runs_user_code else None)
 
     def array(self) -> NDArray[Any]:
-        """Return a read-only array of all values. A missing value is NaN, or None among strings."""
+        """Return a read-only array of each sample's value, with NaN or None where it is missing."""
         array = self._array()
         if (
             array.size
@@ -70,7 +70,7 @@ class Values(ChunkedComputation):
         return array
 
     def kind(self) -> str:
-        """Return the numpy kind of the first value, such as "i" or "U", or "" if there is none."""
+        """Return numpy's `dtype.kind` for the field's values, such as "i", or "" without values."""
         for chunk in self.chunks:
             present, values, *_ = _read_arrays(self.content(chunk))
             if present.any():
@@ -123,7 +123,10 @@ class Values(ChunkedComputation):
         return _serialize(part)
 
     def _take_from_column(self, chunk: range) -> _Sparse | None:
-        """Return a chunk's values without loading batches, if they are a column of numbers."""
+        """Read the values for a range of samples directly from a numeric table column.
+
+        Returns None if the field is not such a column, so that the samples must be loaded.
+        """
         if not (match := self.table.bindings[0].matches.get(self._name)):
             return None
         self._column = self._column or (match.source.numbers(), match.source.null_test())
@@ -144,7 +147,7 @@ class Values(ChunkedComputation):
         return _serialize(_concatenate([_to_sparse(result.value) for result in results]))
 
     def _agree(self, first: bytes, second: bytes) -> bool:
-        """Accept floats that differ only by rounding, as a model's outputs may between runs."""
+        """Return whether two runs gave the same values, allowing for floating-point rounding."""
         if first == second:
             return True
         if (pair := _comparable(first, second, "f")) is None:
@@ -159,7 +162,7 @@ class Values(ChunkedComputation):
 
 
 class FieldKeys(SampleKeys):
-    """Uses the values of a table's only field as the keys by which its samples are matched."""
+    """Identifies samples by the value of a field, as `on=` requests, instead of by their keys."""
 
     def __init__(self, table: Table, cache: Cache, threads: int | None) -> None:
         self._values = Values(table, cache, None, threads)
@@ -188,7 +191,8 @@ class FieldKeys(SampleKeys):
         if len(values) and (values.ndim > 1 or values.dtype.kind not in "iu"):
             raise TypeError(
                 f"on={self._values.field!r} gives values such as {values[0].tolist()!r:.60}, but "
-                "keys must be text or integers. Give that field a transform= that converts them"
+                "samples can only be matched by text or integers. Give that field a transform= "
+                "that converts its values"
             )
         keys = Strings(*packed) if packed else Strings.of(list(map(str, values.tolist())))
         # A sample without a value gets an empty string.
@@ -196,7 +200,7 @@ class FieldKeys(SampleKeys):
 
 
 def _to_sparse(values: Sequence[Any] | torch.Tensor) -> _Sparse:
-    """Convert the values of one batch to arrays. None stands for a missing value."""
+    """Return a mask of which values in a batch are not None, and an array of those values."""
     present = np.ones(len(values), np.bool_)
     if isinstance(values, torch.Tensor):
         return present, _from_torch(values).copy()
@@ -221,7 +225,10 @@ def _to_numbers(values: Sequence[Any]) -> NDArray[Any]:
     try:
         array = np.array(values)
     except ValueError:
-        raise TypeError(f"the field's values must all have one shape. {_ADVICE}") from None
+        raise TypeError(
+            "the field's values must all have one shape, to form an array with a row for each "
+            f"sample. {_ADVICE}"
+        ) from None
     if array.dtype.kind not in "biufc":
         example = next((v for v in values if np.asarray(v).dtype.kind not in "biufc"), values[0])
         raise TypeError(
@@ -237,7 +244,7 @@ def _to_numbers(values: Sequence[Any]) -> NDArray[Any]:
 def _common_type(
     parts: Iterable[_Sparse], *, fill_missing: bool = False
 ) -> tuple[np.dtype[Any], tuple[int, ...]]:
-    """Return the dtype and the shape that hold each of the values exactly, or raise TypeError.
+    """Return a dtype and a shape that fit every sample's value exactly, or raise TypeError.
 
     With `fill_missing`, the dtype can also hold NaN or None if any value is missing.
     """
@@ -302,7 +309,7 @@ def _to_dense(part: _Sparse, dtype: np.dtype[Any], shape: tuple[int, ...]) -> ND
 
 
 def _with_default(part: _Sparse, default: float) -> _Sparse:
-    """Replace missing numbers with a default. The dtype is kept if it can hold the default."""
+    """Fill in `default` for samples that have no value, widening the dtype only if necessary."""
     present, values = part
     fill = np.array([default])
     with np.errstate(all="ignore"):
@@ -316,9 +323,10 @@ def _with_default(part: _Sparse, default: float) -> _Sparse:
 
 
 def _serialize(part: _Sparse) -> bytes:
-    """Store the mask and the values of a chunk as consecutive .npy arrays, without pickling.
+    """Serialize some samples' values, and a mask of which samples have one, as .npy arrays.
 
-    Strings and bytes are stored as an empty array of their type, and the two arrays of `Strings`.
+    To avoid pickling, strings and bytes are stored as three arrays: an empty one that records their
+    type, their offsets, and their concatenated bytes.
     """
     present, values = part
     arrays: list[NDArray[Any]] = [values]
@@ -350,7 +358,7 @@ def _deserialize(content: bytes | memoryview) -> _Sparse:
 def _comparable(
     first: bytes, second: bytes, kinds: str
 ) -> tuple[NDArray[Any], NDArray[Any]] | None:
-    """Return the values of two serialized outputs, or None if they cannot be compared one by one.
+    """Deserialize the values from two runs as arrays, or return None if they cannot be compared.
 
     Both must have values for the same samples, one shape, and one dtype whose kind is in `kinds`.
     """

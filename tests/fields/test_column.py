@@ -346,7 +346,7 @@ def test_bad_arguments(laion, tmp_path, monkeypatch):
         Column({"a": 1}, "v")
     with pytest.raises(TypeError, match="on must be a field that gives text or an integer"):
         Column(laion, "n", on="jpg")
-    with pytest.raises(TypeError, match="keys must be text or integers"):
+    with pytest.raises(TypeError, match="can only be matched by text or integers"):
         column_of(laion, Column(laion, "n", on=Json(path="similarity")))
     monkeypatch.setitem(sys.modules, "pyarrow", None)
     with pytest.raises(ImportError, match="`tables` extra"):
