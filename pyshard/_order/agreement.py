@@ -1,11 +1,11 @@
-"""Checks that all ranks iterate over the same data, because each computes its share alone.
+"""Checks that all ranks iterate over the same data, since each picks its samples independently.
 
 A pass is one iteration over a loader. Each rank keeps a short log of its recent passes, called its
 history, in the key-value store of torch.distributed. A few times in a pass, it updates that history
 and compares it with those of its two neighbours. So the work of a rank does not grow with the world
 size, and the later of two ranks sees what the earlier one wrote.
 
-A rank that is merely behind is never a mismatch. There are two kinds of evidence for one:
+A rank that is merely slower is never reported. Only these two cases are errors:
 
 - The same loader is in different passes on two ranks. Either neither rank has made the other's
   pass, or they are making both at the same point in the program.
@@ -45,9 +45,9 @@ _FIXES = {
     "dataset": "Give every rank the same shards in the same order, with the same filters and "
     "weights; pyshard splits them over the ranks itself",
     "seed": "Use the same seed on every rank; each sample still gets its own augmentation",
-    "epoch": "Call set_epoch() with the same epoch before each pass, and load_state_dict() on "
-    "every rank. Without set_epoch(), an extra pass on one rank, or several calls of "
-    "next(iter(loader)), move that rank to a later epoch",
+    "epoch": "Call set_epoch() with the same epoch before each loop over the loader, and "
+    "load_state_dict() on every rank. Without set_epoch(), an extra loop on one rank, or several "
+    "calls of next(iter(loader)), move that rank to a later epoch",
     "position": "Call load_state_dict() with the same state on every rank",
 }
 
@@ -56,9 +56,9 @@ _Runs = tuple[list[str], list[str]]  # The result of `History.runs` for each of 
 
 
 class LaterBatch(NamedTuple):
-    """A batch that a rank reached after it had finished an earlier pass over some data.
+    """A batch that a rank loaded after it had finished an earlier iteration over some loader.
 
-    Another rank that gets this far without making the earlier pass must have skipped it.
+    If another rank reaches this batch without having run that earlier iteration, it has skipped it.
     """
 
     finished: int  # How often the rank had finished the earlier pass.
@@ -69,7 +69,10 @@ class LaterBatch(NamedTuple):
 
 @dataclasses.dataclass
 class Entry:
-    """One rank's progress in all its passes that have the same dataset, options and start."""
+    """A log entry that says how far one rank has iterated over a loader, and how often.
+
+    Iterations with the same dataset, options, epoch and starting position share one entry.
+    """
 
     description: dict[str, Any]
     may_have_been_dropped: bool = False  # The history was full, so the counts may be too low.
@@ -116,9 +119,10 @@ class History:
         return key in self.entries and self.entries[key].longest >= _FIRST_REPORT
 
     def runs(self, site: str) -> list[str]:
-        """Return the keys of the entries for the loader that `site` identifies.
+        """Return the keys in `entries` that belong to the loader whose identifier is `site`.
 
-        Passes that only took a few batches, or that began inside another pass, are left out.
+        Iterations that took only a few batches, or that began while the same loader was already
+        being iterated, are left out.
         """
         keys = (key for key, e in self.entries.items() if e.site == site and not e.is_nested)
         return list(filter(self.has_run, keys))
@@ -127,12 +131,13 @@ class History:
 class PassCheck:
     """Checks that the neighbouring ranks iterate over the same data as this rank does.
 
-    It logs the progress of one pass where other ranks can read it, and raises ValueError if their
-    logs show another dataset, seed or epoch, or a pass that one rank has skipped.
+    It logs the progress of one iteration over a loader where other ranks can read it. It raises
+    ValueError if their logs show another dataset, seed or epoch, or that one rank has skipped a
+    whole iteration.
 
     Args:
         site: A value that identifies the loader on all ranks.
-        batches: The number of the batch that the consumer is at when the last one is requested.
+        batches: The number of batches in the iteration, minus those that a DataLoader prefetches.
         batches_ahead: The number of batches that a DataLoader prefetches.
         is_in_background: True if a background thread iterates, perhaps far ahead of the consumer.
     """
@@ -277,7 +282,7 @@ def _neighbours(store: JobStore) -> list[History]:
 
 @atexit.register
 def _check_at_exit() -> None:
-    """Log an error if this rank exits without having made a pass that a neighbour has finished."""
+    """At exit, log an error if this rank never ran a loader that a neighbouring rank finished."""
     store = connected_store()
     has_crashed = hasattr(sys, "last_value")
     if store is None or not (store.is_owner and store.outlives_ranks) or has_crashed:
@@ -313,10 +318,11 @@ def _conflict(mine: History, theirs: History, site: str) -> str | None:
 
 
 def _simultaneous(first: History, second: History, runs: _Runs) -> tuple[Entry, Entry] | None:
-    """Return the log entries of two different passes that two ranks ran at the same time, or None.
+    """Detect that two ranks were loading different data or epochs at the same time.
 
-    They did if both began after the same number of collective operations, such as all-reduces, and
-    another such operation took place before either ended.
+    Returns the two ranks' log entries, or None. Two iterations over a loader ran at the same time
+    if both began after the same number of collective operations, such as all-reduces, and another
+    such operation took place before either ended.
     """
     for keys in itertools.product(runs[0][-2:], runs[1][-2:]):
         one, other = pair = first.entries[keys[0]], second.entries[keys[1]]
@@ -327,7 +333,10 @@ def _simultaneous(first: History, second: History, runs: _Runs) -> tuple[Entry, 
 
 
 def _exclusive(first: History, second: History, runs: _Runs) -> tuple[Entry, Entry] | None:
-    """Return the log entry of each rank's latest pass, if neither has made the other's pass."""
+    """Detect that two ranks each last loaded data or an epoch that the other has never loaded.
+
+    One rank then cannot simply be behind the other. Returns the two ranks' log entries, or None.
+    """
     if not all(runs) or second.has_run(runs[0][-1]) or first.has_run(runs[1][-1]):
         return None
     if (first.is_full or second.is_full) and set(runs[0]).isdisjoint(runs[1]):
@@ -343,7 +352,10 @@ def _differing(one: Entry, other: Entry) -> list[str]:
 
 
 def _skipped_pass(ahead: History, behind: History) -> str | None:
-    """Return an error message if the rank `ahead` has finished a pass that `behind` has skipped."""
+    """Return an error message if one rank has skipped an iteration over a loader, or else None.
+
+    `ahead` is the log of the rank that finished the iteration, and `behind` that of the other rank.
+    """
     for key, entry in _unmatched(ahead, behind).items():
         done = behind.entries[key].nearly_finished if key in behind.entries else 0
         has_passed = any(
@@ -355,18 +367,20 @@ def _skipped_pass(ahead: History, behind: History) -> str | None:
         if has_passed or has_exited or is_mutual or _is_long_overdue(key, ahead, behind):
             epoch = entry.description["epoch"]
             return (
-                f"rank {ahead.rank} has finished a pass over {entry.description['dataset']}"
+                f"rank {ahead.rank} has finished a loop over {entry.description['dataset']}"
                 f"{'' if epoch is None else f' in epoch {epoch}'} that rank {behind.rank} has "
-                "skipped, so it has seen only its own share of the samples. To load all samples on "
-                "one rank, for example for validation, pass rank=0, world_size=1. "
-                "Otherwise make the same passes in the same order on every rank"
+                "skipped. Each rank loads only its own share, so some samples were never loaded. "
+                "To load all samples on one rank, for example for validation, pass rank=0, "
+                "world_size=1. Otherwise iterate over the same loaders in the same order on every "
+                "rank"
             )
     return None
 
 
 def _is_long_overdue(key: str, ahead: History, behind: History) -> bool:
-    """Return True if the rank `behind` has not begun a pass that `ahead` finished long ago.
+    """Return True if one rank finished iterating a loader long ago, and another has not started.
 
+    `ahead` and `behind` are the logs of the two ranks, and `key` names the iteration's log entry.
     Time is counted in collective operations, such as all-reduces, in which both ranks take part.
     """
     *_, latest = ahead.entries.values()
@@ -376,7 +390,10 @@ def _is_long_overdue(key: str, ahead: History, behind: History) -> bool:
 
 
 def _unmatched(ahead: History, behind: History) -> dict[str, Entry]:
-    """Return the recent passes that the rank `ahead` has finished more often than `behind`."""
+    """Return the log entries of the data that rank `ahead` has loaded more often than `behind`.
+
+    Only recent iterations that ran to the end of their loader count.
+    """
     everything = [*ahead.entries.values(), *behind.entries.values()]
     interleaved = {entry.site for entry in everything if entry.is_interleaved}
     absent = Entry({})
@@ -389,10 +406,10 @@ def _unmatched(ahead: History, behind: History) -> dict[str, Entry]:
 
 
 def _has_reached(history: History, later: LaterBatch, is_known: bool) -> bool:
-    """Return True if a rank's log of its progress, `history`, shows that it is past `later`.
+    """Return True if a rank's log, `history`, shows that it has got past the batch `later`.
 
-    The caller suspects that this rank skipped a pass over some data, which another rank finished
-    before it loaded the batch `later`. `is_known` is True if the log mentions that pass at all.
+    The caller suspects that this rank skipped an iteration over some loader, which another rank
+    finished before it loaded that batch. `is_known` is True if the log mentions that iteration.
     """
     keys, (_, key, passes, batches) = list(history.entries), later
     if (entry := history.entries.get(key)) is None:

@@ -18,7 +18,8 @@ class Blocks:
 
     The dataset is cut into runs of neighbouring samples. The runs are permuted and divided into
     lanes. Each lane is shuffled within windows of several runs, and the epoch takes one sample from
-    each lane in turn. When a state is loaded, it supplies the options that are None.
+    each lane in turn. When a loader resumes from a saved state, options that are None take their
+    saved values.
 
     Args:
         run: The number of samples in a run. The default is as many as fill 1.5 MB, or 64 if the

@@ -1,4 +1,4 @@
-"""The order in which every batch comes from a single bucket.
+"""Orders an epoch so that each batch comes from one bucket: samples of one shape or label.
 
 Each bucket is permuted and cut into global batches, and then the batches of all buckets are
 permuted together. A position in this order counts those batches instead of samples. Saved resume
@@ -32,7 +32,10 @@ _PERMUTATION_POSITION = 2**63
 
 
 class Bucketing(NamedTuple):
-    """The division of a dataset into buckets. All but `members` have one entry per bucket."""
+    """The division of a dataset into buckets, which are groups of samples of one shape or label.
+
+    Every attribute except `members` has one entry for each bucket.
+    """
 
     members: NDArray[Any]  # The indices of all samples, sorted by bucket.
     counts: Ints
@@ -70,7 +73,11 @@ class BucketPlans(Plans):
         return [SampledIndex(i, self.seed, self.epoch, at, valid, bucket) for i, at, valid in rows]
 
     def _picks(self, step: int) -> tuple[BatchPlan, Ints]:
-        """Return the plan of a step's batch, and the positions from which its random seeds come."""
+        """Choose the samples of this rank's batch number `step`.
+
+        Returns the batch's `BatchPlan`, and each sample's position in the epoch, from which its
+        random seed is computed.
+        """
         (number,) = self._permuted(int(self.ends[-1]), 0, np.array([self.consumed + step]))
         bucket = int(np.searchsorted(self.ends, number, "right"))
         start, stop = self.starts[bucket : bucket + 2].tolist()
@@ -109,7 +116,10 @@ class BucketPlans(Plans):
 
 
 class BucketOrder(Order, ABC):
-    """An order whose batches each come from one bucket. A subclass supplies the buckets."""
+    """A sample order in which each batch comes from one bucket: samples of one shape or label.
+
+    A subclass implements `bucketing` to say which samples each bucket has.
+    """
 
     yields_batches = True
 
@@ -123,8 +133,9 @@ class BucketOrder(Order, ABC):
             )
         if not isinstance(self.shuffle, bool):
             warn(
-                "with buckets, Blocks means shuffle=True, because the samples of a bucket are not "
-                "stored next to each other. Each sample is read separately"
+                "with buckets, Blocks means shuffle=True: shuffle=Blocks() cannot read "
+                "neighbouring samples together, because the samples of a bucket are not stored "
+                "next to each other. Pass shuffle=True to get the same order without this warning"
             )
             vars(self).update(shuffle=True)
 

@@ -1,7 +1,7 @@
 """Inspects the call stack to find the DataLoader or the framework that iterates over our data.
 
 DataLoaders and frameworks do not mark the datasets and samplers that they wrap, and a user's own
-wrapper may sit between them. The stack is read only at the start of a pass.
+wrapper may sit between them. The stack is read only when an iteration over a loader starts.
 """
 
 import collections
@@ -42,7 +42,7 @@ def batches_prefetched_by_data_loader() -> int:
 
 
 def persistent_data_loader() -> "DataLoader[Any] | None":
-    """Return the DataLoader that is starting a pass, if it has persistent workers."""
+    """Return the DataLoader whose `__iter__` is calling us, if it has persistent workers."""
     loader = _data_loader()
     return loader if loader is not None and loader.persistent_workers else None
 

@@ -1,4 +1,4 @@
-"""Keeps one string for each rank in the key-value store of the default process group.
+"""Lets each rank publish a string to the others, through torch.distributed's key-value store.
 
 No call waits for another rank. If the store fails, for example because the rank that hosts it has
 exited, all further calls do nothing.
@@ -58,7 +58,10 @@ class JobStore:
         return None if found == _ABSENT else found
 
     def update(self, change: Callable[[str | None], str]) -> None:
-        """Apply `change` to this rank's value, atomically among the rank's threads and workers."""
+        """Replace the string that this rank has published by `change(old_string)`.
+
+        The update is atomic among the rank's threads and DataLoader workers.
+        """
         while not self._has_failed:
             new = change(old := self.read(self.rank))
             if self._exchange(self.rank, old or "", new) == new:
@@ -98,7 +101,10 @@ _connects_before_forks = False
 
 
 def job_store() -> JobStore | None:
-    """Connect to the default process group's store. Return None in a rank's child process."""
+    """Connect to torch.distributed's key-value store, which all ranks share.
+
+    Returns None if there is no such store, or in a child of a rank, such as a DataLoader worker.
+    """
     global _connected
     if get_worker_info() is not None:
         return None
@@ -117,7 +123,10 @@ def job_store() -> JobStore | None:
 
 
 def connected_store() -> JobStore | None:
-    """Return the store that this process, or the parent that forked it, last connected to."""
+    """Return the existing connection to torch.distributed's key-value store, or None.
+
+    A forked process gets the connection of its parent.
+    """
     is_alive = _connected is not None and (
         _connected.outlives_ranks or _connected.is_of_current_group()
     )
@@ -125,7 +134,10 @@ def connected_store() -> JobStore | None:
 
 
 def collective_count() -> int:
-    """Return 1 plus the default group's number of collective operations, or 0 if it is unknown."""
+    """Return 1 plus the number of collective operations, such as all-reduces, issued so far.
+
+    Only the default process group counts. The result is 0 if the number is unknown.
+    """
     try:
         return int(dist.group.WORLD._get_sequence_number_for_group()) + 1
     except (AttributeError, RuntimeError):  # There is no group, or its backend does not count.

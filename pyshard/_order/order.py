@@ -1,4 +1,4 @@
-"""The options that decide an epoch's order, and the batches and resume states that they give."""
+"""Computes the order of an epoch's samples from a loader's options, and saves and resumes it."""
 
 import dataclasses
 import itertools
@@ -20,7 +20,7 @@ _REPEATS_MARK = " repeats="
 
 
 class Length(NamedTuple):
-    """The number of steps and items that one rank gets. Both are equal on all ranks."""
+    """How many batches (`steps`) and samples (`items`) one rank gets. All ranks get as many."""
 
     steps: int
     items: int  # Samples, or batches if the order yields batches.
@@ -36,8 +36,9 @@ class Order:
     Attributes:
         is_gathered: True if a framework concatenates the ranks' batches. See `GatheredPlans`.
         repeats_first_epoch: True if every epoch has the samples and random seeds of epoch 0.
-        loaded_blocks: The `Blocks` of the loaded state, if there is one.
-        version_1_epoch: The epoch of a loaded version 1 state, which rounds weights differently.
+        loaded_blocks: The options of the `Blocks` shuffle in the loaded resume state, if any.
+        version_1_epoch: The epoch that was resumed from a state of format version 1, if any. That
+            format rounds sample weights differently.
     """
 
     dataset: Sized
@@ -79,7 +80,7 @@ class Order:
 
     @staticmethod
     def of(dataset: Sized, **options: Any) -> "Order":
-        """Return the order of any object with a length.
+        """Create the `Order` in which to load `dataset`, which may be any object with a length.
 
         A dataset supplies its own kind of order through an `_order_type` attribute. The attribute
         is looked up by name, so that it is also found through a user's forwarding wrapper.
@@ -91,7 +92,10 @@ class Order:
         return dataclasses.replace(self, **changes)
 
     def with_framework_ranks(self, rank: int, world_size: int) -> "Order":
-        """Return this order on a framework's data-parallel ranks, unless the user has set ranks."""
+        """Return a copy that uses the rank and world size of a framework such as Lightning.
+
+        A rank or a world size that the user gave to the loader takes precedence.
+        """
         if self.ranks.rank is not None or self.ranks.world_size is not None:
             return self
         return self.with_options(ranks=Ranks(rank, world_size, from_framework=True))
@@ -110,7 +114,7 @@ class Order:
         return True
 
     def sources(self) -> Sequence[tuple[int, int]]:
-        """Return the length and the weight of each dataset in a `mix`, if the dataset is one."""
+        """For a `pyshard.mix`, return each mixed dataset's length and weight. Otherwise ()."""
         return ()
 
     def sample_weights(self) -> tuple[Ints, ...]:
@@ -145,14 +149,17 @@ class Order:
 
     @property
     def blocks(self) -> Blocks | None:
-        """The `Blocks` shuffle, with unset options filled in from the loaded state or defaults."""
+        """The options of ``shuffle=Blocks()``, or None for any other kind of shuffle.
+
+        Options that the user left out come from the loaded resume state, or else from the defaults.
+        """
         if not isinstance(self.shuffle, Blocks):
             return None
         defaults = Blocks(run=default_run(self.bytes_per_sample()), lanes=self._rank_period())
         return with_defaults(self.shuffle, self.loaded_blocks or defaults)
 
     def length(self, position: int = 0) -> Length:
-        """Return how many steps and items this rank gets from `position` to the end of an epoch."""
+        """Count this rank's batches and samples from `position` to the end of an epoch."""
         share = self._share(EpochOffset(0, position), *self.ranks.resolve(), self.drop_last)
         return Length(share.steps, share.samples)
 
@@ -160,7 +167,7 @@ class Order:
         return offset.position > 0 and self.length(offset.position).steps == 0
 
     def plans(self, start: EpochOffset) -> Plans:
-        """Return the plans of this rank's batches from `start` to the end of its epoch."""
+        """Return the samples of each of this rank's batches, from `start` to the epoch's end."""
         return self._plans(start._replace(epoch=0) if self.repeats_first_epoch else start)
 
     def warn_if_empty(self) -> None:
@@ -174,9 +181,10 @@ class Order:
             )
 
     def slow_read_warnings(self) -> dict[int, str]:
-        """Return the warnings about settings that make the `Blocks` shuffle read slowly.
+        """Return the warnings about settings that make ``shuffle=Blocks()`` read slowly.
 
-        Key 0 is for lanes that do not suit the ranks, and 1 for samples out of their stored order.
+        The dict has the key 0 if several ranks would read the same bytes, and the key 1 if the
+        dataset's samples are not in their stored order.
         """
         if (blocks := self.blocks) is None:
             return {}
@@ -198,11 +206,12 @@ class Order:
         return warnings
 
     def state_at(self, offset: EpochOffset) -> dict[str, Any]:
-        """Return the resume state for `offset`, in the lowest version that can describe it.
+        """Return the loader's `state_dict` for the epoch and position in `offset`.
 
-        docs/reference/formats.md lists the keys. torch.distributed.checkpoint loads exactly the
-        keys that the state of a new loader has. So adding a key breaks stored states, and an
-        optional key may never be checked.
+        It uses the oldest format version that can describe the loader, and
+        docs/reference/formats.md lists its keys. torch.distributed.checkpoint loads exactly the
+        keys that the state of a new loader has. So adding a key breaks stored states, and no check
+        may rely on an optional key.
         """
         blocks, fingerprint = self.blocks, self.fingerprint()
         needs_version_2 = self.is_weighted or self.repeats > 1
@@ -224,7 +233,7 @@ class Order:
         }
 
     def resume(self, state: Mapping[str, Any]) -> tuple["Order", EpochOffset]:
-        """Return the order and the offset with which a saved state continues.
+        """Read a loader's saved state, and return the `Order`, epoch and position to resume with.
 
         Raises ValueError if the state was saved with another dataset or incompatible options.
         """
@@ -260,7 +269,7 @@ class Order:
         return order, EpochOffset(epoch, self._resumed_position(state, position))
 
     def changes_steps(self, state: Mapping[str, Any]) -> bool:
-        """Return True if this order splits the rest of a state's epoch into different batches."""
+        """Return True if `state` was saved in mid-epoch with another global batch size."""
         is_different = state["global_batch_size"] != self.global_batch_size
         return bool(is_different and state["position"] and not self._was_end(state))
 
@@ -269,7 +278,7 @@ class Order:
         return {}
 
     def _resumed_position(self, state: Mapping[str, Any], position: int) -> int:
-        """Return the position in this order that corresponds to the `position` of a saved state."""
+        """Convert the `position` in a saved state to the position at which to resume its epoch."""
         checks.integer("the state's position", position, 0, self.epoch_size)
         # A finished epoch stays finished, even if its dropped tail would now fill a batch.
         if self._was_end(state) and self.length(position).steps > 0:
@@ -281,7 +290,10 @@ class Order:
         return bool(state["position"] and self.epoch_size - state["position"] < min_step)
 
     def _rank_period(self) -> int:
-        """Return the number of distinct samples after which their assignment to ranks repeats."""
+        """Return the number of groups of ranks that get different samples, usually the world size.
+
+        With `repeats`, several ranks may always get copies of the same samples, and form one group.
+        """
         return self.world_size // math.gcd(self.world_size, self.repeats)
 
     def _plans(self, start: EpochOffset) -> Plans:
@@ -319,7 +331,7 @@ class Order:
 
 
 def sequential_plans(size: int, batch_size: int) -> Plans:
-    """Return the plans with which one process loads all `size` samples, unshuffled."""
+    """Divide `size` samples into consecutive batches for one process, without shuffling."""
     return Order(range(size), batch_size=batch_size, ranks=Ranks(0, 1)).plans(EpochOffset(0, 0))
 
 

@@ -28,23 +28,24 @@ class EpochOffset(NamedTuple):
 
 
 class BatchShape(NamedTuple):
-    """The height and width that one field has in all samples of a batch."""
+    """The height and width that the images of one field have in every sample of a batch."""
 
     field: Any
     size: tuple[int, int]
 
 
 class BatchPlan(NamedTuple):
-    """The samples of one batch, with everything else that depends on their positions in the epoch.
+    """Describes one batch to load: the indices of its samples, their random seeds and padding.
 
     Attributes:
         seeds: The seed of each sample's random augmentation.
         valid: False for samples that are only padding.
         from_order: True if the seeds were computed from positions in an epoch.
-        source_bounds: The index at which each source of a mix starts, followed by the total length.
-            A bad sample is replaced by a sample of the same source.
-        end: The offset in the epoch after every rank has received this step's batch.
-        spares: The samples that may replace a bad one, if not every sample may, as in a bucket.
+        source_bounds: The index at which each dataset of a `mix` starts, followed by the total
+            length. A sample that fails to load is replaced by one from the same dataset.
+        end: The epoch and position after every rank has received this batch.
+        spares: The only samples that may replace one that fails to load, such as others of the same
+            image shape. None means that any sample may.
         remainder: For `GatheredPlans`, the row at which the padding starts when the batches of all
             ranks are concatenated. It is 0 if there is no padding.
     """
@@ -73,7 +74,10 @@ class BatchPlan(NamedTuple):
 
 
 class SampledIndex(int):
-    """An index from a sampler. It carries the position that seeds the sample's augmentation."""
+    """An int from a sampler that also carries the seed, the epoch and its position in the epoch.
+
+    The dataset uses those to seed the sample's random augmentation.
+    """
 
     seed: int
     epoch: int
@@ -95,7 +99,7 @@ class SampledIndex(int):
 
 
 def plan_for_indices(indices: Ints, given: Sequence[Any], is_random: bool) -> BatchPlan:
-    """Return the plan of a batch whose samples a user or a sampler has chosen.
+    """Return a `BatchPlan` (indices and random seeds) for samples that a user or a sampler chose.
 
     Args:
         indices: The indices of the samples.
@@ -119,7 +123,10 @@ def plan_for_indices(indices: Ints, given: Sequence[Any], is_random: bool) -> Ba
 
 @dataclasses.dataclass(frozen=True)
 class Plans(ABC):
-    """A range of one rank's steps in an epoch. The plan of each step is computed on demand."""
+    """A sequence of one rank's batches in an epoch. A step is the number of a batch.
+
+    `at(step)` computes on demand which samples that batch holds.
+    """
 
     steps: range
     epoch: int
@@ -137,21 +144,24 @@ class Plans(ABC):
     def at(self, step: int) -> BatchPlan: ...
 
     def windows_at(self, step: int) -> Ints:
-        """Return the number of the `Blocks` shuffle window that each sample of a step is in."""
-        raise TypeError("only an order with shuffle=Blocks() has windows")
+        """For each sample of batch `step`, return the number of its shuffle window.
+
+        A window is a group of samples that ``shuffle=Blocks()`` reads and shuffles together.
+        """
+        raise TypeError("samples are shuffled in windows only with shuffle=Blocks()")
 
     @abstractmethod
     def offset_at(self, step: int, taken: int = 0) -> EpochOffset:
-        """Return the offset in the epoch after all earlier steps and `taken` samples of `step`."""
+        """Return the epoch and position to resume from after `taken` samples of batch `step`."""
 
     @abstractmethod
     def sampled_indices(self, seed: int) -> list[Any]:
-        """Return what a sampler yields for these steps: indices, or one list of them per step."""
+        """Return the sample indices of these batches for a sampler: flat, or a list per batch."""
 
 
 @dataclasses.dataclass(frozen=True)
 class SharePlans(Plans):
-    """The batch plans of an epoch whose samples are dealt to the ranks in turn, one at a time."""
+    """One rank's batches in an epoch whose samples are dealt to the ranks in turn, like cards."""
 
     share: _core.Share
     is_weighted: bool
@@ -175,7 +185,12 @@ class SharePlans(Plans):
         return self._sampled(seed, self.share.picks(first, count))
 
     def _picks(self, step: int) -> tuple[Any, int]:
-        """Return a step's indices, positions, seeds and validity, and its plan's `remainder`."""
+        """Choose the samples of this rank's batch number `step`.
+
+        The first result is four arrays: each sample's index in the dataset, its position in the
+        epoch, its random seed, and False if it is only padding. The second result is the row at
+        which padding starts if all ranks' batches are concatenated, or 0.
+        """
         return self.share.picks(step * self.batch_size, self.batch_size), 0
 
     def _sampled(self, seed: int, picks: Sequence[NDArray[Any]]) -> list[int]:
@@ -188,10 +203,11 @@ class SharePlans(Plans):
 
 @dataclasses.dataclass(frozen=True)
 class GatheredPlans(SharePlans):
-    """The plans for a framework that concatenates the ranks' batches and cuts padding off the end.
+    """One rank's batches, arranged so that padding comes last when all ranks' are concatenated.
 
-    Over all ranks, a step holds the same samples and seeds as in `SharePlans`. Only their
-    assignment to ranks differs, so both have the same resume states.
+    accelerate's `gather_for_metrics` needs that, because it cuts the padding off the end. At each
+    step, the ranks together get the same samples and seeds as with `SharePlans`. Only the
+    assignment to ranks differs, so both classes have the same resume states.
     """
 
     whole_epoch: _core.Share  # The epoch from its start, as a job with one rank would load it.
@@ -216,10 +232,10 @@ class GatheredPlans(SharePlans):
 def gathered_rows(real: int, batch_size: int, ranks: tuple[int, int], shuffled: bool) -> range:
     """Return the rows of a global batch that one rank loads. Rows from `real` on are padding.
 
-    In a shuffled order the ranks take turns where possible, so that each stays in its lane of
-    `Blocks`. In an unshuffled order each rank takes consecutive rows, so that the concatenated
-    batches follow the dataset. Those batches are padded to full size, because the transformers
-    Trainer weights each rank's loss as if its batch were full.
+    In a shuffled order the ranks take turns where possible, so that with `Blocks` each rank keeps
+    reading its own part of the dataset. In an unshuffled order each rank takes consecutive rows, so
+    that the concatenated batches follow the dataset. Those batches are padded to full size, because
+    the transformers Trainer weights each rank's loss as if its batch were full.
     """
     rank, world_size = ranks
     if world_size == 1 or (shuffled and real % world_size == 0):

@@ -6,17 +6,17 @@ A pass is one iteration over a loader. Not every pass is an epoch of training: p
 a few batches, before, between or inside their epochs, and often on one rank only. So there are
 three separate questions.
 
-Does a pass count, so that the next pass is the next epoch? A finished pass always counts. An
-unfinished pass counts once it is too long to be a peek.
+Does a pass count as an epoch, so that the next pass starts the next epoch? A finished pass always
+counts. An unfinished pass counts once it has taken too many batches to be a peek.
 
-Where does a pass start? Every pass takes a numbered ticket. Three events set the start for the
-tickets that follow them: `set_epoch`, loading a state, and a pass that counts. Only a few passes in
-a row may share a start.
+Where does a pass start? Every pass takes a serial number, called its ticket. Three events set the
+start for the tickets that follow them: `set_epoch`, loading a state, and a pass that counts. Only a
+few passes in a row may share a start.
 
-Which pass does a state describe? It describes the main pass. The older iterator may have been
-abandoned in a variable, so the state follows a pass that begins inside the main pass, but only
-while that runs and is too long to be a peek. When the main pass continues, it undoes what the peeks
-did to the epoch count.
+Which pass does `state_dict` describe? Usually the main pass, which is the one that training appears
+to use. If another pass begins meanwhile, the main one may have been abandoned in a variable. So the
+state describes the newer pass, but only while that runs and is too long to be a peek. When the main
+pass continues, it undoes what the peeks did to the epoch count.
 """
 
 import collections
@@ -70,9 +70,10 @@ class Source(Protocol):
     steps_per_batch: int  # More than 1 if the consumer combines several steps into a batch.
 
     def take(self, step: int) -> tuple[int, Sequence[Any]] | None:
-        """Return the number and the items of `step`, or None at the end of the pass.
+        """Load batch or sample number `step`, and return that number and a list of items to yield.
 
-        If `step` was skipped because of an error, this returns the next step that was not.
+        If it was skipped because of an error, this loads the next one that was not. Returns None at
+        the end of the epoch.
         """
 
     def close(self) -> None: ...
@@ -141,7 +142,7 @@ class Position:
 
     @property
     def order(self) -> Order:
-        """The loader's order, including the options that it has adopted from a loaded state."""
+        """The loader's sample order, including options that were taken from a loaded state."""
         after, run, window, lanes = self._row()[_AFTER_VERSION_1_EPOCH:_WARNED].tolist()
         blocks = Blocks(run=run, window=window, lanes=lanes) if run and window and lanes else None
         epoch = after - 1 if after else None
@@ -162,7 +163,7 @@ class Position:
 
     @property
     def next_start(self) -> EpochOffset:
-        """The epoch and position at which a new pass would start now."""
+        """The epoch and position at which a new iterator over the loader would start now."""
         return self._start_of(self._next_ticket()).offset
 
     @property
@@ -173,7 +174,7 @@ class Position:
 
     @property
     def unused_state(self) -> EpochOffset | None:
-        """The epoch and position of the loaded state, or None once an epoch has run from it."""
+        """The epoch and position that `load_state_dict` set, or None once that epoch has run."""
         row = self._row()
         offset = EpochOffset(int(row[_LOADED_EPOCH]), int(row[LOADED_POSITION]))
         return offset if row[_LOADED_TICKET] > row[COUNTED_TICKET] else None
@@ -217,14 +218,15 @@ class Position:
             record.iterator = None
 
     def peek_limit(self) -> int:
-        """Return how many batches an abandoned iterator may take without counting as an epoch.
+        """Return how many batches a program may take from an iterator without advancing the epoch.
 
-        The limit applies if neither `set_epoch` nor a loaded state decided where it starts.
+        This allows for calls such as ``next(iter(loader))``. Another limit applies directly after
+        `set_epoch` or `load_state_dict`.
         """
         return MAX_PEEK_BATCHES if self.order.ranks.must_agree else int(self.is_loader)
 
     def comparison_store(self) -> JobStore | None:
-        """Return the store through which ranks check that they load the same data, or None."""
+        """Return the key-value store in which ranks check that they load the same data, or None."""
         return job_store() if self.order.ranks.must_agree else None
 
     # `SharedPosition` overrides the next four methods for DataLoader workers.
@@ -244,7 +246,7 @@ class Position:
         return 0 if self.is_loader else callers.batches_prefetched_by_data_loader()
 
     def _adopt(self, state: Mapping[str, Any]) -> EpochOffset:
-        """Check a state, keep its options for all later passes, and return where it continues."""
+        """Validate a saved state, take over its options, and return its epoch and position."""
         order, offset = self.order.resume(state)
         row, blocks, epoch = self._row(), order.loaded_blocks, order.version_1_epoch
         row[_AFTER_VERSION_1_EPOCH] = 0 if epoch is None else epoch + 1
@@ -265,7 +267,10 @@ class Position:
             main.replaced = None
 
     def _described_pass(self) -> PassRecord | None:
-        """Return the iteration whose progress `state_dict` saves now, or None for the next one."""
+        """Return the record of the iterator whose progress `state_dict` would save now.
+
+        None means that `state_dict` would save the point at which the next iterator starts.
+        """
         main, latest = self._main_pass(), self._latest
         if main is None or latest is None:
             return None
@@ -275,7 +280,10 @@ class Position:
         return main if is_current else None
 
     def _overrules(self, record: PassRecord, main: PassRecord) -> bool:
-        """Return True if training appears to use the iterator of `record` instead of `main`'s."""
+        """Of two iterators over one loader, return True if training appears to use `record`'s.
+
+        `main` is the record of the iterator that training has appeared to use so far.
+        """
         if main.is_in_progress or record.is_nested:
             return record.streak > min(main.batches, MAX_PEEK_BATCHES)
         return record.ticket > main.ticket or record.streak > 1 or not main.is_finished
@@ -290,7 +298,7 @@ class Position:
         return ticket - 1 if is_another_peek else ticket
 
     def _start_of(self, ticket: int, *, roll_over: bool = True) -> Start:
-        """Return the epoch and position at which the iteration numbered `ticket` starts.
+        """Return the epoch and position at which the loader's iterator number `ticket` starts.
 
         With `roll_over`, a state that was saved at the end of an epoch starts the next epoch.
         """
@@ -332,7 +340,7 @@ class Position:
         return record
 
     def _open(self, record: PassRecord) -> None:
-        """Register a pass that is about to load its first batch."""
+        """Register an iterator that is about to load its first batch, and warn of poor settings."""
         if record.ticket == self._unclaimed_ticket():
             self._claim_ticket()
         main = self._main_pass()
@@ -348,7 +356,7 @@ class Position:
                 warn(message)
 
     def _advance(self, record: PassRecord, batches: int) -> None:
-        """Record that a pass has reached batch number `batches`, counted from 1."""
+        """Record that an iterator over the loader has reached batch number `batches`, from 1."""
         main = self._main_pass()
         if main is None or self._latest is None or record.ticket < self._row()[_LOADED_TICKET]:
             return  # A state has been loaded since the pass began.
@@ -382,7 +390,7 @@ class Position:
         record.is_finished = True
 
     def _count(self, record: PassRecord) -> None:
-        """Count a pass as an epoch, so that the next new pass starts the following epoch."""
+        """Count an iteration over the loader as an epoch, so that the next starts a new epoch."""
         row = self._row()
         if not (row[COUNTED_TICKET] or self.has_loaded_state or self.requested_epoch is not None):
             self._warn_if_recreated()
@@ -391,7 +399,7 @@ class Position:
         record.is_counted, record.replaced = True, None
 
     def _set_anchor(self, ticket: int, epoch: int) -> None:
-        """Make the iteration after the one numbered `ticket` start the epoch after `epoch`."""
+        """Record that the loader's iterator number ``ticket + 1`` starts at ``epoch + 1``."""
         self._row()[[ANCHOR_EPOCH, ANCHOR_TICKET]] = epoch + 1, ticket
 
     def _warn_if_recreated(self) -> None:
@@ -408,14 +416,14 @@ class Position:
 
 
 class Pass(Iterator[Any]):
-    """The iterator for one pass over a loader, or for one worker's part of that pass.
+    """The iterator over a loader. In a DataLoader worker, it yields only that worker's batches.
 
     It does nothing before the first `next`, because Lightning calls `set_epoch` after `iter`. It is
     not a generator, because a generator would appear to be exhausted after any exception.
 
     Attributes:
         skipped: The number of steps to skip. It is ignored if a loaded state starts in mid-epoch.
-        on_start: A function to call at the first `next`, before the start of the pass is decided.
+        on_start: A function to call at the first `next`, before the epoch and position are chosen.
     """
 
     skipped = 0
@@ -519,7 +527,7 @@ class Pass(Iterator[Any]):
         )
 
     def _batch_at(self, step: int) -> int:
-        """Return the number of the batch that the consumer is at when `step` is requested."""
+        """Return which batch the training loop is on when `step` is loaded, given prefetching."""
         return max(step // self._steps_per_batch - self._ahead, 0) + 1
 
     def _reach(self, record: PassRecord, step: int) -> None:

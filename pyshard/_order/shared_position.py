@@ -1,19 +1,20 @@
-"""The position of an iterable dataset, which its copies in DataLoader workers share.
+"""Shares an iterable dataset's epoch and progress with its copies in DataLoader workers.
 
 Note [Workers' tickets]
 
 Workers get a copy of the dataset and cannot talk to their parent. So the dataset holds a small
-table in shared memory, in which the workers of each pass claim one numbered ticket. The first
-worker to ask decides the ticket's epoch for the others. Nothing takes a lock, so a killed worker
-cannot block the others.
+table in shared memory, in which the workers of each pass (one iteration over the DataLoader) claim
+a common serial number, called a ticket. The first worker to ask decides the ticket's epoch for the
+others. Nothing takes a lock, so a killed worker cannot block the others.
 
 If the consumer leaves a pass early, how far each worker gets is a race, and the ranks must not
 depend on its outcome. So without `set_epoch` or a loaded state, every ticket is a new epoch. With
 either of those, the start stays the same until a pass finishes.
 
 StatefulDataLoader gives each worker its own state. Such a state shows whether that worker has
-finished its epoch, but not whether the others have. So each worker writes a vote in `__iter__`, and
-reads all votes at its first item. By then the DataLoader has started every worker.
+finished its epoch, but not whether the others have. So in `__iter__` each worker votes for the
+epoch that it would load, and it reads all votes at its first item. By then the DataLoader has
+started every worker.
 """
 
 import multiprocessing.context
@@ -209,7 +210,10 @@ class _TicketTable:
         return _TicketTable(self._table.numpy()[self._latest_row])
 
     def row(self) -> Ints:
-        """Return this process's row of the table. A DataLoader worker gets its parent's row."""
+        """Return the part of the shared memory that holds this process's epoch and progress.
+
+        A DataLoader worker gets the part of its parent process.
+        """
         parent = multiprocessing.parent_process() if get_worker_info() is not None else None
         consumer = parent.pid if parent and parent.pid else os.getpid()
         table = self._table.numpy()
@@ -229,7 +233,7 @@ class _TicketTable:
         )
 
     def claim(self) -> int:
-        """Return the serial number of a new iteration. All its workers get the same number."""
+        """Return a serial number for a new DataLoader iterator, the same in all its workers."""
         row, worker = self.row(), get_worker_info()
         number, workers = (worker.id, worker.num_workers) if worker else (0, 0)
         if workers > _MAX_WORKERS:
@@ -253,7 +257,11 @@ class _TicketTable:
                 return ticket
 
     def agree(self, ticket: int, epoch: int, is_resumed: bool) -> tuple[int, bool]:
-        """Propose where the iteration numbered `ticket` starts, and return the first proposal."""
+        """Make all workers of the DataLoader iterator numbered `ticket` start in the same epoch.
+
+        Each worker proposes an epoch, and whether to resume it from a saved position. All of them
+        get back the proposal of the worker that called first.
+        """
         row, slot, tag = self.row(), _EPOCHS + ticket % _RECENT, ticket % (_TAGS - 1) + 1
         while (word := int(row[slot])) % _TAGS != tag:
             _core.compare_exchange(row, slot, word, (2 * epoch + is_resumed) * _TAGS + tag)

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.timeout(LAUNCH_SECONDS + 30)
 WAYS = "loader", "iterable", "sampler", "iterable with workers", "sampler with workers"
 SEED = r"the seed is (\d) on rank \1, but (\d) on rank \2\. Use the same seed"
 DATASET = r"the dataset is \d+ samples \(\w+\) on rank \d, but .* the same shards"
-ALONE = r"rank 0 has finished a pass over 150 samples .* pass rank=0, world_size=1"
+ALONE = r"rank 0 has finished a loop over 150 samples .* pass rank=0, world_size=1"
 
 
 @pytest.fixture(scope="module")
