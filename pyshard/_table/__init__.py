@@ -1,1 +1,1 @@
-"""The contents of a dataset: shard indexes with their fields, and selections of samples."""
+"""What a dataset consists of: its indexed shards, the fields to read, and the samples it uses."""

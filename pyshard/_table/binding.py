@@ -1,4 +1,4 @@
-"""Pairs a set of indexed shards with the fields to read. A sum of datasets has several pairs."""
+"""Pairs a set of indexed shards with the fields to read. ``a + b`` has a pair for each dataset."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -20,7 +20,10 @@ from pyshard._table.match import Match
 
 @dataclass
 class Reading:
-    """The fields that one C++ job reads, from a dataset's own shards or from a `Joined`'s."""
+    """The fields that are read together from one set of shards, by one C++ job for each batch.
+
+    The shards are the dataset's own, or the separate ones that a `pyshard.Joined` field names.
+    """
 
     index: ShardIndex
     spec: _core.ReadSpec  # It lists all fields, but has sources only for those in `names`.
@@ -28,7 +31,10 @@ class Reading:
     match: Match | None
 
     def samples_for(self, own: Ints) -> Ints:
-        """Return the number in `index` of each of the binding's samples, or -1 if it has none."""
+        """Map sample numbers in the dataset's own shards to those in the shards being read.
+
+        They differ only for a `pyshard.Joined` field. -1 means that no sample there has the key.
+        """
         return own if self.match is None else self.match.rows[own]
 
 
@@ -50,7 +56,7 @@ class Binding:
         return {name: self.__dict__[name] for name in self.__dataclass_fields__}
 
     def refresh(self) -> None:
-        """Discard the fields' readers, to be rebuilt, if the user has edited a transform."""
+        """Discard the fields' cached decoders if the user has edited a transform."""
         readers = vars(self).get("readers", {}).values()
         if any(reader.watch is not None and reader.watch.sees_change() for reader in readers):
             vars(self).pop("readers", None)
@@ -75,7 +81,7 @@ class Binding:
         ]
 
     def indexes(self) -> list[ShardIndex]:
-        """Return the index of the dataset's own shards, and that of each `Joined` field."""
+        """Return the index of the dataset's own shards, and of any that `Joined` fields read."""
         joined = (match.source.shards for match in self.matches.values())
         return list(dict.fromkeys([self.index, *filter(None, joined)]))
 

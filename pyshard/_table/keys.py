@@ -47,10 +47,11 @@ class Keys(Sequence[str]):
 def find_keys(
     table: Table, keys: Iterable[Any], *, is_one_of_many: bool = False, drops_missing: bool = False
 ) -> Ints:
-    """Return the first index at which the dataset has each key.
+    """Look up samples by their keys (file names without extensions), and return their indices.
 
-    By default this makes one pass over all keys. With `is_one_of_many`, it builds and keeps a
-    table of the keys' hashes, so that later calls only compare a few keys.
+    A sample that the dataset repeats gives its first index. By default this scans all keys once.
+    With `is_one_of_many`, it builds and keeps a table of the keys' hashes, so that later calls only
+    compare a few keys.
     """
     wanted, numbers = key_set(keys)
     selection = table.selection
@@ -88,7 +89,7 @@ def report_absent(wanted: _core.KeySet, absent: Ints, drops_missing: bool, hint:
 
 
 def _with_same_hashes(table: Table, wanted: _core.KeySet) -> Ints:
-    """Return the indices whose keys have the same hash as one of the wanted keys."""
+    """Return the indices of the samples whose key has the same hash as a key in `wanted`."""
     hashes, order = table.key_hashes
     own = np.array(
         [_core.hash_bytes(to_bytes(wanted.key(n))) for n in range(len(wanted))], np.uint64
@@ -100,7 +101,7 @@ def _with_same_hashes(table: Table, wanted: _core.KeySet) -> Ints:
 def _search(
     table: Table, wanted: _core.KeySet, chunks: Iterable[Ints]
 ) -> Iterator[tuple[Ints, Ints]]:
-    """Yield the indices whose keys are in `wanted`, together with the numbers of those keys."""
+    """Yield the indices of samples whose key is in `wanted`, and each key's place in that set."""
     for chunk in chunks:
         for binding, samples, rows in table.locate(chunk):
             numbers = wanted.find(*keys_of(binding.index.native, samples))
@@ -123,7 +124,10 @@ def _shards_of(table: Table, samples: Ints) -> list[str]:
 
 
 def check_matches(table: Table) -> None:
-    """Raise if a `Column` or a `Joined` gives two samples the same row because they share a key."""
+    """Raise if two different samples have the same key, and so would look up the same value.
+
+    This concerns `Column` and `Joined` fields, which look values up in a table or in other shards.
+    """
     bindings_by_source = defaultdict(list)
     for number, binding in enumerate(table.bindings):
         for name, join in binding.schema.joins.items():
@@ -137,9 +141,10 @@ def check_matches(table: Table) -> None:
 
 
 def _may_share_rows(table: Table, name: Any, binding_numbers: list[int]) -> bool:
-    """Return True if two samples in the bindings' shards are matched to the same row.
+    """Return True if any two samples look up the same row for the `Column` or `Joined` `name`.
 
-    This test is quick, and saves nearly every dataset from a pass over its selected samples.
+    This tests all samples of the shards, even those outside a subset. It is quick, and saves nearly
+    every dataset from a slower scan of the samples that it really has.
     """
     distinct: dict[object, Match] = {}
     for binding in (table.bindings[number] for number in binding_numbers):
@@ -174,17 +179,18 @@ def _check_selected_samples(table: Table, name: Any, binding_numbers: list[int])
             f"{collision}. Both would get the same {source.row_noun}'s value for "
             f"{field_label(name, schemas[0].fields)}. "
             'Match on something unique, such as on=pyshard.Json(path="uid"), or '
-            "open each set of shards with its own source of values and add the datasets with +. "
+            "give each set of shards its own table or joined shards and add the datasets with +. "
             "If such samples should get the same value, pass allow_shared_keys=True to "
             f"{type(field).__name__}"
         )
 
 
 def find_collision(table: Table, indices: Ints, targets: Ints, *, compare_keys: bool) -> str | None:
-    """Describe two different samples that matched the same row or requested key, or return None.
+    """Return text for an error if two different samples have the same lookup result, or None.
 
-    With `compare_keys`, the two must also have the same key. That allows a transform of the key to
-    map many keys to one target on purpose.
+    `targets` holds the result for each sample in `indices`: a row of a table, or a key that the
+    user asked for. With `compare_keys`, the two samples must also have the same key. That allows a
+    transform of the key to map many keys to one target on purpose.
     """
     # A shard may be listed several times. Its samples are identified by their first numbers.
     bounds, first_starts = table.shard_bounds(), dict[str, int]()

@@ -1,6 +1,7 @@
-"""Matches samples by key to the rows of a table or of joined shards.
+"""Finds the row that has each sample's key, for fields whose values are outside the shards.
 
-A table or a set of joined shards is a `JoinSource`, and its rows are numbered from 0.
+A `Column` field reads a table, and a `Joined` field reads other shards, whose samples count as
+rows. Either is called the source (a `JoinSource`), and its rows are numbered from 0.
 """
 
 import copy
@@ -24,16 +25,19 @@ VERSION = 3
 
 
 class SampleKeys(Protocol):
-    """The key by which each sample is matched. An empty string means that a sample has no key."""
+    """The key with which each sample is looked up in a table or in other shards.
+
+    An empty string means that a sample has no key.
+    """
 
     def identity(self) -> object:
-        """Return a value that changes whenever the keys change, for use in a cache key."""
+        """Return a value that changes whenever the samples' keys do, to name cached results."""
 
     def prepare(self) -> None:
-        """Compute the keys in advance, and divide that work among the processes that need them."""
+        """Compute all samples' lookup keys now. Processes that need them share the work."""
 
     def free_memory(self) -> None:
-        """Free the memory that the keys use. They are computed again if they are needed."""
+        """Free the samples' lookup keys. They are computed again if they are needed."""
 
     def are_integers(self) -> bool: ...
 
@@ -44,7 +48,7 @@ class SampleKeys(Protocol):
 
 
 class OwnKeys(SampleKeys):
-    """Matches samples by the keys that they have in their shards."""
+    """Looks up each sample by its own key, which is its file name without the extension."""
 
     def __init__(self, index: ShardIndex) -> None:
         self._index = index
@@ -69,7 +73,7 @@ class OwnKeys(SampleKeys):
 
 
 class SourceKeys:
-    """Hash tables of the keys of a `Column`'s table or a `Joined`'s shards, for finding rows."""
+    """Maps keys to row numbers, for the table or the shards in which a field looks up values."""
 
     def __init__(self, source: JoinSource) -> None:
         self.source = source
@@ -81,7 +85,10 @@ class SourceKeys:
         return SourceKeys, (self.source,)
 
     def kind(self) -> str:
-        """Return the type of the keys, as the `KeyChunk.kind` of the first chunk with a key."""
+        """Return whether the lookup table's keys are "text", "integers" or could be "either".
+
+        The first chunk of rows that has a key decides.
+        """
         if self._kind is None:
             chunks, head = self.source.key_chunks(), []
             for chunk in chunks:
@@ -93,7 +100,10 @@ class SourceKeys:
         return self._kind
 
     def table(self, as_integers: bool) -> tuple[_core.KeySet, Ints]:
-        """Return the set of keys, and the row of each key. Integers ignore leading zeros."""
+        """Return a hash set of the lookup table's keys, and an array of each key's row number.
+
+        With `as_integers`, keys are compared as numbers, so that "007" equals "7".
+        """
         if as_integers not in self._tables:
             chunks, self._unread = self._unread or self.source.key_chunks(), None
             known = _core.KeySet(as_integers)
@@ -113,9 +123,9 @@ class SourceKeys:
 
 
 class Match:
-    """Maps each sample of an index to the row of a source that has the same key.
+    """Maps each sample in some shards to the row with the same key in a table or in other shards.
 
-    The match is one array in the cache. It holds `rows`, then `used_rows`, then the number of
+    The result is cached on disk as one array. It holds `rows`, then `used_rows`, then the number of
     samples that have a row, and the number of distinct rows that they have.
     """
 
@@ -132,17 +142,17 @@ class Match:
 
     @property
     def rows(self) -> Ints:
-        """The row number of each sample, or -1 for a sample that has no row."""
+        """For each sample, the number of the lookup table's row with its key, or -1 if none."""
         return self._entry.get()[: self._size]
 
     @property
     def used_rows(self) -> Ints:
-        """A bit for each row of the source, which is set if some sample is matched to that row."""
+        """A bit for each row of the lookup table, which is set if a sample has that row's key."""
         return self._entry.get()[self._size : -2]
 
 
 class _LeadingZerosError(ShardError):
-    """Two keys are equal when they are compared as integers, but they may differ as text."""
+    """Two keys, such as "007" and "7", are equal as integers, but may differ as text."""
 
 
 def _write_match(size: int, keys: SampleKeys, source_keys: SourceKeys, file: BinaryIO) -> None:
@@ -159,7 +169,10 @@ def _write_match(size: int, keys: SampleKeys, source_keys: SourceKeys, file: Bin
 
 
 def _match(size: int, keys: SampleKeys, source_keys: SourceKeys, as_integers: bool) -> Ints:
-    """Return the array that a `Match` stores. With `as_integers`, leading zeros are ignored."""
+    """Find the lookup table's row for each sample's key, in the array format that `Match` caches.
+
+    With `as_integers`, keys are compared as numbers, so that "007" equals "7".
+    """
     source, (known, row_of) = source_keys.source, source_keys.table(as_integers)
     words = -(-source.size // 64)
     match = np.empty(size + words + 2, np.int64)
@@ -176,7 +189,8 @@ def _match(size: int, keys: SampleKeys, source_keys: SourceKeys, as_integers: bo
         if (differs := np.where(before > 0, before, matched_lengths[numbers]) != lengths).any():
             raise _LeadingZerosError(
                 f"the integer key {known.key(int(numbers[differs][0]))} matches several samples, "
-                "whose keys differ only in their leading zeros. Store the keys as text",
+                "whose keys differ only in their leading zeros. Store the keys as text in the "
+                "table or field that has them as integers",
                 source.name,
             )
     is_used = np.zeros(64 * words, np.bool_)
@@ -189,9 +203,10 @@ def _match(size: int, keys: SampleKeys, source_keys: SourceKeys, as_integers: bo
 def _add_source_keys(
     known: _core.KeySet, source: JoinSource, source_keys: Iterable[KeyChunk], as_integers: bool
 ) -> Ints:
-    """Add a source's keys to `known`, and return the row of each key, by its number in `known`.
+    """Add a lookup table's keys to the hash set `known`, and return each key's row in the table.
 
-    The result has an extra -1 at its end, so that the number -1 of an unknown key gives no row.
+    The result is indexed by the number that `known` gives to a key. It has an extra -1 at its end,
+    so that the number -1 of an unknown key gives no row.
     """
     parts, first = [], 0
     for chunk in source_keys:

@@ -1,6 +1,7 @@
-"""Selections say which samples a view (a subset, filter, split or sum) has, and in what order.
+"""Records which samples a subset, filter, split or sum of datasets has, and in what order.
 
-A selection maps each index of the dataset to a sample number in the underlying shards.
+Such a derived dataset is called a view. Its selection maps each index of the dataset to a sample
+number, which is the sample's position among all samples of the underlying shards.
 
 Note [Long chains of views]
 A view stores only how it differs from its parent, so splitting 100 million samples takes no memory.
@@ -10,9 +11,10 @@ order and the fingerprint of the chain, because users' resume states depend on b
 
 Note [Terms]
 Each operand of `+` is a term of the sum, and has its own range of sample numbers. That also holds
-if several terms read from the same binding, because a split by shard treats their shards as
-different ones. In `d = d + d.subset(...)`, the number of terms would double at every step. So once
-a view has more than `_MAX_REPEATED_TERMS` repeats, flattening it drops the terms it does not use.
+if several terms read the same `Binding` (shards with their fields), because a split by shard treats
+their shards as different ones. In `d = d + d.subset(...)`, the number of terms would double at
+every step. So once a view has more than `_MAX_REPEATED_TERMS` repeats, flattening it drops the
+terms it does not use.
 """
 
 import hashlib
@@ -43,7 +45,10 @@ _NTH_ONE_IN_BYTE = np.argsort(1 - _BITS_OF_BYTE, axis=1, kind="stable")
 
 
 class Terms(NamedTuple):
-    """The range of sample numbers of each operand in a sum of datasets. See Note [Terms]."""
+    """Where each dataset of ``a + b + ...`` starts among the samples of all their shards.
+
+    See Note [Terms].
+    """
 
     starts: Ints  # The first sample number of each term, followed by the end of the last term.
     bindings: Ints  # Each term's position in the table's list of bindings.
@@ -54,7 +59,11 @@ class Terms(NamedTuple):
         return len(self.bindings) - len(self.counts) > _MAX_REPEATED_TERMS
 
     def followed_by(self, other: "Terms", new_numbers: list[int]) -> "Terms":
-        """Return the ranges for `a + b`. `new_numbers` renumbers the bindings of both operands."""
+        """Return the ranges of sample numbers for the sum of this dataset and `other`.
+
+        `new_numbers` gives the position in the sum of each set of shards (`Binding`): first for
+        those of this dataset, and then for those of `other`.
+        """
         counts = [0] * (max(new_numbers) + 1)
         for number, count in zip(new_numbers, [*self.counts, *other.counts], strict=True):
             counts[number] += count
@@ -64,7 +73,7 @@ class Terms(NamedTuple):
 
 
 class Selection(ABC):
-    """An immutable sequence of sample numbers."""
+    """An immutable map from a dataset's indices to the samples' positions in the shards."""
 
     size: int
     terms: Terms
@@ -73,15 +82,15 @@ class Selection(ABC):
 
     @abstractmethod
     def samples(self, indices: Ints) -> Ints:
-        """Return the sample number at each index. The indices must be in range."""
+        """Convert valid dataset indices to the samples' positions in the shards."""
 
     @abstractmethod
     def _identity(self) -> tuple[object, ...]:
-        """Return the values that are hashed into the fingerprint."""
+        """Return the values that decide which samples are selected, for `fingerprint` to hash."""
 
     @cached_property
     def fingerprint(self) -> str:
-        """A hash of the selection. Resume states store it, so its formula must never change."""
+        """A hash of which samples are selected. Checkpoints store it, so it must never change."""
         digest = hashlib.blake2b(digest_size=16)
         for part in self._identity():
             is_array = isinstance(part, np.ndarray)
@@ -98,7 +107,7 @@ class Selection(ABC):
         return index
 
     def with_bounded_depth(self) -> "Selection":
-        """Return an equal selection with fast lookups, if this one is a subset of too many subsets.
+        """Collapse a long chain of subsets of subsets into one list of samples, for fast lookups.
 
         See Note [Long chains of views].
         """
@@ -108,12 +117,12 @@ class Selection(ABC):
         return _Flattened(self)
 
     def chunks(self) -> Iterator[tuple[int, Ints]]:
-        """Yield all sample numbers in chunks, each together with the index at which it starts."""
+        """Yield the selected samples' positions in the shards, as (first index, array) chunks."""
         for start in range(0, self.size, _CHUNK_SIZE):
             yield start, self.samples(np.arange(start, min(start + _CHUNK_SIZE, self.size)))
 
     def count_between(self, bounds: Ints) -> Ints:
-        """Count the selected samples between each pair of neighbouring, sorted `bounds`."""
+        """Count the selected samples between each two `bounds`: sorted positions in the shards."""
         if self.ascending:
             return np.diff(self._count_below(bounds))
         counts = np.zeros(len(bounds) - 1, np.int64)
@@ -122,7 +131,10 @@ class Selection(ABC):
         return counts
 
     def _count_below(self, bounds: Ints) -> Ints:
-        """Count the samples below each bound by binary search. The selection must be ascending."""
+        """For each bound, count the selected samples that come before that position in the shards.
+
+        This is a binary search, so the samples must be selected in their stored order.
+        """
         low, high = np.zeros_like(bounds), np.full_like(bounds, self.size)
         while (searching := low < high).any():
             middle = (low + high) // 2
@@ -131,7 +143,10 @@ class Selection(ABC):
         return low
 
     def indices_within(self, starts: Ints, stops: Ints) -> Ints:
-        """Return the indices whose sample numbers are in one of the sorted, disjoint ranges."""
+        """Return the dataset indices of the samples in some ranges of positions in the shards.
+
+        The ranges must be sorted and disjoint.
+        """
         found = [np.empty(0, np.int64)]
         for first, samples in self.chunks() if len(starts) else ():
             last = np.searchsorted(starts, samples, "right") - 1
@@ -139,18 +154,21 @@ class Selection(ABC):
         return np.concatenate(found)
 
     def within(self, starts: Ints, stops: Ints) -> "Selection":
-        """Select the samples whose numbers are in one of the sorted, disjoint ranges."""
+        """Keep only the samples in some sorted, disjoint ranges of positions in the shards."""
         if self.ascending:
             return Ranges(self, self._count_below(starts), self._count_below(stops))
         return Picked(self, self.indices_within(starts, stops))
 
     def indices_of(self, samples: Ints) -> Ints:
-        """Return every index that holds one of the sorted, distinct sample numbers."""
+        """Return every dataset index of the samples at these positions in the shards.
+
+        The positions must be sorted and distinct.
+        """
         return self.indices_within(samples, samples + 1)
 
 
 class Whole(Selection):
-    """All samples of one shard index, in their stored order."""
+    """Selects all samples of a set of shards, in their stored order."""
 
     ascending = True
 
@@ -170,7 +188,7 @@ class Whole(Selection):
 
 
 class _Child(Selection):
-    """A selection that takes its samples from one other selection, its parent."""
+    """The base class of selections that pick or reorder the samples of another, their parent."""
 
     def __init__(self, parent: Selection, size: int, *, keeps_order: bool = True) -> None:
         self._parent = parent
@@ -179,7 +197,7 @@ class _Child(Selection):
 
 
 class Picked(_Child):
-    """The parent's samples at a list of indices, which may have repeats and any order."""
+    """Selects a parent dataset's samples by a list of indices, which may repeat and be unsorted."""
 
     _indices: Ints
 
@@ -203,7 +221,7 @@ class Picked(_Child):
 
 
 class Without(_Child):
-    """The parent's samples, except for those at a sorted list of distinct indices."""
+    """Selects all of a parent dataset's samples, except those at some sorted, distinct indices."""
 
     def __init__(self, parent: Selection, dropped: Ints) -> None:
         super().__init__(parent, parent.size - len(dropped))
@@ -217,7 +235,7 @@ class Without(_Child):
 
 
 class _SetBits:
-    """The positions of the set bits in a mask. Storing them takes two bits per bit of the mask."""
+    """A compact list of the positions of the 1 bits in a mask. It takes twice the mask's memory."""
 
     def __init__(self, bits: Bits) -> None:
         self.words = np.pad(bits, (0, -len(bits) % 8)).reshape(-1, 8)
@@ -243,7 +261,7 @@ class _SetBits:
 
 
 class Masked(_Child):
-    """The parent's samples whose bits are set in a mask."""
+    """Selects the samples of a parent dataset whose bits are set in a mask."""
 
     def __init__(self, parent: Selection, bits: Bits) -> None:
         self._kept = _SetBits(bits)
@@ -257,7 +275,7 @@ class Masked(_Child):
 
 
 class Ranges(_Child):
-    """The parent's samples in sorted, disjoint ranges of indices."""
+    """Selects the samples of a parent dataset in some sorted, disjoint ranges of indices."""
 
     def __init__(self, parent: Selection, starts: Ints, stops: Ints) -> None:
         super().__init__(parent, int((stops - starts).sum()))
@@ -272,7 +290,7 @@ class Ranges(_Child):
 
 
 class Shuffled(_Child):
-    """All of the parent's samples, in a random order that is computed on demand."""
+    """Selects all of a parent dataset's samples, in a random order that is computed on demand."""
 
     def __init__(self, parent: Selection, seed: int) -> None:
         super().__init__(parent, parent.size, keeps_order=False)
@@ -286,7 +304,7 @@ class Shuffled(_Child):
 
 
 class WithWeights(_Child):
-    """All of the parent's samples, together with the cumulative sums of their weights."""
+    """Selects all of a parent dataset's samples, and holds their cumulative sampling weights."""
 
     def __init__(self, parent: Selection, cumulative_weights: Ints) -> None:
         super().__init__(parent, parent.size)
@@ -308,7 +326,7 @@ class WithWeights(_Child):
 
 @dataclass(eq=False, repr=False)
 class _Concatenated(Selection):
-    """The samples of several selections, one after another. No part is itself a concatenation."""
+    """Selects the samples of several datasets, one after another. Nested sums are flattened."""
 
     parts: list[Selection]
     starts: Ints  # The first index of each part.
@@ -320,7 +338,6 @@ class _Concatenated(Selection):
 
     @classmethod
     def of(cls, part: Selection) -> "_Concatenated":
-        """Wrap a selection as the only part, unless it already is a concatenation."""
         if isinstance(part, _Concatenated):
             return part
         if part.depth >= _MAX_DEPTH or part.terms.has_too_many_repeats:
@@ -345,9 +362,10 @@ class _Concatenated(Selection):
 
 
 def concatenate(first: Selection, second: Selection, new_numbers: list[int]) -> Selection:
-    """Return the selection of a sum of two datasets.
+    """Return the `Selection` for ``a + b``: the samples of `first`, and then those of `second`.
 
-    `new_numbers` gives the sum's number for each binding of `first`, and then for each of `second`.
+    `new_numbers` gives the position in the sum of each set of shards (`Binding`): first for those
+    of `first`, and then for those of `second`.
     """
     left, right = _Concatenated.of(first), _Concatenated.of(second)
     return _Concatenated(
@@ -362,10 +380,10 @@ def concatenate(first: Selection, second: Selection, new_numbers: list[int]) -> 
 
 
 class _Flattened(Selection):
-    """A copy of a selection that does not refer to its ancestors.
+    """Lists a subset's samples directly, so that a lookup need not visit the datasets it came from.
 
-    It stores the sample numbers as a mask if that is possible and smaller, and otherwise as an
-    array of the smallest integer type.
+    It stores their positions in the shards as a mask if that is possible and smaller, and otherwise
+    as an array of the smallest integer type.
     """
 
     _numbers: _SetBits | NDArray[Any]
@@ -403,11 +421,11 @@ class _Flattened(Selection):
         return self._numbers[indices].astype(np.int64, copy=False)
 
     def _identity(self) -> tuple[object, ...]:
-        raise AssertionError("a flattened selection has the fingerprint of its source")
+        raise AssertionError("_Flattened copies its fingerprint, and must never compute one")
 
 
 def group_rows(groups: Ints) -> Iterator[tuple[int, Ints]]:
-    """Yield each distinct value of `groups` in ascending order, with the rows that have it."""
+    """Yield each distinct value in `groups`, ascending, with the array positions that have it."""
     order = np.argsort(groups, kind="stable")
     ordered = groups[order]
     changes = np.flatnonzero(ordered[1:] != ordered[:-1]) + 1
@@ -428,7 +446,7 @@ def split_by_sample(
 def split_by_shard(
     selection: Selection, bounds: Ints, fractions: Sequence[float], seed: int | None
 ) -> list[Selection]:
-    """Split a selection into parts that consist of whole shards.
+    """Split a dataset's samples into parts that consist of whole shards.
 
     The fractions apply to the number of shards, including empty ones. Which part a shard goes to
     therefore does not depend on the sizes of the shards.

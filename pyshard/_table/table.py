@@ -35,8 +35,9 @@ class Table:
 
     It is immutable. Each of its `bindings` pairs some indexed shards with their fields.
 
-    An index is a position in the dataset. The selection maps it to a sample number, and
-    `locate_bindings` maps that to a binding and to a sample of that binding's shard index.
+    ``a + b`` has the bindings of both datasets. `selection` maps an index of the dataset to a
+    position among the samples of all those shards. `locate_bindings` also finds the binding that
+    holds the sample, and the sample's number within that binding.
     """
 
     def __init__(self, bindings: list[Binding], selection: Selection) -> None:
@@ -49,12 +50,12 @@ class Table:
 
     @property
     def cache(self) -> Cache:
-        """The cache for results that are computed from the whole table, such as filters."""
+        """The disk cache for results that are computed from the whole dataset, such as filters."""
         return self.bindings[0].index.storage.cache
 
     @property
     def schema(self) -> Schema:
-        """The fields of the first dataset in a sum. The others have the same field names."""
+        """The dataset's fields. For ``a + b`` they are those of `a`, as `b` has the same names."""
         return self.bindings[0].schema
 
     def fields(self) -> list[Field]:
@@ -67,14 +68,14 @@ class Table:
         return [reader for binding in self.bindings for reader in binding.readers.values()]
 
     def python_steps(self) -> list[object]:
-        """Return the user's transforms that run in Python instead of natively."""
+        """Return the user's transforms that run in Python instead of in C++."""
         steps = [reader.python_step for reader in self.readers()]
         return [s for s in (*steps, *(b.transform for b in self.bindings)) if s is not None]
 
     def slot_shapes(self) -> dict[Any, SlotShape]:
-        """Return the output shape of each field that can be decoded directly into the batch.
+        """Return the output shape of each field that can be decoded directly into a batch tensor.
 
-        A field qualifies if all bindings currently decode it to the same fixed shape.
+        A field qualifies if its shape is fixed, and for ``a + b`` is the same in both datasets.
         """
         for binding in self.bindings:
             binding.refresh()
@@ -91,9 +92,10 @@ class Table:
 
     @cached_property
     def bytes_per_sample(self) -> float:
-        """The mean size of a sample in all shards, including tar headers and joined shards.
+        """The mean stored size of a sample, including tar headers and what `Joined` fields read.
 
-        The default order of `Blocks` depends on this value, so its formula must not change.
+        The default sample order of ``shuffle=Blocks()`` depends on this value, so its formula must
+        not change.
         """
         terms = self.selection.terms
         total_bytes = total_samples = 0
@@ -111,16 +113,16 @@ class Table:
         return any(index.is_remote for binding in self.bindings for index in binding.indexes())
 
     def through(self, selection: Selection) -> "Table":
-        """Return a table with the same bindings and another selection of their samples."""
+        """Return a copy with the same shards and fields, which has the samples in `selection`."""
         return Table(self.bindings, selection.with_bounded_depth())
 
     def transformed(self, transform: Callable[[Any], Any] | None) -> "Table":
-        """Return a copy of the table with another transform for whole samples."""
+        """Return a copy of the dataset's contents with another transform for whole samples."""
         bindings = [dataclasses.replace(binding, transform=transform) for binding in self.bindings]
         return Table(bindings, self.selection)
 
     def shaped(self, shape: BatchShape | None) -> "Table":
-        """Return a copy of the table that decodes images to the shape of one bucket."""
+        """Return a copy for loading batches whose images all have `shape`, as `buckets` makes."""
         if shape is None:
             return self
         if shape not in self._shaped:
@@ -129,7 +131,7 @@ class Table:
         return self._shaped[shape]
 
     def followed_by(self, other: "Table") -> "Table":
-        """Return the sum of two tables. A binding that both contain is stored only once."""
+        """Concatenate the contents of two datasets, for ``a + b``. Shared parts are stored once."""
         both = self.bindings + other.bindings
         distinct = {id(binding): binding for binding in both}
         numbers = {key: number for number, key in enumerate(distinct)}
@@ -158,7 +160,7 @@ class Table:
         return table
 
     def _without_unmatched(self, quietly: bool) -> "Table":
-        """Drop the samples for which a `Column` or a `Joined` has no value.
+        """Drop the samples whose key finds no value in a `Column`'s table or a `Joined`'s shards.
 
         Those may be most of the samples, so they are stored as a mask instead of as a list.
         """
@@ -178,17 +180,18 @@ class Table:
         return self.through(view) if dropped else self
 
     def by_binding(self) -> Iterator[tuple["Table", Ints]]:
-        """Split a sum into a table for each set of shards, and yield each with its indices."""
+        """Split ``a + b`` into a `Table` per set of shards. Yield each with its indices here."""
         for binding, samples, indices in self.locate(np.arange(self.selection.size)):
             whole = Whole(binding.index.size, binding.index.fingerprint)
             is_all = np.array_equal(samples, np.arange(whole.size))
             yield Table([binding], whole if is_all else Picked(whole, samples)), indices
 
     def locate_reads(self, indices: Ints) -> Iterator[tuple[tuple[int, int], Reading, Ints, Ints]]:
-        """Group the indices by the shard index that must be read, which may be a joined one.
+        """Group dataset indices by the set of shards to read, including those of `Joined` fields.
 
-        Each item holds the numbers of the binding and of its reading, the reading itself, the
-        samples in the reading's shard index, and their positions in `indices`.
+        Each item holds a pair of numbers that identifies the set of shards, the `Reading` that says
+        what to read from them, the samples' numbers in them, and the samples' positions in
+        `indices`.
         """
         for number, own, rows in self.locate_bindings(indices):
             for position, reading in enumerate(self.bindings[number].readings):
@@ -196,10 +199,10 @@ class Table:
                     yield (number, position), reading, samples[exists], rows[exists]
 
     def locate_bindings(self, indices: Ints) -> Iterator[tuple[int, Ints, Ints]]:
-        """Group dataset indices by the binding (shards with their fields) that holds each sample.
+        """Group dataset indices by the set of shards that holds each sample, as ``a + b`` needs.
 
-        Each item holds the binding's number, the samples in its shard index, and their positions
-        in `indices`.
+        Each item holds the set's position in `bindings`, the samples' numbers within that set, and
+        their positions in `indices`.
         """
         if len(indices) == 0:
             return
@@ -213,22 +216,29 @@ class Table:
             yield number, samples[rows], rows
 
     def locate(self, indices: Ints) -> Iterator[tuple[Binding, Ints, Ints]]:
-        """Yield each binding, its samples among `indices`, and their positions in `indices`."""
+        """Group dataset indices by the set of shards that holds each sample.
+
+        Each item holds the `Binding` (those shards with their fields), the samples' numbers within
+        it, and their positions in `indices`.
+        """
         for number, samples, rows in self.locate_bindings(indices):
             yield self.bindings[number], samples, rows
 
     def _terms(self) -> Iterator[tuple[int, int]]:
-        """Yield the binding's number and the first sample number for each term of a sum."""
+        """For each dataset in ``a + b + ...``, yield its place in `bindings` and where it starts.
+
+        The start is a position among the samples of all the datasets' shards.
+        """
         terms = self.selection.terms
         return zip(terms.bindings.tolist(), terms.starts.tolist(), strict=False)
 
     def shard_bounds(self) -> Ints:
-        """Return the first sample number of each shard, followed by the end of the last shard."""
+        """Return the number of samples that precede each shard, followed by the total."""
         firsts = [start + self.bindings[n].index.starts[:-1] for n, start in self._terms()]
         return np.concatenate([*firsts, self.selection.terms.starts[-1:]])
 
     def shard_names(self) -> list[str]:
-        """Return the name of each shard. In a sum, a shard may be listed several times."""
+        """Return the name of each shard. For ``a + b``, a shard may be listed several times."""
         return [name for n, _ in self._terms() for name in self.bindings[n].index.names]
 
     def keys_at(self, indices: Ints) -> list[str]:
@@ -239,7 +249,7 @@ class Table:
 
     @cached_property
     def key_hashes(self) -> tuple[NDArray[np.uint64], Ints]:
-        """The sorted hashes of all keys, and the index of each. They are computed on first use."""
+        """The sorted hashes of all samples' keys, and the dataset index that each belongs to."""
         hashes = np.empty(self.selection.size, np.uint64)
         for chunk in index_chunks(self.selection.size):
             for binding, samples, rows in self.locate(chunk):

@@ -1,4 +1,4 @@
-"""Finds and reports the samples for which a `Column` or a `Joined` field has no value."""
+"""Finds and reports samples whose key has no value in a `Column`'s table or a `Joined`'s shards."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,9 +16,9 @@ from pyshard._table.match import Match
 
 
 class Unmatched:
-    """Finds the samples that have no value for a `Column` or a `Joined` field without a default.
+    """Finds the samples whose key has no value in a `Column`'s table or a `Joined`'s shards.
 
-    The object is false if no sample can lack such a value.
+    Fields with a default are ignored. The object is false if no sample can lack a value.
     """
 
     def __init__(self, binding: Binding, null_test_of: Callable[[JoinSource], Any]) -> None:
@@ -34,7 +34,10 @@ class Unmatched:
         return bool(self._lacks_by_field)
 
     def among(self, samples: Ints) -> NDArray[np.bool_]:
-        """Return a mask of the samples that lack a value, or raise if they may not be dropped."""
+        """Return a mask of the samples whose key finds no value for a `Column` or a `Joined`.
+
+        If there are any, this raises instead, unless the dataset has on_missing="drop".
+        """
         missing = np.zeros(len(samples), np.bool_)
         for name, lacks in self._lacks_by_field.items():
             rows = self._binding.matches[name].rows[samples]
@@ -54,7 +57,7 @@ class Unmatched:
                 f"{match.matched_samples:,} of the {binding.index.size:,} samples in the shards"
             )
         else:
-            cause = "the field passed as on= gives it no key"
+            cause = "the field passed as on= gives it no key to look up"
         return binding.index.error(
             sample,
             f"this sample lacks {field_label(name, binding.schema.fields)}, because {cause}. "
@@ -63,7 +66,10 @@ class Unmatched:
 
 
 def report_mismatches(bindings: Sequence[Binding]) -> None:
-    """Raise if no sample matches a field's table or joined shards. With a default, only warn."""
+    """Raise if a `Column` or a `Joined` field finds the key of no sample at all.
+
+    If the field has a default, this only warns.
+    """
     bindings = [binding for binding in bindings if binding.index.size]
     for name in bindings[0].schema.joins if bindings else ():
         label = field_label(name, bindings[0].schema.fields)
@@ -80,15 +86,13 @@ def _describe_mismatch(label: str, match: Match) -> str:
     source = match.source
     own = next((key for chunk in match.keys.chunks() for key in chunk.tolist() if key), None)
     other = next((key for chunk in source.key_chunks() for key in chunk.keys.tolist() if key), None)
-    start = f"no sample matches a {source.row_noun} of this source, for {label}"
+    start = f"no sample matches a {source.row_noun} by key in the files that {label} looks up"
     if other is None:
-        return (
-            f"{start}. The source has no {source.row_noun} with a key. Check the field's arguments"
-        )
+        return f"{start}. They have no {source.row_noun} with a key. Check the field's arguments"
     if own is None:
         return f"{start}. The field passed as on= gives no key for any sample. Check its arguments"
     return (
-        f"{start}. The samples have keys like {own!r}, but the source has keys like {other!r}. "
+        f"{start}. The samples have keys like {own!r}, but those files have keys like {other!r}. "
         'Make them equal, for example with on=pyshard.Json(path="uid") or '
         "on=pyshard.Key(transform=...)"
     )
