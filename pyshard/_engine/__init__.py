@@ -1,1 +1,1 @@
-"""Reads and decodes the samples that an order has chosen, and combines them into batches."""
+"""Reads and decodes the samples that a loader has chosen, and combines them into batches."""

@@ -26,7 +26,7 @@ FAILURES_IN_A_ROW_LIMIT = 100
 
 
 class Timings(NamedTuple):
-    """The time spent on a batch. `seconds` and `reading_seconds` are sums over native threads."""
+    """The time spent on a batch. `seconds` and `reading_seconds` are sums over the C++ threads."""
 
     samples: int = 0
     seconds: float = 0
@@ -42,7 +42,7 @@ _PLAIN_MEMORY = Memory()
 
 @dataclass
 class BatchResult:
-    """A finished batch, or the error that it ended in."""
+    """A loaded batch, or the error that occurred while loading it."""
 
     plan: BatchPlan
     value: Any = None
@@ -51,7 +51,11 @@ class BatchResult:
     error: BaseException | None = None
 
     def pop_error(self) -> BaseException:
-        """Remove and return the error, so that no cycle through its traceback keeps threads."""
+        """Remove and return the batch's error.
+
+        A stored error would form a reference cycle through its traceback, which would keep the
+        loader's threads alive.
+        """
         error, self.error = self.error, None
         assert error is not None
         return error
@@ -61,7 +65,7 @@ Finish = Callable[["Batch"], Any]
 
 
 class Batch:
-    """A batch that C++ threads start to decode at once. `samples` or `collated` gives the result.
+    """Starts to decode one batch on C++ threads. Call `samples` or `collated` to get the result.
 
     Without a thread pool, the decoding runs on the thread that creates the batch.
     """
@@ -97,12 +101,12 @@ class Batch:
             job.start(pool)
 
     def wait(self) -> None:
-        """Wait for the native work to end. Its errors are raised later, when the batch is used."""
+        """Wait for the C++ decoding to end. Its errors are raised later, when the batch is used."""
         for job in self._jobs:
             job.wait()
 
     def make(self, finish: Finish) -> BatchResult:
-        """Wait for the native work, call `finish`, and return its value or its error."""
+        """Wait for the C++ decoding, and return the result of ``finish(self)`` or its error."""
         try:
             self.wait()
             start = time.perf_counter()
@@ -156,7 +160,7 @@ class Batch:
         return {row: sample for row, sample in enumerate(self.unreplaced()) if row not in failures}
 
     def good_values(self, name: Any) -> Any:
-        """Return one field's values, with None for the bad samples that would be replaced."""
+        """Return one field's value for each sample. With on_error="replace", failures are None."""
         failures, own = self._skip_bad(), self._fields[name]
         if not failures and isinstance(whole := own.whole(), torch.Tensor):
             return whole
@@ -166,7 +170,7 @@ class Batch:
         return values
 
     def failures(self) -> dict[int, ShardError]:
-        """Finish all samples, and return the errors of the bad ones by row."""
+        """Finish decoding and transforming, and return the failed samples' errors by position."""
         failures = {}
         for part in self._parts:
             part.finish()
@@ -179,7 +183,10 @@ class Batch:
         return dict(sorted(failures.items()))
 
     def unreplaced(self) -> list[Any]:
-        """Return all samples, after `failures` has run. The failed ones hold arbitrary values."""
+        """Return the batch's samples without replacing failed ones, which hold arbitrary values.
+
+        Call `failures` first, which finishes the decoding.
+        """
         by_field = map(FieldBatch.by_sample, self._fields.values())
         samples = list(map(self._table.schema.pack, zip(*by_field, strict=True)))
         for row, sample in self._transformed.items():
@@ -197,7 +204,7 @@ class Batch:
                     part.fail(i, "the dataset's transform", error)
 
     def _tolerated_failures(self) -> Iterator[tuple[int, ShardError]]:
-        """Yield each bad row and its error. Raises at the first one that may not be replaced."""
+        """Yield each failed sample's position and error. Without on_error="replace", raise."""
         for row, failure in self.failures().items():
             if not any(row in part.failures and part.binding.replaces_bad for part in self._parts):
                 raise self._detached(failure)
@@ -212,7 +219,7 @@ class Batch:
             self._replace(row, failure)
 
     def _detached(self, failure: ShardError) -> ShardError:
-        """Return a copy of an error to raise, as the stored one would form a reference cycle."""
+        """Copy a sample's error, because raising the stored one would form a reference cycle."""
         raised = copy.copy(failure)
         raised.__cause__ = failure.__cause__
         for part in self._parts:
@@ -233,17 +240,18 @@ class Batch:
                 self._transformed[row] = other._transformed[0]
             return
         cause = (
-            f"{failure.cause}. It cannot be replaced, because {bad} samples in a row are bad. Fix "
-            "this error, which is probably in the field's settings or in many samples"
+            f'{failure.cause}. on_error="replace" found no sample to use instead, because {bad} '
+            "samples in a row are bad. Fix this error, which is probably in the field's settings "
+            "or in many samples"
         )
         raise ShardError(cause, failure.shard, failure.key)
 
 
 def replacement_plans(selection: Selection, plan: BatchPlan, row: int) -> Iterator[BatchPlan]:
-    """Yield a plan for each sample to try in place of a bad one.
+    """Yield the samples to try, each as a one-sample batch, in place of one that failed to load.
 
-    The samples come from the same bucket, from the same source of a mix, or else follow it in the
-    dataset.
+    With `buckets` they come from the same bucket, and with `mix` from the same dataset. Otherwise
+    they are the samples that follow the failed one.
     """
     index, seeds = int(plan.indices[row]), plan.seeds[row : row + 1]
     if plan.spares is None:
@@ -273,7 +281,7 @@ def _following(selection: Selection, index: int, bounds: Sequence[int]) -> Itera
 
 
 class ReplacementLog:
-    """Logs a warning for each of the first 20 bad samples, and then at each power of two."""
+    """Logs samples that failed to load: each of the first 20, then the 32nd, the 64th and so on."""
 
     _ALWAYS_WARNS_UP_TO = 20
 

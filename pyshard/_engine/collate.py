@@ -161,7 +161,7 @@ def _stack_tensors(
 
 
 def _view_as_batch(values: Sequence[torch.Tensor]) -> torch.Tensor | None:
-    """Stack tensors without a copy if they are all the rows of one batch buffer, in order.
+    """Stack tensors without a copy if they are already the consecutive slices of one batch tensor.
 
     Return None if they are not.
     """

@@ -36,7 +36,7 @@ _Read: TypeAlias = tuple[int, int, int]
 
 
 class Readable(Protocol):
-    """An index of shards, together with the members to read from each of their samples."""
+    """A set of indexed shards, together with which of each sample's files to read from them."""
 
     index: ShardIndex
 
@@ -45,15 +45,15 @@ class Readable(Protocol):
 
 
 class Fetch:
-    """Loads the tar members of some samples into memory, merging neighbours into single reads.
+    """Loads the files of some samples from their tars into memory, merging neighbouring reads.
 
     Downloads stop when the last reference to this object is gone.
 
     Args:
-        reading: The shards, and the members to read.
+        reading: The shards, and which of each sample's files to read.
         samples: The numbers of the samples in `reading.index`.
         indices: The positions of the same samples in their dataset. Neighbours in the dataset share
-            a read, even if there is a gap between them. If empty, each member is read separately.
+            a read, even if there is a gap between them. If empty, each file is read separately.
         memory: The pool that supplies the buffer.
         sparing: Merge only neighbours in the shard, so that no other sample's bytes are read.
     """
@@ -119,7 +119,7 @@ class Fetch:
 
 
 class _Download:
-    """Downloads byte ranges of remote shards into a native fetch. Several threads may call it."""
+    """Downloads byte ranges of remote shards into a C++ buffer. Several threads may call it."""
 
     def __init__(self, storage: Storage, fetch: _core.Fetch, stop: Stop) -> None:
         self._storage, self._fetch, self._stop = storage, fetch, stop
@@ -151,21 +151,21 @@ class _Download:
 
 
 class PackedFetch(NamedTuple):
-    """The downloaded members of one batch, in a form that can be sent to a worker process."""
+    """The downloaded bytes of one batch, in a form that can be sent to a worker process."""
 
     content: bytes
     failures: list[tuple[int, bytes, int]]  # The arguments of `_core.Fetch.fail` for each member.
 
     @classmethod
     def pack(cls, reading: Readable, samples: Ints, sources: Sequence[Fetch]) -> "PackedFetch":
-        """Wait for the fetches in `sources`, and copy the members of `samples` out of them."""
+        """Wait for the downloads in `sources`, and copy out the bytes that belong to `samples`."""
         for source in sources:
             source.wait()
         members = _fetch_by_member(reading, samples)
         return cls(*members.native.copy_out([source.native for source in sources]))
 
     def unpack(self, reading: Readable, samples: Ints) -> Fetch:
-        """In a worker process, turn the bytes that were sent back into a finished `Fetch`."""
+        """In a worker process, wrap the bytes that the parent downloaded as a finished `Fetch`."""
         fetch = _fetch_by_member(reading, samples)
         for failure in self.failures:
             fetch.native.fail(*failure)
@@ -180,7 +180,7 @@ Fetched: TypeAlias = Mapping[tuple[int, int], list[Fetch] | PackedFetch]
 
 
 def on_demand(reading: Readable, samples: Ints, sparing: bool = False) -> Fetch:
-    """Start downloading remote samples that were not read ahead, as when a dataset is indexed."""
+    """Start downloading remote samples that were not prefetched, as ``dataset[i]`` must."""
     return Fetch(reading, samples, samples, _on_demand_buffers, sparing).start()
 
 

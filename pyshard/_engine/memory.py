@@ -89,7 +89,7 @@ class PooledMemory(Memory):
     """Reuses the buffers of batches that have been freed, which avoids page faults.
 
     Args:
-        most_kept: The maximum number of free buffers to keep for each key.
+        most_kept: The maximum number of free buffers to keep for each field.
     """
 
     def __init__(self, most_kept: int) -> None:
@@ -142,7 +142,7 @@ class PinnedMemory(Memory):
 
 
 class FieldBatch:
-    """One field's values in a batch.
+    """Collects the values that one field, such as the image, has in the samples of a batch.
 
     Values of one shape are written straight into the batch's tensor, whose rows are called slots.
     `values` then holds the placeholder IN_SLOT for those samples.
@@ -165,7 +165,7 @@ class FieldBatch:
         self.slot_bytes = tuple(memory for _, memory in allocated)
 
     def put(self, rows: list[int], values: list[Any] | Stack) -> None:
-        """Store the values of these rows, which must be in ascending order."""
+        """Store the field's values for the samples at the ascending batch positions `rows`."""
         if isinstance(values, Stack):
             values = self._unstack(rows, values)
         check_value_count(values, rows)
@@ -176,7 +176,7 @@ class FieldBatch:
             self.values[row] = value
 
     def _unstack(self, rows: list[int], stack: Stack) -> list[Any]:
-        """Copy the values into the batch's tensor, and allocate that first if there is none."""
+        """Copy equally shaped values into the batch's tensor, which is allocated if necessary."""
         size = len(self.values)
         if not self._slots and size > 1:
             batch, memory = self._memory.empty((self.name, 0), (size, *stack.shape), stack.dtype)
@@ -199,7 +199,11 @@ class FieldBatch:
         dtype: torch.dtype,
         channels_last: bool,
     ) -> tuple[torch.Tensor, RawBytes]:
-        """Return memory for one image. The first image with each key sets that key's shape."""
+        """Return a tensor into which to decode the image at position `row`, and its raw bytes.
+
+        Calls with the same `key` get rows of one batch tensor, whose shape the first such call
+        decides. An image of another shape or dtype, or with `key` None, gets a tensor of its own.
+        """
         if key is not None:
             key = key, channels_last
             if key not in self._late_slots:
@@ -213,7 +217,10 @@ class FieldBatch:
         return batch[0], memory[0]
 
     def whole(self) -> Any:
-        """Return the batch's tensor, or list of tensors, if it holds every value, or else None."""
+        """Return the field's stacked tensor (or list of them) if all samples were written into it.
+
+        Otherwise return None, and the caller must stack the values itself.
+        """
         if not self._slots or not all(value is IN_SLOT for value in self.values):
             return None
         return self._slots if self._is_list else self._slots[0]
@@ -288,7 +295,7 @@ class _SharedBuffer:
         return True
 
     def lend(self, nbytes: int, dtype: torch.dtype) -> _Allocation:
-        """Return a tensor that keeps this buffer locked for as long as any process uses it."""
+        """Return a tensor in this shared buffer, which stays locked while any process uses it."""
         description = os.open(f"/proc/self/fd/{self._descriptor}", os.O_RDWR | os.O_CLOEXEC)
         try:
             fcntl.flock(description, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -312,7 +319,7 @@ class _SharedPool:
         )
 
     def allocate(self, nbytes: int, dtype: torch.dtype) -> _Allocation | None:
-        """Return a flat shared tensor and its bytes, or None if buffers cannot be reused here."""
+        """Return a 1-D tensor in reusable shared memory and its bytes, or None if unsupported."""
         strategy = torch.multiprocessing.get_sharing_strategy()  # type: ignore[no-untyped-call]
         if not self._is_supported or strategy != "file_descriptor":
             return None

@@ -37,23 +37,24 @@ _FINISH_THREAD_NAME = "pyshard"
 
 
 class Producer(Protocol):
-    """Prepares the batches of a range of steps ahead of time, and returns them in order."""
+    """Loads a sequence of batches ahead of the training loop, and returns them in order."""
 
     def wait(self) -> None:
-        """Do the part of waiting for the next batch that can safely be interrupted and repeated."""
+        """Wait for the next batch without taking it. Unlike `take`, this is safe to interrupt."""
 
     def take(self) -> BatchResult:
-        """Return the next batch, which must exist. If this raises, the producer is unusable."""
+        """Return the next batch, which must exist. If this raises, do not use this object again."""
 
     def close(self) -> None:
         """Stop all work on batches. Any thread may call this method."""
 
 
 class Requests(Iterator[BatchRequest]):
-    """Yields the plan of each batch, and starts reading ahead if the storage needs it.
+    """Yields which samples each batch holds, and prefetches their bytes if the storage is slow.
 
-    Remote shards and `Blocks` are always read ahead. Otherwise the decoding threads read their own
-    samples, which is cheapest from the page cache, until `observe` finds that reads are slow.
+    Bytes are always prefetched for remote shards and for ``shuffle=Blocks()``. Otherwise the
+    decoding threads read their own samples, which is cheapest from the page cache, until `observe`
+    finds that reads are slow.
     """
 
     def __init__(self, table: Table, plans: Plans) -> None:
@@ -89,7 +90,7 @@ class Requests(Iterator[BatchRequest]):
 
 
 class _Task:
-    """A prefetched batch. The background thread releases `busy` once it has set `result`."""
+    """A batch being prefetched. A background thread sets `result`, then unlocks `busy`."""
 
     def __init__(self, batch: Batch) -> None:
         self.batch = batch
@@ -102,7 +103,7 @@ class _Task:
 
 
 class ThreadProducer:
-    """Keeps `depth` batches in progress on native decoding threads in this process.
+    """Prefetches `depth` batches on C++ decoding threads in this process.
 
     `finish` is the Python work that follows the decoding of a batch. With `in_background` it also
     runs ahead of the consumer, on a single thread, so that transforms see the batches in order.
@@ -279,7 +280,7 @@ class WorkerProducer:
 
 
 def _pack_request(table: Table, request: BatchRequest) -> tuple[BatchPlan, Fetched]:
-    """Copy a batch's downloaded bytes for a worker process. It reads local files by itself."""
+    """Copy a batch's downloaded bytes to send to a worker. Workers read local files directly."""
     return request.plan, {
         key: PackedFetch.pack(reading, samples, request.fetches[key])
         for key, reading, samples, _ in table.locate_reads(request.plan.indices)
@@ -319,7 +320,10 @@ class _WorkerTraceback(Exception):
 
 @dataclass
 class _Reply:
-    """Carries a worker's batch or error, since a DataLoader keeps only a raised error's text."""
+    """A batch or an exception that a worker process sends back.
+
+    The exception is returned, because a DataLoader passes on only the text of one that is raised.
+    """
 
     result: BatchResult
     trace: str = ""

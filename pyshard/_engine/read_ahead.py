@@ -43,7 +43,7 @@ class BatchRequest(NamedTuple):
 
 @dataclass
 class _Unfetched:
-    """The samples that one batch takes from one mixed dataset, and that are not being read yet."""
+    """The samples of one batch that are not being read yet. Each dataset of a `mix` has its own."""
 
     request: BatchRequest
     indices: Ints
@@ -52,9 +52,9 @@ class _Unfetched:
 
 @dataclass
 class _Source:
-    """The progress of reading ahead in one sequence of groups.
+    """The queue of samples that are waiting to be prefetched, and the groups already in memory.
 
-    With `Blocks`, each source of a mix has its own windows. Otherwise all samples form one source.
+    With ``shuffle=Blocks()``, each dataset of a `mix` has its own queue. Otherwise there is one.
     """
 
     unfetched: deque[_Unfetched] = field(default_factory=deque)
@@ -63,9 +63,10 @@ class _Source:
 
 
 class ReadAhead(Iterator[BatchRequest]):
-    """Yields the plan of each batch with its fetches, and starts the fetches of later batches.
+    """Yields each batch's samples with their pending reads, and starts reading later batches.
 
-    The bytes that it holds are limited by ``read_ahead_mb``, which the sources share equally.
+    It holds at most ``read_ahead_mb`` in memory. With ``shuffle=Blocks()``, the datasets of a `mix`
+    share that amount equally.
     """
 
     def __init__(self, table: Table, plans: Plans) -> None:
@@ -107,7 +108,7 @@ class ReadAhead(Iterator[BatchRequest]):
         self._readers.close()
 
     def _should_fetch(self, source: _Source, request: BatchRequest) -> bool:
-        """Return True if the source's next group of samples is needed now, or fits in memory."""
+        """Return True if the next group of samples to prefetch is needed now, or fits in memory."""
         if source.unfetched and source.unfetched[0].request is request:
             return True
         sizes = [size for _, size in source.in_memory]
@@ -137,7 +138,7 @@ class ReadAhead(Iterator[BatchRequest]):
         return True
 
     def _upcoming(self, source: _Source) -> Iterator[_Unfetched]:
-        """Yield a source's unfetched samples batch by batch, planning more batches as needed."""
+        """Yield the samples that still have to be read, batch by batch, queueing more as needed."""
         yield from source.unfetched
         max_batches = min(max(_MAX_SAMPLES_AHEAD // self._plans.batch_size, 2), _MAX_BATCHES_AHEAD)
         while len(self._sources) == 1 or len(self._requests) < max_batches:
@@ -148,7 +149,7 @@ class ReadAhead(Iterator[BatchRequest]):
                 yield source.unfetched[-1]
 
     def _next_group(self, source: _Source) -> list[Ints]:
-        """Return the indices of the samples in a source's next group, with one array per batch."""
+        """Return the indices of the next samples to read together, as one array for each batch."""
         # The fields may need only a small part of each sample, so allow four times the budget.
         samples_left = int(4 * self._bytes_per_source / self._bytes_per_sample) + 1
         indices: list[Ints] = []
@@ -163,7 +164,7 @@ class ReadAhead(Iterator[BatchRequest]):
         return indices
 
     def _fetch_group(self, source: _Source, group: list[Ints]) -> None:
-        """Start fetching a group of samples, or as many as fit in half of the source's budget."""
+        """Start reading a group of samples, or as many as fit in half of their memory limit."""
         indices = np.concatenate(group)
         while True:
             fetches = {
@@ -193,9 +194,10 @@ class ReadAhead(Iterator[BatchRequest]):
             return
         self._has_warned = True
         sources = len(self._sources)
-        shared = f" (shared equally by {sources} sources)" if sources > 1 else ""
+        shared = f" (shared equally by {sources} mixed datasets)" if sources > 1 else ""
         warn(
-            f"a shuffle window of Blocks holds at least {size / 1e6:,.0f} MB on this rank, which "
+            "a shuffle window of Blocks (the samples that are read and shuffled together) holds "
+            f"at least {size / 1e6:,.0f} MB on this rank, which "
             f"is over half of read_ahead_mb={self._bytes_per_source * sources / 1e6:g}{shared}. "
             "The window is therefore read in many small parts, which is slower. Raise "
             "read_ahead_mb in storage_options, or give Blocks a smaller window or fewer lanes."

@@ -1,6 +1,6 @@
 """Runs the C++ jobs that read and decode samples, and passes their results to the fields.
 
-This module does not import torch, so that commands can read members without it.
+This module does not import torch, so that the command-line tools can read samples without it.
 """
 
 from __future__ import annotations
@@ -47,7 +47,10 @@ Member = bytes | _core.Failure | None  # None stands for a missing member.
 
 
 class ReadJob:
-    """A native job that reads and decodes samples of one index. Sample -1 has no members."""
+    """A C++ job that reads and decodes some samples from one set of shards.
+
+    The sample number -1 stands for a sample that is not in these shards, and so has no files.
+    """
 
     def __init__(
         self,
@@ -135,7 +138,7 @@ class BatchPart:
             raise CancelledError
 
     def finish(self) -> None:
-        """Wait for the native jobs, and have each field put its values into the batch."""
+        """Wait for the C++ decoding, run each field's Python code, and store the values."""
         for job in self.jobs:
             job.check()
         for name, reader in self._readers.items():
@@ -157,7 +160,7 @@ class BatchPart:
         return self._geometry[name]
 
     def fail(self, row: int, where: str, error: Exception, job: ReadJob | None = None) -> None:
-        """Record that a sample is bad. The error names the shard that `job` has read."""
+        """Record that a sample failed to load, as an error that names its shard and its key."""
         self.check_cancelled()
         job = job if job is not None and job.samples[row] >= 0 else self.jobs[0]
         sample = int(job.samples[row])
@@ -176,7 +179,10 @@ class BatchPart:
 
 
 class _FieldSamples:
-    """Gives a field's reader its C++ results and its memory for one batch. See `Samples`."""
+    """What a field needs to finish one batch in Python: the C++ results, and output memory.
+
+    The `Samples` protocol documents the methods.
+    """
 
     def __init__(
         self, part: BatchPart, job: ReadJob, results: _core.FieldResults, batch: FieldBatch
@@ -246,7 +252,7 @@ class _FieldSamples:
         self.wait_for_jobs(0 if part.pool is None else 2 * part.threads)
 
     def wait_for_jobs(self, max_left: int) -> None:
-        """Wait until at most `max_left` submitted jobs remain. This thread helps to run them."""
+        """Wait until at most `max_left` of the field's C++ jobs remain, and help to run them."""
         start = time.perf_counter()
         while len(self._submitted) > max_left:
             row, where, job = self._submitted.popleft()
@@ -269,7 +275,7 @@ class _Members:
 def read_members(
     index: ShardIndex, samples: Ints, extensions: Sequence[str], threads: int | None
 ) -> Iterator[tuple[Member, ...]]:
-    """Yield each sample's members as they are stored, one for each extension."""
+    """For each sample, yield the undecoded bytes of its file with each of the `extensions`."""
     fields = [_core.FieldSpec([to_bytes(extension)]) for extension in extensions]
     members = _Members(index, _core.ReadSpec(index.native, fields))
     bytes_per_sample = int(index.native.sizes().sum()) // max(index.size, 1) + 1

@@ -1,4 +1,4 @@
-"""Turns the plans of an epoch into a stream of batches, and measures how long they take.
+"""Loads an epoch's batches ahead of the training loop, and measures how long they take.
 
 All code that loads batches ahead of time calls `stream_batches`.
 """
@@ -87,11 +87,11 @@ def _finish_and_pin(finish: Finish, memory: PinnedMemory, batch: Batch) -> Any:
 
 
 class BatchStream:
-    """Returns the batch of any requested step, and decides what happens after a batch has failed.
+    """Returns an epoch's batches by number (`step`), and skips or retries those that fail.
 
     Ctrl-C can arrive between any two statements, so the stream never counts a batch as delivered.
-    The caller keeps the position, and advances it as its very last action. If the stream's producer
-    is not at the requested step, the stream replaces it by a new producer that starts there.
+    The caller keeps the position, and advances it as its very last action. If the requested batch
+    is not the next one that was prefetched, the stream restarts prefetching from that batch.
     """
 
     def __init__(self, steps: range, start: Callable[[range], Producer]) -> None:
@@ -105,10 +105,10 @@ class BatchStream:
         self._lost_shards: set[str | None] = set()
 
     def take(self, step: int) -> BatchResult | None:
-        """Return the first batch from `step` on that has not been skipped, or None at the end.
+        """Return batch number `step`, or the next one if it was skipped, or None at the end.
 
-        If the batch fails, its error is raised. The next call then skips a batch that had a bad
-        sample, and retries a batch that could not be read.
+        If the batch fails, its error is raised. The next call then skips the batch if a sample
+        failed to decode, and retries it if the storage could not be read.
         """
         while (step := max(step, self._skip_to)) < self._steps.stop:
             result = self._produce(step)
@@ -195,7 +195,7 @@ class Stats:
             timings: The time spent on building the batch.
             waited: The seconds for which the consumer waited for the batch.
             away: The seconds that the consumer spent on its own work since the previous batch, or
-                None for the first batch of a pass.
+                None for the first batch of an iteration over the loader.
         """
         self.batches += samples > 0
         self.samples += samples
