@@ -45,8 +45,8 @@ def write_view(
             _, manifest = write_indexed(samples, table.selection.size, shards, scratch, "if slow")
         except RepeatedKeyError as error:
             raise ValueError(
-                f"{error}. To change the keys, read the members with pyshard.Bytes and write them "
-                "with a pyshard.Writer"
+                f"{error}. To change the keys, read the samples' files with pyshard.Bytes and "
+                "write them with a pyshard.Writer"
             ) from None
     return out / manifest.relative_to(new)
 
@@ -59,7 +59,7 @@ def _check_empty(out: Path) -> None:
 
 
 def _samples(table: Table, seed: int | None, threads: int | None) -> Iterator[tuple[str, Members]]:
-    """Yield the key and the stored members of each sample, in the order in which to write them."""
+    """Yield each sample's key and the bytes of its files, in the order in which to write them."""
     size = table.selection.size
     extensions = [sorted(binding.index.native.field_counts()) for binding in table.bindings]
     for chunk in index_chunks(size):

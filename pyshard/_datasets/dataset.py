@@ -58,13 +58,13 @@ class RefusesTransform(TransformGuard):
     """A base class that refuses ``dataset.transform = ...``, which would have no effect."""
 
     _transform_advice = (
-        "Put the steps in a field, as in pyshard.{field}(transform=...), and pass the fields to "
+        "Give it to a field, as in pyshard.{field}(transform=...), and pass the fields to "
         "ShardDataset() or to dataset.with_fields()"
     )
 
 
 class DatasetOrder(Order):
-    """The order of a dataset whose samples are stored in shards."""
+    """An `Order` that also knows the fingerprint, sample size and stored order of the dataset."""
 
     dataset: "Loadable"
 
@@ -115,7 +115,7 @@ class ShardDataset(Loadable, Dataset[Any]):
             tuples. Each entry is a field object, or file extensions such as "jpg;png". With None,
             samples contain every member and "__key__".
         transform: A Python callable that is applied to each whole decoded sample. Image transforms
-            belong in the image field, where they run natively, which means in C++.
+            belong in the image field, where they run in C++.
         on_missing: What to do with a sample that lacks a field.
         on_bad_shard: What to do with a damaged tar. "salvage" keeps its complete samples.
         on_error: What to do when decoding or a transform fails. "replace" substitutes the next
@@ -129,8 +129,8 @@ class ShardDataset(Loadable, Dataset[Any]):
         seek_tables: If True, pyshard records where decoding can start inside each image. Crops of
             baseline JPEGs are then decoded faster, with identical pixels. The tables take 3% of the
             images' size in the cache. Missing tables are built now, which reads those shards once.
-            A remote shard's tables are downloaded from its published index when the shard is first
-            read.
+            For a remote shard, they are downloaded from the index that ``pyshard index`` wrote,
+            when the shard is first read.
 
     Example:
         dataset = pyshard.ShardDataset("demo/shards", {"caption": "txt", "label": "cls"})
@@ -255,7 +255,7 @@ class ShardDataset(Loadable, Dataset[Any]):
         return f"{type(self).__name__}({len(self)} samples, {shards} shards, fields={fields})"
 
     def keys(self) -> Sequence[str]:
-        """Return the samples' keys in order, as a sequence that reads the index on demand."""
+        """Return each sample's key (its file name without the extension), as a lazy sequence."""
         return Keys(self._table)
 
     def shard_counts(self) -> dict[str, int]:
@@ -278,7 +278,7 @@ class ShardDataset(Loadable, Dataset[Any]):
         Args:
             indices_or_keys: Indices, keys, or a mask of booleans, in a list or in a numpy, torch,
                 Arrow or pandas array. A set gives the samples in the dataset's order. An array of
-                dtype "u8,u8" represents keys of 32 hex digits.
+                dtype "u8,u8", as DataComp uses for its uids, represents keys of 32 hex digits.
             on: A field to match instead of the key, such as ``Json(path="uid")``. Each value
                 selects all samples that have it, and integers are values rather than indices. A
                 "u8,u8" array is then treated as a set.
@@ -295,9 +295,9 @@ class ShardDataset(Loadable, Dataset[Any]):
     ) -> Path:
         """Copy the samples to new, indexed shards, and return the path of the file that lists them.
 
-        Each sample keeps its key and all its stored members, byte for byte. Transforms are not
-        applied. A dataset with a `Column` or a `Joined` field raises an error, because those values
-        are not among its members. Use a `Writer` to store them.
+        Each sample keeps its key and all its files, byte for byte. Transforms are not applied. A
+        dataset with a `Column` or a `Joined` field raises an error, because those values are not
+        stored in its shards. Use a `Writer` to store them.
 
         Args:
             folder: A new or empty folder. The output appears there completely or not at all.
@@ -389,10 +389,11 @@ class ShardDataset(Loadable, Dataset[Any]):
         return [with_table(self, table.through(view)) for view in views]
 
     def with_fields(self, fields: Fields | None) -> "ShardDataset":
-        """Return a dataset of the same samples with other fields. `on_missing` applies to them too.
+        """Return a dataset of the same samples that reads other fields from them.
 
-        If samples are dropped and one of the fields is `Index`, this raises an error, because the
-        indices would no longer be those of this dataset.
+        Samples that lack one of the new fields raise or are dropped, as the dataset's `on_missing`
+        says. If samples are dropped and one of the fields is `Index`, this raises an error, because
+        the indices would no longer be those of this dataset.
         """
         view = view_with_fields(self, fields)
         _check_indices_kept(self, view)
@@ -502,7 +503,7 @@ def num_threads_of(dataset: Loadable) -> int | None:
 
 
 def with_table(dataset: LoadableT, table: Table) -> LoadableT:
-    """Return a shallow copy of a dataset that takes its samples from another table."""
+    """Return a shallow copy of a dataset whose shards, fields and samples come from `table`."""
     view = copy.copy(dataset)
     view._table = table
     return view
@@ -525,7 +526,7 @@ def view_with_fields(
 
 
 def require_shard_dataset(dataset: object, caller: str, advice: str = "") -> None:
-    """Raise TypeError unless `dataset` is a ShardDataset that can be loaded without `__getitem__`.
+    """Raise TypeError unless `dataset` is a ShardDataset that overrides none of its indexing.
 
     Args:
         caller: The name of the public function or class, for the error message.
@@ -557,6 +558,6 @@ def require_loadable(dataset: object, caller: str) -> None:
 
 
 def require_sampler_support(dataset: object) -> None:
-    """Raise TypeError if a ShardSampler cannot reproduce the order of `dataset`."""
+    """Raise TypeError for a mixed or bucketed dataset, which a ShardSampler cannot sample."""
     if isinstance(dataset, Loadable) and not dataset._works_with_sampler:
         raise TypeError(dataset._bypass_error.format(action="passed to ShardSampler"))

@@ -1,6 +1,7 @@
-"""Gives a dataset its fields, and finds each sample's row for `Column` and `Joined` fields.
+"""Sets a dataset's fields, and matches its samples by key to outside tables or shards.
 
-It also warns about fields for which nearly every sample gets the default.
+`Column` and `Joined` fields need that matching. This module also warns about fields for which
+nearly every sample gets the default.
 """
 
 import dataclasses
@@ -37,23 +38,23 @@ _SPOT_CHECK_SIZES = 8, 256
 
 
 def with_schema(table: Table, schema: Schema, threads: int | None) -> Table:
-    """Return a table of the same samples with other fields. Samples that lack a field are kept."""
+    """Return a dataset's contents with other fields. Samples that lack a field are kept."""
     return _Binder(threads).with_schema(table, schema)
 
 
 def keys_in(table: Table, on: Field, threads: int | None) -> FieldKeys:
-    """Return the value of the field `on` for each sample, to be used as the sample's key.
+    """Read the field `on` of each sample, to use its value as a lookup key.
 
-    A sample has no key if it lacks the field, or if it is bad and would be replaced.
+    A sample gets no key if it lacks the field, or if it fails to load with on_error="replace".
     """
     return _Binder(threads).keys_in(table, on)
 
 
 class _Binder:
-    """Gives a table new fields, and matches each `Column` or `Joined` field to the samples by key.
+    """Sets a dataset's fields, and finds the row that each sample looks up by its key.
 
-    The datasets in a sum share that work: the field's table or shards are opened once, and their
-    keys are read and hashed once.
+    A `Column` field looks up rows in a table, and a `Joined` field in other shards. The datasets in
+    ``a + b`` share that work: those files are opened once, and their keys are hashed once.
     """
 
     def __init__(self, threads: int | None) -> None:
@@ -62,7 +63,11 @@ class _Binder:
         self._source_keys: dict[tuple[int, Field], SourceKeys] = {}
 
     def with_schema(self, table: Table, schema: Schema, *, frees_keys: bool = True) -> Table:
-        """Bind the schema. With `frees_keys`, only one field's hashed keys are held at a time."""
+        """Return a dataset's contents, `table`, with the fields in `schema`.
+
+        With `frees_keys`, the lookup keys of each `Column` or `Joined` field are freed before those
+        of the next are read, which saves memory.
+        """
         # Bindings that differ only in their old fields become one object, which a sum stores once.
         distinct = {_settings_of(binding): binding for binding in table.bindings}
         matches: dict[object, dict[Any, Match]] = {settings: {} for settings in distinct}
@@ -100,7 +105,7 @@ class _Binder:
         return match
 
     def _context_for(self, binding: Binding) -> JoinContext:
-        """Return an object that opens joined files with a dataset's options and cache folder."""
+        """Return the dataset's storage settings, for opening a `Column`'s or `Joined`'s files."""
         storage = binding.index.storage
         settings = storage.options, storage.cache.folder, binding.salvages, binding.seeks
         for other_settings, context in self._contexts:
@@ -119,7 +124,7 @@ class _Binder:
 
 
 def _settings_of(binding: Binding) -> tuple[int, ...]:
-    """Return the identities of all of a binding's attributes, except for its fields."""
+    """Return a hashable value that identifies a dataset's shards and options, but not fields."""
     names = (attribute.name for attribute in dataclasses.fields(binding))
     return tuple(id(getattr(binding, name)) for name in names if name not in ("schema", "matches"))
 
@@ -127,8 +132,9 @@ def _settings_of(binding: Binding) -> tuple[int, ...]:
 def report_defaults(table: Table, threads: int | None, *, count_all: bool) -> None:
     """Warn if nearly all samples get a field's default, which suggests a wrong path or key.
 
-    All bindings of the table must have the same fields. With `count_all`, a suspicious JSON path is
-    checked in every sample instead of in a random subset. Without it, remote shards are not read.
+    For ``a + b``, both datasets must have the same fields. With `count_all`, a suspicious JSON path
+    is checked in every sample instead of in a random subset. Without it, remote shards are not
+    read.
     """
     for name, field in table.schema.fields.items():
         if default_of(field) is not NO_DEFAULT and table.selection.size:
@@ -139,7 +145,7 @@ def report_defaults(table: Table, threads: int | None, *, count_all: bool) -> No
 
 
 def _report_unmatched(table: Table, name: Any) -> None:
-    """Warn if a `Column` or a `Joined` has a value for only a few of the selected samples."""
+    """Warn if a `Column` or a `Joined` field finds a value for only a few samples' keys."""
     matches = [binding.matches[name] for binding in table.bindings]
     if not any(match.matched_samples for match in matches):
         return  # report_mismatches has already warned, with example keys.
@@ -198,7 +204,10 @@ def _report_absent_path(
 def _spot_check(
     table: Table, has_value: Callable[[Ints], NDArray[Any]], among: Ints | None = None
 ) -> NDArray[Any] | None:
-    """Return whether each of a few random samples has a value, or None if enough of them do."""
+    """Test a few random samples for a field's value, to see if nearly all would get its default.
+
+    Returns None if enough of them have a value, and otherwise a boolean for each tested sample.
+    """
     size = table.selection.size if among is None else len(among)
     for count in _SPOT_CHECK_SIZES:
         chosen = np.sort(_core.permute(size, 0, np.arange(min(count, size))))

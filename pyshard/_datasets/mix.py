@@ -28,8 +28,8 @@ class _MixOrder(DatasetOrder):
     dataset: "Mix"
 
     fingerprint_error = (
-        "the state is from another dataset or mix: the sources, their order or their weights "
-        "differ. Use the same ones, or start a new epoch without the state"
+        "the state is from another dataset or mix: the mixed datasets, their order or their "
+        "weights differ. Use the same ones, or start a new epoch without the state"
     )
 
     def fingerprint(self) -> str:
@@ -83,14 +83,14 @@ class Mix(Loadable):
 def mix(datasets: Iterable[ShardDataset | Weighted], weights: Iterable[float]) -> Mix:
     """Return a dataset that draws from several datasets in fixed proportions.
 
-    Pass the result to `Loader` or `IterableShardDataset`. Each source is cycled through at its own
-    pace, and continues across epochs. An epoch is as long as all sources together, unless the
-    loader has `samples_per_epoch`.
+    Pass the result to `Loader` or `IterableShardDataset`. Each dataset starts again when it runs
+    out, and the next epoch continues where it stopped. An epoch is as long as all the datasets
+    together, unless the loader has `samples_per_epoch`.
 
     Args:
-        datasets: The sources, which may be `weighted`. Their fields must have the same names and
-            types.
-        weights: The proportion of samples to draw from each source, regardless of its size. Only
+        datasets: The datasets to mix, which may be `weighted`. Their fields must have the same
+            names and types.
+        weights: The proportion of samples to draw from each dataset, regardless of its size. Only
             the ratios of the weights matter.
 
     Example:

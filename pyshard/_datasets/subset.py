@@ -28,7 +28,10 @@ def choose(
     as_indices: Callable[[Sequence[Any]], Ints],
     threads: int | None,
 ) -> Selection:
-    """Select the samples that `given` names. `as_indices` converts and checks a list of indices."""
+    """Return the samples that the argument of `subset()` names by indices, keys or a mask.
+
+    `given` is that argument. `as_indices` converts and checks a list of indices.
+    """
     if isinstance(given, (str, bytes)):
         raise TypeError(
             "subset() takes a list of keys, but got a single string. For one key, write "
@@ -84,7 +87,10 @@ def choose(
 
 
 def _normalize(given: Any) -> tuple[Any, str]:
-    """Convert torch, pandas, Arrow or Python values, and return them with numpy's `dtype.kind`."""
+    """Convert `subset()`'s argument from torch, pandas or Arrow, and find its element type.
+
+    Returns the values and a numpy `dtype.kind` letter, such as "b" for a mask or "U" for keys.
+    """
     if isinstance(given, torch.Tensor):
         given = given.cpu().numpy()
     elif hasattr(given, "isna"):  # A pandas Series, Index or array.
@@ -157,7 +163,10 @@ def _masked(selection: Selection, mask: NDArray[np.bool_]) -> Selection:
 def _with_values(
     table: Table, given: Any, kind: str, on: Field, drops_missing: bool, threads: int | None
 ) -> Ints:
-    """Return the indices of the samples whose field `on` has a given value, grouped by value."""
+    """Return the indices of the samples whose field `on` has one of the `given` values.
+
+    Samples with the same value are adjacent, in the order of `given`.
+    """
     if kind == "O" and all(isinstance(value, (int, np.integer)) for value in given):
         given, kind = map(str, given), "i"
     if kind not in "SUTViu":

@@ -66,7 +66,10 @@ def weighted(dataset: ShardDataset, weights: ArrayLike) -> Weighted:
         scores = dataset.values(pyshard.Json(path="similarity"))
         loader = pyshard.Loader(pyshard.weighted(dataset, scores), 32, shuffle=True)
     """
-    advice = "For a mix, call weighted() on each source. For buckets, repeat indices in subset()"
+    advice = (
+        "To weight a mix, call weighted() on each dataset before mix(). To weight buckets, repeat "
+        "indices in subset() before buckets()"
+    )
     require_shard_dataset(dataset, "weighted", advice)
     checks.positional("weights", weights)
     return Weighted(dataset, _cumulative_weights(_check_weights(weights, len(dataset))))
@@ -84,8 +87,8 @@ def _check_weights(weights: Any, size: int) -> NDArray[Any]:
     if len(array) != size:
         raise ValueError(
             f"weighted got {len(array):,} weights for {size:,} samples; give one for each sample "
-            "of this dataset, as dataset.values() does. For weights by class, write "
-            "by_class[labels]"
+            "of this dataset, as dataset.values() does. If you have a weight for each class, index "
+            "that array by the samples' labels, as in by_class[labels]"
         )
     if size and not 0 <= array.min() <= array.max() < np.inf:
         index = int(np.argmin(np.isfinite(array) & (array >= 0)))
