@@ -115,8 +115,9 @@ def prepare(
         accelerator: The source of the device and the data-parallel ranks, unless `loader` already
             has its own.
         loader: The loader to prepare. `prepare` takes ownership of it, so use only the result.
-        on_mismatch: What to do if ``load_state`` finds a position that was saved with other data or
-            options. "restart" begins a new epoch, which you can choose with ``set_epoch``.
+        on_mismatch: What to do if ``load_state`` finds that the loader's progress was saved with
+            other data or options. "restart" begins a new epoch, which you can choose with
+            ``set_epoch``.
     """
     if not isinstance(accelerator, Accelerator):
         raise TypeError(
@@ -176,7 +177,7 @@ class _Report(DataLoaderStateMixin):  # type: ignore[misc]
 class _ReportedSource(BatchSource):
     """Yields batches, and meanwhile registers itself with accelerate as the active DataLoader.
 
-    The registration lasts from the first batch until the pass ends or is garbage-collected.
+    The registration lasts from the first batch until the iterator ends or is garbage-collected.
     """
 
     _report: _Report | None = None
@@ -213,8 +214,8 @@ class _SkippableSampler:
     """A stand-in for a batch sampler and its collate function, for ``skip_first_batches``.
 
     That function drops a sampler's first items, and fetches and collates the others. The items of
-    this sampler are empty, so nothing is fetched. Instead, `next_batch` returns the batches of a
-    pass that starts after the dropped items.
+    this sampler are empty, so nothing is fetched. Instead, `next_batch` returns the batches of an
+    iterator over the loader that starts after the dropped items.
     """
 
     def __init__(self, loader: Loader) -> None:
@@ -252,9 +253,10 @@ class _SkippableSampler:
 
 @dataclasses.dataclass
 class _SavedState:
-    """A state from a checkpoint, and the positions of the loaders that have loaded it.
+    """A loader's state from a checkpoint, and a record of which loaders have loaded it.
 
-    It is kept until it is used, because a script may replace its loader before the first batch.
+    It is kept until training continues from it, because a script may replace its loader before the
+    first batch.
     """
 
     state: dict[str, Any]
@@ -269,7 +271,8 @@ class _Checkpoints:
     """Saves and restores the states of one accelerator's loaders.
 
     ``register_for_checkpointing`` needs as many objects at loading as at saving, but scripts create
-    loaders at any time. So the states have their own file, and each is matched to a fitting loader.
+    loaders at any time. So the states have their own file, and each goes to a loader with the same
+    dataset and options.
     """
 
     def __init__(self) -> None:
@@ -327,7 +330,7 @@ class _Checkpoints:
 
 
 def _restore(loader: Loader, saved_states: list[_SavedState]) -> bool:
-    """Load a saved state that fits the loader, and return False if there is none.
+    """Load a saved state that has the loader's dataset and options. Return False if none does.
 
     States that no other loader has loaded are tried first.
     """
@@ -348,7 +351,11 @@ def _mismatch(loader: Loader, state: dict[str, Any]) -> str | None:
 
 
 def _state_of(loader: Loader) -> dict[str, Any]:
-    """Return the state to save for a loader. An abandoned evaluation pass is not resumed."""
+    """Return a loader's state for a checkpoint.
+
+    An unshuffled loader without a live iterator saves where its next iterator would start, so that
+    an evaluation loop that was left early is not resumed halfway.
+    """
     position = position_of(loader)
     if position.order.shuffle or position.has_open_pass:
         return loader.state_dict()

@@ -57,7 +57,7 @@ class _TrainingLoader(Loader):
     """A loader that can also resume from the state that its DataModule has saved.
 
     Lightning does not restore a loader that it created early for estimated_stepping_batches. So the
-    DataModule saves the state too, and leaves it in `checkpointed` for the first pass.
+    DataModule saves the state too, and leaves it in `checkpointed` for the loader's first iterator.
     """
 
     checkpointed: dict[str, Any]
@@ -276,7 +276,7 @@ class ShardDataModule(RefusesTransform, _DataModule):
         return self._is_split_off(number) or any(source is not None for source in own)
 
     def _samples(self, number: int) -> ShardDataset:
-        """Return the training (0), validation (1) or test (2) samples, with only their keys."""
+        """Return the training (0), validation (1) or test (2) dataset, with only a key field."""
         if self._is_split_off(number):
             return self._parts[number]
         if (shards := self._shards[number]) is None:

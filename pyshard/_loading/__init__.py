@@ -1,1 +1,1 @@
-"""The loader, the iterable dataset and the samplers, which deliver a dataset in its order."""
+"""`Loader`, `IterableShardDataset` and the samplers, which iterate over a dataset."""

@@ -50,7 +50,7 @@ _CHECKED_SIZES = 4096
 
 
 class _Grouping:
-    """The samples of each bucket, read from the content of the cache entry `key`."""
+    """Lists which samples are in each bucket. The lists are read from the cached file `key`."""
 
     def __init__(self, cache: Cache, key: str, content: memoryview | bytes | None = None) -> None:
         if content is None and (content := cache.get(key)) is None:
@@ -189,7 +189,8 @@ def buckets(
         return Buckets(with_table(dataset, table), groups, by, batch_size)
     if sizes is not None:
         raise ValueError(
-            "sizes can be used only if by= names an image field; with labels, leave it out"
+            "sizes can be used only if the by= of buckets() names an image field; leave sizes out "
+            "when you group by labels"
         )
     return Buckets(dataset, _group_by_label(table, by), None, batch_size)
 
@@ -234,9 +235,10 @@ def _group_by_label(table: Table, given: Any) -> _Grouping:
 def _group_by_shape(
     table: Table, name: Any, given: Any, threads: int | None
 ) -> tuple[_Grouping, Table]:
-    """Group samples by the output shape of an image field, and return the table to load them from.
+    """Group samples into buckets by the shape that an image field has after its transform.
 
-    That table raises an error if a later edit of the field's transform changes the shapes.
+    Also returns the dataset's contents, changed to raise if a later edit of that transform changes
+    the shapes.
     """
     fields = [binding.schema.fields.get(name) for binding in table.bindings]
     if any(field is None or size_field(field) is None for field in fields):
@@ -255,9 +257,10 @@ def _group_by_shape(
 
 
 def _with_bucket_shapes(table: Table, name: Any, sizes: NDArray[Any], groups: _Grouping) -> Table:
-    """Return a table that raises if a later edit of the transform changes the buckets' shapes.
+    """Make a dataset raise if its image transform is later edited to give other output shapes.
 
-    It remembers the output shapes of only a few thousand image sizes, so that the check is cheap.
+    The samples were grouped into buckets by those shapes. To keep the check cheap, it covers only a
+    few thousand image sizes.
     """
     first_of_each = groups.members[np.cumsum(groups.counts) - groups.counts]
     chosen = np.concatenate([sizes[:: len(sizes) // _CHECKED_SIZES + 1], sizes[first_of_each]])
@@ -299,7 +302,8 @@ def _check_sizes(table: Table, given: Any) -> NDArray[Any]:
 def _read_sizes(table: Table, name: Any, threads: int | None) -> NDArray[Any]:
     """Read each image's height and width from its header.
 
-    Both are NaN for a sample that will be replaced or will get the field's default.
+    Both are NaN for a sample whose image is unreadable with on_error="replace", or is missing and
+    has a default.
     """
 
     def read(part: Table) -> NDArray[Any]:
@@ -324,7 +328,7 @@ def _read_sizes(table: Table, name: Any, threads: int | None) -> NDArray[Any]:
 
 
 def _shape_codes(table: Table, name: Any, sizes: NDArray[Any]) -> Ints:
-    """Return each sample's output shape, encoded as ``height << 32 | width``.
+    """Return the shape of each sample's image after its transform, as ``height << 32 | width``.
 
     A sample without a usable image joins the largest bucket. Its error appears when it is loaded.
     """
@@ -358,7 +362,7 @@ def _cached_grouping(
     compute: Callable[[], NDArray[Any]],
     as_labels: Callable[[NDArray[Any]], NDArray[Any]],
 ) -> _Grouping:
-    """Return a grouping from the cache, and build it first if it is missing or damaged.
+    """Return which samples are in each bucket, from the cache. Builds a missing or damaged entry.
 
     Args:
         identity: Everything that the grouping depends on.

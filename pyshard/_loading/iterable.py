@@ -25,7 +25,7 @@ class IterableShardDataset(RefusesTransform, IterableDataset[Any]):
     """An iterable dataset of this rank's samples, for a DataLoader with the same `batch_size`.
 
     The DataLoader's workers get whole batches in turn, so its length is exact and its batches do
-    not depend on the number of workers. Native threads decode in advance, with or without workers.
+    not depend on the number of workers. C++ threads decode in advance, with or without workers.
 
     The arguments are those of `Loader`. Set `drop_last` here; the DataLoader does not need it. With
     `buckets`, this dataset yields whole batches, so give the DataLoader ``batch_size=None``.
@@ -86,7 +86,7 @@ class IterableShardDataset(RefusesTransform, IterableDataset[Any]):
         return self._position.iterate(self._open)
 
     def set_epoch(self, epoch: int) -> None:
-        """Set the epoch of the next pass over the dataset. This also reaches persistent workers."""
+        """Set the epoch of the next iteration over the dataset, even in persistent workers."""
         self._position.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
@@ -94,7 +94,7 @@ class IterableShardDataset(RefusesTransform, IterableDataset[Any]):
         return self._position.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next pass continue from `state`."""
+        """Make the next iteration over the dataset continue from the saved `state`."""
         self._position.load_state_dict(state)
 
     def _refuse_second_split(self) -> None:
@@ -106,9 +106,9 @@ class IterableShardDataset(RefusesTransform, IterableDataset[Any]):
         order, workers = self._position.order, plans.steps.step
         if workers > 1 and plans.steps.start == 0 and order.blocks is not None:
             warn(
-                f"with Blocks, each of {workers} workers in a DataLoader reads only some of the "
-                "neighbouring samples, so reads are small. Use pyshard.Loader(num_workers=...), "
-                "which reads once for all its workers"
+                "shuffle=Blocks() is meant to read neighbouring samples together, but each of "
+                f"{workers} workers in a DataLoader gets only some of them, so reads are small. "
+                "Use pyshard.Loader(num_workers=...), which reads once for all its workers"
             )
         stream = self._maker.stream(plans, functools.partial(_finish, order.yields_batches))
         return SampleSource(stream, self._maker.log)
@@ -121,7 +121,7 @@ def _finish(as_batch: bool, batch: Batch) -> list[Any]:
 
 
 class SampleSource:
-    """Yields the samples of one iteration, from a stream that gives a list for each batch."""
+    """Gives `IterableShardDataset` its samples, from batches that are decoded in advance."""
 
     steps_per_batch = 1
 

@@ -1,4 +1,4 @@
-"""The loader, which decodes on native threads and uses worker processes only on request."""
+"""The loader, which decodes on C++ threads and uses worker processes only on request."""
 
 import functools
 import multiprocessing
@@ -40,14 +40,15 @@ CollateFn = Callable[[list[Any]], Any]
 
 @public
 class Loader(RefusesTransform):
-    """Loads this rank's share of a dataset in batches, which native threads decode in advance.
+    """Loads this rank's share of a dataset in batches, which C++ threads decode in advance.
 
     Args:
         dataset: A `ShardDataset`, or the result of `weighted`, `mix` or `buckets`.
         batch_size: The number of samples in a batch on each rank.
         shuffle: If True, the whole dataset is permuted differently in each epoch. Pass `Blocks` for
             network storage.
-        seed: The seed of the order and the native augmentation. It must be the same on every rank.
+        seed: The seed of the shuffle and of the augmentation that runs in C++. It must be the same
+            on every rank.
         drop_last: If True, the last samples are dropped if they do not fill a batch on every rank.
             Otherwise the epoch is padded to a multiple of the world size.
         samples_per_epoch: The length of an epoch over all ranks. The default is the dataset's.
@@ -65,7 +66,7 @@ class Loader(RefusesTransform):
         prefetch_batches: The number of batches to load in advance, per worker if there are workers.
             Unless it is 1, more are prefetched if the batches are too small to occupy all threads.
         pin_memory: Whether to put batches in pinned memory. By default they are pinned if `device`
-            is a GPU, or if `device` is None and CUDA is initialised when a pass begins.
+            is a GPU, or if `device` is None and CUDA is initialised when iteration begins.
         collate_fn: A function that combines a list of samples into a batch. It runs in the
             background, ahead of the training loop.
         device: The device to which the batches' tensors are moved. On CUDA, the copy runs one batch
@@ -154,7 +155,7 @@ class Loader(RefusesTransform):
         return batches
 
     def set_epoch(self, epoch: int) -> None:
-        """Set the epoch of the next pass over the loader. Later passes use the epochs after it."""
+        """Set the epoch of the next iteration over the loader. Later ones count up from it."""
         self._position.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
@@ -162,7 +163,7 @@ class Loader(RefusesTransform):
         return self._position.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next pass continue from `state`, on any number of ranks and workers."""
+        """Make the next iteration continue from `state`, on any number of ranks and workers."""
         order = self._position.order
         order.resume(state)  # This checks the state before its values are read.
         before, now = state["global_batch_size"], order.global_batch_size
@@ -196,7 +197,7 @@ class Loader(RefusesTransform):
         return totals
 
     def close(self) -> None:
-        """Stop all running passes and free their threads and buffers. The loader stays usable."""
+        """Stop the loader's iterators and free their threads and buffers. It stays usable."""
         for stream in list(self._streams):
             stream.close()
         self._maker.memory.clear()

@@ -1,4 +1,4 @@
-"""The samplers for map-style datasets, and the stand-ins that frameworks find on a `Loader`."""
+"""The samplers for map-style datasets, and a `Loader`'s `sampler` and `batch_sampler`."""
 
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence, Sized
@@ -23,8 +23,8 @@ _ASSUMED_BATCH_SIZE = 1024  # Used if the batch sampler is not torch's, so its s
 class ShardSampler(DistributedSampler[int]):
     """A distributed sampler that computes this rank's indices as they are needed.
 
-    Each index also carries its position in the epoch. That makes native augmentation reproducible,
-    and lets ``Valid()`` identify padding.
+    Each index also carries its position in the epoch. That makes pyshard's C++ augmentation
+    reproducible, and lets the ``Valid()`` field mark the samples that only pad the epoch.
 
     Args:
         dataset: A ShardDataset, a `weighted` one, or anything else with a length.
@@ -85,7 +85,7 @@ class ShardSampler(DistributedSampler[int]):
         return self._position.iterate(self._open)
 
     def set_epoch(self, epoch: int) -> None:
-        """Set the epoch of the next pass over the sampler. Later passes use the epochs after it."""
+        """Set the epoch of the next iteration over the sampler. Later ones count up from it."""
         self._position.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
@@ -96,7 +96,7 @@ class ShardSampler(DistributedSampler[int]):
         return self._position.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next pass continue from `state`, on any number of ranks."""
+        """Make the next iteration continue from the saved `state`, on any number of ranks."""
         self._position.load_state_dict(state)
 
     def _open(self, plans: Plans) -> "_IndexSource":
