@@ -26,8 +26,8 @@ _NPY = b"\x93NUMPY"
 class Array(ValueField, extensions=("npy",)):
     """Reads a sample's .npy file as a tensor, or one array of its .npz or .safetensors file.
 
-    `name` chooses the array if the member has several. Arrays of Python objects are refused,
-    because loading them would run pickle.
+    `name` chooses the array if the file has several. Arrays of Python objects are refused, because
+    loading them would run pickle.
     """
 
     _name: str | None = None
@@ -55,7 +55,9 @@ class Array(ValueField, extensions=("npy",)):
         if data[8:9] == b"{" and not data.startswith(_NPY):
             return self._from_safetensors(data)
         if self._name is not None and data.startswith(_NPY):
-            raise DataError("an .npy member holds one array, with no name; leave name= out")
+            raise DataError(
+                "an .npy file holds one array, with no name; leave name= out of Array()"
+            )
         return decoding.array(data)
 
     def _from_npz(self, data: bytes) -> torch.Tensor:
@@ -63,13 +65,15 @@ class Array(ValueField, extensions=("npy",)):
             with zipfile.ZipFile(io.BytesIO(data)) as archive:
                 files = {info.filename.removesuffix(".npy"): info for info in archive.infolist()}
                 if any(name.endswith("data.pkl") for name in files):
-                    raise DataError("it is a pickle from torch.save; store arrays as safetensors")
+                    raise DataError(
+                        "the file is a pickle from torch.save; store arrays as safetensors"
+                    )
                 if (info := self._chosen(files)).file_size > decoding.UNPACKED_MEMBER_LIMIT:
                     limit = decoding.UNPACKED_MEMBER_LIMIT
-                    raise DataError(f"it unpacks to over the limit of {limit} bytes")
+                    raise DataError(f"the file unpacks to over the limit of {limit} bytes")
                 return decoding.array(archive.read(info))
         except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError) as error:
-            raise DataError(f"it is not a valid .npz file ({error})") from error
+            raise DataError(f"the file is not a valid .npz file ({error})") from error
 
     def _from_safetensors(self, data: bytes) -> torch.Tensor:
         import safetensors.torch
@@ -77,7 +81,7 @@ class Array(ValueField, extensions=("npy",)):
         try:
             tensors = safetensors.torch.load(data)
         except (safetensors.SafetensorError, KeyError) as error:
-            raise DataError(f"it is not a valid .safetensors file ({error})") from error
+            raise DataError(f"the file is not a valid .safetensors file ({error})") from error
         return self._chosen(tensors)
 
     def _chosen(self, arrays: Mapping[str, T]) -> T:
@@ -85,7 +89,7 @@ class Array(ValueField, extensions=("npy",)):
             return next(iter(arrays.values()))
         if self._name is None or self._name not in arrays:
             raise DataError(
-                f"it holds the arrays {sorted(arrays)[:20]}; choose one with Array(name=...)"
+                f"the file holds the arrays {sorted(arrays)[:20]}; choose one with Array(name=...)"
             )
         return arrays[self._name]
 
@@ -102,7 +106,7 @@ class Array(ValueField, extensions=("npy",)):
 
 class _ArrayReader(ValueReader):
     def _whole_batch(self, results: _core.FieldResults) -> Stack | None:
-        """If all .npy members have the same header, parse the first and copy the others' data."""
+        """Stack a batch's .npy files quickly if all have the same header, or else return None."""
         data, equal_bytes = results.first_of_equal_size(_MAX_HEADER_BYTES) or (b"", 0)
         if not data.startswith(_NPY):
             return None

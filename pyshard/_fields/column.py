@@ -47,10 +47,11 @@ VERSION = 3
 class Column(KeyedField):
     """Looks up each sample in a table, and gives the value in column `name` of its row.
 
-    A sample's row is the one whose column `key` holds the sample's key, or its value of `on`. The
-    field is missing if there is no such row, or if the value is null. Rows may be in any order, but
-    their keys must be unique. The table is read and matched once, and the result is cached. This
-    field needs pyarrow, which the ``tables`` extra installs.
+    A sample's row is the one whose column `key` holds the sample's key (its file name without the
+    extension), or the value of its field `on` if that is given. The field is missing if there is no
+    such row, or if the value is null. Rows may be in any order, but their keys must be unique. The
+    table is read and matched once, and the result is cached. This field needs pyarrow, which the
+    ``tables`` extra installs.
 
     Args:
         table: Parquet, Arrow, JSONL, CSV or TSV files, given as a path, URL, folder, pattern or

@@ -1,4 +1,4 @@
-"""Decodes members other than images. Invalid data raises DataError."""
+"""Decodes a sample's text, label, JSON, array and gzip files. Invalid data raises DataError."""
 
 import gzip
 import io
@@ -26,9 +26,11 @@ def text(data: bytes, encoding: str = "utf-8", advice: str = "") -> str:
     try:
         decoded = data.decode(encoding)
     except UnicodeError as error:
-        raise DataError(f"it is not valid {encoding} ({error}){advice}") from error
+        raise DataError(f"the file is not valid {encoding} ({error}){advice}") from error
     if "\0" in decoded and decoded.count("\0") * 3 > len(decoded):
-        raise DataError(f"it is full of NULs, like UTF-16 without a byte-order mark{advice}")
+        raise DataError(
+            f"the text is full of NULs (zero bytes), like UTF-16 without a byte-order mark{advice}"
+        )
     return decoded
 
 
@@ -47,11 +49,11 @@ def json_value(data: bytes) -> Any:
         marks = np.frombuffer(_JSON_STRING.sub("", source).encode(), np.uint8) | 0x20  # [ is {
         steps = (marks == ord("{")).view(np.int8) - (marks == ord("}")).view(np.int8)
         if np.cumsum(steps[steps != 0]).max(initial=0) > JSON_DEPTH_LIMIT:
-            raise DataError(f"it is nested over the JSON depth limit of {JSON_DEPTH_LIMIT}")
+            raise DataError(f"the file is nested over the JSON depth limit of {JSON_DEPTH_LIMIT}")
     try:
         return json.loads(source)
     except ValueError as error:
-        raise DataError(f"it is not valid JSON ({error})") from error
+        raise DataError(f"the file is not valid JSON ({error})") from error
 
 
 def typed(value: Any, dtype: torch.dtype) -> torch.Tensor:
@@ -69,7 +71,7 @@ def typed(value: Any, dtype: torch.dtype) -> torch.Tensor:
 
 
 def all_typed(values: Any, dtype: torch.dtype) -> torch.Tensor | None:
-    """Convert a whole batch at once. Returns None if the shapes differ or a value is invalid."""
+    """Convert a batch's numbers to one tensor, or return None if they are ragged or invalid."""
     try:
         batch = typed(values, dtype)
     except DataError:
@@ -87,7 +89,7 @@ def numpy_array(data: bytes) -> NDArray[Any]:
     try:
         return np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
     except (ValueError, TypeError, MemoryError) as error:
-        raise DataError(f"it is not an .npy array of numbers ({error})") from error
+        raise DataError(f"the file is not an .npy array of numbers ({error})") from error
 
 
 def array(data: bytes) -> torch.Tensor:
@@ -95,7 +97,7 @@ def array(data: bytes) -> torch.Tensor:
     try:
         return torch.from_numpy(values.astype(values.dtype.newbyteorder("="), "C", copy=False))
     except (ValueError, TypeError, MemoryError) as error:
-        raise DataError(f"it is not an .npy array of numbers ({error})") from error
+        raise DataError(f"the file is not an .npy array of numbers ({error})") from error
 
 
 def gunzip(data: bytes) -> bytes:
@@ -107,8 +109,8 @@ def gunzip(data: bytes) -> bytes:
                 size += len(chunk)
                 if size > UNPACKED_MEMBER_LIMIT:
                     raise DataError(
-                        f"it unpacks to over the limit of {UNPACKED_MEMBER_LIMIT} bytes"
+                        f"the file unpacks to over the limit of {UNPACKED_MEMBER_LIMIT} bytes"
                     )
     except (OSError, EOFError, zlib.error) as error:
-        raise DataError(f"it is not valid gzip ({error})") from error
+        raise DataError(f"the file is not valid gzip ({error})") from error
     return b"".join(chunks)

@@ -63,7 +63,7 @@ class _SizeReader(ValueReader):
 
 
 def size_field_for(image: Image) -> Field:
-    """Return a `Size` that reads the same members as `image`, to group them into buckets."""
+    """Return a field that reads only the height and width of `image`'s files, for `buckets`."""
     image._check_for_buckets()
     default = image._default
     if isinstance(default, PIL.Image.Image):
@@ -78,10 +78,10 @@ def size_field_for(image: Image) -> Field:
 class Geometry(Field):
     """The crop and flip that were applied to the image of another field, as seven integers.
 
-    The integers are the stored height and width; the top, left, height and width of the last native
-    crop, relative to that step's input; and 1 if the image was flipped. `image_field` is the image
-    field's name or, in a tuple, its position. If the transform has `Views`, there is a row for each
-    of its images.
+    The integers are the stored height and width; the top, left, height and width of the last crop
+    that ran in C++, relative to that crop's input; and 1 if the image was flipped. `image_field` is
+    the image field's name or, in a tuple, its position. If the transform uses `Views` to make
+    several images from one, there is a row for each of them.
 
     With `matrix`, the value is instead the 3 x 3 float32 matrix that maps (x, y, 1) in the stored
     image to the output, for boxes and points. A pixel's centre is at +0.5.
@@ -114,17 +114,18 @@ class Geometry(Field):
             require_native_moves(f"field {name!r}: Geometry", image)
         elif move := first_move_with(in_python, Motion.crop | Motion.mirror):
             raise ValueError(
-                f"field {name!r}: Geometry cannot see {move.name}, which runs in or after a Python "
-                f"step in {image!r}. Move it before the first Python step"
+                f"field {name!r}: Geometry cannot see {move.name} in {image!r}, because it records "
+                "only the crops and flips that run in C++, and that one runs in or after a Python "
+                "step. Move it before the first Python step of the transform"
             )
         reader = _GeometryReader(self._image_field, len(image._program.views), self._matrix)
         unseen = [m.name for m in image._moves if m.motion & (Motion.warp | Motion.unknown)]
         if unseen and not self._matrix:
             reader.warning = (
                 f"field {name!r}: the seven integers of Geometry do not describe how "
-                f"{', '.join(dict.fromkeys(unseen))} may move pixels in {image!r}. They only hold "
-                "the last native crop and the horizontal flip. Pass matrix=True to get a 3 x 3 "
-                "matrix that includes every step"
+                f"{', '.join(dict.fromkeys(unseen))} may crop, flip or warp the image in "
+                f"{image!r}. They only hold the last crop and the horizontal flip that ran in C++. "
+                "Pass matrix=True to get a 3 x 3 matrix that includes every step"
             )
         return reader
 

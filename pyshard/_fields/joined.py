@@ -24,7 +24,7 @@ from pyshard._storage.storage import Storage
 
 
 class KeyChunk(NamedTuple):
-    """The keys of some consecutive rows of a `JoinSource`."""
+    """The keys of some consecutive rows of a table, or samples of shards, used for lookups."""
 
     file: str
     keys: Strings  # An empty string means that the row has no key.
@@ -33,7 +33,10 @@ class KeyChunk(NamedTuple):
 
 
 class JoinSource(ABC):
-    """Numbered rows that each have a key: the rows of a table, or the samples of other shards."""
+    """The table or the other shards in which a field looks up each sample's value by key.
+
+    Its rows are numbered from 0. For shards, each sample counts as a row.
+    """
 
     name: str  # For messages.
     row_noun: str  # What messages call a row.
@@ -48,15 +51,15 @@ class JoinSource(ABC):
 
     @abstractmethod
     def null_test(self) -> Callable[[Ints], NDArray[np.bool_]] | None:
-        """Return a function that is True for rows without a value, or None if all rows have one."""
+        """Return a function that tests which rows lack a value, or None if no row does."""
 
     def numbers(self) -> NDArray[Any] | None:
-        """Return the values of all rows, if they are numbers that need no decoding."""
+        """Return a table column's values as one array, if they are plain numbers, or else None."""
         return None
 
 
 class JoinContext(NamedTuple):
-    """What a dataset provides for opening the tables and shards that its fields name."""
+    """The dataset's storage settings, with which `Column` and `Joined` fields open their files."""
 
     storage: Storage
     open_shards: Callable[[Shards], ShardIndex]
@@ -64,7 +67,7 @@ class JoinContext(NamedTuple):
 
 
 class Join(NamedTuple):
-    """The key by which a `Column` or a `Joined` finds its rows, and how to open those rows."""
+    """How a `Column` or a `Joined` field gets each sample's lookup key, and opens its files."""
 
     on: Field  # The field that gives each sample's key.
     allows_shared_keys: bool
@@ -72,7 +75,10 @@ class Join(NamedTuple):
 
 
 class KeyedField(Field):
-    """A field that takes its value from the row whose key equals the sample's `on` field."""
+    """The base class of `Column` and `Joined`, which look up a value outside the sample.
+
+    The lookup key is the value of the sample's field `on`.
+    """
 
     _allows_shared_keys = False
 
@@ -88,12 +94,12 @@ class KeyedField(Field):
 
 
 def key_field(on: Field | str) -> Field:
-    """Check the argument `on`, and return it as a field."""
+    """Check that the argument `on` can give each sample a lookup key, and return it as a field."""
     field = field_of("on", on)
     if isinstance(field, PositionField):
         raise TypeError(
-            f"on={on!r} cannot be a key, because its values differ from one subset or epoch to "
-            "another. Store dataset.keys() with your values, and leave out on="
+            f"on={on!r} cannot be a key for looking up samples, because its values differ from one "
+            "subset or epoch to another. Store dataset.keys() with your values, and leave out on="
         )
     if field._phase or field.bind(BindContext()).work.gives_pixels:
         raise TypeError(
@@ -105,10 +111,13 @@ def key_field(on: Field | str) -> Field:
 
 @public
 class Joined(KeyedField):
-    """Reads `field` from other `shards`, from the sample whose key equals this sample's `on`.
+    """Reads a field from a second set of `shards`, from the sample there that has the same key.
 
-    It is read ahead and decoded like any other field. If there is no such sample, the field is
-    missing, and the `default` of `field` applies. The other shards are opened with the dataset's
+    A key is a file name without its extension. With `on`, the value of that field is looked up
+    instead of the sample's own key.
+
+    The value is prefetched and decoded like any other field. If there is no such sample, the field
+    is missing, and the `default` of `field` applies. The other shards are opened with the dataset's
     options. Their samples may be in any order, but their keys must be unique. It is also an error
     if two of the dataset's own samples share a key, unless `allow_shared_keys` is true.
 
@@ -129,10 +138,14 @@ class Joined(KeyedField):
         self._shards = parse_patterns("shards", shards)
         if not isinstance(inner := field_of("field", field), MemberField):
             raise TypeError(
-                f"Joined takes a field that reads a member, such as pyshard.Array(), not {inner!r}"
+                "Joined takes a field that reads one of a sample's files, such as pyshard.Array(), "
+                f"not {inner!r}"
             )
         if isinstance(inner, Images):
-            raise TypeError(f"Joined cannot take {inner!r}; join each member as a field of its own")
+            raise TypeError(
+                f"Joined cannot take {inner!r}, which reads several files of a sample; use a "
+                "separate Joined field for each file"
+            )
         self._field = inner
 
     def __repr__(self) -> str:
@@ -164,10 +177,10 @@ class _ShardSource(JoinSource):
         members = shards.native.field_counts()
         if shards.size and not any(source in members for source in field._sources):
             cause = (
-                f"no sample has a member for {field!r}. The fields found are {list(members)[:20]}"
+                f"no sample has a file for {field!r}. The extensions found are {list(members)[:20]}"
             )
             if field._default is NO_DEFAULT:
-                raise ShardError(f"{cause}; name one of those", self.name)
+                raise ShardError(f"{cause}; give the field one of those extensions", self.name)
             warn(f"{self.name}: {cause}, so all get the default. Check the field's extension")
 
     def key_chunks(self) -> Iterator[KeyChunk]:

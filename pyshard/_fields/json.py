@@ -24,7 +24,7 @@ class Json(ValueField, extensions=("json", "jsn")):
     """Reads a sample's JSON file, or the value at a dotted `path` in it, such as "faces.0.box".
 
     With `dtype`, the value becomes a tensor, even if its numbers are in quotes. `default` is used
-    for a missing member, for a path that does not exist, and for null with `dtype` or
+    for a sample without the file, for a path that does not exist, and for null with `dtype` or
     ``on_null="default"``. If nearly all samples would get the default, a warning counts them.
 
     Example:
@@ -83,13 +83,13 @@ class Json(ValueField, extensions=("json", "jsn")):
         return self._convert(value, is_absent=False)
 
     def _convert(self, value: Any, *, is_absent: bool) -> Any:
-        """Return the field's value for what was found at the path."""
+        """Convert one value found in the JSON to `dtype`, or handle an absent or null value."""
         if is_absent:
             return USE_DEFAULT
         if value is None and self._dtype is not None:
             problem = f"null cannot become {self._dtype}"
         elif value is None and not self._keeps_null:
-            problem = "it is null"
+            problem = "the JSON value is null"
         else:
             return value if self._dtype is None else decoding.typed(_unquoted(value), self._dtype)
         if self._default is NO_DEFAULT:
@@ -97,7 +97,7 @@ class Json(ValueField, extensions=("json", "jsn")):
         return USE_DEFAULT
 
     def _convert_all(self, values: list[Any]) -> list[Any] | Stack | None:
-        """Convert the values of a whole batch, or return None if some need `_convert`."""
+        """Convert a batch's JSON values at once, or return None if they must go one by one."""
         if self._dtype is None:
             return values if self._keeps_null or None not in values else None
         batch = decoding.all_typed(values, self._dtype)
@@ -116,7 +116,11 @@ class _JsonReader(ValueReader):
         return None if values is None else self.field._convert_all(values)
 
     def _take_results(self, samples: Samples) -> list[MemberResult]:
-        """Without a default, leave an absent path to `_decode`, whose error lists the keys."""
+        """Return the JSON values that C++ extracted, or the file's bytes where the path is absent.
+
+        The bytes are read only if the field has no default. Python then parses them, to raise an
+        error that lists the keys that the JSON does have.
+        """
         results = super()._take_results(samples)
         if self.field._default is NO_DEFAULT:
             rows = [i for i, r in enumerate(results) if isinstance(r, _core.Probed) and r.is_absent]
@@ -156,7 +160,7 @@ def _describe(value: Any) -> str:
 
 
 def _unquoted(value: Any) -> Any:
-    """Convert strings that hold numbers, as metadata that came from a CSV file often has."""
+    """Convert strings such as "0.5" to numbers. Metadata from CSV files often has those."""
     if isinstance(value, list):
         return list(map(_unquoted, value))
     if isinstance(value, str) and (found := _NUMBER.fullmatch(value.strip())):

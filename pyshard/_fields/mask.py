@@ -1,4 +1,4 @@
-"""The field for class maps, depth and other values that must not be blended."""
+"""The `Mask` field, for segmentation masks and depth maps, which must not be interpolated."""
 
 import copy
 from collections.abc import Mapping, Sequence
@@ -57,7 +57,7 @@ class Mask(MemberField):
     indices, integers of 8, 16 or 32 bits, or floats.
 
     Args:
-        source: The member's extension, or several as "png;npy".
+        source: The file's extension, or several as "png;npy".
         follow: The name of an image field. The mask gets the same crops, resizes, pads, flips,
             warps and EXIF rotation, with nearest-neighbour sampling. By default it follows the
             dataset's only image, if that is cropped, padded, flipped or rotated, or resized at
@@ -67,8 +67,9 @@ class Mask(MemberField):
             sample fails if they fit both ways.
         fill: The value of the pixels that a pad or a warp adds, such as 255 for "ignore".
         dtype: The tensor's type. A stored value that it cannot hold is an error.
-        transform: A function of the tensor, applied last. It must not move pixels at random.
-        default: The value for a sample without the member. If the mask follows an image, a number
+        transform: A function of the tensor, applied last. It must not crop, resize, flip or warp
+            the mask at random.
+        default: The value for a sample without the file. If the mask follows an image, a number
             fills a whole mask.
 
     Example:
@@ -140,27 +141,30 @@ class Mask(MemberField):
         image = leaders[leader]
         if len(leaders) > 1:
             obstacle = (
-                f"it could belong to any of the fields {list(leaders)}. Pass follow= to name one"
+                f"it could belong to any of the fields {list(leaders)}. Pass follow= to name the "
+                "image whose crops and flips the mask should get"
             )
         elif image is not fields[leader] or image._program.views:
             obstacle = (
-                "it cannot follow several images, which that field gives for each sample. Use "
-                "one Image field for each of them, and a Mask with follow= for each such field"
+                "that field gives several images for each sample, but a mask can get the crops and "
+                "flips of only one. Use one Image field for each of them, and a Mask with follow= "
+                "for each such field"
             )
         elif late := next((move for move in image._moves if not move.is_native), None):
             obstacle = (
-                f"it cannot follow {late.name}, which runs in or after a Python step. Use native "
-                "steps to move pixels, and put other Python steps into the dataset's transform="
+                f"pyshard cannot repeat {late.name} on the mask, because it runs in or after a "
+                "Python step. Crop, resize, flip and warp only with steps that run in C++, and put "
+                "Python steps into the dataset's transform="
             )
         elif self._may_move_itself(image):
             obstacle = (
-                f"its own transform may already make up for that. Pass follow={leader!r} to apply "
-                "the image's crops and flips before that transform"
+                f"the mask's own transform may already make up for that. Pass follow={leader!r} to "
+                "apply the image's crops and flips before that transform"
             )
         elif any(isinstance(f, Geometry) and leader == f._leader for f in fields.values()):
             obstacle = (
-                "your code may already align it by that image's Geometry. "
-                f"Pass follow={leader!r} if your code does not move the mask"
+                "your code may already align the mask by using that image's Geometry field. "
+                f"Pass follow={leader!r} if your code does not crop or flip the mask"
             )
         else:
             return leader
@@ -184,8 +188,9 @@ class Mask(MemberField):
             check_own_moves(name, own, leader, fields)
         elif images and self._upright:
             raise ValueError(
-                f"field {name!r} has upright=True, but no image is rotated to match it. Give the "
-                "image exif_orientation=True"
+                f"field {name!r} has upright=True, which says that the mask was drawn after EXIF "
+                "rotation, but no image is rotated to match it. Give the image "
+                "exif_orientation=True"
             )
         elif images and self._follow is None and first_move_with(own, Motion.random):
             check_own_moves(name, own, images[0], fields)
@@ -267,10 +272,10 @@ class _MaskReader(FieldReader):
 
 
 def _misaligning_step(image: Image) -> str | None:
-    """Return the name of a step that would misalign the image with an unchanged mask, or None.
+    """Return the name of an image transform that would misalign an unchanged mask, or None.
 
-    A fixed resize does not count. Nor does an unknown Python step, because the image's `MoveCheck`
-    watches that as it runs.
+    A resize to a fixed size does not count. Nor does a Python function that pyshard does not know,
+    because `MoveCheck` tests whether that crops or flips the image when it runs.
     """
     if move := first_move_with(image._moves, ~(Motion.resize | Motion.unknown)):
         return move.name
@@ -300,9 +305,9 @@ def _stored_values(data: bytes, mask: _core.MaskPipeline) -> tuple[NDArray[Any],
         levels, alpha = values[..., :colours], values[..., colours:]
         if not (levels == levels[..., :1]).all() or not (alpha == alpha[:1, :1]).all():
             raise DataError(
-                "it has colours or transparency, but a mask must have one value for each pixel. "
-                "Store class indices, or read it with pyshard.Image(follow=...) and use steps "
-                'with interpolation="nearest"'
+                "the file has colours or transparency, but a mask must have one value for each "
+                "pixel. Store class indices, or read it with pyshard.Image(follow=...) and use "
+                'steps with interpolation="nearest"'
             )
         values = values[..., 0]
     if values.ndim != 2 or values.dtype.kind not in "biuf":
@@ -319,7 +324,7 @@ def _convert_exactly(values: NDArray[Any], dtype: torch.dtype) -> torch.Tensor:
         and values.dtype.itemsize == 8
         and (highest := values.max(initial=0)) >= 2**63
     ):
-        raise DataError(f"it holds {highest}, which does not fit torch.int64")
+        raise DataError(f"the mask holds {highest}, which does not fit torch.int64")
     if values.dtype.kind == "u" and values.dtype.itemsize > 1:  # torch barely supports them.
         values = values.astype(np.int32 if values.dtype.itemsize == 2 else np.int64)
     stored = torch.from_numpy(np.array(values, values.dtype.newbyteorder("=")))
@@ -332,8 +337,8 @@ def _convert_exactly(values: NDArray[Any], dtype: torch.dtype) -> torch.Tensor:
         changed = (result.double() != stored.double()) | (result.to(stored.dtype) != stored)
     if changed.any():
         raise DataError(
-            f"it holds {stored[changed][0].item()!r}, which does not fit {dtype}; give Mask a "
-            "dtype= that holds it, such as "
+            f"the mask holds {stored[changed][0].item()!r}, which does not fit {dtype}; give Mask "
+            "a dtype= that holds it, such as "
             f"torch.{'float32' if stored.is_floating_point() else 'int64'}"
         )
     return result

@@ -1,4 +1,4 @@
-"""Finds the samples that lack a tar member for one of the fields, and reports them."""
+"""Finds and reports the samples that lack a file that one of the dataset's fields reads."""
 
 import copy
 import functools
@@ -31,10 +31,10 @@ class MissingMembers:
         self._required = {n: f for n, f in self._fields.items() if f._default is NO_DEFAULT}
 
     def samples(self) -> Ints:
-        """Return the samples that lack a member for a field without a default.
+        """Return the samples that lack the file of a required field, which is one with no default.
 
-        This raises if no sample has a member for such a field. It warns about a field with a
-        default whose extension looks wrong.
+        This raises if no sample at all has that file. It warns about a field with a default whose
+        extension looks wrong.
         """
         required = self._required
         for name, field in required.items():
@@ -45,9 +45,9 @@ class MissingMembers:
                 continue
             if self._is_never_found(field):
                 warn(
-                    f"no sample has a member for {self._label(name)}, so all "
+                    f"no sample has a file for {self._label(name)}, so all "
                     f"{self._index.size:,} get its default. Check the field's extension. The "
-                    f"fields found are {sorted(self._counts)[:20]}"
+                    f"extensions found are {sorted(self._counts)[:20]}"
                 )
             elif (other := self._other_extensions(field)) is not None:
                 count, advice = other
@@ -55,7 +55,10 @@ class MissingMembers:
         return self._lacking([field._sources for field in required.values()])
 
     def error(self, sample: int, name: Any = None) -> ShardError:
-        """Return the error for a sample that lacks a member. Pass `name` if all samples lack it."""
+        """Return the error for a sample that lacks a field's file.
+
+        If all samples lack it, pass the field's `name`.
+        """
         required = self._required
         advice = "use one of those as the field's extension"
         if name is None:
@@ -73,17 +76,17 @@ class MissingMembers:
         found = ", ".join(f"{member!r} ({count})" for member, count in counts[:20])
         return self._index.error(
             sample,
-            f"the sample has no member for {self._label(name)}. The fields found "
+            f"the sample has no file for {self._label(name)}. The extensions found "
             f"in the {self._index.size} samples are {found}; {advice}",
         )
 
     def check_dropped(self, samples: Ints) -> None:
-        """Raise if samples would be dropped only because their member has another extension."""
+        """Raise if samples would be dropped only for having, say, ".jpeg" instead of ".jpg"."""
         for name, field in self._required.items():
             if (other := self._other_extensions(field, samples)) is None:
                 continue
             count, advice = other
-            cause = f"because they have no member for {self._label(name)}; {advice}"
+            cause = f"because they have no file for {self._label(name)}; {advice}"
             if isinstance(field, Bytes):  # Code that reads raw bytes may depend on their format.
                 warn(f"{count:,} samples are left out, {cause}")
             else:
@@ -122,13 +125,13 @@ class MissingMembers:
         if not (count := len(affected) if among is None else int(np.isin(among, affected).sum())):
             return None
         sources = ";".join([*field._named, *others])
-        advice = f"to also read {', '.join(map(repr, others))} members, use the field {sources!r}"
+        advice = f"to also read {', '.join(map(repr, others))} files, use the field {sources!r}"
         if field._takes_any and stems == {""}:
             advice += f", or pyshard.{type(field).__name__}(), which reads any {field._takes_any}"
         return count, advice
 
     def _lacking(self, fields: list[Sequence[str]]) -> Ints:
-        """Return the samples that, for at least one field, have none of its extensions."""
+        """Return the samples that lack a file for any field, given each field's extensions."""
         if not fields:
             return np.empty(0, np.int64)
         sources = [list(map(to_bytes, names)) for names in fields]
@@ -136,5 +139,5 @@ class MissingMembers:
 
 
 def _stem(member: str) -> str:
-    """Return "left" for "left.jpg". Only members with the same stem can replace each other."""
+    """Return "left" for the extension "left.jpg", which "left.png" may stand in for."""
     return member.removesuffix(".gz").rpartition(".")[0]

@@ -1,7 +1,8 @@
-"""Checks that a Python step which pyshard does not know has not cropped or flipped its image.
+"""Detects a user's Python transform that crops or flips an image, which would misalign its mask.
 
-A correct step must never be refused by chance. So a move is reported only if the size has changed,
-or if the output is an exact flip, rotation or crop of the input that no change of colours explains.
+A correct transform must never be refused by chance. So one is reported only if the size has
+changed, or if the output is an exact flip, rotation or crop of the input that no change of colours
+explains.
 """
 
 import collections
@@ -28,11 +29,11 @@ _GRID_SIDE = 16
 
 @dataclass
 class MoveCheck:
-    """Runs Python steps, and raises if one resizes, crops or flips an image where it must not.
+    """Runs Python transforms, and raises if one resizes, crops or flips an image unexpectedly.
 
     Such a change would misalign a mask, for example, because pyshard cannot repeat it there.
 
-    Each attribute is the end of the error message for one kind of move, or None to allow that kind.
+    Each attribute is the end of the error message for one kind of change, or None to allow it.
     """
 
     on_new_size: str | None = None
@@ -44,7 +45,10 @@ class MoveCheck:
         return bool(self.on_new_size or self.on_flip or self.on_crop)
 
     def run(self, step: Any, call: Callable[[Any], Any], image: Any) -> Any:
-        """Run `step` as `call(image)`, check how it moved the pixels, and return its result."""
+        """Return ``call(image)``, but raise if that resized, cropped or flipped it unexpectedly.
+
+        `step` is the transform that `call` runs, which the error names.
+        """
         self._calls[id(step)] = count = self._calls[id(step)] + 1
         is_due = count <= _FIRST_CALLS or count % _CALL_INTERVAL == 0
         compares = is_due and bool(self.on_flip or self.on_crop)

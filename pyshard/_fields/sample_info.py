@@ -1,4 +1,4 @@
-"""The fields that describe a sample without reading a member: Key, Index, Seed and Valid."""
+"""The fields that describe a sample without reading its files: Key, Index, Seed and Valid."""
 
 from abc import abstractmethod
 from typing import Any
@@ -16,7 +16,7 @@ from pyshard.transforms._program import step_name
 
 @public
 class Key(Field):
-    """The sample's key, which is its members' path up to the first dot in the file name.
+    """The sample's key: the path that its files share in the tar, up to the name's first dot.
 
     `transform` is applied to the key, as in ``on=Key(transform=lambda key: key + ".jpg")``.
     """
@@ -80,8 +80,8 @@ class _PositionReader(FieldReader):
 class Index(PositionField):
     """The sample's index in the dataset that the loader was given.
 
-    In a mix, the samples of each source are numbered after those of the source before it. A sample
-    that replaces a bad one has its own index.
+    In a `mix`, the samples of each dataset are numbered after those of the dataset before it. A
+    sample that replaces one that failed to load has its own index.
     """
 
     def _values(self, samples: Samples) -> NDArray[Any]:
@@ -90,9 +90,10 @@ class Index(PositionField):
 
 @public
 class Seed(PositionField):
-    """A random integer from 0 to 2^63 - 1 that depends only on the seed, epoch and position.
+    """A field that gives each sample a reproducible random integer from 0 to 2^63 - 1.
 
-    Use it for your own random choices, such as caption dropout, so that they resume exactly. With
+    It depends only on the loader's seed, the epoch and the sample's position in the epoch. Use it
+    for your own random choices, such as caption dropout, so that they resume exactly. With
     ``dataset[i]``, which has no position, it comes from torch's generator.
     """
 

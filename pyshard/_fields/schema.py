@@ -1,4 +1,4 @@
-"""The fields of a dataset, and what the other layers ask about a field."""
+"""`Schema`, which holds a dataset's fields, and functions that inspect or adapt one field."""
 
 import copy
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -27,7 +27,7 @@ FIELDS_LIMIT = 1000
 
 
 class BucketShapes(NamedTuple):
-    """Some image sizes, and the shapes that a field gave them when its buckets were created."""
+    """Some stored image sizes, and their shapes after the transform when `buckets` was called."""
 
     sizes: Ints
     shapes: Ints
@@ -44,7 +44,7 @@ class Schema:
                 f'fields must be a dict or a tuple, such as ("jpg", "cls"), not {fields!r}'
             )
         if not fields:
-            raise ValueError("fields is empty; leave it out to get every member")
+            raise ValueError("fields is empty; leave it out to read all of each sample's files")
         self.is_dict = isinstance(fields, Mapping)
         entries = fields.items() if isinstance(fields, Mapping) else enumerate(fields)
         self.fields = _without_reserved(
@@ -61,12 +61,13 @@ class Schema:
 
     @classmethod
     def of_members(cls, members: Collection[str], *, only_checks: bool = False) -> "Schema":
-        """Return a schema that decodes each member by its extension, where a sample has it."""
+        """Return the fields for ``fields=None``: the key, and each file decoded by extension."""
         if len(members) > FIELDS_LIMIT:
             raise ShardError(
-                f"the shards have {len(members)} distinct fields, such as {list(members)[:3]}, "
-                f"which is over the limit of {FIELDS_LIMIT}. A key ends at the first dot of a "
-                "member's name, so check for dots in the keys, or pass fields="
+                f"the shards have {len(members)} distinct file extensions, such as "
+                f"{list(members)[:3]}, which is over the limit of {FIELDS_LIMIT}. Everything after "
+                "the first dot of a file's name is its extension, so check for extra dots in the "
+                "names, or pass fields="
             )
         fields: dict[str, Field] = {KEY: Key()}
         for name in members:
@@ -80,7 +81,7 @@ class Schema:
     def bind(
         self, index: ShardIndex | None, matches: Mapping[Any, Any], shape: BatchShape | None
     ) -> dict[Any, FieldReader]:
-        """Return the fields' readers, in the order in which they must finish a batch."""
+        """Create the objects that decode each field, ordered so that images precede their masks."""
         inner = {name: inner_field(field) for name, field in self.fields.items()}
         readers: dict[Any, FieldReader] = {}
         for name, field in sorted(inner.items(), key=lambda item: item[1]._phase):
@@ -98,13 +99,13 @@ class Schema:
         return readers
 
     def for_buckets(self, shapes: BucketShapes) -> "Schema":
-        """Return a copy that raises if an edit of the transform changes the buckets' shapes."""
+        """Return a copy that raises if the image transform is edited to give other `shapes`."""
         schema = copy.copy(self)
         schema._bucket_shapes = shapes
         return schema
 
     def is_compatible(self, other: "Schema") -> bool:
-        """Return True if samples of both schemas can be in one batch."""
+        """Return True if two datasets' fields are alike enough to share a batch."""
         if (self.is_dict, list(self.fields)) != (other.is_dict, list(other.fields)):
             return False
         return all(map(_are_compatible, self.fields.values(), other.fields.values()))
@@ -118,7 +119,7 @@ class Schema:
 
 
 def inner_field(field: Field) -> Field:
-    """Return the field that decodes the values: the one inside a `Joined`, or else `field`."""
+    """Unwrap ``Joined(shards, field)`` to its `field`. Any other field is returned as it is."""
     return field._field if isinstance(field, Joined) else field
 
 
@@ -133,9 +134,10 @@ def identity_of(field: Field) -> object:
 
 
 def has_user_code(field: Field) -> bool:
-    """Return True if a user's function or subclass takes part in the field's values.
+    """Return True if computing the field's values runs a user's function or subclass.
 
-    The `on` of a `Column` or a `Joined` does not count, because its results are cached separately.
+    The field that gives a `Column` or a `Joined` its lookup keys (`on`) does not count, because its
+    results are cached separately.
     """
     classes = type(field), type(inner_field(field))
     if any(each.__module__.partition(".")[0] != "pyshard" for each in classes):
@@ -144,7 +146,7 @@ def has_user_code(field: Field) -> bool:
 
 
 def read_exactly(field: MemberField, member: str) -> MemberField:
-    """Restrict a new field to one extension, so that it does not also read "member.gz"."""
+    """Make a new field read only the extension `member`, and not its ".gz" variant too."""
     field._sources = (member,)
     return field
 
@@ -157,19 +159,25 @@ def with_none_default(field: Field) -> Field:
 
 
 def size_field(field: Field) -> Field | None:
-    """Return a field that reads the sizes of an image field's members, or None for other fields."""
+    """For an image field, return a field that reads only the images' sizes. Otherwise None."""
     inner = inner_field(field)
     return _with_inner(field, size_field_for(inner)) if isinstance(inner, Image) else None
 
 
 def has_path_field(field: Field) -> Field | None:
-    """For a `Json` with a path, return a field that is True where the member has that path."""
+    """For ``Json(path=...)``, return a field that says if a sample's JSON has that path.
+
+    For any other field, return None.
+    """
     inner = inner_field(field)
     return _with_inner(field, HasPath(inner)) if isinstance(inner, Json) and inner._path else None
 
 
 def output_shapes(reader: FieldReader, sizes: Ints) -> Ints:
-    """Return the shape that an image field gives to each size, as `Pipeline.shapes_for` does."""
+    """Return the shape that an image of each size has after an image field's transform.
+
+    Each is encoded as ``height << 32 | width``. It is negative if the shape is random.
+    """
     assert isinstance(reader, ImageReader)
     return reader.pipeline.shapes_for(sizes)
 
@@ -192,7 +200,7 @@ def _are_compatible(*fields: Field) -> bool:
 def _without_reserved(fields: dict[Any, Field]) -> dict[Any, Field]:
     """Stop image fields that accept any extension from reading a file that is meant as a mask.
 
-    The same applies to a file that is named by an `Image` with follow=.
+    Nor may they read the file of a second image that gets the same crops through ``follow=``.
     """
     reserved: dict[object, set[str]] = {}  # By the shards that the members are in.
 

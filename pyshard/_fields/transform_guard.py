@@ -9,7 +9,11 @@ _METHODS_THAT_RETURN_SAMPLES = {"__getitem__", "__getitems__", "__iter__"}
 
 
 class TransformGuard:
-    """A base class for fields, datasets and loaders. A subclass may still use these attributes."""
+    """A base class that raises when `transform` or `target_transform` is set as an attribute.
+
+    Fields, datasets and loaders would ignore the value. A user's subclass that uses such an
+    attribute itself may still set it.
+    """
 
     _transform_advice: str  # The end of the error message. It may contain "{field}".
 
@@ -26,7 +30,10 @@ class TransformGuard:
 
 
 def _uses(cls: type, attribute: str) -> bool:
-    """Return True if a user's subclass refers to the attribute, or returns the samples itself."""
+    """Return True if a user's subclass may apply an attribute such as `transform` by itself.
+
+    It may if its code mentions the attribute, or if it overrides a method that returns samples.
+    """
     ours = [base for base in cls.__mro__ if base.__module__.partition(".")[0] == "pyshard"]
     inherited = {ancestor for base in ours for ancestor in base.__mro__}
     return any(

@@ -34,7 +34,7 @@ USE_DEFAULT = object()  # Decoding returns this if the member lacks the value.
 
 
 class ValueField(MemberField):
-    """A field that decodes one member in Python. A subclass only has to define `_decode`."""
+    """A field that decodes one of a sample's files in Python. A subclass defines `_decode`."""
 
     _batches_as_list = False
 
@@ -59,14 +59,14 @@ class ValueField(MemberField):
 
     @abstractmethod
     def _decode(self, data: bytes) -> Any:
-        """Return a member's value. Raises DataError if the bytes are invalid."""
+        """Decode the bytes of one file. Raises DataError if they are invalid."""
 
     def _default_value(self) -> Any:
         return copy.deepcopy(self._default)
 
 
 class ValueReader(FieldReader):
-    """Decodes a `ValueField`'s tar members one by one. A subclass may add a faster path."""
+    """Decodes one field's files in Python, sample by sample. A subclass may add a faster path."""
 
     def __init__(self, field: ValueField, probe: _core.FieldOperation | None = None) -> None:
         self.field, self.work = field, NativeWork(field._sources, probe)
@@ -87,14 +87,14 @@ class ValueReader(FieldReader):
         return values
 
     def _whole_batch(self, results: _core.FieldResults) -> list[Any] | Stack | None:
-        """Return all values without a Python object for each member, or None if it cannot."""
+        """Build a batch's values directly from the C++ results, or return None if impossible."""
         return None
 
     def _take_results(self, samples: Samples) -> list[MemberResult]:
         return samples.results.take()
 
     def _decode_all(self, results: list[Any]) -> list[Any] | None:
-        """Decode all members at once, or return None to have them decoded one by one."""
+        """Decode a batch's files at once, or return None to have them decoded one by one."""
         return None
 
     def _from_probe(self, probed: _core.Probed) -> Any:
@@ -116,13 +116,16 @@ class ValueReader(FieldReader):
 
 
 def sources_read(reader: FieldReader, samples: Samples) -> list[str]:
-    """Return the extension of each member that was read for a field."""
+    """For each sample of a batch, return the extension of the file that a field has read."""
     sources = reader.work.sources
     return [sources[number] for number in samples.results.sources()]
 
 
 def member_bytes(result: MemberResult, source: str) -> bytes:
-    """Return the bytes that the native job has left to Python, decompressed if `source` is .gz."""
+    """Return the bytes of a file that C++ has read, decompressed if its extension ends in .gz.
+
+    Raises DataError if C++ reported a failure instead.
+    """
     if isinstance(result, _core.Failure):
         raise DataError(result.cause)
     assert isinstance(result, bytes)
@@ -149,7 +152,10 @@ class Bytes(ValueField):
 
 
 class UnpackedBytes(Bytes):
-    """The decompressed bytes of a member such as "bin.gz", whose extension has no other field."""
+    """Reads a gzipped file of a type that pyshard cannot decode, such as "bin.gz", as bytes.
+
+    The bytes are decompressed.
+    """
 
     __module__ = "pyshard._fields"
     _unpacks = True
@@ -212,7 +218,7 @@ class _LabelReader(ValueReader):
 
 
 def field_of(argument: str, entry: Field | str) -> Field:
-    """Return `entry` as a field. A string is "__key__", or extensions such as "jpg;png"."""
+    """Convert an entry of ``fields=``, such as "jpg;png" or "__key__", to a field object."""
     if isinstance(entry, Field):
         return entry
     if not isinstance(entry, str):
@@ -233,10 +239,10 @@ def field_of(argument: str, entry: Field | str) -> Field:
 
 
 def decoding_field_class(member: str) -> Any:
-    """Return the class of field that decodes this extension, or None if there is none."""
+    """Return the field class for a file extension, such as `Text` for "txt", or else None."""
     return FIELD_FOR_EXTENSION.get(member.removesuffix(".gz").rpartition(".")[2])
 
 
 def field_class(member: str) -> Any:
-    """Return the class of field for this extension. Unknown extensions give bytes."""
+    """Return the field class for a file extension. Unknown extensions are read as bytes."""
     return decoding_field_class(member) or (UnpackedBytes if member.endswith(".gz") else Bytes)

@@ -95,7 +95,7 @@ def test_a_changed_table_is_noticed(dataset, tmp_path):
 
 def test_gaps_keep_the_array_in_step(dataset_of):
     members = {"0.cls": "5", "0.txt": "a", "1.jpg": "", "2.cls": "bad", "3.cls": "7"}
-    with pytest.raises(ShardError, match="no member for field"):
+    with pytest.raises(ShardError, match="no file for field"):
         dataset_of(members).values("cls")
     with pytest.raises(ShardError, match="a label must be"):
         dataset_of(members, on_missing="drop").values("cls")

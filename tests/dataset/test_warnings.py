@@ -77,7 +77,7 @@ def beside_geometry(dataset_of, *steps):
     ],
 )
 def test_geometry_cannot_tell(dataset_of, step, name):
-    with pytest.warns(UserWarning, match=f"Geometry do not describe how {name} may move pixels"):
+    with pytest.warns(UserWarning, match=f"Geometry do not describe how {name} may crop, flip"):
         beside_geometry(dataset_of, step)
 
 

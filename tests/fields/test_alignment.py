@@ -46,7 +46,7 @@ def test_a_field_without_a_source_leaves_the_labels_member_alone(dataset_of, tmp
     joined = pyshard.Joined(other, Image()), pyshard.Joined(other, label), Image()
     image, _, own = dataset.with_fields(joined)[0]
     assert (image.shape, own.shape) == ((3, 32, 48), (3, 16, 24))
-    with pytest.raises(ShardError, match=r"no member for field 0, Image\(except 'png'\)"):
+    with pytest.raises(ShardError, match=r"no file for field 0, Image\(except 'png'\)"):
         dataset_of({"0.png": members["0.png"]}, (Image(), label))
 
 
@@ -90,7 +90,7 @@ def test_a_function_on_a_default_mask_comes_after_random_moves(with_fields):
         ([grey(T.RandomCrop(8)), grey()], {}, r"any of the fields \[1, 2\]"),
         ([grey(T.Views([T.RandomCrop(8)]))], {}, "several images"),
         ([Images("jpg", transform=T.RandomCrop(8))], {}, "several images"),
-        ([grey(T.RandomCrop(8), PIL.ImageOps.mirror)], {}, "cannot follow mirror"),
+        ([grey(T.RandomCrop(8), PIL.ImageOps.mirror)], {}, "cannot repeat mirror"),
         ([grey(T.CenterCrop(8))], {"transform": lambda m: m}, "may already make up"),
         ([grey(T.RandomCrop(8))], {"transform": T.CenterCrop(24)}, "may already make up"),
         ([grey()], {"transform": T.RandomHorizontalFlip()}, "random step RandomHorizontalFlip"),

@@ -186,7 +186,7 @@ def test_lists_of_numbers(laion):
 
 
 def test_if_nothing_matches_a_key_from_each_side_is_shown(laion):
-    message = f"like '000000000', but the source has keys like '{row_of(9)['uid']}'"
+    message = f"like '000000000', but those files have keys like '{row_of(9)['uid']}'"
     for _ in range(2):  # The second time, the match is in the cache.
         with pytest.raises(ShardError, match=message):
             column_of(laion, Column(laion, "n", key="uid"), on_missing="drop")
@@ -480,5 +480,5 @@ def test_the_errors_of_values_name_only_what_the_user_gave(tmp_path):
         dataset.values(Column(pa.table({"key": range(4), "x": [1, None, 3, 4]}), "x"))
     with pytest.raises(ShardError, match="It has the keys of 3 of the 4 samples"):
         dataset.values(Column(pa.table({"key": range(3), "x": [1, 2, 3]}), "x"))
-    with pytest.raises(ShardError, match=r"no member for field Text\('caption'\)"):
+    with pytest.raises(ShardError, match=r"no file for field Text\('caption'\)"):
         dataset.values(pyshard.Text("caption"))

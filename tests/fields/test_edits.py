@@ -178,7 +178,7 @@ def test_masks_keep_up_with_an_edit(dataset_of):
     image, mask = dataset[0]
     assert torch.equal(image[0].long(), mask)
     steps.append(v1.functional.hflip)
-    with pytest.raises(ValueError, match="cannot follow hflip"):
+    with pytest.raises(ValueError, match="cannot repeat hflip"):
         dataset[0]
 
 

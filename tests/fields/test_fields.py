@@ -179,7 +179,7 @@ def test_a_default_image(dataset_of):
 
 def test_a_default_image_that_is_still_on_disk(dataset_of):
     default = PIL.Image.open(io.BytesIO(encode(picture(400, 300), "PNG")))
-    with pytest.warns(UserWarning, match=r"no sample has a member for field Image.*\['txt'\]"):
+    with pytest.warns(UserWarning, match=r"no sample has a file for field Image.*\['txt'\]"):
         dataset = dataset_of({"a.txt": ""}, (Image(default=default),), num_threads=4)
     assert torch.equal(dataset[[0] * 8][0], chw(picture(400, 300)).expand(8, -1, -1, -1))
 

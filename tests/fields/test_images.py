@@ -27,13 +27,13 @@ def dataset(dataset_of):
 
 
 def test_every_member_in_natural_order(dataset):
-    with pytest.raises(ShardError, match="'b': the sample has no member"):
+    with pytest.raises(ShardError, match="'b': the sample has no file"):
         dataset.with_fields((Images(),))
     (batch,) = dataset.with_fields((Images(default=[]),))[:]
     expected = [chw(picture(20 + n, 16, n)) for n in IN_ORDER]
     assert same(batch, [expected, [], [chw(picture(9, 9))]])
     assert same(dataset.subset([0]).with_fields((Images("l*;1*"),))[0][0], expected[::2])
-    with pytest.raises(ShardError, match=r"no member for field Images\('\*.png'\)"):
+    with pytest.raises(ShardError, match=r"no file for field Images\('\*.png'\)"):
         dataset.with_fields((Images("*.png"),))
 
 

@@ -89,16 +89,16 @@ def test_it_works_in_sums_mixes_and_filters(laion, tmp_path):
 
 def test_mistakes_are_named(laion, tmp_path):
     other = latents(tmp_path / "other")
-    with pytest.raises(ShardError, match=r"no sample has a member for Text.*\['npy', 'png'\]"):
+    with pytest.raises(ShardError, match=r"no sample has a file for Text.*\['npy', 'png'\]"):
         ShardDataset(laion, (Joined(other, "txt"),))
     with pytest.raises(
-        ShardError, match=f"like '000000000', but the source has keys like '{uid_of(0)}'"
+        ShardError, match=f"like '000000000', but those files have keys like '{uid_of(0)}'"
     ):
         ShardDataset(laion, (Joined(latents(tmp_path / "uid", name=uid_of), "npy"),))
     again = write_tar(tmp_path / "again.tar", {f"{key_of(2)}.npy": npy([2])})
     with pytest.raises(ShardError, match=r"again.tar: the key '000000002' is in two samples"):
         ShardDataset(laion, (Joined([other, again], "npy"),))
-    with pytest.raises(TypeError, match="reads a member"):
+    with pytest.raises(TypeError, match="reads one of a sample's files"):
         Joined(other, pyshard.Key())
 
 

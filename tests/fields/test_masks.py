@@ -287,5 +287,5 @@ def test_an_unknown_step_that_moves_the_image_is_refused_when_it_runs(dataset_of
         dataset[0]
     _, mask = beside(dataset_of, [T.ToTensor(), step], Mask(follow=False))[0]
     assert np.array_equal(mask, CLASSES)
-    with pytest.raises(ValueError, match=r"cannot follow <lambda>.*follow=False"):
+    with pytest.raises(ValueError, match=r"cannot repeat <lambda>.*follow=False"):
         beside(dataset_of, [T.RandomCrop(8), T.ToTensor(), step], Mask())

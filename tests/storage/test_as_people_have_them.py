@@ -309,7 +309,7 @@ def test_null_and_numbers_in_quotes(dataset_of):
     assert batch(path="width", dtype=torch.int64).tolist() == [512, 9]
     assert batch(path="box", dtype=torch.float32).tolist() == [[1.5, 2], [3, 4]]
     assert batch(path="width") == ["512", 9]
-    with pytest.raises(ShardError, match=r"it is null; give Json\(default="):
+    with pytest.raises(ShardError, match=r"the JSON value is null; give Json\(default="):
         batch(path="caption", on_null="default")
     with pytest.raises(ShardError, match="does not fit"):
         batch(path="box", dtype=torch.int64)
