@@ -89,7 +89,7 @@ def _parse_operation(text: str) -> tuple[str, float, int | None]:
 
 
 class _Strengths(NamedTuple):
-    """The strength of each kind of augmentation operation at the highest magnitude."""
+    """How far a policy such as RandAugment shears, shifts or recolours at its top magnitude."""
 
     shear: float
     shift: float  # A fraction of the image's side if it is below 1, and otherwise pixels.
@@ -111,9 +111,10 @@ _OPERATIONS = "Identity", *_WARPS, *_ENHANCEMENTS, *_TONES  # Random draws depen
 def _magnitude_table(
     strengths: _Strengths, bins: int, is_v2: bool
 ) -> dict[str, tuple[str, Amount]]:
-    """Map torchvision's name of each operation to its native name and its magnitude bins.
+    """Map each RandAugment operation to its name in C++, and its strength at each magnitude.
 
-    The bins are computed exactly as in torchvision, because their rounding affects the pixels.
+    The keys are torchvision's names. The strengths are computed exactly as in torchvision, because
+    their rounding affects the pixels.
     """
     spaced = functools.partial(torch.linspace, steps=bins, dtype=torch.float32, device="cpu")
 

@@ -1,8 +1,11 @@
-"""Finds out how the steps of a transform move pixels, for the fields that must match an image.
+"""Finds out whether each step of an image transform may crop, resize, pad, flip or warp.
 
-Steps that run in C++ declare whether they crop, resize, flip or warp. A step that runs in Python is
-trusted only if it is an exact class or function of a known library. Any other step has
-`Motion.unknown`, whatever its name is.
+Masks and `Geometry` fields need to know, because they must stay aligned with the image. Such a
+change of geometry is called a motion.
+
+Steps that run in C++ declare their motion. A step that runs in Python is trusted only if it is an
+exact class or function of a known library. Any other step has `Motion.unknown`, whatever its name
+is.
 """
 
 import functools
@@ -42,7 +45,7 @@ _DECLARED_MOTIONS = {
 
 
 class Move(NamedTuple):
-    """A transform step that may move pixels, together with the ways in which it moves them."""
+    """A transform step that may crop, resize, pad, flip or warp an image, and which of those."""
 
     step: Any
     motion: Motion
@@ -50,13 +53,16 @@ class Move(NamedTuple):
 
     @property
     def name(self) -> str:
-        """The step's name or, for a container, the names of its inner steps that move pixels."""
+        """The step's name or, for a `Compose`, the names of its steps that may change geometry."""
         steps = [move.step for move in python_moves(self.step)] or [self.step]
         return ", ".join(dict.fromkeys(map(step_name, steps)))
 
 
 def moves_in(program: Program) -> list[Move]:
-    """List the native and Python steps of a compiled transform that may move pixels."""
+    """List the steps of an image transform that may crop, resize, pad, flip or warp the image.
+
+    This includes both the steps that run in C++ and those that run in Python.
+    """
     moves = []
     for part in (program, *program.views):
         native = zip(part.native, part.motions, strict=True)
@@ -66,7 +72,10 @@ def moves_in(program: Program) -> list[Move]:
 
 
 def python_moves(transform: Any) -> list[Move]:
-    """List the steps of a Python transform that may move pixels, looking inside containers."""
+    """List the steps of a Python transform that may crop, resize, pad, flip or warp the image.
+
+    This looks inside containers such as `Compose` and `RandomApply`.
+    """
     if not callable(transform):
         steps = transform if isinstance(transform, Sequence) else ()
         return [move for step in steps for move in python_moves(step)]
@@ -74,7 +83,7 @@ def python_moves(transform: Any) -> list[Move]:
 
 
 def first_move_with(moves: Iterable[Move], motion: Motion) -> Move | None:
-    """Return the first step that moves pixels in one of the ways in `motion`, or None."""
+    """Return the first step that does one of the things in `motion`, such as crop, or None."""
     return next((move for move in moves if move.motion & motion), None)
 
 
@@ -95,7 +104,10 @@ def _moves_of(step: Any) -> Iterator[Move]:
 
 
 def _motion_of(step: Any, known_name: str | None) -> Motion:
-    """Return how a single step moves pixels. `known_name` is None for a user's own step."""
+    """Return flags that say whether a step may crop, resize, pad, flip or warp the image.
+
+    `known_name` is the step's name in a library such as torchvision, or None for a user's own step.
+    """
     if albumentations.is_step(step):
         return albumentations.motion_of(step)
     if known_name is not None:
@@ -105,7 +117,7 @@ def _motion_of(step: Any, known_name: str | None) -> Motion:
                 return program.motions[-1]
         if known_name in _DECLARED_MOTIONS:
             return _DECLARED_MOTIONS[known_name]
-    # A subclass may move pixels in the same ways as its base classes, and in other ways too.
+    # A subclass may crop, flip or warp as its base classes do, and in other ways too.
     bases = [base for base in type(step).__mro__ if base.__module__.startswith(_KNOWN_PACKAGES)]
     inherited = (_DECLARED_MOTIONS.get(base.__qualname__, Motion.none) for base in bases)
     return functools.reduce(operator.or_, inherited, Motion.unknown)

@@ -1,4 +1,4 @@
-"""The step that wraps a Hugging Face image processor, and runs the common ones natively."""
+"""The transform that wraps a Hugging Face image processor, and runs the common ones in C++."""
 
 import functools
 import re
@@ -63,9 +63,10 @@ class Processor(Step):
         settings.add(placement, program)
 
     def _matching_placement(self, settings: "_Settings", channels: int) -> _core.Placement | None:
-        """Return the rounding of the center crop with which C++ matches the processor, or None.
+        """Find how to round the center crop's offset so that C++ gives the processor's pixels.
 
-        A processor's behavior has changed between releases, so it is tested on images of noise.
+        Returns None if no rounding does. Hugging Face processors have changed between releases, so
+        the installed one is tested on images of noise.
         """
         side = settings.size[0] if settings.size else 8
         crop = settings.crops[0][1] if settings.crops else 0

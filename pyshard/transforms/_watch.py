@@ -16,10 +16,11 @@ _MAX_ARRAY_SIZE = 4096  # No native step takes a larger array as an argument.
 
 
 class EditWatcher:
-    """Detects edits by keeping shallow copies of the lists, dicts and arrays inside a transform.
+    """Detects that a user has edited a transform, so that its C++ version must be rebuilt.
 
-    It ignores the attributes of a user's own steps. Those steps are called directly, so an edit to
-    one needs no recompilation, and they may change their own state on every call.
+    It keeps shallow copies of the lists, dicts and arrays inside the transform. It ignores the
+    attributes of a user's own steps. Those steps are called directly, so an edit to one takes
+    effect anyway, and they may change their own state on every call.
     """
 
     def __init__(self, transform: Any) -> None:
@@ -57,7 +58,7 @@ class EditWatcher:
         if isinstance(part, (type, types.ModuleType)) or not hasattr(part, "__dict__"):
             return []
         if callable(part) and not type(part).__module__.startswith(_COMPILED_PACKAGES):
-            return [vars(part).get("transforms")]  # The inner steps decide how it moves pixels.
+            return [vars(part).get("transforms")]  # Its inner steps may crop, flip or warp.
         return [vars(part)]
 
     def _copy_others(self) -> list[object]:
@@ -65,10 +66,10 @@ class EditWatcher:
 
 
 def settings_of(transform: Any) -> object:
-    """Return the classes and plain arguments of a transform's steps, as a comparable value.
+    """Return a snapshot of a transform's classes and arguments, to compare for edits later.
 
-    An `EditWatcher` may report a change that has no effect. Comparing these values may instead miss
-    an edit, because they omit arrays, which may be in shared memory, and a user's own steps.
+    It omits arrays, which may be in shared memory, and a user's own steps. So a comparison may miss
+    an edit, whereas an `EditWatcher` may report an edit that has no effect.
     """
     if transform is None or isinstance(transform, (int, float, str, enum.Enum)):
         return transform
