@@ -33,8 +33,8 @@ std::vector<std::span<uint8_t>> spans_of(const py::tuple& slots) {
 
 // `image` is a file's bytes, or an array of pixels.
 std::unique_ptr<ImageHandle> make_image_job(const std::shared_ptr<Pipeline>& pipeline,
-                                            py::object image, uint64_t seed,
-                                            const py::tuple& slots, const py::object& owners) {
+                                            py::object image, uint64_t seed, const py::tuple& slots,
+                                            const py::object& owners) {
   ImageJob::Source source;
   if (py::isinstance<py::bytes>(image)) {
     source = std::string_view(image.cast<py::bytes>());

@@ -37,9 +37,9 @@ void bind_arguments(py::module_& module) {
                         "solarize", "lift_shadows", "autocontrast", "equalize", "blur"});
   bind_enum<PadMode>(module, "PadMode", {"constant", "edge", "reflect", "symmetric"});
   bind_enum<Placement>(module, "Placement", {"centre", "centre_down", "random"});
-  bind_enum<ResizeRule>(
-      module, "ResizeRule",
-      {"horizontal_first", "by_aspect", "by_shrinkage", "torch_bytes", "torch_floats", "float_tensor"});
+  bind_enum<ResizeRule>(module, "ResizeRule",
+                        {"horizontal_first", "by_aspect", "by_shrinkage", "torch_bytes",
+                         "torch_floats", "float_tensor"});
   py::native_enum<Motion>(module, "Motion", "enum.Flag")
       .value("none", Motion::kNone)
       .value("resize", Motion::kResize)

@@ -75,7 +75,7 @@ class Image(MemberField, extensions=IMAGE_EXTENSIONS):
             run in Python. Edits to it take effect by the next pass.
         follow: The name of another image field. This image gets the same crops, resizes, pads,
             flips, warps and EXIF rotation, but not the colour steps. Its own `transform` comes
-            after those, and must not move pixels at random.
+            after those, and must not crop, flip or warp at random.
         upright: With `follow`, whether this image was drawn after the other's EXIF rotation, as
             for `Mask`.
         mode: "RGB", or "L" for grey.
@@ -434,7 +434,7 @@ def checked_upright(upright: bool | None, *, may_follow: bool) -> bool | None:
 
 
 def misalignment(leader: Any) -> str:
-    """Return the end of the error for a field with follow= whose own steps move pixels."""
+    """Return the end of the error for a field with follow= whose own steps crop or flip it."""
     return (
         f"which would misalign it with field {leader!r}. Put that step into the transform of "
         f"field {leader!r}, whose crops and flips this field gets too, or pass follow=False to "
@@ -469,7 +469,7 @@ def check_leader(name: Any, follow: Any, upright: bool | None, fields: Mapping[A
 def check_own_moves(name: Any, own: list[Move], leader: Any, fields: Mapping[Any, Any]) -> None:
     """Raise if the transform of a field with follow= would misalign it with the image `leader`.
 
-    That happens if its steps move pixels at random, or repeat the steps of that image.
+    That happens if its steps crop, flip or warp at random, or repeat the steps of that image.
     """
     if move := first_move_with(own, Motion.random):
         raise ValueError(

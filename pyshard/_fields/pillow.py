@@ -177,7 +177,9 @@ def _as_data_errors(data: bytes) -> Iterator[None]:
     try:
         yield
     except PIL.UnidentifiedImageError:
-        raise DataError(f"it is not an image in a known format; it starts {data[:24]!r}") from None
+        raise DataError(
+            f"the file is not an image in a known format; it starts {data[:24]!r}"
+        ) from None
     except PIL.Image.DecompressionBombError as error:
         raise DataError(f"{error} To allow it, raise PIL.Image.MAX_IMAGE_PIXELS") from error
     except (ShardError, MemoryError):
@@ -229,7 +231,7 @@ def require_scalable_levels(image: PIL.Image.Image) -> None:
     if image.mode == "F" or values.min() < 0 or values.max() > 255:
         held, dtype = ("floats", "float32") if image.mode == "F" else ("integers", "int64")
         raise DataError(
-            f"it holds {held} from {values.min()} to {values.max()}, which an 8-bit image would "
+            f"the image holds {held} from {values.min()} to {values.max()}, which 8 bits would "
             f"clip or round. Read the values with pyshard.Mask(source, dtype=torch.{dtype})"
         )
 

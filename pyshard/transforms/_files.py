@@ -47,7 +47,9 @@ def info_of(data: bytes) -> ImageInfo:
             image.load()  # This adds the first frame's timestamp and duration.
     except Exception:  # Broken metadata does not spoil good pixels.
         return {}
-    return {"timestamp": 0, "duration": 0} | image.info if format_name == "WEBP" else image.info
+    for name in ("timestamp", "duration") if format_name == "WEBP" else ():
+        image.info.setdefault(name, 0)
+    return image.info
 
 
 def _without_pixels(png: bytes) -> bytes:

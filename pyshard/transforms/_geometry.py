@@ -1,4 +1,4 @@
-"""Steps that move pixels: resizes, crops, padding, flips and warps."""
+"""The geometric steps: resizes, crops, padding, flips and warps."""
 
 import platform
 from collections.abc import Iterable, Sequence

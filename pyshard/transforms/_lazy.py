@@ -158,7 +158,17 @@ _FROM_HEADER: dict[str, Callable[[Record], Any]] = {
 _ATTRIBUTES = frozenset(dir(PIL.Image.new("L", (1, 1)).copy()))
 
 
-class LazyImage(PIL.Image.Image):
+class _EqualToImage(type):
+    """Makes a class equal to `PIL.Image.Image`, because torchvision looks options up by type."""
+
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or other is PIL.Image.Image
+
+    def __hash__(cls) -> int:
+        return hash(PIL.Image.Image)
+
+
+class LazyImage(PIL.Image.Image, metaclass=_EqualToImage):
     """Knows its size, mode and `info`, and records the methods in `_METHODS`, without any pixels.
 
     Any other use turns this object into an ordinary `PIL.Image.Image`. The class therefore depends

@@ -110,7 +110,7 @@ def operation(name: str, amount: Amount, style: _core.Style) -> _core.Step:
 
 
 def color_style(arithmetic: _core.Arithmetic) -> _core.Style:
-    """Return the native options for an operation that does not move pixels."""
+    """Return the native options for an operation that only changes colors."""
     return _core.Style(arithmetic, _core.Interpolation.nearest, None)
 
 

@@ -22,7 +22,7 @@ HERE = Path(__file__).parent
 
 pytestmark = [
     pytest.mark.codec("jpeg"),
-    pytest.mark.filterwarnings("error::UserWarning", "ignore:no sample has a member"),
+    pytest.mark.filterwarnings("error::UserWarning", "ignore:no sample has a file"),
 ]
 
 

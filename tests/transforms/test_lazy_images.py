@@ -137,6 +137,7 @@ OTHERS = [
     lambda d, a, b: (a.getpixel((0, 0)), a.getextrema(), a.histogram(), a.getbbox(), a.entropy()),
     lambda d, a, b: (a.getcolors(9), a.getpalette(), a.getprojection(), a.tell(), a.tobytes()),
     lambda d, a, b: dict(a.getexif()),
+    lambda d, a, b: ({PIL.Image.Image: 1}.get(type(a)), type(a) in (str, PIL.Image.Image)),
     lambda d, a, b: (a == b, a != b, a == a.copy()),
     lambda d, a, b: saved(a),
     lambda d, a, b: d.choice([np.array, np.asarray])(a),
@@ -334,7 +335,8 @@ OTHER_PILLOWS = {
     "unknown internals": """
 sizes = {}
 PIL.Image.Image._size = property(
-    lambda image: sizes[id(image)], lambda image, size: sizes.__setitem__(id(image), size)
+    lambda image: sizes[id(image)][0],
+    lambda image, size: sizes.__setitem__(id(image), (size, image)),
 )
 expects_lazy = False
 """,

@@ -1,4 +1,4 @@
-"""Calls albumentations transforms, which always run in Python, and reports how they move pixels."""
+"""Calls albumentations transforms, which always run in Python, and reports which crop or flip."""
 
 from typing import Any
 
