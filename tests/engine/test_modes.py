@@ -60,7 +60,7 @@ def batches(way, shards):
     return [dataset[list(pyshard.ShardSampler(dataset))]]
 
 
-@pytest.mark.filterwarnings("ignore:no sample has a member")
+@pytest.mark.filterwarnings("ignore:no sample has a file")
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("way", ["threads", "workers", "iterable", "indexing"])
 @pytest.mark.usefixtures("_forked")
