@@ -233,6 +233,10 @@ void bind_index(py::module_& module) {
       .def("complaints", complaints)
       .def("fingerprint", index::fingerprint)
       .def("field_counts", field_counts)
+      .def("is_sequential",
+           [](const Index& index, size_t shard) {
+             return without_gil([&] { return index::is_sequential(index, shard); });
+           })
       .def("seek_keys", seek_keys)
       .def("attach",
            [](const Index& index, const std::vector<std::shared_ptr<SeekFile>>& files) {

@@ -36,6 +36,20 @@ std::vector<int64_t> samples_lacking(const Index& index, const std::vector<Sourc
   return samples;
 }
 
+bool is_sequential(const Index& index, size_t shard) {
+  const Summary& summary = index.summary(shard);
+  uint64_t previous = 0;
+  for (uint64_t i = 0; i < summary.samples; ++i) {
+    auto extents = index.record(shard, i).extents(summary.stamp.size);
+    std::ranges::sort(extents, {}, &tar::Extent::offset);
+    for (const tar::Extent& extent : extents) {
+      if (extent.offset <= previous) return false;
+      previous = extent.offset;
+    }
+  }
+  return true;
+}
+
 uint64_t fingerprint(const Index& index) {
   uint64_t hash = 0;
   for (size_t shard = 0; shard < index.shard_count(); ++shard) {

@@ -19,6 +19,10 @@ std::map<std::string, uint64_t> field_counts(const Index& index);
 // tables of shards that hold such a sample.
 std::vector<int64_t> samples_lacking(const Index& index, const std::vector<Sources>& required);
 
+// Whether each of a shard's samples lies after the one before, and no two members share bytes.
+// Links and interleaved samples make this false. It reads the shard's table.
+bool is_sequential(const Index& index, size_t shard);
+
 // Covers the keys and their order, shard by shard, but not paths or times.
 uint64_t fingerprint(const Index& index);
 

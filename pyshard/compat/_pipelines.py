@@ -1,15 +1,17 @@
 """webdataset's pipeline classes, which replace the stages that they recognise in each pass."""
 
 import functools
+import inspect
 import itertools
 import os
 import random
 import sys
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from multiprocessing.context import get_spawning_popen
+from typing import Any, TypeVar, cast
 
 import webdataset
-from torch.utils.data import DataLoader, IterableDataset, default_collate
+from torch.utils.data import DataLoader, IterableDataset, default_collate, get_worker_info
 from webdataset import filters, reraise_exception, shardlists, single_node_only, split_by_worker
 from webdataset.compat import FluidInterface
 
@@ -17,17 +19,23 @@ from pyshard._base import checks
 from pyshard._base.errors import ShardError
 from pyshard._base.launch import group_rank
 from pyshard._base.released import public
+from pyshard._order import callers, job_store
 from pyshard._storage.cache import PathLike
 from pyshard.compat import tariterators
+from pyshard.compat._agreement import SplitCheck
 from pyshard.compat._batching import Batching, Collation
 from pyshard.compat._images import image_steps, xdecode_step
 from pyshard.compat._reader import Reader, reader_of
-from pyshard.compat._shares import Consumer
+from pyshard.compat._shares import Batches, Consumer
 from pyshard.compat._source import Source
 from pyshard.compat._stages import Count, ShardShuffle, Stage, Step, count_after, members_used
 from pyshard.compat.tariterators import Handler
 
 _ITERATION_METHODS = "__iter__", "iterator", "iterator1", "invoke"
+# The parameters of the installed version's WebDataset, whose order differs between versions.
+_PARAMETERS = list(inspect.signature(webdataset.WebDataset.__init__).parameters)[1:]
+
+F = TypeVar("F", bound=Callable[..., None])
 
 
 class _UnknownLengthError(TypeError):
@@ -38,11 +46,28 @@ class _UnknownLengthError(TypeError):
 class DataPipeline(webdataset.DataPipeline):  # type: ignore[misc]
     """A sequence of stages, as in webdataset. Its `repr` shows which of them run natively."""
 
+    _site: object = None  # Identifies this pipeline, and those composed from it, on all ranks.
+    _loader_batches: Batches | None = None
     _parent_ranks: tuple[int, int] | None = None
+    _parent_store: job_store.JobStore | None = None
+
+    def __init__(self, *args: Any, **kw: Any) -> None:
+        super().__init__(*args, **kw)
+        self._site = _new_site()
 
     def __getstate__(self) -> dict[str, Any]:
-        # A spawned worker has no process group, so it learns the ranks from its parent.
-        return {**vars(self), "_parent_ranks": group_rank() or self._parent_ranks}
+        # A spawned worker has neither its parent's process group nor its parent's call stack.
+        return {
+            **vars(self),
+            "_loader_batches": self._batches_of(callers._data_loader()),
+            "_parent_ranks": group_rank() or self._parent_ranks,
+            "_parent_store": job_store.job_store() if get_spawning_popen() else None,
+        }
+
+    def __iter__(self) -> Any:
+        if (loader := callers._data_loader()) is not None or get_worker_info() is None:
+            self._loader_batches = self._batches_of(loader)
+        return super().__iter__()
 
     def __repr__(self) -> str:
         steps = self._steps() if hasattr(self, "pipeline") else []  # close() deletes the stages.
@@ -72,9 +97,9 @@ class DataPipeline(webdataset.DataPipeline):  # type: ignore[misc]
         That number assumes that no `map` returns None, and that no handler drops a sample.
         """
         if n is None:
-            self._count(is_exact=False)  # Raises if the length is unknown.
+            self._count(is_exact=False, may_download=True)  # Raises if the length is unknown.
         self.size = n
-        if not hasattr(type(self), "__len__"):
+        if getattr(type(self), "__len__", None) is not DataPipeline._length:
             base: Any = type(self)
             self.__class__ = _with_len(base)
         return self
@@ -82,23 +107,48 @@ class DataPipeline(webdataset.DataPipeline):  # type: ignore[misc]
     def _length(self) -> int:
         if (size := vars(self).get("size")) is not None:
             return size  # type: ignore[no-any-return]
-        return self._count(is_exact="size" not in vars(self)).items
+        is_requested = "size" in vars(self)
+        return self._count(is_exact=not is_requested, may_download=is_requested).items
+
+    def _batches_of(self, loader: "DataLoader[Any] | None") -> Batches | None:
+        """Return how a DataLoader batches this pipeline's items, or None if it does not."""
+        if loader is None or loader.dataset is not self or loader.batch_size is None:
+            return None
+        return Batches(loader.batch_size, not loader.drop_last)
+
+    def _nested(self) -> list[Any]:
+        """Return this pipeline, and each plain pipeline that is the first stage of the last."""
+        found = [self]
+        while found[-1].pipeline and _is_plain_pipeline(first := found[-1].pipeline[0]):
+            if first.repetitions != 1:
+                break
+            found.append(first)
+        return found
 
     def _stages(self) -> list[Stage]:
         """Return the stages. If the first is a plain pipeline, its stages take its place."""
-        stages = list(self.pipeline)
-        while stages and _is_plain_pipeline(stages[0]) and stages[0].repetitions == 1:
-            stages[:1] = stages[0].pipeline
-        return list(map(Stage.of, stages))
+        *outer, innermost = self._nested()
+        later = (stage for each in reversed(outer) for stage in each.pipeline[1:])
+        return list(map(Stage.of, [*innermost.pipeline, *later]))
 
-    def _source(self, stages: Sequence[Stage], **worker: int) -> Source | None:
-        consumer = Consumer.current(self._parent_ranks)._replace(**worker)  # type: ignore[arg-type]
+    def _source(self, stages: Sequence[Stage], **worker: Any) -> Source | None:
+        consumer = Consumer.current(self._parent_ranks)._replace(**worker)
         return Source.of(stages, consumer, is_repeated=self.repetitions == sys.maxsize)
+
+    def _split_check(self) -> SplitCheck | None:
+        """Return the comparison with the other ranks, or None if there is no process group."""
+        store = None
+        if get_worker_info() is not None:
+            store = self._parent_store or job_store.connected_store()
+        elif (group_rank() or (0, 1))[1] > 1:
+            store = job_store.job_store()
+        sites = [each._site for each in self._nested() if getattr(each, "_site", None)]
+        return SplitCheck(store, sites[-1]) if store and sites else None
 
     def _steps(self) -> list[Step]:
         stages, steps = self._stages(), []
-        if source := self._source(stages):
-            steps.append(source.step())
+        if source := self._source(stages, loader_batches=self._loader_batches):
+            steps.append(source.step(self._split_check()))
             stages = source.later
         batchings = [Batching.of(stage) for stage in stages]
         position = 0
@@ -108,40 +158,75 @@ class DataPipeline(webdataset.DataPipeline):  # type: ignore[misc]
             position += len(new)
         return steps
 
-    def _count(self, *, is_exact: bool, **worker: int) -> Count:
+    def _count(self, *, is_exact: bool, may_download: bool = False, **worker: Any) -> Count:
         """Count the items that this rank, or one of its workers, yields in a pass."""
         limit = self.nsamples if self.repetitions != 1 and self.nsamples > 0 else None
-        if self.repetitions == sys.maxsize:
-            if limit is None:
-                raise _UnknownLengthError("the pipeline is endless. End it with with_epoch(n)")
+        if self.repetitions != sys.maxsize:
+            once = self._count_once(is_exact, may_download, worker)
+            items = once.items * self.repetitions
+            if limit is not None and limit < items:
+                return Count(limit)
+            return Count(items, once.inside and once.inside * self.repetitions)
+        if limit is None:
+            raise _UnknownLengthError("the pipeline is endless. End it with with_epoch(n)")
+        try:  # A worker that has no samples ends at once.
+            return Count(limit if self._count_once(is_exact, False, worker).items else 0)
+        except (_UnknownLengthError, ShardError):
+            if is_exact and not _resamples(self):
+                raise
             return Count(limit)
+
+    def _count_once(self, is_exact: bool, may_download: bool, worker: dict[str, Any]) -> Count:
+        """Count the items of one repetition."""
         first, *later = stages = self._stages()
+        options: dict[str, Any] = {"is_exact": is_exact, "may_download": may_download}
         if isinstance(first.original, DataLoader):
-            count = _count_batches(first.original, is_exact)
+            count = _count_batches(first.original, options)
         elif source := self._source(stages, **worker):
-            size, later = source.count(may_download=not is_exact), source.later
-            if size is None:
+            later = source.later
+            if is_exact:
+                _count_through(later, Count(0), is_exact)  # This may raise, and so save a scan.
+            if (size := source.count(**options)) is None:
                 raise _UnknownLengthError(
                     "the pipeline resamples its shards, or streams them without an index. Pass a "
-                    "number to with_length(n), or end each pass with with_epoch(n)"
+                    "number to with_length(n)"
                 )
+            if size == 0:
+                return Count(0, 0)
             count = Count(size)
         elif isinstance(first.original, DataPipeline) and _is_plain_pipeline(first.original):
-            count = first.original._count(is_exact=is_exact, **worker)
+            count = first.original._count(**{**worker, **options, "loader_batches": None})
         else:
-            raise _UnknownLengthError(_may_drop(first, is_exact=False))
-        if isinstance(found := count_after(later, count, is_exact=is_exact), Stage):
-            is_assumed = isinstance(count_after(later, count, is_exact=False), Count)
-            raise _UnknownLengthError(_may_drop(found, is_assumed))
-        items = found.items * self.repetitions
-        if limit is not None and limit < items:
-            return Count(limit)
-        return Count(items, found.inside and found.inside * self.repetitions)
+            raise _UnknownLengthError(_may_drop(first, can_be_assumed=False))
+        return _count_through(later, count, is_exact)
 
 
-def _may_drop(stage: Stage, is_exact: bool) -> str:
-    fix = "call with_length() to assume that it does not" if is_exact else "call with_length(n)"
-    return f"the length is unknown, because the stage {stage.name} may drop or add items; {fix}"
+def _new_site() -> object:
+    """Return an identifier for a new pipeline, and let its workers reach the other ranks."""
+    job_store.connect_before_forks()
+    return callers.new_call_site()
+
+
+def _resamples(stage: Any) -> bool:
+    """Return True for an endless list of shards, or a pipeline or loader that starts with one."""
+    if isinstance(stage, DataLoader):
+        return _resamples(stage.dataset)
+    if _is_plain_pipeline(stage):
+        return _resamples(stage.pipeline[0])
+    return type(stage) is shardlists.ResampledShards and stage.nshards == sys.maxsize
+
+
+def _count_through(stages: Sequence[Stage], count: Count, is_exact: bool) -> Count:
+    """Return how many items the stages make of `count` items, or raise if that is unknown."""
+    if isinstance(found := count_after(stages, count, is_exact=is_exact), Stage):
+        can_be_assumed = isinstance(count_after(stages, count, is_exact=False), Count)
+        raise _UnknownLengthError(_may_drop(found, can_be_assumed))
+    return found
+
+
+def _may_drop(stage: Stage, can_be_assumed: bool) -> str:
+    fix = "with_length() to assume that it does not" if can_be_assumed else "with_length(n)"
+    return f"the length is unknown: the stage {stage.name} may drop or add items; call {fix}"
 
 
 def _is_plain_pipeline(stage: Any) -> bool:
@@ -174,7 +259,7 @@ def _steps_from(stages: Sequence[Stage], batching: Batching | None) -> list[Step
     return [stage.in_python()]
 
 
-def _count_batches(loader: "DataLoader[Any]", is_exact: bool) -> Count:
+def _count_batches(loader: "DataLoader[Any]", options: dict[str, Any]) -> Count:
     """Count what a DataLoader yields. Each of its workers forms its own batches."""
     dataset, workers = loader.dataset, max(loader.num_workers, 1)
     if not isinstance(dataset, IterableDataset):
@@ -183,12 +268,13 @@ def _count_batches(loader: "DataLoader[Any]", is_exact: bool) -> Count:
         raise _UnknownLengthError(
             "the length of this loader's dataset is unknown; call with_length(n)"
         )
-    counts = [dataset._count(is_exact=is_exact, worker=n, workers=workers) for n in range(workers)]
+    options = {**options, "workers": workers, "loader_batches": dataset._batches_of(loader)}
+    counts = [dataset._count(**options, worker=n) for n in range(workers)]
     if loader.batch_size is not None:
         counts = [count.batched(loader.batch_size, not loader.drop_last) for count in counts]
     inside = [count.inside for count in counts if count.inside is not None]
     has_own_collation = not isinstance(loader.collate_fn, Collation) and loader.batch_size
-    is_inside_known = len(inside) == workers and not (is_exact and has_own_collation)
+    is_inside_known = len(inside) == workers and not (options["is_exact"] and has_own_collation)
     return Count(sum(count.items for count in counts), sum(inside) if is_inside_known else None)
 
 
@@ -216,6 +302,18 @@ class _Fluent(FluidInterface):  # type: ignore[misc]
         return self.compose(filters.batched(batchsize, collation_fn=None, partial=partial))
 
 
+def _with_installed_order(init: F) -> F:
+    """Make a constructor take positional arguments in the order of the installed WebDataset."""
+
+    @functools.wraps(init)
+    def by_keyword(self: Any, *args: Any, **kw: Any) -> None:
+        if len(args) > len(_PARAMETERS):
+            raise TypeError(f"WebDataset takes at most {len(_PARAMETERS)} positional arguments")
+        init(self, **dict(zip(_PARAMETERS, args, strict=False)), **kw)
+
+    return cast(F, by_keyword)
+
+
 @public
 class WebDataset(DataPipeline, _Fluent, webdataset.WebDataset):  # type: ignore[misc]
     """A pipeline that starts with the samples of some shards. It takes webdataset's arguments.
@@ -224,6 +322,7 @@ class WebDataset(DataPipeline, _Fluent, webdataset.WebDataset):  # type: ignore[
     The default `nodesplitter` splits the samples among the ranks, where webdataset's raises.
     """
 
+    @_with_installed_order
     def __init__(
         self,
         urls: Any,
@@ -234,18 +333,19 @@ class WebDataset(DataPipeline, _Fluent, webdataset.WebDataset):  # type: ignore[
         shardshuffle: int | None = None,
         cache_size: int = -1,
         cache_dir: PathLike | None = None,
-        url_to_name: object = None,
+        url_to_name: Callable[[str], str] | None = None,
         detshuffle: bool = False,
         nodesplitter: Any = single_node_only,
         workersplitter: Any = split_by_worker,
         select_files: Any = None,
         rename_files: Any = None,
-        empty_check: bool = True,
+        empty_check: bool = "empty_check" in _PARAMETERS,
         verbose: bool = False,
         seed: int | None = None,
     ) -> None:
         # webdataset's own constructor builds other stages in each version.
         webdataset.DataPipeline.__init__(self)
+        self._site = _new_site()
         cache_dir = os.environ.get("WDS_CACHE", cache_dir)
         reader = Reader(
             handler,
@@ -253,10 +353,15 @@ class WebDataset(DataPipeline, _Fluent, webdataset.WebDataset):  # type: ignore[
             rename_files,
             cache_dir and os.path.expanduser(cache_dir),
             int(os.environ.get("WDS_CACHE_SIZE", cache_size)),
+            url_to_name,
             adds_local_path=True,
             checks_empty=empty_check,
         )
-        is_resampled = resampled or checks.choice("mode", mode, (None, "resampled"))
+        is_resampled = resampled or checks.choice("mode", mode or None, (None, "resampled"))
+        if isinstance(urls, IterableDataset) and "workersplitter" in _PARAMETERS:
+            # These versions of webdataset list the names once, and split them like any other list.
+            names = iter(urls)
+            urls = [first, *names] if isinstance(first := next(names, None), str) else urls
         if isinstance(urls, Mapping) or (
             isinstance(urls, str) and urls.endswith((".yaml", ".yml"))
         ):

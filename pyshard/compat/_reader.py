@@ -4,10 +4,11 @@ import dataclasses
 import functools
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import webdataset
+from webdataset.gopen import rewrite_url
 
 from pyshard._index.shard_index import ShardIndex
 from pyshard._storage import urls
@@ -17,9 +18,7 @@ from pyshard._storage.naming.patterns import Shards, expand_patterns, local_path
 from pyshard._storage.naming.resolver import Manifest, Tar, resolve
 from pyshard._storage.storage import Storage
 from pyshard.compat import tariterators
-from pyshard.compat._stages import (
-    Stage,
-)
+from pyshard.compat._stages import Stage
 from pyshard.compat.tariterators import Handler, Sample
 
 _PLAIN_NAME = re.compile(r"[^*?\[]*\.(tar(\.\w+)?|tgz)")
@@ -34,6 +33,7 @@ class Reader:
     rename_files: Any = None
     cache_dir: PathLike | None = None
     cache_size: int = -1
+    url_to_name: Callable[[str], str] | None = None
     adds_local_path: bool = False
     checks_empty: bool = False
     # The names that were resolved from a published index, and what they were resolved from.
@@ -48,12 +48,12 @@ class Reader:
 
     def expand(self, shards: Shards) -> list[str]:
         """Return the URLs or paths for a `WebDataset`, which also takes pyshard's kinds of name."""
-        patterns = [re.sub(r"\$\{(\w+)\}", _variable, n) for n in parse_patterns("urls", shards)]
         names, sources = [], list[Tar | Manifest]()
-        for name in expand_patterns("urls", patterns):
+        for name in _expanded(shards):
             is_foreign = urls.is_url(name) and not tariterators.has_own_store(name)
             if (
                 is_foreign
+                or is_rewritten(name)
                 or name == "-"
                 or name.startswith(urls.PIPE)
                 or _PLAIN_NAME.fullmatch(name)
@@ -102,7 +102,9 @@ class Reader:
             select_files=self.select_files,
             rename_files=self.rename_files,
         )
-        options = {} if members is None or tariterators.is_patched() else {"suffixes": members}
+        options = {}
+        if members is not None and not tariterators.is_patched():
+            options["suffixes"] = {*members, "__bad__"}  # A sample with that member is dropped.
         samples = tariterators.group_by_keys(files, handler=self.handler, **options)
         # A worker other than the first is empty if there are fewer shards than workers.
         is_first_worker = webdataset.utils.pytorch_worker_info()[2] == 0
@@ -110,15 +112,20 @@ class Reader:
 
     def _open(self, shards: Iterable[Sample]) -> Iterator[Sample]:
         shards = ({"url": shard} if isinstance(shard, str) else shard for shard in shards)
+        options: dict[str, Any] = {"cache_dir": self.cache_dir, "cache_size": self.cache_size}
         if self.cache_dir is None or self.cache_size == 0:
             opened = tariterators.url_opener(shards, handler=self.handler)
+            opener = getattr(webdataset.cache, "StreamingOpen", None)
+            if opener and self.adds_local_path and "GOPEN_REWRITE" in os.environ:
+                # In these versions, a WebDataset rewrites URLs but not paths.
+                opened = opener(handler=self.handler)(shards)
         elif hasattr(webdataset.cache, "FileCache"):
-            cache = webdataset.cache.FileCache
-            opened = cache(self.cache_dir, cache_size=self.cache_size, handler=self.handler)(shards)
+            if to_name := self.url_to_name:  # This cache refuses names with a slash.
+                options["url_to_name"] = lambda url: to_name(url).replace("/", "%2F")
+            opened = webdataset.cache.FileCache(handler=self.handler, **options)(shards)
         else:
-            opened = webdataset.cache.cached_url_opener(
-                shards, self.handler, self.cache_size, self.cache_dir
-            )
+            options["url_to_name"] = self.url_to_name or webdataset.cache.pipe_cleaner
+            opened = webdataset.cache.cached_url_opener(shards, self.handler, **options)
         for shard in opened:
             if self.adds_local_path and not urls.is_url(shard["url"]):
                 shard.setdefault("local_path", shard["url"].removeprefix("file://"))
@@ -126,6 +133,20 @@ class Reader:
 
 
 OpenShards = tuple[ShardIndex, list[str]]  # An index, and its shards' names as the user wrote them.
+
+
+def is_rewritten(name: str) -> bool:
+    """Return True if $GOPEN_REWRITE makes webdataset open something else in place of a shard."""
+    return bool(rewrite_url(name) != name)
+
+
+def _expanded(shards: Shards) -> Iterator[str]:
+    """Expand variables, braces and `::`. As in webdataset, a command in a list stays as it is."""
+    for pattern in parse_patterns("urls", shards):
+        if pattern.startswith(urls.PIPE) and not isinstance(shards, str):
+            yield pattern
+        else:
+            yield from expand_patterns("urls", re.sub(r"\$\{(\w+)\}", _variable, pattern))
 
 
 def _variable(found: re.Match[str]) -> str:

@@ -1,10 +1,12 @@
 """Divides the samples of a finite pipeline among ranks and workers.
 
-A share depends only on the shards and on the numbers of ranks and workers, never on a seed or an
-epoch. The ranks therefore need not agree on anything else.
+A share depends on the shards, on the numbers of ranks and workers, and on what the later stages
+need, such as whole batches. It never depends on a seed or an epoch. The division among the ranks
+uses as few of those needs as it can, because a script may add a stage on only one rank.
 """
 
 import os
+import random
 from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
@@ -12,9 +14,21 @@ import numpy as np
 import webdataset
 from torch.utils.data import get_worker_info
 
-from pyshard._base.checks import Ints
+from pyshard._index.shard_index import ShardIndex
+from pyshard._table.selection import Ranges, Selection, Shuffled, Whole
 
 T = TypeVar("T")
+
+WHOLE_SHARDS = "whole shards"
+# A filter may leave less than one full batch of a share that has fewer batches than this.
+_MIN_FILTERED_BATCHES = 32
+
+
+class Batches(NamedTuple):
+    """How a `batched` stage or a DataLoader groups samples."""
+
+    size: int = 1
+    keeps_partial: bool = True
 
 
 class Consumer(NamedTuple):
@@ -26,6 +40,7 @@ class Consumer(NamedTuple):
     workers: int = 1
     # True if only the parent process knows the rank, so that webdataset would see a single rank.
     is_rank_inherited: bool = False
+    loader_batches: Batches | None = None
 
     @classmethod
     def current(cls, parent_ranks: tuple[int, int] | None) -> "Consumer":
@@ -41,75 +56,146 @@ class Consumer(NamedTuple):
         return shards[self.rank :: self.ranks][self.worker :: self.workers]
 
 
-class Cutting(NamedTuple):
-    """The rules for cutting a sequence of samples into shares.
+class Needs(NamedTuple):
+    """What the stages of a pipeline need from the shares."""
+
+    batches: Batches  # Workers get whole batches, so that a rank has at most one partial batch.
+    batches_neighbours: bool  # No sample shuffle comes before the batching.
+    is_filtered: bool  # A stage before the batching may drop samples.
+    shuffles_samples: bool
+    shuffles_shards: bool
+    equal_steps: bool
+    is_training: bool  # Evaluation repeats as few samples as it can, but training fills its batch.
+    is_repeated: bool  # The pipeline starts again at its end, so every worker must have samples.
+
+
+class Share:
+    """The samples that one consumer reads in each pass.
 
     Attributes:
-        batch_size: Workers get whole batches of this size, so that a rank has one partial batch.
-        keeps_partial: False if the pipeline drops partial batches.
-        unit: Ranks get multiples of this many samples. It is 1 or `batch_size`.
-        padding: The number of repeated samples for a rank that has a unit less than the others.
-        needs_samples: True if the pipeline repeats, so that every worker must have some samples.
+        split: How the samples are divided among the ranks, in words. The ranks' shares fit
+            together if this is the same on all of them.
+        size: The number of samples, including those that are repeated as padding.
     """
 
-    batch_size: int
-    keeps_partial: bool
-    unit: int
-    padding: int
-    needs_samples: bool
+    def __init__(self, index: ShardIndex, consumer: Consumer, needs: Needs) -> None:
+        batch_size, keeps_partial = needs.batches
+        # Shards that hold whole batches may have been written as buckets, which must stay intact.
+        is_aligned = not (index.starts[:-1] % batch_size).any()
+        is_bucketed = is_aligned and (index.size % batch_size == 0 or len(index.names) > 1)
+        self._unit = batch_size if needs.batches_neighbours and is_bucketed else 1
+        self._needs = needs
+
+        pool, consumer, is_whole = _shards_to_divide(index, consumer, needs)
+        self._parent: Selection = Whole(index.size, index.fingerprint)
+        size, order = _size(pool), "in their stored order"
+        if needs.shuffles_samples and not (index.is_remote or is_whole) and size:
+            # A fixed permutation gives each consumer some of every class, even of sorted shards.
+            self._parent = Shuffled(_Pieces(self._parent, pool), 0)
+            pool, order = [range(size)], "in a mixed order"
+        if not (keeps_partial or needs.shuffles_shards):
+            size -= size % self._unit  # webdataset never delivers the last shard's short batch.
+        cuts = f", cut at multiples of {self._unit}" if self._unit > 1 else ""
+        dropped = f", without the last {tail}" if (tail := _size(pool) - size) else ""
+        self.split = WHOLE_SHARDS
+        if consumer.ranks > 1:
+            self.split = f"an equal part of the samples {order}{cuts}{dropped}"
+
+        self._own, self._padding = pool, list[range]()
+        if not is_whole:
+            own, padding = self._of_rank(consumer, size)
+            part = self._of_worker(consumer, len(own) + len(padding))
+            self._own = _cut(pool, own[part])
+            start, stop = (max(n - len(own), 0) for n in (part.start, part.stop))
+            self._padding = _cut(pool + pool, padding[start:stop])
+        self.size = _size(self._own + self._padding)
+
+    def selection(self, shard_seed: int | None) -> Selection:
+        """Return the samples. With a seed, the parts of different shards are shuffled."""
+        own = list(self._own)
+        if shard_seed is not None:
+            random.Random(shard_seed).shuffle(own)
+            own.sort(key=lambda piece: len(piece) % self._unit != 0)
+        return _Pieces(self._parent, own + self._padding)
+
+    def _of_rank(self, consumer: Consumer, size: int) -> tuple[range, range]:
+        """Return a rank's positions among `size` samples, and those of its padding."""
+        rank, ranks, unit, needs = consumer.rank, consumer.ranks, self._unit, self._needs
+        batch_size, keeps_partial = needs.batches
+        # The last ranks get the extra units, so that a short last unit needs no padding.
+        per_rank, extra = divmod(-(-size // unit), ranks)
+        first = rank * per_rank + max(rank - (ranks - extra), 0)
+        has_extra = rank >= ranks - extra
+        own = range(size)[first * unit : (first + per_rank + has_extra) * unit]
+
+        total = len(own)
+        if needs.is_repeated and not own:
+            total = unit
+        elif needs.equal_steps and extra and not has_extra:
+            total += unit if needs.is_training else 1
+        # A remainder may be dropped only if a shuffle makes it a different one in each pass.
+        drops_remainder = needs.shuffles_samples and total >= batch_size
+        if not (keeps_partial or drops_remainder) and size >= batch_size:
+            total += -total % batch_size
+        start = rank * batch_size % max(size // unit * unit, 1)
+        return own, range(start, start + total - len(own))
+
+    def _of_worker(self, consumer: Consumer, total: int) -> slice:
+        """Return a worker's part of its rank's `total` samples."""
+        size, keeps_partial = self._needs.batches
+        batches = max(-(-total // size) if keeps_partial else total // size, 1)
+        busy = min(consumer.workers, batches)
+        if consumer.worker >= busy and not self._needs.is_repeated:
+            return slice(0, 0)
+        worker = consumer.worker % busy
+        begin, end = (-(-batches * n // busy) * size for n in (worker, worker + 1))
+        return slice(begin, total if worker == busy - 1 else end)
 
 
-def share_of(consumer: Consumer, size: int, rules: Cutting) -> tuple[range, range]:
-    """Return a consumer's positions in a sequence of `size` samples, and those of its padding."""
-    rank, ranks, worker, workers, _ = consumer
-    unit, batch_size = rules.unit, rules.batch_size
-    units = -(-size // unit) if rules.keeps_partial else size // unit
-    # The last ranks get the extra units, so that a short last unit is never followed by padding.
-    per_rank, extra = divmod(units, ranks)
-    first = rank * per_rank + max(rank - (ranks - extra), 0)
-    is_short = rank < ranks - extra
-    own = range(size)[first * unit : (first + per_rank + (not is_short)) * unit]
-    needs_padding = (extra and is_short) or (rules.needs_samples and not own)
-    padding = rules.padding or (unit if not own and rules.needs_samples else 0)
-    if not rules.keeps_partial and unit > 1 and rules.padding:
-        own, needs_padding = own[: per_rank * unit], False  # The pipeline allows dropping a tail.
-    start = rank * unit % max(size // unit * unit, 1)
-    repeated = range(size)[start : start + padding] if needs_padding else range(0)
+def _shards_to_divide(
+    index: ShardIndex, consumer: Consumer, needs: Needs
+) -> tuple[list[range], Consumer, bool]:
+    """Keep as much of webdataset's split as possible, and return what is left to divide.
 
-    total = len(own) + len(repeated)
-    batches = max(-(-total // batch_size) if rules.keeps_partial else total // batch_size, 1)
-    busy = min(workers, batches)
-    if worker >= busy and not rules.needs_samples:
-        return range(0), range(0)
-    worker %= busy
-    begin, end = (-(-batches * n // busy) * batch_size for n in (worker, worker + 1))
-    end = total if worker == busy - 1 else end
-    return own[begin:end], repeated[max(begin - len(own), 0) : max(end - len(own), 0)]
-
-
-class DealtShards:
-    """The samples of all shards in one sequence, with the shards in the order of their consumers.
-
-    If webdataset's splitters would give equal shares, cutting this sequence gives the same ones.
+    The result has the sample numbers of some shards, the consumer's place among those that divide
+    them, and True if the consumer simply takes all of those shards.
     """
+    starts, ranks, workers = index.starts.tolist(), consumer.ranks, consumer.workers
+    shards, sizes = list(map(range, starts, starts[1:])), np.diff(index.starts)
+    rank_sizes = {sizes[rank::ranks].sum() for rank in range(ranks)}
+    worker_sizes = (
+        sizes[rank::ranks][worker::workers].sum()
+        for rank in range(ranks)
+        for worker in range(workers)
+    )
+    is_even = len(rank_sizes) == 1 and not needs.shuffles_samples and len(set(worker_sizes)) == 1
+    is_small = index.size < _MIN_FILTERED_BATCHES * needs.batches.size * ranks * workers
+    if is_even or (needs.is_filtered and not needs.batches.keeps_partial and is_small):
+        return list(consumer.whole_shards(shards)), Consumer(), True
+    if len(rank_sizes) == 1:
+        return shards[consumer.rank :: ranks], consumer._replace(rank=0, ranks=1), False
+    # The last shard, which is usually short, stays at the end.
+    dealt = [shard for rank in range(ranks) for shard in shards[rank:-1:ranks]]
+    return dealt + shards[-1:], consumer, False
 
-    def __init__(self, starts: Ints, consumer: Consumer, keeps_last: bool) -> None:
-        """With `keeps_last`, the last shard, which is usually short, stays at the end."""
-        shards = range(len(starts) - 1)
-        order = [
-            shard
-            for rank in range(min(consumer.ranks, len(shards)))
-            for worker in range(consumer.workers)
-            for shard in consumer._replace(rank=rank, worker=worker).whole_shards(shards)
-        ]
-        if keeps_last:
-            order.sort(key=lambda shard: shard == shards[-1])
-        self._starts, self._sizes = starts[order], np.diff(starts)[order]
-        self._positions = np.cumsum(self._sizes) - self._sizes
 
-    def pieces(self, positions: range) -> list[range]:
-        """Return the sample numbers at these positions, as one range for each shard."""
-        begins = np.clip(positions.start - self._positions, 0, self._sizes) + self._starts
-        ends = np.clip(positions.stop - self._positions, 0, self._sizes) + self._starts
-        has_samples = begins < ends
-        return list(map(range, begins[has_samples].tolist(), ends[has_samples].tolist()))
+def _size(pieces: list[range]) -> int:
+    return sum(map(len, pieces))
+
+
+def _cut(pieces: list[range], positions: range) -> list[range]:
+    """Return the parts of the pieces that are at these positions when they are laid end to end."""
+    parts, offset = [], 0
+    for piece in pieces:
+        parts.append(piece[max(positions.start - offset, 0) : max(positions.stop - offset, 0)])
+        offset += len(piece)
+    return list(filter(None, parts))
+
+
+class _Pieces(Ranges):
+    """The parent's samples in several ranges, which may be in any order."""
+
+    def __init__(self, parent: Selection, pieces: list[range]) -> None:
+        starts, stops = np.array([(p.start, p.start + len(p)) for p in pieces]).reshape(-1, 2).T
+        super().__init__(parent, starts.astype(np.int64), stops.astype(np.int64))
+        self.ascending = False

@@ -57,7 +57,7 @@ ONE_BY_ONE = {
     *("rename", "rename_keys", "rsample", "select", "to_tuple", "xdecode"),
 }
 FILTERS = {"rsample", "select"}
-_RAISING_HANDLERS = filters.reraise_exception, handlers.reraise_exception
+RAISING_HANDLERS = filters.reraise_exception, handlers.reraise_exception
 
 
 class ShardShuffle(webdataset.PipelineStage):  # type: ignore[misc]
@@ -73,9 +73,10 @@ class ShardShuffle(webdataset.PipelineStage):  # type: ignore[misc]
     def next_generator(self) -> random.Random:
         self._passes += 1
         # A worker counts passes only if it is persistent. Otherwise each pass has a new seed.
-        worker_seed = worker.seed if (worker := get_worker_info()) else None
+        # All workers get the same order, because they may divide the samples in a later stage.
+        loader_seed = worker.seed - worker.id if (worker := get_worker_info()) else None
         varies = self._varies or webdataset.utils.pytorch_worker_info()[1] == 1
-        return random.Random(f"{self._seed} {self._passes} {worker_seed}" if varies else self._seed)
+        return random.Random(f"{self._seed} {self._passes} {loader_seed}" if varies else self._seed)
 
     def run(self, shards: Iterator[Any]) -> Any:
         return filters._shuffle(shards, self.bufsize, rng=self.next_generator())
@@ -224,7 +225,7 @@ def count_after(stages: Sequence[Stage], count: Count, *, is_exact: bool) -> Cou
         elif stage.kind == "slice":
             count = Count(len(range(count.items)[slice(*stage.args)]))
         elif stage.kind in ONE_BY_ONE - FILTERS:
-            if is_exact and (stage.kind == "map" or stage.handler not in _RAISING_HANDLERS):
+            if is_exact and (stage.kind == "map" or stage.handler not in RAISING_HANDLERS):
                 return stage
             if is_exact and functions_of(stage):
                 count = Count(count.items)  # The functions may change the size of a batch.

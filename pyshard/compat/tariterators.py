@@ -187,6 +187,9 @@ def tarfile_samples(
 tarfile_to_samples = webdataset.pipelinefilter(tarfile_samples)
 
 
+__all__ = [name for name in vars(_original) if name[0] != "_"]
+
+
 def __getattr__(name: str) -> Any:
     return getattr(_original, name)
 

@@ -1,9 +1,11 @@
 """The same pipelines give the same samples as in webdataset."""
 
+import contextlib
 import gzip
 import importlib
 import io
 import pickle
+import tarfile
 
 import numpy as np
 import pytest
@@ -11,7 +13,7 @@ import torch
 import webdataset
 from webdataset.autodecode import imagespecs
 
-from compat.pipelines import IS_OLD, MARKS, PACKAGES, assert_alike
+from compat.pipelines import IS_OLD, MARKS, PACKAGES, assert_alike, on_consumers
 from pyshard import compat
 from shards import encode, picture, write_tar
 
@@ -176,3 +178,85 @@ def test_pth_members_load_only_weights(tmp_path):
     (sample,) = dataset.decode(handler=lambda error: errors.append(error) or True)
     assert sample["pth"].tolist() == [1, 1]
     assert len(errors) == 2
+
+
+def link(name, kind, target):
+    info = tarfile.TarInfo(name)
+    info.type, info.linkname = kind, target
+    return info
+
+
+ODD_MEMBERS = {
+    "hard link": [("a.cls", "1"), link("b.cls", tarfile.LNKTYPE, "a.cls")],
+    "link in a sample": [("a.cls", "1"), link("a.txt", tarfile.SYMTYPE, "a.cls")],
+    "link to a later file": [link("a.cls", tarfile.SYMTYPE, "b.cls"), ("b.cls", "1")],
+    "broken link": [("a.cls", "1"), link("b.cls", tarfile.SYMTYPE, "gone")],
+    "interleaved": [("a.cls", "1"), ("b.cls", "2"), ("a.txt", "3")],
+    "marked as bad": [("a.__bad__", "1"), ("a.cls", "1"), ("b.cls", "2")],
+    "upper case": [("a.É", "1")],
+}
+
+
+@pytest.mark.parametrize("name", ODD_MEMBERS)
+def test_odd_members_with_a_shuffle(tmp_path, name):
+    url = str(write_tar(tmp_path / "0.tar", ODD_MEMBERS[name]))
+    shuffled = both(url, lambda ds: ds.shuffle(9))
+    assert_alike(*(sorted(s, key=lambda s: (s["__key__"], "cls" in s)) for s in shuffled))
+    assert_alike(*both(url, lambda ds: ds.to_tuple("__key__")))
+    with pytest.raises(TypeError):
+        len(compat.WebLoader(compat.WebDataset(url), None))
+
+
+def keys(dataset):
+    return sorted(sample["__key__"] for sample in dataset)
+
+
+def test_an_iterable_dataset_of_urls(urls, monkeypatch):
+    class Urls(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            names = webdataset.shardlists.expand_urls(urls)
+            return iter([{"url": name} for name in names] if IS_OLD else names)
+
+    def shares(wds):
+        dataset = wds.WebDataset(Urls(), shardshuffle=False)
+        return on_consumers(monkeypatch, 1, 2, lambda _: keys(dataset))
+
+    assert shares(compat) == shares(webdataset)
+
+
+def test_positional_arguments(urls):
+    resampled = (True,) if IS_OLD else (False, True)
+    for wds in PACKAGES:
+        dataset = wds.WebDataset(urls, wds.reraise_exception, *resampled)
+        assert len(list(dataset.slice(25))) == 25
+
+
+def test_a_command_in_a_list_keeps_its_braces(urls):
+    command = f"""pipe:OPTIONS='{{"a":1,"b":2}}' cat {urls.replace("{0..1}", "0")}"""
+    assert_alike(*both([command], lambda ds: ds.to_tuple("cls")))
+
+
+def test_gopen_rewrite(urls, monkeypatch):
+    first, second = webdataset.shardlists.expand_urls(urls)
+    monkeypatch.setenv("GOPEN_REWRITE", f"{first}={second}")
+    for build in (
+        lambda wds: wds.WebDataset([first], shardshuffle=False),
+        lambda wds: wds.DataPipeline(wds.SimpleShardList([first]), wds.tarfile_to_samples()),
+    ):
+        assert_alike(*(keys(build(wds).compose(wds.shuffle(9))) for wds in PACKAGES))
+
+
+def test_a_rank_without_shards(urls, monkeypatch):
+    monkeypatch.setenv("RANK", "2")
+    monkeypatch.setenv("WORLD_SIZE", "3")
+    for wds in PACKAGES:
+        dataset = wds.WebDataset(urls, shardshuffle=False, nodesplitter=wds.split_by_node)
+        with contextlib.nullcontext() if IS_OLD else pytest.raises(ValueError, match="No samples"):
+            assert list(dataset.compose(lambda samples: samples)) == []
+
+
+def test_a_star_import_of_tariterators():
+    names = {}
+    exec("from pyshard.compat.tariterators import *", names)
+    assert names["valid_sample"] is webdataset.tariterators.valid_sample
+    assert names["url_opener"] is compat.tariterators.url_opener

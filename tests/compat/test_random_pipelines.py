@@ -43,10 +43,20 @@ class Recipe:
         self.selects, self.has_generator = rng.random() < 0.25, rng.random() < 0.15
         self.form = rng.choice(["map_tuple", "map_dict", "function"])
         self.batch_size, self.partial = rng.choice([None, 2, 4, 5]), rng.random() < 0.7
+        self.slice = rng.choice([(3,), (2, None), (1, None, 2)]) if rng.random() < 0.2 else None
+        self.shuffles_shards &= not self.slice  # The slice would choose other samples in each pass.
 
     @property
     def is_ordered(self):
         return not self.shuffles_shards and self.shuffle_at is None
+
+    @property
+    def drops_batches(self):
+        return bool(self.batch_size) and not self.partial
+
+    @property
+    def has_filter(self):
+        return bool(self.selects or self.has_generator or self.slice)
 
     @property
     def kept(self):
@@ -66,6 +76,8 @@ class Recipe:
             stages += [wds.to_tuple("jpg;png", "cls"), wds.map_tuple(function)]
         if self.shuffle_at is not None:
             stages.insert(self.shuffle_at, wds.shuffle(10))
+        if self.slice:
+            stages.insert(1 if self.shuffle_at != 0 else 0, wds.slice(*self.slice))
         if self.batch_size:
             stages.append(wds.batched(self.batch_size, partial=self.partial))
 
@@ -100,29 +112,44 @@ def test_one_process_gets_the_items_of_webdataset(seed, tmp_path):
     assert len(ours) == len(theirs)
     if recipe.is_ordered:
         assert_alike(ours, theirs, 1e-6)
-    elif recipe.partial or not recipe.batch_size:
-        assert sorted(labels_of(ours)) == sorted(labels_of(theirs)) == recipe.kept
+    elif not recipe.drops_batches:
+        assert sorted(labels_of(ours)) == sorted(labels_of(theirs))
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_ranks_and_workers_cover_the_samples(seed, tmp_path, monkeypatch):
+def test_ranks_and_workers_get_all_samples_of_webdataset(seed, tmp_path, monkeypatch):
     recipe = Recipe(seed, tmp_path)
     ranks, workers = recipe.rng.randint(1, 4), recipe.rng.randint(1, 3)
-    shares = on_consumers(monkeypatch, ranks, workers, lambda _: list(recipe.build(PACKAGES[0])))
-    by_rank = [[item for share in own for item in share] for own in shares]
+
+    def one_pass(wds):
+        shares = on_consumers(monkeypatch, ranks, workers, lambda _: list(recipe.build(wds)))
+        return [[item for share in own for item in share] for own in shares]
+
+    by_rank, theirs = map(one_pass, PACKAGES)
     counts = collections.Counter(n for items in by_rank for n in labels_of(items))
+    expected = {n for items in theirs for n in labels_of(items)}
     for items in by_rank:
         recipe.check_images(items)
 
-    can_drop = recipe.selects or recipe.has_generator
-    batch_size = recipe.batch_size or 1
-    assert counts.total() - len(counts) <= (0 if can_drop else (ranks - 1) * batch_size)
-    if recipe.partial or not recipe.batch_size:
-        assert sorted(counts) == recipe.kept
+    batch_size, repeats = recipe.batch_size or 1, counts.total() - len(counts)
+    if recipe.slice:
+        assert list(map(len, by_rank)) == list(map(len, theirs))
+    if not recipe.drops_batches:
+        assert set(counts) == expected
+        assert repeats <= (0 if recipe.has_filter else (ranks - 1) * batch_size)
     else:
-        assert len(recipe.kept) - len(counts) < ranks * workers * batch_size
         assert set(counts) <= set(recipe.kept)
-    if not can_drop and not recipe.broken:
+        assert repeats <= ranks * batch_size
+        # A sample that a handler drops can take the rest of a worker's last batch with it.
+        allowance = min(len(recipe.broken), ranks * workers) * (batch_size - 1)
+        missing = expected - set(counts)
+        for _ in range(0 if recipe.is_ordered else 100):  # Other passes drop other remainders.
+            if len(missing) <= allowance:
+                break
+            missing -= {n for items in one_pass(PACKAGES[0]) for n in labels_of(items)}
+        assert len(missing) <= allowance
+        assert counts or not expected or recipe.broken
+    if not recipe.has_filter and not recipe.broken:
         assert len(set(map(len, by_rank))) == 1
         lengths = on_consumers(monkeypatch, ranks, 0, lambda _: loader_length(recipe, workers))
         assert lengths == [[len(items)] for items in by_rank]
@@ -137,7 +164,7 @@ def loader_length(recipe, workers):
 def test_with_epoch_gives_the_steps_of_webdataset(seed, tmp_path, monkeypatch):
     recipe = Recipe(seed, tmp_path)
     ranks, workers, steps = (recipe.rng.randint(1, n) for n in (3, 2, 12))
-    is_resampled = recipe.rng.random() < 0.5
+    is_resampled = recipe.rng.random() < 0.5 and not recipe.slice
     if not recipe.kept:
         pytest.skip("an endless pipeline that drops every sample never yields")
 
@@ -155,8 +182,15 @@ def test_with_epoch_gives_the_steps_of_webdataset(seed, tmp_path, monkeypatch):
         ]
         for wds in PACKAGES
     )
-    if all(theirs) and (recipe.partial or not (recipe.selects or recipe.broken)):
-        assert list(map(len, ours)) == list(map(len, theirs)) == [steps] * ranks * workers
+    drops = recipe.selects or recipe.broken
+    for mine, other in zip(ours, theirs, strict=True):
+        if recipe.slice:
+            assert len(mine) == len(other)
+        elif other and (not drops or (all(theirs) and not recipe.drops_batches)):
+            assert len(mine) == len(other) == steps
+        elif not (drops or recipe.has_generator) and recipe.size >= (recipe.batch_size or 1):
+            assert len(mine) == steps  # Unlike in webdataset, a worker needs no shard of its own.
+    assert any(ours) or not any(theirs) or (recipe.broken and recipe.drops_batches)
     for share in ours:
         recipe.check_images(share)
         assert len(share) in (0, steps)

@@ -351,7 +351,7 @@ def test_the_handler_decides_about_missing_and_damaged_shards(tmp_path, shuffle)
 def test_empty_shards(tmp_path, shuffle):
     empty = write_tar(tmp_path / "0.tar", {})
     with pytest.raises(ValueError, match="empty_check=False"):
-        list(labelled(empty).shuffle(shuffle))
+        list(labelled(empty, empty_check=True).shuffle(shuffle))
     assert list(labelled(empty, empty_check=False).shuffle(shuffle).with_epoch(5)) == []
 
 
@@ -361,3 +361,52 @@ def test_files_can_be_selected_and_renamed(urls):
     samples = list(wds.WebDataset(urls, **options).shuffle(10))
     assert sorted(int(sample["label"]) for sample in samples) == ALL
     assert "txt" not in samples[0]
+
+
+def test_the_length_of_a_loader_runs_no_command(urls, tmp_path):
+    commands = [f"pipe:echo x >> {tmp_path}/log; cat {url}" for url in urls[:3]]
+    loader = wds.WebLoader(labelled(commands), 8)
+    with pytest.raises(TypeError, match=r"with_length\(n\)"):
+        len(loader)
+    assert len(list(loader)) == 12
+    assert len((tmp_path / "log").read_text().split()) == 3
+
+
+def test_the_length_of_a_loader_calls_no_handler(urls, tmp_path):
+    errors = []
+    names = [urls[0], tmp_path / "gone.tar"]
+    dataset = labelled(names, handler=lambda error: errors.append(error) or True).shuffle(5)
+    loader = wds.WebLoader(dataset, None)
+    with pytest.raises(TypeError, match="unknown"):
+        len(loader)
+    assert len(list(loader)) == len(loader.with_length()) == 32
+    assert len(errors) == 1
+
+
+@pytest.mark.usefixtures("_forked")
+def test_the_length_under_with_epoch_leaves_out_empty_workers(urls):
+    def loader(stage, **options):
+        dataset = labelled(urls[0], **options).compose(stage).with_epoch(10)
+        return wds.WebLoader(dataset, None, num_workers=2)
+
+    sliced, own = loader(wds.slice(20)), loader(lambda items: items)
+    assert len(sliced) == len(list(sliced)) == 10
+    with pytest.raises(TypeError, match="unknown"):
+        len(own)
+    assert len(list(own)) == len(own.with_length()) == 10
+    assert len(loader(wds.select(bool), resampled=True)) == 20
+
+
+def test_with_length_overrides_the_length_of_a_subclass():
+    class Sized(wds.DataPipeline):
+        def __len__(self):
+            return 1
+
+    assert len(Sized([[1, 2]]).with_length(7)) == 7
+
+
+def test_url_to_name_names_the_downloads(urls, tmp_path):
+    commands = [f"pipe:cat {url}" for url in urls[:2]]
+    dataset = labelled(commands, cache_dir=tmp_path, url_to_name=lambda url: url[-8:])
+    assert labels(dataset) == ALL[:64]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["0000.tar", "0001.tar"]
