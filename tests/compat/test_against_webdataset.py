@@ -15,7 +15,7 @@ from webdataset.autodecode import imagespecs
 
 from compat.pipelines import IS_OLD, MARKS, PACKAGES, assert_alike, on_consumers
 from pyshard import compat
-from shards import encode, picture, write_tar
+from shards import encode, picture, tar_bytes, write_tar
 
 pytestmark = MARKS
 
@@ -260,3 +260,8 @@ def test_a_star_import_of_tariterators():
     exec("from pyshard.compat.tariterators import *", names)
     assert names["valid_sample"] is webdataset.tariterators.valid_sample
     assert names["url_opener"] is compat.tariterators.url_opener
+
+
+def test_joined_tars_end_with_the_first(tmp_path):
+    (tmp_path / "0.tar").write_bytes(tar_bytes({"a.cls": "1"}) + tar_bytes({"b.cls": "2"}))
+    assert_alike(*both(str(tmp_path / "0.tar"), lambda ds: ds.shuffle(9)))
