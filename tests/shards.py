@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tarfile
 import textwrap
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -53,6 +54,15 @@ def encode(image, format="JPEG", **options):
     buffer = io.BytesIO()
     image.save(buffer, format, **options)
     return buffer.getvalue()
+
+
+def damaged_inside(image):
+    """Return a PNG with a good header and a good end, whose pixels cannot be decoded."""
+    data = encode(image, "PNG")
+    start = data.index(b"IDAT")
+    end = start + 4 + int.from_bytes(data[start - 4 : start], "big")
+    chunk = data[start : start + 6] + b"\xff" * (end - start - 6)
+    return data[:start] + chunk + zlib.crc32(chunk).to_bytes(4, "big") + data[end + 4 :]
 
 
 def pillow(data, mode="RGB"):

@@ -295,7 +295,7 @@ class ImageReader(FieldReader):
                     values[row] = self._run_on_lazy_image(result, sample)
                 except LateDecodingError as late:
                     where[row] = sample.member
-                    raise late.error from None
+                    raise late.unwrap() from None
 
         with one_torch_thread():
             samples.for_each(run_steps, where.__getitem__)
@@ -319,6 +319,7 @@ class ImageReader(FieldReader):
 
     def _run_on_lazy_image(self, record: Record, sample: Sample) -> Any:
         """See Note [Late decoding]."""
+        record.source.belongs_to_sample = True
         with decoding_guard:
             try:
                 value = self._stage.start(record.image(), sample)
@@ -326,7 +327,9 @@ class ImageReader(FieldReader):
                 record.source.verify()
                 raise
             record.source.verify()
-            return value
+        record.source.belongs_to_sample = False
+        record.source.release()
+        return value
 
     def _decode_with_pillow(
         self, samples: Samples, results: list[Any], sources: list[str]

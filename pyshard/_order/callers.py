@@ -37,18 +37,18 @@ def batch_size_of_data_loader() -> int | None:
 
 def batches_prefetched_by_data_loader() -> int:
     """Return how many batches the calling DataLoader requests in its own `__iter__`."""
-    loader = _data_loader()
+    loader = data_loader()
     return 0 if loader is None else loader.num_workers * (loader.prefetch_factor or 0)
 
 
 def persistent_data_loader() -> "DataLoader[Any] | None":
     """Return the DataLoader whose `__iter__` is calling us, if it has persistent workers."""
-    loader = _data_loader()
+    loader = data_loader()
     return loader if loader is not None and loader.persistent_workers else None
 
 
 def is_stateful_data_loader() -> bool:
-    return hasattr(_data_loader(), "load_state_dict") and any(_frames("torchdata."))
+    return hasattr(data_loader(), "load_state_dict") and any(_frames("torchdata."))
 
 
 def refuse_second_split(world_size: int, class_name: str, other_fix: str = "") -> None:
@@ -86,7 +86,7 @@ def state_skipped_by_lightning(loader: object) -> Mapping[str, Any] | None:
     return next((state for each, state in pairs if each is loader), None)
 
 
-def _data_loader() -> "DataLoader[Any] | None":
+def data_loader() -> "DataLoader[Any] | None":
     return next((each for each in _objects(_DATA_LOADERS) if isinstance(each, DataLoader)), None)
 
 

@@ -104,7 +104,10 @@ class Decode:
         decode = functools.partial(_decode_with_pillow, names, key, data, self.spec[2])
         is_bytes = type(data) is bytes
         image = open_lazily(data, self.spec[2], self._usage, decode) if is_bytes else None
-        return self._image_handler(key, data) if record_of(image) is None else image
+        if (record := record_of(image)) is None:
+            return self._image_handler(key, data)
+        record.source.belongs_to_sample = True
+        return image
 
 
 def _decode_with_pillow(names: Sample, key: str, data: bytes, mode: str) -> PIL.Image.Image:

@@ -129,7 +129,7 @@ def _image_function(function: Run, read_ahead: ReadAhead, key: Any) -> Run:
 
 def _call_and_verify(function: Run, item: Any) -> Any:
     """Call a user's function, and check the files of the images that it has not passed on."""
-    if not (sources := _encoded_sources(item)):
+    if not (sources := _sources(item)):
         return function(item)
     try:
         result = function(item)
@@ -137,17 +137,21 @@ def _call_and_verify(function: Run, item: Any) -> Any:
         for source in sources:
             source.verify()
         raise
-    if result is not None and (unverified := [s for s in sources if not s.is_verified]):
-        passed_on = _encoded_sources(result)
-        for source in unverified:
-            if source not in passed_on:
+    for image in _lazy_images(result):
+        # A thumbnail must not keep a whole decoded image alive, for example in a shuffle buffer.
+        if (record := record_of(image)) and record.steps and not record.source.is_encoded:
+            evaluate(image)
+    passed_on = _sources(result)
+    for source in sources:
+        if source not in passed_on:
+            if result is not None:
                 source.verify()
+            source.release()
     return result
 
 
-def _encoded_sources(item: Any) -> list[ImageSource]:
-    records = filter(None, map(record_of, _lazy_images(item)))
-    return [record.source for record in records if record.source.is_encoded]
+def _sources(item: Any) -> list[ImageSource]:
+    return [record.source for record in map(record_of, _lazy_images(item)) if record]
 
 
 def _lazy_images(item: Any, depth: int = _MAX_SEARCHED_DEPTH) -> Iterator[LazyImage]:
@@ -175,7 +179,7 @@ def _to_arrays(container: str, values: str | None, samples: Iterable[Sample]) ->
                 if image.mode == "L":
                     pixels = pixels[..., 0]
                 elif container == "torch":
-                    pixels = pixels.transpose(2, 0, 1)
+                    pixels = np.ascontiguousarray(pixels.transpose(2, 0, 1))
                 if values == "float":
                     pixels = np.divide(pixels, 255, dtype=np.float32)
                 sample[key] = torch.from_numpy(pixels) if container == "torch" else pixels
@@ -195,7 +199,7 @@ def _guarded(stage: Run, handler: Handler) -> Run:
             except StopIteration:
                 return
             except LateDecodingError as late:
-                error = late.error
+                error = late.unwrap()
             if error is None:
                 yield item
             elif handler(error):

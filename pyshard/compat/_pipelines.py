@@ -60,13 +60,13 @@ class DataPipeline(webdataset.DataPipeline):  # type: ignore[misc]
         # A spawned worker has neither its parent's process group nor its parent's call stack.
         return {
             **vars(self),
-            "_loader_batches": self._batches_of(callers._data_loader()),
+            "_loader_batches": self._batches_of(callers.data_loader()),
             "_parent_ranks": group_rank() or self._parent_ranks,
             "_parent_store": job_store.job_store() if get_spawning_popen() else None,
         }
 
     def __iter__(self) -> Any:
-        if (loader := callers._data_loader()) is not None or get_worker_info() is None:
+        if (loader := callers.data_loader()) is not None or get_worker_info() is None:
             self._loader_batches = self._batches_of(loader)
         return super().__iter__()
 

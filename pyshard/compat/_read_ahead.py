@@ -20,7 +20,9 @@ from pyshard.transforms._lazy import Record, record_of
 from pyshard.transforms._source import finish
 from pyshard.transforms._watch import EditWatcher
 
-_SAMPLES_PER_THREAD = 8
+# These do not depend on the number of threads, because they decide the order of random draws.
+_CHUNK_SIZE = 32
+_CHUNKS_AHEAD = 2
 
 
 class NativeStart:
@@ -91,8 +93,8 @@ class ReadAhead:
         has_ended, error = False, None
         try:
             while True:
-                while not has_ended and len(pending) < (1 if pool is None else 2):
-                    size, items = self._chunk_size(threads), list[Any]()
+                while not has_ended and len(pending) < _CHUNKS_AHEAD:
+                    size, items = self._chunk_size(), list[Any]()
                     try:
                         items.extend(itertools.islice(source, size))
                     except Exception as later:  # The samples before it must be delivered first.
@@ -134,10 +136,10 @@ class ReadAhead:
     def _note_batch(self) -> None:
         self._batch_start = self._yielded
 
-    def _chunk_size(self, threads: int) -> int:
+    def _chunk_size(self) -> int:
         """Return the size of the next chunk. After dropped samples, it ends where a batch will."""
         if self._batching is None:
-            return _SAMPLES_PER_THREAD * threads
+            return _CHUNK_SIZE
         size = self._batching.size
         return size - (self._started - self._batch_start) % size
 

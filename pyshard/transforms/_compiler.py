@@ -149,8 +149,9 @@ def compose_advice(step: Any) -> str:
     for name, compose in _held_composes(step).items():
         if import_path(compose) != _OWN_COMPOSE:
             return (
-                f"the step calls {name} from Python. To run that natively, wrap it where you "
-                f"create it, as in {name} = pyshard.transforms.Compose({name})"
+                f"the step calls {name} from Python. To run that natively, change the line that "
+                f"creates it to {name} = pyshard.transforms.Compose(...), with the same list of "
+                "steps or around the Compose that you have"
             )
     return ""
 

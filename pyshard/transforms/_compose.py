@@ -1,7 +1,9 @@
 """`Compose`, which runs its known steps natively when it is called from Python."""
 
+import functools
 import io
 import itertools
+import operator
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -16,7 +18,7 @@ from pyshard._core import Motion
 from pyshard.transforms._compiler import compile_remaining, composed_steps
 from pyshard.transforms._containers import as_list
 from pyshard.transforms._files import open_lazily
-from pyshard.transforms._images import ImageKind, kind_of
+from pyshard.transforms._images import ImageKind, kind_of, size_of
 from pyshard.transforms._lazy import Record, load, record_of
 from pyshard.transforms._motion import first_move_with, python_moves
 from pyshard.transforms._program import Program
@@ -24,7 +26,7 @@ from pyshard.transforms._source import Usage
 from pyshard.transforms._step import draw_seed
 from pyshard.transforms._watch import EditWatcher
 
-_DRAW_AND_DO_NOTHING = _core.random_horizontal_flip(0)
+_SKIP_ONE_DRAW = _core.random_horizontal_flip(0)  # It uses up a random value, and never flips.
 
 
 class Compose:
@@ -43,7 +45,9 @@ class Compose:
     def __init__(self, transforms: Iterable[Callable[[Any], Any]] | Callable[[Any], Any]) -> None:
         self.transforms = as_list(transforms) if isinstance(transforms, Iterable) else [transforms]
 
-    def __call__(self, image: Any) -> Any:
+    def __call__(self, image: Any, *others: Any) -> Any:
+        if others:  # As in torchvision v2, each step gets all of them. That runs in Python.
+            return functools.reduce(lambda x, step: step(*x), self.transforms, (image, *others))
         plan = getattr(self, "_plan", None)
         if plan is None or plan.given is not self.transforms or plan.watcher.sees_change():
             plan = self._plan = _Plan(self.transforms)
@@ -63,7 +67,7 @@ class _Run(NamedTuple):
     program: Program
     pipeline: _core.Pipeline
     has_draws: bool
-    shared_draws: int  # The number of native steps that draw, apart from those inside Views.
+    random_steps: int  # How many of its native steps are random, not counting those inside Views.
     views: list[Compose]  # The Python steps that each part of Views ends with.
 
 
@@ -79,7 +83,7 @@ class _Plan:
 
     def run(self, value: Any) -> Any:
         position, draws, seed = 0, 0, None
-        first_seed, are_moves_native = None, list[bool]()
+        previous, start, are_moves_native = _latest.call, None, list[bool]()
         while position < len(self._steps):
             if isinstance(value, bytes) and self._run_at(position, ImageKind(3)):
                 value = self._open(value)
@@ -88,16 +92,17 @@ class _Plan:
             if run and run.has_draws and seed is None:
                 seed = draw_seed()
             if moves := sum(self._moves_at_random[position:end]):
-                first_seed = first_seed or seed or _peek_seed()
+                start = start or (seed or _next_seed(), _size_if_image(value))
                 are_moves_native += [bool(run)] * moves
             if run:
                 value = _run_natively(run, value, seed or 0, draws)
-                draws += run.shared_draws
+                draws += run.random_steps
             else:
                 value = self._steps[position](value)
             position = end
-        if are_moves_native:
-            _last_call.compare(first_seed, are_moves_native)
+        if start is not None:
+            _latest.call = _Call(start, are_moves_native)
+            _refuse_misaligned_pair(previous, _latest.call)
         return value
 
     def _run_at(self, position: int, kind: ImageKind) -> _Run | None:
@@ -121,7 +126,7 @@ class _Plan:
 def _run_natively(run: _Run, image: Any, seed: int, earlier_draws: int) -> Any:
     source, steps, _, _, read_info = Record.of(image)
     # A step gets the same random values, wherever Python steps divide the Compose.
-    steps += (_DRAW_AND_DO_NOTHING,) * earlier_draws
+    steps += (_SKIP_ONE_DRAW,) * earlier_draws
     try:
         output = source.run(source.extended(steps, run.pipeline), seed)
     except DataError as error:
@@ -145,32 +150,38 @@ def _ordinary(value: Any) -> Any:
     return value
 
 
-def _peek_seed() -> int:
-    state, seed = torch.get_rng_state(), draw_seed()
-    torch.set_rng_state(state)
-    return seed
+class _Call(NamedTuple):
+    """Describes the random crops, flips and warps in one call of a Compose."""
+
+    start: tuple[int, object]  # The random state and the image's size at the first of them.
+    are_native: list[bool]
 
 
-class _LastCall(threading.local):
-    """Notices an image and its mask that start from one random state, but would not stay aligned.
-
-    A step draws other values natively than in Python.
-    """
-
-    seed: int | None = None
-    are_moves_native: Iterable[bool] = ()
-
-    def compare(self, seed: int | None, are_moves_native: list[bool]) -> None:
-        pairs = zip(self.are_moves_native, are_moves_native, strict=False)
-        differs = seed == self.seed and any(one != other for one, other in pairs)
-        self.seed, self.are_moves_native = seed, are_moves_native
-        if differs:
-            raise ValueError(
-                "two calls of pyshard.transforms.Compose started from the same random state, as "
-                "for an image and its mask, but they got different crops or flips, because one ran "
-                'natively and the other in Python. Only "RGB" and "L" images and uint8 tensors '
-                "run natively. Use torchvision's Compose for both, or a pyshard.Mask field"
-            )
+class _Latest(threading.local):
+    call: _Call | None = None
 
 
-_last_call = _LastCall()
+_latest = _Latest()
+
+
+def _refuse_misaligned_pair(first: _Call | None, second: _Call) -> None:
+    """Raise if two calls look like an image and its mask, but only one of them ran natively."""
+    if first is None or first.start != second.start:
+        return
+    if any(map(operator.ne, first.are_native, second.are_native)):
+        raise ValueError(
+            "two calls of pyshard.transforms.Compose started from the same random state, as for an "
+            "image and its mask, but they got different crops or flips, because one ran natively "
+            'and the other in Python. Only "RGB" and "L" images and uint8 tensors run natively. '
+            "Use torchvision's Compose for both, or a pyshard.Mask field"
+        )
+
+
+def _next_seed() -> int:
+    """Return what `draw_seed` would. The global generator stays as it is, for other threads."""
+    return draw_seed(torch.Generator("cpu").set_state(torch.get_rng_state()))
+
+
+def _size_if_image(value: Any) -> object:
+    is_image = isinstance(value, PIL.Image.Image) or (torch.is_tensor(value) and value.dim() > 1)
+    return size_of(value) if is_image else None

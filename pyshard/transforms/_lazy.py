@@ -19,7 +19,7 @@ from pyshard.transforms._images import (
     from_pixels,
     pixels_of,
 )
-from pyshard.transforms._source import Decoding, ImageSource, Pixels
+from pyshard.transforms._source import Decoding, ImageSource, Pixels, seems_complete
 
 InfoReader = Callable[[], ImageInfo]  # Each call returns a new dict.
 
@@ -54,10 +54,12 @@ class Record(NamedTuple):
     def of_file(
         cls, data: bytes, mode: str, decoding: Decoding, read_info: InfoReader
     ) -> "Record | None":
-        """Return None if no native codec reads the file. Raises DataError for a bad header."""
+        """Return None if no native codec reads the file. Raises DataError if it is bad."""
         if (size := _core.native_size(data, decoding.options)) is None:
             return None
         source = ImageSource(data, size, decoding)
+        if not seems_complete(data):
+            source.decode_now()
         return cls(source, (), mode, (size.width, size.height), read_info)
 
     @classmethod
@@ -228,11 +230,13 @@ def info_reader(info: ImageInfo) -> InfoReader:
 
 def evaluate(image: LazyImage) -> Pixels:
     """Run an image's recorded steps. It stays lazy, and its source is now these pixels."""
-    record = record_of(image)
-    assert record is not None
+    if (record := record_of(image)) is None:
+        return np.atleast_3d(np.asarray(image))
     pixels = record.source.pixels(record.steps)
     if record.steps:
         _state(image)["record"] = Record.of_pixels(pixels, record.read_info)
+        if type(image) is not LazyImage:  # Another thread has loaded it in the meantime.
+            _state(image).pop("record", None)
     return pixels
 
 

@@ -4,9 +4,11 @@ Note [Late decoding]
 
 A lazy image is decoded when its pixels are first used, which may be inside a user's function. The
 error of a damaged file must still reach the code that handles bad samples, and not the function's
-own `except Exception`. So that code runs the function under a `DecodingGuard`, where the error is
-wrapped in a `LateDecodingError`. Afterwards it calls `ImageSource.verify`, in case the function has
-ignored the pixels or caught the wrapper. Outside a guard, the plain error is raised.
+own `except Exception`. So that code runs the function under `decoding_guard`, where the error of a
+sample's file is wrapped in a `LateDecodingError`. Afterwards it calls `ImageSource.verify`, in case
+the function has ignored the pixels or caught the wrapper.
+
+A file that seems to be cut short is decoded at once, so most damaged files never reach a function.
 """
 
 import contextlib
@@ -35,8 +37,13 @@ _TO_PIXELS = _core.Pipeline(_PLAIN_OPTIONS[3], [], [_INTERLEAVED], 0)
 class LateDecodingError(BaseException):
     """Carries the error of a damaged image past the `except Exception` of a user's function."""
 
-    def __init__(self, error: Exception) -> None:
-        self.error = error
+    def __init__(self, source: "ImageSource", error: Exception) -> None:
+        self._source, self._error = source, error
+
+    def unwrap(self) -> Exception:
+        """Return the error. If the user has kept the image, later samples do not get the blame."""
+        self._source.belongs_to_sample = False
+        return self._error
 
 
 class DecodingGuard(threading.local):
@@ -86,13 +93,16 @@ class ImageSource:
     """An image file or an array of pixels, which all lazy images derived from it share.
 
     The first use of a file decodes only the region that it needs. If there is a second use, or if
-    earlier images had one, the whole file is decoded and the pixels are kept.
+    earlier images had one, the whole file is decoded, and the pixels are kept until `release`.
     """
 
+    belongs_to_sample = False  # If this is True, see Note [Late decoding].
+
     def __init__(self, content: bytes | Pixels, size: _core.Size, decoding: Decoding) -> None:
-        self._content, self._size, self._decoding = content, size, decoding
-        self._uses = 0
-        self._is_offered = self.is_verified = False
+        self._original = self._content = content
+        self._size, self._decoding = size, decoding
+        self._uses, self._is_offered = 0, False
+        self._needs_verifying = isinstance(content, bytes)
         self._job_ahead: _core.ImageJob | None = None
 
     @classmethod
@@ -103,7 +113,8 @@ class ImageSource:
 
     @property
     def is_encoded(self) -> bool:
-        return isinstance(self._content, bytes)
+        """True if this holds no pixels, and no thread is producing any."""
+        return isinstance(self._content, bytes) and self._job_ahead is None
 
     def extended(self, steps: Sequence[_core.Step], pipeline: _core.Pipeline) -> _core.Pipeline:
         """Return a pipeline for this image that runs `steps` and then the given pipeline."""
@@ -117,15 +128,16 @@ class ImageSource:
         owners: Any = None,
     ) -> _core.ImageJob:
         """Return a job for any thread to run. The caller must handle its failure."""
-        if self._job_ahead is not None:
-            self._take_job_ahead()
-        self.is_verified = True
+        self._take_job_ahead()
+        self._needs_verifying = False
         return _core.ImageJob(extended, self._content, seed, slots, owners)
 
     def run(self, extended: _core.Pipeline, seed: int) -> PipelineOutput:
         """Run a pipeline on this thread, without the GIL."""
         self._count_use()
-        if self.is_encoded and self._uses == 1 and not self._decoding.usage.usually_reuses:
+        if self._uses == 1:
+            if self.is_encoded and self._decoding.usage.usually_reuses:
+                self._job_ahead = self._whole_job()
             with contextlib.suppress(DataError):  # The code below finds out what is at fault.
                 return finish(self.job(extended, seed))
         self._decode()
@@ -149,8 +161,16 @@ class ImageSource:
 
     def verify(self) -> None:
         """Raise if the file is damaged, unless a job has already been given the task to read it."""
-        if not self.is_verified:
+        if self._needs_verifying:
             self.pixels()
+
+    def release(self) -> None:
+        """Free the pixels of a file, so that an image that the user keeps holds only the file."""
+        self._content, self._job_ahead = self._original, None
+
+    def decode_now(self) -> None:
+        """Decode the whole file natively. Raises DataError if it is damaged."""
+        self._content, self._needs_verifying = _as_pixels(finish(self._whole_job())), False
 
     def _count_use(self) -> None:
         self._uses += 1
@@ -161,31 +181,40 @@ class ImageSource:
         return _core.ImageJob(self.extended((), _TO_PIXELS), self._content, 0, (), None)
 
     def _take_job_ahead(self) -> None:
-        job, self._job_ahead = self._job_ahead, None
-        # The job may have been cancelled, or belong to a parent process. Damage is found again.
-        with contextlib.suppress(Exception):
-            self._content = _as_pixels(finish(job)) if job else self._content
+        if job := self._job_ahead:
+            self._job_ahead = None
+            # It may have been cancelled, or belong to a parent process. Damage is found again.
+            with contextlib.suppress(Exception):
+                self._content = _as_pixels(finish(job))
 
     def _decode(self) -> Pixels:
-        self.is_verified = False
         self._take_job_ahead()
-        if isinstance(self._content, bytes):
+        if isinstance(content := self._content, bytes):
+            self._needs_verifying = True
             try:
-                self._content = self._decode_now()
+                content = self._content = self._decode_with_fallback()
             except Exception as error:
-                if decoding_guard.depth and not isinstance(error, MemoryError):
-                    raise LateDecodingError(error) from None
+                is_late = self.belongs_to_sample and decoding_guard.depth
+                if is_late and not isinstance(error, MemoryError):
+                    raise LateDecodingError(self, error) from None
                 raise
-        self.is_verified = True
-        return self._content
+        self._needs_verifying = False
+        return content
 
-    def _decode_now(self) -> Pixels:
+    def _decode_with_fallback(self) -> Pixels:
         try:
             return _as_pixels(finish(self._whole_job()))
         except DataError:
             if self._decoding.fallback is None:
                 raise
         return np.ascontiguousarray(pixels_of(self._decoding.fallback())[..., :3])
+
+
+def seems_complete(file: bytes) -> bool:
+    """Return True if a JPEG, PNG or WebP file ends as its format prescribes."""
+    if file.startswith(b"RIFF"):
+        return len(file) >= 8 + int.from_bytes(file[4:8], "little")
+    return file.endswith((b"\xff\xd9", b"IEND\xaeB`\x82"))
 
 
 def finish(job: _core.ImageJob) -> PipelineOutput:

@@ -140,8 +140,8 @@ def one_of(options: Sequence[Sequence[_core.Step]]) -> _core.Step:
 # Random draws for steps that are called from Python. They use torch's global generator.
 
 
-def draw_seed() -> int:
-    return int(torch.randint(2**63 - 1, (), device="cpu"))
+def draw_seed(generator: torch.Generator | None = None) -> int:
+    return int(torch.randint(2**63 - 1, (), device="cpu", generator=generator))
 
 
 def draw_bool(p: float) -> bool:

@@ -6,6 +6,7 @@ import io
 import itertools
 import os
 import pickle
+import weakref
 
 import numpy as np
 import PIL.Image
@@ -17,9 +18,10 @@ from torch.utils.data import DataLoader, default_collate
 from torchvision import transforms
 from torchvision.transforms import v2
 
+import pyshard
 from compat.pipelines import MARKS, PACKAGES, assert_alike, numbers
 from pyshard import compat
-from shards import encode, picture, write_tar
+from shards import damaged_inside, encode, picture, write_tar
 
 pytestmark = [*MARKS, pytest.mark.codec("jpeg")]
 
@@ -47,8 +49,9 @@ def url(tmp_path_factory):
 @pytest.fixture(scope="module")
 def flawed(tmp_path_factory):
     members = {}
+    damaged = {3: b"not an image" * 9, 4: jpeg(4)[:-300], 17: damaged_inside(picture(57, 30))}
     for n in range(24):
-        data = b"not an image" * 9 if n == 3 else jpeg(n)[:-300] if n in BROKEN else jpeg(n)
+        data = damaged.get(n, jpeg(n))
         members |= {f"{n:02}.cls": str(n), f"{n:02}.jpg": data}
     return str(write_tar(tmp_path_factory.mktemp("flawed") / "0.tar", members))
 
@@ -115,7 +118,7 @@ def test_the_repr_gives_the_reason_for_python(url):
     )
     assert "decode: native, at full size" in repr(dataset)
     assert "map: in Python, on lazy images" in repr(dataset.map(list))
-    advice = "PREPROCESS = pyshard.transforms.Compose(PREPROCESS)"
+    advice = "PREPROCESS = pyshard.transforms.Compose(...)"
     assert advice in repr(dataset.map(lambda sample: PREPROCESS(sample[0])))
     assert "does not recognise this stage" in repr(dataset.compose(iter))
 
@@ -296,7 +299,7 @@ def test_an_edit_to_the_transform_takes_effect_within_a_pass(url):
     samples = iter(dataset.map_tuple(steps))
     assert next(samples)[0].shape == (3, 8, 8)
     steps.transforms[0].size = 12, 12
-    after_those_in_progress = itertools.islice(samples, 48, None)
+    after_those_in_progress = itertools.islice(samples, 64, None)
     assert next(after_those_in_progress)[0].shape == (3, 12, 12)
 
 
@@ -336,3 +339,69 @@ def test_a_single_sample_holds_only_its_own_memory(url):
     )
     torch.save(image, saved := io.BytesIO())
     assert saved.tell() < 1.1 * image.nbytes
+
+
+@pytest.mark.parametrize("spec", ["torchrgb", "torchrgb8", "torchl", "rgb8", "l"])
+def test_arrays_are_contiguous(url, spec):
+    samples = compat.WebDataset(url).decode(spec)
+    assert all(torch.as_tensor(copy.copy(sample["jpg"])).is_contiguous() for sample in samples)
+
+
+def test_a_truncated_image_never_reaches_a_function_that_keeps_images(flawed):
+    def chain(dataset):
+        kept = []
+
+        def mosaic(sample):
+            kept.append(sample["jpg"].resize((8, 8)))
+            return np.hstack([np.asarray(image) for image in kept[-4:]])
+
+        dataset = dataset.select(lambda sample: int(sample["cls"]) != 17)
+        return (
+            dataset.decode("pil", handler=lambda _: True)
+            .to_tuple("jpg", "cls")
+            .map(lambda pair: (mosaic({"jpg": pair[0]}), pair[1]))
+        )
+
+    assert_alike(*both(flawed, chain))
+
+
+def test_a_function_may_catch_the_errors_of_files_that_it_opens_itself(url):
+    compose, data = pyshard.transforms.Compose(GEOMETRY), damaged_inside(picture(40, 30))
+
+    def function(sample):
+        with pytest.raises(OSError, match=r"broken|unrecognized"):
+            compose(data)
+        return sample
+
+    assert len(list(compat.WebDataset(url).decode("pil").map(function))) == 24
+
+
+def test_thumbnails_in_a_shuffle_buffer_do_not_hold_their_whole_images(monkeypatch):
+    decoded, take = [], pyshard._core.ImageJob.take
+
+    def noted(job):
+        views = (result := take(job)).views
+        decoded.extend(weakref.ref(flat) for flat, height, _ in views if height == 30)
+        return result
+
+    def thumbnail(image):
+        return image.resize((4, 4)) if np.asarray(image).any() else None
+
+    monkeypatch.setattr(pyshard._core.ImageJob, "take", noted)
+    stages = compat.decode("pil"), compat.map_dict(jpg=thumbnail), compat.shuffle(200, initial=200)
+    samples = [{"__key__": str(n), "jpg": jpeg(n % 9)} for n in range(200)]
+    items = iter(compat.DataPipeline(lambda: samples, *stages, compat.map(dict)))
+    next(items)
+    assert len(decoded) == 200
+    assert sum(pixels() is not None for pixels in decoded) <= 1
+
+
+def test_seeded_results_do_not_depend_on_the_number_of_cpus(url, monkeypatch):
+    steps = [transforms.RandomResizedCrop(8), transforms.ToTensor(), lambda x: x + torch.rand(1)]
+    dataset = compat.WebDataset(url, shardshuffle=False).repeat(5).decode("pil").to_tuple("jpg")
+    results = []
+    for cpus in (1, 3):
+        monkeypatch.setattr(os, "sched_getaffinity", lambda _, n=cpus: range(n), raising=False)
+        torch.manual_seed(0)
+        results.append(list(dataset.map_tuple(transforms.Compose(steps))))
+    assert_alike(*results)

@@ -13,10 +13,10 @@ import torch
 import pyshard
 from pixels import in_python, needs_plain_pillow
 from pyshard import transforms as T
-from shards import chw, encode, picture, pillow, write_tar
+from shards import chw, damaged_inside, encode, picture, pillow, write_tar
 from waiting import eventually
 
-pytestmark = [needs_plain_pillow, pytest.mark.codec("jpeg")]
+pytestmark = [needs_plain_pillow, pytest.mark.codec("jpeg"), pytest.mark.codec("png")]
 
 BROKEN = 2, 9, 10
 FINISH = [T.Resize((12, 12)), T.PILToTensor()]
@@ -32,7 +32,9 @@ def shard(folder, broken=()):
     members = {}
     for n in range(16):
         data = jpeg(n) if n != 5 else encode(picture(50, 40), "BMP")
-        members |= {f"{n:02}.jpg": data[:-200] if n in broken else data, f"{n:02}.cls": str(n)}
+        if n in broken:
+            data = data[:-200] if n == 9 else damaged_inside(picture(50 + n, 40))
+        members |= {f"{n:02}.jpg": data, f"{n:02}.cls": str(n)}
     return write_tar(folder / "0.tar", members), members
 
 
@@ -83,7 +85,7 @@ def test_a_damaged_image_is_a_bad_sample(tmp_path, function, threads):
     path, _ = shard(tmp_path, BROKEN)
     fields = pyshard.Image(transform=[function, *FINISH], native=False), "cls"
     dataset = pyshard.ShardDataset(path, fields)
-    with pytest.raises(pyshard.ShardError, match=r"'02'.*: member 'jpg': .*(trunc|ends|cut)"):
+    with pytest.raises(pyshard.ShardError, match=r"'02'.*: member 'jpg': bad PNG"):
         list(pyshard.Loader(dataset, 4, num_threads=threads))
     dataset = pyshard.ShardDataset(path, fields, on_error="replace")
     labels = torch.cat([n for _, n in pyshard.Loader(dataset, 4, num_threads=threads)])

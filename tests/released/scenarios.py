@@ -197,9 +197,7 @@ def _results_of_steps(steps, folder):
         called = []
         for step in steps:
             torch.manual_seed(1)
-            # A call of Compose draws other random values now, as the changelog says.
-            parts = step.transforms if isinstance(step, T.Compose) else [step]
-            called.append(summary(functools.reduce(lambda x, part: part(x), parts, image)))
+            called.append(summary(step(image)))
     in_fields = [[pyshard.Image(transform=step, native=True)] for step in steps]
     options = {"collate_fn": _collate_any_sizes}
     return {

@@ -13,6 +13,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import pyshard
+from pixels import in_python
 from pyshard import transforms as T
 from pyshard._cli import main
 from shards import run_script
@@ -134,6 +135,10 @@ def test_fields_and_steps_give_their_stored_results(release, kind, origin, monke
     if kind == "additions":
         pytest.importorskip("pyarrow")
     monkeypatch.chdir(folder := HERE / release)
+    # A call of Compose draws other random values now, as the changelog says.
+    monkeypatch.setattr(
+        pyshard.transforms.Compose, "__call__", lambda self, x: in_python(self.transforms, x)
+    )
     make, results_of = scenarios.PICKLES[kind]
     held = pickle.loads((folder / f"{kind}.pickle").read_bytes())
     if origin != "pickled":

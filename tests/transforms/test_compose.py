@@ -10,6 +10,7 @@ import PIL.ImageOps
 import pytest
 import torch
 from torchvision import transforms as v1
+from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 import pyshard
@@ -133,6 +134,25 @@ def test_a_mask_that_would_be_misaligned_is_refused(modes):
         assert compose(image).size == (20, 20)
 
 
+def test_calls_that_are_no_pair_are_accepted():
+    compose = T.Compose(MOVES)
+    images = [picture(30 + n, 30).convert(mode) for n, mode in enumerate(["RGB", "RGBA", "RGB"])]
+    assert len(from_one_seed(0, *((compose, image) for image in images))) == 3
+    views = T.Views([[T.ToTensor(), v1.RandomAffine(10)], [T.ToTensor()]])
+    assert len(T.Compose([views])(images[0])) == 2
+
+
+def test_a_call_never_rewinds_torchs_generator(monkeypatch):
+    monkeypatch.setattr(torch, "set_rng_state", None)
+    assert T.Compose(MOVES)(torch.rand(3, 30, 30)).shape == (3, 20, 20)
+
+
+def test_several_inputs_go_through_v2_steps_together():
+    mask = tv_tensors.Mask(chw(pillow(JPEG)))
+    image, moved = T.Compose([v2.RandomCrop(9), v2.RandomHorizontalFlip()])(pillow(JPEG), mask)
+    assert torch.equal(chw(image), moved)
+
+
 PREPROCESS = v1.Compose([v1.Resize((8, 8)), v1.ToTensor()])
 NATIVE = T.Compose(PREPROCESS)
 
@@ -170,7 +190,7 @@ def closure(holder):
     ],
 )
 def test_the_advice_shows_how_to_wrap_a_compose(step, name):
-    with pytest.warns(UserWarning, match=rf"as in {name} = pyshard.transforms.Compose\({name}\)"):
+    with pytest.warns(UserWarning, match=rf"to {name} = pyshard.transforms.Compose\(\.\.\.\)"):
         pyshard.Image(transform=step)
 
 
