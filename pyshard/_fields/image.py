@@ -36,7 +36,8 @@ from pyshard._fields.field import (
 from pyshard._fields.move_check import MoveCheck
 from pyshard._fields.python_steps import Sample, Stage, describe_steps, may_be_random
 from pyshard._fields.value import member_bytes, sources_read
-from pyshard.transforms._compiler import calls_native_compose, compile_transform
+from pyshard.transforms._advice import calls_native_compose
+from pyshard.transforms._compiler import compile_transform
 from pyshard.transforms._files import info_of
 from pyshard.transforms._images import ImageInfo, ImageKind
 from pyshard.transforms._lazy import InfoReader, Record

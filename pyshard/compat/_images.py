@@ -22,7 +22,8 @@ from pyshard.compat._decoding import Decode
 from pyshard.compat._read_ahead import NativeStart, ReadAhead, entries
 from pyshard.compat._stages import FILTERS, ONE_BY_ONE, Stage, Step, functions_of, leading
 from pyshard.compat.tariterators import Handler, Sample
-from pyshard.transforms._compiler import compose_advice, composed_steps
+from pyshard.transforms._advice import calls_native_compose, compose_advice
+from pyshard.transforms._compiler import composed_steps
 from pyshard.transforms._compose import Compose
 from pyshard.transforms._lazy import LazyImage, evaluate, load, record_of
 from pyshard.transforms._program import step_name
@@ -96,19 +97,25 @@ def _map_step(
     else:
         run = stage.with_arguments(**wrapped)
     run = _guarded(run, handler)
+    has_composes = any(composed_steps(f) is not None for f in functions_of(stage).values())
     notes = (_describe(key, f, natives.get(key)) for key, f in functions.items())
     note = "; ".join(filter(None, notes)) or "in Python, on lazy images"
-    return Step(_chain(read_ahead, run) if natives or is_first else run, stage.kind, note)
+    reads_ahead = natives or has_composes or is_first
+    return Step(_chain(read_ahead, run) if reads_ahead else run, stage.kind, note)
 
 
 def _describe(key: Any, function: Any, native: NativeStart | None) -> str:
     if native is None:
+        if calls_native_compose(function):
+            return "in Python, with a native Compose"
         advice = compose_advice(function)
         return advice and f"in Python, on lazy images, because {advice}"
     program = native.program
     note = f"{key!r} is native for {', '.join(map(step_name, program.native))}"
     if program.python:
         note += f", and in Python for {step_name(program.python[0])}, because {program.reason}"
+    if len(program.python) > 1:
+        note += ". Known steps after it are native again, if it gives an 8-bit image"
     return note
 
 
@@ -117,7 +124,7 @@ def _image_function(function: Run, read_ahead: ReadAhead, key: Any) -> Run:
     on_images = function if composed_steps(function) is None else Compose(function)
 
     def call(value: Any) -> Any:
-        if type(value) is not LazyImage:
+        if type(value) is not LazyImage or read_ahead.is_seeded:
             return function(value)
         if (started := read_ahead.take(key, value)) is None:
             return on_images(value)

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import random
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ from pyshard.transforms._compose import Compose
 from pyshard.transforms._images import ImageKind
 from pyshard.transforms._lazy import Record, record_of
 from pyshard.transforms._source import finish
+from pyshard.transforms._step import draw_seed
 from pyshard.transforms._watch import EditWatcher
 
 # These do not depend on the number of threads, because they decide the order of random draws.
@@ -70,6 +72,9 @@ class ReadAhead:
     Images with a native transform get it, and `take` gives the results. If there are several
     threads, the other images are decoded, provided that the user's code usually needs their pixels.
 
+    If an earlier stage seeds torch for each sample, the later stages must see that seed. This stage
+    then sets `is_seeded`, and stops working ahead.
+
     Args:
         natives: The transform for each key or position of a sample.
         batching: The `batched` stage whose memory receives the results, if there is one.
@@ -77,29 +82,35 @@ class ReadAhead:
 
     def __init__(self, natives: dict[Any, NativeStart], batching: Batching | None = None) -> None:
         self._natives: dict[Any, NativeStart | None] = dict(natives)
-        self._batching = batching
+        self._batching, self.is_seeded = batching, False
         self._work: dict[Any, _Work] = {}  # For the latest sample.
         self._started = self._yielded = self._batch_start = 0
+        self._seeds = random.Random(0)
         if batching is not None:
             batching.on_batch.append(self._note_batch)
 
     def __call__(self, source: Iterable[Any]) -> Iterator[Any]:
         source, threads = iter(source), default_threads()
         if threads == 1 and not self._natives:
-            yield from source
+            seed = torch.initial_seed()
+            for item in source:
+                self.is_seeded |= torch.initial_seed() != seed
+                yield item
+                seed = torch.initial_seed()
             return
         pool = _core.ThreadPool(threads) if threads > 1 else None
         pending: deque[deque[tuple[Any, dict[Any, _Work]]]] = deque()
         has_ended, error = False, None
+        self._seeds = random.Random(draw_seed() if self._draws else 0)
         try:
             while True:
-                while not has_ended and len(pending) < _CHUNKS_AHEAD:
+                while not (has_ended or self.is_seeded) and len(pending) < _CHUNKS_AHEAD:
                     size, items = self._chunk_size(), list[Any]()
                     try:
-                        items.extend(itertools.islice(source, size))
+                        self._take_chunk(source, size, items)
                     except Exception as later:  # The samples before it must be delivered first.
                         error = later
-                    has_ended = len(items) < size
+                    has_ended = error is not None or (len(items) < size and not self.is_seeded)
                     pending.append(deque(zip(items, self._start(items, pool), strict=True)))
                     del items
                 if not pending:
@@ -115,6 +126,22 @@ class ReadAhead:
                 pool.close()
         if error is not None:
             raise error
+        if not has_ended:
+            yield from source
+
+    @property
+    def _draws(self) -> bool:
+        return any(native and native.program.draws for native in self._natives.values())
+
+    def _take_chunk(self, source: Iterator[Any], size: int, items: list[Any]) -> None:
+        seed = torch.initial_seed()
+        for item in itertools.islice(source, size):
+            items.append(item)
+            # The sample's seed may equal the old one, but this stage has drawn from that.
+            is_first = self._draws and not self._started and len(items) == 1
+            if torch.initial_seed() != seed or (is_first and _is_freshly_seeded()):
+                self.is_seeded = True
+                return
 
     def take(self, key: Any, image: Any) -> tuple[Any, Compose] | None:
         """Return the native result for an image of the latest sample, and the steps that remain.
@@ -145,6 +172,8 @@ class ReadAhead:
 
     @plain_modes()
     def _start(self, items: Sequence[Any], pool: _core.ThreadPool | None) -> list[dict[Any, _Work]]:
+        if self.is_seeded:
+            return [{} for _ in items]
         self._started += len(items)
         self._natives = {key: n and n.current() for key, n in self._natives.items()}
         found: dict[Any, list[tuple[int, Any, Record]]] = {}
@@ -159,24 +188,27 @@ class ReadAhead:
 
         work: list[dict[Any, _Work]] = [{} for _ in items]
         for key, images in found.items():
-            native, seeds = self._natives[key], [0] * len(images)
+            native = self._natives[key]
             assert native is not None
-            if native.program.draws:  # torchvision's steps would use this generator too.
-                seeds = torch.randint(2**63 - 1, (len(images),)).tolist()
             slots: Sequence[torch.Tensor | None] = [None] * len(items)
             if self._batching is not None and native.shape is not None:
                 shape, dtype = (len(items), *native.shape), native.program.dtype
                 batch, memory = self._batching.memory.empty(key, shape, dtype)
                 slots = batch.unbind()
-            for (row, image, record), seed in zip(images, seeds, strict=True):
+            for row, image, record in images:
                 with contextlib.suppress(DataError):  # The transform itself will raise.
                     pipeline = record.source.extended(record.steps, native.pipeline)
                     room = () if (slot := slots[row]) is None else (memory[row],)
-                    job = record.source.job(pipeline, seed, room, slot)
+                    job = record.source.job(pipeline, self._seeds.getrandbits(63), room, slot)
                     work[row][key] = _Work(image, record, native, job, slot)
                     if pool is not None:
                         pool.submit(job)
         return work
+
+
+def _is_freshly_seeded() -> bool:
+    fresh = torch.Generator("cpu").manual_seed(torch.initial_seed())
+    return torch.equal(fresh.get_state(), torch.get_rng_state())
 
 
 def entries(item: Any) -> Iterable[tuple[Any, Any]]:

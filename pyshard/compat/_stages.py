@@ -149,7 +149,10 @@ class Stage:
         run = self.original
         if self.kind == "shuffle" and self.kw.get("seed") is not None:
             run = self._run_seeded_shuffle  # Old versions of webdataset have no seed=.
-        reason = reason or ("" if self.kind else "pyshard does not recognise this stage")
+        is_known = self.kind or isinstance(
+            run, (shardlists.SimpleShardList, shardlists.ResampledShards)
+        )
+        reason = reason or ("" if is_known else "pyshard does not recognise this stage")
         return Step(run, self.name, f"in Python, because {reason}" if reason else "in Python")
 
     def _run_seeded_shuffle(self, items: Iterator[Any]) -> Any:

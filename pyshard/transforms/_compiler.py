@@ -4,19 +4,17 @@ The steps of other libraries are recognized by their exact module and name, so t
 never imported. Each has a rule in `_adapters`.
 """
 
-import contextlib
 import functools
-import inspect
 import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import torch
-
 from pyshard._core import Motion
 from pyshard.transforms._adapters import albumentations, timm, torchvision
+from pyshard.transforms._advice import compose_advice
 from pyshard.transforms._images import ImageKind
 from pyshard.transforms._program import (
+    OWN_COMPOSE,
     STEP_PACKAGES,
     NotNative,
     Origin,
@@ -27,7 +25,6 @@ from pyshard.transforms._program import (
 from pyshard.transforms._step import Step
 
 _RULES = {**torchvision.RULES, **timm.RULES}
-_OWN_COMPOSE = "pyshard.transforms.Compose"
 
 
 def compile_transform(transform: Any, kind: ImageKind, channels_last: bool) -> Program:
@@ -49,7 +46,7 @@ def compile_remaining(steps: Sequence[Any], kind: ImageKind, channels_last: bool
 
 def composed_steps(step: Any) -> list[Any] | None:
     """Return the steps inside a Compose or an `nn.Sequential`, or None for any other object."""
-    if (path := import_path(step)) == _OWN_COMPOSE or path in torchvision.COMPOSE_CLASSES:
+    if (path := import_path(step)) == OWN_COMPOSE or path in torchvision.COMPOSE_CLASSES:
         return list(step.transforms)
     return list(step) if path == "torch.nn.modules.container.Sequential" else None
 
@@ -135,58 +132,10 @@ def _why_no_rule(step: Any, program: Program) -> str:
             "the step is a subclass of a known step, and may behave differently. Use the base "
             "class if it does the same"
         )
-    reason = (
-        "pyshard does not recognize the step. Use an equivalent from pyshard.transforms if there "
-        "is one, such as PillowGaussianBlur for Pillow's GaussianBlur filter"
+    reason = "pyshard does not recognize the step"
+    if program.is_tensor:
+        return f"{reason}. Use an equivalent from pyshard.transforms if there is one"
+    return (
+        f"{reason}. Its calls of crop, resize and Pillow's GaussianBlur are native all the same. "
+        "If the step only converts to RGB, remove it, as the image has been converted already"
     )
-    if program.native or program.is_tensor:
-        return reason
-    return f'{reason}. If the step only converts to RGB, remove it, as mode="RGB" already does that'
-
-
-def compose_advice(step: Any) -> str:
-    """If a user's step holds another package's Compose, say how to make that one native."""
-    for name, compose in _held_composes(step).items():
-        if import_path(compose) != _OWN_COMPOSE:
-            return (
-                f"the step calls {name} from Python. To run that natively, change the line that "
-                f"creates it to {name} = pyshard.transforms.Compose(...), with the same list of "
-                "steps or around the Compose that you have"
-            )
-    return ""
-
-
-def calls_native_compose(step: Any) -> bool:
-    """Return True if a user's step holds pyshard's Compose, and none from another package."""
-    return set(map(import_path, _held_composes(step).values())) == {_OWN_COMPOSE}
-
-
-def _held_composes(step: Any) -> dict[str, Any]:
-    """Find the Composes in an object or in a function's variables, by their names in its code."""
-    values: dict[str, Any] = {}
-    if isinstance(step, functools.partial):
-        with contextlib.suppress(TypeError, ValueError):
-            values |= inspect.signature(step.func).bind_partial(*step.args).arguments
-        values |= step.keywords | _held_composes(step.func)
-    elif inspect.isfunction(step):
-        with contextlib.suppress(ValueError):  # A variable may not have been assigned yet.
-            variables = inspect.getclosurevars(step)
-            values |= {**variables.globals, **variables.nonlocals}
-        for owner, value in list(values.items()):
-            used = _attributes(value).keys() & step.__code__.co_names
-            values |= {f"{owner}.{name}": _attributes(value)[name] for name in sorted(used)}
-    elif not type(step).__module__.startswith(STEP_PACKAGES):
-        attributes = _attributes(step.__self__ if inspect.ismethod(step) else step)
-        values = {f"self.{name}": value for name, value in attributes.items()}
-    composes = {_OWN_COMPOSE, *torchvision.COMPOSE_CLASSES}
-    return {
-        name: value
-        for name, value in values.items()
-        if f"{type(value).__module__}.{type(value).__qualname__}" in composes
-    }
-
-
-def _attributes(value: Any) -> dict[str, Any]:
-    """Return an object's own attributes, including the children of an `nn.Module`."""
-    attributes = getattr(value, "__dict__", {})
-    return {**attributes, **(value._modules if isinstance(value, torch.nn.Module) else {})}

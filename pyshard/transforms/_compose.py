@@ -43,6 +43,10 @@ class Compose:
     _plan: "_Plan"
 
     def __init__(self, transforms: Iterable[Callable[[Any], Any]] | Callable[[Any], Any]) -> None:
+        if (
+            composed_steps(transforms) is not None
+        ):  # Its list is shared, so that edits work as before.
+            transforms = getattr(transforms, "transforms", transforms)
         self.transforms = as_list(transforms) if isinstance(transforms, Iterable) else [transforms]
 
     def __call__(self, image: Any, *others: Any) -> Any:

@@ -23,6 +23,7 @@ DTYPES = {
 }
 # The prefixes of the modules whose steps are fully described by their class and attributes.
 STEP_PACKAGES = "pyshard.transforms", "torchvision.", "timm.", "open_clip."
+OWN_COMPOSE = "pyshard.transforms.Compose"
 # An instance that sets one of these attributes no longer behaves like its class.
 _OVERRIDES = (
     *("forward", "transform", "get_params", "make_params", "_forward_hooks", "_forward_pre_hooks"),

@@ -405,3 +405,22 @@ def test_seeded_results_do_not_depend_on_the_number_of_cpus(url, monkeypatch):
         torch.manual_seed(0)
         results.append(list(dataset.map_tuple(transforms.Compose(steps))))
     assert_alike(*results)
+
+
+@pytest.mark.usefixtures("_threads")
+@pytest.mark.parametrize("first", [[], [PIL.ImageOps.invert]])
+@pytest.mark.parametrize("old_seed", [0, 99])
+def test_a_stage_may_seed_torch_for_each_sample(url, first, old_seed):
+    steps = transforms.Compose([*first, transforms.RandomResizedCrop(16), transforms.PILToTensor()])
+
+    def seed(sample):
+        torch.manual_seed(sample["cls"])
+        return sample
+
+    def chain(dataset):
+        torch.manual_seed(old_seed)
+        dataset = dataset.decode("pil").map(lambda sample: sample | {"copy": sample["jpg"]})
+        dataset = dataset.map(seed).map_dict(jpg=steps).map(seed)
+        return dataset.map_dict(copy=lambda image: steps(image)).to_tuple("jpg", "copy")
+
+    assert_alike(*both(url, chain))

@@ -180,7 +180,7 @@ def test_a_version_with_a_new_argument_runs_in_python(monkeypatch):
             [v1.RandomApply([hooked()])],
             "CenterCrop inside it runs in Python, since the step has a hook",
         ),
-        ([lambda image: image], "PillowGaussianBlur for Pillow's GaussianBlur filter"),
+        ([lambda image: image], "calls of crop, resize and Pillow's GaussianBlur are native"),
         ([lambda image: image], "only converts to RGB, remove it"),
     ],
 )

@@ -98,6 +98,13 @@ def test_edits_copies_and_pickles():
     assert (compose(JPEG).size, other(JPEG).size) == ((3, 3), (8, 8))
 
 
+def test_a_wrapped_compose_can_be_edited_as_before():
+    compose = T.Compose(inner := v1.Compose([v1.CenterCrop(8), v1.PILToTensor()]))
+    compose.transforms[0].size = 9, 9
+    inner.transforms.insert(1, v1.Pad(1))
+    assert compose(JPEG).shape == (3, 11, 11)
+
+
 def test_random_values_have_the_steps_distribution_and_follow_torchs_seed():
     steps, image = [v1.RandomResizedCrop(4), v1.RandomHorizontalFlip(), v1.ToTensor()], pillow(JPEG)
     compose = T.Compose(steps)
@@ -186,6 +193,9 @@ def closure(holder):
         (ModuleHolder(), "self.steps"),
         (lambda image: PREPROCESS(image), "PREPROCESS"),
         (closure(Holder(PREPROCESS)), "holder.transform"),
+        (lambda image, steps=PREPROCESS: steps(image), "steps"),
+        (lambda image, held=Holder(PREPROCESS): held(image), "self.transform"),  # noqa: B008
+        (Holder([PREPROCESS]), r"self.transform\[0\]"),
         (functools.partial(lambda image, t: t(image), t=PREPROCESS), "t"),
     ],
 )
