@@ -84,7 +84,11 @@ def _map_step(
     functions = functions_of(stage)
     natives = {key: n for key, f in functions.items() if (n := NativeStart.of(f, mode))}
     has_slots = any(native.shape for native in natives.values())
-    read_ahead = ReadAhead(natives, batching if has_slots else None)
+    may_draw = any(
+        composed_steps(f) is not None if n is None else n.program.draws or n.program.python
+        for f, n in ((f, natives.get(key)) for key, f in functions.items())
+    )
+    read_ahead = ReadAhead(natives, batching if has_slots else None, may_draw=may_draw)
     wrapped = {
         key: f and functools.partial(_call_and_verify, _image_function(f, read_ahead, key))
         for key, f in functions.items()
@@ -97,10 +101,9 @@ def _map_step(
     else:
         run = stage.with_arguments(**wrapped)
     run = _guarded(run, handler)
-    has_composes = any(composed_steps(f) is not None for f in functions_of(stage).values())
     notes = (_describe(key, f, natives.get(key)) for key, f in functions.items())
     note = "; ".join(filter(None, notes)) or "in Python, on lazy images"
-    reads_ahead = natives or has_composes or is_first
+    reads_ahead = natives or may_draw or is_first
     return Step(_chain(read_ahead, run) if reads_ahead else run, stage.kind, note)
 
 

@@ -78,9 +78,17 @@ class ReadAhead:
     Args:
         natives: The transform for each key or position of a sample.
         batching: The `batched` stage whose memory receives the results, if there is one.
+        may_draw: True if the next stage may take random values natively.
     """
 
-    def __init__(self, natives: dict[Any, NativeStart], batching: Batching | None = None) -> None:
+    def __init__(
+        self,
+        natives: dict[Any, NativeStart],
+        batching: Batching | None = None,
+        *,
+        may_draw: bool = False,
+    ) -> None:
+        self._may_draw = may_draw
         self._natives: dict[Any, NativeStart | None] = dict(natives)
         self._batching, self.is_seeded = batching, False
         self._work: dict[Any, _Work] = {}  # For the latest sample.
@@ -91,17 +99,13 @@ class ReadAhead:
 
     def __call__(self, source: Iterable[Any]) -> Iterator[Any]:
         source, threads = iter(source), default_threads()
-        if threads == 1 and not self._natives:
-            seed = torch.initial_seed()
-            for item in source:
-                self.is_seeded |= torch.initial_seed() != seed
-                yield item
-                seed = torch.initial_seed()
+        if threads == 1 and not (self._natives or self._may_draw):
+            yield from source
             return
         pool = _core.ThreadPool(threads) if threads > 1 else None
         pending: deque[deque[tuple[Any, dict[Any, _Work]]]] = deque()
         has_ended, error = False, None
-        self._seeds = random.Random(draw_seed() if self._draws else 0)
+        self._seeds = random.Random(draw_seed() if self._may_draw else torch.initial_seed())
         try:
             while True:
                 while not (has_ended or self.is_seeded) and len(pending) < _CHUNKS_AHEAD:
@@ -129,16 +133,12 @@ class ReadAhead:
         if not has_ended:
             yield from source
 
-    @property
-    def _draws(self) -> bool:
-        return any(native and native.program.draws for native in self._natives.values())
-
     def _take_chunk(self, source: Iterator[Any], size: int, items: list[Any]) -> None:
         seed = torch.initial_seed()
         for item in itertools.islice(source, size):
             items.append(item)
             # The sample's seed may equal the old one, but this stage has drawn from that.
-            is_first = self._draws and not self._started and len(items) == 1
+            is_first = self._may_draw and not self._started and len(items) == 1
             if torch.initial_seed() != seed or (is_first and _is_freshly_seeded()):
                 self.is_seeded = True
                 return

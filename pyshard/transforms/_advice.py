@@ -51,7 +51,7 @@ def _variables(step: Any) -> dict[str, Any]:
     if isinstance(step, functools.partial):
         with contextlib.suppress(TypeError, ValueError):
             values |= inspect.signature(step.func).bind_partial(*step.args).arguments
-        values |= step.keywords | _variables(step.func)
+        values = _variables(step.func) | values | step.keywords
     elif inspect.isfunction(step):
         values = {name: p.default for name, p in inspect.signature(step).parameters.items()}
         with contextlib.suppress(ValueError):  # A variable may not have been assigned yet.

@@ -129,7 +129,9 @@ def _filter(record: Record, filter: Any) -> Record | None:
     blur = filter() if filter is PIL.ImageFilter.GaussianBlur else filter
     if type(blur) is not PIL.ImageFilter.GaussianBlur or vars(blur).keys() != {"radius"}:
         return None
-    if not (isinstance(blur.radius, (int, float)) and 0 <= blur.radius <= MAX_BLUR_RADIUS):
+    # pillow-simd gives other results if the blur reaches from one edge to the other.
+    largest = min(MAX_BLUR_RADIUS, min(record.size) / 2 - 1)
+    if not (isinstance(blur.radius, (int, float)) and 0 <= blur.radius <= largest):
         return None
     return _then(record, _core.fixed_operation(_core.Operation.blur, blur.radius, _PILLOW_STYLE))
 

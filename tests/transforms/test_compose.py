@@ -192,7 +192,7 @@ def closure(holder):
         (Holder(PREPROCESS).__call__, "self.transform"),
         (ModuleHolder(), "self.steps"),
         (lambda image: PREPROCESS(image), "PREPROCESS"),
-        (closure(Holder(PREPROCESS)), "holder.transform"),
+        (closure(Holder(PREPROCESS)), "self.transform"),
         (lambda image, steps=PREPROCESS: steps(image), "steps"),
         (lambda image, held=Holder(PREPROCESS): held(image), "self.transform"),  # noqa: B008
         (Holder([PREPROCESS]), r"self.transform\[0\]"),
