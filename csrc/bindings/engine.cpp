@@ -83,7 +83,7 @@ std::unique_ptr<BatchHandle> make_batch(std::shared_ptr<ReadSpec> spec,
 bool has_ended(const JobHandle& handle, int timeout_ms) {
   Job& job = *handle.job();
   const std::chrono::milliseconds timeout(timeout_ms);
-  return job.wait(0ms) || without_gil([&] { return job.wait(timeout); });
+  return job.wait(0ms) || (timeout > 0ms && without_gil([&] { return job.wait(timeout); }));
 }
 
 void bind_jobs(py::module_& module) {

@@ -35,6 +35,7 @@ void Job::cancel() {
 
 bool Job::wait(std::chrono::milliseconds timeout) {
   std::unique_lock lock(mutex_);
+  if (timeout.count() == 0) return done();  // A timed wait would sleep for the timer's slack.
   return finished_.wait_for(lock, timeout, [&] { return done(); });
 }
 

@@ -11,11 +11,12 @@ from webdataset import filters
 
 from pyshard._base.torch_utils import plain_modes
 from pyshard._engine.collate import stack
-from pyshard._engine.memory import PooledMemory, PrivateMemory
+from pyshard._engine.memory import PooledMemory, PrivateMemory, is_batch_buffer
 from pyshard.compat._stages import Stage, Step
 
 _MAX_SHARED_TENSORS = 16
 _MIN_STACKED_BYTES = 4096
+_MIN_COPIED_BYTES = 1 << 16
 _KEPT_BUFFERS = 4
 
 
@@ -103,10 +104,47 @@ class Batching:
 
     def __call__(self, samples: Iterable[Any]) -> Iterator[Any]:
         samples = iter(samples)
-        while batch := list(itertools.islice(samples, self.size)):
+        while batch := self._take_batch(samples):
             if len(batch) < self.size and not self.stage.kw.get("partial", True):
                 return
             for callback in self.on_batch:
                 callback()
             batch = [self._collation(batch)]
             yield batch.pop()  # Without a reference here, the consumer can free the memory.
+
+    def _take_batch(self, samples: Iterator[Any]) -> list[Any]:
+        """Take a batch's samples, and copy their large tensors into batch memory as they arrive.
+
+        The next sample then reuses the freed memory, which is still in the CPU's cache.
+        """
+        batch: list[Any] = []
+        slots: dict[Any, tuple[torch.Tensor, ...]] = {}
+        for sample in itertools.islice(samples, self.size):
+            copies = {}
+            for key, value in entries(sample) if type(sample) in (dict, tuple, list) else ():
+                if not _is_worth_copying(value):
+                    continue
+                if not batch:
+                    shape = self.size, *value.shape
+                    with plain_modes():
+                        slots[key] = self.memory.empty(repr(key), shape, value.dtype)[0].unbind()
+                slot = slots[key][len(batch)] if key in slots else None
+                if slot is not None and (slot.shape, slot.dtype) == (value.shape, value.dtype):
+                    copies[key] = slot.copy_(value)
+            batch.append(_with(sample, copies) if copies else sample)
+        return batch
+
+
+def _is_worth_copying(value: Any) -> bool:
+    if type(value) is not torch.Tensor or value.layout != torch.strided or not value.is_cpu:
+        return False
+    if value.is_nested or value.is_quantized or value.requires_grad:
+        return False
+    return value.nbytes >= _MIN_COPIED_BYTES and not is_batch_buffer(value.untyped_storage())
+
+
+def entries(item: Any) -> Iterable[tuple[Any, Any]]:
+    """Return the keys and values of a dict, or the positions and values of a tuple or a list."""
+    if isinstance(item, dict):
+        return item.items()
+    return enumerate(item) if isinstance(item, (tuple, list)) else ()

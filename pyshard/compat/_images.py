@@ -17,9 +17,9 @@ import numpy as np
 import torch
 from webdataset import filters
 
-from pyshard.compat._batching import Batching
+from pyshard.compat._batching import Batching, entries
 from pyshard.compat._decoding import Decode
-from pyshard.compat._read_ahead import NativeStart, ReadAhead, entries
+from pyshard.compat._read_ahead import NativeStart, ReadAhead
 from pyshard.compat._stages import FILTERS, ONE_BY_ONE, Stage, Step, functions_of, leading
 from pyshard.compat.tariterators import Handler, Sample
 from pyshard.transforms._advice import calls_native_compose, compose_advice
@@ -89,10 +89,7 @@ def _map_step(
         for f, n in ((f, natives.get(key)) for key, f in functions.items())
     )
     read_ahead = ReadAhead(natives, batching if has_slots else None, may_draw=may_draw)
-    wrapped = {
-        key: f and functools.partial(_call_and_verify, _image_function(f, read_ahead, key))
-        for key, f in functions.items()
-    }
+    wrapped = {key: f and _image_function(f, read_ahead, key) for key, f in functions.items()}
     if stage.kind == "map":
         functions = {"the function": stage.kw["f"]}
         run = filters.map(functools.partial(_call_and_verify, stage.kw["f"]), stage.handler)
@@ -128,9 +125,9 @@ def _image_function(function: Run, read_ahead: ReadAhead, key: Any) -> Run:
 
     def call(value: Any) -> Any:
         if type(value) is not LazyImage or read_ahead.is_seeded:
-            return function(value)
+            return _call_and_verify(function, value)
         if (started := read_ahead.take(key, value)) is None:
-            return on_images(value)
+            return _call_and_verify(on_images, value)
         result, rest = started
         return rest(result) if rest.transforms else result
 
@@ -170,7 +167,8 @@ def _lazy_images(item: Any, depth: int = _MAX_SEARCHED_DEPTH) -> Iterator[LazyIm
     elif depth and isinstance(item, (dict, list, tuple)):
         is_searched = depth == _MAX_SEARCHED_DEPTH or len(item) <= _MAX_SEARCHED_ITEMS
         for _, value in entries(item) if is_searched else ():
-            yield from _lazy_images(value, depth - 1)
+            if issubclass(type(value), (LazyImage, dict, list, tuple)):
+                yield from _lazy_images(value, depth - 1)
 
 
 def _decode_all(stays_lazy: bool, items: Iterable[Any]) -> Iterator[Any]:

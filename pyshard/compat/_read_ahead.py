@@ -13,7 +13,7 @@ from pyshard import _core
 from pyshard._base.errors import DataError
 from pyshard._base.launch import default_threads
 from pyshard._base.torch_utils import plain_modes
-from pyshard.compat._batching import Batching
+from pyshard.compat._batching import Batching, entries
 from pyshard.transforms._compiler import compile_transform
 from pyshard.transforms._compose import Compose
 from pyshard.transforms._images import ImageKind
@@ -120,6 +120,9 @@ class ReadAhead:
                 if not pending:
                     break
                 chunk = pending.popleft()
+                # Jobs that run back to back find their code and tables in the CPU's caches.
+                for job in [w.job for _, work in chunk for w in work.values() if pool is None]:
+                    job.work()
                 while chunk:
                     self._work = chunk[0][1]
                     self._yielded += 1
@@ -209,10 +212,3 @@ class ReadAhead:
 def _is_freshly_seeded() -> bool:
     fresh = torch.Generator("cpu").manual_seed(torch.initial_seed())
     return torch.equal(fresh.get_state(), torch.get_rng_state())
-
-
-def entries(item: Any) -> Iterable[tuple[Any, Any]]:
-    """Return the keys and values of a dict, or the positions and values of a tuple or a list."""
-    if isinstance(item, dict):
-        return item.items()
-    return enumerate(item) if isinstance(item, (tuple, list)) else ()

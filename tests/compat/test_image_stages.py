@@ -424,3 +424,21 @@ def test_a_stage_may_seed_torch_for_each_sample(url, first, old_seed):
         return dataset.map_dict(copy=lambda image: steps(image)).to_tuple("jpg", "copy")
 
     assert_alike(*both(url, chain))
+
+
+@pytest.mark.parametrize("odd", [None, "shape", "dtype", "missing"])
+@pytest.mark.parametrize("size", [4, 5])
+def test_large_tensors_from_a_function_are_batched_as_in_webdataset(odd, size):
+    def samples():
+        for n in range(10):
+            image = torch.full((3, 90, 90 + (odd == "shape" and n == 6)), n / 2)
+            image = image.double() if odd == "dtype" and n == 6 else image
+            yield {"n": n, **({} if odd == "missing" and n == 4 else {"image": image})}
+
+    def outcome(wds):
+        try:
+            return list(wds.DataPipeline(samples, wds.batched(size, default_collate)))
+        except (RuntimeError, KeyError) as error:
+            return [type(error).__name__]
+
+    assert_alike(*map(outcome, PACKAGES))
