@@ -435,7 +435,20 @@ class FieldOperation:
     def views(self) -> int:
         """The number of images that it gives for each member. It is 0 for a probe."""
 
-def image_operation(pipeline: Pipeline, /) -> FieldOperation: ...
+class SampleCache:
+    """Memory that this user's processes share under `name`, which holds bytes for each sample."""
+
+    def __init__(self, name: int, size: int, entries: int, /) -> None: ...
+    @property
+    def capacity(self) -> int: ...
+
+def image_operation(
+    pipeline: Pipeline,
+    seek_tables: SampleCache | None,
+    pixels: SampleCache | None,
+    cached_steps: int,
+    /,
+) -> FieldOperation: ...
 def mask_operation(mask: MaskPipeline, /) -> FieldOperation: ...
 def size_probe(exif_orientation: bool, /) -> FieldOperation: ...
 def native_size(image: bytes, options: DecodeOptions, /) -> Size | None:
@@ -485,8 +498,8 @@ class BatchJob(Job):
         fetches: Sequence[Fetch],
         /,
     ) -> None: ...
-    def timings(self) -> tuple[float, float, int]:
-        """Its threads' seconds, those of them spent reading, and the slow reads."""
+    def timings(self) -> tuple[float, float, int, int, int]:
+        """Its threads' seconds, those spent reading, the slow reads, and the two caches' hits."""
     def sample_with_bad_seek_table(self) -> int:
         """-1 if there is none."""
 

@@ -123,8 +123,14 @@ void bind_jobs(py::module_& module) {
 
   py::class_<FieldOperation, std::shared_ptr<FieldOperation>>(module, "FieldOperation")
       .def_property_readonly("views", &FieldOperation::views);
-  module.def("image_operation", [](std::shared_ptr<image::Pipeline> pipeline) {
-    return image_operation(std::move(pipeline));
+  py::class_<io::SampleCache, std::shared_ptr<io::SampleCache>>(module, "SampleCache")
+      .def(py::init<uint64_t, size_t, size_t>())
+      .def_property_readonly("capacity", &io::SampleCache::capacity);
+  module.def("image_operation", [](std::shared_ptr<image::Pipeline> pipeline,
+                                   std::shared_ptr<io::SampleCache> seek_tables,
+                                   std::shared_ptr<io::SampleCache> pixels, size_t cached_steps) {
+    return image_operation(std::move(pipeline),
+                           {std::move(seek_tables), std::move(pixels), cached_steps});
   });
   module.def("mask_operation", [](std::shared_ptr<image::MaskPipeline> mask) {
     return mask_operation(std::move(mask));
@@ -151,7 +157,7 @@ void bind_jobs(py::module_& module) {
            [](const BatchHandle& self) { return self.as<BatchJob>().sample_with_bad_seek_table(); })
       .def("timings", [](const BatchHandle& self) {
         const Timings timings = self.as<BatchJob>().timings();
-        return py::make_tuple(timings.seconds, timings.reading_seconds, timings.slow_reads);
+        return py::make_tuple(timings.seconds, timings.reading_seconds, timings.slow_reads, timings.seek_table_hits, timings.pixel_cache_hits);
       });
 }
 

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "base/hash.h"
 #include "base/limits.h"
 #include "engine/member_reader.h"
 #include "tar/header.h"
@@ -54,7 +55,7 @@ void BatchJob::cancel() {
 
 Timings BatchJob::timings() const {
   return {1e-9 * static_cast<double>(nanoseconds_),
-          1e-9 * static_cast<double>(reading_nanoseconds_), slow_reads_};
+          1e-9 * static_cast<double>(reading_nanoseconds_), slow_reads_, seek_table_hits_, pixel_cache_hits_};
 }
 
 std::span<Cell> BatchJob::cells(size_t field) {
@@ -127,7 +128,8 @@ void BatchJob::read_sample(size_t task, const index::Index::Located& sample) {
   const auto bytes = read(sample.shard, extents, buffer);
   for (size_t i = 0; i < targets.size(); ++i) {
     const auto& [field, cell] = targets[i];
-    auto result = run_operation(task, field, bytes[i], seek_tables[i]);
+    const uint64_t place = combine(sample.shard, extents[i].offset);
+    auto result = run_operation(task, field, {.bytes = bytes[i], .seek_table = seek_tables[i], .place = place});
     cell->result = result ? std::move(*result) : Encoded{std::string(bytes[i])};
   }
   buffer.trim();
@@ -176,8 +178,7 @@ std::string BatchJob::seek_table(size_t task, const index::Index::Located& sampl
   }
 }
 
-std::optional<Result> BatchJob::run_operation(size_t task, size_t field, std::string_view member,
-                                              std::string_view seek_table) {
+std::optional<Result> BatchJob::run_operation(size_t task, size_t field, Input input) {
   const FieldSpec& spec = spec_->fields[field];
   if (!spec.operation) return std::nullopt;
   const Request& request = requests_[task];
@@ -185,7 +186,8 @@ std::optional<Result> BatchJob::run_operation(size_t task, size_t field, std::st
   for (size_t view = 0; view < slots.size(); ++view) {
     slots[view] = &slots_[field][view][request.row * spec.operation->slot_bytes(view)];
   }
-  Input input{.bytes = member, .seed = request.seed, .slots = slots, .seek_table = seek_table};
+  input.seed = request.seed;
+  input.slots = slots;
   if (spec.leader) {
     const auto* leader = std::get_if<Decoded>(&cells_.at(*spec.leader)[task].result);
     if (leader == nullptr) return std::nullopt;  // Python decodes the leader, and then this.
@@ -193,8 +195,11 @@ std::optional<Result> BatchJob::run_operation(size_t task, size_t field, std::st
   }
   try {
     auto result = spec.operation->run(input);
-    const auto* decoded = result ? std::get_if<Decoded>(&*result) : nullptr;
-    if (decoded != nullptr && decoded->rejected_seek_table) bad_seek_table_ = request.sample;
+    if (const auto* decoded = result ? std::get_if<Decoded>(&*result) : nullptr) {
+      if (decoded->rejected_seek_table) bad_seek_table_ = request.sample;
+      if (decoded->used_seek_table) ++seek_table_hits_;
+      if (decoded->used_cached_pixels) ++pixel_cache_hits_;
+    }
     return result;
   } catch (const DataError& error) {
     return Failure{error.what()};

@@ -35,6 +35,8 @@ struct Timings {
   double seconds;
   double reading_seconds;  // With waiting for what is read ahead.
   int64_t slow_reads;      // The samples that took longer to read than from the page cache.
+  int64_t seek_table_hits;
+  int64_t pixel_cache_hits;
 };
 
 // A bad sample is a `Failure` in its cell; a shard that cannot be read fails the job.
@@ -65,8 +67,7 @@ class BatchJob final : public Job {
   std::vector<std::string_view> read(size_t shard, std::span<const tar::Extent> extents,
                                      Buffer& buffer);
   std::string seek_table(size_t task, const index::Index::Located& sample, size_t member);
-  std::optional<Result> run_operation(size_t task, size_t field, std::string_view member,
-                                      std::string_view seek_table);
+  std::optional<Result> run_operation(size_t task, size_t field, Input input);
 
   std::shared_ptr<const ReadSpec> spec_;
   std::vector<Request> requests_;
@@ -78,6 +79,8 @@ class BatchJob final : public Job {
   std::atomic<int64_t> nanoseconds_ = 0;
   std::atomic<int64_t> reading_nanoseconds_ = 0;
   std::atomic<int64_t> slow_reads_ = 0;
+  std::atomic<int64_t> seek_table_hits_ = 0;
+  std::atomic<int64_t> pixel_cache_hits_ = 0;
 };
 
 }  // namespace pyshard::engine

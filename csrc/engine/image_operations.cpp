@@ -1,5 +1,7 @@
+#include <algorithm>
 #include <utility>
 
+#include "base/hash.h"
 #include "engine/operation.h"
 #include "image/codecs/headers.h"
 #include "image/codecs/registry.h"
@@ -9,17 +11,20 @@ namespace {
 
 class ImageOperation final : public FieldOperation {
  public:
-  explicit ImageOperation(std::shared_ptr<const image::Pipeline> pipeline)
-      : pipeline_(std::move(pipeline)) {}
+  ImageOperation(std::shared_ptr<const image::Pipeline> pipeline, ImageCaches caches)
+      : pipeline_(std::move(pipeline)), caches_(std::move(caches)) {}
 
   std::optional<Result> run(const Input& input) const override {
-    const auto decoder = image::open_image(input.bytes, pipeline_->options(), input.seek_table);
-    if (!decoder) return std::nullopt;
-    Decoded decoded;
-    decoded.rejected_seek_table = !input.seek_table.empty() && !decoder->has_seek_table();
-    decoded.views = pipeline_->run(*decoder, input.seed, input.slots, input.leader);
-    if (pipeline_->options().keeps_bytes) decoded.encoded = input.bytes;
-    return decoded;
+    if (caches_.pixels) {
+      const uint64_t key = combine(input.place, hash_bytes(input.bytes));
+      image::PixelEntry entry(*caches_.pixels, key, caches_.cached_steps);
+      try {
+        return decode(input, &entry);
+      } catch (const DataError&) {  // NOLINT(bugprone-empty-catch)
+        // The entry may be damaged, or the image may be so outside the crop that is needed.
+      }
+    }
+    return decode(input, nullptr);
   }
 
   bool uses_seek_tables() const override { return image::fast_jpeg_enabled(); }
@@ -27,7 +32,35 @@ class ImageOperation final : public FieldOperation {
   size_t slot_bytes(size_t view) const override { return pipeline_->slot_bytes(view); }
 
  private:
+  std::optional<Result> decode(const Input& input, image::PixelEntry* entry) const {
+    const io::SampleCache* tables = input.seek_table.empty() ? caches_.seek_tables.get() : nullptr;
+    // The copy cannot change after the decoder has checked it against the image's bytes.
+    const std::string cached_table(tables != nullptr ? tables->find(input.place) : "");
+    const auto decoder = image::open_image(input.bytes, pipeline_->options(),
+                                           tables != nullptr ? cached_table : input.seek_table);
+    if (!decoder) return std::nullopt;
+    std::string new_table;
+    if (tables != nullptr && tables->has_room(input.bytes.size() / kBytesPerTableByte)) {
+      decoder->make_seek_table(new_table);
+    }
+
+    Decoded decoded;
+    decoded.views = pipeline_->run(*decoder, input.seed, input.slots, input.leader, entry);
+    if (pipeline_->options().keeps_bytes) decoded.encoded = input.bytes;
+    decoded.rejected_seek_table = !input.seek_table.empty() && !decoder->has_seek_table();
+    decoded.used_cached_pixels = entry != nullptr && entry->was_found();
+    decoded.used_seek_table = decoder->has_seek_table() && !decoded.used_cached_pixels;
+    if (!new_table.empty()) {
+      tables->store(input.place, new_table.size(),
+                    [&](char* out) { std::ranges::copy(new_table, out); });
+    }
+    return decoded;
+  }
+
+  static constexpr size_t kBytesPerTableByte = 33;  // At least.
+
   std::shared_ptr<const image::Pipeline> pipeline_;
+  ImageCaches caches_;
 };
 
 class MaskOperation final : public FieldOperation {
@@ -69,8 +102,8 @@ class SizeProbe final : public FieldOperation {
 
 }  // namespace
 
-std::shared_ptr<FieldOperation> image_operation(std::shared_ptr<const image::Pipeline> pipeline) {
-  return std::make_shared<ImageOperation>(std::move(pipeline));
+std::shared_ptr<FieldOperation> image_operation(std::shared_ptr<const image::Pipeline> pipeline, ImageCaches caches) {
+  return std::make_shared<ImageOperation>(std::move(pipeline), std::move(caches));
 }
 
 std::shared_ptr<FieldOperation> mask_operation(std::shared_ptr<const image::MaskPipeline> mask) {

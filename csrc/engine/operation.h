@@ -41,6 +41,8 @@ struct Decoded {
   std::vector<image::Transformed> views;
   std::string encoded = {};  // The member, if the pipeline's options keep it.
   bool rejected_seek_table = false;
+  bool used_seek_table = false;
+  bool used_cached_pixels = false;
 };
 
 using Result = std::variant<Missing, Failure, Encoded, Probed, Decoded>;
@@ -52,6 +54,7 @@ struct Input {
   std::span<uint8_t* const> slots = {};  // Empty, or the memory for each view.
   const image::Geometry* leader = nullptr;
   std::string_view seek_table = {};
+  uint64_t place = 0;  // Tells the members of an index apart.
 };
 
 // An operation handles only the common cases. Where it returns nothing, Python gets the member's
@@ -72,7 +75,15 @@ class FieldOperation {
   virtual size_t slot_bytes(size_t /*view*/) const { throw std::invalid_argument("no such view"); }
 };
 
-std::shared_ptr<FieldOperation> image_operation(std::shared_ptr<const image::Pipeline> pipeline);
+// Either cache may be null.
+struct ImageCaches {
+  std::shared_ptr<const io::SampleCache> seek_tables;
+  std::shared_ptr<const io::SampleCache> pixels;
+  size_t cached_steps = 0;  // The pixels are kept as they are after so many steps, which draw nothing.
+};
+
+std::shared_ptr<FieldOperation> image_operation(std::shared_ptr<const image::Pipeline> pipeline,
+                                                ImageCaches caches = {});
 std::shared_ptr<FieldOperation> mask_operation(std::shared_ptr<const image::MaskPipeline> mask);
 
 // Probes an image's height and width.

@@ -12,7 +12,7 @@ namespace {
 // A list of steps on its way through one image.
 class Run {
  public:
-  Run(const Steps& steps, uint64_t seed) : rest_(steps), seed_(seed) {}
+  Run(std::span<const StepPtr> steps, uint64_t seed) : rest_(steps), seed_(seed) {}
 
   // Stops at the first step that needs pixels.
   void apply_deferred(Canvas& canvas) {
@@ -108,7 +108,7 @@ size_t Pipeline::slot_bytes(size_t view) const {
 
 std::vector<Transformed> Pipeline::run(Decoder& decoder, uint64_t seed,
                                        std::span<uint8_t* const> slots,
-                                       const Geometry* leader) const {
+                                       const Geometry* leader, PixelEntry* entry) const {
   thread_local Scratch scratch;
   const AtExit trimming([] { scratch.trim(); });
 
@@ -116,10 +116,29 @@ std::vector<Transformed> Pipeline::run(Decoder& decoder, uint64_t seed,
   if (leader != nullptr) {
     orientation = leader->orientation_for(decoder.size(), orientation, options_.upright);
   }
-  Canvas trunk(decoder, orientation, options_, scratch);
-  if (leader != nullptr) follow(*leader, trunk);
-  Run(shared_, combine(seed, stream_)).apply_all(trunk);
+  // A leader's moves, which may be random, come before the first step.
+  const size_t cached_steps = entry != nullptr && leader == nullptr ? entry->steps() : 0;
+  const auto leading = std::span(shared_).first(std::min(cached_steps, shared_.size()));
 
+  auto stored = entry != nullptr ? entry->find(orientation) : std::nullopt;
+  DecodeOptions options = options_;
+  if (stored) options.channels = stored->channels;
+  Canvas trunk(stored ? *stored->decoder : decoder, stored ? 1 : orientation, options, scratch);
+  if (stored) {
+    trunk.geometry() = std::move(stored->geometry);
+  } else if (entry != nullptr) {
+    Run(leading, 0).apply_all(trunk);
+    if (entry->has_room(trunk.size(), trunk.channels())) {
+      entry->store(trunk.pixels(), trunk.geometry());
+    }
+  }
+  if (leader != nullptr) follow(*leader, trunk);
+  Run(std::span(shared_).subspan(leading.size()), combine(seed, stream_)).apply_all(trunk);
+  return finish(trunk, seed, slots);
+}
+
+std::vector<Transformed> Pipeline::finish(Canvas& trunk, uint64_t seed,
+                                          std::span<uint8_t* const> slots) const {
   // Each view goes as far as it can without pixels, and so tells which it needs.
   std::vector<Canvas> canvases = trunk.branch(views_.size());
   std::vector<Run> runs;

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "image/canvas.h"
+#include "image/pixel_cache.h"
 #include "image/steps/steps.h"
 
 namespace pyshard::image {
@@ -49,11 +50,13 @@ class Pipeline {
   size_t slot_bytes(size_t view) const;
 
   // `slots` is empty, or has room for each view's values. The moves of a `leader` come before all
-  // steps. Throws DataError.
+  // steps. With an `entry`, it starts from the cached image, or stores that. Throws DataError.
   std::vector<Transformed> run(Decoder& decoder, uint64_t seed, std::span<uint8_t* const> slots,
-                               const Geometry* leader = nullptr) const;
+                               const Geometry* leader = nullptr, PixelEntry* entry = nullptr) const;
 
  private:
+  std::vector<Transformed> finish(Canvas& trunk, uint64_t seed, std::span<uint8_t* const> slots) const;
+
   DecodeOptions options_;
   Steps shared_;
   std::vector<View> views_;

@@ -26,6 +26,7 @@ _TASK_VARIABLES = (
 )
 
 _CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+_MEMORY_INFO = Path("/proc/meminfo")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -182,6 +183,17 @@ def _cpu_count(pid: int) -> int:
     with contextlib.suppress(OSError):
         return len(os.sched_getaffinity(pid))
     return 0
+
+
+def available_memory(*, of_machine: bool = False) -> int:
+    """Return the bytes of memory that are free, or else all that exist, within a container's limit."""
+    sizes = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    if not of_machine and (free := re.search(r"MemAvailable: *(\d+)", _read(_MEMORY_INFO))):
+        sizes.append(1024 * int(free[1]))
+    for group in _cgroups():
+        v2, v1 = _CGROUPS / group / "memory.max", _CGROUPS / "memory" / group / "memory.limit_in_bytes"
+        sizes += [int(text) for text in (_read(v2), _read(v1)) if text.isdigit()]
+    return min(sizes)
 
 
 def _cgroup_quotas() -> list[int]:

@@ -32,6 +32,8 @@ class Timings(NamedTuple):
     seconds: float = 0
     reading_seconds: float = 0
     slow_reads: float = 0
+    seek_table_hits: float = 0
+    pixel_cache_hits: float = 0
     python_seconds: float = 0
     threads: int = 1
 
@@ -117,12 +119,13 @@ class Batch:
             return BatchResult(self.plan, error=error)
 
     def _timings(self, finish_seconds: float) -> Timings:
-        sums = np.sum([(0, 0, 0), *(job.native.timings() for job in self._jobs)], axis=0)
-        seconds, reading_seconds, slow_reads = sums.tolist()
+        sums = np.sum([(0,) * 5, *(job.native.timings() for job in self._jobs)], axis=0)
+        seconds, reading_seconds, slow_reads, *hits = sums.tolist()
         native = sum(part.native_seconds for part in self._parts)
         seconds, python_seconds = seconds + native, max(finish_seconds - native, 0)
         size = len(self.plan.indices)
-        return Timings(size, seconds, reading_seconds, slow_reads, python_seconds, self._threads)
+        counts = slow_reads, hits[0], hits[1]
+        return Timings(size, seconds, reading_seconds, *counts, python_seconds, self._threads)
 
     def cancel(self) -> None:
         for part in self._parts:

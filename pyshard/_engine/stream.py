@@ -182,6 +182,8 @@ class Stats:
     read_seconds: float = 0.0
     decode_seconds: float = 0.0
     python_seconds: float = 0.0
+    seek_table_hits: int = 0
+    pixel_cache_hits: int = 0
     # These two sums leave out the first batch of each pass, which cannot have been prefetched.
     _steady_wait_seconds: float = 0.0
     _consumer_seconds: float = 0.0
@@ -203,6 +205,8 @@ class Stats:
         self.read_seconds += timings.reading_seconds
         self.decode_seconds += timings.seconds - timings.reading_seconds
         self.python_seconds += timings.python_seconds
+        self.seek_table_hits += int(timings.seek_table_hits)
+        self.pixel_cache_hits += int(timings.pixel_cache_hits)
         self._threads_per_process = timings.threads
         if away is not None:
             self._steady_wait_seconds += waited

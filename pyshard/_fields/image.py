@@ -6,6 +6,9 @@ pixels are, such as a crop, a resize or a flip.
 
 import copy
 import functools
+import hashlib
+import os
+import pickle
 from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any, Literal
@@ -36,10 +39,12 @@ from pyshard._fields.field import (
 from pyshard._fields.move_check import MoveCheck
 from pyshard._fields.python_steps import Sample, Stage, describe_steps, may_be_random
 from pyshard._fields.value import member_bytes, sources_read
+from pyshard._index.sample_cache import pixel_cache
+from pyshard._index.shard_index import ShardIndex
 from pyshard.transforms._advice import calls_native_compose
 from pyshard.transforms._compiler import compile_transform
 from pyshard.transforms._files import info_of
-from pyshard.transforms._images import ImageInfo, ImageKind
+from pyshard.transforms._images import RESIZE_RULE, ImageInfo, ImageKind
 from pyshard.transforms._lazy import InfoReader, Record
 from pyshard.transforms._motion import Move, first_move_with, moves_in
 from pyshard.transforms._program import Program, step_name
@@ -84,6 +89,9 @@ class Image(MemberField, extensions=IMAGE_EXTENSIONS):
         background: The colour behind transparent pixels. Without it, alpha is ignored.
         reducing_gap: Decode a JPEG at 1/2, 1/4 or 1/8 size, as long as the crop is still this many
             times the size of the output. This is faster, and changes the pixels.
+        cache_gb: Keep up to this many gigabytes of decoded images in memory, for later epochs. An
+            image is kept as it is before its first random step. All ranks and workers of a machine
+            share the memory, and batches are the same as without it.
         max_pixels: Larger images are refused before they are decoded.
         channels_last: Lay batches out as ``torch.channels_last``. Shapes stay NCHW.
         native: What to do about a step that runs in Python: None warns, True raises, and False
@@ -101,6 +109,8 @@ class Image(MemberField, extensions=IMAGE_EXTENSIONS):
     _follow: str | int | None = None
     _upright: bool | None = None
     _compiled: _Compiled | None = None
+    _cache_gb: float | None = None
+    _cache_scope: object = None  # Keeps its cached pixels apart from those of unrelated jobs.
 
     def __init__(
         self,
@@ -113,6 +123,7 @@ class Image(MemberField, extensions=IMAGE_EXTENSIONS):
         exif_orientation: bool = False,
         background: int | str | Sequence[int] | None = None,
         reducing_gap: float | None = None,
+        cache_gb: float | None = None,
         max_pixels: int = DEFAULT_MAX_PIXELS,
         channels_last: bool = False,
         native: bool | None = None,
@@ -124,6 +135,8 @@ class Image(MemberField, extensions=IMAGE_EXTENSIONS):
         )
         if reducing_gap is not None and not (isinstance(reducing_gap, Real) and reducing_gap >= 1):
             raise ValueError(f"reducing_gap must be None or at least 1, not {reducing_gap!r}")
+        if cache_gb is not None:
+            self._cache_gb = _checked_cache_size(cache_gb, reducing_gap)
         follow = None if checked_follow(follow) is False else follow
         if follow is not None and exif_orientation:
             raise ValueError(
@@ -185,7 +198,8 @@ class Image(MemberField, extensions=IMAGE_EXTENSIONS):
     def _identity(self) -> object:
         # A digest cannot see into every kind of container, so it gets a flat list of the steps.
         steps = [*self._program.native, *self._program.python]
-        return sorted({**self.__getstate__(), "_steps": steps}.items())
+        state = {**self.__getstate__(), "_steps": steps}
+        return sorted(item for item in state.items() if not item[0].startswith("_cache_"))
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_compiled"}
@@ -204,6 +218,17 @@ class Image(MemberField, extensions=IMAGE_EXTENSIONS):
         if context.size is not None:
             self._check_for_buckets()  # The transform may have been edited.
         return ImageReader(self, context)
+
+    def _pixel_cache(self, index: ShardIndex, rotates: bool) -> _core.SampleCache | None:
+        if self._cache_gb is None:
+            return None
+        # All datasets that use this field share one cache, which is named after the first of them.
+        self._cache_scope = self._cache_scope or index.fingerprint
+        program = self._program
+        leading = _pickled(program.native) if program.fixed_steps and self._follow is None else None
+        settings = self._mode, rotates, self._background, self._upright, self._follow is None
+        identity = self._cache_scope, self._named, settings, leading, RESIZE_RULE.name
+        return pixel_cache(identity, self._cache_gb)
 
     def _check_for_buckets(self) -> None:
         if self._follow is not None or self._program.views:
@@ -252,11 +277,20 @@ class ImageReader(FieldReader):
         self._stage = Stage(program, stream, check, self.pipeline)
         # A first step in Python gets an undecoded image, unless other fields need its geometry.
         self._lazy_decoding = None
-        if program.python and not (program.native or check or all_frames):
+        if program.python and not (program.native or check or all_frames or image._cache_gb):
             exact = _core.DecodeOptions(
                 len(image._mode), self._rotates, image._background, 0.0, image._max_pixels
             )
             self._lazy_decoding = Decoding(exact, Usage())
+
+        seek_tables = pixels = None
+        index = (context.match and context.match.source.shards) or context.index
+        if index is not None and not self._lazy_decoding:
+            pixels = image._pixel_cache(index, self._rotates)
+            # A field without a transform is mostly read once, to check or to measure the images.
+            has_steps = program.steps or program.views or follow is not None
+            seek_tables = index.seek_table_cache if has_steps else None
+        operation = _core.image_operation(self.pipeline, seek_tables, pixels, program.fixed_steps)
 
         views = tuple(
             ((shape.channels, shape.size.height, shape.size.width), output.dtype)
@@ -266,7 +300,7 @@ class ImageReader(FieldReader):
         has_slots = len(views) == len(program.outputs) and part is None
         self.work = NativeWork(
             image._sources,
-            None if self._lazy_decoding else _core.image_operation(self.pipeline),
+            None if self._lazy_decoding else operation,
             SlotShape(views, bool(program.views), self.channels_last) if has_slots else None,
             leader=follow,
             is_random=may_be_random(program),
@@ -419,6 +453,25 @@ def _move_check(image: Image, context: BindContext) -> MoveCheck:
                 "rotation, use exif_orientation=True"
             )
     return MoveCheck(on_new_size, on_flip, on_crop)
+
+
+def _checked_cache_size(cache_gb: Any, reducing_gap: float | None) -> float:
+    if isinstance(cache_gb, bool) or not (isinstance(cache_gb, Real) and 0 < float(cache_gb) < 1e4):
+        raise ValueError(f"cache_gb must be None or a number of gigabytes, not {cache_gb!r}")
+    if reducing_gap is not None:
+        raise ValueError(
+            "cache_gb cannot be combined with reducing_gap, because the scale at which an image is "
+            "decoded may then differ between epochs. Remove reducing_gap"
+        )
+    return float(cache_gb)
+
+
+def _pickled(steps: list[Any]) -> object:
+    """Return a value that is equal only for steps with the same settings, also in other processes."""
+    try:
+        return hashlib.sha256(pickle.dumps(steps)).hexdigest()
+    except Exception:  # Only this process and its forked workers then share the cache.
+        return os.urandom(16).hex()
 
 
 def checked_follow(follow: Any) -> Any:

@@ -21,6 +21,7 @@ from pyshard._index.catalog import Catalog, Entry, native_index
 from pyshard._index.published import open_published
 from pyshard._index.remote import remote_entries
 from pyshard._index.remote_seek import RemoteSection, RemoteSeekTables
+from pyshard._index.sample_cache import seek_table_cache
 from pyshard._index.seek import (
     NoSeekTablesError,
     SeekTables,
@@ -91,6 +92,11 @@ class ShardIndex:
         opened.native.expect_times(self._parent_mtimes)
         return opened
 
+    @cached_property
+    def seek_table_cache(self) -> _core.SampleCache | None:
+        """The memory for the JPEG seek tables that are made while images are decoded."""
+        return seek_table_cache(self.fingerprint, self.size, int(self.native.sizes().sum()))
+
     @property
     def native(self) -> _core.Index:
         return self.opened.native
@@ -105,7 +111,8 @@ class ShardIndex:
         return self.native.starts()
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {k: v for k, v in self.__dict__.items() if k not in ("opened", "starts")}
+        left_out = "opened", "starts", "seek_table_cache"
+        state = {k: v for k, v in self.__dict__.items() if k not in left_out}
         # Only a spawned worker gets the modification times. Any other pickle may be loaded on a
         # machine that has its own copy of the shards.
         times = self.native.times_seen() if get_spawning_popen() else {}

@@ -186,7 +186,9 @@ class Loader(RefusesTransform):
         """Return this rank's loading statistics, as totals since the start or the last reset.
 
         The key "limit" names the bottleneck: "reading", "decoding" or "python". It is None while
-        the loader keeps up with the training loop. With `reset`, the totals then restart from zero.
+        the loader keeps up with the training loop. "seek_table_hits" counts the JPEGs that were
+        decoded with a seek table, and "pixel_cache_hits" the images that `cache_gb` supplied. With
+        `reset`, the totals then restart from zero.
         """
         totals = {
             **self._stats.as_dict(),

@@ -80,6 +80,7 @@ class Program:
 
     def _compile(self, transform: Any) -> None:
         self.steps: list[_core.Step] = []
+        self.fixed_steps = 0  # How many of `steps` lead the others, are not random, and give 8 bits.
         self.views: list[Program] = []
         self.native: list[Callable[[Any], Any]] = []  # The user's steps that `steps` implements.
         self.motions: list[_core.Motion] = []  # How each step in `native` moves pixels.
@@ -108,6 +109,8 @@ class Program:
         return list((fill - self.bias) / self.scale)
 
     def add_unchecked(self, step: _core.Step) -> None:
+        if self.fixed_steps == len(self.steps) and not step.draws and self.dtype == torch.uint8:
+            self.fixed_steps += 1
         self.steps = [*self.steps, step]
 
     def require_unerased(self) -> None:

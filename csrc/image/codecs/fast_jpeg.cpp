@@ -31,11 +31,14 @@ class FastJpegDecoder final : public Decoder {
   }
   int max_reduction() const override { return 8; }
   bool has_seek_table() const override { return table_.has_value(); }
+  void make_seek_table(std::string& out) override { new_table_ = &out; }
 
   Pixels decode(Rect region, int reduction, Buffer& buffer) override {
     const int channels = frame_.component_count == 1 ? options_.channels : 3;
     const Pixels pixels = Pixels::allocate(buffer, region.size(), channels);
-    if (this_threads_reader().decode(frame_, table_, region, reduction, pixels)) return pixels;
+    if (this_threads_reader().decode(frame_, table_, region, reduction, pixels, new_table_)) {
+      return pixels;
+    }
     const auto reference = open_jpeg(bytes_, options_);
     if (!reference) throw DataError("bad JPEG: libjpeg does not support its kind");
     return reference->decode(region, reduction, buffer);
@@ -46,6 +49,7 @@ class FastJpegDecoder final : public Decoder {
   jpeg::Frame frame_;
   const DecodeOptions& options_;
   std::optional<jpeg::SeekTable> table_;
+  std::string* new_table_ = nullptr;
 };
 
 bool choose_fast_path() {

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <string>
 
 #include "image/core/colour.h"
 #include "image/core/pixels.h"
@@ -38,6 +39,8 @@ class Decoder {
   virtual Pixels decode(Rect region, int reduction, Buffer& buffer) = 0;
   // Whether it was given a seek table that fits the image.
   virtual bool has_seek_table() const { return false; }
+  // Makes `decode` also write the image's seek table to `out`, if the image can have one.
+  virtual void make_seek_table(std::string& /*out*/) {}
 };
 
 // For pixels from Python. They are borrowed, and need not lie in a Buffer. A fourth channel is

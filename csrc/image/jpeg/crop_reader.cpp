@@ -48,12 +48,12 @@ void CropReader::trim() {
 }
 
 bool CropReader::decode(const Frame& frame, const std::optional<SeekTable>& table, Rect region,
-                        int reduction, const Pixels& out) {
+                        int reduction, const Pixels& out, std::string* new_table) {
   const AtExit trimming([this] { trim(); });
   if (!open(frame)) return false;
   planes_.assign(frame, region, reduction, *kernels_);
   // libjpeg works on pairs of rows, and the same damage should be noticed.
-  if (!frame.progressive && !find_points(table, (region.bottom() - 1) | 1)) return false;
+  if (!frame.progressive && !find_points(table, (region.bottom() - 1) | 1, new_table)) return false;
 
   for (Runner& runner : runners_) runner.point = nullptr;
   next_point_ = 0;
@@ -70,11 +70,14 @@ bool CropReader::decode(const Frame& frame, const std::optional<SeekTable>& tabl
   return true;
 }
 
-bool CropReader::find_points(const std::optional<SeekTable>& table, int last_y) {
+bool CropReader::find_points(const std::optional<SeekTable>& table, int last_y, std::string* new_table) {
   const int together = frame_->rows_together;
   const int rows =
       std::min((planes_.last_row_for(last_y) / together + 1) * together, frame_->mcus.height);
-  if (!table && !survey_.run(*frame_, bits_, codebook_, rows)) return false;
+  const bool makes_table = !table && new_table != nullptr;
+  if (makes_table) *new_table = survey_all(frame_->file);
+  const bool is_surveyed = makes_table && !new_table->empty();
+  if (!table && !is_surveyed && !survey_.run(*frame_, bits_, codebook_, rows)) return false;
   plan_runs(table);
   if (!table) survey_.locate(points_);
   return std::ranges::all_of(points_, [&](const Point& p) { return p.position < bits_.size(); });
@@ -158,11 +161,15 @@ bool CropReader::decode_progressive_rows(int last_row) {
 
 std::string CropReader::make_seek_table(std::string_view jpeg, const Frame& frame) {
   const AtExit trimming([this] { trim(); });
-  points_ = SeekTable::plan(jpeg, frame);
-  if (points_.empty() || !open(frame)) return {};
-  if (!survey_.run(frame, bits_, codebook_, frame.mcus.height)) return {};
+  return !frame.progressive && open(frame) ? survey_all(jpeg) : std::string();
+}
+
+// Surveys the image to its last row, and returns its seek table. Empty if it cannot have one.
+std::string CropReader::survey_all(std::string_view jpeg) {
+  points_ = SeekTable::plan(jpeg, *frame_);
+  if (points_.empty() || !survey_.run(*frame_, bits_, codebook_, frame_->mcus.height)) return {};
   survey_.locate(points_);
-  return SeekTable::encode(points_, jpeg, frame);
+  return SeekTable::encode(points_, jpeg, *frame_);
 }
 
 }  // namespace pyshard::image::jpeg

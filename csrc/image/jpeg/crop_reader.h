@@ -19,9 +19,9 @@ class CropReader {
   explicit CropReader(const Kernels& kernels) : kernels_(&kernels) {}
 
   // `region` lies in the image at 1/`reduction` of its size. `out` has its size, and is RGB or, if
-  // the image is, may be grey.
+  // the image is, may be grey. Without a `table`, it writes one to `new_table` if that is given.
   bool decode(const Frame& frame, const std::optional<SeekTable>& table, Rect region, int reduction,
-              const Pixels& out);
+              const Pixels& out, std::string* new_table = nullptr);
 
   // Empty for an image that is progressive, too small to afford one, or that is not flawless to its
   // end.
@@ -40,7 +40,8 @@ class CropReader {
 
   bool open(const Frame& frame);
   void trim();
-  bool find_points(const std::optional<SeekTable>& table, int last_y);
+  bool find_points(const std::optional<SeekTable>& table, int last_y, std::string* new_table);
+  std::string survey_all(std::string_view jpeg);
   void plan_runs(const std::optional<SeekTable>& table);
   void begin_run(Runner& runner);
   bool decode_rows(int first_row, int last_row);
