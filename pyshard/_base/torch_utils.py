@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 
@@ -63,3 +64,12 @@ def new_shared(size: int, dtype: torch.dtype) -> torch.Tensor:
     if allocate := getattr(torch.UntypedStorage, "_new_shared", None):
         return torch.empty(0, dtype=dtype, device="cpu").set_(allocate(size))
     return torch.empty(size // dtype.itemsize, dtype=dtype, device="cpu").share_memory_()  # type: ignore[no-untyped-call, no-any-return]
+
+
+def through_bytes(tensor: torch.Tensor, raw: Any) -> torch.Tensor:
+    """Return an alias of a batch tensor that goes through `raw`, the numpy array of its bytes.
+
+    In a worker, the tensor has a new mapping of its memory, whose every page would fault.
+    """
+    flat = torch.from_numpy(raw).view(-1).view(tensor.dtype)
+    return flat.as_strided(tensor.shape, tensor.stride())

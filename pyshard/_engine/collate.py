@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from pyshard._base.released import public
-from pyshard._base.torch_utils import plain_modes
+from pyshard._base.torch_utils import plain_modes, through_bytes
 from pyshard._engine.memory import Memory, is_batch_buffer, sequence_like
 from pyshard._fields.field import ABSENT, SampleList
 
@@ -155,8 +155,8 @@ def _stack_tensors(
     if (view := _view_as_batch(values)) is not None:
         return view
     shape = (len(values), *first.shape)
-    out, _ = memory.empty(name, shape, first.dtype, channels_last and len(shape) == 4)
-    torch.stack(list(values), out=out)
+    out, raw = memory.empty(name, shape, first.dtype, channels_last and len(shape) == 4)
+    torch.stack(list(values), out=through_bytes(out, raw))
     return out
 
 

@@ -12,6 +12,7 @@ import PIL.Image
 import torch
 
 from pyshard import _core
+from pyshard._base.torch_utils import through_bytes
 from pyshard._fields import pillow
 from pyshard._fields.field import Samples
 from pyshard._fields.move_check import MoveCheck
@@ -174,8 +175,9 @@ def _copy_into_batch(value: Any, sample: Sample, target: _Output) -> Any:
         return value
     if value.requires_grad or value.is_quantized or not sample.shares_batch:
         return value
-    slot, _ = sample.samples.allocate(sample.row, target.views, value.shape, value.dtype)
-    return slot.copy_(value)
+    slot, raw = sample.samples.allocate(sample.row, target.views, value.shape, value.dtype)
+    through_bytes(slot, raw).copy_(value)
+    return slot
 
 
 def _native_continuations(program: Program, kind: ImageKind) -> Iterator[tuple[int, Program]]:

@@ -9,7 +9,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.data import default_collate, get_worker_info
 from webdataset import filters
 
-from pyshard._base.torch_utils import plain_modes
+from pyshard._base.torch_utils import plain_modes, through_bytes
 from pyshard._engine.collate import stack
 from pyshard._engine.memory import PooledMemory, PrivateMemory, is_batch_buffer
 from pyshard.compat._stages import Stage, Step
@@ -118,21 +118,25 @@ class Batching:
         The next sample then reuses the freed memory, which is still in the CPU's cache.
         """
         batch: list[Any] = []
-        slots: dict[Any, tuple[torch.Tensor, ...]] = {}
+        slots: dict[Any, list[tuple[torch.Tensor, torch.Tensor]]] = {}
         for sample in itertools.islice(samples, self.size):
             copies = {}
             for key, value in entries(sample) if type(sample) in (dict, tuple, list) else ():
                 if not _is_worth_copying(value):
                     continue
                 if not batch:
-                    shape = self.size, *value.shape
-                    with plain_modes():
-                        slots[key] = self.memory.empty(repr(key), shape, value.dtype)[0].unbind()
-                slot = slots[key][len(batch)] if key in slots else None
+                    slots[key] = self._new_slots(key, value)
+                slot, writable = slots[key][len(batch)] if key in slots else (None, value)
                 if slot is not None and (slot.shape, slot.dtype) == (value.shape, value.dtype):
-                    copies[key] = slot.copy_(value)
+                    writable.copy_(value)
+                    copies[key] = slot
             batch.append(_with(sample, copies) if copies else sample)
         return batch
+
+    @plain_modes()
+    def _new_slots(self, key: Any, first: torch.Tensor) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        batch, raw = self.memory.empty(repr(key), (self.size, *first.shape), first.dtype)
+        return list(zip(batch.unbind(), through_bytes(batch, raw).unbind(), strict=True))
 
 
 def _is_worth_copying(value: Any) -> bool:
