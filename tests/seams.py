@@ -89,6 +89,7 @@ LOCATIONS = {
     "retry_clock": "pyshard._storage.stores.store:time",
     "retry_loop": "pyshard._storage.stores.store:RetryPolicy.retry",
     "socket_timeout": "pyshard._storage.options:stall_timeout",
+    "seek_table_limit": "pyshard._index.sample_cache:_MAX_SEEK_TABLE_BYTES",
     # Writing
     "tar_header": "pyshard._writing.shards:_tar_header",
     "write_to_shard": "pyshard._writing.shards:_write_all",

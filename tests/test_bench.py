@@ -205,6 +205,13 @@ def test_dropin_measures_both_packages(tmp_path):
 
 
 @needs_linux
+def test_epochs_measures_each_epoch(tmp_path):
+    bench("epochs", "--samples", 64, "--rounds", 1, "--workloads", "laion", *folders(tmp_path))
+    (by_build,) = json.loads((tmp_path / "out" / "epochs.json").read_text())["rounds"].values()
+    assert all(by_build["now"][0][epoch] > 0 for epoch in ("first", "second", "third"))
+
+
+@needs_linux
 def test_writing_measures_every_row(tmp_path):
     bench("writing", "--samples", 16, "--small", 16, "--rounds", 1, *folders(tmp_path))
     report = json.loads((tmp_path / "out" / "writing.json").read_text())

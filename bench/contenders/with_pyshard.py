@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,7 @@ from pyshard import transforms as T
 
 # The peers' streams have no epochs, so pyshard's is one epoch that no measurement finishes.
 ENDLESS = BATCH_SIZE * 2**24
+COPIES = 8
 
 
 def versions() -> dict[str, Any]:
@@ -45,6 +47,18 @@ def versions() -> dict[str, Any]:
     }
 
 
+def first_epoch_shards(workload: Workload) -> list[str]:
+    """Links to the shards, so many that a measurement hardly meets a sample for the second time.
+
+    Otherwise it would mostly time later epochs, which have the seek tables of the first.
+    """
+    folder, links = Path(tempfile.mkdtemp()), []
+    for copy, (number, shard) in itertools.product(range(COPIES), enumerate(workload.shards)):
+        links.append(link := folder / f"{copy:02}-{number:05}-{Path(shard).name}")
+        link.symlink_to(Path(shard).resolve())
+    return list(map(str, links))
+
+
 def open_dataset(
     task: Task,
     *,
@@ -59,8 +73,9 @@ def open_dataset(
         workload.image_field, transform=steps, native=True, reducing_gap=reducing_gap
     )
     fields: tuple[Any, ...] = (image, *workload.fields[1:], *([pyshard.Key()] if keys else []))
+    is_endless = not (keys or task.prepared)
     return pyshard.ShardDataset(
-        list(workload.shards),
+        first_epoch_shards(workload) if is_endless else list(workload.shards),
         fields,
         cache_dir=task.prepared or tempfile.mkdtemp(),
         num_threads=num_threads,
@@ -88,7 +103,7 @@ def default_loader(task: Task, transform: Any, **options: Any) -> Batches:
     image = pyshard.Image(workload.image_field, transform=transform)
     fields: tuple[Any, ...] = (image, *workload.fields[1:])
     yield from pyshard.Loader(
-        pyshard.ShardDataset(list(workload.shards), fields, cache_dir=tempfile.mkdtemp()),
+        pyshard.ShardDataset(first_epoch_shards(workload), fields, cache_dir=tempfile.mkdtemp()),
         workload.batch_size,
         shuffle=task.column.train,
         samples_per_epoch=ENDLESS,

@@ -7,6 +7,7 @@ A folder's `main` plans and reports, and its `probes` run in the measured proces
 # Each name's module under this package, and its line in the list.
 SUITES = {
     "run": ("run.main", "pyshard beside other loaders, and beside an earlier build"),
+    "epochs": ("epochs", "the first and later epochs, with seek tables and with cached pixels"),
     "dropin": ("dropin", "the same webdataset pipelines, on webdataset and on pyshard.compat"),
     "recipes": ("recipes.main", "people's own transforms, in pyshard and in webdataset"),
     "accuracy": ("accuracy", "a pretrained model's predictions, through PIL and through pyshard"),
