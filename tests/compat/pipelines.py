@@ -17,7 +17,7 @@ MARKS = [
 
 
 def assert_alike(ours, theirs, tolerance=0.0):
-    assert type(ours) is type(theirs)
+    assert type(ours) == type(theirs)  # noqa: E721  The type of a lazy image only equals Pillow's.
     if isinstance(theirs, PIL.Image.Image):
         assert (ours.mode, ours.info) == (theirs.mode, theirs.info)
         ours, theirs = np.array(ours), np.array(theirs)
