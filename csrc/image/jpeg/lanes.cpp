@@ -7,20 +7,37 @@
 namespace pyshard::image::jpeg {
 namespace {
 
-// Takes one entry's bits, and leaves what the lane makes of them in its `out`.
+// Keeps compilers from holding any part of these in registers, which are all needed.
+template <typename... Objects>
+void leave_in_memory(Objects&... objects) {
+  ([](auto& object) { asm volatile("" : "+m"(object)); }(objects), ...);
+}
+
+// A value on its way to its block. Its address comes at the end of a long chain of loads, and
+// later loads would wait for it. So it is stored a round later, when the address has long been
+// known. Each lane's values are still stored in their order, and all before `run_rounds` returns.
+struct LateStore {
+  int16_t* to;
+  int16_t value;
+
+  void finish() const { *to = value; }
+};
+
+// Takes one entry's bits. What a lane makes of them replaces `late`, which is finished first.
 void take(auto skip, const Machine<Skip>& /*machine*/, uint32_t* /*out*/, uint64_t& bits,
-          size_t& state) {
+          size_t& state, LateStore& /*late*/) {
   bits <<= skip().length;
   state += skip().advance;
 }
 
-void take(auto symbol, const Machine<Symbol>& machine, int16_t* out, uint64_t& bits,
-          size_t& state) {
+void take(auto symbol, const Machine<Symbol>& machine, int16_t* out, uint64_t& bits, size_t& state,
+          LateStore& late) {
+  late.finish();
   const size_t length = symbol().length;
   state += symbol().advance;
-  const auto value = static_cast<int16_t>((bits >> (-length & 63)) + symbol().delta);
+  late.value = static_cast<int16_t>((bits >> (-length & 63)) + symbol().delta);
   bits <<= length;
-  out[machine.place[state]] = value;
+  late.to = out + machine.place[state];
 }
 
 void settle(SkipLane& lane, const Machine<Skip>& machine, size_t& state) {
@@ -49,7 +66,10 @@ void unstall(Lane& lane, const Machine<Entry>& machine, const uint8_t* data,
     lane.stop = {};
     return;
   }
-  take([&] { return symbol; }, machine, lane.out, bits, lane.state);
+  int16_t unused = 0;
+  LateStore late{&unused, 0};
+  take([&] { return symbol; }, machine, lane.out, bits, lane.state, late);
+  late.finish();
   lane.position += symbol.length;
   settle(lane, machine, lane.state);
 }
@@ -59,6 +79,10 @@ void unstall(Lane& lane, const Machine<Entry>& machine, const uint8_t* data,
 template <size_t kCount, typename Lane, typename Entry>
 void run_rounds(std::array<Lane, kCount>& lanes, const Machine<Entry>& machine,
                 const uint8_t* data) {
+  constexpr bool kStores = std::is_same_v<Lane, DecodeLane>;
+  int16_t unused = 0;
+  std::array<LateStore, kCount * Entry::kPerPeek> late;
+  if constexpr (kStores) late.fill({&unused, 0});
   std::array<size_t, kCount> states;
 #pragma GCC unroll 8
   for (size_t i = 0; i < kCount; ++i) states[i] = lanes[i].state;
@@ -67,12 +91,14 @@ void run_rounds(std::array<Lane, kCount>& lanes, const Machine<Entry>& machine,
     // The lowest bit is a mark. How far it moves up tells how many bits were taken.
 #pragma GCC unroll 8
     for (size_t i = 0; i < kCount; ++i) bits[i] = Bits::peek(data, lanes[i].position) | 1;
-    asm volatile("" : "+m"(lanes));  // Leaves the rest of each lane in memory.
+    leave_in_memory(lanes);
 #pragma GCC unroll 8
     for (int entry = 0; entry < Entry::kPerPeek; ++entry) {
 #pragma GCC unroll 8
       for (size_t i = 0; i < kCount; ++i) {
-        take(look_up(machine.table[states[i]], bits[i]), machine, lanes[i].out, bits[i], states[i]);
+        take(look_up(machine.table[states[i]], bits[i]), machine, lanes[i].out, bits[i], states[i],
+             late[entry * kCount + i]);
+        if constexpr (kStores) leave_in_memory(lanes, late);
       }
     }
     size_t all_states = SIZE_MAX;
@@ -89,6 +115,7 @@ void run_rounds(std::array<Lane, kCount>& lanes, const Machine<Entry>& machine,
   }
 #pragma GCC unroll 8
   for (size_t i = 0; i < kCount; ++i) lanes[i].state = states[i];
+  if constexpr (kStores) std::ranges::for_each(late, &LateStore::finish);
 }
 
 template <size_t kCount, typename Lane, typename Entry>

@@ -10,8 +10,8 @@
 
 namespace pyshard::image::jpeg {
 
-inline constexpr size_t kSkipLanes = 4;
-inline constexpr size_t kDecodeLanes = 3;
+inline constexpr size_t kSkipLanes = 6;
+inline constexpr size_t kDecodeLanes = 4;
 
 // Notes the position at which each block ends, until it reaches `stop`.
 struct SkipLane {
