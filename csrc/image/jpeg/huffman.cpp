@@ -151,6 +151,7 @@ void Code::fill_second(Table<Skip, kSecondBits>& table) const {
 void Code::fill_with_several(Table<Skip, kSeveralBits>& table) const {
   // The table for indexes of w bits starts at 2^w. It puts a first symbol before narrower tables.
   // Entries are numbers here, so that adding two joins them.
+  constexpr int kLongestJoined = 15;  // So that a round seldom runs out of bits.
   constexpr auto kMissing = std::bit_cast<uint16_t>(Skip{});
   std::array<uint16_t, 2 << kSeveralBits> tables;
   for (int width = 1; width <= kSeveralBits; ++width) {
@@ -161,16 +162,14 @@ void Code::fill_with_several(Table<Skip, kSeveralBits>& table) const {
       const Symbol first = symbol(code, length, true);
       const auto alone = std::bit_cast<uint16_t>(Skip{first.length, first.advance});
       if (first.length >= width || first.advance > kMostSkipped) {
-        out = repeat(out, 1 << (width - length),
-                     first.length <= Skip::kLongestInTable ? alone : missing);
+        out = repeat(out, 1 << (width - length), alone);
         return;
       }
       const int count = 1 << (width - first.length);
       for (int i = 0; i < count; ++i) {
         static_assert(kEndOfBlock % 32 == 0);
         const auto both = static_cast<uint16_t>(alone + tables[count + i]);
-        const bool fits =
-            (both & 0xff) <= Skip::kLongestInTable && (both >> 8) % 32 <= kMostSkipped;
+        const bool fits = (both & 0xff) <= kLongestJoined && (both >> 8) % 32 <= kMostSkipped;
         out[i] = fits ? both : alone;
       }
       const int all = 1 << (width - length);  // The first symbol's extra bits make no difference.

@@ -31,7 +31,7 @@ struct __attribute__((packed)) Symbol {
 
 struct Skip {
   static constexpr int kPerPeek = 4;
-  static constexpr int kLongestInTable = 15;  // Of the last one, only the index has to be there.
+  static constexpr int kLongestInTable = 31;  // Any symbol.
 
   uint8_t length = 0;
   int8_t advance = kNotInTable;

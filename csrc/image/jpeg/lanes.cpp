@@ -40,6 +40,30 @@ void take(auto symbol, const Machine<Symbol>& machine, int16_t* out, uint64_t& b
   late.to = out + machine.place[state];
 }
 
+// A round's bits end in a mark. How far it moves up tells how many were taken.
+uint64_t begin_round(const DecodeLane& lane, const uint8_t* data, size_t /*state*/) {
+  return Bits::peek(data, lane.position) | 1;
+}
+
+void end_round(DecodeLane& lane, uint64_t bits, size_t& /*state*/) {
+  lane.position += __builtin_ctzll(bits);
+}
+
+// Skips have no limit on their length, so a round may, rarely, take more bits than it has. Here the
+// mark follows the last true bit, and is then lost. The lane stalls where the round began.
+uint64_t begin_round(SkipLane& lane, const uint8_t* data, size_t state) {
+  lane.state = state;
+  return (Bits::peek(data, lane.position / 8 * 8) | 1) << lane.position % 8;
+}
+
+void end_round(SkipLane& lane, uint64_t bits, size_t& state) {
+  if (bits == 0) [[unlikely]] {
+    state = lane.state + kNotInTable;
+    return;
+  }
+  lane.position = lane.position / 8 * 8 + __builtin_ctzll(bits);
+}
+
 void settle(SkipLane& lane, const Machine<Skip>& machine, size_t& state) {
   *lane.out = static_cast<uint32_t>(lane.position);
   lane.out += machine.ended[state];
@@ -88,9 +112,8 @@ void run_rounds(std::array<Lane, kCount>& lanes, const Machine<Entry>& machine,
   for (size_t i = 0; i < kCount; ++i) states[i] = lanes[i].state;
   while (true) {
     std::array<uint64_t, kCount> bits;
-    // The lowest bit is a mark. How far it moves up tells how many bits were taken.
 #pragma GCC unroll 8
-    for (size_t i = 0; i < kCount; ++i) bits[i] = Bits::peek(data, lanes[i].position) | 1;
+    for (size_t i = 0; i < kCount; ++i) bits[i] = begin_round(lanes[i], data, states[i]);
     leave_in_memory(lanes);
 #pragma GCC unroll 8
     for (int entry = 0; entry < Entry::kPerPeek; ++entry) {
@@ -104,7 +127,7 @@ void run_rounds(std::array<Lane, kCount>& lanes, const Machine<Entry>& machine,
     size_t all_states = SIZE_MAX;
 #pragma GCC unroll 8
     for (size_t i = 0; i < kCount; ++i) {
-      lanes[i].position += __builtin_ctzll(bits[i]);
+      end_round(lanes[i], bits[i], states[i]);
       settle(lanes[i], machine, states[i]);
       all_states &= states[i];
     }

@@ -10,7 +10,7 @@
 
 namespace pyshard::image::jpeg {
 
-inline constexpr size_t kSkipLanes = 6;
+inline constexpr size_t kSkipLanes = 5;
 inline constexpr size_t kDecodeLanes = 4;
 
 // Notes the position at which each block ends, until it reaches `stop`.
