@@ -43,6 +43,35 @@ inline std::vector<std::unique_ptr<image::jpeg::CropReader>>& readers() {
   return all;
 }
 
+// Has just the room that a sink must have.
+class PlanarImage final : public image::PlanarSink {
+ public:
+  explicit PlanarImage(image::Size size)
+      : pitch_(round_up(size.width, 32)), levels_(3 * pitch_ * size.height) {}
+
+  image::PlanarRow next_row() override {
+    return {&levels_.at(3 * pitch_ * rows_++), static_cast<ptrdiff_t>(pitch_)};
+  }
+
+  // A grey image stands for three equal channels.
+  bool equals(const image::Pixels& pixels) const {
+    bool equal = rows_ == pixels.size.height;
+    for (int row = 0; row < 3 * rows_; ++row) {
+      const uint8_t* planar = &levels_[row * pitch_];
+      const uint8_t* interleaved = pixels.row(row / 3) + row % pixels.channels;
+      for (int x = 0; x < pixels.size.width; ++x) {
+        equal = equal && planar[x] == interleaved[x * pixels.channels];
+      }
+    }
+    return equal;
+  }
+
+ private:
+  size_t pitch_;
+  std::vector<uint8_t> levels_;
+  int rows_ = 0;
+};
+
 // False if the fast path gave up. Otherwise throws unless libjpeg gives the very same pixels.
 inline bool decodes_as_libjpeg(image::jpeg::CropReader& reader, std::string_view jpeg,
                                const std::optional<image::jpeg::SeekTable>& table,
@@ -53,6 +82,12 @@ inline bool decodes_as_libjpeg(image::jpeg::CropReader& reader, std::string_view
   const jpeg::Frame frame = jpeg::read_frame(jpeg).value();
   if (!reader.decode(frame, table, crop.region, crop.reduction, ours)) {
     return false;
+  }
+  if (reader.kernels().planar != nullptr) {
+    PlanarImage planar(ours.size);
+    fuzz::expect(
+        reader.decode(frame, table, crop.region, crop.reduction, &planar) && planar.equals(ours),
+        "a sink gets the same pixels");
   }
   const DecodeOptions options{.channels = crop.channels, .background = {}};
   Pixels theirs;

@@ -48,7 +48,7 @@ void CropReader::trim() {
 }
 
 bool CropReader::decode(const Frame& frame, const std::optional<SeekTable>& table, Rect region,
-                        int reduction, const Pixels& out) {
+                        int reduction, const Destination& out) {
   const AtExit trimming([this] { trim(); });
   if (!open(frame)) return false;
   planes_.assign(frame, region, reduction, *kernels_);
@@ -65,7 +65,11 @@ bool CropReader::decode(const Frame& frame, const std::optional<SeekTable>& tabl
                             : decode_rows(planes_.first_row_for(y), last_row))) {
       return false;
     }
-    planes_.write_row(y, out.channels, out.row(y - region.top));
+    if (const auto* pixels = std::get_if<Pixels>(&out)) {
+      planes_.write_row(y, pixels->channels, pixels->row(y - region.top));
+    } else {
+      planes_.write_row(y, std::get<PlanarSink*>(out)->next_row());
+    }
   }
   return true;
 }

@@ -5,6 +5,7 @@
 #include <array>
 #include <optional>
 #include <string>
+#include <variant>
 
 #include "image/jpeg/planes.h"
 #include "image/jpeg/progression.h"
@@ -13,15 +14,19 @@
 
 namespace pyshard::image::jpeg {
 
+// Only a reader whose kernels have planar ones can write to a sink.
+using Destination = std::variant<Pixels, PlanarSink*>;
+
 // One thread reuses it from image to image.
 class CropReader {
  public:
   explicit CropReader(const Kernels& kernels) : kernels_(&kernels) {}
+  const Kernels& kernels() const { return *kernels_; }
 
   // `region` lies in the image at 1/`reduction` of its size. `out` has its size, and is RGB or, if
   // the image is, may be grey.
   bool decode(const Frame& frame, const std::optional<SeekTable>& table, Rect region, int reduction,
-              const Pixels& out);
+              const Destination& out);
 
   // Empty for an image that is progressive, too small to afford one, or that is not flawless to its
   // end.

@@ -1,6 +1,7 @@
 #include "image/jpeg/lanes.h"
 
 #include <algorithm>
+#include <type_traits>
 
 #include "image/kernels/vectorize.h"
 
@@ -32,12 +33,13 @@ void take(auto skip, const Machine<Skip>& /*machine*/, uint32_t* /*out*/, uint64
 
 void take(auto symbol, const Machine<Symbol>& machine, int16_t* out, uint64_t& bits, size_t& state,
           LateStore& late) {
-  late.finish();
+  if constexpr (kStoresLate) late.finish();
   const size_t length = symbol().length;
   state += symbol().advance;
   late.value = static_cast<int16_t>((bits >> (-length & 63)) + symbol().delta);
   bits <<= length;
   late.to = out + machine.place[state];
+  if constexpr (!kStoresLate) late.finish();
 }
 
 // A round's bits end in a mark. How far it moves up tells how many were taken.
@@ -103,10 +105,10 @@ void unstall(Lane& lane, const Machine<Entry>& machine, const uint8_t* data,
 template <size_t kCount, typename Lane, typename Entry>
 void run_rounds(std::array<Lane, kCount>& lanes, const Machine<Entry>& machine,
                 const uint8_t* data) {
-  constexpr bool kStores = std::is_same_v<Lane, DecodeLane>;
+  constexpr bool kLate = kStoresLate && std::is_same_v<Lane, DecodeLane>;
   int16_t unused = 0;
   std::array<LateStore, kCount * Entry::kPerPeek> late;
-  if constexpr (kStores) late.fill({&unused, 0});
+  if constexpr (kLate) late.fill({&unused, 0});
   std::array<size_t, kCount> states;
 #pragma GCC unroll 8
   for (size_t i = 0; i < kCount; ++i) states[i] = lanes[i].state;
@@ -121,7 +123,7 @@ void run_rounds(std::array<Lane, kCount>& lanes, const Machine<Entry>& machine,
       for (size_t i = 0; i < kCount; ++i) {
         take(look_up(machine.table[states[i]], bits[i]), machine, lanes[i].out, bits[i], states[i],
              late[entry * kCount + i]);
-        if constexpr (kStores) leave_in_memory(lanes, late);
+        if constexpr (kLate) leave_in_memory(lanes, late);
       }
     }
     size_t all_states = SIZE_MAX;
@@ -138,7 +140,7 @@ void run_rounds(std::array<Lane, kCount>& lanes, const Machine<Entry>& machine,
   }
 #pragma GCC unroll 8
   for (size_t i = 0; i < kCount; ++i) lanes[i].state = states[i];
-  if constexpr (kStores) std::ranges::for_each(late, &LateStore::finish);
+  if constexpr (kLate) std::ranges::for_each(late, &LateStore::finish);
 }
 
 template <size_t kCount, typename Lane, typename Entry>

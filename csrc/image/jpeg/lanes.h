@@ -10,8 +10,14 @@
 
 namespace pyshard::image::jpeg {
 
-inline constexpr size_t kSkipLanes = 5;
-inline constexpr size_t kDecodeLanes = 4;
+// See LateStore. Late stores and further lanes are known to pay only on x86-64.
+#ifdef __x86_64__
+inline constexpr bool kStoresLate = true;
+#else
+inline constexpr bool kStoresLate = false;
+#endif
+inline constexpr size_t kSkipLanes = kStoresLate ? 5 : 4;
+inline constexpr size_t kDecodeLanes = kStoresLate ? 4 : 3;
 
 // Notes the position at which each block ends, until it reaches `stop`.
 struct SkipLane {

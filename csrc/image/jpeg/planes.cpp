@@ -166,4 +166,21 @@ void Planes::write_row(int y, int channels, uint8_t* out) {
   }
 }
 
+void Planes::write_row(int y, PlanarRow out) {
+  const PlanarKernels& planar = *kernels_->planar;
+  const int left = region_.left - mcus_.left * planes_[0].mcu.width;
+  const uint8_t* luma = planes_[0].row(y) + left;
+  const size_t width = region_.width;
+  if (frame_->component_count == 1) {
+    for (int c = 0; c < 3; ++c) std::memcpy(out.channel(c), luma, width);
+  } else if (upsampling_.width == 1) {
+    planar.ycbcr_to_planes(luma, planes_[1].row(y) + left, planes_[2].row(y) + left, width, out);
+  } else if (smoothed_) {
+    planar.smooth_to_planes(luma, chroma_rows(y), width, out);
+  } else {
+    const ChromaRows rows = chroma_rows(y);
+    planar.ycbcr_to_planes(luma, doubled(rows, 0), doubled(rows, 1), width, out);
+  }
+}
+
 }  // namespace pyshard::image::jpeg

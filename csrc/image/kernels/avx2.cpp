@@ -88,6 +88,54 @@ AVX2 void convolve(const uint8_t* in, ptrdiff_t in_stride, const Filter& filter,
   }
 }
 
+// One group of outputs, down all rows, so that its weights stay in registers.
+template <int kPairs>
+AVX2_INLINE void convolve_group(const Pixels in, const RowFilter::Group& group,
+                                uint8_t* __restrict out, ptrdiff_t out_stride) {
+  if constexpr (kPairs < RowFilter::kMostPairs) {
+    if (group.pairs > kPairs) return convolve_group<kPairs + 1>(in, group, out, out_stride);
+  }
+  const __m256i picks[2] = {load256(&group.picks),
+                            _mm256_add_epi16(load256(&group.picks), _mm256_set1_epi16(2))};
+  __m256i weights[2 * kPairs];
+#pragma GCC unroll 16
+  for (int i = 0; i < 2 * kPairs; ++i) weights[i] = load256(group.weights + i);
+  const uint8_t* row = in.data + group.firsts[0];
+  const ptrdiff_t apart = group.firsts[1] - group.firsts[0];
+
+  for (int y = 0; y < in.size.height; y += PlanarKernels::kRowsTogether) {
+    Sums sums;
+#pragma GCC unroll 4
+    for (int i = 0; i < PlanarKernels::kRowsTogether; ++i, row += in.stride) {
+#pragma GCC unroll 8
+      for (ptrdiff_t pair = 0; pair < kPairs; ++pair) {
+        const uint8_t* window = row + pair / 2 * 4;
+        const __m256i taps = _mm256_shuffle_epi8(
+            _mm256_loadu2_m128i(reinterpret_cast<const __m128i*>(window + apart),
+                                reinterpret_cast<const __m128i*>(window)),
+            picks[pair % 2]);
+        const __m256i by_high = _mm256_madd_epi16(taps, weights[2 * pair]);
+        const __m256i by_low = _mm256_madd_epi16(taps, weights[2 * pair + 1]);
+        sums.high[i] = pair == 0 ? by_high : _mm256_add_epi32(sums.high[i], by_high);
+        sums.low[i] = pair == 0 ? by_low : _mm256_add_epi32(sums.low[i], by_low);
+      }
+    }
+    const __m256i bytes = round_to_bytes(sums);
+    const __m128i left = _mm256_castsi256_si128(bytes);
+    const __m128i right = _mm256_extracti128_si256(bytes, 1);
+    store_two_rows(_mm_unpacklo_epi32(left, right), out + y * out_stride, out_stride);
+    store_two_rows(_mm_unpackhi_epi32(left, right), out + (y + 2) * out_stride, out_stride);
+  }
+}
+
+AVX2 void convolve_rows(const Pixels& in, const RowFilter& filter, uint8_t* out,
+                        ptrdiff_t out_stride) {
+  for (const RowFilter::Group& group : filter.groups()) {
+    convolve_group<1>(in, group, out, out_stride);
+    out += RowFilter::kOutputs;
+  }
+}
+
 // Transposes the 16 x 16 bytes in each lane. Interleaving row i with row i + 8 rotates the bits
 // of (row, column) by one place, so four rounds swap the two.
 AVX2_INLINE void transpose_lanes(__m256i (&rows)[kTile]) {
@@ -179,8 +227,12 @@ AVX2 void to_float(const uint8_t* in, size_t count, const Affine& affine, Dtype 
 }  // namespace
 
 const Kernels* avx2_kernels() {
-  static constexpr Kernels kAvx2{"avx2",   convolve,      to_columns,        to_rows,
-                                 to_float, avx2::unstuff, avx2::inverse_dct, avx2::ycbcr_to_rgb};
+  static constexpr PlanarKernels kPlanar{avx2::ycbcr_to_planes, avx2::smooth_to_planes,
+                                         convolve_rows, avx2::interleave};
+  static constexpr Kernels kAvx2{
+      "avx2",        convolve,          to_columns,         to_rows, to_float,
+      avx2::unstuff, avx2::inverse_dct, avx2::ycbcr_to_rgb, nullptr, avx2::smooth_to_rgb,
+      &kPlanar};
   // Every CPU that has AVX2 has F16C.
   const bool usable = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi2") &&
                       __builtin_cpu_supports("fma");

@@ -4,6 +4,7 @@
 #include <string_view>
 
 #include "image/kernels/dct.h"
+#include "image/kernels/planar.h"
 
 namespace pyshard::image {
 
@@ -28,6 +29,10 @@ using Unstuff = uint8_t*(std::string_view& rest, uint8_t* out);
 using InverseDct = bool(const BlockRow& row);
 using YcbcrToRgb = void(const uint8_t* y, const uint8_t* cb, const uint8_t* cr, size_t count,
                         uint8_t* out);
+using YcbcrToPlanes = void(const uint8_t* y, const uint8_t* cb, const uint8_t* cr, size_t count,
+                           PlanarRow out);
+using SmoothToPlanes = void(const uint8_t* y, const ChromaRows& chroma, size_t count,
+                            PlanarRow out);
 
 namespace scalar {
 Unstuff unstuff;
@@ -39,6 +44,10 @@ namespace avx2 {
 Unstuff unstuff;
 InverseDct inverse_dct;
 YcbcrToRgb ycbcr_to_rgb;
+SmoothToRgb smooth_to_rgb;
+YcbcrToPlanes ycbcr_to_planes;
+SmoothToPlanes smooth_to_planes;
+void interleave(PlanarRow in, size_t count, uint8_t* out);
 }  // namespace avx2
 
 namespace avx512 {

@@ -69,11 +69,6 @@ AVX2_INLINE __m256i to_levels(const __m256i (&columns)[kSide], int first) {
   return _mm256_xor_si256(_mm256_shuffle_epi8(by_column, order), _mm256_set1_epi8(-128));
 }
 
-AVX2_INLINE void store_two_rows(__m128i rows, uint8_t* out, ptrdiff_t stride) {
-  _mm_storel_epi64(reinterpret_cast<__m128i*>(out), rows);
-  _mm_storeh_pi(reinterpret_cast<__m64*>(out + stride), _mm_castsi128_ps(rows));
-}
-
 template <int kSide>
 AVX2_INLINE void store_block(const __m256i (&columns)[kSide], uint8_t* out, ptrdiff_t stride) {
   const __m256i left = to_levels(columns, 0);
@@ -151,6 +146,107 @@ AVX2_INLINE void add_colour(__m256i y, __m256i cb, __m256i cr, __m256i (&rgb)[3]
                             _mm256_mulhrs_epi16(cb, _mm256_set1_epi16(kBluePerCb)));
 }
 
+// Both store 32 pixels from `x` on.
+AVX2_INLINE void store_pixels(const __m256i (&rgb)[3], PlanarRow out, size_t x) {
+#pragma GCC unroll 3
+  for (int c = 0; c < 3; ++c) store256(out.channel(c) + x, rgb[c]);
+}
+
+AVX2_INLINE void store_pixels(const __m256i (&rgb)[3], uint8_t* out, size_t x) {
+  out += 3 * x;
+  __m256i spread[3];
+#pragma GCC unroll 3
+  for (size_t c = 0; c < 3; ++c)
+    spread[c] = _mm256_shuffle_epi8(rgb[c], in_both_lanes(kSpreads[c]));
+#pragma GCC unroll 3
+  for (size_t i = 0; i < 3; ++i) {
+    const __m256i two =
+        _mm256_blendv_epi8(spread[i], spread[(i + 1) % 3], in_both_lanes(kThirds[1]));
+    _mm256_storeu2_m128i(reinterpret_cast<__m128i*>(out + 48 + 16 * i),
+                         reinterpret_cast<__m128i*>(out + 16 * i),
+                         _mm256_blendv_epi8(two, spread[(i + 2) % 3], in_both_lanes(kThirds[2])));
+  }
+}
+
+// 32 values of 16 bits: the first eight of each lane's 16 pixels, and the other eight.
+struct Widened {
+  __m256i low;
+  __m256i high;
+};
+
+AVX2_INLINE Widened widen(const uint8_t* levels, int16_t less) {
+  const __m256i bytes = load256(levels);
+  const __m256i zero = _mm256_setzero_si256();
+  return {_mm256_sub_epi16(_mm256_unpacklo_epi8(bytes, zero), _mm256_set1_epi16(less)),
+          _mm256_sub_epi16(_mm256_unpackhi_epi8(bytes, zero), _mm256_set1_epi16(less))};
+}
+
+template <typename Out>
+AVX2_INLINE void store_colours(const Widened& y, const Widened& cb, const Widened& cr, Out out,
+                               size_t x) {
+  __m256i low[3];
+  __m256i high[3];
+  add_colour(y.low, cb.low, cr.low, low);
+  add_colour(y.high, cb.high, cr.high, high);
+  const __m256i rgb[3] = {_mm256_packus_epi16(low[0], high[0]),
+                          _mm256_packus_epi16(low[1], high[1]),
+                          _mm256_packus_epi16(low[2], high[2])};
+  store_pixels(rgb, out, x);
+}
+
+template <typename Out>
+AVX2_INLINE void convert(const uint8_t* y, const uint8_t* cb, const uint8_t* cr, size_t count,
+                         Out out) {
+  for (size_t x = 0; x < count; x += 32) {
+    store_colours(widen(y + x, 0), widen(cb + x, 128), widen(cr + x, 128), out, x);
+  }
+}
+
+// For eight pixels from kFirst, each one's own value of chroma and the neighbouring one.
+template <int kFirst>
+constexpr auto kNeighbours = [] {
+  LaneBytes places{};
+  for (int i = 0; i < 16; ++i) {
+    const int x = kFirst + i / 2;
+    places[i] = static_cast<int8_t>(1 + x / 2 + (i % 2 == 0 ? 0 : x % 2 * 2 - 1));
+  }
+  return places;
+}();
+
+// The second lane starts 16 pixels, and so eight values, after the first.
+AVX2_INLINE __m256i load_chroma(const uint8_t* from) {
+  return _mm256_loadu2_m128i(reinterpret_cast<const __m128i*>(from + 8),
+                             reinterpret_cast<const __m128i*>(from));
+}
+
+AVX2_INLINE __m256i triangle(__m256i near, __m256i far, __m256i order, __m256i bias) {
+  const __m256i sum = _mm256_add_epi16(
+      _mm256_maddubs_epi16(_mm256_shuffle_epi8(near, order), _mm256_set1_epi16(0x0309)),
+      _mm256_maddubs_epi16(_mm256_shuffle_epi8(far, order), _mm256_set1_epi16(0x0103)));
+  return _mm256_srai_epi16(_mm256_add_epi16(sum, bias), 4);
+}
+
+template <typename Out>
+AVX2_INLINE void smooth_and_convert(const uint8_t* y, const ChromaRows chroma, size_t count,
+                                    Out out) {
+  const int first = chroma.starts_right ? 1 : 0;
+  const __m256i low = in_both_lanes(chroma.starts_right ? kNeighbours<1> : kNeighbours<0>);
+  const __m256i high = in_both_lanes(chroma.starts_right ? kNeighbours<9> : kNeighbours<8>);
+  constexpr int kCentre = 128 * 16;
+  const __m256i bias = _mm256_set1_epi32((chroma.biases[1 - first] - kCentre) * 65536 +
+                                         ((chroma.biases[first] - kCentre) & 0xffff));
+  for (size_t x = 0; x < count; x += 32) {
+    Widened smooth[2];
+#pragma GCC unroll 2
+    for (size_t c = 0; c < 2; ++c) {
+      const __m256i near = load_chroma(chroma.near[c] + x / 2);
+      const __m256i far = load_chroma(chroma.far[c] + x / 2);
+      smooth[c] = {triangle(near, far, low, bias), triangle(near, far, high, bias)};
+    }
+    store_colours(widen(y + x, 0), smooth[0], smooth[1], out, x);
+  }
+}
+
 }  // namespace
 
 AVX2 uint8_t* unstuff(std::string_view& rest, uint8_t* out) {
@@ -187,34 +283,28 @@ AVX2 bool inverse_dct(const BlockRow& row) {
 
 AVX2 void ycbcr_to_rgb(const uint8_t* y, const uint8_t* cb, const uint8_t* cr, size_t count,
                        uint8_t* out) {
-  const __m256i zero = _mm256_setzero_si256();
-  const __m256i centre = _mm256_set1_epi16(128);
-  for (size_t x = 0; x < count; x += 32, out += 96) {
-    const __m256i luma = load256(y + x);
-    const __m256i blue = load256(cb + x);
-    const __m256i red = load256(cr + x);
-    __m256i low[3];
-    __m256i high[3];
-    add_colour(_mm256_unpacklo_epi8(luma, zero),
-               _mm256_sub_epi16(_mm256_unpacklo_epi8(blue, zero), centre),
-               _mm256_sub_epi16(_mm256_unpacklo_epi8(red, zero), centre), low);
-    add_colour(_mm256_unpackhi_epi8(luma, zero),
-               _mm256_sub_epi16(_mm256_unpackhi_epi8(blue, zero), centre),
-               _mm256_sub_epi16(_mm256_unpackhi_epi8(red, zero), centre), high);
-    __m256i spread[3];
-#pragma GCC unroll 3
-    for (size_t c = 0; c < 3; ++c) {
-      spread[c] =
-          _mm256_shuffle_epi8(_mm256_packus_epi16(low[c], high[c]), in_both_lanes(kSpreads[c]));
-    }
-#pragma GCC unroll 3
-    for (size_t i = 0; i < 3; ++i) {
-      const __m256i two =
-          _mm256_blendv_epi8(spread[i], spread[(i + 1) % 3], in_both_lanes(kThirds[1]));
-      _mm256_storeu2_m128i(reinterpret_cast<__m128i*>(out + 48 + 16 * i),
-                           reinterpret_cast<__m128i*>(out + 16 * i),
-                           _mm256_blendv_epi8(two, spread[(i + 2) % 3], in_both_lanes(kThirds[2])));
-    }
+  convert(y, cb, cr, count, out);
+}
+
+AVX2 void ycbcr_to_planes(const uint8_t* y, const uint8_t* cb, const uint8_t* cr, size_t count,
+                          PlanarRow out) {
+  convert(y, cb, cr, count, out);
+}
+
+AVX2 void smooth_to_rgb(const uint8_t* y, const ChromaRows& chroma, size_t count, uint8_t* out) {
+  smooth_and_convert(y, chroma, count, out);
+}
+
+AVX2 void smooth_to_planes(const uint8_t* y, const ChromaRows& chroma, size_t count,
+                           PlanarRow out) {
+  smooth_and_convert(y, chroma, count, out);
+}
+
+AVX2 void interleave(PlanarRow in, size_t count, uint8_t* out) {
+  for (size_t x = 0; x < count; x += 32) {
+    const __m256i rgb[3] = {load256(in.channel(0) + x), load256(in.channel(1) + x),
+                            load256(in.channel(2) + x)};
+    store_pixels(rgb, out, x);
   }
 }
 

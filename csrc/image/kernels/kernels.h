@@ -2,6 +2,7 @@
 //
 // A vertical convolution needs no shuffles, whatever the scale. So for the horizontal pass, a strip
 // of kStrip rows is transposed, unless the CPU has shuffles that are wide enough to do without.
+// Narrow ones are enough where the decoder can keep the channels apart.
 #pragma once
 
 #include <array>
@@ -12,6 +13,7 @@
 
 #include "image/core/pixels.h"
 #include "image/kernels/jpeg.h"
+#include "image/kernels/row_filter.h"
 #include "image/ops/filter.h"
 
 namespace pyshard::image {
@@ -32,6 +34,21 @@ struct Affine {
   static constexpr size_t kPeriod = 24;
   std::array<float, kPeriod> scale;
   std::array<float, kPeriod> bias;
+};
+
+// What takes a JPEG through the horizontal pass without ever interleaving its channels.
+struct PlanarKernels {
+  static constexpr int kRowsTogether = 4;
+
+  // As `ycbcr_to_rgb` and `smooth_to_rgb`.
+  YcbcrToPlanes* ycbcr_to_planes;
+  SmoothToPlanes* smooth_to_planes;
+  // The horizontal pass over rows of one channel. It takes their count rounded up to kRowsTogether,
+  // reads up to 32 bytes after each, and writes all of the filter's groups.
+  void (*convolve_rows)(const Pixels& in, const RowFilter& filter, uint8_t* out,
+                        ptrdiff_t out_stride);
+  // To RGB pixels. It reads and writes `count` rounded up to 32.
+  void (*interleave)(PlanarRow in, size_t count, uint8_t* out);
 };
 
 struct Kernels {
@@ -66,6 +83,7 @@ struct Kernels {
                           ptrdiff_t out_stride, size_t plane_pitch) = nullptr;
   // `ycbcr_to_rgb` for chroma that has yet to be doubled.
   SmoothToRgb* smooth_to_rgb = nullptr;
+  const PlanarKernels* planar = nullptr;
 };
 
 // Those that this CPU can run, the fastest first and the scalar reference last.

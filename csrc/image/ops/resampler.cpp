@@ -75,6 +75,11 @@ void Resampler::run(const Pixels& part, const Output& output) {
   }
 }
 
+StripResampler* Resampler::start_strips(const Output& output) {
+  if (copies_ || vertical_first_ || rule_ >= ResizeRule::kTorchFloats) return nullptr;
+  return strips_.start(vertical_, horizontal_, output) ? &strips_ : nullptr;
+}
+
 template <typename Level>
 void Resampler::run_in_floats(const Pixels& part, const Output& output, uint8_t* finished) const {
   const auto floats = [](const Filter& filter) {
@@ -173,6 +178,7 @@ void Resampler::resize_strip(const Pixels& strip, const Output& output, uint8_t*
 }
 
 void Resampler::trim() {
+  strips_.trim();
   for (Buffer* buffer : {&columns_, &resized_columns_, &between_, &finished_}) buffer->trim();
 }
 

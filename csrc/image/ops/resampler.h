@@ -4,6 +4,7 @@
 #include "image/core/pixels.h"
 #include "image/ops/filter.h"
 #include "image/ops/output.h"
+#include "image/ops/strip_resampler.h"
 
 namespace pyshard::image {
 
@@ -31,6 +32,9 @@ class Resampler {
     return part.holds_floats() || rule_ == ResizeRule::kFloatTensor;
   }
   void run(const Pixels& part, const Output& output);
+  // In place of `run`, for RGB: what takes the part's rows one by one, and must then be finished.
+  // Null unless it suits this resize.
+  StripResampler* start_strips(const Output& output);
   void trim();
 
  private:
@@ -48,6 +52,7 @@ class Resampler {
   bool vertical_first_ = false;
   bool copies_ = false;  // It only crops, and perhaps turns over.
   ResizeRule rule_ = ResizeRule::kHorizontalFirst;
+  StripResampler strips_{kernels()};
   Buffer columns_;
   Buffer resized_columns_;
   Buffer between_;

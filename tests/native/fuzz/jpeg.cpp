@@ -40,8 +40,10 @@ void check_jpeg(std::string_view input) {
   const auto frame = jpeg::read_frame(input);
   if (!frame || frame->size.area() > 1 << 18) return;
   Random random(hash_bytes(input));
-  // The scalar kernels are slow, and the same tests hold the others to them.
-  auto& reader = *(random.below(8) == 0 ? test::readers().back() : test::readers().front());
+  // The scalar kernels come last. They are slow, and the same tests hold the others to them.
+  const int fast = std::max(static_cast<int>(test::readers().size()) - 1, 1);
+  auto& reader =
+      *(random.below(8) == 0 ? test::readers().back() : test::readers()[random.below(fast)]);
   const test::Crop crop = test::draw_crop(*frame, random);
   const bool accepted = test::decodes_as_libjpeg(reader, input, std::nullopt, crop);
 

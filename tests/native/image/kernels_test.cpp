@@ -9,6 +9,7 @@
 
 #include "base/hash.h"
 #include "image/kernels/layout.h"
+#include "image/ops/resampler.h"
 
 namespace pyshard::image {
 namespace {
@@ -125,6 +126,56 @@ TEST_CASE("convolve_across equals the scalar reference on each row") {
       }
     }
     CHECK(taken > 300);
+  }
+}
+
+Axis draw_axis(Random& random) {
+  const int in_size = 1 + random.below(random.below(8) == 0 ? 300 : 90);
+  const int out_size = random.below(8) == 0 ? in_size : 1 + random.below(90);
+  const int first = random.below(2) == 0 ? 0 : random.below(out_size);
+  return {in_size, 0, static_cast<float>(in_size), out_size, first, out_size - first};
+}
+
+TEST_CASE("resizing in strips equals resizing the whole image") {
+  Random random(8);
+  for (const Kernels* kernel : available_kernels()) {
+    if (kernel->planar == nullptr) continue;
+    StripResampler strips(*kernel);
+    Resampler whole;
+    int taken = 0;
+    for (int round = 0; round < 1000; ++round) {
+      CAPTURE(round);
+      const Resampling how{draw_axis(random),
+                           draw_axis(random),
+                           static_cast<Interpolation>(round % 7),
+                           round % 2 == 0 ? ResizeRule::kHorizontalFirst : ResizeRule::kTorchBytes,
+                           random.below(2) == 0,
+                           random.below(2) == 0};
+      const Size size = whole.prepare(how).size();
+      Bytes rgb = noise(3 * size.area() + Buffer::kSlack, random);
+      const Pixels part{rgb.data(), size, 3, 3 * size.width};
+      const Format format{.channels_last = random.below(2) == 0};
+      Bytes expected(3 * how.size().area());
+      whole.run(part, Output(format, how.size(), 3, expected.data()));
+
+      Filter vertical;
+      Filter horizontal;
+      vertical.compute(how.vertical, how.interpolation, how.rule);
+      horizontal.compute(how.horizontal, how.interpolation, how.rule);
+      if (how.turn_over) std::ranges::reverse(vertical.outputs);
+      if (how.flip) std::ranges::reverse(horizontal.outputs);
+      Bytes actual(expected.size());
+      const Output output(format, how.size(), 3, actual.data());
+      if (!strips.start(vertical, horizontal, output)) continue;
+      ++taken;
+      for (int y = 0; y < size.height; ++y) {
+        const PlanarRow row = strips.next_row();
+        to_planes(part.row(y), size.width, row.red, row.pitch);
+      }
+      strips.finish();
+      REQUIRE(actual == expected);
+    }
+    CHECK(taken > 600);
   }
 }
 

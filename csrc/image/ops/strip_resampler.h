@@ -1,0 +1,43 @@
+// Resizes an RGB image while it is being decoded. Each strip of rows goes through both passes and
+// to the output while it is in the cache, and no buffer holds the whole image.
+#pragma once
+
+#include "image/kernels/kernels.h"
+#include "image/ops/output.h"
+
+namespace pyshard::image {
+
+// It makes the horizontal pass first. One thread reuses it from image to image.
+class StripResampler final : public PlanarSink {
+ public:
+  explicit StripResampler(const Kernels& kernels) : kernels_(&kernels) {}
+
+  // False if the kernels can't do it. `vertical` and `output` are borrowed until `finish`.
+  bool start(const Filter& vertical, const Filter& horizontal, const Output& output);
+  PlanarRow next_row() override;
+  // After the last row.
+  void finish() { resize_strip(); }
+  void trim();
+
+ private:
+  void resize_strip();
+  void write_row(Filter::Taps taps, int y);
+  uint8_t* kept_row(int y) const { return between_.data() + (y - first_kept_) * 3 * pitch_; }
+
+  const Kernels* kernels_;
+  const Filter* vertical_ = nullptr;
+  const Output* output_ = nullptr;
+  RowFilter horizontal_;
+  int width_ = 0;        // Of the output.
+  ptrdiff_t pitch_ = 0;  // Of a channel of that width.
+  Pixels strip_;         // The rows that wait, each as three rows of one channel.
+  int first_kept_ = 0;   // `between_` has the rows of the input from this one up to `resized_`.
+  int resized_ = 0;
+  int written_ = 0;  // Rows of the output.
+  Buffer strip_memory_;
+  Buffer between_;
+  Buffer finished_;
+  Buffer interleaved_;
+};
+
+}  // namespace pyshard::image
