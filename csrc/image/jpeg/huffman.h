@@ -27,6 +27,9 @@ struct __attribute__((packed)) Symbol {
   uint8_t length = 0;            // In bits.
   uint16_t delta = 0;            // Added to all its bits, it gives its value, modulo 2^16.
   int8_t advance = kNotInTable;  // The values that it stands for. All but the last are zero.
+
+  // Modulo 2^16. `bits` start with the symbol.
+  uint64_t value(uint64_t bits) const { return (bits >> (-length & 63)) + delta; }
 };
 
 struct Skip {

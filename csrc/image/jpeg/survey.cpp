@@ -176,34 +176,46 @@ void Survey::append(std::span<const uint32_t> ends) {
 }
 
 void Survey::locate(Points& points) const {
-  const size_t blocks = frame_->blocks();
-  const size_t interval = frame_->restart_interval;
-  const uint8_t* data = bits_->data();
   codebook_->decode_machine();
-  Predictors predictors{};
-  size_t summed = 0;  // The MCUs that `predictors` include.
+  if (frame_->component_count == 1) return locate<1, 0>(points);
+  if (frame_->luma_blocks() == 1) return locate<1, 2>(points);
+  return frame_->luma_blocks() == 2 ? locate<2, 2>(points) : locate<4, 2>(points);
+}
+
+// Adds up the DC differences of all blocks before the last point.
+template <size_t kLumaBlocks, size_t kChromaBlocks>
+void Survey::locate(Points& points) const {
+  constexpr size_t kBlocks = kLumaBlocks + kChromaBlocks;
   vectorized([&] {
+    const size_t interval = frame_->restart_interval;
+    const uint8_t* data = bits_->data();
+    std::array<const Symbol*, kBlocks> tables;
+    for (size_t block = 0; block < kBlocks; ++block) tables[block] = codebook_->dc_table(block);
+    std::array<uint64_t, kMostComponents> sums{};
+    const uint32_t* next = starts_.data();  // The first MCU that `sums` leave out.
     for (Point& point : points) {
       const size_t mcu = size_t{1} * point.row * frame_->mcus.width + point.column;
-      if (const size_t restart = interval == 0 ? 0 : mcu - mcu % interval; restart > summed) {
-        predictors = {};
-        summed = restart;
+      const uint32_t* const wanted = &starts_[mcu * kBlocks];
+      if (interval != 0 && wanted - mcu % interval * kBlocks > next) {
+        sums = {};
+        next = wanted - mcu % interval * kBlocks;
       }
-      for (size_t block = 0; block < blocks; ++block) {
-        const Symbol* table = codebook_->dc_table(block);
-        uint64_t sum = 0;
-        for (size_t i = summed * blocks + block; i < mcu * blocks; i += blocks) {
-          const uint64_t bits = Bits::peek(data, starts_[i]);
-          Symbol dc = table[bits >> (64 - kDcBits)];
-          if (dc.length == 0) dc = codebook_->read(first_state(block), bits);
-          sum += (bits >> (64 - dc.length)) + dc.delta;
+      for (; next < wanted; next += kBlocks) {
+#pragma GCC unroll 6
+        for (size_t block = 0; block < kBlocks; ++block) {
+          const uint64_t bits = Bits::peek(data, next[block]);
+          const Symbol& dc = tables[block][bits >> (64 - kDcBits)];
+          uint64_t& sum = sums[block < kLumaBlocks ? 0 : block - kLumaBlocks + 1];
+          if (dc.length != 0) [[likely]] {
+            sum += dc.value(bits);
+          } else {
+            sum += codebook_->read(first_state(block), bits).value(bits);
+          }
         }
-        int16_t& predictor = predictors[frame_->component_of(static_cast<int>(block))];
-        predictor = static_cast<int16_t>(predictor + sum);
       }
-      summed = mcu;
-      point.position = starts_[mcu * blocks];
-      point.predictors = predictors;
+      point.position = *wanted;
+      point.predictors = {static_cast<int16_t>(sums[0]), static_cast<int16_t>(sums[1]),
+                          static_cast<int16_t>(sums[2])};
     }
   });
 }

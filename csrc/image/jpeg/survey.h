@@ -29,6 +29,8 @@ class Survey {
     std::span<const uint32_t> ends() const;
   };
 
+  template <size_t kLumaBlocks, size_t kChromaBlocks>
+  void locate(Points& points) const;
   bool follow_restarts(size_t blocks);
   bool speculate(size_t blocks);
   void walk_together(size_t stretch);
