@@ -8,8 +8,6 @@
 namespace pyshard::image::jpeg {
 namespace {
 
-// Short enough for the values of all lanes to stay in the nearest cache.
-constexpr int kBlocksPerRun = 64;
 constexpr size_t kKeptPoints = size_t{1} << 16;
 
 // A DecodeLane stores each DC as the difference from its component's last one.

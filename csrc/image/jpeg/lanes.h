@@ -10,14 +10,20 @@
 
 namespace pyshard::image::jpeg {
 
-// See LateStore. Late stores and further lanes are known to pay only on x86-64.
+// A run is what a DecodeLane is given at a time. Long ones leave the loop less often, and short
+// ones keep their values in the nearest cache. Late stores (see LateStore), more lanes and long
+// runs are known to pay only on x86-64.
 #ifdef __x86_64__
 inline constexpr bool kStoresLate = true;
+inline constexpr size_t kSkipLanes = 5;
+inline constexpr size_t kDecodeLanes = 4;
+inline constexpr int kBlocksPerRun = 256;
 #else
 inline constexpr bool kStoresLate = false;
+inline constexpr size_t kSkipLanes = 4;
+inline constexpr size_t kDecodeLanes = 3;
+inline constexpr int kBlocksPerRun = 64;
 #endif
-inline constexpr size_t kSkipLanes = kStoresLate ? 5 : 4;
-inline constexpr size_t kDecodeLanes = kStoresLate ? 4 : 3;
 
 // Notes the position at which each block ends, until it reaches `stop`.
 struct SkipLane {

@@ -33,17 +33,21 @@ AVX2_INLINE void add_pair(Sums& sums, __m256i a, __m256i b, const int16_t* high,
   }
 }
 
-AVX2_INLINE __m256i round_to_bytes(const Sums& sums) {
+// With thousands of taps each half can wrap around, but their total always fits in 32 bits.
+AVX2_INLINE __m256i total(__m256i high, __m256i low) {
+  return _mm256_add_epi32(_mm256_slli_epi32(high, kLowBits), low);
+}
+
+// Has `sum` worked out here. GCC would otherwise make all products first, and run out of registers.
+AVX2_INLINE void pin(__m256i& sum) { asm volatile("" : "+x"(sum)); }
+
+AVX2_INLINE __m256i round_to_bytes(const __m256i (&totals)[4]) {
   // Keeps 7 fractional bits up to the 16-bit stage, where one instruction rounds 16 values.
   // Anything that saturates there is over 255 anyway.
   constexpr int kKept = 7;
   __m256i whole[4];
 #pragma GCC unroll 4
-  for (int i = 0; i < 4; ++i) {
-    // With thousands of taps each half can wrap around, but their total always fits in 32 bits.
-    const __m256i sum = _mm256_add_epi32(_mm256_slli_epi32(sums.high[i], kLowBits), sums.low[i]);
-    whole[i] = _mm256_srai_epi32(sum, kWeightBits - kKept);
-  }
+  for (int i = 0; i < 4; ++i) whole[i] = _mm256_srai_epi32(totals[i], kWeightBits - kKept);
   const __m256i rounder = _mm256_set1_epi16(1 << (15 - kKept));
   return _mm256_packus_epi16(_mm256_mulhrs_epi16(_mm256_packs_epi32(whole[0], whole[1]), rounder),
                              _mm256_mulhrs_epi16(_mm256_packs_epi32(whole[2], whole[3]), rounder));
@@ -64,7 +68,10 @@ AVX2_INLINE void convolve_row(const uint8_t* in, ptrdiff_t stride, int count, co
     for (int k = 0; k < last; k += 2, row += 2 * stride) {
       add_pair<false>(sums, load256(row), load256(row + stride), high + k, low + k);
     }
-    store256(out + x, round_to_bytes(sums));
+    __m256i totals[4];
+#pragma GCC unroll 4
+    for (int i = 0; i < 4; ++i) totals[i] = total(sums.high[i], sums.low[i]);
+    store256(out + x, round_to_bytes(totals));
   }
 }
 
@@ -104,9 +111,11 @@ AVX2_INLINE void convolve_group(const Pixels in, const RowFilter::Group& group,
   const ptrdiff_t apart = group.firsts[1] - group.firsts[0];
 
   for (int y = 0; y < in.size.height; y += PlanarKernels::kRowsTogether) {
-    Sums sums;
+    __m256i totals[PlanarKernels::kRowsTogether];
 #pragma GCC unroll 4
     for (int i = 0; i < PlanarKernels::kRowsTogether; ++i, row += in.stride) {
+      __m256i high;
+      __m256i low;
 #pragma GCC unroll 8
       for (ptrdiff_t pair = 0; pair < kPairs; ++pair) {
         const uint8_t* window = row + pair / 2 * 4;
@@ -116,11 +125,15 @@ AVX2_INLINE void convolve_group(const Pixels in, const RowFilter::Group& group,
             picks[pair % 2]);
         const __m256i by_high = _mm256_madd_epi16(taps, weights[2 * pair]);
         const __m256i by_low = _mm256_madd_epi16(taps, weights[2 * pair + 1]);
-        sums.high[i] = pair == 0 ? by_high : _mm256_add_epi32(sums.high[i], by_high);
-        sums.low[i] = pair == 0 ? by_low : _mm256_add_epi32(sums.low[i], by_low);
+        high = pair == 0 ? by_high : _mm256_add_epi32(high, by_high);
+        low = pair == 0 ? by_low : _mm256_add_epi32(low, by_low);
+        pin(high);
+        pin(low);
       }
+      totals[i] = total(high, low);
+      pin(totals[i]);
     }
-    const __m256i bytes = round_to_bytes(sums);
+    const __m256i bytes = round_to_bytes(totals);
     const __m128i left = _mm256_castsi256_si128(bytes);
     const __m128i right = _mm256_extracti128_si256(bytes, 1);
     store_two_rows(_mm_unpacklo_epi32(left, right), out + y * out_stride, out_stride);

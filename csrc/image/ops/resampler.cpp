@@ -20,9 +20,6 @@ bool vertical_first(const Resampling& resampling) {
          height_lost > 2 * (int64_t{x.in_size} - x.out_size);
 }
 
-// An odd number of cache lines, so that the rows of a strip do not compete for one cache set.
-ptrdiff_t stride_for(size_t bytes) { return static_cast<ptrdiff_t>(round_up(bytes, 64) | 64); }
-
 }  // namespace
 
 Rect Resampler::prepare(const Resampling& resampling) {

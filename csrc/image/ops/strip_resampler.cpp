@@ -4,12 +4,8 @@
 #include <cstring>
 
 namespace pyshard::image {
-namespace {
 
-constexpr int kRows = 16;  // Of a strip.
-static_assert(kRows % PlanarKernels::kRowsTogether == 0);
-
-}  // namespace
+static_assert(kStrip % PlanarKernels::kRowsTogether == 0);
 
 bool StripResampler::start(const Filter& vertical, const Filter& horizontal, const Output& output) {
   if (kernels_->planar == nullptr || !horizontal_.assign(horizontal)) return false;
@@ -19,29 +15,27 @@ bool StripResampler::start(const Filter& vertical, const Filter& horizontal, con
   pitch_ = static_cast<ptrdiff_t>(output.planar() ? output.plane_pitch() : round_up(width_, kTile));
   first_kept_ = resized_ = written_ = 0;
 
-  // An odd number of cache lines, so that the rows do not compete for one cache set.
-  const size_t stride = round_up(horizontal.in_count, 64) | 64;
-  strip_ = {strip_memory_.reserve(stride * 3 * kRows),
-            {0, horizontal.in_count},
-            1,
-            static_cast<ptrdiff_t>(stride)};
-  between_.reserve((vertical.pitch + kRows) * 3 * pitch_);
+  const ptrdiff_t stride = stride_for(horizontal.in_count);
+  strip_ = {strip_memory_.reserve(stride * 3 * kStrip), {0, horizontal.in_count}, 1, stride};
+  stride_ = stride_for(3 * pitch_);
+  between_.reserve((vertical.pitch + kStrip) * stride_);
   finished_.reserve(3 * pitch_);
   if (!output.planar()) interleaved_.reserve(3 * pitch_);
   return true;
 }
 
 PlanarRow StripResampler::next_row() {
-  if (strip_.size.height == 3 * kRows) resize_strip();
-  const PlanarRow row{strip_.row(strip_.size.height), strip_.stride};
-  strip_.size.height += 3;
-  return row;
+  if (strip_.size.height == kStrip) resize_strip();
+  return {strip_.row(strip_.size.height++), kStrip * strip_.stride};
 }
 
 // Writes each row of the output that has all its taps, and keeps the rows that the next one reads.
 void StripResampler::resize_strip() {
-  kernels_->planar->convolve_rows(strip_, horizontal_, kept_row(resized_), pitch_);
-  resized_ += strip_.size.height / 3;
+  for (int c = 0; c < 3; ++c) {
+    const Pixels channel = strip_.crop({c * kStrip, 0, strip_.size.height, strip_.size.width});
+    kernels_->planar->convolve_rows(channel, horizontal_, kept_row(resized_) + c * pitch_, stride_);
+  }
+  resized_ += strip_.size.height;
   strip_.size.height = 0;
 
   const std::vector<Filter::Taps>& outputs = vertical_->outputs;
@@ -66,7 +60,7 @@ void StripResampler::resize_strip() {
 void StripResampler::write_row(Filter::Taps taps, int y) {
   taps.first -= first_kept_;
   uint8_t* row = finished_.data();
-  kernels_->convolve(between_.data(), 3 * pitch_, *vertical_, {&taps, 1}, 3 * pitch_, row, 0);
+  kernels_->convolve(between_.data(), stride_, *vertical_, {&taps, 1}, 3 * pitch_, row, 0);
   if (!output_->planar()) {
     kernels_->planar->interleave({row, pitch_}, width_, interleaved_.data());
     row = interleaved_.data();

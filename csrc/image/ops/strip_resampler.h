@@ -7,6 +7,11 @@
 
 namespace pyshard::image {
 
+// An odd number of cache lines, so that the rows of a strip do not compete for one cache set.
+constexpr ptrdiff_t stride_for(size_t bytes) {
+  return static_cast<ptrdiff_t>(round_up(bytes, 64) | 64);
+}
+
 // It makes the horizontal pass first. One thread reuses it from image to image.
 class StripResampler final : public PlanarSink {
  public:
@@ -22,16 +27,17 @@ class StripResampler final : public PlanarSink {
  private:
   void resize_strip();
   void write_row(Filter::Taps taps, int y);
-  uint8_t* kept_row(int y) const { return between_.data() + (y - first_kept_) * 3 * pitch_; }
+  uint8_t* kept_row(int y) const { return between_.data() + (y - first_kept_) * stride_; }
 
   const Kernels* kernels_;
   const Filter* vertical_ = nullptr;
   const Output* output_ = nullptr;
   RowFilter horizontal_;
-  int width_ = 0;        // Of the output.
-  ptrdiff_t pitch_ = 0;  // Of a channel of that width.
-  Pixels strip_;         // The rows that wait, each as three rows of one channel.
-  int first_kept_ = 0;   // `between_` has the rows of the input from this one up to `resized_`.
+  int width_ = 0;         // Of the output.
+  ptrdiff_t pitch_ = 0;   // Of a channel of that width.
+  ptrdiff_t stride_ = 0;  // Of `between_`.
+  Pixels strip_;          // The red rows that wait. Each further channel starts kStrip rows lower.
+  int first_kept_ = 0;    // `between_` has the rows of the input from this one up to `resized_`.
   int resized_ = 0;
   int written_ = 0;  // Rows of the output.
   Buffer strip_memory_;

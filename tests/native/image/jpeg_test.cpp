@@ -175,6 +175,17 @@ TEST_CASE("qualities, samplings, tables, restart intervals and crops") {
   CHECK(with_table > 100);
 }
 
+TEST_CASE("rows of several runs, with symbols so long that rounds run out of bits") {
+  Random random(9);
+  for (int sampling = 0; sampling < 4; ++sampling) {
+    const Recipe recipe{.size = {40, 2 * kBlockSide * kBlocksPerRun + 50},
+                        .sampling = sampling,
+                        .quality = 100,
+                        .content = Content::kBlackAndWhite};
+    check_crops(encode(recipe, random), 3, random);
+  }
+}
+
 TEST_CASE("a stream that repeats exactly, so that a wrong guess never synchronises") {
   Random random(3);
   for (int sampling = 0; sampling < 4; ++sampling) {
