@@ -133,9 +133,23 @@ Pixels Canvas::fetch(Rect part) {
   return decoder_ == nullptr ? pixels_.crop(part) : decode(part);
 }
 
-Pixels Canvas::fetch_for_resampler() {
+Rect Canvas::prepare_resampler() {
   if (decoder_ != nullptr) reduce(possible_reduction());
-  return fetch(scratch_->resampler.prepare(pending_));
+  return scratch_->resampler.prepare(pending_);
+}
+
+bool Canvas::has_planes() const {
+  return decoder_ != nullptr && decoder_->has_planes() && channels_ == 3 && orientation_.upright();
+}
+
+// If this returns false, the output may have been written in part.
+bool Canvas::resample_while_decoding(Rect part, const Output& output) {
+  StripResampler* strips = scratch_->resampler.start_strips(output);
+  part.top += region_.top;
+  part.left += region_.left;
+  if (strips == nullptr || !decoder_->decode_planar(part, reduction_, *strips)) return false;
+  strips->finish();
+  return true;
 }
 
 void Canvas::adopt(const Pixels& pixels) {
@@ -154,7 +168,16 @@ Pixels Canvas::pixels() {
     return pixels_;
   }
   check_transformed_size(size());
-  const Pixels part = fetch_for_resampler();
+  const Rect needed = prepare_resampler();
+  if (has_planes()) {
+    const Pixels result = Pixels::allocate(next_buffer(), size(), channels_);
+    const Output output({.channels_last = true}, size(), channels_, result.data);
+    if (resample_while_decoding(needed, output)) {
+      adopt(result);
+      return result;
+    }
+  }
+  const Pixels part = fetch(needed);
   const Dtype dtype = scratch_->resampler.gives_floats(part) ? Dtype::kFloat32 : Dtype::kUint8;
   const Pixels result = replace(size(), channels_ * static_cast<int>(bytes_of(dtype)));
   const Format format{.dtype = dtype, .channels_last = true};
@@ -170,7 +193,10 @@ Pixels Canvas::replace(Size size, int channels) {
 
 void Canvas::write(const Format& format, void* destination) {
   const Output output(format, size(), channels_, destination);
-  scratch_->resampler.run(fetch_for_resampler(), output);
+  const Rect needed = prepare_resampler();
+  if (!has_planes() || !resample_while_decoding(needed, output)) {
+    scratch_->resampler.run(fetch(needed), output);
+  }
   for (const Erasure& erasure : erasures_) output.erase(erasure);
 }
 

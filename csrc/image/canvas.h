@@ -66,7 +66,9 @@ class Canvas {
   void reduce(int reduction);
   Pixels decode(Rect part);
   Pixels fetch(Rect part);
-  Pixels fetch_for_resampler();
+  Rect prepare_resampler();
+  bool has_planes() const;
+  bool resample_while_decoding(Rect part, const Output& output);
 
   Decoder* decoder_;  // Null once the image is in `pixels_`.
   const DecodeOptions* options_;

@@ -32,20 +32,32 @@ class FastJpegDecoder final : public Decoder {
   int max_reduction() const override { return 8; }
   bool has_seek_table() const override { return table_.has_value(); }
 
+  bool has_planes() const override { return true; }
+  bool decode_planar(Rect region, int reduction, PlanarSink& sink) override {
+    return read(region, reduction, &sink);
+  }
+
   Pixels decode(Rect region, int reduction, Buffer& buffer) override {
     const int channels = frame_.component_count == 1 ? options_.channels : 3;
     const Pixels pixels = Pixels::allocate(buffer, region.size(), channels);
-    if (this_threads_reader().decode(frame_, table_, region, reduction, pixels)) return pixels;
+    if (read(region, reduction, pixels)) return pixels;
     const auto reference = open_jpeg(bytes_, options_);
     if (!reference) throw DataError("bad JPEG: libjpeg does not support its kind");
     return reference->decode(region, reduction, buffer);
   }
 
  private:
+  // Once it has given up, it does not try again.
+  bool read(Rect region, int reduction, const jpeg::Destination& out) {
+    gave_up_ = gave_up_ || !this_threads_reader().decode(frame_, table_, region, reduction, out);
+    return !gave_up_;
+  }
+
   std::string_view bytes_;
   jpeg::Frame frame_;
   const DecodeOptions& options_;
   std::optional<jpeg::SeekTable> table_;
+  bool gave_up_ = false;
 };
 
 bool choose_fast_path() {

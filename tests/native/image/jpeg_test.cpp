@@ -7,6 +7,7 @@
 #include <jpeglib.h>
 // clang-format on
 
+#include "image/canvas.h"
 #include "image/codecs/registry.h"
 #include "io/mapping.h"
 #include "jpeg_comparison.h"
@@ -252,6 +253,48 @@ TEST_CASE("damage just below a crop is noticed wherever libjpeg notices it") {
             test::decodes_as_libjpeg(*test::readers().front(), cut, {}, {{y, 0, 1, 8}}));
       }
     }
+  }
+}
+
+// Nothing for a bad image.
+std::vector<uint8_t> resized(Decoder& decoder, const DecodeOptions& options, Random random) {
+  Scratch scratch;
+  Canvas canvas(decoder, 1 + random.below(2) * random.below(8), options, scratch);
+  const Size size = canvas.size();
+  const int top = random.below(size.height);
+  const int left = random.below(size.width);
+  canvas.crop({top, left, size.height - top, size.width - left});
+  canvas.resize({1 + random.below(80), 1 + random.below(80)},
+                static_cast<Interpolation>(random.below(7)),
+                static_cast<ResizeRule>(random.below(5)));
+  if (random.below(2) == 0) canvas.flip();
+  if (random.below(2) == 0) canvas.turn_over();
+  std::vector<uint8_t> levels(canvas.size().area() * options.channels);
+  try {
+    if (random.below(2) == 0) canvas.pixels();
+    canvas.write({.channels_last = random.below(2) == 0}, levels.data());
+  } catch (const DataError&) {
+    return {};
+  }
+  return levels;
+}
+
+TEST_CASE("resizing while decoding changes no pixel, even if libjpeg takes over half way") {
+  Random random(10);
+  for (int round = 0; round < 400; ++round) {
+    CAPTURE(round);
+    const Size size{1 + random.below(200), 1 + random.below(200)};
+    std::string jpeg =
+        encode({.size = size, .sampling = round % 4, .content = Content::kHalfFlat}, random);
+    // The coarsest steps make the noise in the lower half too large for the fast path.
+    if (round % 3 == 0)
+      jpeg.replace(jpeg.find("\xff\xdb") + 6, kBlockValues - 1, kBlockValues - 1, '\xff');
+    const DecodeOptions options{.channels = round % 5 == 0 ? 1 : 3,
+                                .background = {},
+                                .reducing_gap = 1.0 * random.below(2)};
+    const Random draws(random.bits());
+    const auto expected = resized(*open_jpeg(jpeg, options), options, draws);
+    REQUIRE(resized(*open_fast_jpeg(jpeg, options, {}), options, draws) == expected);
   }
 }
 
