@@ -8,8 +8,6 @@
 namespace pyshard::image::jpeg {
 namespace {
 
-// Short enough for the values of all lanes to stay in the nearest cache.
-constexpr int kBlocksPerRun = 64;
 constexpr size_t kKeptPoints = size_t{1} << 16;
 
 // A DecodeLane stores each DC as the difference from its component's last one.
@@ -48,7 +46,7 @@ void CropReader::trim() {
 }
 
 bool CropReader::decode(const Frame& frame, const std::optional<SeekTable>& table, Rect region,
-                        int reduction, const Pixels& out, std::string* new_table) {
+                        int reduction, const Destination& out, std::string* new_table) {
   const AtExit trimming([this] { trim(); });
   if (!open(frame)) return false;
   planes_.assign(frame, region, reduction, *kernels_);
@@ -65,7 +63,11 @@ bool CropReader::decode(const Frame& frame, const std::optional<SeekTable>& tabl
                             : decode_rows(planes_.first_row_for(y), last_row))) {
       return false;
     }
-    planes_.write_row(y, out.channels, out.row(y - region.top));
+    if (const auto* pixels = std::get_if<Pixels>(&out)) {
+      planes_.write_row(y, pixels->channels, pixels->row(y - region.top));
+    } else {
+      planes_.write_row(y, std::get<PlanarSink*>(out)->next_row());
+    }
   }
   return true;
 }

@@ -33,17 +33,21 @@ AVX2_INLINE void add_pair(Sums& sums, __m256i a, __m256i b, const int16_t* high,
   }
 }
 
-AVX2_INLINE __m256i round_to_bytes(const Sums& sums) {
+// With thousands of taps each half can wrap around, but their total always fits in 32 bits.
+AVX2_INLINE __m256i total(__m256i high, __m256i low) {
+  return _mm256_add_epi32(_mm256_slli_epi32(high, kLowBits), low);
+}
+
+// Has `sum` worked out here. GCC would otherwise make all products first, and run out of registers.
+AVX2_INLINE void pin(__m256i& sum) { asm volatile("" : "+x"(sum)); }
+
+AVX2_INLINE __m256i round_to_bytes(const __m256i (&totals)[4]) {
   // Keeps 7 fractional bits up to the 16-bit stage, where one instruction rounds 16 values.
   // Anything that saturates there is over 255 anyway.
   constexpr int kKept = 7;
   __m256i whole[4];
 #pragma GCC unroll 4
-  for (int i = 0; i < 4; ++i) {
-    // With thousands of taps each half can wrap around, but their total always fits in 32 bits.
-    const __m256i sum = _mm256_add_epi32(_mm256_slli_epi32(sums.high[i], kLowBits), sums.low[i]);
-    whole[i] = _mm256_srai_epi32(sum, kWeightBits - kKept);
-  }
+  for (int i = 0; i < 4; ++i) whole[i] = _mm256_srai_epi32(totals[i], kWeightBits - kKept);
   const __m256i rounder = _mm256_set1_epi16(1 << (15 - kKept));
   return _mm256_packus_epi16(_mm256_mulhrs_epi16(_mm256_packs_epi32(whole[0], whole[1]), rounder),
                              _mm256_mulhrs_epi16(_mm256_packs_epi32(whole[2], whole[3]), rounder));
@@ -64,7 +68,10 @@ AVX2_INLINE void convolve_row(const uint8_t* in, ptrdiff_t stride, int count, co
     for (int k = 0; k < last; k += 2, row += 2 * stride) {
       add_pair<false>(sums, load256(row), load256(row + stride), high + k, low + k);
     }
-    store256(out + x, round_to_bytes(sums));
+    __m256i totals[4];
+#pragma GCC unroll 4
+    for (int i = 0; i < 4; ++i) totals[i] = total(sums.high[i], sums.low[i]);
+    store256(out + x, round_to_bytes(totals));
   }
 }
 
@@ -85,6 +92,60 @@ AVX2 void convolve(const uint8_t* in, ptrdiff_t in_stride, const Filter& filter,
       convolve_row<0>(first, in_stride, taps.count, high, low, bytes, out);
     }
     out += out_stride;
+  }
+}
+
+// One group of outputs, down all rows, so that its weights stay in registers.
+template <int kPairs>
+AVX2_INLINE void convolve_group(const Pixels in, const RowFilter::Group& group,
+                                uint8_t* __restrict out, ptrdiff_t out_stride) {
+  if constexpr (kPairs < RowFilter::kMostPairs) {
+    if (group.pairs > kPairs) return convolve_group<kPairs + 1>(in, group, out, out_stride);
+  }
+  const __m256i picks[2] = {load256(&group.picks),
+                            _mm256_add_epi16(load256(&group.picks), _mm256_set1_epi16(2))};
+  __m256i weights[2 * kPairs];
+#pragma GCC unroll 16
+  for (int i = 0; i < 2 * kPairs; ++i) weights[i] = load256(group.weights + i);
+  const uint8_t* row = in.data + group.firsts[0];
+  const ptrdiff_t apart = group.firsts[1] - group.firsts[0];
+
+  for (int y = 0; y < in.size.height; y += PlanarKernels::kRowsTogether) {
+    __m256i totals[PlanarKernels::kRowsTogether];
+#pragma GCC unroll 4
+    for (int i = 0; i < PlanarKernels::kRowsTogether; ++i, row += in.stride) {
+      __m256i high;
+      __m256i low;
+#pragma GCC unroll 8
+      for (ptrdiff_t pair = 0; pair < kPairs; ++pair) {
+        const uint8_t* window = row + pair / 2 * 4;
+        const __m256i taps = _mm256_shuffle_epi8(
+            _mm256_loadu2_m128i(reinterpret_cast<const __m128i*>(window + apart),
+                                reinterpret_cast<const __m128i*>(window)),
+            picks[pair % 2]);
+        const __m256i by_high = _mm256_madd_epi16(taps, weights[2 * pair]);
+        const __m256i by_low = _mm256_madd_epi16(taps, weights[2 * pair + 1]);
+        high = pair == 0 ? by_high : _mm256_add_epi32(high, by_high);
+        low = pair == 0 ? by_low : _mm256_add_epi32(low, by_low);
+        pin(high);
+        pin(low);
+      }
+      totals[i] = total(high, low);
+      pin(totals[i]);
+    }
+    const __m256i bytes = round_to_bytes(totals);
+    const __m128i left = _mm256_castsi256_si128(bytes);
+    const __m128i right = _mm256_extracti128_si256(bytes, 1);
+    store_two_rows(_mm_unpacklo_epi32(left, right), out + y * out_stride, out_stride);
+    store_two_rows(_mm_unpackhi_epi32(left, right), out + (y + 2) * out_stride, out_stride);
+  }
+}
+
+AVX2 void convolve_rows(const Pixels& in, const RowFilter& filter, uint8_t* out,
+                        ptrdiff_t out_stride) {
+  for (const RowFilter::Group& group : filter.groups()) {
+    convolve_group<1>(in, group, out, out_stride);
+    out += RowFilter::kOutputs;
   }
 }
 
@@ -179,8 +240,12 @@ AVX2 void to_float(const uint8_t* in, size_t count, const Affine& affine, Dtype 
 }  // namespace
 
 const Kernels* avx2_kernels() {
-  static constexpr Kernels kAvx2{"avx2",   convolve,      to_columns,        to_rows,
-                                 to_float, avx2::unstuff, avx2::inverse_dct, avx2::ycbcr_to_rgb};
+  static constexpr PlanarKernels kPlanar{avx2::ycbcr_to_planes, avx2::smooth_to_planes,
+                                         convolve_rows, avx2::interleave};
+  static constexpr Kernels kAvx2{
+      "avx2",        convolve,          to_columns,         to_rows, to_float,
+      avx2::unstuff, avx2::inverse_dct, avx2::ycbcr_to_rgb, nullptr, avx2::smooth_to_rgb,
+      &kPlanar};
   // Every CPU that has AVX2 has F16C.
   const bool usable = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi2") &&
                       __builtin_cpu_supports("fma");

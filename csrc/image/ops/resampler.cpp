@@ -20,9 +20,6 @@ bool vertical_first(const Resampling& resampling) {
          height_lost > 2 * (int64_t{x.in_size} - x.out_size);
 }
 
-// An odd number of cache lines, so that the rows of a strip do not compete for one cache set.
-ptrdiff_t stride_for(size_t bytes) { return static_cast<ptrdiff_t>(round_up(bytes, 64) | 64); }
-
 }  // namespace
 
 Rect Resampler::prepare(const Resampling& resampling) {
@@ -73,6 +70,11 @@ void Resampler::run(const Pixels& part, const Output& output) {
     resize_height(between, stride, output.row_bytes(), y, 1, finished, stride);
     output.write(finished, stride, y, 1);
   }
+}
+
+StripResampler* Resampler::start_strips(const Output& output) {
+  if (copies_ || vertical_first_ || rule_ >= ResizeRule::kTorchFloats) return nullptr;
+  return strips_.start(vertical_, horizontal_, output) ? &strips_ : nullptr;
 }
 
 template <typename Level>
@@ -173,6 +175,7 @@ void Resampler::resize_strip(const Pixels& strip, const Output& output, uint8_t*
 }
 
 void Resampler::trim() {
+  strips_.trim();
   for (Buffer* buffer : {&columns_, &resized_columns_, &between_, &finished_}) buffer->trim();
 }
 
