@@ -18,7 +18,7 @@ option(PYSHARD_TESTS "Build the C++ tests and fuzzers in place of the Python mod
 add_compile_options(-Wall -Wextra -ffp-contract=off -fno-trapping-math $<$<BOOL:${PYSHARD_WERROR}>:-Werror>)
 
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS csrc/*.cpp)
-list(FILTER core_sources EXCLUDE REGEX "/csrc/(bindings/.*|image/codecs/(jpeg|fast_jpeg|png|png_rows|webp)\\.cpp)$")
+list(FILTER core_sources EXCLUDE REGEX "/csrc/(bindings/.*|image/codecs/(jpeg|fast_jpeg|png|webp)\\.cpp)$")
 add_library(pyshard_core STATIC ${core_sources})
 target_include_directories(pyshard_core PUBLIC csrc)
 find_package(Threads REQUIRED)
@@ -73,9 +73,6 @@ endfunction()
 use_library(jpeg jpeglib.h jpeg jpeg_crop_scanline "Pillow will decode JPEG images" jpeg.cpp fast_jpeg.cpp)
 use_library(png png.h png png_set_keep_unknown_chunks "Pillow will decode PNG images" png.cpp)
 use_library(webp webp/decode.h webp WebPDecode "Pillow will decode WebP images" webp.cpp)
-if(PYSHARD_PNG AND PNG_USABLE)
-  use_library(deflate libdeflate.h deflate libdeflate_zlib_decompress "PNG images will take twice as long" png_rows.cpp)
-endif()
 use_library(simdjson simdjson.h simdjson simdjson::get_active_implementation "Python will find values in JSON")
 
 if(PYSHARD_TESTS)

@@ -14,10 +14,10 @@ def main() -> None:
     bundled = Path(pyshard.__file__).parents[1] / "pyshard.libs"
     mapped = set(
         re.findall(
-            r"/\S*/lib(?:jpeg|png|deflate|webp|simdjson)\S*", Path("/proc/self/maps").read_text()
+            r"/\S*/lib(?:jpeg|png|webp|simdjson)\S*", Path("/proc/self/maps").read_text()
         )
     )
-    assert len(mapped) == 5, mapped
+    assert len(mapped) == 4, mapped
     assert all(Path(path).parent == bundled for path in mapped), mapped
 
     files = metadata.files("pyshard") or []

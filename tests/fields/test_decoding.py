@@ -185,7 +185,7 @@ def test_a_jpeg_whose_tail_is_zeros(load, optimize):
 
 
 @pytest.mark.codec("webp")
-def test_a_garbled_webp_is_an_error_wherever_the_crop_lies(dataset_of):
+def test_a_garbled_webp_is_an_error_if_that_shows_within_the_crop(dataset_of):
     data = encode(picture(200, 200).resize((400, 400)), "WEBP")
     random = np.random.default_rng(0)
     members = {
@@ -198,7 +198,8 @@ def test_a_garbled_webp_is_an_error_wherever_the_crop_lies(dataset_of):
         return list(dataset.filter(lambda _: True, Image(transform=transform)).keys())
 
     assert 0 < len(accepted(None)) < len(members)
-    assert accepted(T.CenterCrop(4)) == accepted(None)
+    assert accepted(T.CenterCrop((400, 4))) == accepted(None)
+    assert set(accepted(T.CenterCrop(4))) > set(accepted(None))
 
 
 @pytest.mark.codec("webp")

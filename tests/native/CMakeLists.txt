@@ -18,11 +18,11 @@ if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64 AND NOT CMAKE_CROSSCOMPILING)
   target_compile_definitions(pyshard_core INTERFACE PYSHARD_TESTS_AVX512)
 endif()
 
-set(harnesses tar index image jpeg seek exif header)
+set(harnesses tar index image jpeg inflate seek exif header)
 list(TRANSFORM harnesses REPLACE ".+" "fuzz/\\0.cpp" OUTPUT_VARIABLE harness_sources)
 add_library(harnesses STATIC ${harness_sources})
 target_include_directories(harnesses PUBLIC .)
-target_link_libraries(harnesses PUBLIC pyshard_core)
+target_link_libraries(harnesses PUBLIC pyshard_core z)
 
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter)
 set(seeds ${CMAKE_CURRENT_BINARY_DIR}/seeds)
@@ -62,6 +62,6 @@ file(GLOB engine_test_sources CONFIGURE_DEPENDS engine/*_test.cpp)
 add_executable(engine_tests ${engine_test_sources} io_test.cpp)
 target_link_libraries(engine_tests PRIVATE test_support)
 
-add_executable(parser_tests fuzz_test.cpp image/codecs_test.cpp image/jpeg_test.cpp
-  image/short_cuts_test.cpp index_test.cpp tar_test.cpp)
+add_executable(parser_tests fuzz_test.cpp image/codecs_test.cpp image/inflate_test.cpp
+  image/jpeg_test.cpp image/short_cuts_test.cpp index_test.cpp tar_test.cpp)
 target_link_libraries(parser_tests PRIVATE test_support harnesses)

@@ -24,6 +24,7 @@ TEST_CASE("the tar harness passes") { try_seeds("tar", check_tar); }
 TEST_CASE("the index harness passes") { try_seeds("index", check_index); }
 TEST_CASE("the image harness passes") { try_seeds("image", check_image); }
 TEST_CASE("the JPEG harness passes") { try_seeds("jpeg", check_jpeg); }
+TEST_CASE("the inflate harness passes") { try_seeds("inflate", check_inflate); }
 TEST_CASE("the seek file harness passes") { try_seeds("seek", check_seek); }
 TEST_CASE("the EXIF harness passes") { try_seeds("exif", check_exif); }
 TEST_CASE("the header harness passes") { try_seeds("header", check_header); }

@@ -6,12 +6,9 @@
 #include "base/at_exit.h"
 #include "image/codecs/codecs.h"
 #include "image/codecs/headers.h"
+#include "image/codecs/png_chunks.h"
 #include "image/codecs/png_rows.h"
 #include "image/kernels/layout.h"
-
-#ifdef PYSHARD_DEFLATE
-#include <libdeflate.h>
-#endif
 
 namespace pyshard::image {
 namespace {
@@ -31,6 +28,8 @@ class PngDecoder final : public Decoder {
       if (info_ == nullptr) jump_.fail("libpng could not start");
       png_set_read_fn(png_, this, on_read);
       png_set_user_limits(png_, PNG_UINT_31_MAX, PNG_UINT_31_MAX);
+      // As in Pillow, a match may reach further back than the stream's header says.
+      png_set_option(png_, PNG_MAXIMUM_INFLATE_WINDOW, PNG_OPTION_ON);
       // Skips every chunk that does not bear on the pixels, so none of them is inflated.
       png_set_keep_unknown_chunks(png_, PNG_HANDLE_CHUNK_NEVER, nullptr, -1);
       png_read_info(png_, info_);
@@ -52,11 +51,14 @@ class PngDecoder final : public Decoder {
     const auto& background = options_.background;
     const bool blend = background && ((type & PNG_COLOR_MASK_ALPHA) != 0 ||
                                       png_get_valid(png_, info_, PNG_INFO_tRNS) != 0);
-#ifdef PYSHARD_DEFLATE
-    if (const auto pixels = options_.fast ? decode_quickly(region, blend, buffer) : std::nullopt) {
-      return blend ? blend_onto(*pixels, *background) : *pixels;
+    constexpr size_t kChunkHeader = 8;  // libpng has read the first IDAT's.
+    const std::string_view chunks(rest_.data() - kChunkHeader, rest_.size() + kChunkHeader);
+    const bool intact = png_chunks_are_intact(chunks);
+    if (intact && options_.fast) {
+      if (const auto pixels = decode_quickly(chunks, region, blend, buffer)) {
+        return blend ? blend_onto(*pixels, *background) : *pixels;
+      }
     }
-#endif
     int passes = 0;
     jump_.guard([&] {
       options_.stored_values ? png_set_packing(png_) : png_set_expand(png_);
@@ -66,12 +68,14 @@ class PngDecoder final : public Decoder {
       passes = png_set_interlace_handling(png_);
       png_read_update_info(png_, info_);
     });
-    // Rows outside the region are decoded too, into a spare row, to notice a file that is cut.
+    // Rows outside the region go into a spare row.
     const Pixels rows =
         Pixels::allocate(buffer, {region.height + 1, size().width}, png_get_channels(png_, info_));
     jump_.guard([&] {
       for (int pass = 0; pass < passes; ++pass) {
-        for (int y = 0, height = size().height; y < height; ++y) {
+        // Unless the chunks are intact, libpng reads every row, so that it finds the damage.
+        const int end = intact && pass == passes - 1 ? region.bottom() : size().height;
+        for (int y = 0; y < end; ++y) {
           const bool wanted = y >= region.top && y < region.bottom();
           png_read_row(png_, rows.row(wanted ? y - region.top : region.height), nullptr);
         }
@@ -82,10 +86,9 @@ class PngDecoder final : public Decoder {
   }
 
  private:
-#ifdef PYSHARD_DEFLATE
   // Gives what libpng would, with the settings in `decode`. Nothing for the rarer kinds of PNG.
-  std::optional<Pixels> decode_quickly(Rect region, bool blend, Buffer& buffer) {
-    constexpr size_t kChunkHeader = 8;  // libpng has read the first IDAT's.
+  std::optional<Pixels> decode_quickly(std::string_view chunks, Rect region, bool blend,
+                                       Buffer& buffer) {
     const int type = png_get_color_type(png_, info_);
     const int depth = png_get_bit_depth(png_, info_);
     const bool has_colour_key =
@@ -101,8 +104,8 @@ class PngDecoder final : public Decoder {
 
     thread_local Buffer spare;
     const AtExit trimming([] { spare.trim(); });
-    const auto rows = read_png_rows({rest_.data() - kChunkHeader, rest_.size() + kChunkHeader},
-                                    size(), depth * stored, region, as_stored ? buffer : spare);
+    const auto rows =
+        read_png_rows(chunks, size(), depth * stored, region, as_stored ? buffer : spare);
     if (!rows) return std::nullopt;
     if (as_stored) return rows->crop(region);
 
@@ -149,7 +152,6 @@ class PngDecoder final : public Decoder {
     }
     return palette;
   }
-#endif
 
   [[noreturn]] static void on_error(png_structp png, const char* message) {
     static_cast<PngDecoder*>(png_get_error_ptr(png))->jump_.fail(message);
@@ -182,13 +184,6 @@ std::unique_ptr<Decoder> open_png(std::string_view bytes, const DecodeOptions& o
   return decoder;
 }
 
-std::string png_version() {
-  std::string version = std::string("libpng ") + png_get_libpng_ver(nullptr);
-#ifdef PYSHARD_DEFLATE
-  return version + ", libdeflate " LIBDEFLATE_VERSION_STRING;
-#else
-  return version + ", without libdeflate";
-#endif
-}
+std::string png_version() { return std::string("libpng ") + png_get_libpng_ver(nullptr); }
 
 }  // namespace pyshard::image

@@ -46,12 +46,14 @@ class WebpDecoder final : public Decoder {
  private:
   // Chroma is interpolated from its neighbours, and libwebp takes a crop's edge for the image's.
   // A crop starts at even coordinates, as a chroma sample does.
-  // It goes down to the last row, since damage anywhere may show only when the data runs out there.
+  // libwebp stops at the crop's last row. It notices a truncated file from the RIFF size.
   Rect with_margin(Rect region, bool with_alpha) const {
     // libwebp gives wrong alpha below a cropped top, if that was stored with the horizontal filter.
     const int top = with_alpha ? 0 : std::max(region.top - 1, 0) & ~1;
     const int left = std::max(region.left - 1, 0) & ~1;
-    return {top, left, size().height - top, std::min(region.right() + 1, size().width) - left};
+    const int bottom = std::min(region.bottom() + 1, size().height);
+    const int right = std::min(region.right() + 1, size().width);
+    return {top, left, bottom - top, right - left};
   }
 
   std::string_view bytes_;

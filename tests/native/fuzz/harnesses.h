@@ -11,6 +11,7 @@ void check_tar(std::string_view input);
 void check_index(std::string_view input);
 void check_image(std::string_view input);
 void check_jpeg(std::string_view input);
+void check_inflate(std::string_view input);
 void check_seek(std::string_view input);
 void check_exif(std::string_view input);
 void check_header(std::string_view input);

@@ -187,6 +187,27 @@ void check_region(std::string_view bytes, const DecodeOptions& options, Random& 
   }
 }
 
+// The fast path for PNG refuses a crop exactly if libpng does.
+void check_png_verdict(std::string_view bytes, const DecodeOptions& options, Random& random) {
+  const auto decoder = bytes.starts_with("\x89PNG") ? open_image(bytes, options) : nullptr;
+  if (!decoder) return;
+  const Rect rect{0, 0, 1 + random.below(decoder->size().height), decoder->size().width};
+  std::array<std::optional<std::vector<uint8_t>>, 2> results;
+  for (const bool fast : {false, true}) {
+    DecodeOptions chosen = options;
+    chosen.fast = fast;
+    Buffer buffer;
+    try {
+      const Pixels pixels = open_image(bytes, chosen)->decode(rect, 1, buffer);
+      const uint8_t* const last = pixels.row(rect.height - 1);
+      results[fast].emplace(last, last + pixels.row_bytes());
+    } catch (const DataError&) {
+      continue;
+    }
+  }
+  expect(results[0] == results[1], "a damaged PNG gives the same with and without the fast path");
+}
+
 }  // namespace
 
 // The last bytes also choose the options and the transform, so that inputs stay plain images.
@@ -194,7 +215,7 @@ void check_image(std::string_view input) {
   const std::vector<char> bytes = with_png_checksums(input);
   Random random(hash_bytes(input.substr(input.size() - std::min<size_t>(input.size(), 16))));
   const DecodeOptions options = draw_options(random);
-  for (const auto check : {check_pipeline, check_region}) {
+  for (const auto check : {check_pipeline, check_region, check_png_verdict}) {
     try {
       check({bytes.data(), bytes.size()}, options, random);
     } catch (const DataError& error) {

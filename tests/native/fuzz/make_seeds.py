@@ -167,6 +167,19 @@ def jpegs() -> Seeds:
     yield "coarse", encode(pattern(size=(211, 150)), "JPEG", quality=3)
 
 
+def zlib_streams() -> Seeds:
+    draw = random.Random(1)
+    skewed = bytes(int(draw.expovariate(0.3)) % 256 for _ in range(1500))
+    contents = {"short": b"abcabcabd", "runs": bytes(700) + b"abc" * 300, "skewed": skewed * 2}
+    strategies = {"default": 0, "literals": zlib.Z_HUFFMAN_ONLY, "fixed": zlib.Z_FIXED}
+    for content, data in contents.items():
+        for name, strategy in strategies.items():
+            packer = zlib.compressobj(memLevel=3, strategy=strategy)
+            yield f"{content}_{name}", packer.compress(data) + packer.flush()
+    yield "stored", zlib.compress(skewed[:99], 0)
+    yield "large", zlib.compress(skewed + bytes(31000) + skewed)
+
+
 def seek_files() -> Seeds:
     """The directory's hash is left for the harness to fill in."""
     tables = varint(0) + string(b"first") + varint(2) + string(b"second")
@@ -191,6 +204,7 @@ def main() -> None:
         "index": indexes,
         "image": images,
         "jpeg": jpegs,
+        "inflate": zlib_streams,
         "seek": seek_files,
         "exif": exifs,
         "header": images,
