@@ -48,8 +48,10 @@ SmoothToRgb smooth_to_rgb;
 }  // namespace avx512
 
 namespace neon {
+Unstuff unstuff;
 InverseDct inverse_dct;
 YcbcrToRgb ycbcr_to_rgb;
+SmoothToRgb smooth_to_rgb;
 }  // namespace neon
 
 }  // namespace pyshard::image

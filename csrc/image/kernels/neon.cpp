@@ -4,6 +4,8 @@
 
 #include <arm_neon.h>
 
+#include <algorithm>
+
 #include "base/bytes.h"
 
 namespace pyshard::image {
@@ -37,6 +39,101 @@ void convolve(const uint8_t* in, ptrdiff_t in_stride, const Filter& filter,
     }
     out += out_stride;
   }
+}
+
+constexpr int kWindow = 16;   // The pixels of which one channel fills a vector.
+constexpr size_t kGroup = 4;  // The outputs whose sums fill a vector.
+
+// The first input of the group of outputs that starts at `x`, and the one after its last.
+std::pair<int, int> inputs_of_group(const Filter& filter, size_t x) {
+  int first = filter.in_count;
+  int end = 0;
+  for (size_t i = x; i < std::min(x + kGroup, filter.outputs.size()); ++i) {
+    first = std::min(first, filter.outputs[i].first);
+    end = std::max(end, filter.outputs[i].first + filter.outputs[i].count);
+  }
+  return {std::min(first, end), end};
+}
+
+// Outputs whose taps all lie in one window. A table look-up picks one tap of each, and widens it.
+struct Group {
+  Group(const Filter& filter, size_t x) : first(inputs_of_group(filter, x).first) {
+    constexpr uint32_t kZeroBytes = 0xffffff00;  // An index outside the table gives zero.
+    for (size_t i = 0; i < kGroup && x + i < filter.outputs.size(); ++i) {
+      const Filter::Taps& output = filter.outputs[x + i];
+      taps = std::max(taps, output.count);
+      for (int k = 0; k < output.count; ++k) {
+        picks[k][i] = kZeroBytes + output.first - first + k;
+        weights[k][i] = filter.weights[output.weights + k];
+      }
+    }
+  }
+
+  template <int kChannels>
+  [[gnu::always_inline]] void weigh(const uint8_t* row, int32x4_t (&sums)[kChannels]) const {
+    uint8x16x3_t window{};
+    if constexpr (kChannels == 3) {
+      window = vld3q_u8(row + ptrdiff_t{3} * first);
+    } else {
+      window.val[0] = vld1q_u8(row + first);
+    }
+    for (int k = 0; k < taps; ++k) {
+      const uint8x16_t pick = vreinterpretq_u8_u32(vld1q_u32(picks[k]));
+      const int32x4_t weight = vld1q_s32(weights[k]);
+#pragma GCC unroll 3
+      for (int c = 0; c < kChannels; ++c) {
+        sums[c] = vmlaq_s32(sums[c], vreinterpretq_s32_u8(vqtbl1q_u8(window.val[c], pick)), weight);
+      }
+    }
+  }
+
+  int first;
+  int taps = 0;
+  uint32_t picks[kWindow][kGroup] = {};
+  int32_t weights[kWindow][kGroup] = {};
+};
+
+// Writes the two groups of outputs that start at `x`, in each row.
+template <int kChannels>
+void convolve_groups(const Pixels in, const Filter& filter, size_t x, uint8_t* out,
+                     ptrdiff_t out_stride, size_t pitch) {
+  const Group left(filter, x);
+  const Group right(filter, x + kGroup);
+  out += pitch != 0 ? x : x * kChannels;
+  for (int y = 0; y < in.size.height; ++y, out += out_stride) {
+    int32x4_t sums[2][kChannels] = {};
+    left.weigh(in.row(y), sums[0]);
+    right.weigh(in.row(y), sums[1]);
+    const auto levels = [&](int c) { return vqmovun_s16(round_to_levels(sums[0][c], sums[1][c])); };
+    if constexpr (kChannels == 1) {
+      vst1_u8(out, levels(0));
+    } else if (pitch == 0) {
+      const uint8x8x3_t pixels{{levels(0), levels(1), levels(2)}};
+      vst3_u8(out, pixels);
+    } else {
+#pragma GCC unroll 3
+      for (int c = 0; c < kChannels; ++c) vst1_u8(out + c * pitch, levels(c));
+    }
+  }
+}
+
+bool convolve_across(const Pixels& in, const Filter& filter, uint8_t* out, ptrdiff_t out_stride,
+                     size_t plane_pitch) {
+  const size_t width = filter.outputs.size();
+  for (size_t x = 0; x < width; x += kGroup) {
+    const auto [first, end] = inputs_of_group(filter, x);
+    if (end - first > kWindow) return false;
+  }
+  const auto convolve_part = in.channels == 1 ? convolve_groups<1> : convolve_groups<3>;
+  // Few enough rows for the cache to keep them from one group to the next.
+  constexpr int kRows = 64;
+  for (int y = 0; y < in.size.height; y += kRows) {
+    const Pixels rows = in.crop({y, 0, std::min(kRows, in.size.height - y), in.size.width});
+    for (size_t x = 0; x < width; x += 2 * kGroup) {
+      convolve_part(rows, filter, x, out + y * out_stride, out_stride, plane_pitch);
+    }
+  }
+  return true;
 }
 
 // Transposes 16 x 16 bytes. Interleaving row i with row i + 8 rotates the bits of (row, column)
@@ -116,8 +213,9 @@ void to_float(const uint8_t* in, size_t count, const Affine& affine, Dtype dtype
 }  // namespace
 
 const Kernels* neon_kernels() {
-  static constexpr Kernels kNeon{"neon",   convolve,        to_columns,        to_rows,
-                                 to_float, scalar::unstuff, neon::inverse_dct, neon::ycbcr_to_rgb};
+  static constexpr Kernels kNeon{
+      "neon",        convolve,          to_columns,         to_rows,         to_float,
+      neon::unstuff, neon::inverse_dct, neon::ycbcr_to_rgb, convolve_across, neon::smooth_to_rgb};
   return &kNeon;
 }
 

@@ -3,6 +3,7 @@
 #include <numeric>
 #include <string>
 
+#include "base/bytes.h"
 #include "base/hash.h"
 #include "image/kernels/kernels.h"
 
@@ -99,6 +100,46 @@ TEST_CASE("colour conversion equals the scalar reference for every chroma") {
     for (const Kernels* kernels : available_kernels()) {
       Bytes actual(3 * 256);
       kernels->ycbcr_to_rgb(y.data(), cb.data(), cr.data(), 256, actual.data());
+      REQUIRE(actual == expected);
+    }
+  }
+}
+
+TEST_CASE("smooth_to_rgb equals the triangle filter followed by colour conversion") {
+  Random random(3);
+  const auto noise = [&](size_t count) {
+    Bytes bytes(count);
+    for (uint8_t& byte : bytes) byte = random.below(4) == 0 ? 255 : random.below(256);
+    return bytes;
+  };
+  for (int round = 0; round < 600; ++round) {
+    const size_t count = 1 + round / 4;
+    const size_t room = round_up(count, 32);
+    const Bytes y = noise(room);
+    std::array<Bytes, 4> rows;
+    for (Bytes& row : rows) row = noise(room / 2 + 16);
+    const ChromaRows chroma{
+        {rows[0].data(), rows[1].data()},
+        {rows[2].data(), rows[3].data()},
+        round % 4 < 2 ? std::array<int16_t, 2>{8, 7} : std::array<int16_t, 2>{4, 8},
+        round % 2 == 1};
+    std::array<Bytes, 2> doubled;
+    for (size_t c = 0; c < 2; ++c) {
+      const auto column = [&](size_t i) { return 3 * chroma.near[c][i] + chroma.far[c][i]; };
+      for (size_t x = round % 2; x < count + round % 2; ++x) {
+        const int sum = 3 * column(x / 2 + 1) + column(x / 2 + x % 2 * 2) + chroma.biases[x % 2];
+        doubled[c].push_back(sum >> 4);
+      }
+    }
+    Bytes expected(3 * count);
+    scalar_kernels().ycbcr_to_rgb(y.data(), doubled[0].data(), doubled[1].data(), count,
+                                  expected.data());
+    for (const Kernels* kernels : available_kernels()) {
+      if (kernels->smooth_to_rgb == nullptr) continue;
+      INFO(std::string(kernels->name), " in round ", round);
+      Bytes actual(3 * room);
+      kernels->smooth_to_rgb(y.data(), chroma, count, actual.data());
+      actual.resize(3 * count);
       REQUIRE(actual == expected);
     }
   }
