@@ -18,7 +18,7 @@ option(PYSHARD_TESTS "Build the C++ tests and fuzzers in place of the Python mod
 add_compile_options(-Wall -Wextra -ffp-contract=off -fno-trapping-math $<$<BOOL:${PYSHARD_WERROR}>:-Werror>)
 
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS csrc/*.cpp)
-list(FILTER core_sources EXCLUDE REGEX "/csrc/(bindings/.*|image/codecs/(jpeg|fast_jpeg|png|png_rows|webp)\\.cpp)$")
+list(FILTER core_sources EXCLUDE REGEX "/csrc/(bindings/.*|image/codecs/(jpeg|png|png_rows|webp)\\.cpp)$")
 add_library(pyshard_core STATIC ${core_sources})
 target_include_directories(pyshard_core PUBLIC csrc)
 find_package(Threads REQUIRED)
@@ -70,7 +70,7 @@ function(use_library name header library symbol loss)
   link_by_path(${name} ${${upper}_LIBRARY})
 endfunction()
 
-use_library(jpeg jpeglib.h jpeg jpeg_crop_scanline "Pillow will decode JPEG images" jpeg.cpp fast_jpeg.cpp)
+use_library(jpeg jpeglib.h jpeg jpeg_crop_scanline "Pillow will decode unusual kinds of JPEG" jpeg.cpp)
 use_library(png png.h png png_set_keep_unknown_chunks "Pillow will decode PNG images" png.cpp)
 use_library(webp webp/decode.h webp WebPDecode "Pillow will decode WebP images" webp.cpp)
 if(PYSHARD_PNG AND PNG_USABLE)

@@ -15,6 +15,12 @@ class DataError : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+// An image that Python must decode with Pillow after all. See Note [JPEG without libjpeg].
+class NeedsPillow : public DataError {
+ public:
+  NeedsPillow() : DataError("this build needs Pillow for this kind of JPEG") {}
+};
+
 // A file that cannot be read, or that is no longer the file that was indexed.
 class IoError : public std::runtime_error {
  public:

@@ -3,6 +3,7 @@
 #include "bindings/bindings.h"
 #include "bindings/jobs.h"
 #include "engine/image_job.h"
+#include "image/codecs/jpeg_check.h"
 #include "image/mask.h"
 
 namespace pyshard::bindings {
@@ -63,6 +64,13 @@ std::optional<Size> native_size(const py::bytes& file, const DecodeOptions& opti
   const auto decoder = open_image(std::string_view(file), options);
   if (!decoder) return std::nullopt;
   return Orientation(decoder->orientation()).shown(decoder->size());
+}
+
+py::object pillow_jpeg(const Pipeline& pipeline, const py::bytes& file) {
+  const std::string_view bytes(file);
+  const auto jpeg = without_gil([&] { return jpeg_for_pillow(bytes, pipeline.options()); });
+  if (!jpeg) return py::none();
+  return py::make_tuple(py::bytes(jpeg->stream), jpeg->size, jpeg->components, jpeg->orientation);
 }
 
 // `array` is height x width x the bytes of a value.
@@ -159,6 +167,7 @@ void bind_image(py::module_& module) {
       .def("starting_from", &Pipeline::starting_from)
       .def("preceded_by", &Pipeline::preceded_by)
       .def("giving", &Pipeline::giving)
+      .def("jpeg_for_pillow", pillow_jpeg)
       .def("run_on_pixels", run_on_pixels, py::arg(), py::arg(), py::arg(), py::arg(),
            py::arg("leader") = py::none());
   py::class_<MaskPipeline, std::shared_ptr<MaskPipeline>>(module, "MaskPipeline")
@@ -168,6 +177,7 @@ void bind_image(py::module_& module) {
 }
 
 void bind_image_job(py::module_& module) {
+  module.def("jpegs_opened", jpegs_opened);
   py::class_<ImageHandle, JobHandle>(module, "ImageJob")
       .def(py::init(&make_image_job))
       .def("take", [](const ImageHandle& self) {

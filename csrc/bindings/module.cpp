@@ -38,6 +38,8 @@ void translate(std::exception_ptr thrown) {
   } catch (const IoError& error) {
     const py::object key = error.key.empty() ? py::object(py::none()) : to_text(error.key);
     raise(python_name(error), to_text(error.what()), to_path(error.path), key);
+  } catch (const NeedsPillow& error) {
+    raise("NeedsPillowError", error.what());
   } catch (const DataError& error) {
     raise("DataError", to_text(error.what()));
   } catch (const Cancelled&) {

@@ -17,7 +17,11 @@ class ImageOperation final : public FieldOperation {
     if (!decoder) return std::nullopt;
     Decoded decoded;
     decoded.rejected_seek_table = !input.seek_table.empty() && !decoder->has_seek_table();
-    decoded.views = pipeline_->run(*decoder, input.seed, input.slots, input.leader);
+    try {
+      decoded.views = pipeline_->run(*decoder, input.seed, input.slots, input.leader);
+    } catch (const NeedsPillow&) {
+      return std::nullopt;
+    }
     if (pipeline_->options().keeps_bytes) decoded.encoded = input.bytes;
     return decoded;
   }

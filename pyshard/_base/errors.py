@@ -102,6 +102,10 @@ class DataError(ShardError):
     """A file inside a tar cannot be decoded. The caller adds the shard and the sample's key."""
 
 
+class NeedsPillowError(DataError):
+    """A native job has left its image to Pillow. See Note [JPEG without libjpeg]."""
+
+
 class TransformError(ValueError):
     """A transform is set up so that it would fail on every sample. `on_error` cannot skip this."""
 

@@ -73,10 +73,11 @@ def shapes_within(area: int, step: int, max_ratio: float) -> list[tuple[int, int
 def build_info() -> dict[str, Any]:
     """Report the version, the native codecs with their libraries, and the SIMD kernels in use.
 
-    Formats that are not in ``"codecs"`` are decoded by Pillow. ``"fast_jpeg"`` is true if
-    pyshard's own decoder handles the common kinds of JPEG. ``"json"`` is the library that evaluates
-    ``Json(path=...)``, or None if Python does. ``"compiler"`` and ``"libraries"`` (the versions of
-    torch, numpy and Pillow) are meant for bug reports.
+    ``"fast_jpeg"`` is true if pyshard's own decoder, which needs no library, handles the common
+    kinds of JPEG. Other images are decoded by the libraries in ``"codecs"``, or else by Pillow.
+    ``"json"`` is the library that evaluates ``Json(path=...)``, or None if Python does.
+    ``"compiler"`` and ``"libraries"`` (the versions of torch, numpy and Pillow) are meant for bug
+    reports.
     """
     return {
         "version": _core.VERSION,

@@ -21,6 +21,7 @@ from pyshard._base.checks import Ints
 from pyshard._base.errors import (
     CancelledError,
     DataError,
+    NeedsPillowError,
     OutOfMemoryError,
     ShardError,
     TransformError,
@@ -190,7 +191,7 @@ class _FieldSamples:
         self.numbers, self.indices, self.results = part.samples, part.indices, results
         self.seeds, self.valid, self.pool = part.seeds, part.valid, part.pool
         self._part, self._job, self._batch = part, job, batch
-        self._submitted: deque[tuple[int, str, _core.Job]] = deque()
+        self._submitted: deque[tuple[int, str, _core.Job, Callable[[], _core.Job]]] = deque()
 
     def for_each(
         self,
@@ -243,10 +244,10 @@ class _FieldSamples:
         channels_last = self._part._readers[self._batch.name].channels_last
         return self._batch.allocate(self._part.rows[row], key, shape, dtype, channels_last)
 
-    def submit(self, row: int, where: str, job: _core.Job) -> None:
+    def submit(self, row: int, where: str, job: _core.Job, retry: Callable[[], _core.Job]) -> None:
         part = self._part
         part.check_cancelled()
-        self._submitted.append((row, where, job))
+        self._submitted.append((row, where, job, retry))
         if part.pool is not None:
             part.pool.submit(job, first=True)
         self.wait_for_jobs(0 if part.pool is None else 2 * part.threads)
@@ -255,15 +256,22 @@ class _FieldSamples:
         """Wait until at most `max_left` of the field's C++ jobs remain, and help to run them."""
         start = time.perf_counter()
         while len(self._submitted) > max_left:
-            row, where, job = self._submitted.popleft()
-            if not job.has_ended(0):
-                job.work()
+            row, where, job, retry = self._submitted.popleft()
             try:
-                while not job.wait(100):
-                    pass
+                try:
+                    _complete(job)
+                except NeedsPillowError:
+                    _complete(retry())
             except Exception as error:
                 self._part.fail(row, where, error, self._job)
         self._part.native_seconds += time.perf_counter() - start
+
+
+def _complete(job: _core.Job) -> None:
+    if not job.has_ended(0):
+        job.work()
+    while not job.wait(100):
+        pass
 
 
 @dataclass

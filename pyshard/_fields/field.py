@@ -143,8 +143,11 @@ class Samples(Protocol):
     ) -> tuple[torch.Tensor, NDArray[np.uint8]]:
         """Return an uninitialised image and its bytes. Images of one `key` share a batch buffer."""
 
-    def submit(self, row: int, where: str, job: _core.Job) -> None:
-        """Run a native job before the field's values are used. If it fails, the sample is bad."""
+    def submit(self, row: int, where: str, job: _core.Job, retry: Callable[[], _core.Job]) -> None:
+        """Run a native job before the field's values are used. If it fails, the sample is bad.
+
+        If it raises NeedsPillowError, the job that `retry` returns runs in its place.
+        """
 
 
 class FieldReader(ABC):

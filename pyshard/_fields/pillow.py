@@ -2,9 +2,7 @@
 
 import contextlib
 import io
-import mmap
 import re
-import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -17,28 +15,16 @@ import torch
 from numpy.typing import NDArray
 
 from pyshard import _core
-from pyshard._base.errors import DataError, ShardError, describe, warn
+from pyshard._base import missing_codecs
+from pyshard._base.errors import DataError, ShardError, describe
 from pyshard._base.formats import pillow_formats
+from pyshard.transforms._files import info_of
 from pyshard.transforms._images import ImageInfo, to_tensor
 
 _ORIENTATION_TAG = 0x0112
 _SUBFILE_TYPE_TAG = 254
 _THUMBNAIL_OR_MASK = 0b101
 _EXIF_KEYS = ("exif", "Raw profile type exif", "xmp", "XML:com.adobe.xmp")
-
-# The packages that provide each native codec, for apt, dnf, conda and brew.
-_CODEC_PACKAGES = {
-    "jpeg": ("libjpeg-dev", "libjpeg-turbo-devel", "libjpeg-turbo", "jpeg-turbo"),
-    "png": (
-        "libpng-dev libdeflate-dev",
-        "libpng-devel libdeflate-devel",
-        "libpng libdeflate",
-        "libpng libdeflate",
-    ),
-    "webp": ("libwebp-dev", "libwebp-devel", "libwebp", "webp"),
-}
-# One flag for each codec. Workers are forked again in every epoch, so the memory is shared.
-_has_warned = mmap.mmap(-1, len(_CODEC_PACKAGES))
 
 
 class _Stream(io.BytesIO):
@@ -72,6 +58,13 @@ class Pixels(NamedTuple):
 
 def frames(data: bytes, pipeline: _core.Pipeline | _core.MaskPipeline) -> Iterator[Frame]:
     """Decode an image's pages or frames one by one. Raises if one is too large for `pipeline`."""
+    if isinstance(pipeline, _core.Pipeline) and (
+        jpeg := missing_codecs.decode_jpeg(data, pipeline)
+    ):
+        jpeg.image.getexif()[_ORIENTATION_TAG] = jpeg.orientation
+        jpeg.image.info = info_of(data)
+        yield Frame(jpeg.image, 1)
+        return
     stream = _Stream(data)
     with _as_data_errors(data):
         image = PIL.Image.open(stream, formats=pillow_formats())
@@ -84,32 +77,10 @@ def frames(data: bytes, pipeline: _core.Pipeline | _core.MaskPipeline) -> Iterat
             image.load()
         if stream.ran_out and PIL.ImageFile.LOAD_TRUNCATED_IMAGES:
             raise DataError("its data ends before the image does")
-        _warn_if_codec_is_missing(image.format)
+        missing_codecs.note_pillow_image(image.format)
         yield Frame(image, orientation)
         with _as_data_errors(data):
             has_frame = _seek_next(image)
-
-
-def _warn_if_codec_is_missing(pillow_format: str | None) -> None:
-    """Warn once about a format that is slow only because this build lacks its library."""
-    codec = "jpeg" if pillow_format == "MPO" else str(pillow_format).lower()
-    if codec in _core.CODECS or codec not in _CODEC_PACKAGES:
-        return
-    if _has_warned[flag := list(_CODEC_PACKAGES).index(codec)]:
-        return
-    _has_warned[flag] = 1
-    apt, dnf, conda, brew = _CODEC_PACKAGES[codec]
-    install = (
-        f"`brew install {brew}`"
-        if sys.platform == "darwin"
-        else f"`sudo apt-get install {apt}` (Debian, Ubuntu), `sudo dnf install {dnf}` "
-        f"(Fedora, RHEL) or `conda install -c conda-forge {conda}`"
-    )
-    warn(
-        f"pyshard was built without a library for {codec.upper()}, so these images go through "
-        f"Pillow, which is slower. Run {install}, and then, in pyshard's source folder, "
-        "`pip install --force-reinstall --no-deps --no-cache-dir .`"
-    )
 
 
 def _seek_next(image: PIL.Image.Image) -> bool:

@@ -160,7 +160,8 @@ class Stage:
         ]
         tensors, slots = zip(*memory, strict=True)
         where = sample.member if source.is_encoded else sample.transform
-        samples.submit(row, where, source.job(pipeline, seed, slots, tensors))
+        arguments = pipeline, seed, slots, tensors
+        samples.submit(row, where, source.job(*arguments), lambda: source.pillow_job(*arguments))
         return list(tensors) if self.program.views else tensors[0]
 
     def _key(self, sample: Sample, target: _Output, view: int) -> tuple[int, ...] | None:

@@ -60,11 +60,6 @@ class SeekTables:
 
     def complete(self, threads: int, show: Show) -> None:
         """Build the missing JPEG seek tables, dividing the work with other processes."""
-        if "jpeg" not in _core.CODECS:
-            raise NoSeekTablesError(
-                "seek tables need libjpeg-turbo, and this pyshard was built without it. Install "
-                "libjpeg-turbo and then reinstall pyshard"
-            )
         shards = range(len(self._keys))
         groups = [group for group in grouped(shards) if self._missing(group)]
         if total := self._bytes_left(shards):

@@ -1,10 +1,11 @@
 """Starts the native work for lazy images a few samples before a stage needs its results."""
 
 import contextlib
+import functools
 import itertools
 import random
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -63,6 +64,7 @@ class _Work(NamedTuple):
     record: Record
     native: NativeStart
     job: _core.ImageJob
+    retry: Callable[[], _core.ImageJob]
     slot: torch.Tensor | None
 
 
@@ -155,7 +157,7 @@ class ReadAhead:
         if work is None or work.image is not image or record_of(image) is None:
             return None
         try:
-            output = finish(work.job)
+            output = finish(work.job, work.retry)
         except DataError:
             return None
         if work.slot is not None:
@@ -202,8 +204,10 @@ class ReadAhead:
                 with contextlib.suppress(DataError):  # The transform itself will raise.
                     pipeline = record.source.extended(record.steps, native.pipeline)
                     room = () if (slot := slots[row]) is None else (memory[row],)
-                    job = record.source.job(pipeline, self._seeds.getrandbits(63), room, slot)
-                    work[row][key] = _Work(image, record, native, job, slot)
+                    arguments = pipeline, self._seeds.getrandbits(63), room, slot
+                    job = record.source.job(*arguments)
+                    retry = functools.partial(record.source.pillow_job, *arguments)
+                    work[row][key] = _Work(image, record, native, job, retry, slot)
                     if pool is not None:
                         pool.submit(job)
         return work

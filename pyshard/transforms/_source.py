@@ -22,7 +22,8 @@ import PIL.Image
 from numpy.typing import NDArray
 
 from pyshard import _core
-from pyshard._base.errors import DataError
+from pyshard._base import missing_codecs
+from pyshard._base.errors import DataError, NeedsPillowError
 from pyshard.transforms._images import pixels_of
 
 Pixels = NDArray[np.uint8]  # Height x width x channels.
@@ -132,6 +133,19 @@ class ImageSource:
         self._needs_verifying = False
         return _core.ImageJob(extended, self._content, seed, slots, owners)
 
+    def pillow_job(
+        self,
+        extended: _core.Pipeline,
+        seed: int,
+        slots: tuple[NDArray[np.uint8], ...] = (),
+        owners: Any = None,
+    ) -> _core.ImageJob:
+        """Return the replacement for a `job` that has raised NeedsPillowError.
+
+        The pixels are not kept, because that job has only checked the rows that it needed.
+        """
+        return _core.ImageJob(extended, self._pillow_pixels(), seed, slots, owners)
+
     def run(self, extended: _core.Pipeline, seed: int) -> PipelineOutput:
         """Run a pipeline on this thread, without the GIL."""
         self._count_use()
@@ -139,7 +153,7 @@ class ImageSource:
             if self.is_encoded and self._decoding.usage.usually_reuses:
                 self._job_ahead = self._whole_job()
             with contextlib.suppress(DataError):  # The code below finds out what is at fault.
-                return finish(self.job(extended, seed))
+                return finish(self.job(extended, seed), lambda: self.pillow_job(extended, seed))
         self._decode()
         return finish(self.job(extended, seed))
 
@@ -169,8 +183,8 @@ class ImageSource:
         self._content, self._job_ahead = self._original, None
 
     def decode_now(self) -> None:
-        """Decode the whole file natively. Raises DataError if it is damaged."""
-        self._content, self._needs_verifying = _as_pixels(finish(self._whole_job())), False
+        """Decode the whole file without `fallback`. Raises DataError if it is damaged."""
+        self._content, self._needs_verifying = self._whole_pixels(), False
 
     def _count_use(self) -> None:
         self._uses += 1
@@ -179,6 +193,20 @@ class ImageSource:
 
     def _whole_job(self) -> _core.ImageJob:
         return _core.ImageJob(self.extended((), _TO_PIXELS), self._content, 0, (), None)
+
+    def _whole_pixels(self) -> Pixels:
+        try:
+            return _as_pixels(finish(self._whole_job()))
+        except NeedsPillowError:
+            return self._pillow_pixels()
+
+    def _pillow_pixels(self) -> Pixels:
+        whole = self.extended((), _TO_PIXELS)
+        assert isinstance(self._original, bytes)
+        jpeg = missing_codecs.decode_jpeg(self._original, whole)
+        assert jpeg is not None
+        pixels = pixels_of(jpeg.image.convert("L" if whole.shapes[0].channels == 1 else "RGB"))
+        return _as_pixels(whole.run_on_pixels(pixels, jpeg.orientation, 0, ())[0].views)
 
     def _take_job_ahead(self) -> None:
         if job := self._job_ahead:
@@ -203,7 +231,7 @@ class ImageSource:
 
     def _decode_with_fallback(self) -> Pixels:
         try:
-            return _as_pixels(finish(self._whole_job()))
+            return self._whole_pixels()
         except DataError:
             if self._decoding.fallback is None:
                 raise
@@ -217,13 +245,23 @@ def seems_complete(file: bytes) -> bool:
     return file.endswith((b"\xff\xd9", b"IEND\xaeB`\x82"))
 
 
-def finish(job: _core.ImageJob) -> PipelineOutput:
-    """Return a job's result. This thread runs the job, unless another has started it."""
+def finish(
+    job: _core.ImageJob, retry: Callable[[], _core.ImageJob] | None = None
+) -> PipelineOutput:
+    """Return a job's result. This thread runs the job, unless another has started it.
+
+    If the job raises NeedsPillowError, the one that `retry` returns runs in its place.
+    """
     if not job.has_ended(0):
         job.work()
-    while not job.wait(100):  # Python handles signals in between.
-        pass
-    return job.take().views
+    try:
+        while not job.wait(100):  # Python handles signals in between.
+            pass
+        return job.take().views
+    except NeedsPillowError:
+        if retry is None:
+            raise
+    return finish(retry())
 
 
 def _as_pixels(output: PipelineOutput) -> Pixels:

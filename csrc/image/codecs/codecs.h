@@ -1,5 +1,6 @@
-// Each codec is optional: the build defines PYSHARD_JPEG, PYSHARD_PNG and PYSHARD_WEBP for those
-// that it has. An opener returns null for a variant of its format that it leaves to Pillow.
+// Each library is optional: the build defines PYSHARD_JPEG, PYSHARD_PNG and PYSHARD_WEBP for those
+// that it has. The JPEG fast path needs none. An opener returns null for a variant of its format
+// that it leaves to Pillow.
 //
 // Note [Error jumps]
 // libjpeg and libpng report an error by calling a function that must not return, and an exception
@@ -19,6 +20,7 @@
 
 namespace pyshard::image {
 
+// For a build that lacks libjpeg, see Note [JPEG without libjpeg].
 std::unique_ptr<Decoder> open_jpeg(std::string_view bytes, const DecodeOptions& options);
 // Null for a kind of JPEG that is left to `open_jpeg`.
 std::unique_ptr<Decoder> open_fast_jpeg(std::string_view bytes, const DecodeOptions& options,

@@ -1,4 +1,4 @@
-// Puts the fast path in front of libjpeg, which takes over wherever that gives up.
+// Puts the fast path in front of `open_jpeg`, which takes over wherever that gives up.
 #include "image/codecs/fast_jpeg.h"
 
 #include <cstdlib>

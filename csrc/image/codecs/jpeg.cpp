@@ -1,4 +1,5 @@
 // JPEG through libjpeg-turbo, with Pillow's settings. See Note [Error jumps].
+// jpeg_check.cpp must have the same rules for damaged files.
 #include <algorithm>
 #include <cstdio>
 
@@ -45,8 +46,9 @@ class JpegDecoder final : public Decoder {
       throw;
     }
     check_size(info_.image_height, info_.image_width, options_);
-    ends_properly_ = has_end_marker(bytes_.substr(bytes_.size() - info_.src->bytes_in_buffer));
-    if (!ends_properly_) leave_out_trailing_zeros();
+    const std::string_view scans = bytes_.substr(bytes_.size() - info_.src->bytes_in_buffer);
+    ends_properly_ = has_end_marker(scans);
+    if (!ends_properly_) info_.src->bytes_in_buffer = without_unwritten_tail(scans).size();
     return true;
   }
 
@@ -110,14 +112,6 @@ class JpegDecoder final : public Decoder {
     std::snprintf(message.data(), message.size(), "it is over the limit of %d progressive scans",
                   limits::kJpegScans);
     decoder.jump_.fail(message.data());
-  }
-
-  // Zeros are valid codes, so a file whose tail was never written would decode to the last row.
-  void leave_out_trailing_zeros() {
-    constexpr size_t kPlausible = 4;
-    const size_t zeros = bytes_.size() - 1 - bytes_.find_last_not_of('\0');
-    if (zeros <= kPlausible) return;
-    info_.src->bytes_in_buffer -= std::min(zeros - kPlausible, info_.src->bytes_in_buffer);
   }
 
   // Whether every component was in a scan and, if progressive, refined to its last bit.

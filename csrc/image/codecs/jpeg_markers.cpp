@@ -78,4 +78,9 @@ bool has_end_marker(std::string_view scans) {
   return scans.ends_with("\xff\xd9") || scans.find("\xff\xd9") != std::string_view::npos;
 }
 
+std::string_view without_unwritten_tail(std::string_view scans) {
+  constexpr size_t kPlausibleZeros = 4;
+  return scans.substr(0, scans.find_last_not_of('\0') + 1 + kPlausibleZeros);
+}
+
 }  // namespace pyshard::image

@@ -1,8 +1,10 @@
 #include "image/codecs/registry.h"
 
+#include <atomic>
 #include <initializer_list>
 
 #include "image/codecs/codecs.h"
+#include "image/codecs/jpeg_check.h"
 
 namespace pyshard::image {
 namespace {
@@ -13,18 +15,25 @@ struct Codec {
   const char* name;
   bool (*recognises)(Bytes bytes);
   std::unique_ptr<Decoder> (*open)(Bytes bytes, const DecodeOptions& options, Bytes seek_table);
-  std::string (*version)();
+  std::string (*version)();  // Null if the build has no library for it.
 };
 
-constexpr std::initializer_list<Codec> kCodecs = {
 #ifdef PYSHARD_JPEG
+constexpr auto kJpegVersion = jpeg_version;
+#else
+constexpr auto kJpegVersion = nullptr;
+#endif
+
+std::atomic<uint64_t> jpeg_count{0};
+
+constexpr std::initializer_list<Codec> kCodecs = {
     {"jpeg", [](Bytes bytes) { return bytes.starts_with("\xff\xd8\xff"); },
      [](Bytes bytes, const DecodeOptions& options, Bytes seek_table) {
+       jpeg_count.fetch_add(1, std::memory_order_relaxed);
        auto fast = fast_jpeg_enabled() ? open_fast_jpeg(bytes, options, seek_table) : nullptr;
        return fast ? std::move(fast) : open_jpeg(bytes, options);
      },
-     jpeg_version},
-#endif
+     kJpegVersion},
 #ifdef PYSHARD_PNG
     {"png", [](Bytes bytes) { return bytes.starts_with("\x89PNG\r\n\x1a\n"); },
      [](Bytes bytes, const DecodeOptions& options, Bytes) { return open_png(bytes, options); },
@@ -51,14 +60,19 @@ std::unique_ptr<Decoder> open_image(std::string_view bytes, const DecodeOptions&
   return nullptr;
 }
 
-#ifndef PYSHARD_JPEG  // The fast path needs libjpeg behind it.
-std::string make_seek_table(std::string_view /*bytes*/) { return {}; }
-bool fast_jpeg_enabled() { return false; }
+#ifndef PYSHARD_JPEG
+std::unique_ptr<Decoder> open_jpeg(std::string_view bytes, const DecodeOptions& options) {
+  return open_checked_jpeg(bytes, options);
+}
 #endif
+
+uint64_t jpegs_opened() { return jpeg_count.load(std::memory_order_relaxed); }
 
 std::map<std::string, std::string> codec_versions() {
   std::map<std::string, std::string> versions;
-  for (const Codec& codec : kCodecs) versions[codec.name] = codec.version();
+  for (const Codec& codec : kCodecs) {
+    if (codec.version != nullptr) versions[codec.name] = codec.version();
+  }
   return versions;
 }
 

@@ -1,4 +1,6 @@
 // Whatever the fast path accepts, libjpeg must accept too, and decode to the same pixels.
+// The check for builds without libjpeg must find the damage that libjpeg finds.
+#include "image/codecs/jpeg_check.h"
 #include "image/codecs/registry.h"
 #include "jpeg_comparison.h"
 
@@ -34,9 +36,51 @@ void check_damage_is_noticed(std::string table, std::string jpeg, const jpeg::Fr
   expect(!SeekTable::open(table, jpeg, frame), "a damaged or stale table is noticed");
 }
 
+const DecodeOptions kSmallImages{.background = {}, .max_pixels = 1 << 18};
+
+// The error in decoding a crop that is drawn from the file's bytes. It is empty if there is none.
+std::string error_of(decltype(open_jpeg) open, std::string_view input) {
+  try {
+    const auto decoder = open(input, kSmallImages);
+    if (!decoder) return {};
+    jpeg::Frame frame;
+    frame.size = decoder->size();
+    Random random(hash_bytes(input));
+    const test::Crop crop = test::draw_crop(frame, random);
+    Buffer buffer;
+    decoder->decode(crop.region, crop.reduction, buffer);
+  } catch (const NeedsPillow&) {
+    const PillowJpeg jpeg = jpeg_for_pillow(input, kSmallImages).value();
+    expect(jpeg.stream.ends_with("\xff\xd9"), "Pillow gets an end marker");
+  } catch (const DataError& error) {
+    return error.what();
+  }
+  return {};
+}
+
+void compare_check_with_libjpeg(std::string_view input) {
+  const std::string ours = error_of(open_checked_jpeg, input);
+  const std::string theirs = error_of(open_jpeg, input);
+  if (ours.empty() == theirs.empty()) return;
+  const auto mentions = [error = ours + theirs](const char* words) {
+    return error.find(words) != std::string::npos;
+  };
+  if (mentions("bad Huffman code")) {
+    // Where libjpeg-turbo leaves its faster loop, which overlooks these, depends on its buffering.
+    const auto frame = jpeg::read_frame(input);
+    expect(!frame || (!frame->progressive && frame->restart_interval == 0), "bad codes are found");
+    return;
+  }
+  expect(ours.empty(), "the check passes what libjpeg decodes");
+  // Pillow reports the errors that stop libjpeg, but not its warnings.
+  expect(!mentions("ends before") && !mentions("instead of RST") && !mentions("limit of"),
+         "the check finds what libjpeg only warns of");
+}
+
 }  // namespace
 
 void check_jpeg(std::string_view input) {
+  compare_check_with_libjpeg(input);
   const auto frame = jpeg::read_frame(input);
   if (!frame || frame->size.area() > 1 << 18) return;
   Random random(hash_bytes(input));

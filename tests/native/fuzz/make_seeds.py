@@ -165,6 +165,12 @@ def jpegs() -> Seeds:
     yield "grey_2x2", encode(noise.convert("L"), "JPEG", subsampling=2)
     yield "narrow", encode(pattern(size=(3, 170)), "JPEG", quality=98)
     yield "coarse", encode(pattern(size=(211, 150)), "JPEG", quality=3)
+    yield "progressive", encode(noise, "JPEG", progressive=True, quality=50)
+    yield "progressive_restarts", encode(noise, "JPEG", progressive=True, restart_marker_rows=1)
+    yield "cmyk", encode(noise.convert("CMYK"), "JPEG", quality=30)
+    # Motion JPEG leaves out the standard Huffman tables.
+    jpeg = encode(noise, "JPEG", quality=95)
+    yield "motion", jpeg[: jpeg.index(b"\xff\xc4")] + jpeg[jpeg.index(b"\xff\xda") :]
 
 
 def seek_files() -> Seeds:
