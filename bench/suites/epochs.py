@@ -103,7 +103,9 @@ def main() -> None:
         return f"{text} ({median_ratio(now, before):.2f})"
 
     lines = [[name, cell(each, "first"), cell(each, "third")] for name, each in rounds.items()]
-    title = "CPU microseconds an image" + " (and as a share of the earlier build's)" * bool(args.earlier)
+    title = "CPU microseconds an image" + " (and as a share of the earlier build's)" * bool(
+        args.earlier
+    )
     report = {**new_report(list(chosen.values()), rounds=args.rounds), "rounds": rounds}
     header = ["Workload", "First epoch", "Third epoch"]
     publish(output_folder(args), "epochs", report, [table(title, header, lines)])

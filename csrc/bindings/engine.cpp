@@ -157,7 +157,8 @@ void bind_jobs(py::module_& module) {
            [](const BatchHandle& self) { return self.as<BatchJob>().sample_with_bad_seek_table(); })
       .def("timings", [](const BatchHandle& self) {
         const Timings timings = self.as<BatchJob>().timings();
-        return py::make_tuple(timings.seconds, timings.reading_seconds, timings.slow_reads, timings.seek_table_hits, timings.pixel_cache_hits);
+        return py::make_tuple(timings.seconds, timings.reading_seconds, timings.slow_reads,
+                              timings.seek_table_hits, timings.pixel_cache_hits);
       });
 }
 

@@ -55,7 +55,8 @@ void BatchJob::cancel() {
 
 Timings BatchJob::timings() const {
   return {1e-9 * static_cast<double>(nanoseconds_),
-          1e-9 * static_cast<double>(reading_nanoseconds_), slow_reads_, seek_table_hits_, pixel_cache_hits_};
+          1e-9 * static_cast<double>(reading_nanoseconds_), slow_reads_, seek_table_hits_,
+          pixel_cache_hits_};
 }
 
 std::span<Cell> BatchJob::cells(size_t field) {
@@ -129,7 +130,8 @@ void BatchJob::read_sample(size_t task, const index::Index::Located& sample) {
   for (size_t i = 0; i < targets.size(); ++i) {
     const auto& [field, cell] = targets[i];
     const uint64_t place = combine(sample.shard, extents[i].offset);
-    auto result = run_operation(task, field, {.bytes = bytes[i], .seek_table = seek_tables[i], .place = place});
+    auto result = run_operation(task, field,
+                                {.bytes = bytes[i], .seek_table = seek_tables[i], .place = place});
     cell->result = result ? std::move(*result) : Encoded{std::string(bytes[i])};
   }
   buffer.trim();

@@ -21,10 +21,14 @@ class ImageOperation final : public FieldOperation {
       try {
         return decode(input, &entry);
       } catch (const DataError&) {  // NOLINT(bugprone-empty-catch)
-        // The entry may be damaged, or the image may be so outside the crop that is needed.
+        // The damage may be in the entry, or in a part of the image that this crop does not need.
       }
     }
-    return decode(input, nullptr);
+    try {
+      return decode(input, nullptr);
+    } catch (const NeedsPillow&) {
+      return std::nullopt;
+    }
   }
 
   bool uses_seek_tables() const override { return image::fast_jpeg_enabled(); }
@@ -102,7 +106,8 @@ class SizeProbe final : public FieldOperation {
 
 }  // namespace
 
-std::shared_ptr<FieldOperation> image_operation(std::shared_ptr<const image::Pipeline> pipeline, ImageCaches caches) {
+std::shared_ptr<FieldOperation> image_operation(std::shared_ptr<const image::Pipeline> pipeline,
+                                                ImageCaches caches) {
   return std::make_shared<ImageOperation>(std::move(pipeline), std::move(caches));
 }
 

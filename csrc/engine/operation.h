@@ -79,7 +79,8 @@ class FieldOperation {
 struct ImageCaches {
   std::shared_ptr<const io::SampleCache> seek_tables;
   std::shared_ptr<const io::SampleCache> pixels;
-  size_t cached_steps = 0;  // The pixels are kept as they are after so many steps, which draw nothing.
+  size_t cached_steps =
+      0;  // The pixels are kept as they are after so many steps, which draw nothing.
 };
 
 std::shared_ptr<FieldOperation> image_operation(std::shared_ptr<const image::Pipeline> pipeline,

@@ -107,8 +107,8 @@ size_t Pipeline::slot_bytes(size_t view) const {
 }
 
 std::vector<Transformed> Pipeline::run(Decoder& decoder, uint64_t seed,
-                                       std::span<uint8_t* const> slots,
-                                       const Geometry* leader, PixelEntry* entry) const {
+                                       std::span<uint8_t* const> slots, const Geometry* leader,
+                                       PixelEntry* entry) const {
   thread_local Scratch scratch;
   const AtExit trimming([] { scratch.trim(); });
 

@@ -55,7 +55,8 @@ class Pipeline {
                                const Geometry* leader = nullptr, PixelEntry* entry = nullptr) const;
 
  private:
-  std::vector<Transformed> finish(Canvas& trunk, uint64_t seed, std::span<uint8_t* const> slots) const;
+  std::vector<Transformed> finish(Canvas& trunk, uint64_t seed,
+                                  std::span<uint8_t* const> slots) const;
 
   DecodeOptions options_;
   Steps shared_;

@@ -102,8 +102,9 @@ bool PixelEntry::has_room(Size size, int channels) const {
 void PixelEntry::store(const Pixels& pixels, const Geometry& geometry) const {
   const uint64_t key = combine(key_, geometry.orientation);
   const auto& moves = geometry.moves;
-  const Description description{pixels.size,     pixels.channels, static_cast<uint32_t>(moves.size()),
-                                geometry.stored, geometry.crop,   geometry.flipped ? 1 : 0};
+  const Description description{
+      pixels.size,     pixels.channels, static_cast<uint32_t>(moves.size()),
+      geometry.stored, geometry.crop,   geometry.flipped ? 1 : 0};
   std::string head(reinterpret_cast<const char*>(&description), sizeof description);
   for (const Move& move : moves) head.append(reinterpret_cast<const char*>(&move), sizeof move);
 

@@ -22,8 +22,8 @@ namespace pyshard::io {
 // Any thread may use it.
 class SampleCache {
  public:
-  // Joins this user's cache of that name, or creates one of about `bytes`, with slots for `entries`.
-  // If the system has no memory to give, the cache stays empty.
+  // Joins this user's cache of that name, or creates one of about `bytes`, with slots for
+  // `entries`. If the system has no memory to give, the cache stays empty.
   SampleCache(uint64_t name, size_t bytes, size_t entries);
   ~SampleCache();
   SampleCache(const SampleCache&) = delete;

@@ -191,7 +191,10 @@ def available_memory(*, of_machine: bool = False) -> int:
     if not of_machine and (free := re.search(r"MemAvailable: *(\d+)", _read(_MEMORY_INFO))):
         sizes.append(1024 * int(free[1]))
     for group in _cgroups():
-        v2, v1 = _CGROUPS / group / "memory.max", _CGROUPS / "memory" / group / "memory.limit_in_bytes"
+        v2, v1 = (
+            _CGROUPS / group / "memory.max",
+            _CGROUPS / "memory" / group / "memory.limit_in_bytes",
+        )
         sizes += [int(text) for text in (_read(v2), _read(v1)) if text.isdigit()]
     return min(sizes)
 

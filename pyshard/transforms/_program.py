@@ -80,7 +80,9 @@ class Program:
 
     def _compile(self, transform: Any) -> None:
         self.steps: list[_core.Step] = []
-        self.fixed_steps = 0  # How many of `steps` lead the others, are not random, and give 8 bits.
+        self.fixed_steps = (
+            0  # How many of `steps` lead the others, are not random, and give 8 bits.
+        )
         self.views: list[Program] = []
         self.native: list[Callable[[Any], Any]] = []  # The user's steps that `steps` implements.
         self.motions: list[_core.Motion] = []  # How each step in `native` moves pixels.

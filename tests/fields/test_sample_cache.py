@@ -13,13 +13,12 @@ from pathlib import Path
 import PIL.Image
 import PIL.ImageOps
 import pytest
-import torch
 from torch.utils.data import DataLoader
 
 import pyshard
 import seams
 from pyshard import transforms as T
-from shards import damaged_inside, encode, picture, run_script, same, write_tar
+from shards import damaged_inside, encode, picture, same, write_tar
 from waiting import eventually
 
 pytestmark = [
@@ -46,7 +45,9 @@ def jpeg(n):
 @pytest.fixture
 def shard(tmp_path):
     # The keys differ between tests, which therefore share no cache.
-    return write_tar(tmp_path / "0.tar", {f"{tmp_path.name}{n:02}.jpg": jpeg(n) for n in range(COUNT)})
+    return write_tar(
+        tmp_path / "0.tar", {f"{tmp_path.name}{n:02}.jpg": jpeg(n) for n in range(COUNT)}
+    )
 
 
 def dataset(shard, steps=TRAINING, *others, **options):

@@ -1,4 +1,4 @@
-// Puts the fast path in front of libjpeg, which takes over wherever that gives up.
+// Puts the fast path in front of `open_jpeg`, which takes over wherever that gives up.
 #include "image/codecs/fast_jpeg.h"
 
 #include <cstdlib>
@@ -50,7 +50,8 @@ class FastJpegDecoder final : public Decoder {
  private:
   // Once it has given up, it does not try again.
   bool read(Rect region, int reduction, const jpeg::Destination& out) {
-    gave_up_ = gave_up_ || !this_threads_reader().decode(frame_, table_, region, reduction, out, new_table_);
+    gave_up_ = gave_up_ ||
+               !this_threads_reader().decode(frame_, table_, region, reduction, out, new_table_);
     return !gave_up_;
   }
 

@@ -72,7 +72,8 @@ bool CropReader::decode(const Frame& frame, const std::optional<SeekTable>& tabl
   return true;
 }
 
-bool CropReader::find_points(const std::optional<SeekTable>& table, int last_y, std::string* new_table) {
+bool CropReader::find_points(const std::optional<SeekTable>& table, int last_y,
+                             std::string* new_table) {
   const int together = frame_->rows_together;
   const int rows =
       std::min((planes_.last_row_for(last_y) / together + 1) * together, frame_->mcus.height);
