@@ -49,8 +49,9 @@ def measure(workload: Workload, transform: str, cache_gb: float | None) -> dict[
     if transform in COLUMNS:
         steps, batch_size = steps_for(COLUMNS[transform]), workload.batch_size
     else:
-        crop = T.RandomResizedCrop(1024, (0.9, 1), interpolation="bicubic")
-        steps, batch_size = [crop, T.ToTensor(), T.Normalize(MEAN, STD)], 4
+        crop = T.RandomResizedCrop(1024, interpolation="bicubic")
+        steps = [crop, T.RandomHorizontalFlip(), T.ToTensor(), T.Normalize(MEAN, STD)]
+        batch_size = 4
     options: dict[str, Any] = {"cache_gb": cache_gb} if cache_gb else {}
 
     def open_loader(**options: Any) -> pyshard.Loader:

@@ -138,8 +138,8 @@ Rect Canvas::prepare_resampler() {
   return scratch_->resampler.prepare(pending_);
 }
 
-bool Canvas::has_planes() const {
-  return decoder_ != nullptr && decoder_->has_planes() && channels_ == 3 && orientation_.upright();
+bool Canvas::gives_rows() const {
+  return decoder_ != nullptr && decoder_->gives_rows() && channels_ == 3 && orientation_.upright();
 }
 
 // If this returns false, the output may have been written in part.
@@ -147,7 +147,7 @@ bool Canvas::resample_while_decoding(Rect part, const Output& output) {
   StripResampler* strips = scratch_->resampler.start_strips(output);
   part.top += region_.top;
   part.left += region_.left;
-  if (strips == nullptr || !decoder_->decode_planar(part, reduction_, *strips)) return false;
+  if (strips == nullptr || !decoder_->decode_rows(part, reduction_, *strips)) return false;
   strips->finish();
   return true;
 }
@@ -169,7 +169,7 @@ Pixels Canvas::pixels() {
   }
   check_transformed_size(size());
   const Rect needed = prepare_resampler();
-  if (has_planes()) {
+  if (gives_rows()) {
     const Pixels result = Pixels::allocate(next_buffer(), size(), channels_);
     const Output output({.channels_last = true}, size(), channels_, result.data);
     if (resample_while_decoding(needed, output)) {
@@ -194,7 +194,7 @@ Pixels Canvas::replace(Size size, int channels) {
 void Canvas::write(const Format& format, void* destination) {
   const Output output(format, size(), channels_, destination);
   const Rect needed = prepare_resampler();
-  if (!has_planes() || !resample_while_decoding(needed, output)) {
+  if (!gives_rows() || !resample_while_decoding(needed, output)) {
     scratch_->resampler.run(fetch(needed), output);
   }
   for (const Erasure& erasure : erasures_) output.erase(erasure);

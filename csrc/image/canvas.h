@@ -67,7 +67,7 @@ class Canvas {
   Pixels decode(Rect part);
   Pixels fetch(Rect part);
   Rect prepare_resampler();
-  bool has_planes() const;
+  bool gives_rows() const;
   bool resample_while_decoding(Rect part, const Output& output);
 
   Decoder* decoder_;  // Null once the image is in `pixels_`.

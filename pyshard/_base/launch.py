@@ -186,7 +186,7 @@ def _cpu_count(pid: int) -> int:
 
 
 def available_memory(*, of_machine: bool = False) -> int:
-    """Return the bytes of memory that are free, or else all that exist, within a container's limit."""
+    """Return the free bytes of memory, or all of the machine's, within a container's limit."""
     sizes = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     if not of_machine and (free := re.search(r"MemAvailable: *(\d+)", _read(_MEMORY_INFO))):
         sizes.append(1024 * int(free[1]))

@@ -467,7 +467,7 @@ def _checked_cache_size(cache_gb: Any, reducing_gap: float | None) -> float:
 
 
 def _pickled(steps: list[Any]) -> object:
-    """Return a value that is equal only for steps with the same settings, also in other processes."""
+    """Return a value that is equal only for steps with the same settings, in any process."""
     try:
         return hashlib.sha256(pickle.dumps(steps)).hexdigest()
     except Exception:  # Only this process and its forked workers then share the cache.

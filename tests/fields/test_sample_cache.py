@@ -170,7 +170,8 @@ def test_damage_to_the_memory_costs_only_time(shard, uncached, cache_gb, share):
     gc.collect()
     before = segments()
     epochs(data := dataset(shard, cache_gb=cache_gb), 1)
-    assert (ours := segments() - before)
+    ours = segments() - before
+    assert ours
     for address, size in ours:
         memory = (ctypes.c_ubyte * size).from_address(address)
         used = [n for n, byte in enumerate(bytes(memory)) if byte]
@@ -201,8 +202,9 @@ def test_spawned_workers_fill_the_cache_for_their_successors(shard):
 RANK = """
 import sys, pyshard
 from pyshard import transforms as T
-field = pyshard.Image("jpg", transform=[T.RandomResizedCrop(24), T.RandomHorizontalFlip(), T.ToTensor()], cache_gb=0.01)
-loader = pyshard.Loader(pyshard.ShardDataset(sys.argv[1], (field,)), 2, rank=int(sys.argv[2]), world_size=2)
+steps = [T.RandomResizedCrop(24), T.RandomHorizontalFlip(), T.ToTensor()]
+data = pyshard.ShardDataset(sys.argv[1], (pyshard.Image("jpg", transform=steps, cache_gb=0.01),))
+loader = pyshard.Loader(data, 2, rank=int(sys.argv[2]), world_size=2)
 list(loader)
 print("loaded", flush=True)
 sys.stdin.read()

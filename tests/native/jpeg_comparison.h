@@ -44,12 +44,12 @@ inline std::vector<std::unique_ptr<image::jpeg::CropReader>>& readers() {
 }
 
 // Has just the room that a sink must have.
-class PlanarImage final : public image::PlanarSink {
+class PlanarImage final : public image::RowSink {
  public:
   explicit PlanarImage(image::Size size)
       : pitch_(round_up(size.width, 32)), levels_(3 * pitch_ * size.height) {}
 
-  image::PlanarRow next_row() override {
+  image::RgbRow next_row() override {
     return {&levels_.at(3 * pitch_ * rows_++), static_cast<ptrdiff_t>(pitch_)};
   }
 

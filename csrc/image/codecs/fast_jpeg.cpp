@@ -33,8 +33,8 @@ class FastJpegDecoder final : public Decoder {
   bool has_seek_table() const override { return table_.has_value(); }
   void make_seek_table(std::string& out) override { new_table_ = &out; }
 
-  bool has_planes() const override { return true; }
-  bool decode_planar(Rect region, int reduction, PlanarSink& sink) override {
+  bool gives_rows() const override { return true; }
+  bool decode_rows(Rect region, int reduction, RowSink& sink) override {
     return read(region, reduction, &sink);
   }
 

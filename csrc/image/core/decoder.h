@@ -7,7 +7,7 @@
 
 #include "image/core/colour.h"
 #include "image/core/pixels.h"
-#include "image/kernels/planar.h"
+#include "image/kernels/row_sink.h"
 
 namespace pyshard::image {
 
@@ -36,13 +36,11 @@ class Decoder {
   virtual int orientation() const { return 1; }
   // The largest of 1, 2, 4 and 8 by which `decode` can divide the size, rounding up.
   virtual int max_reduction() const { return 1; }
-  // Whether it is worth trying `decode_planar`.
-  virtual bool has_planes() const { return false; }
+  // Whether it is worth trying `decode_rows`.
+  virtual bool gives_rows() const { return false; }
   // As `decode`, but gives each row to `sink` as RGB. If it returns false, perhaps after some rows,
-  // `decode` has to do it. It needs the planar kernels.
-  virtual bool decode_planar(Rect /*region*/, int /*reduction*/, PlanarSink& /*sink*/) {
-    return false;
-  }
+  // `decode` has to do it.
+  virtual bool decode_rows(Rect /*region*/, int /*reduction*/, RowSink& /*sink*/) { return false; }
   // Decodes `region` of the reduced image into `buffer`, as RGB or grey. Throws DataError.
   virtual Pixels decode(Rect region, int reduction, Buffer& buffer) = 0;
   // Whether it was given a seek table that fits the image.

@@ -66,7 +66,7 @@ bool CropReader::decode(const Frame& frame, const std::optional<SeekTable>& tabl
     if (const auto* pixels = std::get_if<Pixels>(&out)) {
       planes_.write_row(y, pixels->channels, pixels->row(y - region.top));
     } else {
-      planes_.write_row(y, std::get<PlanarSink*>(out)->next_row());
+      planes_.write_row(y, std::get<RowSink*>(out)->next_row());
     }
   }
   return true;

@@ -14,8 +14,7 @@
 
 namespace pyshard::image::jpeg {
 
-// Only a reader whose kernels have planar ones can write to a sink.
-using Destination = std::variant<Pixels, PlanarSink*>;
+using Destination = std::variant<Pixels, RowSink*>;
 
 // One thread reuses it from image to image.
 class CropReader {

@@ -166,7 +166,8 @@ void Planes::write_row(int y, int channels, uint8_t* out) {
   }
 }
 
-void Planes::write_row(int y, PlanarRow out) {
+void Planes::write_row(int y, RgbRow out) {
+  if (out.pitch == 0) return write_row(y, 3, out.red);
   const PlanarKernels& planar = *kernels_->planar;
   const int left = region_.left - mcus_.left * planes_[0].mcu.width;
   const uint8_t* luma = planes_[0].row(y) + left;

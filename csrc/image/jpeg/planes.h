@@ -27,8 +27,8 @@ class Planes {
   bool add(int row, int first_column, int count, const int16_t* values);
   // Writes the region's part of row `y`, and up to Buffer::kSlack bytes after it.
   void write_row(int y, int channels, uint8_t* out);
-  // The same, for kernels that have planar ones.
-  void write_row(int y, PlanarRow out);
+  // A row with planes needs the planar kernels.
+  void write_row(int y, RgbRow out);
 
  private:
   struct Plane {

@@ -4,7 +4,7 @@
 #include <string_view>
 
 #include "image/kernels/dct.h"
-#include "image/kernels/planar.h"
+#include "image/kernels/row_sink.h"
 
 namespace pyshard::image {
 
@@ -30,9 +30,8 @@ using InverseDct = bool(const BlockRow& row);
 using YcbcrToRgb = void(const uint8_t* y, const uint8_t* cb, const uint8_t* cr, size_t count,
                         uint8_t* out);
 using YcbcrToPlanes = void(const uint8_t* y, const uint8_t* cb, const uint8_t* cr, size_t count,
-                           PlanarRow out);
-using SmoothToPlanes = void(const uint8_t* y, const ChromaRows& chroma, size_t count,
-                            PlanarRow out);
+                           RgbRow out);
+using SmoothToPlanes = void(const uint8_t* y, const ChromaRows& chroma, size_t count, RgbRow out);
 
 namespace scalar {
 Unstuff unstuff;
@@ -47,7 +46,7 @@ YcbcrToRgb ycbcr_to_rgb;
 SmoothToRgb smooth_to_rgb;
 YcbcrToPlanes ycbcr_to_planes;
 SmoothToPlanes smooth_to_planes;
-void interleave(PlanarRow in, size_t count, uint8_t* out);
+void interleave(RgbRow in, size_t count, uint8_t* out);
 }  // namespace avx2
 
 namespace avx512 {

@@ -147,7 +147,7 @@ AVX2_INLINE void add_colour(__m256i y, __m256i cb, __m256i cr, __m256i (&rgb)[3]
 }
 
 // Both store 32 pixels from `x` on.
-AVX2_INLINE void store_pixels(const __m256i (&rgb)[3], PlanarRow out, size_t x) {
+AVX2_INLINE void store_pixels(const __m256i (&rgb)[3], RgbRow out, size_t x) {
 #pragma GCC unroll 3
   for (int c = 0; c < 3; ++c) store256(out.channel(c) + x, rgb[c]);
 }
@@ -287,7 +287,7 @@ AVX2 void ycbcr_to_rgb(const uint8_t* y, const uint8_t* cb, const uint8_t* cr, s
 }
 
 AVX2 void ycbcr_to_planes(const uint8_t* y, const uint8_t* cb, const uint8_t* cr, size_t count,
-                          PlanarRow out) {
+                          RgbRow out) {
   convert(y, cb, cr, count, out);
 }
 
@@ -295,12 +295,11 @@ AVX2 void smooth_to_rgb(const uint8_t* y, const ChromaRows& chroma, size_t count
   smooth_and_convert(y, chroma, count, out);
 }
 
-AVX2 void smooth_to_planes(const uint8_t* y, const ChromaRows& chroma, size_t count,
-                           PlanarRow out) {
+AVX2 void smooth_to_planes(const uint8_t* y, const ChromaRows& chroma, size_t count, RgbRow out) {
   smooth_and_convert(y, chroma, count, out);
 }
 
-AVX2 void interleave(PlanarRow in, size_t count, uint8_t* out) {
+AVX2 void interleave(RgbRow in, size_t count, uint8_t* out) {
   for (size_t x = 0; x < count; x += 32) {
     const __m256i rgb[3] = {load256(in.channel(0) + x), load256(in.channel(1) + x),
                             load256(in.channel(2) + x)};

@@ -48,7 +48,7 @@ struct PlanarKernels {
   void (*convolve_rows)(const Pixels& in, const RowFilter& filter, uint8_t* out,
                         ptrdiff_t out_stride);
   // To RGB pixels. It reads and writes `count` rounded up to 32.
-  void (*interleave)(PlanarRow in, size_t count, uint8_t* out);
+  void (*interleave)(RgbRow in, size_t count, uint8_t* out);
 };
 
 struct Kernels {

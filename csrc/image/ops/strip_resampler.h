@@ -13,30 +13,34 @@ constexpr ptrdiff_t stride_for(size_t bytes) {
 }
 
 // It makes the horizontal pass first. One thread reuses it from image to image.
-class StripResampler final : public PlanarSink {
+class StripResampler final : public RowSink {
  public:
   explicit StripResampler(const Kernels& kernels) : kernels_(&kernels) {}
 
-  // False if the kernels can't do it. `vertical` and `output` are borrowed until `finish`.
+  // False if the kernels can't do it. The arguments are borrowed until `finish`.
   bool start(const Filter& vertical, const Filter& horizontal, const Output& output);
-  PlanarRow next_row() override;
+  RgbRow next_row() override;
   // After the last row.
   void finish() { resize_strip(); }
   void trim();
 
  private:
+  // The kernels for interleaved rows prepare their weights for each strip, so theirs are taller.
+  int strip_height() const { return has_planes_ ? kStrip : 2 * kStrip; }
   void resize_strip();
+  void resize_width(uint8_t* out) const;
   void write_row(Filter::Taps taps, int y);
   uint8_t* kept_row(int y) const { return between_.data() + (y - first_kept_) * stride_; }
 
   const Kernels* kernels_;
   const Filter* vertical_ = nullptr;
+  const Filter* horizontal_ = nullptr;
   const Output* output_ = nullptr;
-  RowFilter horizontal_;
-  int width_ = 0;         // Of the output.
-  ptrdiff_t pitch_ = 0;   // Of a channel of that width.
+  bool has_planes_ = false;  // Whether the input's rows keep their channels apart.
+  RowFilter row_filter_;
+  ptrdiff_t pitch_ = 0;   // Of one channel of the output's width.
   ptrdiff_t stride_ = 0;  // Of `between_`.
-  Pixels strip_;          // The red rows that wait. Each further channel starts kStrip rows lower.
+  Pixels strip_;          // The rows that wait. Each further plane starts kStrip rows lower.
   int first_kept_ = 0;    // `between_` has the rows of the input from this one up to `resized_`.
   int resized_ = 0;
   int written_ = 0;  // Rows of the output.

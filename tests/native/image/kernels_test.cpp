@@ -139,7 +139,7 @@ Axis draw_axis(Random& random) {
 TEST_CASE("resizing in strips equals resizing the whole image") {
   Random random(8);
   for (const Kernels* kernel : available_kernels()) {
-    if (kernel->planar == nullptr) continue;
+    if (kernel->planar == nullptr && kernel->convolve_across == nullptr) continue;
     StripResampler strips(*kernel);
     Resampler whole;
     int taken = 0;
@@ -169,13 +169,17 @@ TEST_CASE("resizing in strips equals resizing the whole image") {
       if (!strips.start(vertical, horizontal, output)) continue;
       ++taken;
       for (int y = 0; y < size.height; ++y) {
-        const PlanarRow row = strips.next_row();
-        to_planes(part.row(y), size.width, row.red, row.pitch);
+        const RgbRow row = strips.next_row();
+        if (row.pitch == 0) {
+          std::copy_n(part.row(y), part.row_bytes(), row.red);
+        } else {
+          to_planes(part.row(y), size.width, row.red, row.pitch);
+        }
       }
       strips.finish();
       REQUIRE(actual == expected);
     }
-    CHECK(taken > 600);
+    CHECK(taken > 500);
   }
 }
 

@@ -1,4 +1,4 @@
-// RGB rows that keep their channels apart, on their way from a decoder to a resize.
+// Rows of RGB on their way from a decoder to a resize.
 #pragma once
 
 #include <cstddef>
@@ -6,21 +6,21 @@
 
 namespace pyshard::image {
 
-// Each channel has room for the row's width rounded up to 32.
-struct PlanarRow {
+// It has room for the row's width rounded up to 64 pixels.
+struct RgbRow {
   uint8_t* red;
-  ptrdiff_t pitch;  // From one channel to the next.
+  ptrdiff_t pitch;  // From one channel's plane to the next, or 0 if the channels are interleaved.
 
   uint8_t* channel(ptrdiff_t c) const { return red + c * pitch; }
 };
 
 // Takes an image row by row from the top, so that nobody has to hold all of it.
-class PlanarSink {
+class RowSink {
  public:
-  virtual ~PlanarSink() = default;
+  virtual ~RowSink() = default;
 
   // Where to write the next row. The one before must be complete.
-  virtual PlanarRow next_row() = 0;
+  virtual RgbRow next_row() = 0;
 };
 
 }  // namespace pyshard::image
