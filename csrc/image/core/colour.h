@@ -13,7 +13,8 @@ using Colour = std::array<uint8_t, 3>;
 using Values = std::array<float, 3>;  // By channel.
 
 inline Values as_values(Colour colour) {
-  return {1.0F * colour[0], 1.0F * colour[1], 1.0F * colour[2]};
+  const auto level = [&](size_t channel) { return static_cast<float>(colour[channel]); };
+  return {level(0), level(1), level(2)};
 }
 
 inline uint8_t luma(const uint8_t* rgb) {
