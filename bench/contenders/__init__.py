@@ -74,6 +74,7 @@ FFCV = Library(
     preload="bench.contenders.ffcv_imports",
 )
 TURBOLOADER = Library("turboloader", "bench.contenders.with_turboloader", ("turboloader",))
+DATAGO = Library("datago", "bench.contenders.with_datago", ("datago",))
 
 _NOT_LARGE = ("imagenet", "laion", "custom")
 _BASELINE = (*_NOT_LARGE, "large", "megapixels")
@@ -155,6 +156,16 @@ CONTENDERS = {
         shortcuts="decodes large JPEGs at a reduced size, and for eval squeezes the whole image "
         "into the square, as its fast path has no centre crop. It reads a copy of the JPEGs in one "
         "tar, with the labels already in memory",
+        centre_crops=False,
+    ),
+    "datago": Contender(
+        "datago",
+        DATAGO,
+        "stream",
+        dtypes=("float32",),
+        usual_columns=("eval-float32",),
+        shortcuts="has decoders and a Lanczos resize of its own, which scales the short side "
+        "straight to the crop's. It reads the shards from a server on loopback",
         centre_crops=False,
     ),
 }

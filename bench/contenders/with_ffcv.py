@@ -1,8 +1,9 @@
-"""FFCV, reading the shards' JPEG bytes from a file in its own format."""
+"""FFCV, reading the shards' JPEG bytes, or their pixels, from a file in its own format."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib.metadata
 import io
 import math
@@ -20,6 +21,7 @@ from ffcv.pipeline.compiler import Compiler
 from ffcv.pipeline.operation import Operation
 from ffcv.reader import Reader
 from PIL import Image
+from torchvision.transforms.functional import center_crop, resize
 
 from bench.data.task import CROP, EVAL_RESIZE, MEAN, STD, Batches, Column, Task, Workload
 from bench.data.workloads import read_samples
@@ -43,21 +45,43 @@ def write_beton(workload: Workload, folder: Path, threads: int) -> None:
     image = fields.RGBImageField(write_mode="jpg")
     # The file names its fields by exact type, so a subclass would need a reader of its own.
     image.encode = _store_jpeg
+    _write(workload, folder, image, samples, max(len(sample[0]) for sample in samples))
+
+
+def write_raw_beton(workload: Workload, folder: Path, column: Column) -> None:
+    """Store decoded pixels: each whole image for training, and the finished crop for evaluation."""
+
+    @functools.cache
+    def pixels_of(jpeg: bytes) -> Any:
+        image = Image.open(io.BytesIO(jpeg)).convert("RGB")
+        return np.asarray(image if column.train else center_crop(resize(image, EVAL_RESIZE), CROP))
+
+    rows = (_row(workload, *sample) for sample in read_samples(workload))
+    samples = [(pixels_of(jpeg), *others) for jpeg, *others in rows]
+    image = fields.RGBImageField(write_mode="raw")
+    _write(workload, folder, image, samples, max(sample[0].nbytes for sample in samples))
+
+
+def _write(workload: Workload, folder: Path, image: Any, samples: list[Any], largest: int) -> None:
     columns = {"image": image}
     if workload.target_field:
         is_label = workload.target_field == "cls"
         columns["target"] = fields.IntField() if is_label else fields.BytesField()
     # A sample must fit in a page.
-    page_size = max(2**23, 2 ** (2 * max(len(sample[0]) for sample in samples)).bit_length())
+    page_size = max(2**23, 2 ** (2 * largest).bit_length())
     writer = DatasetWriter(str(folder / BETON), columns, page_size=page_size, num_workers=1)
     with open(os.devnull, "w") as null, contextlib.redirect_stderr(null):  # its progress bar
         writer.from_indexed_dataset(samples)
 
 
-def stream(task: Task) -> Batches:
+def raw_stream(task: Task) -> Batches:
+    return stream(task, is_cropped=not task.column.train)
+
+
+def stream(task: Task, is_cropped: bool = False) -> Batches:
     assert task.prepared is not None
     workload = task.workload
-    pipelines = {"image": _image_pipeline(task.column)}
+    pipelines = {"image": _image_pipeline(task.column, is_cropped)}
     if workload.target_field == "cls":
         pipelines["target"] = [decoders.IntDecoder(), transforms.ToTensor(), transforms.Squeeze(1)]
     elif workload.target_field:
@@ -107,10 +131,12 @@ class _FlipInPlace(Operation):  # type: ignore[misc]
         return flip
 
 
-def _image_pipeline(column: Column) -> list[Any]:
+def _image_pipeline(column: Column, is_cropped: bool) -> list[Any]:
     size = (CROP, CROP)
     if column.train:
         steps = [decoders.RandomResizedCropRGBImageDecoder(size), _FlipInPlace()]
+    elif is_cropped:
+        steps = [decoders.SimpleRGBImageDecoder()]
     else:
         steps = [decoders.CenterCropRGBImageDecoder(size, ratio=CROP / EVAL_RESIZE)]
     if column.dtype == "float32":

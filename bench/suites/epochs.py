@@ -1,21 +1,29 @@
 """Times the first and the third epoch, because later epochs use what the first has cached.
 
 Each measurement is a new process with a new dataset. `--earlier` adds the same work in an earlier
-build, without `cache_gb`, and the table then gives the CPU time as a share of that.
+build, without `cache_gb`, and the table then gives the CPU time as a share of that. If FFCV is
+installed, the rows with `cache_gb` are compared with its raw format.
 """
 
 from __future__ import annotations
 
+import argparse
 import contextlib
+import functools
 import itertools
+import os
 import tempfile
 import time
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import pyshard
-from bench.contenders import earlier
+from bench.contenders import FFCV, earlier
 from bench.contenders.with_pyshard import steps_for
-from bench.data.task import COLUMNS, MEAN, STD, Workload
+from bench.data.task import COLUMNS, MEAN, STD, Task, Workload
+from bench.harness.imports import is_installed
 from bench.harness.isolation import Server
 from bench.harness.options import chosen_workloads, common_parser, output_folder
 from bench.harness.summary import alternated, median_ratio, medians, new_report, publish, table
@@ -25,6 +33,8 @@ from pyshard import transforms as T
 THREADS = 2
 CACHE_GB = 4
 EPOCHS = "first", "second", "third"
+
+Measurement = Callable[[], dict[str, float]]
 
 
 class Row(NamedTuple):
@@ -53,17 +63,12 @@ def measure(workload: Workload, transform: str, cache_gb: float | None) -> dict[
         steps = [crop, T.RandomHorizontalFlip(), T.ToTensor(), T.Normalize(MEAN, STD)]
         batch_size = 4
     options: dict[str, Any] = {"cache_gb": cache_gb} if cache_gb else {}
-
-    def open_loader(**options: Any) -> pyshard.Loader:
-        image = pyshard.Image(workload.image_field, transform=steps, **options)
-        fields: tuple[Any, ...] = image, *workload.fields[1:]
-        dataset = pyshard.ShardDataset(list(workload.shards), fields, cache_dir=tempfile.mkdtemp())
-        shuffle = not transform.startswith("eval")
-        return pyshard.Loader(
-            dataset, batch_size, shuffle=shuffle, num_threads=THREADS, pin_memory=False
-        )
-
-    loader, figures = open_loader(**options), {}
+    image = pyshard.Image(workload.image_field, transform=steps, **options)
+    fields: tuple[Any, ...] = image, *workload.fields[1:]
+    dataset = pyshard.ShardDataset(list(workload.shards), fields, cache_dir=tempfile.mkdtemp())
+    options = {"shuffle": not transform.startswith("eval"), "num_threads": THREADS}
+    loader = pyshard.Loader(dataset, batch_size, pin_memory=False, **options)
+    figures = {}
     for number, epoch in enumerate(EPOCHS):
         loader.set_epoch(number)
         start, cpu_start = time.perf_counter(), cpu_seconds()
@@ -71,6 +76,21 @@ def measure(workload: Workload, transform: str, cache_gb: float | None) -> dict[
         figures[epoch] = 1e6 * (cpu_seconds() - cpu_start) / count
         figures[f"{epoch}_images_per_s"] = count / (time.perf_counter() - start)
     return figures
+
+
+def raw_ffcv(server: Server, workload: Workload, row: Row, args: argparse.Namespace) -> Measurement:
+    """Write a row's pixels in FFCV's raw format, and return a function that times reading them."""
+    column, folder = COLUMNS[row.transform], Path(tempfile.mkdtemp(dir=args.scratch))
+    server.call(FFCV.function("write_raw_beton"), workload, folder, column)
+    os.sync()  # Otherwise the kernel would write the file during a measurement.
+    return functools.partial(
+        server.call,
+        "bench.harness.measure:measure",
+        FFCV.function("raw_stream"),
+        Task(workload, column, THREADS, folder),
+        seconds=args.seconds,
+        memory=False,
+    )
 
 
 def main() -> None:
@@ -82,31 +102,47 @@ def main() -> None:
     chosen = {workload.name: workload for workload in chosen_workloads(args, workers=THREADS)}
     rows = {name: row for name, row in ROWS.items() if row.workload in chosen}
     folders = {"now": None} | ({"earlier": args.earlier} if args.earlier else {})
-    rounds: dict[str, dict[str, list[Any]]] = {name: {b: [] for b in folders} for name in rows}
+    measurements: dict[str, dict[str, Measurement]] = {name: {} for name in rows}
     with contextlib.ExitStack() as stack:
-        servers = {
-            build: stack.enter_context(Server(__name__, timeout_s=args.timeout, packages=folder))
-            for build, folder in folders.items()
-        }
-        if args.earlier:
-            earlier.verify(servers["earlier"], args.earlier)
-        for number, (name, row) in itertools.product(range(args.rounds), rows.items()):
-            for build in alternated(list(folders), number):
-                cache_gb = row.cache_gb if build == "now" else None
-                arguments = chosen[row.workload], row.transform, cache_gb
-                rounds[name][build].append(servers[build].call(f"{__name__}:measure", *arguments))
+        for build, folder in folders.items():
+            server = stack.enter_context(Server(__name__, timeout_s=args.timeout, packages=folder))
+            if folder:
+                earlier.verify(server, folder)
+            for name, row in rows.items():
+                arguments = chosen[row.workload], row.transform, None if folder else row.cache_gb
+                measurements[name][build] = functools.partial(
+                    server.call, f"{__name__}:measure", *arguments
+                )
+        cached = {name: row for name, row in rows.items() if row.cache_gb}
+        if cached and all(map(is_installed, FFCV.needs)):
+            module = FFCV.preload or FFCV.module
+            server = Server(module, timeout_s=args.timeout, environment=FFCV.environment)
+            stack.enter_context(server)
+            args.scratch = stack.enter_context(tempfile.TemporaryDirectory(dir=args.work_dir))
+            for name, row in cached.items():
+                measurements[name]["ffcv"] = raw_ffcv(server, chosen[row.workload], row, args)
+
+        rounds: dict[str, dict[str, list[Any]]] = {name: defaultdict(list) for name in rows}
+        for number, (name, each) in itertools.product(range(args.rounds), measurements.items()):
+            for contender in alternated(list(each), number):
+                rounds[name][contender].append(each[contender]())
 
     def cell(by_build: dict[str, list[Any]], epoch: str) -> str:
         text = f"{medians(by_build['now'])[epoch]:,.0f}"
         if not args.earlier:
             return text
-        now, before = ([figures[epoch] for figures in each] for each in by_build.values())
+        now, before = ([figures[epoch] for figures in by_build[build]] for build in folders)
         return f"{text} ({median_ratio(now, before):.2f})"
 
-    lines = [[name, cell(each, "first"), cell(each, "third")] for name, each in rounds.items()]
-    title = "CPU microseconds an image" + " (and as a share of the earlier build's)" * bool(
-        args.earlier
-    )
+    def ffcv_cell(by_build: dict[str, list[Any]]) -> str:
+        return f"{medians(by_build['ffcv'])['cpu_us_per_image']:,.0f}" if "ffcv" in by_build else ""
+
+    lines = [
+        [name, cell(each, "first"), cell(each, "third"), ffcv_cell(each)]
+        for name, each in rounds.items()
+    ]
+    share = " (and as a share of the earlier build's)" if args.earlier else ""
+    title = f"CPU microseconds an image{share}"
     report = {**new_report(list(chosen.values()), rounds=args.rounds), "rounds": rounds}
-    header = ["Workload", "First epoch", "Third epoch"]
+    header = ["Workload", "First epoch", "Third epoch", "FFCV, raw"]
     publish(output_folder(args), "epochs", report, [table(title, header, lines)])

@@ -44,7 +44,9 @@ class ImageOperation final : public FieldOperation {
                                            tables != nullptr ? cached_table : input.seek_table);
     if (!decoder) return std::nullopt;
     std::string new_table;
-    if (tables != nullptr && tables->has_room(input.bytes.size() / kBytesPerTableByte)) {
+    const bool keeps_pixels = entry != nullptr && entry->has_room(decoder->size(), 3);
+    if (tables != nullptr && !keeps_pixels &&
+        tables->has_room(input.bytes.size() / kBytesPerTableByte)) {
       decoder->make_seek_table(new_table);
     }
 

@@ -55,6 +55,9 @@ class StoredRows final : public Decoder {
     const size_t bytes = row_bytes(size_, channels_);
     for (int y = region.top; y < region.bottom(); ++y) {
       const char* row = rows_ + y * (kChecksum + bytes) + kChecksum;
+      // The CPU does not prefetch across pages by itself.
+      const char* ahead = rows_ + std::min(y + 2, region.bottom() - 1) * (kChecksum + bytes);
+      for (size_t x = 0; x < bytes; x += 64) __builtin_prefetch(ahead + x);
       if (load<uint64_t>(row - kChecksum) != checksum(key_, y, {row, bytes})) {
         throw DataError("the cached pixels are damaged");
       }

@@ -34,6 +34,18 @@ bool exchange(uint64_t& shared, uint64_t& expected, uint64_t desired) {
 
 size_t room_for(size_t bytes) { return round_up(kEntryHeader + bytes, kAlignment); }
 
+// One call is cheaper than a fault for each page. Kernels before Linux 5.14 ignore it.
+void allocate_pages([[maybe_unused]] std::span<char> bytes) {
+#ifdef __linux__
+  constexpr int kPopulateWrite = 23;  // The headers of older systems lack the name.
+  static const size_t page = sysconf(_SC_PAGESIZE);
+  const size_t into_page = reinterpret_cast<uintptr_t>(bytes.data()) % page;
+  if (bytes.size() > 2 * page) {
+    madvise(bytes.data() - into_page, bytes.size() + into_page, kPopulateWrite);
+  }
+#endif
+}
+
 }  // namespace
 
 struct alignas(64) SampleCache::Header {
@@ -141,6 +153,7 @@ void SampleCache::store(uint64_t key, size_t bytes, const std::function<void(cha
   } while (!exchange(header().used, used, used + room_for(bytes)));
 
   const size_t offset = first_entry() + used / kAlignment * kAlignment;
+  allocate_pages(memory_.subspan(offset, room_for(bytes)));
   const std::array<uint64_t, 2> key_and_size{key, bytes};
   std::memcpy(&memory_[offset], key_and_size.data(), kEntryHeader);
   write(memory_.data() + offset + kEntryHeader);

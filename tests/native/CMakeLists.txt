@@ -59,7 +59,7 @@ add_executable(arithmetic_tests image/kernels_test.cpp image/jpeg_kernels_test.c
 target_link_libraries(arithmetic_tests PRIVATE test_main)
 
 file(GLOB engine_test_sources CONFIGURE_DEPENDS engine/*_test.cpp)
-add_executable(engine_tests ${engine_test_sources} io_test.cpp)
+add_executable(engine_tests ${engine_test_sources} io_test.cpp sample_cache_test.cpp)
 target_link_libraries(engine_tests PRIVATE test_support)
 
 add_executable(parser_tests fuzz_test.cpp image/codecs_test.cpp image/inflate_test.cpp
