@@ -352,8 +352,8 @@ class Inflater {
     fill_lengths();
     fill_table(distances_.data(), kDistanceBits, [&](int bits) {
       for (const auto [symbol, code] : distance_code_.words(bits)) {
-        if (symbol >= kDistanceSymbols) continue;
-        distances_[code] = Entry::of_range(distance_range(symbol), bits);
+        distances_[code] = symbol < kDistanceSymbols ? Entry::of_range(distance_range(symbol), bits)
+                                                     : Entry::of_other(bits);
       }
     });
     return true;
