@@ -101,6 +101,15 @@ def check_damaged_jpegs(folder: str) -> None:
                 np.testing.assert_array_equal(image.permute(1, 2, 0), expected)
 
 
+def check_damaged_pngs(folder: str) -> None:
+    png = encode("PNG")
+    files = [png[:-13] + bytes([png[-13] ^ 1]) + png[-12:], png[:-16], png[:30], png[:-12]]
+    for transform in (None, lambda image: image.crop((0, 0, 16, 16))):
+        field = pyshard.Image(transform=transform, native=False)
+        dataset = dataset_of(files, folder, field, on_error="replace")
+        assert list(dataset.filter(lambda _: True, field).keys()) == ["3"]
+
+
 def main() -> None:
     info = pyshard.build_info()
     assert info["fast_jpeg"], info
@@ -108,6 +117,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         check_warnings(folder)
         check_damaged_jpegs(folder)
+        check_damaged_pngs(folder)
 
 
 if __name__ == "__main__":

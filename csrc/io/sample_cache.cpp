@@ -145,7 +145,7 @@ bool SampleCache::has_room(size_t bytes) const {
 }
 
 void SampleCache::store(uint64_t key, size_t bytes, const std::function<void(char*)>& write) const {
-  if (!has_room(bytes)) return;
+  if (!has_room(bytes) || free_slot(key) == nullptr) return;
   const size_t last = capacity() - first_entry() - room_for(bytes);
   uint64_t used = read(header().used);
   do {
@@ -159,11 +159,17 @@ void SampleCache::store(uint64_t key, size_t bytes, const std::function<void(cha
   write(memory_.data() + offset + kEntryHeader);
 
   const uint64_t desired = (key & ~kOffsetMask) | offset / kAlignment;
-  for (size_t probe = 0; probe < kMostProbes; ++probe) {
-    uint64_t value = read(slot(key, probe));
-    if (value != 0 && entry_at(value, key).empty()) continue;
-    if (exchange(slot(key, probe), value, desired)) return;
+  while (uint64_t* slot = free_slot(key)) {
+    uint64_t value = read(*slot);
+    if (is_free(value, key) && exchange(*slot, value, desired)) return;
   }
+}
+
+uint64_t* SampleCache::free_slot(uint64_t key) const {
+  for (size_t probe = 0; probe < kMostProbes; ++probe) {
+    if (is_free(read(slot(key, probe)), key)) return &slot(key, probe);
+  }
+  return nullptr;
 }
 
 }  // namespace pyshard::io

@@ -45,6 +45,11 @@ class SampleCache {
   uint64_t& slot(uint64_t key, size_t probe) const;
   // The key and the size of an entry come before it.
   std::string_view entry_at(uint64_t slot, uint64_t key) const;
+  // A slot is free for a key if it is empty, or has that key's old entry.
+  bool is_free(uint64_t slot, uint64_t key) const {
+    return slot == 0 || !entry_at(slot, key).empty();
+  }
+  uint64_t* free_slot(uint64_t key) const;
   size_t first_entry() const;
 
   std::span<char> memory_;

@@ -237,6 +237,7 @@ class WorkerProducer:
         pin: bool,
     ) -> None:
         self._requests = Requests(table, plans)
+        table.readers()  # After an edit this opens new caches, which must outlive the workers.
         loader = DataLoader(
             _WorkerDataset(table, finish, threads),
             batch_size=None,

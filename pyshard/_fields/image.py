@@ -39,7 +39,7 @@ from pyshard._fields.field import (
 from pyshard._fields.move_check import MoveCheck
 from pyshard._fields.python_steps import Sample, Stage, describe_steps, may_be_random
 from pyshard._fields.value import member_bytes, sources_read
-from pyshard._index.sample_cache import pixel_cache
+from pyshard._index.sample_cache import PixelCache
 from pyshard._index.shard_index import ShardIndex
 from pyshard.transforms._advice import calls_native_compose
 from pyshard.transforms._compiler import compile_transform
@@ -91,7 +91,7 @@ class Image(MemberField, extensions=IMAGE_EXTENSIONS):
             times the size of the output. This is faster, and changes the pixels.
         cache_gb: Keep up to this many gigabytes of decoded images in memory, for later epochs. An
             image is kept as it is before its first random step. All ranks and workers of a machine
-            share the memory, and batches are the same as without it.
+            share the memory, and batches are the same as without it. It excludes `reducing_gap`.
         max_pixels: Larger images are refused before they are decoded.
         channels_last: Lay batches out as ``torch.channels_last``. Shapes stay NCHW.
         native: What to do about a step that runs in Python: None warns, True raises, and False
@@ -109,8 +109,7 @@ class Image(MemberField, extensions=IMAGE_EXTENSIONS):
     _follow: str | int | None = None
     _upright: bool | None = None
     _compiled: _Compiled | None = None
-    _cache_gb: float | None = None
-    _cache_scope: object = None  # Keeps its cached pixels apart from those of unrelated jobs.
+    _cache: PixelCache | None = None
 
     def __init__(
         self,
@@ -136,7 +135,7 @@ class Image(MemberField, extensions=IMAGE_EXTENSIONS):
         if reducing_gap is not None and not (isinstance(reducing_gap, Real) and reducing_gap >= 1):
             raise ValueError(f"reducing_gap must be None or at least 1, not {reducing_gap!r}")
         if cache_gb is not None:
-            self._cache_gb = _checked_cache_size(cache_gb, reducing_gap)
+            self._cache = PixelCache(_checked_cache_size(cache_gb, reducing_gap))
         follow = None if checked_follow(follow) is False else follow
         if follow is not None and exif_orientation:
             raise ValueError(
@@ -199,7 +198,7 @@ class Image(MemberField, extensions=IMAGE_EXTENSIONS):
         # A digest cannot see into every kind of container, so it gets a flat list of the steps.
         steps = [*self._program.native, *self._program.python]
         state = {**self.__getstate__(), "_steps": steps}
-        return sorted(item for item in state.items() if not item[0].startswith("_cache_"))
+        return sorted(item for item in state.items() if item[0] != "_cache")
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_compiled"}
@@ -209,6 +208,7 @@ class Image(MemberField, extensions=IMAGE_EXTENSIONS):
         parts += [f"except {';'.join(self._avoided)!r}"] if self._avoided else []
         parts += [] if self._follow is None else [f"follow={self._follow!r}"]
         parts += [] if self._upright is None else [f"upright={self._upright}"]
+        parts += [] if self._cache is None else [f"cache_gb={self._cache.gigabytes:g}"]
         return f"Image({', '.join(parts + describe_steps(self._program))})"
 
     def bind(self, context: BindContext) -> FieldReader:
@@ -220,15 +220,13 @@ class Image(MemberField, extensions=IMAGE_EXTENSIONS):
         return ImageReader(self, context)
 
     def _pixel_cache(self, index: ShardIndex, rotates: bool) -> _core.SampleCache | None:
-        if self._cache_gb is None:
+        if self._cache is None:
             return None
-        # All datasets that use this field share one cache, which is named after the first of them.
-        self._cache_scope = self._cache_scope or index.fingerprint
         program = self._program
-        leading = _pickled(program.native) if program.fixed_steps and self._follow is None else None
-        settings = self._mode, rotates, self._background, self._upright, self._follow is None
-        identity = self._cache_scope, self._named, settings, leading, RESIZE_RULE.name
-        return pixel_cache(identity, self._cache_gb)
+        leading = None if self._follow is not None else program.native[: program.fixed_native]
+        steps = _pickled(leading), program.fixed_steps, RESIZE_RULE.name
+        decoding = self._named, self._mode, rotates, self._background, self._upright
+        return self._cache.open(index.fingerprint, (decoding, steps))
 
     def _check_for_buckets(self) -> None:
         if self._follow is not None or self._program.views:
@@ -277,7 +275,7 @@ class ImageReader(FieldReader):
         self._stage = Stage(program, stream, check, self.pipeline)
         # A first step in Python gets an undecoded image, unless other fields need its geometry.
         self._lazy_decoding = None
-        if program.python and not (program.native or check or all_frames or image._cache_gb):
+        if program.python and not (program.native or check or all_frames or image._cache):
             exact = _core.DecodeOptions(
                 len(image._mode), self._rotates, image._background, 0.0, image._max_pixels
             )
@@ -457,7 +455,10 @@ def _move_check(image: Image, context: BindContext) -> MoveCheck:
 
 def _checked_cache_size(cache_gb: Any, reducing_gap: float | None) -> float:
     if isinstance(cache_gb, bool) or not (isinstance(cache_gb, Real) and 0 < float(cache_gb) < 1e4):
-        raise ValueError(f"cache_gb must be None or a number of gigabytes, not {cache_gb!r}")
+        raise ValueError(
+            f"cache_gb must be a number of gigabytes above 0 and below 10,000, not {cache_gb!r}. "
+            "Pass None for no cache"
+        )
     if reducing_gap is not None:
         raise ValueError(
             "cache_gb cannot be combined with reducing_gap, because the scale at which an image is "
@@ -466,7 +467,7 @@ def _checked_cache_size(cache_gb: Any, reducing_gap: float | None) -> float:
     return float(cache_gb)
 
 
-def _pickled(steps: list[Any]) -> object:
+def _pickled(steps: list[Any] | None) -> object:
     """Return a value that is equal only for steps with the same settings, in any process."""
     try:
         return hashlib.sha256(pickle.dumps(steps)).hexdigest()

@@ -14,7 +14,7 @@ _SHARE_OF_MEMORY = 1 / 20
 # A seek table's usual and largest share of its JPEG's bytes, and what the cache adds to each.
 _USUAL_SHARE, _LARGEST_SHARE, _BYTES_PER_ENTRY = 0.026, 0.03, 48
 _IMAGES_PER_SAMPLE = 2  # The number of entries allows for this many.
-_SMALL_IMAGE_BYTES = 32 * 32  # The number of entries allows for images of this size.
+_SMALL_ENTRY_BYTES = 1024  # The number of entries allows for grey images of 28 x 28.
 
 _seek_table_caches: "weakref.WeakValueDictionary[int, _core.SampleCache]"
 _seek_table_caches = weakref.WeakValueDictionary()
@@ -35,14 +35,31 @@ def seek_table_cache(fingerprint: object, samples: int, tar_bytes: int) -> _core
     return cache
 
 
-def pixel_cache(identity: object, gigabytes: float) -> _core.SampleCache:
-    """Return the cache for an image field. `identity` stands for all that its pixels depend on."""
-    if (size := int(gigabytes * 1e9)) > (available := available_memory(of_machine=True)):
-        raise ValueError(
-            f"cache_gb={gigabytes:g} is more than the {available / 1e9:.1f} GB of memory that this "
-            "job may use. Pass a smaller value; the cache then keeps as many images as fit"
-        )
-    return _core.SampleCache(_name("pixels", identity, size), size, size // _SMALL_IMAGE_BYTES // 4)
+class PixelCache:
+    """The cache of one image field. All copies of the field and all its datasets share it."""
+
+    def __init__(self, gigabytes: float) -> None:
+        self.gigabytes = gigabytes
+        self._first_dataset: object = None  # It keeps the cache apart from those of unrelated jobs.
+        self._opened: tuple[int, _core.SampleCache] | None = None
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "_opened": None}
+
+    def open(self, dataset: object, settings: object) -> _core.SampleCache:
+        """Return the memory. `settings` stands for all that the pixels depend on, but the file."""
+        size = int(self.gigabytes * 1e9)
+        self._first_dataset = self._first_dataset or dataset
+        name = _name("pixels", self._first_dataset, settings, size)
+        if self._opened is None or self._opened[0] != name:
+            if size > (available := available_memory(of_machine=True)):
+                raise ValueError(
+                    f"cache_gb={self.gigabytes:g} is more than the {available / 1e9:.1f} GB of "
+                    "memory that this job may use. Pass a smaller value; the cache then keeps as "
+                    "many images as fit"
+                )
+            self._opened = name, _core.SampleCache(name, size, size // _SMALL_ENTRY_BYTES)
+        return self._opened[1]
 
 
 def _name(*parts: object) -> int:

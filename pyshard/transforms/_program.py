@@ -80,9 +80,9 @@ class Program:
 
     def _compile(self, transform: Any) -> None:
         self.steps: list[_core.Step] = []
-        self.fixed_steps = (
-            0  # How many of `steps` lead the others, are not random, and give 8 bits.
-        )
+        # How many of `steps` lead the others, are not random, and give 8 bits.
+        self.fixed_steps = 0
+        self.fixed_native = 0  # How many of `native` those come from.
         self.views: list[Program] = []
         self.native: list[Callable[[Any], Any]] = []  # The user's steps that `steps` implements.
         self.motions: list[_core.Motion] = []  # How each step in `native` moves pixels.
@@ -112,7 +112,7 @@ class Program:
 
     def add_unchecked(self, step: _core.Step) -> None:
         if self.fixed_steps == len(self.steps) and not step.draws and self.dtype == torch.uint8:
-            self.fixed_steps += 1
+            self.fixed_steps, self.fixed_native = self.fixed_steps + 1, len(self.native) + 1
         self.steps = [*self.steps, step]
 
     def require_unerased(self) -> None:

@@ -141,13 +141,32 @@ def test_a_full_cache_keeps_what_it_has(shard, uncached):
     assert same(batches, expected)
 
 
-def test_an_edit_to_the_cached_steps_takes_effect(shard, uncached):
-    steps = [T.Resize(30), T.CenterCrop(24)]
+@pytest.mark.parametrize(("edited", "workers"), [(0, 0), (0, 1), (1, 0)])
+def test_only_an_edit_to_the_cached_steps_empties_the_cache(shard, uncached, edited, workers):
+    steps = [T.Resize(30), T.RandomCrop(24)]
     epochs(data := dataset(shard, steps, cache_gb=0.01))
-    steps[0].size = [40]
-    batches, hits = epochs(data)
-    assert [pixels for _, pixels in hits] == [0, COUNT, COUNT]
+    steps[edited] = [T.Resize(40), T.RandomCrop(20)][edited]
+    batches, hits = epochs(data, num_workers=workers)
+    assert [pixels for _, pixels in hits] == [COUNT * edited, COUNT, COUNT]
     assert same(batches, epochs(dataset(shard, steps))[0])
+
+
+def test_datasets_that_use_one_field_share_its_limit(dataset_of):
+    field = pyshard.Image(transform=T.Resize((9, 9)), cache_gb=0.01)
+    mask = encode(picture(128, 96).convert("L"), "PNG")
+    members = ({f"{n}.jpg": jpeg(n), f"{n}.png": mask} for n in range(3))
+    before = segments()
+    datasets = [dataset_of(each, (field, pyshard.Mask("png"))) for each in members]
+    assert len(list(pyshard.Loader(sum(datasets), 1))) == 3
+    assert sum(size > 9e6 for _, size in segments() - before) == 1
+
+
+@pytest.mark.codec("png")
+def test_tiny_images_can_fill_the_cache(dataset_of):
+    image = encode(picture(28, 28).convert("L"), "PNG")
+    field = pyshard.Image(mode="L", cache_gb=0.0006)
+    data = dataset_of({f"{n}.png": image for n in range(400)}, (field,))
+    assert epochs(data, 2)[1][1] == (0, 400)
 
 
 def test_a_shard_with_other_bytes_in_the_same_places(tmp_path):

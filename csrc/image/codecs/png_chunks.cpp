@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <optional>
 
+#include "base/error.h"
 #include "image/codecs/png_checksums.h"
 
 namespace pyshard::image {
@@ -40,6 +41,21 @@ bool png_chunks_are_intact(std::string_view chunks) {
     if (chunk->type == "IDAT" || !chunk->has_right_crc()) return false;
   }
   return chunk.has_value();
+}
+
+void check_png_crcs(std::string_view file) {
+  constexpr size_t kSignature = 8;
+  std::string_view chunks = file.substr(kSignature);
+  for (bool has_data = false;
+       !has_data || chunks.substr(std::min<size_t>(chunks.size(), 4), 4) == "IDAT";) {
+    const auto chunk = take_chunk(chunks);
+    if (!chunk) throw DataError("bad PNG: its data ends before the image does");
+    has_data = chunk->type == "IDAT";
+    const bool is_critical = has_data || chunk->type == "IHDR";
+    if (is_critical && !chunk->has_right_crc()) {
+      throw DataError("bad PNG: " + std::string(chunk->type) + ": CRC error");
+    }
+  }
 }
 
 std::span<const uint8_t> join_png_data(std::string_view chunks, size_t padding, Buffer& buffer) {

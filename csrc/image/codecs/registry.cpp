@@ -5,6 +5,7 @@
 
 #include "image/codecs/codecs.h"
 #include "image/codecs/jpeg_check.h"
+#include "image/codecs/png_chunks.h"
 
 namespace pyshard::image {
 namespace {
@@ -24,6 +25,12 @@ constexpr auto kJpegVersion = jpeg_version;
 constexpr auto kJpegVersion = nullptr;
 #endif
 
+#ifdef PYSHARD_PNG
+constexpr auto kPngVersion = png_version;
+#else
+constexpr auto kPngVersion = nullptr;
+#endif
+
 std::atomic<uint64_t> jpeg_count{0};
 
 constexpr std::initializer_list<Codec> kCodecs = {
@@ -34,11 +41,9 @@ constexpr std::initializer_list<Codec> kCodecs = {
        return fast ? std::move(fast) : open_jpeg(bytes, options);
      },
      kJpegVersion},
-#ifdef PYSHARD_PNG
     {"png", [](Bytes bytes) { return bytes.starts_with("\x89PNG\r\n\x1a\n"); },
      [](Bytes bytes, const DecodeOptions& options, Bytes) { return open_png(bytes, options); },
-     png_version},
-#endif
+     kPngVersion},
 #ifdef PYSHARD_WEBP
     {"webp",
      [](Bytes bytes) {
@@ -63,6 +68,13 @@ std::unique_ptr<Decoder> open_image(std::string_view bytes, const DecodeOptions&
 #ifndef PYSHARD_JPEG
 std::unique_ptr<Decoder> open_jpeg(std::string_view bytes, const DecodeOptions& options) {
   return open_checked_jpeg(bytes, options);
+}
+#endif
+
+#ifndef PYSHARD_PNG
+std::unique_ptr<Decoder> open_png(std::string_view bytes, const DecodeOptions& /*options*/) {
+  check_png_crcs(bytes);
+  return nullptr;
 }
 #endif
 

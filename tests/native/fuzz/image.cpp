@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "fuzz/harnesses.h"
+#include "image/codecs/png_chunks.h"
 #include "image/codecs/registry.h"
 #include "image/mask.h"
 #include "image/pipeline.h"
@@ -206,6 +207,7 @@ void check_png_verdict(std::string_view bytes, const DecodeOptions& options, Ran
     }
   }
   expect(results[0] == results[1], "a damaged PNG gives the same with and without the fast path");
+  check_png_crcs(bytes);
 }
 
 }  // namespace

@@ -39,10 +39,11 @@ void check_damage_is_noticed(std::string table, std::string jpeg, const jpeg::Fr
 const DecodeOptions kSmallImages{.background = {}, .max_pixels = 1 << 18};
 
 // The error in decoding a crop that is drawn from the file's bytes. It is empty if there is none.
-std::string error_of(decltype(open_jpeg) open, std::string_view input) {
+// Nothing for a kind of JPEG that is left to Pillow.
+std::optional<std::string> error_of(decltype(open_jpeg) open, std::string_view input) {
   try {
     const auto decoder = open(input, kSmallImages);
-    if (!decoder) return {};
+    if (!decoder) return std::nullopt;
     jpeg::Frame frame;
     frame.size = decoder->size();
     Random random(hash_bytes(input));
@@ -55,12 +56,12 @@ std::string error_of(decltype(open_jpeg) open, std::string_view input) {
   } catch (const DataError& error) {
     return error.what();
   }
-  return {};
+  return "";
 }
 
 void compare_check_with_libjpeg(std::string_view input) {
-  const std::string ours = error_of(open_checked_jpeg, input);
-  const std::string theirs = error_of(open_jpeg, input);
+  const std::string ours = error_of(open_checked_jpeg, input).value_or("");
+  const std::string theirs = error_of(open_jpeg, input).value_or(ours);
   if (ours.empty() == theirs.empty()) return;
   const auto mentions = [error = ours + theirs](const char* words) {
     return error.find(words) != std::string::npos;
