@@ -459,7 +459,8 @@ def _content_of(file: BinaryIO, size: int) -> memoryview:
     """
     if size <= _CHUNK_BYTES:
         return memoryview(os.pread(file.fileno(), size, 0))
-    return memoryview(mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ))
+    # FUSE with direct_io refuses shared mappings.
+    return memoryview(mmap.mmap(file.fileno(), size, mmap.MAP_PRIVATE, mmap.PROT_READ))
 
 
 def _build_private(build: Build) -> memoryview:

@@ -25,7 +25,7 @@ from pyshard._storage.cache import Cache, digest
 from pyshard._storage.disk_cache.ledger import Ledger
 from pyshard._storage.disk_cache.ranges import Needs, RangeCache
 from pyshard._storage.disk_cache.unpacked import DEFAULT_LIMIT_GB, RemoteUnpacker, TarWriter
-from pyshard._storage.file_types import COMPLETE, TAR_HEADER_BYTES, TRUNCATED
+from pyshard._storage.file_types import COMPLETE, DAMAGE, TAR_HEADER_BYTES, TRUNCATED, decompress
 from pyshard._storage.options import Options
 from pyshard._storage.stores.command import CommandStore, Launch, Launches, Run
 from pyshard._storage.stores.local import LocalStore
@@ -211,8 +211,17 @@ class Storage:
         return [self._info[name] for name in names]
 
     def read_small_file(self, name: str) -> bytes:
-        """Return a file's bytes. The last remote file is kept in memory for a second read."""
-        download = functools.partial(self.download, name)
+        """Return a file's bytes. The last remote file is kept in memory for a second read.
+
+        They are decompressed, because a server sends a file with Content-Encoding as it is stored.
+        """
+
+        def download(stop: Stop) -> bytes:
+            parts: list[bytes] = []
+            if damage := DAMAGE[decompress(name, iter([self.download(name, stop)]), parts.append)]:
+                raise ShardError(f"{damage}; store it again", name)
+            return b"".join(parts)
+
         if not urls.is_url(name):
             return self._call(name, download)
         if self._state.last_small_file[0] != name:

@@ -21,6 +21,8 @@ from collections import OrderedDict
 from collections.abc import Callable, Generator, Iterator, Mapping
 from datetime import timedelta
 from typing import Any, NamedTuple, TypeVar
+from urllib.parse import quote, urlencode
+from xml.etree import ElementTree
 
 from pyshard._base.errors import describe
 from pyshard._storage import urls
@@ -54,6 +56,7 @@ _MAX_OPEN_BUCKETS = 128
 _STREAMING_SECONDS = 600.0  # How long ranges are streamed after a request has timed out.
 _RENEWAL_SECONDS = 1.0  # The minimum time between two lookups of credentials.
 _WRONG_REGION = 301
+_INVALID_KEY = 422
 _EXPIRED = re.compile(
     r"\((ExpiredToken|TokenRefreshRequired|InvalidAccessKeyId|InvalidAuthenticationInfo)\)"
 )
@@ -145,7 +148,41 @@ class _Bucket:
                 pages = [client.list_with_delimiter(prefix or None)["objects"]]
             return [(meta["path"], _file_info(meta)) for page in pages for meta in page]
 
-        yield self._request(objects)
+        try:
+            yield self._request(objects)
+        except RequestError as error:
+            if error.status != _INVALID_KEY:
+                raise
+            yield [*self._list_over_http(prefix, recursive, error)]
+
+    def _list_over_http(
+        self, prefix: str, recursive: bool, refusal: RequestError
+    ) -> Iterator[tuple[str, FileInfo]]:
+        """List a folder on S3, in which obstore has met a key such as "a//b" and given up."""
+        if not self._target.url.startswith("s3:"):
+            raise refusal
+        clients, http = self._current_clients(), HttpClient(self._target.options)
+        settings = {**clients.settings, "credential_provider": clients.provider}
+        bucket = credentials.bucket_url(settings, self._target.url.removeprefix("s3://"))
+        query = {"list-type": "2", "prefix": prefix and f"{prefix}/"}
+        query |= {} if recursive else {"delimiter": "/"}
+        while True:
+            url = f"{bucket}?{urlencode(query, quote_via=quote)}"
+            if (signed := credentials.signed_headers(settings, url)) is None:
+                raise refusal
+            with http.request("GET", url, {**self._target.options.headers, **signed}) as (_, reply):
+                raise_for_status(reply)
+                try:
+                    page = ElementTree.fromstring(reply.read())
+                except ElementTree.ParseError:
+                    raise refusal from None
+            for entry in page.iterfind("{*}Contents"):
+                key, size, tag = (entry.findtext(f"{{*}}{n}", "") for n in ("Key", "Size", "ETag"))
+                if not {"", ".", ".."} & {*key.split("/")}:
+                    yield key, FileInfo(int(size), normalize_etag(tag))
+            if not (token := page.findtext("{*}NextContinuationToken")):
+                return
+            query["continuation-token"] = token
 
     def listed_info(self, path: str) -> Iterator[FileInfo]:
         """Yield an object's size and version tag as a listing of the bucket shows them, if any."""
@@ -241,10 +278,11 @@ class _Clients:
 
     def __init__(self, target: _Target, region: str | None) -> None:
         self._target, self.created = target, time.monotonic()
-        self.settings = credentials.settings_for(target.url, target.options.extra)
+        given = target.options.extra
         if region:
-            others = {k: v for k, v in self.settings.items() if not k.lower().endswith("region")}
-            self.settings = {**others, "region": region}
+            others = {k: v for k, v in given.items() if not k.lower().endswith("region")}
+            given = {**others, "region": region}
+        self.settings = credentials.settings_for(target.url, given)
         provider = self.settings.pop("credential_provider", None)
         self.provider = provider and _RecordingProvider(provider)
         self.get = functools.cache(self._create)
@@ -263,6 +301,9 @@ class _Clients:
             "pool_idle_timeout": timedelta(seconds=15),
             "default_headers": dict(options.headers),
         }
+        if self._target.url.startswith("gs:"):
+            # Otherwise Google unpacks an object that has this encoding, and sends no size.
+            client["default_headers"].setdefault("Accept-Encoding", "gzip")
         if bundle := config.pop("ca_file", None):
             client["root_certificate"] = read_certificates(bundle)
         retries: Any = {"max_retries": 0}  # obstore's own retries cannot be cancelled.
@@ -357,6 +398,12 @@ def _parse_error(url: str, message: str, status: int | None) -> RequestError:
         return RequestError(None, error.text) if status is None or status >= 500 else error
     if status:
         return RequestError(status, urls.scrub(text.strip()))
+    if key := re.search(r'Path "(.*)" contained empty path|parsing Path "(.*)"', text):
+        text = (
+            f"the folder cannot be listed, because of the key {key[1] or key[2]!r} in it. Delete "
+            "that object, or name the shards with a brace pattern such as {0000..0099}.tar"
+        )
+        return RequestError(_INVALID_KEY, text)
     if "redirect without LOCATION" in text:
         text = "the bucket is in another region; set region in storage_options"
         return RequestError(_WRONG_REGION, text)

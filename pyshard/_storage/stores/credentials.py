@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Mapping
 from datetime import datetime, timedelta, timezone
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from pyshard._storage import urls
@@ -30,6 +31,8 @@ _AZURE_EXPLICIT = {
     *("identity_endpoint", "object_id", "msi_resource_id", "fabric_token_service_url"),
 }
 _AWS_ENDPOINT = "endpoint", "endpoint_url_s3", "endpoint_url"
+_VIRTUAL = "virtual_hosted_style_request"
+_TRUE = {"true", "1", "yes", "on", "y"}
 _ADVICE = {
     "s3": "Set $AWS_ACCESS_KEY_ID or, with botocore installed, $AWS_PROFILE",
     "gs": "Set $GOOGLE_APPLICATION_CREDENTIALS, or run `gcloud auth application-default login`",
@@ -76,7 +79,7 @@ def _environment(*prefixes: str) -> Settings:
 def _needs_no_lookup(*settings: Settings) -> bool:
     """Return True if the user passed a credential provider, or turned off signing."""
     skips = (str(some.get("skip_signature")).lower() for some in settings)
-    return "credential_provider" in settings[0] or bool({"true", "1", "yes", "on", "y"} & {*skips})
+    return "credential_provider" in settings[0] or bool(_TRUE & {*skips})
 
 
 def _is_installed(package: str) -> bool:
@@ -89,7 +92,6 @@ def _is_installed(package: str) -> bool:
 def _for_aws(given: Settings, bucket: str) -> Settings:
     if not _is_installed("botocore"):
         return given
-    from botocore.configprovider import ConfiguredEndpointProvider
     from botocore.exceptions import BotoCoreError
     from botocore.session import Session
 
@@ -98,7 +100,7 @@ def _for_aws(given: Settings, bucket: str) -> Settings:
     is_explicit = bool(named.keys() & _AWS_EXPLICIT) or _needs_no_lookup(named, environment)
     session = Session(profile=profile)
     try:
-        scoped = session.get_scoped_config()
+        session.get_scoped_config()
     except BotoCoreError as error:
         if is_explicit or ("access_key_id" in environment and not profile):
             return given
@@ -108,24 +110,68 @@ def _for_aws(given: Settings, bucket: str) -> Settings:
         ) from None
 
     found: Settings = {}
-    region = environment.get("region") or session.get_config_variable("region")
     provider_config = getattr(given.get("credential_provider"), "config", None) or {}
-    if region and not {*named, *provider_config} & {"region", "default_region"}:
+    known = {**environment, **provider_config, **named}
+    chosen = {**provider_config, **named}
+    region = chosen.get("region") or chosen.get("default_region")
+    if not region and (
+        region := environment.get("region") or session.get_config_variable("region")
+    ):
         found["region"] = region
-    if not (named.keys() & {*_AWS_ENDPOINT} or "endpoint" in environment):
-        is_ignored = session.get_config_variable("ignore_configured_endpoint_urls")
-        provider = ConfiguredEndpointProvider(session.full_config, scoped, "s3")
-        if not is_ignored and (endpoint := provider.provide()):
-            found["endpoint"] = endpoint
-            is_virtual = (scoped.get("s3") or {}).get("addressing_style") == "virtual"
-            if is_virtual and "virtual_hosted_style_request" not in {*named, *environment}:
-                found["endpoint"] = endpoint.replace("://", f"://{bucket}.", 1)
-                found["virtual_hosted_style_request"] = True
+    if not (named.keys() & {*_AWS_ENDPOINT} or known.keys() & {"endpoint", "s3_express"}):
+        url = _resolved_by_botocore(session, bucket, region, known.get(_VIRTUAL))
+        found["endpoint"] = url.removesuffix(f"/{bucket}")
+        if _VIRTUAL not in known:
+            found[_VIRTUAL] = found["endpoint"] == url
     if bundle := session.get_config_variable("ca_bundle"):
         found["ca_file"] = os.path.expanduser(bundle)
     if not is_explicit:
         found["credential_provider"] = _AwsKeys(session)
     return {**found, **given}
+
+
+def _resolved_by_botocore(session: Any, bucket: str, region: str | None, virtual: object) -> str:
+    """Return a bucket's URL. It depends on the partition, and on settings such as FIPS."""
+    from botocore import UNSIGNED
+    from botocore.config import Config
+    from botocore.exceptions import BotoCoreError
+
+    def intercept(params: Mapping[str, Any], **_: Any) -> Any:
+        return SimpleNamespace(status_code=200), {"url": params["url"]}  # No request is sent.
+
+    style = "virtual" if str(virtual).lower() in _TRUE else "path"
+    addressing: Any = None if virtual is None else {"addressing_style": style}
+    try:
+        config = Config(signature_version=UNSIGNED, s3=addressing)
+        client = session.create_client("s3", region, config=config)
+        client.meta.events.register("before-call.s3.HeadBucket", intercept)
+        return str(client.head_bucket(Bucket=bucket)["url"]).rstrip("/")
+    except (BotoCoreError, ValueError) as error:
+        text = (
+            f"the bucket's address cannot be worked out: {urls.scrub(str(error))}. Check its name, "
+            "the region, and that any endpoint starts with https:// or http://"
+        )
+        raise RequestError(INVALID_REQUEST, text) from None
+
+
+def signed_headers(settings: Settings, url: str) -> dict[str, str] | None:
+    """Return the headers for a GET request to S3, or None if only obstore can sign it."""
+    known = {**_environment("aws_"), **_normalize_names(settings, "aws_")}
+    if str(known.get("skip_signature")).lower() in _TRUE:
+        return {}
+    if provider := known.get("credential_provider"):
+        known |= {"session_token": None, **(getattr(provider, "config", None) or {}), **provider()}
+    if "access_key_id" not in known or not _is_installed("botocore"):
+        return None
+    from botocore.auth import S3SigV4Auth
+    from botocore.awsrequest import AWSRequest
+    from botocore.credentials import Credentials
+
+    token = known.get("token") or known.get("session_token")
+    keys = Credentials(known["access_key_id"], known.get("secret_access_key"), token)
+    region = known.get("region") or known.get("default_region") or "us-east-1"
+    S3SigV4Auth(keys, "s3", region).add_auth(request := AWSRequest("GET", url))
+    return dict(request.headers.items())
 
 
 def bucket_url(settings: Settings, bucket: str) -> str:

@@ -171,7 +171,8 @@ class RequestError(Exception):
 
     @property
     def is_transient(self) -> bool:
-        return self.status is None or self.status in (408, 429) or self.status >= 500
+        is_timeout = self.status == 408 or "(RequestTimeout)" in self.text  # S3's has status 400.
+        return self.status is None or self.status == 429 or self.status >= 500 or is_timeout
 
 
 class RetryPolicy:

@@ -1,5 +1,6 @@
 """Credentials, regions and faults of buckets, on a stand-in. It holds obstore's texts too."""
 
+import gzip
 import json
 import pickle
 import re
@@ -15,6 +16,7 @@ from torch.utils.data import DataLoader
 import pyshard
 import seams
 from pyshard import ShardError
+from storage.remote.hub import tag_of
 
 pytest.importorskip("botocore")
 
@@ -306,3 +308,85 @@ def test_credentials_that_need_google_auth_say_so(s3, tmp_path, monkeypatch, kin
     monkeypatch.setitem(sys.modules, "google.auth", None)
     with pytest.raises(ShardError, match=f"{kind} need google-auth: pip install"):
         opened("gs://data/0.tar", base_url=s3.url)
+
+
+@pytest.mark.parametrize(
+    ("config", "options", "host"),
+    [
+        ("", {"region": "cn-north-1"}, "data.s3.cn-north-1.amazonaws.com.cn"),
+        (
+            "region = us-east-2\nuse_fips_endpoint = true",
+            {},
+            "data.s3-fips.us-east-2.amazonaws.com",
+        ),
+        (
+            "region = eu-west-1\nuse_dualstack_endpoint = true",
+            {},
+            "data.s3.dualstack.eu-west-1.amazonaws.com",
+        ),
+        (
+            "region = eu-west-1",
+            {"virtual_hosted_style_request": False},
+            "s3.eu-west-1.amazonaws.com",
+        ),
+    ],
+)
+def test_the_host_is_the_one_that_botocore_resolves(aws_file, config, options, host):
+    aws_file("config", f"[default]\n{config}\n")
+    settings = seams.bucket_settings("s3://data", KEYS | options)  # This sends no request.
+    assert settings["endpoint"] == f"https://{host}"
+    assert settings["virtual_hosted_style_request"] == host.startswith("data.")
+
+
+def test_a_request_timeout_with_status_400_is_retried(s3):
+    dataset = opened(MANIFEST, endpoint=s3.url, **KEYS)
+    s3.faults = [(400, b"<Error><Code>RequestTimeout</Code></Error>", {})] * 3
+    assert dataset[0]["label"] == 0
+    assert s3.faults == []
+
+
+@pytest.mark.parametrize("scheme", ["s3", "gs", "http"])
+def test_a_manifest_that_is_stored_with_content_encoding(s3, data, scheme):
+    content = (data / "index" / "pyshard-index.json").read_bytes()
+    headers = {"ETag": '"1"', "Last_Modified": "Thu, 01 Jan 1970 00:00:00 GMT"}
+
+    def judge(request):
+        if not request.path.endswith(".json"):
+            return None
+        if scheme == "gs" and "gzip" not in request.headers.get("accept-encoding", ""):
+            return "hang up"  # Google would unpack it and send no size, which obstore refuses.
+        return 200, gzip.compress(content), {"Content_Encoding": "gzip", **headers}
+
+    s3.judge = judge
+    url, options = {
+        "s3": (MANIFEST, {"endpoint": s3.url, **KEYS}),
+        "gs": (MANIFEST.replace("s3", "gs"), {"base_url": s3.url, "skip_signature": True}),
+        "http": (MANIFEST.replace("s3:/", s3.url), {}),
+    }[scheme]
+    assert_whole(opened(url, **options))
+
+
+@pytest.mark.parametrize("scheme", ["s3", "gs"])
+def test_a_stray_key_with_an_empty_segment(s3, data, scheme):
+    def listing(request):
+        if "list-type" not in request.query:
+            return None
+        paths, is_first = sorted(data.glob("*.tar")), "continuation-token" not in request.query
+        entries = [(path.name, path) for path in (paths[:2] if is_first else paths[2:])]
+        text = "".join(
+            f"<Contents><Key>{key}</Key><Size>{path.stat().st_size}</Size><ETag>{tag_of(path)[:16]}"
+            "</ETag><LastModified>2020-01-01T00:00:00Z</LastModified></Contents>"
+            for key, path in [*entries, ("logs//0.tar", paths[0])]
+        )
+        text += "<NextContinuationToken>a+b</NextContinuationToken>" * is_first
+        return 200, f'<ListBucketResult xmlns="urn:s3">{text}</ListBucketResult>'.encode(), {}
+
+    s3.judge = listing
+    if scheme == "s3":
+        assert_whole(opened("s3://data/**/*.tar", endpoint=s3.url, **KEYS))
+        assert set(map(signed_as, s3.requests)) == {("dummy", "us-east-1")}
+        return
+    options = {"base_url": s3.url, "skip_signature": True}
+    with pytest.raises(ShardError, match=r"'logs//0\.tar'.*brace pattern"):
+        opened("gs://data/**/*.tar", **options)
+    assert_whole(opened(f"gs://data/{PATTERN}", **options))
