@@ -40,6 +40,12 @@ File::File(std::string path) : path_(std::move(path)) {
 
 File::~File() { close(descriptor_); }
 
+void File::move_descriptor_to(int lowest) {
+  if (descriptor_ >= lowest) return;
+  const int moved = fcntl(descriptor_, F_DUPFD_CLOEXEC, lowest);
+  if (moved >= 0) close(std::exchange(descriptor_, moved));
+}
+
 void File::read(uint64_t offset, std::span<char> out) const {
   constexpr size_t kLargestRead = size_t{1} << 30;
   while (!out.empty()) {

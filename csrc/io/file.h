@@ -29,6 +29,8 @@ class File final : public Source {
   // Asks the file system anew.
   Stamp stamp() const;
   int descriptor() const { return descriptor_; }
+  // Takes a descriptor of at least `lowest` instead, if one is free.
+  void move_descriptor_to(int lowest);
 
  private:
   std::string path_;

@@ -18,7 +18,8 @@ namespace pyshard::io {
 Mapping::Mapping(const std::string& path) {
   const File file(path);
   if (file.size() == 0) return;
-  address_ = mmap(nullptr, file.size(), PROT_READ, MAP_SHARED, file.descriptor(), 0);
+  // FUSE with direct_io refuses MAP_SHARED. Pages that are never written are shared either way.
+  address_ = mmap(nullptr, file.size(), PROT_READ, MAP_PRIVATE, file.descriptor(), 0);
   if (address_ == MAP_FAILED) {
     const int code = errno;
     throw IoError(path, std::generic_category().message(code), code);

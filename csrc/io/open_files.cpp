@@ -1,6 +1,7 @@
 #include "io/open_files.h"
 
 #include <sys/resource.h>
+#include <sys/select.h>
 
 #include <algorithm>
 #include <cstdint>
@@ -30,7 +31,8 @@ Lru& lru() {
 size_t capacity() {
   rlimit limit{};
   getrlimit(RLIMIT_NOFILE, &limit);
-  return std::clamp<rlim_t>(limit.rlim_cur / 4, 1, 512);
+  constexpr rlim_t kMost = 1 << 16;  // Each also takes some of the kernel's memory.
+  return std::clamp<rlim_t>(limit.rlim_cur / 4, 1, kMost);
 }
 
 }  // namespace
@@ -47,8 +49,10 @@ std::shared_ptr<const File> OpenFiles::get(size_t number, const std::string& pat
       return files.front().second;
     }
   }
-  auto file = std::make_shared<const File>(path);
+  auto file = std::make_shared<File>(path);
   const size_t most = capacity();
+  // `select` only takes low descriptors, so those are left to the rest of the program.
+  if (most > FD_SETSIZE / 2) file->move_descriptor_to(FD_SETSIZE);
   Files evicted;  // Closed after the lock is released.
   const std::lock_guard lock(shared_state_mutex());
   auto& [files, places] = lru();
