@@ -33,6 +33,7 @@ nav:
       - how-to/writing.md
       - how-to/many-gpus.md
       - how-to/frameworks.md
+      - how-to/ray.md
       - how-to/cloud.md
       - how-to/migration.md
   - Reference:

@@ -108,7 +108,7 @@ _keep_old_paths(__name__)
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        if name in ("accelerate", "lightning", "transforms", "_fields"):
+        if name in ("accelerate", "lightning", "ray", "transforms", "_fields"):
             return importlib.import_module(f"pyshard.{name}")
         if name not in __all__:
             raise AttributeError(f"module 'pyshard' has no attribute {name!r}")

@@ -29,6 +29,7 @@ from pyshard._order.position import Position
 __all__ = ["PreparedLoader", "prepare"]
 
 _STATES_FILE = "pyshard_loaders.bin"
+_DEEPSPEED_BATCH_SIZE = "train_micro_batch_size_per_gpu"
 
 
 @public
@@ -53,6 +54,11 @@ class PreparedLoader(RefusesTransform):
     @property
     def dataset(self) -> Loadable:
         return self._loader.dataset
+
+    @property
+    def dataloader(self) -> "PreparedLoader":
+        """The loader itself. On XLA, ``skip_first_batches`` expects a wrapper, and unwraps it."""
+        return self
 
     @property
     def sampler(self) -> ShardSampler:
@@ -137,6 +143,10 @@ def prepare(
     position.order = _gathered_order(position.order, accelerator)
     if device_of(loader) is None and accelerator.device_placement:
         set_device(loader, accelerator.device)
+    # accelerate takes this setting only from a DataLoader, and raises without it.
+    plugin = accelerator.state.deepspeed_plugin
+    if plugin is not None and plugin.is_auto(_DEEPSPEED_BATCH_SIZE):
+        plugin.deepspeed_config[_DEEPSPEED_BATCH_SIZE] = loader.batch_size
     _checkpoints_of(accelerator).add(loader, may_restart=on_mismatch == "restart")
     return PreparedLoader(loader)
 

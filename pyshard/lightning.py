@@ -19,7 +19,7 @@ from pyshard._datasets.dataset import (
 )
 from pyshard._fields.schema import Fields
 from pyshard._fields.value import KEY
-from pyshard._loading.loader import CollateFn, Loader, position_of
+from pyshard._loading.loader import CollateFn, Loader, position_of, set_device
 from pyshard._order.blocks import Blocks
 from pyshard._storage.cache import PathLike
 from pyshard._storage.naming.patterns import Shards
@@ -72,6 +72,8 @@ class ShardDataModule(RefusesTransform, _DataModule):
 
     Evaluation loads every sample, unshuffled. Prediction uses the test set if there is one, else
     the validation set, else the training set. ``trainer.fit(ckpt_path=...)`` resumes in mid-epoch.
+    On a GPU, batches are delivered as with `Loader`'s `device`, unless you override
+    ``on_before_batch_transfer`` or ``transfer_batch_to_device``.
 
     Args:
         shards: The shards, in any form that `ShardDataset` accepts, including a JSON file that
@@ -247,7 +249,8 @@ class ShardDataModule(RefusesTransform, _DataModule):
         overfits = bool(getattr(self.trainer, "overfit_batches", 0))
         position = position_of(loader)
         position.order = position.order.with_options(repeats_first_epoch=overfits)
-        return self._with_trainer_ranks(loader)
+        del loader.sampler  # Its class depends on that option.
+        return self._for_trainer(loader)
 
     def val_dataloader(self) -> Loader:
         return self._eval_loader(self.val_dataset)
@@ -313,17 +316,30 @@ class ShardDataModule(RefusesTransform, _DataModule):
         if self._eval_collate_fn != "same":
             options["collate_fn"] = self._eval_collate_fn
         loader = Loader(dataset, self.eval_batch_size or self.batch_size, **options)
-        return self._with_trainer_ranks(loader)
+        return self._for_trainer(loader)
 
-    def _with_trainer_ranks(self, loader: Loader) -> Loader:
-        """Give a loader the trainer's data-parallel ranks, which may not be the global ranks."""
+    def _for_trainer(self, loader: Loader) -> Loader:
+        """Give a loader the trainer's GPU, and its data-parallel ranks, which may not be global."""
         if self.trainer is not None:
             ranks = self.trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
             position = position_of(loader)
             position.order = position.order.with_framework_ranks(
                 ranks["rank"], ranks["num_replicas"]
             )
+            device = self.trainer.strategy.root_device
+            if device.type == "cuda" and not self._has_transfer_hook():
+                set_device(loader, device)
         return loader
+
+    def _has_transfer_hook(self) -> bool:
+        """Return True if the user has a hook that expects to get each batch on the CPU."""
+        assert self.trainer is not None
+        return any(
+            not getattr(getattr(owner, hook), "__qualname__", "").startswith("DataHooks.")
+            for owner in (self, self.trainer.lightning_module)
+            if owner is not None
+            for hook in ("on_before_batch_transfer", "transfer_batch_to_device")
+        )
 
 
 def _same_or_callable(name: str, value: Any) -> Any:

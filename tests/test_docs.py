@@ -18,6 +18,8 @@ from storage.remote.server import Server
 
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(DOCS.rglob("*.md"))]
+# The README has a test of its own, and loading/test_ray.py runs the page on Ray.
+PLAIN_PAGES = [page for page in PAGES[1:] if page.name != "ray.md"]
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +42,7 @@ def examples_of(page):
 
 
 @pytest.mark.usefixtures("_beside_demo")
-@pytest.mark.parametrize("page", list(filter(examples_of, PAGES[1:])), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(examples_of, PLAIN_PAGES)), ids=lambda page: page.name)
 def test_the_examples_of_a_page(page, caplog):
     namespace = {"__name__": "example"}
     for python, command in examples_of(page):
@@ -100,6 +102,7 @@ def test_every_public_name_is_documented():
 def test_the_api_reference_is_current():
     pytest.importorskip("accelerate")
     pytest.importorskip("lightning")
+    pytest.importorskip("ray")
     page = runpy.run_path(str(ROOT / "tools" / "write_api.py"))["page"]()
     assert (DOCS / "reference" / "api.md").read_text() == page
 

@@ -28,7 +28,7 @@ GROUPS = {
     "Fields that read a file": "Image Images Mask Size Text Label Json Array Bytes",
     "Fields from elsewhere": "Column Joined",
     "Fields that describe a sample": "Key Index Seed Valid Geometry",
-    "Frameworks": "lightning.ShardDataModule accelerate.prepare",
+    "Frameworks": "lightning.ShardDataModule accelerate.prepare ray.read_shards",
     "Writing, errors and the build": "Writer ShardError build_info",
 }
 ONLY_TYPES = "Buckets", "Mix", "Weighted"

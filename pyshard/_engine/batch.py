@@ -21,6 +21,7 @@ from pyshard._fields.field import ABSENT
 from pyshard._order.plans import SPARES, BatchPlan
 from pyshard._table.selection import Selection
 from pyshard._table.table import Table
+from pyshard.transforms._program import FloatConversion
 
 FAILURES_IN_A_ROW_LIMIT = 100
 
@@ -35,6 +36,7 @@ class Timings(NamedTuple):
     seek_table_hits: float = 0
     pixel_cache_hits: float = 0
     python_seconds: float = 0
+    gil_seconds: float = 0  # The CPU time of the Python work, if it ran in the consumer's process.
     threads: int = 1
 
 
@@ -63,6 +65,20 @@ class BatchResult:
         return error
 
 
+@dataclass
+class Unconverted:
+    """A batch of 8-bit images, which become floats when they reach their device."""
+
+    pixels: torch.Tensor
+    conversion: FloatConversion
+
+
+def _unconverted(pixels: Any, conversions: Sequence[FloatConversion]) -> Any:
+    if isinstance(pixels, torch.Tensor):
+        return Unconverted(pixels, conversions[0])
+    return list(map(Unconverted, pixels, conversions))
+
+
 Finish = Callable[["Batch"], Any]
 
 
@@ -83,7 +99,7 @@ class Batch:
     ) -> None:
         self.plan = plan
         self.replaced: list[ShardError] = []
-        self._table_for_any_shape, table = table, table.shaped(plan.shape)
+        self._table_for_any_shape, table = table, table.for_batch(plan.shape)
         self._table, self._memory, self._threads = table, memory, threads
         self._transformed: dict[int, Any] = {}  # The results of the dataset's transform, by row.
         shapes = table.slot_shapes()
@@ -111,21 +127,24 @@ class Batch:
         """Wait for the C++ decoding, and return the result of ``finish(self)`` or its error."""
         try:
             self.wait()
-            start = time.perf_counter()
+            start, cpu_start = time.perf_counter(), time.thread_time()
             value = finish(self)
-            timings = self._timings(time.perf_counter() - start)
+            timings = self._timings(time.perf_counter() - start, time.thread_time() - cpu_start)
             return BatchResult(self.plan, value, self.replaced, timings)
         except Exception as error:
             return BatchResult(self.plan, error=error)
 
-    def _timings(self, finish_seconds: float) -> Timings:
+    def _timings(self, finish_seconds: float, finish_cpu_seconds: float) -> Timings:
         sums = np.sum([(0,) * 5, *(job.native.timings() for job in self._jobs)], axis=0)
-        seconds, reading_seconds, slow_reads, *hits = sums.tolist()
+        timings = Timings(len(self.plan.indices), *sums.tolist())
         native = sum(part.native_seconds for part in self._parts)
-        seconds, python_seconds = seconds + native, max(finish_seconds - native, 0)
-        size = len(self.plan.indices)
-        counts = slow_reads, hits[0], hits[1]
-        return Timings(size, seconds, reading_seconds, *counts, python_seconds, self._threads)
+        python_seconds = max(finish_seconds - native, 0)
+        return timings._replace(
+            seconds=timings.seconds + native,
+            python_seconds=python_seconds,
+            gil_seconds=min(finish_cpu_seconds, python_seconds),
+            threads=self._threads,
+        )
 
     def cancel(self) -> None:
         for part in self._parts:
@@ -155,6 +174,8 @@ class Batch:
                 batch.append(whole)
             else:
                 batch.append(stack(self._memory, repr(name), own.by_sample(), reader.channels_last))
+            if name in self._table.bindings[0].converted_later:
+                batch[-1] = _unconverted(batch[-1], reader.conversions)
         return schema.pack(batch)
 
     def good_samples(self) -> dict[int, Any]:

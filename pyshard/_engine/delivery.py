@@ -1,4 +1,4 @@
-"""Moves finished batches to the device that the user asked for."""
+"""Moves batches to the user's device, and converts their images to floats there."""
 
 import contextlib
 import dataclasses
@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
-from pyshard._engine.batch import BatchResult
+from pyshard._engine.batch import BatchResult, Unconverted
 from pyshard._engine.memory import map_leaves
 from pyshard._engine.prefetch import Producer
+from pyshard.transforms._program import FloatConversion
 
 
 def resolve_device(device: torch.device) -> torch.device:
@@ -57,12 +58,21 @@ class Delivery:
         self._producer.close()
 
     def _finish_on_device(self, result: BatchResult) -> BatchResult:
-        """Copy a batch to the device. Any further work on the device belongs in this method.
+        """Copy a batch to the device, and convert its 8-bit images there.
 
         On CUDA it runs on the copy stream, one batch ahead, and the consumer's stream waits for
         everything that it enqueues.
         """
-        return dataclasses.replace(result, value=map_leaves(result.value, self._copy, _is_movable))
+
+        def deliver(leaf: Any) -> Any:
+            if isinstance(leaf, Unconverted):
+                return _to_floats(self._copy(leaf.pixels), leaf.conversion)
+            return self._copy(leaf)
+
+        def is_leaf(value: Any) -> bool:
+            return isinstance(value, Unconverted) or _is_movable(value)
+
+        return dataclasses.replace(result, value=map_leaves(result.value, deliver, is_leaf))
 
     def _copy(self, leaf: Any) -> Any:
         return leaf.to(self._device)
@@ -111,6 +121,18 @@ class CudaDelivery(Delivery):
             # Otherwise a later copy could reuse this memory while the consumer's kernels read it.
             leaf.record_stream(torch.cuda.current_stream())
         return leaf.to(self._device)
+
+
+def _to_floats(pixels: torch.Tensor, conversion: FloatConversion) -> torch.Tensor:
+    """Do what the C++ code does, which also rounds after the product and after the sum."""
+    scale, bias = _factors(conversion, pixels.device)
+    return pixels.to(torch.float32).mul_(scale).add_(bias).to(conversion.dtype)
+
+
+@functools.lru_cache(256)
+def _factors(conversion: FloatConversion, device: torch.device) -> tuple[torch.Tensor, ...]:
+    both = torch.tensor([conversion.scale, conversion.bias], dtype=torch.float32, device="cpu")
+    return both[:, :, None, None].to(device).unbind()
 
 
 @functools.cache

@@ -113,11 +113,11 @@ class PooledMemory(Memory):
 class PinnedMemory(Memory):
     """Takes each tensor from torch's pinned-memory allocator.
 
-    All allocations use the GPU that was current when this object was created.
+    All allocations go through the GPU that this rank used when this object was created.
     """
 
     def __init__(self) -> None:
-        self._device = torch.cuda.current_device()
+        self._device = gpu_in_use()
 
     def empty(
         self, key: Hashable, shape: Sequence[int], dtype: torch.dtype, channels_last: bool = False
@@ -137,6 +137,8 @@ class PinnedMemory(Memory):
     def _pin_leaf(self, leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor) and (leaf.device.type != "cpu" or leaf.is_pinned()):
             return leaf
+        if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided and 0 in leaf.stride():
+            leaf = leaf.contiguous()  # torch cannot pin an expanded tensor.
         with torch.cuda.device(self._device):
             return leaf.pin_memory()
 
@@ -252,6 +254,30 @@ def current_gpu() -> int | None:
     return torch.cuda.current_device() if is_initialized else None
 
 
+def gpu_in_use() -> int | None:
+    """Return a GPU on which this process has a CUDA context, preferring the current one.
+
+    A rank that never calls ``set_device`` has GPU 0 as its current one, wherever its model is.
+    Selecting a GPU creates a context on it, which takes about 500 MB of its memory.
+    """
+    if (current := current_gpu()) is None:
+        return None
+    has_context = torch._C._cuda_hasPrimaryContext  # type: ignore[attr-defined]
+    return next(filter(has_context, [current, *range(torch.cuda.device_count())]), None)
+
+
+def bytes_in(batch: Any) -> int:
+    """Return the size of the tensors, arrays and byte strings in a batch."""
+    sizes: list[int] = []
+
+    def is_sized(value: Any) -> bool:
+        is_dense = isinstance(value, torch.Tensor) and value.layout == torch.strided
+        return is_dense or isinstance(value, (np.ndarray, bytes))
+
+    map_leaves(batch, lambda leaf: sizes.append(getattr(leaf, "nbytes", 0) or len(leaf)), is_sized)
+    return sum(sizes)
+
+
 def is_batch_buffer(storage: torch.UntypedStorage) -> bool:
     """Return True if pyshard allocated this storage for a batch.
 
@@ -348,7 +374,7 @@ def map_leaves(value: Any, function: Callable[[Any], Any], is_leaf: Callable[[An
     Pinning and moving a batch both use this. A value that is neither a container nor accepted by
     `is_leaf` is returned unchanged.
     """
-    if isinstance(value, (str, bytes)):
+    if isinstance(value, str):
         return value
     if is_leaf(value):
         return function(value)

@@ -25,7 +25,7 @@ from pyshard import _core
 from pyshard._base.errors import CancelledError, describe
 from pyshard._engine.batch import Batch, BatchResult, Finish, Timings
 from pyshard._engine.fetch import Fetched, PackedFetch
-from pyshard._engine.memory import Memory, PinnedMemory, current_gpu
+from pyshard._engine.memory import Memory, PinnedMemory, current_gpu, gpu_in_use
 from pyshard._engine.read_ahead import BatchRequest, ReadAhead
 from pyshard._order.blocks import Blocks
 from pyshard._order.plans import BatchPlan, Plans
@@ -209,7 +209,7 @@ class ThreadProducer:
 def _run_tasks(tasks: "queue.SimpleQueue[_Task | None]", finish: Finish) -> None:
     while task := tasks.get():
         try:
-            if task.gpu is not None:
+            if task.gpu not in (None, current_gpu()):  # Selecting a GPU creates a context on it.
                 torch.cuda.set_device(task.gpu)
             task.result = task.batch.make(finish)
         except BaseException as error:  # A transform may raise SystemExit, for example.
@@ -252,7 +252,9 @@ class WorkerProducer:
         gc_was_enabled = gc.isenabled()
         try:
             gc.disable()  # Forked workers must not collect garbage until _init_worker has run.
-            self._iterator: list[Iterator[_Reply]] = [iter(loader)]  # It is empty once closed.
+            # torch's pinning thread selects the GPU that is current here.
+            with torch.cuda.device(gpu_in_use()) if pin else contextlib.nullcontext():
+                self._iterator: list[Iterator[_Reply]] = [iter(loader)]  # It is empty once closed.
         finally:
             if gc_was_enabled:
                 gc.enable()
@@ -352,6 +354,7 @@ class _WorkerDataset(Dataset[_Reply]):
         else:
             plan.seed_generators()
             result = batch.make(self._finish)
+            result.timings = result.timings._replace(gil_seconds=0)
         if result.error is None:
             return _Reply(result)
         trace = "raised in a worker process\n" + "".join(traceback.format_exception(result.error))

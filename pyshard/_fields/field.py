@@ -21,6 +21,7 @@ from pyshard._base.errors import DataError
 from pyshard._base.formats import IMAGE_EXTENSIONS, to_bytes
 from pyshard._fields.transform_guard import TransformGuard
 from pyshard._index.shard_index import ShardIndex
+from pyshard.transforms._program import FloatConversion
 from pyshard.transforms._watch import EditWatcher
 
 
@@ -162,6 +163,8 @@ class FieldReader(ABC):
     python_step: object = None  # The first of the user's steps that runs in Python.
     transform: object = None  # The user's steps, if they may be edited later.
     watch: EditWatcher | None = None  # When it sees such an edit, the field is bound again.
+    # For each of its images, a last step that can be left to the device. See `leaves_floats`.
+    conversions: tuple[FloatConversion, ...] = ()
     warning: str | None = None  # It is shown once, when the dataset is created.
 
     @abstractmethod
@@ -183,6 +186,7 @@ class BindContext:
     index: ShardIndex | None = None
     match: Any = None  # For a `KeyedField`, its `source` and each sample's number in `rows`.
     size: _core.Size | None = None  # The size of its images, if it is bound for one bucket.
+    leaves_floats: bool = False  # True if the reader must give 8 bits, without its `conversions`.
 
 
 class Field(TransformGuard, ABC):

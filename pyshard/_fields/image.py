@@ -15,6 +15,7 @@ from typing import Any, Literal
 
 import PIL.Image
 import PIL.ImageColor
+import torch
 
 from pyshard import _core
 from pyshard._base import checks
@@ -267,7 +268,10 @@ class ImageReader(FieldReader):
         options.keeps_bytes = self._needs_info
         # Each image field of a sample has its own stream of random numbers.
         stream = sum(isinstance(reader, ImageReader) for reader in context.readers.values())
-        pipeline = program.pipeline(stream, options)
+        if not all_frames and image._default is NO_DEFAULT:
+            self.conversions = program.conversions
+        converts = not (context.leaves_floats and self.conversions)
+        pipeline = program.pipeline(stream, options, converts=converts)
         if start := output_size(leader):
             pipeline = pipeline.starting_from(start)
         self.pipeline = pipeline if context.size is None else pipeline.giving(context.size)
@@ -290,9 +294,10 @@ class ImageReader(FieldReader):
             seek_tables = index.seek_table_cache if has_steps else None
         operation = _core.image_operation(self.pipeline, seek_tables, pixels, program.fixed_steps)
 
+        dtypes = [output.dtype if converts else torch.uint8 for output in program.outputs]
         views = tuple(
-            ((shape.channels, shape.size.height, shape.size.width), output.dtype)
-            for shape, output in zip(self.pipeline.shapes, program.outputs, strict=True)
+            ((shape.channels, shape.size.height, shape.size.width), dtype)
+            for shape, dtype in zip(self.pipeline.shapes, dtypes, strict=True)
             if shape.size is not None
         )
         has_slots = len(views) == len(program.outputs) and part is None

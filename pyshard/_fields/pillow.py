@@ -1,8 +1,10 @@
 """Decodes the images that have no native codec, and reads image metadata, with Pillow."""
 
 import contextlib
+import functools
 import io
 import re
+import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -16,7 +18,7 @@ from numpy.typing import NDArray
 
 from pyshard import _core
 from pyshard._base import missing_codecs
-from pyshard._base.errors import DataError, ShardError, describe
+from pyshard._base.errors import DataError, ShardError, describe, warn
 from pyshard._base.formats import pillow_formats
 from pyshard.transforms._files import info_of
 from pyshard.transforms._images import ImageInfo, to_tensor
@@ -25,6 +27,13 @@ _ORIENTATION_TAG = 0x0112
 _SUBFILE_TYPE_TAG = 254
 _THUMBNAIL_OR_MASK = 0b101
 _EXIF_KEYS = ("exif", "Raw profile type exif", "xmp", "XML:com.adobe.xmp")
+# The setting that a plugin reads when it opens an image, its default, and its value for one thread.
+_THREAD_SETTINGS = {
+    "PIL.AvifImagePlugin": ("DEFAULT_MAX_THREADS", 0, 1),
+    "pillow_avif.AvifImagePlugin": ("DEFAULT_MAX_THREADS", 0, 1),
+    "pillow_jxl.JpegXLImagePlugin": ("DECODE_THREADS", -1, 0),
+}
+_AVIF_WITHOUT_GIL = 13  # The first such version of Pillow.
 
 
 class _Stream(io.BytesIO):
@@ -66,8 +75,11 @@ def frames(data: bytes, pipeline: _core.Pipeline | _core.MaskPipeline) -> Iterat
         yield Frame(jpeg.image, 1)
         return
     stream = _Stream(data)
-    with _as_data_errors(data):
-        image = PIL.Image.open(stream, formats=pillow_formats())
+    formats = pillow_formats()  # This imports Pillow's plugins.
+    with _as_data_errors(data), _one_thread_for_each_image():
+        image = PIL.Image.open(stream, formats=formats)
+    if image.format == "AVIF" and int(PIL.__version__.partition(".")[0]) < _AVIF_WITHOUT_GIL:
+        _warn_of_avif()
     has_frame = True
     while has_frame:
         with _as_data_errors(data):
@@ -81,6 +93,25 @@ def frames(data: bytes, pipeline: _core.Pipeline | _core.MaskPipeline) -> Iterat
         yield Frame(image, orientation)
         with _as_data_errors(data):
             has_frame = _seek_next(image)
+
+
+@contextlib.contextmanager
+def _one_thread_for_each_image() -> Iterator[None]:
+    """Keep plugins from starting a thread for each CPU, since images are decoded side by side."""
+    with contextlib.ExitStack() as stack:
+        for name, (setting, automatic, single) in _THREAD_SETTINGS.items():
+            if getattr(plugin := sys.modules.get(name), setting, None) == automatic:
+                stack.callback(setattr, plugin, setting, automatic)
+                setattr(plugin, setting, single)
+        yield
+
+
+@functools.cache
+def _warn_of_avif() -> None:
+    warn(
+        f"Pillow {PIL.__version__} holds the GIL while it decodes AVIF, so only one image is "
+        f"decoded at a time. Install Pillow {_AVIF_WITHOUT_GIL} or later, or pass num_workers="
+    )
 
 
 def _seek_next(image: PIL.Image.Image) -> bool:

@@ -79,14 +79,19 @@ class Schema:
         return repr(self.pack(self.fields.values()))
 
     def bind(
-        self, index: ShardIndex | None, matches: Mapping[Any, Any], shape: BatchShape | None
+        self,
+        index: ShardIndex | None,
+        matches: Mapping[Any, Any],
+        shape: BatchShape | None,
+        converted_later: Collection[Any] = (),
     ) -> dict[Any, FieldReader]:
         """Create the objects that decode each field, ordered so that images precede their masks."""
         inner = {name: inner_field(field) for name, field in self.fields.items()}
         readers: dict[Any, FieldReader] = {}
         for name, field in sorted(inner.items(), key=lambda item: item[1]._phase):
             size = _core.Size(*shape.size) if shape is not None and shape.field == name else None
-            context = BindContext(name, inner, readers, index, matches.get(name), size)
+            is_late = name in converted_later
+            context = BindContext(name, inner, readers, index, matches.get(name), size, is_late)
             readers[name] = field.bind(context)
         if shape is not None and (expected := self._bucket_shapes) is not None:
             found = output_shapes(readers[shape.field], expected.sizes)

@@ -24,9 +24,9 @@ from pyshard._datasets.dataset import (
 from pyshard._engine.batch import Batch, Finish, ReplacementLog, Timings
 from pyshard._engine.collate import collate
 from pyshard._engine.delivery import resolve_device
-from pyshard._engine.memory import PooledMemory, current_gpu
+from pyshard._engine.memory import PooledMemory, gpu_in_use
 from pyshard._engine.prefetch import stop_if_exiting
-from pyshard._engine.stream import BatchStream, Stats, stream_batches
+from pyshard._engine.stream import AheadLimit, BatchStream, Stats, stream_batches
 from pyshard._loading.sampler import Batching, ShardSampler, loader_sampler
 from pyshard._order import callers
 from pyshard._order.blocks import Blocks
@@ -62,15 +62,18 @@ class Loader(RefusesTransform):
             the dataset's `num_threads`, or else this process's share of the CPUs.
         num_workers: The number of worker processes, for Python transforms that are too slow for one
             thread. It does not affect the batches or the state. "auto" means no workers if no
-            transform or `collate_fn` runs in Python, and otherwise one for each of the rank's CPUs.
+            transform or `collate_fn` runs in Python, and otherwise one for each of the rank's CPUs,
+            or fewer if their batches would take more than 4 GB.
         prefetch_batches: The number of batches to load in advance, per worker if there are workers.
-            Unless it is 1, more are prefetched if the batches are too small to occupy all threads.
+            Unless it is 1, more are prefetched, up to 4 GB, if the batches are too small to occupy
+            all threads.
         pin_memory: Whether to put batches in pinned memory. By default they are pinned if `device`
-            is a GPU, or if `device` is None and CUDA is initialised when iteration begins.
+            is a GPU, or if `device` is None and a GPU is in use when iteration begins.
         collate_fn: A function that combines a list of samples into a batch. It runs in the
             background, ahead of the training loop.
         device: The device to which the batches' tensors are moved. On CUDA, the copy runs one batch
-            ahead on a separate stream.
+            ahead on a separate stream. Where possible, images are sent with 8 bits a value, and
+            are converted to floats and normalised on the device.
 
     Example:
         dataset = pyshard.ShardDataset("demo/shards", ("jpg", "cls"))
@@ -120,6 +123,9 @@ class Loader(RefusesTransform):
         self._target_device = None if device is None else torch.device(device)
         self._stats, self._replaced_before = Stats(), 0
         self._streams: weakref.WeakSet[BatchStream] = weakref.WeakSet()
+        # Ray Train's wrapper has only the attributes that it finds in this dict.
+        sampler = loader_sampler(self._position)
+        vars(self).update(dataset=dataset, batch_size=order.batch_size, sampler=sampler)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_streams": None}
@@ -186,9 +192,11 @@ class Loader(RefusesTransform):
         """Return this rank's loading statistics, as totals since the start or the last reset.
 
         The key "limit" names the bottleneck: "reading", "decoding" or "python". It is None while
-        the loader keeps up with the training loop. "seek_table_hits" counts the JPEGs that were
-        decoded with a seek table, and "pixel_cache_hits" the images that `cache_gb` supplied. With
-        `reset`, the totals then restart from zero.
+        the loader keeps up with the training loop. "gil_share" is the share of the time in which
+        the loader ran Python code in this process, where that competes with the training loop for
+        the GIL. "seek_table_hits" counts the JPEGs that were decoded with a seek table, and
+        "pixel_cache_hits" the images that `cache_gb` supplied. With `reset`, the totals then
+        restart from zero.
         """
         totals = {
             **self._stats.as_dict(),
@@ -226,19 +234,31 @@ class Loader(RefusesTransform):
         return table_of(self.dataset).python_steps() + ([] if is_ours else [self.collate_fn])
 
     def _suggest_workers(self, workers: int) -> None:
-        """Warn once if Python code has long been the bottleneck and more workers would help."""
-        if self._has_suggested_workers or not self._stats.waits_for_python():
+        """Warn once if Python code has long slowed the training, and more workers would help."""
+        is_waiting = self._stats.waits_for_python()
+        if self._has_suggested_workers or not (is_waiting or self._stats.competes_for_gil()):
             return
         self._has_suggested_workers = True
-        if (useful := _useful_workers()) > max(workers, 1):
-            steps = self._python_steps()
+        if (useful := self._maker.most_workers(_useful_workers())) <= max(workers, 1):
+            return
+        steps = self._python_steps()
+        names = ", ".join(dict.fromkeys(map(step_name, steps))) or "the decoding of the fields"
+        if is_waiting:
             logger.warning(
                 "this loader is waiting for Python (%s), which runs on %s; num_workers=%s would "
                 "spread it over %d processes",
-                ", ".join(dict.fromkeys(map(step_name, steps))) or "the decoding of the fields",
+                names,
                 f"{workers} workers" if workers > 1 else "one thread",
                 '"auto"' if steps else useful,
                 useful,
+            )
+        else:
+            logger.warning(
+                "this loader runs Python (%s) in the training process for %.0f%% of the time. That "
+                "can hold the GIL, and so delay the training loop's kernel launches; num_workers=2 "
+                "would move it to other processes",
+                names,
+                100 * self._stats.gil_share,
             )
 
     def _pins(self, device: torch.device | None) -> bool:
@@ -246,7 +266,7 @@ class Loader(RefusesTransform):
             return False
         if self._pin_memory is None:
             # Pinning would start CUDA, perhaps before a fork or before a rank has chosen its GPU.
-            return current_gpu() is not None if device is None else device.type == "cuda"
+            return gpu_in_use() is not None if device is None else device.type == "cuda"
         if not (available := torch.cuda.is_available()):
             warn("pin_memory=True has no effect, because CUDA is not available")
         return available
@@ -270,9 +290,17 @@ class BatchSource:
         self._returned: float | None = None  # When `take` last returned or raised.
         self.plan: BatchPlan | None = None  # The plan of the latest batch.
         device = loader._target_device and resolve_device(loader._target_device)
-        options = {"workers": self._workers, "pin": loader._pins(device), "device": device}
-        finish = functools.partial(_finish, loader.collate_fn)
-        self._stream = loader._maker.stream(plans, finish, in_background=True, **options)
+        collate_fn = loader.collate_fn
+        self._stream = loader._maker.stream(
+            plans,
+            functools.partial(_finish, collate_fn),
+            converts_on_device=device is not None and device.type != "cpu" and collate_fn is None,
+            in_background=True,
+            workers=self._workers,
+            may_use_fewer_workers=loader._num_workers == "auto",
+            pin=loader._pins(device),
+            device=device,
+        )
         loader._streams.add(self._stream)
 
     def take(self, step: int) -> tuple[int, Sequence[Any]] | None:
@@ -309,11 +337,26 @@ class BatchMaker:
         # The buffers hold the prefetched batches, the one being delivered, and the previous one.
         self.memory = PooledMemory(most_kept=self._prefetch_batches + 2)
         self.log = ReplacementLog()
+        self._limit = AheadLimit()
 
-    def stream(self, plans: Plans, finish: Finish, **options: Any) -> BatchStream:
+    def stream(
+        self, plans: Plans, finish: Finish, converts_on_device: bool = False, **options: Any
+    ) -> BatchStream:
         stop_if_exiting()
-        options.update(depth=self._prefetch_batches, threads=self._num_threads, memory=self.memory)
-        return stream_batches(table_of(self.dataset), plans, finish, **options)
+        table = table_of(self.dataset)
+        return stream_batches(
+            table.for_device() if converts_on_device else table,
+            plans,
+            finish,
+            depth=self._prefetch_batches,
+            threads=self._num_threads,
+            memory=self.memory,
+            limit=self._limit,
+            **options,
+        )
+
+    def most_workers(self, useful: int) -> int:
+        return self._limit.workers(useful, self._prefetch_batches)
 
 
 def position_of(loader: Loader) -> Position:

@@ -41,6 +41,11 @@ def batches_prefetched_by_data_loader() -> int:
     return 0 if loader is None else loader.num_workers * (loader.prefetch_factor or 0)
 
 
+def batches_held_by_wrapper() -> int:
+    """Return 1 under the wrapper from Ray Train's `prepare_data_loader`, which reads one ahead."""
+    return int(any(f.f_code.co_name == "_prefetch_next_batch" for f in _frames("ray.train.")))
+
+
 def persistent_data_loader() -> "DataLoader[Any] | None":
     """Return the DataLoader whose `__iter__` is calling us, if it has persistent workers."""
     loader = data_loader()

@@ -242,8 +242,10 @@ class Position:
         return ticket
 
     def _batches_ahead(self) -> int:
-        """Return how many batches a DataLoader requests before its consumer gets the first."""
-        return 0 if self.is_loader else callers.batches_prefetched_by_data_loader()
+        """Return how many batches our caller requests before its consumer gets the first."""
+        if self.is_loader:
+            return callers.batches_held_by_wrapper()
+        return callers.batches_prefetched_by_data_loader()
 
     def _adopt(self, state: Mapping[str, Any]) -> EpochOffset:
         """Validate a saved state, take over its options, and return its epoch and position."""
@@ -462,6 +464,8 @@ class Pass(Iterator[Any]):
                 self._reach(record, step)
             if (found := source.take(step)) is None:
                 if is_live:
+                    if self._is_held_back:
+                        record.offset = self._offset_at(record, step, 0)
                     self._end(record)
                 raise StopIteration
             step, items = found
@@ -471,11 +475,11 @@ class Pass(Iterator[Any]):
         else:
             after = step + plans.steps.step, (), 0
             # Lightning never asks for more than the length. A single batch may still be a peek.
-            if after[0] >= plans.steps.stop and (step > 0 or not self._position.is_loader):
+            is_last = after[0] >= plans.steps.stop and not self._is_held_back
+            if is_last and (step > 0 or not self._position.is_loader):
                 self._end(record)
-        offset, turn = plans.offset_at(after[0], after[2]), max(after[0] - plans.steps.stop, 0)
-        if offset.epoch != record.offset.epoch:  # The order repeats its first epoch.
-            offset = offset._replace(epoch=record.offset.epoch)
+        offset = self._offset_at(record, step if self._is_held_back else after[0], after[2])
+        turn = max(after[0] - plans.steps.stop, 0)
         # The item now counts as delivered. No call may follow, since a signal could interrupt it.
         self._current, record.offset, record.turn = after, offset, turn
         return items[taken]
@@ -486,6 +490,10 @@ class Pass(Iterator[Any]):
             self._record.iterator = None
         if self._source is not None:
             self._source.close()
+
+    def _offset_at(self, record: PassRecord, step: int, taken: int) -> EpochOffset:
+        # The plans have another epoch if the order repeats its first one.
+        return EpochOffset(record.offset.epoch, self._plans.offset_at(step, taken).position)
 
     def _open(self) -> Source:
         position = self._position
@@ -505,6 +513,8 @@ class Pass(Iterator[Any]):
         self._unsplit_tasks = order.ranks.unsplit_tasks()
         source = self._open_source(self._plans)
         self._steps_per_batch, self._ahead = source.steps_per_batch, position._batches_ahead()
+        # A wrapper that holds a batch back hands it on only when it asks for the next one.
+        self._is_held_back = position.is_loader and self._ahead > 0
         self._batches = self._batch_at(self._plans.steps[-1] if self._plans.steps else 0)
         self._check = self._new_check(record)
         self._source = source

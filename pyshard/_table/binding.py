@@ -51,6 +51,7 @@ class Binding:
     seeks: bool = False
     matches: dict[Any, Match] = field(default_factory=dict)  # One for each of the schema's joins.
     shape: BatchShape | None = None  # Set if the binding loads the batches of one bucket.
+    converted_later: tuple[Any, ...] = ()  # The fields whose floats are made on the device.
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: self.__dict__[name] for name in self.__dataclass_fields__}
@@ -64,7 +65,7 @@ class Binding:
 
     @cached_property
     def readers(self) -> dict[Any, FieldReader]:
-        return self.schema.bind(self.index, self.matches, self.shape)
+        return self.schema.bind(self.index, self.matches, self.shape, self.converted_later)
 
     @cached_property
     def readings(self) -> list[Reading]:

@@ -40,13 +40,17 @@ class Table:
     holds the sample, and the sample's number within that binding.
     """
 
-    def __init__(self, bindings: list[Binding], selection: Selection) -> None:
+    def __init__(
+        self, bindings: list[Binding], selection: Selection, is_for_device: bool = False
+    ) -> None:
         self.bindings = bindings
         self.selection = selection
-        self._shaped: dict[BatchShape, Table] = {}
+        self._is_for_device = is_for_device
+        self._variants: dict[tuple[BatchShape | None, tuple[Any, ...]], Table] = {}
+        self._for_device: Table | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Table, (self.bindings, self.selection)
+        return Table, (self.bindings, self.selection, self._is_for_device)
 
     @property
     def cache(self) -> Cache:
@@ -121,14 +125,37 @@ class Table:
         bindings = [dataclasses.replace(binding, transform=transform) for binding in self.bindings]
         return Table(bindings, self.selection)
 
-    def shaped(self, shape: BatchShape | None) -> "Table":
-        """Return a copy for loading batches whose images all have `shape`, as `buckets` makes."""
-        if shape is None:
+    def for_device(self) -> "Table":
+        """Return a copy whose batches may leave the conversion of images to floats for a device."""
+        self._for_device = self._for_device or Table(self.bindings, self.selection, True)
+        return self._for_device
+
+    def for_batch(self, shape: BatchShape | None) -> "Table":
+        """Return the table that loads one batch. With buckets, its images all have `shape`."""
+        table = self._variant(shape, ())
+        return self._variant(shape, table._convertible_fields()) if self._is_for_device else table
+
+    def _variant(self, shape: BatchShape | None, converted_later: tuple[Any, ...]) -> "Table":
+        if shape is None and not converted_later:
             return self
-        if shape not in self._shaped:
-            bindings = [dataclasses.replace(binding, shape=shape) for binding in self.bindings]
-            self._shaped[shape] = Table(bindings, self.selection)
-        return self._shaped[shape]
+        if (key := (shape, converted_later)) not in self._variants:
+            bindings = [
+                dataclasses.replace(binding, shape=shape, converted_later=converted_later)
+                for binding in self.bindings
+            ]
+            self._variants[key] = Table(bindings, self.selection)
+        return self._variants[key]
+
+    def _convertible_fields(self) -> tuple[Any, ...]:
+        """Return the fields of one shape whose last step is the same conversion in all samples."""
+        if any(binding.transform is not None for binding in self.bindings):
+            return ()
+        return tuple(
+            name
+            for name in self.slot_shapes()
+            if self.bindings[0].readers[name].conversions
+            if len({binding.readers[name].conversions for binding in self.bindings}) == 1
+        )
 
     def followed_by(self, other: "Table") -> "Table":
         """Concatenate the contents of two datasets, for ``a + b``. Shared parts are stored once."""

@@ -4,7 +4,7 @@ import copy
 import enum
 import inspect
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import PIL.Image
@@ -47,6 +47,14 @@ class Origin(enum.Enum):
     TORCHVISION_V2 = _core.Arithmetic.torch_v2
 
 
+class FloatConversion(NamedTuple):
+    """Turns 8-bit pixels into ``pixel * scale + bias``, with a scale and bias for each channel."""
+
+    scale: tuple[float, ...]
+    bias: tuple[float, ...]
+    dtype: torch.dtype
+
+
 class Program:
     """A compiled transform, split at the first step that cannot run natively.
 
@@ -73,6 +81,7 @@ class Program:
         self.bias = np.zeros(3)
         # Floats are erased after the output is written, so only more erasing can follow natively.
         self.erases_output = False
+        self.has_float_steps = False  # True if a native step follows the conversion to floats.
         self.origin = Origin.PYSHARD  # The origin of the step that is being compiled.
         self.is_branch = False
         self.feeds_python = False  # True if Python steps of another program take the result.
@@ -111,7 +120,8 @@ class Program:
         return list((fill - self.bias) / self.scale)
 
     def add_unchecked(self, step: _core.Step) -> None:
-        if self.fixed_steps == len(self.steps) and not step.draws and self.dtype == torch.uint8:
+        self.has_float_steps |= self.dtype != torch.uint8
+        if self.fixed_steps == len(self.steps) and not step.draws and not self.has_float_steps:
             self.fixed_steps, self.fixed_native = self.fixed_steps + 1, len(self.native) + 1
         self.steps = [*self.steps, step]
 
@@ -182,6 +192,22 @@ class Program:
         return any(step.draws for part in (self, *self.views) for step in part.steps)
 
     @property
+    def conversions(self) -> tuple["FloatConversion", ...]:
+        """Each output's conversion to floats, if that is the last thing that happens to all."""
+        if self.first_with_python or any(
+            output.dtype == torch.uint8 or output.has_float_steps for output in self.outputs
+        ):
+            return ()
+        return tuple(
+            FloatConversion(
+                tuple(output.scale[: output.channels].tolist()),
+                tuple(output.bias[: output.channels].tolist()),
+                output.dtype,
+            )
+            for output in self.outputs
+        )
+
+    @property
     def gives_pil(self) -> bool:
         """True if a Python step receives a PIL image from the native steps."""
         return any(map(self._needs_pil, self.outputs))
@@ -193,16 +219,20 @@ class Program:
         return bool(output.python or self.python or self.feeds_python)
 
     def pipeline(
-        self, stream: int = 0, options: _core.DecodeOptions | None = None
+        self, stream: int = 0, options: _core.DecodeOptions | None = None, *, converts: bool = True
     ) -> _core.Pipeline:
-        """Build the C++ pipeline. Omit `options` if the input pixels are already decoded."""
+        """Build the C++ pipeline. Omit `options` if the input pixels are already decoded.
+
+        Without `converts`, the pipeline leaves its `conversions` to the caller.
+        """
         channels = self.input_kind.channels
         options = options or _core.DecodeOptions(channels, False, None, 0.0, NO_PIXEL_LIMIT)
         views = []
         for output in self.outputs:
             scale, bias = output.scale.tolist(), output.bias.tolist()
             channels_last = self.channels_last or self._needs_pil(output)
-            format = _core.Format(DTYPES[output.dtype], channels_last, scale, bias)
+            dtype = output.dtype if converts else torch.uint8
+            format = _core.Format(DTYPES[dtype], channels_last, scale, bias)
             views.append(_core.View(output.steps if self.views else [], format))
         return _core.Pipeline(options, self.steps, views, stream)
 

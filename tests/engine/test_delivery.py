@@ -6,7 +6,7 @@ import itertools
 
 import pytest
 import torch
-from fake_cuda import Streams
+from fake_cuda import FakeCuda
 
 import pyshard
 import seams
@@ -49,7 +49,7 @@ def dataset(tmp_path):
 
 @pytest.fixture
 def cuda(monkeypatch):
-    yield Streams(monkeypatch)
+    yield FakeCuda(monkeypatch)
     seams.copy_stream.cache_clear()
 
 

@@ -7,7 +7,7 @@ import weakref
 
 import pytest
 import torch
-from fake_cuda import Recorder
+from fake_cuda import FakeCuda
 from torch.utils.data import DataLoader, get_worker_info
 
 import seams
@@ -74,24 +74,24 @@ def test_a_batch_outlives_its_loader_and_dataset(image_shards):
 
 def test_a_pinned_batch_is_the_allocators_own_tensor(augmented, monkeypatch):
     expected = copies(Loader(augmented, 4, pin_memory=False))
-    recorder = Recorder(monkeypatch)
+    cuda = FakeCuda(monkeypatch, 3)
     batches = list(Loader(augmented, 4))
     assert same(batches, expected)
     handed_over = [id(tensor) for batch in batches for tensor in batch.values()]
-    assert sorted(handed_over) == sorted(map(id, recorder.alive()))
-    assert len(recorder.made) == len(handed_over)
-    assert set(recorder.devices) == {3}
+    assert sorted(handed_over) == sorted(map(id, cuda.alive()))
+    assert len(cuda.made) == len(handed_over)
+    assert cuda.contexts == {3}
 
 
 def test_no_pinned_tensor_is_kept_or_written_after_it_is_handed_over(augmented, monkeypatch):
-    recorder = Recorder(monkeypatch)
+    cuda = FakeCuda(monkeypatch, 3)
     batches = iter(Loader(augmented, 4))
     dropped = weakref.ref(next(batches)["image"])
     held = next(batches)["image"].fill_(7)
     assert dropped() is None
-    assert sum(tensor.dim() == 4 for tensor in recorder.alive()) == 3
+    assert sum(tensor.dim() == 4 for tensor in cuda.alive()) == 3
     del batches  # In mid-epoch, while threads write to two more.
-    assert [id(tensor) for tensor in recorder.alive()] == [id(held)]
+    assert [id(tensor) for tensor in cuda.alive()] == [id(held)]
     assert (held == 7).all()
 
 
@@ -102,33 +102,60 @@ def test_bad_samples_and_early_breaks_leave_no_batch_to_the_collector(dataset_of
         members |= {f"{n}.jpg": image, f"{n}.cls": b"\xff" if n % 4 == 0 else "1"}
     fields = Image(transform=T.Resize((8, 8))), "cls"
     loader = Loader(dataset_of(members, fields, on_error="replace"), 4)
-    recorder = Recorder(monkeypatch)
+    cuda = FakeCuda(monkeypatch, 3)
     gc.disable()
     try:
         assert sum(1 for _ in loader) == 3
         for _ in range(50):
             next(iter(loader))
-        assert recorder.made
-        assert recorder.alive() == []
+        assert cuda.made
+        assert cuda.alive() == []
     finally:
         gc.enable()
 
 
 def test_what_collate_fn_makes_is_pinned(augmented, monkeypatch):
-    Recorder(monkeypatch)
+    FakeCuda(monkeypatch, 3)
     loader = Loader(augmented, 4, collate_fn=lambda s: (collate(s), {"ids": [torch.ones(2)]}, "x"))
     batch, extra, text = next(iter(loader))
     assert all(tensor.is_pinned() for tensor in (*batch.values(), extra["ids"][0]))
     assert text == "x"
 
 
+@pytest.mark.usefixtures("_forked")
+@pytest.mark.parametrize("workers", [0, 1])
+def test_an_expanded_tensor_and_a_slice_are_pinned(augmented, monkeypatch, workers):
+    FakeCuda(monkeypatch)
+
+    def expand(samples):
+        return torch.arange(3).expand(2, 3), collate(samples)["image"][1:]
+
+    ids, images = next(iter(Loader(augmented, 4, collate_fn=expand, num_workers=workers)))
+    assert (ids.tolist(), ids.is_pinned(), images.is_pinned()) == ([[0, 1, 2]] * 2, True, True)
+
+
+@pytest.mark.usefixtures("_forked")
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1}, {"device": "cuda:3"}], ids=str)
+def test_a_rank_that_never_selects_its_gpu_gets_no_context_on_gpu_0(
+    augmented, monkeypatch, options
+):
+    cuda = FakeCuda(monkeypatch, None)
+    list(Loader(augmented, 23))
+    assert (cuda.made, cuda.contexts) == ([], set())
+    torch.ones(1).to(torch.device("cuda:3"))
+    list(Loader(augmented, 23, collate_fn=collate, **options))
+    seams.copy_stream.cache_clear()
+    assert cuda.made
+    assert cuda.contexts == {3}
+
+
 def test_by_default_nothing_is_pinned_before_cuda_has_started(augmented, monkeypatch):
-    recorder = Recorder(monkeypatch)
+    cuda = FakeCuda(monkeypatch, 3)
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
     with monkeypatch.context() as patches:
         patches.delattr(torch.cuda, "current_device")  # It would start CUDA.
         list(Loader(augmented, 8))
-    assert recorder.made == []
+    assert cuda.made == []
     assert next(iter(Loader(augmented, 8, pin_memory=True)))["image"].is_pinned()
 
 

@@ -17,7 +17,7 @@ def fetches(monkeypatch):
 
 def pretend(monkeypatch, reading_share, slow_share):
     """Make each batch of 8 report these shares of time spent reading, and of slow reads."""
-    timings = 1.0, reading_share, 8 * slow_share
+    timings = 1.0, reading_share, 8 * slow_share, 0, 0
     monkeypatch.setattr(seams.core.BatchJob, "timings", lambda job: timings)
 
 

@@ -3,20 +3,25 @@
 import contextlib
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import psutil
+import pytest
 
 from shards import ROOT
 
 HERE, EXAMPLES = Path(__file__).parent, ROOT / "examples"
 LAUNCH_SECONDS = 150
+NEEDS_NAMESPACES = pytest.mark.skipif(
+    os.geteuid() != 0 or not shutil.which("ip"), reason="namespaces need root and iproute2"
+)
 
 
-def launch(folder, *arguments, torchrun=None, killed=False):
+def launch(folder, *arguments, torchrun=None, killed=False, prefix=(), seconds=LAUNCH_SECONDS):
     """Run a script, under torchrun if that gives a number of ranks. Nothing outlives the call."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = str(free.getsockname()[1])
@@ -37,7 +42,7 @@ def launch(folder, *arguments, torchrun=None, killed=False):
         "PYTHONPATH": os.pathsep.join(str(path) for path in paths if path),
         "PYSHARD_CACHE_DIR": str(folder / "cache"),
     }
-    command = [sys.executable, *(launcher if torchrun else []), *map(str, arguments)]
+    command = [*prefix, sys.executable, *(launcher if torchrun else []), *map(str, arguments)]
     with psutil.Popen(
         command,
         cwd=folder,
@@ -47,7 +52,7 @@ def launch(folder, *arguments, torchrun=None, killed=False):
         text=True,
     ) as process:
         try:
-            output, _ = process.communicate(timeout=LAUNCH_SECONDS)
+            output, _ = process.communicate(timeout=seconds)
         except BaseException:
             for member in [*process.children(recursive=True), process]:
                 with contextlib.suppress(psutil.NoSuchProcess):

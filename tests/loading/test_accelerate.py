@@ -275,3 +275,20 @@ def test_a_pass_is_reported_as_ended_once(accelerator, dataset, monkeypatch):
     monkeypatch.setattr(state, "_remove_dataloader", lambda *a: removed.append(remove(*a)))
     list(prepare(accelerator, Loader(dataset, 6)))
     assert len(removed) == 1
+
+
+def test_skip_first_batches_on_xla(accelerator, dataset, monkeypatch):
+    loader, module = prepare(accelerator, Loader(dataset, 4)), accelerate.data_loader
+    on_xla = SimpleNamespace(distributed_type=accelerate.DistributedType.XLA)
+    monkeypatch.setattr(module, "PartialState", lambda: on_xla)
+    monkeypatch.setattr(module, "MpDeviceLoaderWrapper", lambda inner, _: inner, raising=False)
+    assert labels(accelerate.skip_first_batches(loader, 3)) == labels(Loader(dataset, 4))[3:]
+
+
+@pytest.mark.parametrize(("given", "expected"), [("auto", 4), (7, 7)])
+def test_deepspeed_gets_the_batch_size(accelerator, dataset, monkeypatch, given, expected):
+    config = {"train_micro_batch_size_per_gpu": given}
+    plugin = SimpleNamespace(deepspeed_config=config, is_auto=lambda name: config[name] == "auto")
+    monkeypatch.setattr(type(accelerator.state), "deepspeed_plugin", plugin)
+    prepare(accelerator, Loader(dataset, 4))
+    assert config == {"train_micro_batch_size_per_gpu": expected}

@@ -4,9 +4,12 @@ import json
 import pickle
 
 import pytest
+import torch
 from lightning_parts import progress_bar, recorder, trainer
 
 import pyshard
+import seams
+from engine.fake_cuda import FakeCuda
 from ordering import LABELS, epochs, flat, labels, make, numbered, take
 from pyshard import transforms as T
 from shards import numbered_shards, same
@@ -313,3 +316,20 @@ def test_random_images_in_evaluation_must_be_asked_for(image_shards):
 def test_bad_options_are_refused_at_once(options, message):
     with pytest.raises(ValueError, match=message):
         ShardDataModule("train.tar", LABELS, batch_size=4, **options)
+
+
+@pytest.mark.parametrize("hook", [None, "on_before_batch_transfer", "transfer_batch_to_device"])
+@pytest.mark.parametrize("owner", ["model", "data"])
+def test_batches_go_to_the_trainers_gpu_unless_a_hook_expects_them(
+    package, shards, monkeypatch, hook, owner
+):
+    parts = {"model": recorder(package), "data": ShardDataModule(shards, LABELS, batch_size=4)}
+    if hook:
+        setattr(parts[owner], hook, lambda batch, *_: batch)
+    parts["data"].trainer = run = trainer(package)
+    run.strategy.connect(parts["model"])
+    monkeypatch.setattr(type(run.strategy), "root_device", torch.device("cuda:2"))
+    FakeCuda(monkeypatch)
+    batch = next(iter(parts["data"].train_dataloader()))
+    seams.copy_stream.cache_clear()
+    assert batch["label"].device == torch.device("cpu" if hook else "cuda:2")

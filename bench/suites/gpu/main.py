@@ -90,6 +90,8 @@ def cases(workload: Workload, args: argparse.Namespace) -> Cases:
     counts = sorted({*(2**n for n in range(args.threads.bit_length())), args.threads})
     for dtype, count in [*(("float32", n) for n in counts), ("uint8", args.threads)]:
         found["delivery", f"{dtype}, {count}"] = (task(dtype, count), args.device, args.seconds), {}
+    arguments = task("float32"), args.device, args.seconds
+    found["delivery", f"float32 from the host, {args.threads}"] = arguments, {"on_host": True}
     for name in ("pageable", *["pinned"] * (args.device != "cpu")):
         arguments = task("float32"), args.device, args.seconds / 3
         found["copies", f"{name} memory"] = arguments, {"pinned": name == "pinned"}

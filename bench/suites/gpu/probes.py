@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torchvision
 
+import pyshard
 from bench.contenders import with_pyshard, with_webdataset
 from bench.data.task import CROP, MEAN, STD, Batches, Task
 from bench.harness.isolation import MeasurementError
@@ -24,8 +25,11 @@ def describe(device: str) -> dict[str, Any]:
     return {"device": name, "cuda": torch.version.cuda, **with_pyshard.versions()}
 
 
-def delivery(task: Task, device: str, seconds: float) -> dict[str, float]:
-    """A consumer that does nothing but wait until each batch has arrived."""
+def delivery(task: Task, device: str, seconds: float, *, on_host: bool = False) -> dict[str, float]:
+    """A consumer that does nothing but wait until each batch has arrived.
+
+    With `on_host`, a collate_fn keeps the conversion to floats off the device.
+    """
 
     def arrived(batch: Any) -> Any:
         if device != "cpu":  # Not the whole device: the next copy is under way.
@@ -33,7 +37,7 @@ def delivery(task: Task, device: str, seconds: float) -> dict[str, float]:
         return batch
 
     _select(device)
-    next(batches := map(arrived, _pyshard(task, device)))
+    next(batches := map(arrived, _pyshard(task, device, pyshard.collate if on_host else None)))
     return rates(batches, 1, seconds, task.workload.batch_size)
 
 
@@ -90,10 +94,10 @@ def training(contender: str, task: Task, device: str, seconds: float) -> dict[st
     }
 
 
-def _pyshard(task: Task, device: str) -> Batches:
+def _pyshard(task: Task, device: str, collate_fn: Any = None) -> Batches:
     dataset = with_pyshard.open_dataset(task, num_threads=task.threads)
     options = {"samples_per_epoch": with_pyshard.ENDLESS, "pin_memory": None, "device": device}
-    return iter(with_pyshard.open_loader(dataset, task, **options))
+    return iter(with_pyshard.open_loader(dataset, task, collate_fn=collate_fn, **options))
 
 
 def _webdataset(task: Task, device: str) -> Batches:
