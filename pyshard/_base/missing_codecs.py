@@ -1,4 +1,4 @@
-"""Stands in for libjpeg in a build without it, and warns when a missing library costs time."""
+"""Decodes JPEGs with Pillow if pyshard was built without libjpeg, and warns of missing codecs."""
 
 import itertools
 import mmap
@@ -39,10 +39,11 @@ class Jpeg(NamedTuple):
 
 
 def decode_jpeg(data: bytes, pipeline: _core.Pipeline) -> Jpeg | None:
-    """Decode a file that libjpeg would have decoded, if the build lacks it. Otherwise return None.
+    """Decode a JPEG with Pillow if it needs libjpeg and pyshard was built without that library.
 
-    See Note [JPEG without libjpeg]. This calls Pillow's decoder directly, because `Image.open`
-    refuses some metadata that libjpeg ignores, and obeys settings such as LOAD_TRUNCATED_IMAGES.
+    Returns None for any other file. See Note [JPEG without libjpeg]. This calls Pillow's decoder
+    directly, because `Image.open` refuses some metadata that libjpeg ignores, and obeys settings
+    such as LOAD_TRUNCATED_IMAGES.
     """
     if "jpeg" in _core.CODECS or (found := pipeline.jpeg_for_pillow(data)) is None:
         return None
@@ -58,9 +59,9 @@ def decode_jpeg(data: bytes, pipeline: _core.Pipeline) -> Jpeg | None:
 
 
 def note_pillow_image(pillow_format: str | None) -> None:
-    """Warn once about a format that is slow only because this build lacks its library."""
+    """Warn once if Pillow decodes PNG or WebP because pyshard was built without that codec."""
     if (codec := str(pillow_format).lower()) in ("png", "webp") and codec not in _core.CODECS:
-        _warn_once(codec, "these images")
+        _warn_once(codec, "images in that format")
 
 
 def _warn_once(codec: str, images: str) -> None:

@@ -1,7 +1,8 @@
-"""The interface between fields and the engine. docs/architecture.md explains how to add a field.
+"""The interface between fields, which define a sample's values, and the code that loads batches.
 
-A `Field` holds the user's settings. `Field.bind` turns it into a `FieldReader` for one index. The
-engine runs the reader's `NativeWork` without the GIL, and then calls `FieldReader.finish`.
+A `Field` holds the user's settings. `Field.bind` turns it into a `FieldReader` for one set of
+shards. C++ threads run the reader's `NativeWork` without the GIL, and then the loader calls
+`FieldReader.finish`. docs/architecture.md explains how to add a field.
 """
 
 import copy
@@ -49,7 +50,7 @@ class SampleList(list[Any]):
 
 
 class Stack(NamedTuple):
-    """The values of all samples, as tensors of one shape that need no Python object each."""
+    """One field's values for many samples, as same-shaped tensors with no Python object each."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -70,7 +71,10 @@ class Stack(NamedTuple):
 def check_value_count(values: Sized, rows: Sized) -> None:
     """Raise DataError unless `FieldReader.finish` has returned one value for each sample."""
     if len(values) != len(rows):
-        raise DataError(f"its reader's finish() gave {len(values)} values for {len(rows)} samples")
+        raise DataError(
+            f"the field's FieldReader.finish() gave {len(values)} values for {len(rows)} samples. "
+            "It must return one value for each sample"
+        )
 
 
 class SlotShape(NamedTuple):
@@ -97,9 +101,9 @@ class NativeWork(NamedTuple):
 
 
 class Samples(Protocol):
-    """The samples of a batch that come from one index, as one field sees them.
+    """The samples of a batch that come from one set of shards, with one field's C++ results.
 
-    A `row` is a position in these arrays.
+    A `row` is a sample's position in the arrays of this object.
     """
 
     numbers: Ints  # The samples' numbers in the index.
@@ -117,9 +121,10 @@ class Samples(Protocol):
         *,
         parallel: bool = False,
     ) -> None:
-        """Call `work` for each row. If it raises, that sample is bad, and `where` names the part.
+        """Call `work(row)` for each sample, or for `rows`. An exception marks that sample as bad.
 
-        Pass `parallel=True` for work that releases the GIL.
+        `where(row)` names what failed, such as "member 'jpg'", for the error message. Pass
+        `parallel=True` for work that releases the GIL.
         """
 
     def read_again(self, rows: list[int], extensions: Sequence[str]) -> list[MemberResult]:
@@ -142,12 +147,16 @@ class Samples(Protocol):
     def allocate(
         self, row: int, key: Hashable | None, shape: Sequence[int], dtype: torch.dtype
     ) -> tuple[torch.Tensor, NDArray[np.uint8]]:
-        """Return an uninitialised image and its bytes. Images of one `key` share a batch buffer."""
+        """Return an uninitialised tensor for one sample's image, and its memory as a byte array.
+
+        Images with the same `key` are rows of one batch tensor.
+        """
 
     def submit(self, row: int, where: str, job: _core.Job, retry: Callable[[], _core.Job]) -> None:
-        """Run a native job before the field's values are used. If it fails, the sample is bad.
+        """Schedule a C++ job for one sample, to end before the field's values are used.
 
-        If it raises NeedsPillowError, the job that `retry` returns runs in its place.
+        If the job raises NeedsPillowError, the job that `retry` returns runs in its place. Any
+        other failure marks the sample as bad, and `where` names what failed in the error message.
         """
 
 
@@ -169,7 +178,7 @@ class FieldReader(ABC):
 
     @abstractmethod
     def finish(self, samples: Samples) -> list[Any] | Stack:
-        """Return the field's value for each sample, after the native job has ended."""
+        """Return the field's value for each sample, after C++ has read and decoded their files."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -203,11 +212,14 @@ class Field(TransformGuard, ABC):
 
     @abstractmethod
     def bind(self, context: BindContext) -> FieldReader:
-        """Return the object that computes the values. Raises if other fields conflict with this."""
+        """Create the `FieldReader` that computes this field's values for one set of shards.
+
+        Raises if this field's settings conflict with the dataset's other fields.
+        """
 
     @property
     def _phase(self) -> int:
-        """Fields are computed in ascending order of this, so an image comes before its mask."""
+        """The field's sort key. Lower values are computed first, so an image precedes its mask."""
         return 0
 
     def _identity(self) -> object:
@@ -219,9 +231,10 @@ FIELD_FOR_EXTENSION: dict[str, Any] = {}
 
 
 class MemberField(Field):
-    """A field that reads a member of the sample's tar.
+    """A field whose value comes from a member, which is one of a sample's files in the tar.
 
-    `class Words(MemberField, extensions=("words",))` makes "words" short for `Words("words")`.
+    After `class Words(MemberField, extensions=("words",))`, a dataset accepts the string "words" as
+    short for the field `Words("words")`.
     """
 
     _unpacks = True  # Whether it also accepts "name.gz", and decompresses that.
@@ -240,7 +253,10 @@ class MemberField(Field):
         FIELD_FOR_EXTENSION.update(dict.fromkeys(extensions, cls))
 
     def _without(self, reserved: Collection[str]) -> "MemberField":
-        """Return a copy that skips the `reserved` extensions, unless the user named a source."""
+        """Return a copy of this field that leaves the `reserved` file extensions to other fields.
+
+        A field whose extensions the user chose explicitly is returned unchanged.
+        """
         has_source = not self._takes_any or self._named != IMAGE_EXTENSIONS
         if has_source or not any(source in reserved for source in self._sources):
             return self

@@ -59,7 +59,7 @@ _BAD_HEADER = object()  # Stands for a file whose failure has already been recor
 
 
 class _Compiled:
-    """A compiled transform, with the means to notice that the user has edited it since."""
+    """An image transform split into C++ and Python steps, with a watcher for later edits."""
 
     def __init__(self, transform: Any, channels: int, channels_last: bool) -> None:
         self.watch = EditWatcher(transform)
@@ -75,16 +75,16 @@ class Image(MemberField, extensions=IMAGE_EXTENSIONS):
     """An image as a channels x height x width tensor. Its format is detected from its content.
 
     Args:
-        source: The member's extension, or several as "jpg;png". By default, any image extension
+        source: The file's extension, or several as "jpg;png". By default, any image extension
             that is not named by a `Mask` or by an `Image` with `follow`.
         transform: A list of steps, a Compose or any callable. It gives the result that it would
             give for a PIL image. The steps that pyshard knows run natively (in C++), and the others
-            run in Python. Edits to it take effect by the next pass.
+            run in Python. Edits to the transform take effect by the next epoch.
         follow: The name of another image field. This image gets the same crops, resizes, pads,
             flips, warps and EXIF rotation, but not the colour steps. Its own `transform` comes
             after those, and must not crop, flip or warp at random.
-        upright: With `follow`, whether this image was drawn after the other's EXIF rotation, as
-            for `Mask`.
+        upright: With `follow`, whether this image was drawn on the followed image after its EXIF
+            rotation, as a viewer shows it. See `Mask`.
         mode: "RGB", or "L" for grey.
         exif_orientation: Apply the EXIF rotation before the transform.
         background: The colour behind transparent pixels. Without it, alpha is ignored.
@@ -95,9 +95,9 @@ class Image(MemberField, extensions=IMAGE_EXTENSIONS):
             share the memory, and batches are the same as without it. It excludes `reducing_gap`.
         max_pixels: Larger images are refused before they are decoded.
         channels_last: Lay batches out as ``torch.channels_last``. Shapes stay NCHW.
-        native: What to do about a step that runs in Python: None warns, True raises, and False
+        native: What to do about a step that cannot run in C++: None warns, True raises, and False
             says nothing.
-        default: The value for a sample without the member. A PIL image goes through the transform,
+        default: The value for a sample without the file. A PIL image goes through the transform,
             and any other value is used as it is.
 
     Example:
@@ -162,15 +162,15 @@ class Image(MemberField, extensions=IMAGE_EXTENSIONS):
                 f"{part.reason}"
             )
             if native:
-                raise ValueError(f"{problem}. Or leave out native=True")
+                raise ValueError(f"{problem}. To let it run in Python, leave out native=True")
             warn(
-                f'{problem}. It runs in Python, which is slower. Use num_workers="auto" to spread '
-                "it over processes and to make its random draws reproducible, and native=False to "
-                "silence this."
+                f'{problem}. It runs in Python, which is slower than C++. Use num_workers="auto" '
+                "to spread it over processes and to make its random draws reproducible, and "
+                "native=False to silence this."
             )
 
     def _current(self) -> _Compiled:
-        """Return the compiled transform. It is compiled again after an edit."""
+        """Return the field's transform split into C++ and Python steps, rebuilt after any edit."""
         if (compiled := self._compiled) is None or compiled.watch.sees_change():
             compiled = self._compiled = _Compiled(self._steps, len(self._mode), self._channels_last)
         return compiled
@@ -244,7 +244,7 @@ class Image(MemberField, extensions=IMAGE_EXTENSIONS):
 
 
 class ImageReader(FieldReader):
-    """Completes in Python what C++ cannot do for images: other file formats, and Python steps."""
+    """Finishes an `Image` field's work after C++: other file formats, and Python transforms."""
 
     def __init__(self, image: Image, context: BindContext, *, all_frames: bool = False) -> None:
         compiled, follow = image._current(), image._follow
@@ -342,7 +342,10 @@ class ImageReader(FieldReader):
     def _open_lazily(
         self, samples: Samples, results: list[Any], sources: list[str], decoding: Decoding
     ) -> None:
-        """Replace each file that a native codec reads by the record of a lazy image."""
+        """Replace the file bytes in `results` with `Record` objects, which decode on demand.
+
+        Files in a format that the C++ decoders cannot read stay as bytes.
+        """
 
         def open_file(row: int) -> None:
             data, results[row] = results[row], _BAD_HEADER
@@ -356,7 +359,11 @@ class ImageReader(FieldReader):
         samples.for_each(open_file, lambda row: f"member {sources[row]!r}", rows)
 
     def _run_on_lazy_image(self, record: Record, sample: Sample) -> Any:
-        """See Note [Late decoding]."""
+        """Run the transform on a PIL image that is decoded only when its pixels are first used.
+
+        A damaged file raises even if the transform ignores the pixels or catches the error. See
+        Note [Late decoding] in transforms/_source.py.
+        """
         record.source.belongs_to_sample = True
         with decoding_guard:
             try:
@@ -417,7 +424,11 @@ class ImageReader(FieldReader):
     def _run_python_steps(
         self, decoded: _core.Decoded, info: ImageInfo | None, sample: Sample
     ) -> Any:
-        """Return an image's value. `info` is its metadata, if Pillow has decoded it."""
+        """Run the remaining transform steps on an image from C++, and return the field's value.
+
+        The result is `IN_SLOT` if C++ has already written the image into the batch tensor. `info`
+        is the image's metadata, if Pillow decoded the file.
+        """
         if not decoded.views:
             return IN_SLOT
         read_info: InfoReader = dict
@@ -452,8 +463,8 @@ def _move_check(image: Image, context: BindContext) -> MoveCheck:
             )
         elif leader is not None and leader == context.name:
             on_new_size = on_flip = (
-                f"which field {other!r}, {field!r}, cannot see. {advice}. For the EXIF "
-                "rotation, use exif_orientation=True"
+                f"which field {other!r}, {field!r}, cannot see, so it would not match the image. "
+                f"{advice}. For the EXIF rotation, use exif_orientation=True"
             )
     return MoveCheck(on_new_size, on_flip, on_crop)
 
@@ -489,15 +500,18 @@ def checked_follow(follow: Any) -> Any:
 def checked_upright(upright: bool | None, *, may_follow: bool) -> bool | None:
     if upright is not None and not may_follow:
         raise ValueError(
-            "upright= is for a field that follows an image, which means that it gets that "
-            "image's crops, flips and EXIF rotation. Pass follow= with the image field's name, "
-            "or leave out upright="
+            "upright= is for a field that follows an image field, that is, copies its crops, flips "
+            "and EXIF rotation, but this field follows none. Pass follow= with the image field's "
+            "name, or leave out upright="
         )
     return None if upright is None else checks.flag("upright", upright)
 
 
 def misalignment(leader: Any) -> str:
-    """Return the end of the error for a field with follow= whose own steps crop or flip it."""
+    """Return the end of an error message about a crop or flip in a field's own transform.
+
+    The field must stay aligned with the image field named `leader`, which its follow= refers to.
+    """
     return (
         f"which would misalign it with field {leader!r}. Put that step into the transform of "
         f"field {leader!r}, whose crops and flips this field gets too, or pass follow=False to "
@@ -530,9 +544,10 @@ def check_leader(name: Any, follow: Any, upright: bool | None, fields: Mapping[A
 
 
 def check_own_moves(name: Any, own: list[Move], leader: Any, fields: Mapping[Any, Any]) -> None:
-    """Raise if the transform of a field with follow= would misalign it with the image `leader`.
+    """Raise if a field's own transform would misalign it with the image field named `leader`.
 
-    That happens if its steps crop, flip or warp at random, or repeat the steps of that image.
+    A field with follow= already gets the crops, resizes and flips of `leader`. So its own geometric
+    steps, `own`, must not be random, and must not repeat the steps of `leader`.
     """
     if move := first_move_with(own, Motion.random):
         raise ValueError(
@@ -550,10 +565,11 @@ def check_own_moves(name: Any, own: list[Move], leader: Any, fields: Mapping[Any
 def require_native_moves(who: str, image: Image) -> None:
     if move := next((move for move in image._moves if not move.is_native), None):
         raise ValueError(
-            f"{who} cannot see how {move.name} moves pixels, because it runs in or after a Python "
-            f"step in {image!r}. Put the native steps that move pixels first, and give them plain "
-            "numbers as fill (a Mask has its own fill). Move the other steps into the dataset's "
-            "transform=, and apply any that moves pixels to the mask there too"
+            f"{who} cannot see how {move.name} moves pixels (crops, resizes, flips or warps), "
+            f"because that step runs in or after a Python step in {image!r}. Put the native steps "
+            "that move pixels first, so that they run in C++, and give them plain numbers as fill "
+            "(a Mask has its own fill). Move the other steps into the dataset's transform=. If one "
+            "of those moves pixels, apply it to the mask there too"
         )
 
 
@@ -563,20 +579,27 @@ def output_size(reader: FieldReader | None) -> _core.Size | None:
 
 
 class LeaderGeometry:
-    """The crops and flips in one batch of the image that follow= names. Threads may share it."""
+    """Looks up how each image of a batch was cropped and flipped, so a mask can do the same.
+
+    `leader` is the image field that the mask, or a second image, names in follow=. Threads may
+    share this object.
+    """
 
     def __init__(self, samples: Samples, leader: Any) -> None:
         self._leader = leader
         self._geometry = None if leader is None else samples.geometry(leader)
 
     def at(self, row: int) -> _core.Geometry | None:
-        """Return that image's crops and flips for one sample, or None if there is no follow=."""
+        """Return the crops and flips that the image field named in follow= applied to one sample.
+
+        `row` is the sample's position in the batch. The result is None if there is no follow=.
+        """
         if self._geometry is None:
             return None
         if not (views := self._geometry[row]):
             raise DataError(
-                f"it follows field {self._leader!r}, which has no image in this sample to take "
-                "the crops and flips from. Remove that field's default= and pass "
+                f"this field copies the crops and flips of field {self._leader!r}, which has no "
+                "image in this sample. Remove that image field's default= and pass "
                 'on_missing="drop", or give it a PIL image as its default'
             )
         return views[0]

@@ -37,14 +37,14 @@ class Images(MemberField):
     TIFF gives each of its pages, and an animation each of its frames.
 
     Args:
-        source: A pattern for what follows the key's dot, or several as "*.jpg;*.png". "*.jpg" reads
-            "jpg", "2.jpg" and "left.jpg". Members come in natural order, so 2 is before 10. By
-            default, every member with an image extension that is not named by a `Mask` or by an
-            `Image` with `follow`.
-        default: The value for a sample in which no member matches.
+        source: A pattern for the part of a file's name after the sample's key and its dot, or
+            several as "*.jpg;*.png". "*.jpg" reads "jpg", "2.jpg" and "left.jpg". Files come in
+            natural order, so 2 is before 10. By default, every file with an image extension that is
+            not named by a `Mask` or by an `Image` with `follow`.
+        default: The value for a sample in which no file matches.
 
     The other options are those of `Image`, except for `follow`. `max_pixels` limits the sum over a
-    member's pages or frames.
+    file's pages or frames.
     """
 
     def __init__(
@@ -135,7 +135,10 @@ class _ImagesReader(ImageReader):
         frames, pixel_count, limit = [], 0, self._image._max_pixels
         for frame in pillow.frames(data, self.pipeline):
             if (pixel_count := pixel_count + frame.image.height * frame.image.width) > limit:
-                raise DataError(f"its frames have more than max_pixels={limit} pixels in all")
+                raise DataError(
+                    f"its frames have more than max_pixels={limit} pixels in total. To read this "
+                    "multi-page or animated image, pass a larger max_pixels to Images"
+                )
             image = self._pixels_of(frame, self._rotates)
             decoded, _ = self.pipeline.run_on_pixels(image.pixels, image.orientation, seed, ())
             frames.append(_Frame(source, decoded, image.info))

@@ -158,13 +158,14 @@ class Mask(MemberField):
             )
         elif self._may_move_itself(image):
             obstacle = (
-                f"the mask's own transform may already make up for that. Pass follow={leader!r} to "
-                "apply the image's crops and flips before that transform"
+                "the mask's own transform may already make up for that misalignment. Pass "
+                f"follow={leader!r} to apply the image's crops and flips before that transform"
             )
         elif any(isinstance(f, Geometry) and leader == f._leader for f in fields.values()):
             obstacle = (
-                "your code may already align the mask by using that image's Geometry field. "
-                f"Pass follow={leader!r} if your code does not crop or flip the mask"
+                "your code may already align the mask, since a Geometry field reports that "
+                f"field's crops and flips. Pass follow={leader!r} if your code does not crop or "
+                "flip the mask"
             )
         else:
             return leader
@@ -272,10 +273,10 @@ class _MaskReader(FieldReader):
 
 
 def _misaligning_step(image: Image) -> str | None:
-    """Return the name of an image transform that would misalign an unchanged mask, or None.
+    """Return the name of an image's step that would misalign an unchanged mask, or None.
 
     A resize to a fixed size does not count. Nor does a Python function that pyshard does not know,
-    because `MoveCheck` tests whether that crops or flips the image when it runs.
+    because `MoveCheck` tests at run time whether such a function crops or flips the image.
     """
     if move := first_move_with(image._moves, ~(Motion.resize | Motion.unknown)):
         return move.name
@@ -312,7 +313,8 @@ def _stored_values(data: bytes, mask: _core.MaskPipeline) -> tuple[NDArray[Any],
         values = values[..., 0]
     if values.ndim != 2 or values.dtype.kind not in "biuf":
         raise DataError(
-            f"a mask must be height x width numbers, not {values.shape} of {values.dtype}"
+            "a mask must be a height x width array of numbers, but the file has shape "
+            f"{values.shape} and dtype {values.dtype}"
         )
     return values, orientation != 1
 

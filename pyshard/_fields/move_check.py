@@ -45,9 +45,10 @@ class MoveCheck:
         return bool(self.on_new_size or self.on_flip or self.on_crop)
 
     def run(self, step: Any, call: Callable[[Any], Any], image: Any) -> Any:
-        """Return ``call(image)``, but raise if that resized, cropped or flipped it unexpectedly.
+        """Return ``call(image)``, but raise if the call resized, cropped or flipped the image.
 
-        `step` is the transform that `call` runs, which the error names.
+        Only the changes for which this object has an error message are refused. `step` is the
+        transform that `call` runs, which the error names.
         """
         self._calls[id(step)] = count = self._calls[id(step)] + 1
         is_due = count <= _FIRST_CALLS or count % _CALL_INTERVAL == 0

@@ -1,4 +1,4 @@
-"""Decodes the images that have no native codec, and reads image metadata, with Pillow."""
+"""Uses Pillow to read image metadata, and to decode the formats that pyshard's C++ cannot."""
 
 import contextlib
 import functools
@@ -66,7 +66,10 @@ class Pixels(NamedTuple):
 
 
 def frames(data: bytes, pipeline: _core.Pipeline | _core.MaskPipeline) -> Iterator[Frame]:
-    """Decode an image's pages or frames one by one. Raises if one is too large for `pipeline`."""
+    """Decode an image file's pages or frames one by one, with Pillow.
+
+    Raises if a frame exceeds the size limit of `pipeline`, the C++ steps that will process it.
+    """
     if isinstance(pipeline, _core.Pipeline) and (
         jpeg := missing_codecs.decode_jpeg(data, pipeline)
     ):
@@ -88,7 +91,7 @@ def frames(data: bytes, pipeline: _core.Pipeline | _core.MaskPipeline) -> Iterat
             stream.ran_out = False
             image.load()
         if stream.ran_out and PIL.ImageFile.LOAD_TRUNCATED_IMAGES:
-            raise DataError("its data ends before the image does")
+            raise DataError("the image file is truncated: its data ends before the image does")
         missing_codecs.note_pillow_image(image.format)
         yield Frame(image, orientation)
         with _as_data_errors(data):
@@ -97,7 +100,7 @@ def frames(data: bytes, pipeline: _core.Pipeline | _core.MaskPipeline) -> Iterat
 
 @contextlib.contextmanager
 def _one_thread_for_each_image() -> Iterator[None]:
-    """Keep plugins from starting a thread for each CPU, since images are decoded side by side."""
+    """Limit Pillow's plugins to one thread per image, since images are decoded in parallel."""
     with contextlib.ExitStack() as stack:
         for name, (setting, automatic, single) in _THREAD_SETTINGS.items():
             if getattr(plugin := sys.modules.get(name), setting, None) == automatic:
@@ -110,7 +113,8 @@ def _one_thread_for_each_image() -> Iterator[None]:
 def _warn_of_avif() -> None:
     warn(
         f"Pillow {PIL.__version__} holds the GIL while it decodes AVIF, so only one image is "
-        f"decoded at a time. Install Pillow {_AVIF_WITHOUT_GIL} or later, or pass num_workers="
+        f"decoded at a time. Install Pillow {_AVIF_WITHOUT_GIL} or later, or pass num_workers= "
+        "to decode in several processes"
     )
 
 
@@ -126,7 +130,10 @@ def _seek_next(image: PIL.Image.Image) -> bool:
 
 
 def info_for_steps(info: ImageInfo, is_rotated: bool) -> ImageInfo:
-    """Remove what no longer describes the pixels: transparency, and an applied orientation."""
+    """Return a PIL image's `info` without the entries that no longer describe its pixels.
+
+    Those are the transparency and, if `is_rotated`, the EXIF orientation.
+    """
     info = {key: value for key, value in info.items() if key != "transparency"}
     if not is_rotated or info.keys().isdisjoint(_EXIF_KEYS):
         return info
@@ -140,9 +147,9 @@ def info_for_steps(info: ImageInfo, is_rotated: bool) -> ImageInfo:
 
 
 def stored_values(image: PIL.Image.Image, data: bytes) -> NDArray[Any]:
-    """Return the values that the file stores. Pillow scales some bit depths, and this undoes it.
+    """Return an image's pixel values as its file stores them, undoing any scaling by Pillow.
 
-    Raises for the bit depths from which Pillow drops bits.
+    Raises DataError if Pillow drops bits at the file's bit depth.
     """
     values: NDArray[Any] = np.asarray(image)
     bits, is_signed = 8 * values.itemsize, True
@@ -155,7 +162,10 @@ def stored_values(image: PIL.Image.Image, data: bytes) -> NDArray[Any]:
         bits, full = (16, 65535) if max_value > 255 else (8, 255)
         values = np.rint(values * (max_value / full)).astype(values.dtype)
     if bits > 8 * values.itemsize or (image.format == "BMP" and image.mode == "1" and data[28] > 1):
-        raise DataError("Pillow does not keep the values at this bit depth; store it as a grey PNG")
+        raise DataError(
+            "Pillow does not keep the mask's values at this file's bit depth; store it as a grey "
+            "PNG"
+        )
     if image.mode == "1":
         return values.view(np.uint8).clip(0, 1)  # Pillow stores True as the byte 255.
     if bits < 8:
@@ -187,7 +197,7 @@ def _as_data_errors(data: bytes) -> Iterator[None]:
     except (ShardError, MemoryError):
         raise
     except Exception as error:
-        raise DataError(f"Pillow cannot decode it ({describe(error)})") from error
+        raise DataError(f"Pillow cannot decode the image file ({describe(error)})") from error
 
 
 def orientation_of(image: PIL.Image.Image) -> int:

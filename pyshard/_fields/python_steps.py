@@ -1,7 +1,7 @@
-"""Runs an image through its Python steps, and hands any later native steps back to the threads.
+"""Runs the Python steps of an image transform, and hands later steps back to C++ if possible.
 
 The type of a Python step's result is only known once the step has run. So the steps after it are
-compiled then, once for each kind of image that comes up.
+compiled then, once for each kind of image (channel count, and PIL image or tensor) that comes up.
 """
 
 import functools
@@ -43,7 +43,7 @@ class Sample(NamedTuple):
 
 
 class _Output(NamedTuple):
-    """Wraps the final result of a transform, which can be written straight into the batch."""
+    """Marks a result as the last of its transform, so it can go straight into the batch tensor."""
 
     views: tuple[int, ...]  # Its position among nested Views.
     has_one_size: bool  # True if the native steps give every sample the same size.
@@ -53,7 +53,7 @@ _WHOLE_FIELD = _Output((), False)
 
 
 class Stage:
-    """A run of transform steps in C++, with the Python steps and further stages that follow it."""
+    """Consecutive transform steps that run in C++, together with all the steps after them."""
 
     def __init__(
         self,
@@ -81,9 +81,10 @@ class Stage:
         read_info: InfoReader,
         target: _Output | None = _WHOLE_FIELD,
     ) -> Any:
-        """Run the remaining steps on the pipeline's `values`, and return the field's value.
+        """Run the rest of the transform on `values`, the output of this stage's C++ steps.
 
-        Native threads may still be writing its tensors. `target` is None if more Python follows.
+        Returns the field's value, whose tensors C++ threads may still be writing. `target` says
+        where in the batch the result belongs, and is None if another Python step will receive it.
         """
         program, images = self.program, self.program.images(values, read_info)
         if not program.views:
@@ -96,7 +97,7 @@ class Stage:
         return self._run_python(0, images, sample, target) if program.python else images
 
     def start(self, image: PIL.Image.Image, sample: Sample) -> Any:
-        """Like `finish`, for a transform that starts with a Python step."""
+        """Run a whole transform whose first step is in Python, and return the field's value."""
         return self._run_python(0, image, sample, self._inside(_WHOLE_FIELD, 0))
 
     def _inside(self, target: _Output | None, view: int) -> _Output | None:
@@ -105,9 +106,10 @@ class Stage:
         )
 
     def _run_python(self, part: int, value: Any, sample: Sample, target: _Output | None) -> Any:
-        """Run the Python steps of the main transform if `part` is 0, or else of one part of Views.
+        """Run a transform's remaining steps on `value`, starting with its first Python step.
 
-        That part is the transform numbered `part - 1`.
+        `part` 0 selects the main transform. `part` n selects the nth transform inside `Views`, the
+        step that applies several transforms to one image.
         """
         steps = (self.program.views[part - 1] if part else self.program).python
         for position, step in enumerate(steps, 1):
@@ -170,7 +172,11 @@ class Stage:
 
 
 def _copy_into_batch(value: Any, sample: Sample, target: _Output) -> Any:
-    """Copy a tensor while it is in the CPU's cache, so that the next sample reuses its memory."""
+    """Copy a transform's result into its row of the batch tensor if possible, and return the row.
+
+    The result is still in the CPU's cache at this point, and the next sample can reuse its memory.
+    A value that cannot be copied there is returned unchanged.
+    """
     is_plain = type(value) is torch.Tensor and value.is_cpu and value.layout == torch.strided
     if not (is_plain and target.has_one_size and value.dim() == 3 and value.numel()):
         return value
@@ -182,14 +188,18 @@ def _copy_into_batch(value: Any, sample: Sample, target: _Output) -> Any:
 
 
 def _native_continuations(program: Program, kind: ImageKind) -> Iterator[tuple[int, Program]]:
-    """Yield each later step from which C++ could take over, if Python gives this kind of image."""
+    """Yield each position in a transform's Python steps from which C++ could take over again.
+
+    Each position comes with the compiled steps from there on. This assumes that the step before it
+    returns an image of the given `kind` (channel count, and PIL image or tensor).
+    """
     for position in range(1, len(program.python)):
         if (rest := compile_remaining(program.python[position:], kind, False)).native:
             yield position, rest
 
 
 def may_be_random(program: Program) -> bool:
-    """Return True if any step of the program may need the sample's seed."""
+    """Return True if any step of a compiled image transform may need the sample's random seed."""
     rests = (rest for kind in all_kinds() for _, rest in _native_continuations(program, kind))
     return (
         program.draws
@@ -200,7 +210,10 @@ def may_be_random(program: Program) -> bool:
 
 
 def describe_steps(program: Program) -> list[str]:
-    """List the native and the Python steps, assuming that Python steps keep the kind of image."""
+    """List which steps of an image transform run in C++ and which in Python, for `repr`.
+
+    This assumes that Python steps keep the image's type and number of channels.
+    """
     native = [step_name(step) for step in program.native]
     if program.views:
         views = (", ".join(describe_steps(view)) for view in program.views)

@@ -1,6 +1,7 @@
-"""Opens the caches in which the processes of one machine share JPEG seek tables and pixels.
+"""Opens the shared-memory caches of decoded pixels and JPEG seek tables, one set per machine.
 
-Note [Sample cache] in csrc/io/sample_cache.h explains how they are shared and freed.
+A seek table lists places inside a JPEG where decoding can start, which makes crops faster.
+Note [Sample cache] in csrc/io/sample_cache.h explains how the caches are shared and freed.
 """
 
 import weakref
@@ -21,7 +22,10 @@ _seek_table_caches = weakref.WeakValueDictionary()
 
 
 def seek_table_cache(fingerprint: object, samples: int, tar_bytes: int) -> _core.SampleCache | None:
-    """Return the cache for the seek tables of a set of shards, or None if they would not fit."""
+    """Return the shared cache of JPEG seek tables for some shards, or None if it would not fit.
+
+    A seek table lists places inside a JPEG where decoding can start, which makes crops faster.
+    """
     name = _name("seek tables", fingerprint)
     if (cache := _seek_table_caches.get(name)) is not None:
         return cache
@@ -36,7 +40,10 @@ def seek_table_cache(fingerprint: object, samples: int, tar_bytes: int) -> _core
 
 
 class PixelCache:
-    """The cache of one image field. All copies of the field and all its datasets share it."""
+    """The cache of decoded images for `Image(cache_gb=...)`.
+
+    All copies of the field, and all datasets that use it, share the cache.
+    """
 
     def __init__(self, gigabytes: float) -> None:
         self.gigabytes = gigabytes
@@ -47,7 +54,10 @@ class PixelCache:
         return {**vars(self), "_opened": None}
 
     def open(self, dataset: object, settings: object) -> _core.SampleCache:
-        """Return the memory. `settings` stands for all that the pixels depend on, but the file."""
+        """Return the shared memory that holds the decoded images, creating it if necessary.
+
+        `settings` must identify everything that the pixels depend on, other than the image file.
+        """
         size = int(self.gigabytes * 1e9)
         self._first_dataset = self._first_dataset or dataset
         name = _name("pixels", self._first_dataset, settings, size)

@@ -85,9 +85,10 @@ class SourceKeys:
         return SourceKeys, (self.source,)
 
     def kind(self) -> str:
-        """Return whether the lookup table's keys are "text", "integers" or could be "either".
+        """Return the type of the keys in the table or shards that a field looks values up in.
 
-        The first chunk of rows that has a key decides.
+        It is "text", "integers", or "either" if they can be read both ways. The first chunk of rows
+        that has a key decides.
         """
         if self._kind is None:
             chunks, head = self.source.key_chunks(), []

@@ -1,4 +1,4 @@
-"""webdataset, with the stages that pyshard recognises replaced by native ones.
+"""A replacement for webdataset that runs the pipeline stages that pyshard recognises in C++.
 
 Use it as ``from pyshard import compat as wds``. The four pipeline classes and the functions in
 `tariterators` are pyshard's, and every other name and submodule is webdataset's own.

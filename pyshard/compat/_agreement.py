@@ -1,8 +1,9 @@
-"""Checks that the ranks divide a pipeline's samples in the same way, since each does so alone.
+"""Checks that all distributed ranks split a pipeline's samples in the same way.
 
-Each rank logs the ways that it has used in the key-value store of torch.distributed, and reads the
-logs of its two neighbours. Nothing waits. Two ranks disagree only if each has read its share to
-the end in a way that the other has not even begun, so a rank may peek at the data or fall behind.
+Each rank computes its split alone. It logs the splits that it has used in the key-value store of
+torch.distributed, and reads the logs of the ranks before and after it. No rank waits for another.
+Two ranks disagree only if each has finished reading under a split that the other has not even
+begun, so a rank may peek at the data or fall behind.
 """
 
 import json
@@ -20,7 +21,10 @@ _Splits = dict[str, bool]  # For each way of dividing that a rank has begun: whe
 
 
 class _Logs(JobStore):
-    """The same connection as another `JobStore`, with separate values."""
+    """Each rank's log of how it has split the samples, in torch.distributed's key-value store.
+
+    It shares the connection of another `JobStore`, under a separate key prefix.
+    """
 
     def __init__(self, store: JobStore) -> None:
         vars(self).update(vars(store))
@@ -40,7 +44,11 @@ class _Logs(JobStore):
 
 
 class SplitCheck(NamedTuple):
-    """Compares the pipelines that the ranks have created at one `site`, a place in the program."""
+    """Checks that all ranks split a pipeline's samples among themselves in the same way.
+
+    `site` is the place in the user's script that created the pipeline, which identifies it on every
+    rank.
+    """
 
     store: JobStore
     site: object
@@ -48,7 +56,10 @@ class SplitCheck(NamedTuple):
     def watch(
         self, samples: Iterator[Sample], split: str, shards: list[str], consumer: Consumer
     ) -> Iterator[Sample]:
-        """Yield the samples. Then raise ValueError if a neighbour has another `split` of them."""
+        """Yield the samples, then raise ValueError if an adjacent rank split them differently.
+
+        `split` describes in words how this rank has divided the samples among the ranks.
+        """
         rank, ranks = self.store.rank, self.store.world_size
         if (consumer.rank, consumer.ranks, consumer.worker) != (rank, ranks, 0):
             yield from samples

@@ -21,7 +21,7 @@ _KEPT_BUFFERS = 4
 
 
 class _BatchMemory(PooledMemory):
-    """Uses shared memory in a worker only while few of its batches are alive there.
+    """Allocates batch tensors. A DataLoader worker gets shared memory only while few are alive.
 
     Each shared tensor holds a file descriptor, and a later stage may keep thousands of batches.
     """
@@ -66,7 +66,7 @@ class Collation:
 
 
 def _column(samples: list[Any], key: Any) -> list[torch.Tensor] | None:
-    """Return the samples' tensors under one key, if they are large and alike."""
+    """Return each sample's tensor under `key`, or None unless all are large and of one shape."""
     try:
         first, *others = column = [sample[key] for sample in samples]
     except LookupError:
@@ -84,7 +84,10 @@ def _with(container: Any, values: dict[Any, Any]) -> Any:
 
 
 class Batching:
-    """A `batched` stage with a default collation. It calls `on_batch` after each full batch."""
+    """Replaces webdataset's `batched` stage, if that uses a default collation function.
+
+    The callbacks in `on_batch` are called for each batch.
+    """
 
     def __init__(self, stage: Stage, collation: Collation) -> None:
         self.stage, self.size, self._collation = stage, stage.batch_size, collation
@@ -93,7 +96,7 @@ class Batching:
 
     @classmethod
     def of(cls, stage: Stage) -> "Batching | None":
-        """Return the replacement for a stage, or None if it is not such a `batched`."""
+        """Return the replacement for a `batched` stage with default collation, or else None."""
         original = stage.kw.get("collation_fn", filters.default_collation_fn)
         is_default = original is filters.default_collation_fn or original is default_collate
         is_known = stage.kind == "batched" and is_default and stage.batch_size > 0

@@ -36,8 +36,8 @@ def _is_default_decoder(decoder: Any) -> bool:
 
 def _keep_pickled(extension: str, data: bytes | io.BytesIO) -> bytes:
     warn(
-        f".{extension} members stay bytes, because pyshard never unpickles data. If you trust the "
-        f'shards, write decode(wds.handle_extension("{extension}", pickle.loads))'
+        f".{extension} files in the shards stay bytes, because pyshard never unpickles data. If "
+        f'you trust the shards, write decode(wds.handle_extension("{extension}", pickle.loads))'
     )
     return data if isinstance(data, bytes) else data.read()
 
@@ -52,7 +52,10 @@ def xdecode_step(stage: Stage) -> Step:
 
 
 class Decode:
-    """A `decode` stage that never unpickles, and that can leave images lazy."""
+    """Replaces webdataset's `decode` stage, and never unpickles data.
+
+    After `make_lazy`, its PIL images are decoded only when their pixels are first used.
+    """
 
     def __init__(self, stage: Stage) -> None:
         self._handler, self._is_map = stage.handler, "f" in stage.kw
@@ -111,7 +114,7 @@ class Decode:
 
 
 def _decode_with_pillow(names: Sample, key: str, data: bytes, mode: str) -> PIL.Image.Image:
-    """Decode an image after its stage has ended, and fail as webdataset's stage would have."""
+    """Decode an image whose decoding was deferred, and fail as webdataset's `decode` would."""
     try:
         return PIL.Image.open(io.BytesIO(data)).convert(mode)
     except Exception as cause:

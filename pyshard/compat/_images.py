@@ -1,12 +1,12 @@
-"""Replaces `decode`, and runs the stages after it on lazy images.
+"""Replaces webdataset's `decode`, so that images are decoded only when their pixels are needed.
 
-`decode` yields lazy images, which hold their encoded bytes. webdataset's own stages pass those on,
-and a user's function decodes them by using their pixels. A known transform in `map_dict` or
-`map_tuple` is applied natively in advance, and the stage only picks up its results. After the last
-of these stages that treat samples one by one, every image has been decoded.
+`decode` yields lazy images, which are PIL images that hold their encoded bytes. webdataset's own
+stages pass those on, and a user's function decodes them by using their pixels. A known transform in
+`map_dict` or `map_tuple` is applied in C++ in advance, and the stage only picks up its results.
+After the last of these stages that treat samples one by one, every image has been decoded.
 
-The error of a damaged image surfaces inside a later stage, but belongs to the handler of `decode`.
-`_guarded` takes it there. See Note [Late decoding].
+The error of a damaged image surfaces inside a later stage, but belongs to the error handler of
+`decode`. `_guarded` passes it to that handler. See Note [Late decoding].
 """
 
 import functools
@@ -39,9 +39,9 @@ Run = Callable[[Any], Any]  # A stage, which turns an iterator into another.
 
 
 def image_steps(stages: Sequence[Stage], batching: Batching | None) -> list[Step]:
-    """Return a step for `stages[0]`, which is a `decode`, and for some of the stages after it.
+    """Return replacements for webdataset's `decode`, `stages[0]`, and some stages after it.
 
-    There is one step for each stage that is replaced. `batching` is the next `batched` stage.
+    There is one `Step` for each stage that is replaced. `batching` is the next `batched` stage.
     """
     decode, handler = Decode(stages[0]), stages[0].handler
     if decode.spec is None or decode.spec[2] == "RGBA":
@@ -80,7 +80,7 @@ def image_steps(stages: Sequence[Stage], batching: Batching | None) -> list[Step
 def _map_step(
     stage: Stage, mode: str, handler: Handler, batching: Batching | None, is_first: bool
 ) -> Step:
-    """Return the step for a `map`, a `map_dict` or a `map_tuple` that may get lazy images."""
+    """Return the replacement for a `map`, `map_dict` or `map_tuple` that may get `LazyImage`s."""
     functions = functions_of(stage)
     natives = {key: n for key, f in functions.items() if (n := NativeStart.of(f, mode))}
     has_slots = any(native.shape for native in natives.values())
@@ -120,7 +120,7 @@ def _describe(key: Any, function: Any, native: NativeStart | None) -> str:
 
 
 def _image_function(function: Run, read_ahead: ReadAhead, key: Any) -> Run:
-    """Return an equivalent of a user's function that runs natively as far as that is possible."""
+    """Wrap a user's image transform, so that as many of its steps as possible run in C++."""
     on_images = function if composed_steps(function) is None else Compose(function)
 
     def call(value: Any) -> Any:
@@ -135,7 +135,11 @@ def _image_function(function: Run, read_ahead: ReadAhead, key: Any) -> Run:
 
 
 def _call_and_verify(function: Run, item: Any) -> Any:
-    """Call a user's function, and check the files of the images that it has not passed on."""
+    """Call a user's function on a sample whose images may not have been decoded yet.
+
+    Images that the function does not return are decoded anyway, so that a damaged file raises. That
+    check is skipped if the function drops the sample by returning None.
+    """
     if not (sources := _sources(item)):
         return function(item)
     try:
@@ -179,7 +183,7 @@ def _decode_all(stays_lazy: bool, items: Iterable[Any]) -> Iterator[Any]:
 
 
 def _to_arrays(container: str, values: str | None, samples: Iterable[Sample]) -> Iterator[Sample]:
-    """Replace each sample's lazy images by the arrays or tensors that the image spec asks for."""
+    """Decode each sample's images to the arrays or tensors that e.g. `decode("rgb8")` asks for."""
     for sample in samples:
         for key, image in sample.items():
             if type(image) is LazyImage:
@@ -195,7 +199,11 @@ def _to_arrays(container: str, values: str | None, samples: Iterable[Sample]) ->
 
 
 def _guarded(stage: Run, handler: Handler) -> Run:
-    """Wrap a stage that has no state, so that it starts again after each late decoding error."""
+    """Wrap a stateless pipeline stage, so that image decoding errors inside it go to `handler`.
+
+    Decoding is deferred, so a damaged file may raise in any stage after `decode`. If `handler`
+    returns True, the stage starts again with the next sample.
+    """
 
     def run(source: Iterable[Any]) -> Iterator[Any]:
         source = iter(source)

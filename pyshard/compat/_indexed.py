@@ -1,4 +1,4 @@
-"""Reads webdataset's samples through the index of their shards."""
+"""Reads a webdataset pipeline's samples in any order, using an index of their tar offsets."""
 
 import contextlib
 from collections.abc import Iterator
@@ -36,7 +36,7 @@ _OTHER_SAMPLES = "link '", "members follow an end marker", "repeats the key"
 
 
 def has_samples_of_webdataset(index: ShardIndex) -> bool:
-    """Return False if the index shows that webdataset would form other samples from the shards."""
+    """Return False if webdataset would group the tars' files into other samples than `index`."""
     native = index.native
     complaints = (damage + warning for _, damage, warning in native.complaints())
     examined = range(0, len(index.names), index.size // _MAX_EXAMINED_SAMPLES + 1)
@@ -58,9 +58,10 @@ class IndexedShards(NamedTuple):
     def open(
         cls, reader: Reader, names: list[str], handler: Handler, *, needs_all: bool
     ) -> "IndexedShards | None":
-        """Index the shards and tell `handler` of bad ones. Return None if they must be streamed.
+        """Index the shards, and call `handler` with the error of each missing or damaged one.
 
-        With `needs_all`, a missing shard also gives None, because another rank may have it.
+        Returns None if the shards must be read sequentially instead. With `needs_all`, a missing
+        shard also gives None, because another rank may have it.
         """
         missing = None
         try:
@@ -84,7 +85,10 @@ class IndexedShards(NamedTuple):
     def read(
         self, selection: Selection, members: set[str] | None, seed: int | None, is_endless: bool
     ) -> Iterator[Sample]:
-        """Yield the selected samples with these members, or with all. A `seed` shuffles them."""
+        """Yield the selected samples as webdataset's dicts, shuffled if there is a `seed`.
+
+        `members` lists the file extensions to read, or is None for all.
+        """
         reader, index, names = self
         if selection.size == 0:
             return

@@ -1,4 +1,4 @@
-"""webdataset's pipeline classes, which replace the stages that they recognise in each pass."""
+"""webdataset's pipeline classes, which swap in pyshard's faster stages on each iteration."""
 
 import functools
 import inspect
@@ -40,12 +40,12 @@ F = TypeVar("F", bound=Callable[..., None])
 
 
 class _UnknownLengthError(TypeError):
-    """The number of items in a pass cannot be known in advance. The message says why."""
+    """The number of items that a pipeline yields is not known in advance. The message says why."""
 
 
 @public
 class DataPipeline(webdataset.DataPipeline):  # type: ignore[misc]
-    """A sequence of stages, as in webdataset. Its `repr` shows which of them run natively."""
+    """A sequence of stages, as in webdataset. Its `repr` shows which run natively (in C++)."""
 
     _site: object = None  # Identifies this pipeline, and those composed from it, on all ranks.
     _loader_batches: Batches | None = None
@@ -76,7 +76,7 @@ class DataPipeline(webdataset.DataPipeline):  # type: ignore[misc]
         return f"{type(self).__name__}({lines}\n)"
 
     def iterator1(self) -> Any:
-        """Return an iterator over one pass."""
+        """Return an iterator that goes through the pipeline's data once, without repeating."""
         first, *others = self._steps()
         items = self.invoke(first.run)
         for step in others:
@@ -84,7 +84,10 @@ class DataPipeline(webdataset.DataPipeline):  # type: ignore[misc]
         return items
 
     def iterator(self) -> Iterator[Any]:
-        """Yield the items of all repetitions. A pass without items ends them, in any version."""
+        """Yield the pipeline's items, going through the data once for each repetition.
+
+        An empty repetition ends the iteration, whichever version of webdataset is installed.
+        """
         for _ in range(self.repetitions):
             items = iter(self.iterator1())
             if not (first := list(itertools.islice(items, 1))):
@@ -93,9 +96,9 @@ class DataPipeline(webdataset.DataPipeline):  # type: ignore[misc]
             yield from items
 
     def with_length(self, n: int | None = None, silent: bool = False) -> Any:
-        """Give the pipeline a `len`. Without `n`, it is the number of this rank's items in a pass.
+        """Give the pipeline a `len` of `n`, or by default of the items in this rank's epoch.
 
-        That number assumes that no `map` returns None, and that no handler drops a sample.
+        The default assumes that no `map` returns None, and that no error handler drops a sample.
         """
         if n is None:
             self._count(is_exact=False, may_download=True)  # Raises if the length is unknown.
@@ -118,7 +121,10 @@ class DataPipeline(webdataset.DataPipeline):  # type: ignore[misc]
         return Batches(loader.batch_size, not loader.drop_last)
 
     def _nested(self) -> list[Any]:
-        """Return this pipeline, and each plain pipeline that is the first stage of the last."""
+        """Return this pipeline, then the pipeline that is its first stage, and so on inwards.
+
+        The list stops before a pipeline that repeats, or that overrides how it is iterated.
+        """
         found = [self]
         while found[-1].pipeline and _is_plain_pipeline(first := found[-1].pipeline[0]):
             if first.repetitions != 1:
@@ -127,7 +133,10 @@ class DataPipeline(webdataset.DataPipeline):  # type: ignore[misc]
         return found
 
     def _stages(self) -> list[Stage]:
-        """Return the stages. If the first is a plain pipeline, its stages take its place."""
+        """Return this pipeline's stages, with a nested pipeline at the start replaced by its own.
+
+        A nested pipeline that repeats, or that overrides how it is iterated, stays a single stage.
+        """
         *outer, innermost = self._nested()
         later = (stage for each in reversed(outer) for stage in each.pipeline[1:])
         return list(map(Stage.of, [*innermost.pipeline, *later]))
@@ -137,7 +146,7 @@ class DataPipeline(webdataset.DataPipeline):  # type: ignore[misc]
         return Source.of(stages, consumer, is_repeated=self.repetitions == sys.maxsize)
 
     def _split_check(self) -> SplitCheck | None:
-        """Return the comparison with the other ranks, or None if there is no process group."""
+        """Return a check that all ranks split the samples alike, or None if not distributed."""
         store = None
         if get_worker_info() is not None:
             store = self._parent_store or job_store.connected_store()
@@ -160,7 +169,7 @@ class DataPipeline(webdataset.DataPipeline):  # type: ignore[misc]
         return steps
 
     def _count(self, *, is_exact: bool, may_download: bool = False, **worker: Any) -> Count:
-        """Count the items that this rank, or one of its workers, yields in a pass."""
+        """Count the items that this rank, or one of its DataLoader workers, yields in an epoch."""
         limit = self.nsamples if self.repetitions != 1 and self.nsamples > 0 else None
         if self.repetitions != sys.maxsize:
             once = self._count_once(is_exact, may_download, worker)
@@ -178,7 +187,7 @@ class DataPipeline(webdataset.DataPipeline):  # type: ignore[misc]
             return Count(limit)
 
     def _count_once(self, is_exact: bool, may_download: bool, worker: dict[str, Any]) -> Count:
-        """Count the items of one repetition."""
+        """Count the items that the pipeline yields when it goes through its data once."""
         first, *later = stages = self._stages()
         options: dict[str, Any] = {"is_exact": is_exact, "may_download": may_download}
         if isinstance(first.original, DataLoader):
@@ -231,7 +240,7 @@ def _may_drop(stage: Stage, can_be_assumed: bool) -> str:
 
 
 def _is_plain_pipeline(stage: Any) -> bool:
-    """Return True for a pipeline of either package that iterates in the usual way."""
+    """Return True for a webdataset or pyshard `DataPipeline` with no custom iteration methods."""
     return isinstance(stage, webdataset.DataPipeline) and all(
         getattr(type(stage), name)
         in (getattr(DataPipeline, name), getattr(webdataset.DataPipeline, name))
@@ -240,7 +249,7 @@ def _is_plain_pipeline(stage: Any) -> bool:
 
 
 def _steps_from(stages: Sequence[Stage], batching: Batching | None) -> list[Step]:
-    """Return the steps for the first stage, and for any others that are replaced with it."""
+    """Return what runs in place of `stages[0]`, and of any later stages replaced along with it."""
     stage = stages[0]
     if stage.kind == "decode":
         return image_steps(stages, batching)
@@ -281,7 +290,11 @@ def _count_batches(loader: "DataLoader[Any]", options: dict[str, Any]) -> Count:
 
 @functools.cache
 def _with_len(base: Any) -> type[DataPipeline]:
-    """Return a subclass that has `__len__`. Frameworks treat any dataset with one as sized."""
+    """Return a subclass of the pipeline class `base` that has `__len__`.
+
+    `base` itself has none, because frameworks assume that any dataset with `__len__` has a known
+    size.
+    """
 
     def reduce(self: DataPipeline, protocol: int) -> tuple[Any, ...]:
         return _new_with_len, (base,), self.__getstate__()
@@ -294,7 +307,7 @@ def _new_with_len(base: Any) -> DataPipeline:
 
 
 class _Fluent(FluidInterface):  # type: ignore[misc]
-    """The chained calls that some versions of webdataset lack or get wrong."""
+    """The chainable pipeline methods that some versions of webdataset lack or get wrong."""
 
     def to_tuple(self, *args: Any, **kw: Any) -> Any:
         return self.compose(filters.to_tuple(*args, **kw))
@@ -320,7 +333,8 @@ class WebDataset(DataPipeline, _Fluent, webdataset.WebDataset):  # type: ignore[
     """A pipeline that starts with the samples of some shards. It takes webdataset's arguments.
 
     `urls` may also be anything that `pyshard.ShardDataset` takes, such as a folder or a manifest.
-    The default `nodesplitter` splits the samples among the ranks, where webdataset's raises.
+    The default `nodesplitter` splits the samples among the ranks, whereas webdataset's default
+    raises an error if there are several ranks.
     """
 
     @_with_installed_order
@@ -400,14 +414,14 @@ _NODE_SPLITTERS = single_node_only, shardlists.split_by_node
 
 @public
 class FluidWrapper(DataPipeline, _Fluent, webdataset.FluidWrapper):  # type: ignore[misc]
-    """Gives any iterable dataset the chained calls of a `WebDataset`."""
+    """Gives any iterable dataset the chainable methods of a `WebDataset`, such as `map`."""
 
 
 @public
 class WebLoader(DataPipeline, _Fluent, webdataset.WebLoader):  # type: ignore[misc]
-    """A DataLoader with chained calls, which run in the consumer's process.
+    """A DataLoader with chainable methods such as `map`, which run in the main process.
 
-    It has a `len` if that is known exactly, and otherwise `len` raises TypeError.
+    `len` gives the number of items if that is known exactly, and otherwise raises TypeError.
     """
 
     def __init__(self, dataset: Any, *args: Any, **kw: Any) -> None:

@@ -1,4 +1,4 @@
-"""Starts the native work for lazy images a few samples before a stage needs its results."""
+"""Starts decoding and transforming images in C++, a few samples before a stage needs them."""
 
 import contextlib
 import functools
@@ -29,7 +29,7 @@ _CHUNKS_AHEAD = 2
 
 
 class NativeStart:
-    """The native steps at the start of a transform, and the steps that follow them."""
+    """An image transform split into its first steps, which run in C++, and the remaining steps."""
 
     def __init__(self, transform: Any, mode: str) -> None:
         self.transform, self.mode, self._watcher = transform, mode, EditWatcher(transform)
@@ -45,7 +45,7 @@ class NativeStart:
 
     @classmethod
     def of(cls, transform: Any, mode: str) -> "NativeStart | None":
-        """Return None unless the transform starts with native steps that give a single image."""
+        """Split a transform, or return None unless it starts with C++ steps that give one image."""
         try:
             native = cls(transform, mode)
         except (TypeError, ValueError):
@@ -58,7 +58,7 @@ class NativeStart:
 
 
 class _Work(NamedTuple):
-    """The job that applies the start of a transform to one image."""
+    """A C++ job that decodes one image and applies the first steps of a transform to it."""
 
     image: Any
     record: Record
@@ -69,10 +69,11 @@ class _Work(NamedTuple):
 
 
 class ReadAhead:
-    """A stage that passes samples on unchanged, and works on their images in the meantime.
+    """A pipeline stage that yields samples unchanged, and processes upcoming images in advance.
 
-    Images with a native transform get it, and `take` gives the results. If there are several
-    threads, the other images are decoded, provided that the user's code usually needs their pixels.
+    If an image's transform starts with C++ steps, this stage runs them, and `take` gives the
+    result. If there are several threads, the other images are decoded, provided that the user's
+    code usually needs their pixels.
 
     If an earlier stage seeds torch for each sample, the later stages must see that seed. This stage
     then sets `is_seeded`, and stops working ahead.
@@ -80,7 +81,7 @@ class ReadAhead:
     Args:
         natives: The transform for each key or position of a sample.
         batching: The `batched` stage whose memory receives the results, if there is one.
-        may_draw: True if the next stage may take random values natively.
+        may_draw: True if the next stage may draw random numbers in C++.
     """
 
     def __init__(
@@ -149,9 +150,9 @@ class ReadAhead:
                 return
 
     def take(self, key: Any, image: Any) -> tuple[Any, Compose] | None:
-        """Return the native result for an image of the latest sample, and the steps that remain.
+        """Return an image of the last yielded sample after its C++ steps, and the remaining steps.
 
-        The result is None if the image had no job, or if that has failed.
+        Returns None if no C++ job was started for the image, or if the job failed.
         """
         work = self._work.pop(key, None)
         if work is None or work.image is not image or record_of(image) is None:
@@ -169,7 +170,10 @@ class ReadAhead:
         self._batch_start = self._yielded
 
     def _chunk_size(self) -> int:
-        """Return the size of the next chunk. After dropped samples, it ends where a batch will."""
+        """Return how many samples to read ahead next.
+
+        With batching, they end at a batch boundary, even if a stage has dropped earlier samples.
+        """
         if self._batching is None:
             return _CHUNK_SIZE
         size = self._batching.size

@@ -26,7 +26,7 @@ _PLAIN_NAME = re.compile(r"[^*?\[]*\.(tar(\.\w+)?|tgz)")
 
 @dataclasses.dataclass
 class Reader:
-    """The stage that turns shard names into samples. When it is called, it streams the shards."""
+    """The pipeline stage that turns shard names into samples. A call reads each tar in order."""
 
     handler: Handler = webdataset.reraise_exception
     select_files: Any = None
@@ -47,7 +47,10 @@ class Reader:
         return Storage(options, Cache(self.cache_dir))
 
     def expand(self, shards: Shards) -> list[str]:
-        """Return the URLs or paths for a `WebDataset`, which also takes pyshard's kinds of name."""
+        """Expand the `urls` argument of a `WebDataset` to a list of shard URLs or paths.
+
+        It also accepts what `pyshard.ShardDataset` does, such as a folder or a manifest.
+        """
         names, sources = [], list[Tar | Manifest]()
         for name in _expanded(shards):
             is_foreign = urls.is_url(name) and not tariterators.has_own_store(name)
@@ -76,7 +79,7 @@ class Reader:
         return self.published is not None and self.published[0] == names
 
     def open_index(self, names: list[str], skipped: Iterable[str | None] = ()) -> "OpenShards":
-        """Index the shards, except those with the `skipped` names. Each pass does this again."""
+        """Index the shards, except those in `skipped`. Each iteration over them does it again."""
         storage = self.storage.afresh()
 
         def registered(name: str) -> str:
@@ -141,7 +144,10 @@ def is_rewritten(name: str) -> bool:
 
 
 def _expanded(shards: Shards) -> Iterator[str]:
-    """Expand variables, braces and `::`. As in webdataset, a command in a list stays as it is."""
+    """Expand variables, braces and `::` in shard names.
+
+    As in webdataset, a "pipe:" command inside a list is not expanded.
+    """
     for pattern in parse_patterns("urls", shards):
         if pattern.startswith(urls.PIPE) and not isinstance(shards, str):
             yield pattern
@@ -150,9 +156,15 @@ def _expanded(shards: Shards) -> Iterator[str]:
 
 
 def _variable(found: re.Match[str]) -> str:
-    """Return $WDS_NAME for ${NAME}. If that is not set, a command's shell may still know NAME."""
+    """Return the environment variable WDS_NAME, to replace ${NAME} in a shard name.
+
+    If it is not set, a "pipe:" command keeps ${NAME} for its shell, and any other name raises.
+    """
     if (value := os.environ.get(f"WDS_{found[1]}")) is None and urls.PIPE not in found.string:
-        raise ValueError(f"the name of the shards contains {found[0]}, so set $WDS_{found[1]}")
+        raise ValueError(
+            f"a shard name contains {found[0]}, but the environment variable that supplies its "
+            f"value is missing; set $WDS_{found[1]}"
+        )
     return found[0] if value is None else value
 
 

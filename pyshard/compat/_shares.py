@@ -1,8 +1,9 @@
-"""Divides the samples of a finite pipeline among ranks and workers.
+"""Divides the samples of a finite webdataset pipeline among ranks and DataLoader workers.
 
-A share depends on the shards, on the numbers of ranks and workers, and on what the later stages
-need, such as whole batches. It never depends on a seed or an epoch. The division among the ranks
-uses as few of those needs as it can, because a script may add a stage on only one rank.
+The samples that one worker reads are called its share. A share depends on the shards, on the
+numbers of ranks and workers, and on what the later stages need, such as whole batches. It never
+depends on a seed or an epoch. The division among the ranks uses as few of those needs as it can,
+because a script may add a stage on only one rank.
 """
 
 import os
@@ -44,7 +45,11 @@ class Consumer(NamedTuple):
 
     @classmethod
     def current(cls, parent_ranks: tuple[int, int] | None) -> "Consumer":
-        """Return this process. `parent_ranks` is for a spawned worker, which has no group."""
+        """Return the rank and the DataLoader worker number of this process.
+
+        `parent_ranks` is the parent's (rank, world size), for a spawned worker, which has no
+        process group.
+        """
         found = cls(*webdataset.utils.pytorch_worker_info())
         is_unknown = found.ranks == 1 and "WORLD_SIZE" not in os.environ
         if is_unknown and parent_ranks and parent_ranks[1] > 1 and get_worker_info():
@@ -52,12 +57,12 @@ class Consumer(NamedTuple):
         return found
 
     def whole_shards(self, shards: Sequence[T]) -> Sequence[T]:
-        """Return the shards that webdataset's splitters give to this consumer."""
+        """Return the shards that `split_by_node` and `split_by_worker` give to this worker."""
         return shards[self.rank :: self.ranks][self.worker :: self.workers]
 
 
 class Needs(NamedTuple):
-    """What the stages of a pipeline need from the shares."""
+    """The properties of a pipeline that affect how ranks and workers divide its samples."""
 
     batches: Batches  # Workers get whole batches, so that a rank has at most one partial batch.
     batches_neighbours: bool  # No sample shuffle comes before the batching.
@@ -70,7 +75,7 @@ class Needs(NamedTuple):
 
 
 class Share:
-    """The samples that one consumer reads in each pass.
+    """The samples that one DataLoader worker of one rank reads per iteration over the shards.
 
     Attributes:
         split: How the samples are divided among the ranks, in words. The ranks' shares fit
@@ -111,7 +116,7 @@ class Share:
         self.size = _size(self._own + self._padding)
 
     def selection(self, shard_seed: int | None) -> Selection:
-        """Return the samples. With a seed, the parts of different shards are shuffled."""
+        """Return the samples that this worker reads. `shard_seed` shuffles the order of shards."""
         own = list(self._own)
         if shard_seed is not None:
             random.Random(shard_seed).shuffle(own)
@@ -119,7 +124,7 @@ class Share:
         return _Pieces(self._parent, own + self._padding)
 
     def _of_rank(self, consumer: Consumer, size: int) -> tuple[range, range]:
-        """Return a rank's positions among `size` samples, and those of its padding."""
+        """Return which of `size` samples a rank reads, and which it repeats as padding."""
         rank, ranks, unit, needs = consumer.rank, consumer.ranks, self._unit, self._needs
         batch_size, keeps_partial = needs.batches
         # The last ranks get the extra units, so that a short last unit needs no padding.
@@ -155,10 +160,10 @@ class Share:
 def _shards_to_divide(
     index: ShardIndex, consumer: Consumer, needs: Needs
 ) -> tuple[list[range], Consumer, bool]:
-    """Keep as much of webdataset's split as possible, and return what is left to divide.
+    """Assign whole shards as webdataset does where possible, and return what is left to divide.
 
-    The result has the sample numbers of some shards, the consumer's place among those that divide
-    them, and True if the consumer simply takes all of those shards.
+    The result has three items: the sample numbers of each shard to divide, this worker's position
+    among the workers that divide them, and True if this worker takes all of those shards.
     """
     starts, ranks, workers = index.starts.tolist(), consumer.ranks, consumer.workers
     shards, sizes = list(map(range, starts, starts[1:])), np.diff(index.starts)
@@ -184,7 +189,7 @@ def _size(pieces: list[range]) -> int:
 
 
 def _cut(pieces: list[range], positions: range) -> list[range]:
-    """Return the parts of the pieces that are at these positions when they are laid end to end."""
+    """Return the slice `positions` of the concatenated ranges `pieces`, as a list of ranges."""
     parts, offset = [], 0
     for piece in pieces:
         parts.append(piece[max(positions.start - offset, 0) : max(positions.stop - offset, 0)])
@@ -193,7 +198,7 @@ def _cut(pieces: list[range], positions: range) -> list[range]:
 
 
 class _Pieces(Ranges):
-    """The parent's samples in several ranges, which may be in any order."""
+    """A subset of the samples in `parent`, given as ranges of positions in any order."""
 
     def __init__(self, parent: Selection, pieces: list[range]) -> None:
         starts, stops = np.array([(p.start, p.start + len(p)) for p in pieces]).reshape(-1, 2).T

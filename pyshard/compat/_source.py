@@ -1,8 +1,8 @@
-"""Replaces a pipeline's source: its shard list, splitters, shuffles and tar reader.
+"""Replaces the start of a webdataset pipeline: its shard list, splitters, shuffles and tar reader.
 
-The source is read through the index where that adds something: a shuffle of all samples, equal
-steps on all ranks, or work for more workers than there are shards. Otherwise the shards are
-streamed one by one, as in webdataset, which needs no scan.
+Samples are read through an index of their tar offsets where that adds something: a shuffle of all
+samples, the same number of batches on all ranks, or work for more workers than there are shards.
+Otherwise the shards are streamed one by one, as in webdataset, which needs no scan.
 """
 
 import functools
@@ -45,7 +45,7 @@ _SPLITTERS = {"single_node_only", "split_by_node", "split_by_worker"}
 
 
 class Source:
-    """The first stages of a pipeline, up to its reader, as one consumer sees them.
+    """A webdataset pipeline's stages from shard list to tar reader, for one rank's worker.
 
     Args:
         stages: All stages of the pipeline. `Source.of` checks that they start with a known source.
@@ -78,7 +78,10 @@ class Source:
 
     @classmethod
     def of(cls, stages: Sequence[Stage], consumer: Consumer, is_repeated: bool) -> "Source | None":
-        """Return the source of a pipeline, or None unless all of its stages are known."""
+        """Return the replacement for a pipeline's first stages, from shard list to tar reader.
+
+        Returns None if pyshard does not recognise one of those stages.
+        """
         known_lists = shardlists.SimpleShardList, shardlists.ResampledShards
         if not stages or type(stages[0].original) not in known_lists:
             return None
@@ -87,7 +90,11 @@ class Source:
         return None if reader is None else cls(stages, reader, consumer, is_repeated)
 
     def step(self, check: SplitCheck | None) -> Step:
-        """Return the step that yields the samples. It may take a sample shuffle out of `later`."""
+        """Return the pipeline step that reads the shards and yields the samples.
+
+        If that step shuffles all samples itself, the user's shuffle stage is removed from `later`,
+        the list of the remaining stages.
+        """
         name = type(self._list).__name__ + " to samples"
         run = functools.partial(self._samples, check)
         if self._reason_to_stream:
@@ -97,10 +104,11 @@ class Source:
         return Step(run, name, f"native, through the index{shuffle}")
 
     def count(self, *, is_exact: bool, may_download: bool) -> int | None:
-        """Return the number of samples in one pass, or None if it is not known.
+        """Return how many samples this worker reads per iteration over the shards, or None.
 
-        This never calls the user's handler. Without `is_exact`, it assumes that the handler skips
-        bad shards. Without `may_download`, it copies no shard that the pass would stream.
+        None means that the number is unknown. This never calls the user's error handler. Without
+        `is_exact`, it assumes that the handler skips bad shards. Without `may_download`, it does
+        not download or decompress a shard that iteration would only stream.
         """
         if self._is_resampled or self._why_not_indexed(may_download):
             return None
@@ -138,7 +146,7 @@ class Source:
         return any(map(_must_be_copied, names)) and not self._reader.is_published(names)
 
     def _why_streamed(self) -> str:
-        """Return the reason for not reading through the index, or an empty string."""
+        """Return why the shards must be read sequentially, or "" if an index can be used."""
         consumer, names, needs = self._consumer, self._list.urls, self._needs
         if self._is_resampled:
             if self._list.nshards != sys.maxsize:
@@ -229,7 +237,7 @@ class Source:
         return IndexedShards.open(self._reader, self._list.urls, handler, needs_all=needs_all)
 
     def _read(self, indexed: IndexedShards) -> tuple[Iterator[Sample], str]:
-        """Return this consumer's samples, and how the ranks divide them."""
+        """Return this worker's samples, and a description of how the ranks divide all samples."""
         index, needs = indexed.shards, self._needs
         seed = self._next_seed() if needs.shuffles_samples or needs.shuffles_shards else None
         sample_seed, shard_seed = (seed, None) if needs.shuffles_samples else (None, seed)
@@ -243,7 +251,10 @@ class Source:
         return non_empty(samples) if is_refused else samples, split
 
     def _next_seed(self) -> int:
-        """Return a seed that is fresh, unless all of the source's random stages have seeds."""
+        """Return the seed that shuffles the shards or samples for the iteration that starts now.
+
+        It is reproducible only if all the random stages that it replaces have seeds.
+        """
         shuffles = filter(None, [*self._shuffles, self._sample_shuffle])
         parts: list[object] = [stage.next_generator().random() for stage in shuffles]
         shards = self._list

@@ -61,10 +61,10 @@ RAISING_HANDLERS = filters.reraise_exception, handlers.reraise_exception
 
 
 class ShardShuffle(webdataset.PipelineStage):  # type: ignore[misc]
-    """The shard shuffle of a `WebDataset` that has no seed.
+    """Shuffles the shards of a `WebDataset` that was given no seed.
 
-    Like webdataset's, its order can be reproduced by seeding the global random generators. Unlike
-    that one, it changes in each pass if `varies` is true.
+    As in webdataset, seeding the global random generators reproduces the order. Unlike in
+    webdataset, the order changes with each iteration over the shards if `varies` is true.
     """
 
     def __init__(self, bufsize: int, seed: int, varies: bool) -> None:
@@ -133,7 +133,7 @@ class Stage:
         return filters.FilterFunction(self.original.f, *args, **{**self.kw, **kw})
 
     def next_generator(self) -> random.Random:
-        """Return the random generator that this shuffle would use for the pass that starts now."""
+        """Return the random generator that this shuffle stage would use for its next iteration."""
         original = self.original
         if isinstance(original, ShardShuffle):
             return original.next_generator()
@@ -173,7 +173,7 @@ def functions_of(stage: Stage) -> dict[Any, Any]:
 
 
 def members_used(stages: Sequence[Stage]) -> set[str] | None:
-    """Return the names in a sample that these stages can use, or None if they may use any."""
+    """Return the keys of a sample dict that these stages can read, or None if they may read any."""
     used: set[str] | None = None
     for stage in reversed(stages):
         if stage.kind == "to_tuple":

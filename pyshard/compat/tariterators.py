@@ -1,4 +1,4 @@
-"""webdataset's `tariterators`, with a native parser for tar streams.
+"""webdataset's `tariterators` module, with a C++ parser for tar streams.
 
 Every name that is not defined here is webdataset's own.
 """
@@ -201,5 +201,5 @@ _UNPATCHED = {
 
 
 def is_patched() -> bool:
-    """Return True if a script has replaced one of this module's readers, as some do."""
+    """Return True if a script has monkey-patched a function here, such as `group_by_keys`."""
     return any(globals()[name] is not function for name, function in _UNPATCHED.items())

@@ -1,4 +1,4 @@
-"""Finds a Compose inside a user's function or object, to advise on making it native."""
+"""Finds a Compose inside a user's function or object, to advise on how to run it in C++."""
 
 import contextlib
 import functools
@@ -14,7 +14,10 @@ _MAX_SEARCHED_ITEMS = 32  # A longer list in a user's step is data, and holds no
 
 
 def compose_advice(step: Any) -> str:
-    """If a user's step holds another package's Compose, say how to make that one native."""
+    """If a user's transform calls torchvision's Compose, say how to run that Compose in C++.
+
+    Returns an empty string otherwise.
+    """
     names = [n for n, held in _held_composes(step).items() if import_path(held) != OWN_COMPOSE]
     if not names:
         return ""

@@ -1,7 +1,7 @@
-"""Compiles a sequence of steps into a `Program`, by deciding which of them can run natively.
+"""Splits an image transform into steps that run in C++ and steps that run in Python.
 
-The steps of other libraries are recognized by their exact module and name, so those libraries are
-never imported. Each has a rule in `_adapters`.
+The result is a `Program`. The steps of other libraries are recognized by their exact module and
+name, so those libraries are never imported. `_adapters` translates each such step to C++.
 """
 
 import functools
@@ -28,17 +28,19 @@ _RULES = {**torchvision.RULES, **timm.RULES}
 
 
 def compile_transform(transform: Any, kind: ImageKind, channels_last: bool) -> Program:
-    """Compile a step, a list of steps or a Compose for input images of the given kind.
+    """Split a step, a list of steps or a Compose into a C++ part and a Python part.
 
-    Raises TypeError or ValueError if a pyshard step cannot accept the previous step's result.
+    `kind` gives the input image's channel count and type (PIL image or tensor). Raises TypeError or
+    ValueError if a pyshard step cannot accept the previous step's result.
     """
     return Program(transform, kind, channels_last, functools.partial(_compile_steps, (NotNative,)))
 
 
 def compile_remaining(steps: Sequence[Any], kind: ImageKind, channels_last: bool) -> Program:
-    """Compile the steps that follow a Python step, assuming that it returns this kind of image.
+    """Split the transform steps that follow a Python step into a C++ part and a Python part.
 
-    A step that cannot accept its input is left to Python, where it raises its own error if it runs.
+    `kind` gives the channel count and type of the image that the Python step returns. A step that
+    cannot accept its input is left to Python, where it raises its own error if it runs.
     """
     errors = NotNative, TypeError, ValueError
     return Program(steps, kind, channels_last, functools.partial(_compile_steps, errors))
@@ -52,7 +54,10 @@ def composed_steps(step: Any) -> list[Any] | None:
 
 
 def _compile_steps(errors: tuple[type[Exception], ...], program: Program, transform: Any) -> None:
-    """Add steps to `program` until one raises one of `errors`, and leave the rest to Python."""
+    """Add a transform's steps to `program` as C++ steps, for as long as that is possible.
+
+    The first step that raises one of `errors`, and all steps after it, are left to Python.
+    """
     steps = list(_flatten(transform))
     for position, step in enumerate(steps):
         before = dict(vars(program))
@@ -111,7 +116,7 @@ def _compile_step(step: Any, program: Program) -> None:
 
 
 def _why_no_rule(step: Any, program: Program) -> str:
-    """Explain why pyshard does not recognize a step, and suggest a native replacement."""
+    """Explain why pyshard has no C++ version of a transform step, and suggest a replacement."""
     classes = [f"{cls.__module__}.{cls.__qualname__}" for cls in type(step).__mro__]
     if not import_path(step) and classes[0].startswith((*STEP_PACKAGES, "torch.nn.")):
         return "the step has a hook or a replaced method. Move that code into a separate step"
@@ -136,6 +141,7 @@ def _why_no_rule(step: Any, program: Program) -> str:
     if program.is_tensor:
         return f"{reason}. Use an equivalent from pyshard.transforms if there is one"
     return (
-        f"{reason}. Its calls of crop, resize and Pillow's GaussianBlur are native all the same. "
-        "If the step only converts to RGB, remove it, as the image has been converted already"
+        f"{reason}. The step's calls of crop, resize and Pillow's GaussianBlur are native "
+        "(they run in C++) even so. If the step only converts to RGB, remove it, as the image has "
+        "been converted already"
     )

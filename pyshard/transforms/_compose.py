@@ -1,4 +1,4 @@
-"""`Compose`, which runs its known steps natively when it is called from Python."""
+"""A `Compose` that can be called from Python, and runs the steps that pyshard knows in C++."""
 
 import functools
 import io
@@ -32,8 +32,8 @@ _SKIP_ONE_DRAW = _core.random_horizontal_flip(0)  # It uses up a random value, a
 class Compose:
     """Apply several steps in order, passing each step the result of the previous one.
 
-    A call runs the steps that pyshard knows natively, on a PIL image, a uint8 tensor or the bytes
-    of an image file. Their random values follow from one draw of torch's global generator.
+    The steps that pyshard knows run in C++, on a PIL image, a uint8 tensor or the bytes of an image
+    file. Each call seeds their random values with one number from torch's global generator.
 
     Args:
         transforms: A list of steps from any package, or another package's Compose.
@@ -66,7 +66,7 @@ class Compose:
 
 
 class _Run(NamedTuple):
-    """Consecutive steps that run as one native call."""
+    """Consecutive steps of a Compose that run in a single call to C++."""
 
     program: Program
     pipeline: _core.Pipeline
@@ -76,7 +76,7 @@ class _Run(NamedTuple):
 
 
 class _Plan:
-    """A flat list of steps, and the native runs that have been compiled from it so far."""
+    """The flattened steps of a Compose, with a cache of the groups compiled to C++ so far."""
 
     def __init__(self, given: list[Any]) -> None:
         self.given, self.watcher, self._steps = given, EditWatcher(given), list(_flatten(given))
@@ -169,20 +169,27 @@ _latest = _Latest()
 
 
 def _refuse_misaligned_pair(first: _Call | None, second: _Call) -> None:
-    """Raise if two calls look like an image and its mask, but only one of them ran natively."""
+    """Raise if two Compose calls look like an image and its mask, but got different crops.
+
+    That happens if both start from the same random state and image size, but a random crop, flip or
+    warp runs in C++ in one call and in Python in the other.
+    """
     if first is None or first.start != second.start:
         return
     if any(map(operator.ne, first.are_native, second.are_native)):
         raise ValueError(
             "two calls of pyshard.transforms.Compose started from the same random state, as for an "
-            "image and its mask, but they got different crops or flips, because one ran natively "
-            'and the other in Python. Only "RGB" and "L" images and uint8 tensors run natively. '
+            "image and its mask, but they got different crops or flips, because one ran in C++ "
+            'and the other in Python. Only "RGB" and "L" images and uint8 tensors run in C++. '
             "Use torchvision's Compose for both, or a pyshard.Mask field"
         )
 
 
 def _next_seed() -> int:
-    """Return what `draw_seed` would. The global generator stays as it is, for other threads."""
+    """Return the next seed from torch's global generator, without advancing the generator.
+
+    Other threads may be using the generator, so the seed is drawn from a copy.
+    """
     return draw_seed(torch.Generator("cpu").set_state(torch.get_rng_state()))
 
 

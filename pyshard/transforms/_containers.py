@@ -67,7 +67,9 @@ class Views(Step):
 
     def __init__(self, transforms: Iterable[Transform | Sequence[Transform]]) -> None:
         if not isinstance(transforms, Iterable):
-            raise TypeError(f"Views takes a list with one transform per view, not {transforms!r}")
+            raise TypeError(
+                f"Views takes a list with one transform for each output image, not {transforms!r}"
+            )
         self.transforms = _nonempty_list(transforms)
 
     def __call__(self, image: Any) -> list[Any]:

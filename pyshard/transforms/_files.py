@@ -1,4 +1,4 @@
-"""Opens an image file as a lazy image, and reads its metadata without decoding it."""
+"""Opens image files as PIL images that decode on first use, and reads their metadata."""
 
 import functools
 import io
@@ -18,10 +18,11 @@ from pyshard.transforms._source import NO_PIXEL_LIMIT, Decoding, Usage
 def open_lazily(
     data: bytes, mode: str, usage: Usage, decode: Callable[[], PIL.Image.Image]
 ) -> PIL.Image.Image | None:
-    """Return a lazy equivalent of `decode()`, which converts the file to `mode` with Pillow.
+    """Open an image file as a PIL image that C++ decodes when its pixels are first used.
 
-    The result is None for an unusual file. `decode` also gets a file that turns out to be damaged,
-    so Pillow's settings and errors apply.
+    The image equals `decode()`, which must decode the file with Pillow and convert it to `mode`. If
+    the file turns out to be damaged, `decode` is called, so that Pillow's settings and errors
+    apply. Returns None for an unusual file, which the caller must decode itself.
     """
     # Pillow's conversion changes the metadata of a transparent PNG, depending on the mode.
     if data.startswith(b"\x89PNG") and "transparency" in info_of(data):

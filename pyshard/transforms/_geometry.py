@@ -40,7 +40,10 @@ PaddingMode = Literal["constant", "edge", "reflect", "symmetric"]
 def resize_options(
     program: Program, mode: InterpolationMode, antialias: bool | None
 ) -> _core.Resizing:
-    """Return the native resize options that reproduce the step that is being compiled."""
+    """Return the C++ resize options that give the same pixels as the original resize step.
+
+    They depend on the step's library, and on whether it gets a PIL image or a tensor.
+    """
     interpolation = _core.Interpolation[mode.value.replace("-", "_")]
     if not program.is_tensor:
         return _core.Resizing(interpolation, RESIZE_RULE)

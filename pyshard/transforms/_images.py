@@ -73,13 +73,13 @@ def torchvision_image_class() -> Any:
 
 
 def all_kinds() -> set[ImageKind]:
-    """Return every kind of image that native steps accept as input."""
+    """Return every combination of channel count and image type that the C++ steps accept."""
     types = (False, None), (True, None), (True, torchvision_image_class())
     return {ImageKind(channels, *image_type) for channels in (3, 1) for image_type in types}
 
 
 def kind_of(image: Any) -> ImageKind | None:
-    """Return the kind of an image, or None if native steps do not accept it as input."""
+    """Return an image's channel count and type, or None if the C++ steps do not accept it."""
     if isinstance(image, PIL.Image.Image):
         kind = ImageKind(len(image.mode)) if image.mode in ("RGB", "L") else None
     elif isinstance(image, torch.Tensor) and image.dtype == torch.uint8 and image.dim() == 3:

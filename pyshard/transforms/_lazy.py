@@ -1,4 +1,4 @@
-"""A PIL image that records crops and resizes, and runs them natively when its pixels are used."""
+"""A lazy PIL image, which defers its crops and resizes and runs them in C++ on first use."""
 
 import functools
 import operator
@@ -36,7 +36,7 @@ _PILLOW_STYLE = _core.Style(_core.Arithmetic.pillow, _core.Interpolation.nearest
 
 
 class Record(NamedTuple):
-    """An image, as its source and the native steps that have not been applied to that yet."""
+    """The state of a lazy PIL image: its file or pixels, and the C++ steps still to be applied."""
 
     source: ImageSource
     steps: tuple[_core.Step, ...]
@@ -54,7 +54,10 @@ class Record(NamedTuple):
     def of_file(
         cls, data: bytes, mode: str, decoding: Decoding, read_info: InfoReader
     ) -> "Record | None":
-        """Return None if no native codec reads the file. Raises DataError if it is bad."""
+        """Describe an image file whose decoding is deferred, or return None if C++ cannot read it.
+
+        Raises DataError if the file is found to be damaged.
+        """
         if (size := _core.native_size(data, decoding.options)) is None:
             return None
         source = ImageSource(data, size, decoding)
@@ -64,14 +67,20 @@ class Record(NamedTuple):
 
     @classmethod
     def of(cls, image: AnyImage) -> "Record":
-        """Return the record of a lazy image, or else of a copy of an 8-bit image's pixels."""
+        """Return an image as a `Record`: its file or pixels, plus any deferred crops and resizes.
+
+        A `LazyImage` already has one. For any other 8-bit image, the pixels are copied.
+        """
         if record := record_of(image):
             return record
         info = image.info if isinstance(image, PIL.Image.Image) else {}
         return cls.of_pixels(pixels_of(image), info_reader(info))
 
     def image(self) -> PIL.Image.Image:
-        """Return a lazy image, or an ordinary one if that does not work with this Pillow."""
+        """Return a PIL image that computes its pixels on first use (a `LazyImage`).
+
+        If the installed Pillow does not allow that, return an ordinary PIL image.
+        """
         return LazyImage(self) if _exact_methods() else self.ordinary_image()
 
     def ordinary_image(self) -> PIL.Image.Image:
@@ -173,8 +182,9 @@ class _EqualToImage(type):
 
 
 class LazyImage(PIL.Image.Image, metaclass=_EqualToImage):
-    """Knows its size, mode and `info`, and records the methods in `_METHODS`, without any pixels.
+    """A PIL image that defers decoding, and calls such as `crop` and `resize`, until needed.
 
+    Its size, mode and `info` are known without any pixels. `_METHODS` lists the deferred methods.
     Any other use turns this object into an ordinary `PIL.Image.Image`. The class therefore depends
     on none of Pillow's private attributes.
     """
@@ -216,7 +226,7 @@ def _call(image: LazyImage, name: str, /, *args: Any, **kw: Any) -> Any:
 
 
 def record_of(value: Any) -> Record | None:
-    """Return the current record of a lazy image, or None for any other value."""
+    """Return the source and the deferred steps of a `LazyImage`, or None for any other value."""
     if type(value) is not LazyImage:
         return None
     record: Record | None = (state := _state(value)).get("record")
@@ -231,7 +241,10 @@ def info_reader(info: ImageInfo) -> InfoReader:
 
 
 def evaluate(image: LazyImage) -> Pixels:
-    """Run an image's recorded steps. It stays lazy, and its source is now these pixels."""
+    """Run a `LazyImage`'s deferred steps, such as crops, and return the resulting pixels.
+
+    The image keeps those pixels as its new source, and still defers later calls.
+    """
     if (record := record_of(image)) is None:
         return np.atleast_3d(np.asarray(image))
     pixels = record.source.pixels(record.steps)
@@ -243,7 +256,7 @@ def evaluate(image: LazyImage) -> Pixels:
 
 
 def load(image: PIL.Image.Image) -> PIL.Image.Image:
-    """Turn a lazy image into an ordinary one in place, and return it."""
+    """Compute a `LazyImage`'s pixels, make it an ordinary PIL image in place, and return it."""
     if record := record_of(image):
         state = _state(image)
         state.update(vars(record.ordinary_image()) | state)
@@ -259,10 +272,10 @@ def _state(image: PIL.Image.Image) -> dict[str, Any]:
 
 @functools.cache
 def _exact_methods() -> frozenset[str]:
-    """Return the methods whose native results equal those of the installed Pillow.
+    """Return the PIL image methods whose C++ versions give the installed Pillow's exact results.
 
-    pillow-simd rounds some differently. The set is empty if a lazy image cannot become an ordinary
-    one, as might happen with a future Pillow.
+    pillow-simd rounds differently in some methods. The set is empty if a `LazyImage` cannot be
+    turned into an ordinary PIL image, as might happen with a future Pillow.
     """
     pixels = np.random.default_rng(0).integers(256, size=(*_TRIAL_SIZE[::-1], 3), dtype=np.uint8)
     record = Record.of_pixels(pixels, dict)

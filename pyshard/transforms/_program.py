@@ -1,4 +1,4 @@
-"""The compiled form of a transform: its leading native steps, and the remaining Python steps."""
+"""A compiled image transform: the first steps, which run in C++, and the rest, in Python."""
 
 import copy
 import enum
@@ -32,7 +32,7 @@ _OVERRIDES = (
 
 
 class NotNative(Exception):
-    """Raised during compilation when a step has to run in Python.
+    """Raised when a transform step cannot run natively (in C++), and so has to run in Python.
 
     The message gives the reason and the fix. It completes the sentence "The step cannot run
     natively because ...", and has no final period.
@@ -40,7 +40,7 @@ class NotNative(Exception):
 
 
 class Origin(enum.Enum):
-    """The library that a step comes from. Each value is the rounding that it uses for uint8."""
+    """The library that a transform step comes from. Each value is how it rounds uint8 pixels."""
 
     PYSHARD = _core.Arithmetic.pillow
     TORCHVISION_V1 = _core.Arithmetic.torch_v1
@@ -56,9 +56,9 @@ class FloatConversion(NamedTuple):
 
 
 class Program:
-    """A compiled transform, split at the first step that cannot run natively.
+    """A compiled image transform, split at the first step that cannot run natively (in C++).
 
-    Each step adds itself to the program, which tracks the image's type and value range. Native code
+    Each step adds itself to this object, which tracks the image's type and value range. C++ code
     keeps pixels on the scale of 0 to 255 until the end. Conversions and `Normalize` only change how
     they are written to the output: as `dtype`, and with the value ``pixel * scale + bias``.
 
@@ -102,7 +102,7 @@ class Program:
     # Methods that steps call while they are compiled.
 
     def add(self, step: _core.Step) -> None:
-        """Append a native step that needs an 8-bit image."""
+        """Append a C++ step that needs an 8-bit image. Raises NotNative if the image is float."""
         if self.dtype != torch.uint8 and not self.erases_output:
             raise NotNative(
                 "its C++ implementation needs an 8-bit image, but the step comes after the "
@@ -111,12 +111,15 @@ class Program:
         self.move(step)
 
     def move(self, step: _core.Step) -> None:
-        """Append a resize, a crop, a pad or a flip, which is also valid for a float tensor."""
+        """Append a C++ resize, crop, pad or flip. These steps also accept a float image."""
         self.require_unerased()
         self.add_unchecked(step)
 
     def levels(self, fill: Sequence[float]) -> list[float]:
-        """Return the pixel levels, on the scale of 0 to 255, that stand for these tensor values."""
+        """Convert a fill color from the tensor's current value range to pixel values of 0 to 255.
+
+        This undoes the scaling and normalization of the steps so far.
+        """
         return list((fill - self.bias) / self.scale)
 
     def add_unchecked(self, step: _core.Step) -> None:
@@ -128,22 +131,22 @@ class Program:
     def require_unerased(self) -> None:
         if self.erases_output:
             raise NotNative(
-                "only more erasing can run natively after RandomErasing. Make RandomErasing the "
-                "last step"
+                "the step comes after RandomErasing, which only more erasing can follow in C++. "
+                "Make RandomErasing the last step"
             )
 
     def branch(self, transform: Any) -> "Program":
-        """Compile `transform` into a separate program whose input is this program's result."""
+        """Compile a nested `transform` separately, to run on the result of the steps so far."""
         branch = copy.copy(self)
         branch.is_branch = True
         branch._compile(transform)
         return branch
 
     def alternatives(self, transforms: Iterable[Any], *, keep_kind: bool) -> list[list[_core.Step]]:
-        """Compile the transforms that a random step chooses from, and return their native steps.
+        """Compile the transforms inside a step such as RandomChoice, and return their C++ steps.
 
-        They must all produce the same image type and value range. With `keep_kind`, those must also
-        match the input's.
+        The transforms must all produce the same image type and value range. With `keep_kind`, those
+        must also match the input's.
         """
         branches = [self.branch(transform) for transform in transforms]
         for branch in branches:
@@ -173,27 +176,33 @@ class Program:
 
     @property
     def kind(self) -> ImageKind:
-        """The kind of image that the native steps produce."""
+        """The channel count and type (PIL image or tensor) of the image after the C++ steps."""
         return ImageKind(self.channels, self.is_tensor, self.tensor_subclass)
 
     @property
     def outputs(self) -> list["Program"]:
-        """The program of each output image: one for each part of `Views`, or else this one."""
+        """The compiled transform of each output image: those in `Views`, or else just `self`."""
         return self.views or [self]
 
     @property
     def first_with_python(self) -> "Program | None":
-        """The first program that has Python steps: a part of `Views`, this one, or else None."""
+        """The first part of this transform that has Python steps, or None if all run in C++.
+
+        The transforms inside a `Views` step are checked first, and then the main one.
+        """
         return next((part for part in (*self.views, self) if part.python), None)
 
     @property
     def draws(self) -> bool:
-        """True if any native step uses random numbers."""
+        """True if any of this transform's C++ steps uses random numbers."""
         return any(step.draws for part in (self, *self.views) for step in part.steps)
 
     @property
     def conversions(self) -> tuple["FloatConversion", ...]:
-        """Each output's conversion to floats, if that is the last thing that happens to all."""
+        """The scale, bias and dtype that convert each output image from uint8 to floats.
+
+        The tuple is empty unless every output ends with that conversion, and no step is in Python.
+        """
         if self.first_with_python or any(
             output.dtype == torch.uint8 or output.has_float_steps for output in self.outputs
         ):
@@ -209,7 +218,7 @@ class Program:
 
     @property
     def gives_pil(self) -> bool:
-        """True if a Python step receives a PIL image from the native steps."""
+        """True if the transform's C++ steps hand a PIL image to a step that runs in Python."""
         return any(map(self._needs_pil, self.outputs))
 
     def _needs_pil(self, output: "Program") -> bool:
@@ -221,9 +230,10 @@ class Program:
     def pipeline(
         self, stream: int = 0, options: _core.DecodeOptions | None = None, *, converts: bool = True
     ) -> _core.Pipeline:
-        """Build the C++ pipeline. Omit `options` if the input pixels are already decoded.
+        """Build the C++ object that decodes an image and runs this transform's C++ steps.
 
-        Without `converts`, the pipeline leaves its `conversions` to the caller.
+        Omit `options` if the input pixels are already decoded. With `converts=False`, the output
+        stays uint8, and the caller must apply `conversions` to get floats.
         """
         channels = self.input_kind.channels
         options = options or _core.DecodeOptions(channels, False, None, 0.0, NO_PIXEL_LIMIT)
@@ -237,10 +247,10 @@ class Program:
         return _core.Pipeline(options, self.steps, views, stream)
 
     def images(self, values: PipelineOutput, read_info: InfoReader = dict) -> list[Any]:
-        """Convert the pipeline's raw output to one image for each view.
+        """Convert the raw output of the C++ steps to a list of images, several with `Views`.
 
         An image has the type that the next Python step expects, and is a plain tensor if no step
-        follows. A PIL image is lazy, and `read_info` gives its metadata.
+        follows. A PIL image is a `LazyImage`, and `read_info` gives its metadata.
         """
         images: list[Any] = []
         for output, (flat, height, width) in zip(self.outputs, values, strict=True):
@@ -258,7 +268,10 @@ class Program:
 
 
 def run_natively(add_steps: Callable[[Program], object], image: AnyImage, seed: int) -> Any:
-    """Run the native steps that `add_steps` adds to a new program, with Pillow's arithmetic."""
+    """Run C++ transform steps on one image, with Pillow's rounding, and return the result.
+
+    `add_steps` supplies the steps, by adding them to the empty `Program` that it receives.
+    """
     source, steps, mode, _, read_info = Record.of(image)
     program = Program(None, ImageKind(len(mode)), False, lambda program, _: add_steps(program))
     program.feeds_python = isinstance(image, PIL.Image.Image)

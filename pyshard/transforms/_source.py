@@ -1,4 +1,4 @@
-"""The file or the pixels behind a lazy image, and the decision when and how much to decode.
+"""Holds the file or pixels of a PIL image that decodes on first use, called a lazy image.
 
 Note [Late decoding]
 
@@ -42,7 +42,10 @@ class LateDecodingError(BaseException):
         self._source, self._error = source, error
 
     def unwrap(self) -> Exception:
-        """Return the error. If the user has kept the image, later samples do not get the blame."""
+        """Return the original decoding error, and detach the damaged image from its sample.
+
+        If the user's code keeps the image, its errors are then not blamed on a later sample.
+        """
         self._source.belongs_to_sample = False
         return self._error
 
@@ -64,9 +67,9 @@ decoding_guard = DecodingGuard()
 
 @dataclasses.dataclass
 class Usage:
-    """Counts what the user's code has done with a field's images, to predict the next one.
+    """Counts how often the user's code needs a field's pixels, to decide when to decode early.
 
-    The predictions change only the speed, so threads may update the counts without a lock.
+    The decision changes only the speed, so threads may update the counts without a lock.
     """
 
     offered: int = 0  # Images that other threads could have decoded in advance.
@@ -83,7 +86,7 @@ class Usage:
 
 
 class Decoding(NamedTuple):
-    """How a file is decoded. `fallback` gets the files that the native decoder finds damaged."""
+    """The settings for decoding an image file. `fallback` is called if C++ finds it damaged."""
 
     options: _core.DecodeOptions
     usage: Usage
@@ -91,7 +94,7 @@ class Decoding(NamedTuple):
 
 
 class ImageSource:
-    """An image file or an array of pixels, which all lazy images derived from it share.
+    """An image file or pixel array, shared by a `LazyImage` and its deferred crops and resizes.
 
     The first use of a file decodes only the region that it needs. If there is a second use, or if
     earlier images had one, the whole file is decoded, and the pixels are kept until `release`.
@@ -114,11 +117,11 @@ class ImageSource:
 
     @property
     def is_encoded(self) -> bool:
-        """True if this holds no pixels, and no thread is producing any."""
+        """True if the image file has not been decoded, and no thread is decoding it."""
         return isinstance(self._content, bytes) and self._job_ahead is None
 
     def extended(self, steps: Sequence[_core.Step], pipeline: _core.Pipeline) -> _core.Pipeline:
-        """Return a pipeline for this image that runs `steps` and then the given pipeline."""
+        """Return a C++ pipeline that decodes this image, runs `steps`, and then `pipeline`."""
         return pipeline.preceded_by(steps, self._decoding.options, self._size)
 
     def job(
@@ -128,7 +131,11 @@ class ImageSource:
         slots: tuple[NDArray[np.uint8], ...] = (),
         owners: Any = None,
     ) -> _core.ImageJob:
-        """Return a job for any thread to run. The caller must handle its failure."""
+        """Return a job that runs the C++ pipeline `extended` on this image, on any thread.
+
+        `slots` is memory for the output, such as rows of a batch tensor. The caller must handle the
+        job's failure.
+        """
         self._take_job_ahead()
         self._needs_verifying = False
         return _core.ImageJob(extended, self._content, seed, slots, owners)
@@ -140,14 +147,15 @@ class ImageSource:
         slots: tuple[NDArray[np.uint8], ...] = (),
         owners: Any = None,
     ) -> _core.ImageJob:
-        """Return the replacement for a `job` that has raised NeedsPillowError.
+        """Decode this JPEG with Pillow, and return a job that runs `extended` on the pixels.
 
-        The pixels are not kept, because that job has only checked the rows that it needed.
+        It replaces a C++ decoding job that raised NeedsPillowError. The pixels are not kept,
+        because the failed job has only checked the image rows that it needed.
         """
         return _core.ImageJob(extended, self._pillow_pixels(), seed, slots, owners)
 
     def run(self, extended: _core.Pipeline, seed: int) -> PipelineOutput:
-        """Run a pipeline on this thread, without the GIL."""
+        """Run the C++ pipeline `extended` on this image, on the calling thread without the GIL."""
         self._count_use()
         if self._uses == 1:
             if self.is_encoded and self._decoding.usage.usually_reuses:
@@ -174,16 +182,16 @@ class ImageSource:
                 pool.submit(self._job_ahead)
 
     def verify(self) -> None:
-        """Raise if the file is damaged, unless a job has already been given the task to read it."""
+        """Raise if the image file is damaged. Does nothing if a job was created to decode it."""
         if self._needs_verifying:
             self.pixels()
 
     def release(self) -> None:
-        """Free the pixels of a file, so that an image that the user keeps holds only the file."""
+        """Free an image file's decoded pixels, so that a PIL image kept by the user stays small."""
         self._content, self._job_ahead = self._original, None
 
     def decode_now(self) -> None:
-        """Decode the whole file without `fallback`. Raises DataError if it is damaged."""
+        """Decode the whole file now, and raise DataError if it is damaged, with no fallback."""
         self._content, self._needs_verifying = self._whole_pixels(), False
 
     def _count_use(self) -> None:
@@ -248,9 +256,9 @@ def seems_complete(file: bytes) -> bool:
 def finish(
     job: _core.ImageJob, retry: Callable[[], _core.ImageJob] | None = None
 ) -> PipelineOutput:
-    """Return a job's result. This thread runs the job, unless another has started it.
+    """Return the result of a C++ image job, running it here unless another thread has started it.
 
-    If the job raises NeedsPillowError, the one that `retry` returns runs in its place.
+    If the job raises NeedsPillowError, the job that `retry` returns runs in its place.
     """
     if not job.has_ended(0):
         job.work()

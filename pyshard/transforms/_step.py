@@ -22,14 +22,17 @@ MAX_AMOUNT = 1e6  # This bound on factors, angles and offsets keeps the arithmet
 
 
 class Step(ABC):
-    """A transform step that can be called from Python, or compiled to native code."""
+    """An image transform step that can be called from Python, or translated to run in C++."""
 
     @abstractmethod
     def __call__(self, image: Any) -> Any: ...
 
     @abstractmethod
     def _compile(self, program: Program) -> None:
-        """Add this step to `program`, or raise NotNative if the native result would differ."""
+        """Add this step's C++ version to the compiled transform `program`.
+
+        Raises NotNative if C++ would give a different result, so that the step runs in Python.
+        """
 
     def _validated(self) -> "Step":
         """Return a copy of this step, passing any edited attributes through the constructor."""
@@ -49,7 +52,7 @@ def _parameter_names(cls: type) -> tuple[str, ...]:
 
 
 class NativeOnlyStep(Step):
-    """A step for 8-bit images that has no Python implementation. Calling it runs native code."""
+    """A transform step for 8-bit images that always runs in C++, even when called directly."""
 
     def __call__(self, image: AnyImage) -> AnyImage:
         if _images.kind_of(image) is None:
@@ -85,13 +88,19 @@ class WarpingStep(NativeOnlyStep):
 
 
 def add_steps(program: Program, *steps: Step) -> None:
-    """Compile pyshard steps into `program`, as part of the step that is being compiled."""
+    """Add the C++ versions of `steps` to the compiled transform `program`.
+
+    Use this to implement one of the user's transform steps with one or more pyshard steps.
+    """
     for step in steps:
         step._compile(program)
 
 
 class Amount(NamedTuple):
-    """How the strength of a native operation is drawn. See csrc/image/steps/steps.h."""
+    """How C++ picks an augmentation's random strength, such as the angle of a rotation.
+
+    csrc/image/steps/steps.h describes the attributes.
+    """
 
     levels: Sequence[float] = (0,)
     deviation: float = 0
@@ -110,14 +119,14 @@ def operation(name: str, amount: Amount, style: _core.Style) -> _core.Step:
 
 
 def color_style(arithmetic: _core.Arithmetic) -> _core.Style:
-    """Return the native options for an operation that only changes colors."""
+    """Return the C++ options for an augmentation that only changes colors."""
     return _core.Style(arithmetic, _core.Interpolation.nearest, None)
 
 
 def warp_style(
     arithmetic: _core.Arithmetic, mode: InterpolationMode, fill: list[int] | None, channels: int
 ) -> _core.Style:
-    """Return the native options for a rotation, shear, translation or perspective warp."""
+    """Return the C++ options for a rotation, shear, translation or perspective warp."""
     if arithmetic != _core.Arithmetic.pillow and mode.value not in ("nearest", "bilinear"):
         raise NotNative(
             f"tensors can be warped only with nearest or bilinear interpolation, not {mode.value}. "
@@ -133,7 +142,7 @@ def with_probability(p: float, step: _core.Step) -> _core.Step:
 
 
 def one_of(options: Sequence[Sequence[_core.Step]]) -> _core.Step:
-    """Return a native step that runs one of several lists of steps, chosen uniformly at random."""
+    """Return a C++ step that runs one of several lists of steps, chosen uniformly at random."""
     return _core.choose(options, [], (1, 1), True)
 
 

@@ -1,4 +1,4 @@
-"""Calls albumentations transforms, which always run in Python, and reports which crop or flip."""
+"""Calls albumentations transforms, always in Python, and reports which ones crop or flip."""
 
 from typing import Any
 

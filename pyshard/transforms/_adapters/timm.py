@@ -1,4 +1,4 @@
-"""Rules that compile the steps of timm, and of open_clip, which shares several steps with it."""
+"""Translates the image transforms of timm and open_clip to pyshard's equivalent C++ steps."""
 
 import math
 import random
@@ -194,7 +194,7 @@ def _short_name(function: Any) -> str:
 
 
 def _amount(op: Any) -> Amount:
-    """Describe how a timm AugmentOp draws the argument of its operation."""
+    """Describe how a timm AugmentOp picks its random strength, such as a rotation's angle."""
     function, options = op.level_fn, {}
     if function is None:
         return Amount()
@@ -224,7 +224,10 @@ def _amount(op: Any) -> Amount:
 
 
 def _matches_timm(op: Any, amount: Amount, maximum: float) -> bool:
-    """Return True if `amount` agrees with timm's level function at three sample magnitudes."""
+    """Return True if pyshard's formula `amount` gives the same strengths as timm's AugmentOp.
+
+    Three magnitudes are compared with the results of `op.level_fn`.
+    """
 
     def native(magnitude: float, sign: int) -> float:
         value = magnitude / _FULL_SCALE * amount.slope

@@ -1,4 +1,4 @@
-"""Rules that compile the steps of torchvision v1 and v2 to native steps."""
+"""Translates the transforms of torchvision v1 and v2 to pyshard's equivalent C++ steps."""
 
 import inspect
 from collections.abc import Callable, Iterable
@@ -22,7 +22,10 @@ COMPOSE_CLASSES = f"{V1}.Compose", f"{V2}._container.Compose"
 
 
 def require_arguments(step: Any, known: str | Iterable[str]) -> None:
-    """Raise NotNative if the step's class has an unknown argument that may change its effect."""
+    """Raise NotNative, so that a transform runs in Python, if its class has unknown arguments.
+
+    An argument outside `known` may change the transform's effect in a way that C++ would miss.
+    """
     names = known.split() if isinstance(known, str) else known
     if new := set(inspect.signature(type(step)).parameters).difference(names):
         raise NotNative(
@@ -32,7 +35,10 @@ def require_arguments(step: Any, known: str | Iterable[str]) -> None:
 
 
 def for_interpolation(modes: Any, build: Callable[[Any], _core.Step]) -> _core.Step:
-    """Build a native step for an interpolation mode, or a random choice for a list of modes."""
+    """Return the C++ step `build(mode)` for an interpolation mode.
+
+    For a list of modes, return a step that picks one of them at random for each image.
+    """
     if not isinstance(modes, (tuple, list)):
         return build(interpolation_mode(modes))
     options = [[build(interpolation_mode(mode))] for mode in modes]
@@ -40,7 +46,10 @@ def for_interpolation(modes: Any, build: Callable[[Any], _core.Step]) -> _core.S
 
 
 def add_resize(step: Any, program: Program, build: Callable[[_core.Resizing], _core.Step]) -> None:
-    """Add the native resize that `build` creates, using the `interpolation` of `step`."""
+    """Add a C++ resize to the compiled transform `program`, with `step.interpolation`.
+
+    `build` creates the resize from its options.
+    """
 
     def resize(mode: Any) -> _core.Step:
         return build(_geometry.resize_options(program, mode, True))
