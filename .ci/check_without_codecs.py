@@ -102,6 +102,7 @@ def check_damaged_jpegs(folder: str) -> None:
 
 
 def check_damaged_pngs(folder: str) -> None:
+    ImageFile.LOAD_TRUNCATED_IMAGES = False
     png = encode("PNG")
     files = [png[:-13] + bytes([png[-13] ^ 1]) + png[-12:], png[:-16], png[:30], png[:-12]]
     for transform in (None, lambda image: image.crop((0, 0, 16, 16))):

@@ -60,7 +60,7 @@ def main() -> None:
         compute=ray.data.ActorPoolStrategy(size=max(gpus, 1)),
     )
     embeddings.write_parquet(str(args.out.resolve()))
-    print(f"{len(dataset)} embeddings are in {args.out}")
+    print(f"The embeddings are in {args.out}")
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib.util
+import inspect
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -11,10 +12,13 @@ if not importlib.util.find_spec("ray"):
     raise ImportError("pyshard.ray needs Ray: pip install 'ray[data]'")
 
 import numpy as np
+import pyarrow
 import ray.data
 import torch
 from ray.data.block import BlockAccessor, BlockMetadata
+from ray.data.extensions import ArrowPythonObjectArray
 
+from pyshard import Array, Bytes, Image, Images, Mask
 from pyshard._base import checks
 from pyshard._base.launch import Ranks
 from pyshard._datasets.dataset import ShardDataset, num_threads_of, table_of
@@ -22,6 +26,7 @@ from pyshard._engine.batch import Batch, ReplacementLog
 from pyshard._engine.collate import stack
 from pyshard._engine.memory import Memory, PooledMemory, map_leaves
 from pyshard._engine.stream import stream_batches
+from pyshard._fields.field import default_of
 from pyshard._order.order import Order
 from pyshard._order.plans import EpochOffset
 
@@ -31,13 +36,16 @@ _TASK_BYTES = 120 << 20  # This fits in one of Ray's blocks.
 _BATCH_BYTES = 32 << 20
 _MAX_BATCH_SIZE = 4096
 _ASSUMED_GROWTH = 40  # From a file to its decoded value, where the size of that is not known.
+_LARGE_FIELDS = Array, Bytes, Image, Images, Mask
+_MAX_EXACT_IN_FLOAT = 2**53
 
 
 def read_shards(dataset: ShardDataset, *, seed: int = 0, **options: Any) -> ray.data.Dataset:
     """Return a Ray Dataset that has a row for each sample, and a column for each field.
 
     Each of Ray's tasks reads and decodes a range of neighbouring samples. Tensors become numpy
-    arrays, and bfloat16 becomes float32. With ``on_error="replace"``, bad samples are left out.
+    arrays, and bfloat16 becomes float32. Dicts stay Python objects. With ``on_error="replace"``,
+    bad samples are left out.
 
     Args:
         dataset: A `ShardDataset` whose samples are dicts. Every node must be able to read its
@@ -49,6 +57,13 @@ def read_shards(dataset: ShardDataset, *, seed: int = 0, **options: Any) -> ray.
         raise TypeError(
             f"read_shards takes a pyshard.ShardDataset, not a {type(dataset).__name__}. Create one "
             'first, as in pyshard.ShardDataset(shards, {"image": "jpg"}), and join several with +'
+        )
+    accepted = inspect.signature(ray.data.read_datasource).parameters  # It would ignore any others.
+    if unknown := [name for name in options if name not in accepted]:
+        raise TypeError(
+            f"read_shards has no option {unknown[0]!r}. It takes seed and the arguments of "
+            "ray.data.read_datasource. Pass options such as on_error to the ShardDataset, and use "
+            "the methods of Ray's Dataset to shuffle and batch the rows"
         )
     table = table_of(dataset)
     if not table.schema.is_dict and all(binding.transform is None for binding in table.bindings):
@@ -65,7 +80,8 @@ def read_shards(dataset: ShardDataset, *, seed: int = 0, **options: Any) -> ray.
 
 _NEEDS_NAMES = (
     "Ray's columns need names, so the dataset's samples must be dicts. Give its fields as a dict, "
-    'such as {"image": "jpg", "label": "cls"}, and return a dict from its transform'
+    'such as {"image": "jpg", "label": "cls"}, and return a dict from its transform. To leave '
+    "samples out, use dataset.filter() rather than a transform that returns None"
 )
 
 
@@ -107,9 +123,12 @@ class _ShardSource(ray.data.Datasource):  # type: ignore[misc]
 def _decoded_bytes(dataset: ShardDataset) -> int:
     """Estimate the size of a decoded sample."""
     table = table_of(dataset)
-    views = [view for shape in table.slot_shapes().values() for view in shape.views]
+    shapes = table.slot_shapes()
+    views = [view for shape in shapes.values() for view in shape.views]
     known = sum(math.prod(shape) * dtype.itemsize for shape, dtype in views)
-    return max(known or int(table.bytes_per_sample * _ASSUMED_GROWTH), 1)
+    others = [field for name, field in table.schema.fields.items() if name not in shapes]
+    may_be_large = not known or any(isinstance(field, _LARGE_FIELDS) for field in others)
+    return max(known + int(table.bytes_per_sample * _ASSUMED_GROWTH * may_be_large), 1)
 
 
 def _read(dataset: ShardDataset, seed: int, batch_size: int, steps: range) -> Iterator[Any]:
@@ -119,24 +138,57 @@ def _read(dataset: ShardDataset, seed: int, batch_size: int, steps: range) -> It
     cpus = ray.get_runtime_context().get_assigned_resources().get("CPU", 1)
     threads = num_threads_of(dataset) or max(int(cpus), 1)
     log = ReplacementLog("left out")
-    stream = stream_batches(table_of(dataset), plans, _columns, threads=threads, memory=_memory)
+    table = table_of(dataset)
+    optional = {name for name, field in table.schema.fields.items() if default_of(field) is None}
+    finish = functools.partial(_columns, optional)
+    stream = stream_batches(table, plans, finish, threads=threads, memory=_memory)
     with contextlib.closing(stream):
         for result in stream:
             log.add(result.replaced)
             if result.value:
-                yield BlockAccessor.batch_to_block(result.value)
+                yield _block(result.value)
 
 
 # Ray runs many tasks in one process, and holds a few batches while it joins them into a block.
 _memory = PooledMemory(most_kept=8)
 
 
-def _columns(batch: Batch) -> dict[str, Any]:
+def _columns(optional: set[str], batch: Batch) -> dict[str, Any]:
+    """Return a batch as columns. Those named in `optional` may hold None in other batches."""
     samples = list(batch.good_samples().values())
     if not all(isinstance(sample, Mapping) for sample in samples):
         raise ValueError(_NEEDS_NAMES)
     names = dict.fromkeys(name for sample in samples for name in sample)
-    return {name: _column(name, [sample.get(name) for sample in samples]) for name in names}
+    columns = {name: [sample.get(name) for sample in samples] for name in names}
+    for name, values in columns.items():
+        if name in optional or any(value is None for value in values):
+            _refuse_large_integers(name, values)
+    return {name: _column(name, values) for name, values in columns.items()}
+
+
+def _refuse_large_integers(name: str, values: list[Any]) -> None:
+    for value in values:
+        if isinstance(value, int) and abs(value) > _MAX_EXACT_IN_FLOAT:
+            raise ValueError(
+                f"Ray turns integers into floats in a column that has None, which would round "
+                f"{value} in {name!r}. Give the field another default, such as default=-1"
+            )
+
+
+def _block(columns: dict[str, Any]) -> Any:
+    """Return an Arrow table. Dicts are pickled, because a struct would give them all one type."""
+    arrays = {
+        name: ArrowPythonObjectArray.from_objects(values)
+        if _holds_mapping(values)
+        else BlockAccessor.for_block(BlockAccessor.batch_to_block({name: values})).to_arrow()[name]
+        for name, values in columns.items()
+    }
+    return pyarrow.table(arrays)
+
+
+def _holds_mapping(value: Any) -> bool:
+    is_sequence = isinstance(value, (list, tuple))
+    return any(map(_holds_mapping, value)) if is_sequence else isinstance(value, Mapping)
 
 
 def _column(name: str, values: list[Any]) -> Any:

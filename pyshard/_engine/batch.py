@@ -74,9 +74,10 @@ class Unconverted:
 
 
 def _unconverted(pixels: Any, conversions: Sequence[FloatConversion]) -> Any:
-    if isinstance(pixels, torch.Tensor):
-        return Unconverted(pixels, conversions[0])
-    return list(map(Unconverted, pixels, conversions))
+    if not isinstance(pixels, torch.Tensor):
+        return [_unconverted(view, [own]) for view, own in zip(pixels, conversions, strict=True)]
+    # Replacements from outside a bucket have no fixed shape, and are floats already.
+    return Unconverted(pixels, conversions[0]) if pixels.dtype == torch.uint8 else pixels
 
 
 Finish = Callable[["Batch"], Any]

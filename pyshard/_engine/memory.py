@@ -266,16 +266,17 @@ def gpu_in_use() -> int | None:
     return next(filter(has_context, [current, *range(torch.cuda.device_count())]), None)
 
 
-def bytes_in(batch: Any) -> int:
-    """Return the size of the tensors, arrays and byte strings in a batch."""
-    sizes: list[int] = []
-
-    def is_sized(value: Any) -> bool:
-        is_dense = isinstance(value, torch.Tensor) and value.layout == torch.strided
-        return is_dense or isinstance(value, (np.ndarray, bytes))
-
-    map_leaves(batch, lambda leaf: sizes.append(getattr(leaf, "nbytes", 0) or len(leaf)), is_sized)
-    return sum(sizes)
+def bytes_in(value: Any) -> int:
+    """Return the size of the tensors, arrays and byte strings in a batch, without changing it."""
+    if isinstance(value, torch.Tensor):
+        return value.nbytes if value.layout == torch.strided else 0
+    if isinstance(value, (np.ndarray, bytes)):
+        return len(value) if isinstance(value, bytes) else value.nbytes
+    if isinstance(value, Mapping):
+        return sum(map(bytes_in, value.values()))
+    if dataclasses.is_dataclass(value):
+        return sum(bytes_in(getattr(value, part.name, None)) for part in dataclasses.fields(value))
+    return sum(map(bytes_in, value)) if isinstance(value, (list, tuple)) else 0
 
 
 def is_batch_buffer(storage: torch.UntypedStorage) -> bool:

@@ -56,6 +56,26 @@ class AheadLimit:
         return min(useful, max(self.fitting(useful * depth) // depth, 2))
 
 
+class _Measured:
+    """Wraps a producer, and tells `limit` the size of its first batch in the host's memory."""
+
+    def __init__(self, producer: Producer, limit: AheadLimit) -> None:
+        self._producer, self._limit, self._has_measured = producer, limit, False
+
+    def wait(self) -> None:
+        self._producer.wait()
+
+    def take(self) -> BatchResult:
+        result = self._producer.take()
+        if result.error is None and not self._has_measured:
+            self._has_measured = True
+            self._limit.measure(result.value)
+        return result
+
+    def close(self) -> None:
+        self._producer.close()
+
+
 def stream_batches(
     table: Table,
     plans: Plans,
@@ -118,13 +138,14 @@ def stream_batches(
     def start(steps: range) -> tuple[Producer, range]:
         with device_context(device):
             producer, steps = (in_workers if workers else on_threads)(steps)
+        producer = _Measured(producer, ahead)
         if device is None:
             return producer, steps
         if device.type == "cuda":
             return CudaDelivery(producer, device, len(steps)), steps
         return Delivery(producer, device), steps
 
-    return BatchStream(plans.steps, start, ahead)
+    return BatchStream(plans.steps, start)
 
 
 def _finish_and_pin(finish: Finish, memory: PinnedMemory, batch: Batch) -> Any:
@@ -141,13 +162,10 @@ class BatchStream:
     `start` returns a producer for the first of some steps, and says which those are.
     """
 
-    def __init__(
-        self, steps: range, start: Callable[[range], tuple[Producer, range]], limit: AheadLimit
-    ) -> None:
-        self._steps, self._start, self._limit = steps, start, limit
+    def __init__(self, steps: range, start: Callable[[range], tuple[Producer, range]]) -> None:
+        self._steps, self._start = steps, start
         self._producer: Producer | None = None
         self._producer_steps = range(0)  # Empty if an exception may have broken the producer.
-        self._has_measured = False
         self._is_closed = False
         self._skip_to = steps.start
         self._failed_step = -1
@@ -201,9 +219,6 @@ class BatchStream:
             self._producer_steps = left
         if not left:
             self._producer.close()
-        if result.error is None and not self._has_measured:
-            self._has_measured = True
-            self._limit.measure(result.value)
         return result
 
     def _record_failure(self, step: int, error: BaseException) -> bool:

@@ -274,6 +274,11 @@ def field_label(name: Any, fields: Mapping[Any, Field]) -> str:
     return f"field {name!r}, {fields[name]!r}" if len(fields) > 1 else f"field {fields[name]!r}"
 
 
+def default_of(field: Field) -> Any:
+    """Return the value of a field in samples that lack it, or NO_DEFAULT."""
+    return field._default
+
+
 def checked_default(default: Any) -> Any:
     if isinstance(default, Field) or (isinstance(default, type) and issubclass(default, Field)):
         raise TypeError(

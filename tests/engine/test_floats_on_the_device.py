@@ -92,6 +92,14 @@ def test_workers_buckets_other_formats_and_replacements(dataset_of, sent):
     assert sent == {torch.uint8}
 
 
+def test_replacements_for_a_whole_bucket_are_converted_once(dataset_of, sent):
+    members = {f"{n}.png": encode(picture(32, 64, n), "PNG") for n in range(4)}
+    members |= {f"{n}.png": encode(picture(64, 32, n), "PNG")[:-99] for n in (4, 5)}
+    image = Image(transform=[T.ResizeToBucket([(16, 32), (32, 16)]), *FLOATS])
+    assert_as_on_the_host(pyshard.buckets(dataset_of(members, (image,), on_error="replace"), 0))
+    assert sent == {torch.uint8, torch.float32}
+
+
 def test_an_edit_takes_effect(image_shards, sent):
     steps = [*CROP, T.ToTensor()]
     dataset = ShardDataset(image_shards, (Image(transform=steps),))

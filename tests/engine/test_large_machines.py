@@ -10,10 +10,12 @@ import PIL.features
 import pytest
 import torch
 from fake_cuda import FakeCuda
+from torch.nn.utils.rnn import pack_sequence
 
 import seams
 from ordering import labels, numbered
-from pyshard import Loader
+from pyshard import Image, Loader, ShardDataset
+from pyshard import transforms as T
 from shards import encode, picture
 
 
@@ -27,6 +29,29 @@ def test_small_batches_are_made_ahead_within_a_limit(augmented, monkeypatch, lim
         assert batch["label"].tolist() == wanted
         most = max(most, sum(tensor.dim() == 4 for tensor in cuda.alive()))
     assert ahead < most <= ahead + 2
+
+
+def test_the_limit_counts_the_bytes_that_wait_for_the_device(image_shards, monkeypatch):
+    seams.patch(monkeypatch, MAX_BYTES_AHEAD=20 << 15)  # A batch takes 2**15 bytes with 8 bits.
+    image = Image(transform=[T.Resize((64, 64)), T.ToTensor()])
+    cuda, most = FakeCuda(monkeypatch), 0
+    options = {"num_threads": 32, "samples_per_epoch": 100, "device": "cuda"}
+    for _ in Loader(ShardDataset(image_shards, (image,)), 2, **options):
+        most = max(most, sum(t.dim() == 4 and t.dtype == torch.uint8 for t in cuda.alive()))
+    seams.copy_stream.cache_clear()
+    seams.conversion_factors.cache_clear()
+    assert 20 <= most <= 24
+
+
+def test_measuring_a_batch_leaves_it_as_it_is(tmp_path):
+    def collate(samples):
+        own = torch.tensor([sample["label"] for sample in samples])
+        return {"y": own}, pack_sequence([own])
+
+    for step, (mapping, packed) in enumerate(
+        Loader(numbered(tmp_path, [4]), 2, collate_fn=collate)
+    ):
+        assert mapping["y"].tolist() == packed.data.tolist() == [2 * step, 2 * step + 1]
 
 
 @pytest.mark.usefixtures("_forked")

@@ -82,6 +82,24 @@ def check_rows():
     assert pyshard.ray.read_shards(dataset.subset([])).take_all() == []
 
 
+def check_json():
+    large = 2**60 + 1
+    documents = [{"a": 0}, {"a": 0.5, "b": None}, {"id": large}, {"a": "text"}, {"b": [{}, 1]}] * 2
+    members = {f"{n}.json": json.dumps(document) for n, document in enumerate(documents)}
+    dataset = pyshard.ShardDataset(write_tar(Path("1.tar").resolve(), members), {"about": "json"})
+    rows = pyshard.ray.read_shards(dataset, override_num_blocks=4)
+    found = rows.take_batch(10)["about"]
+    assert sorted(map(json.dumps, found)) == sorted(members.values())
+
+    def ids(default):
+        fields = {"id": pyshard.Json(path="id", default=default)}
+        return pyshard.ray.read_shards(dataset.with_fields(fields)).take_batch(10)["id"].tolist()
+
+    assert set(ids(-1)) == {-1, large}
+    with pytest.raises(Exception, match=f"would round {large} in 'id'"):
+        ids(None)
+
+
 def check_the_example():
     sys.argv = ["", "demo/shards", "--out", "embeddings"]
     example = runpy.run_path(str(ROOT / "examples/ray_embeddings.py"), run_name="__main__")
@@ -95,6 +113,6 @@ def check_the_example():
 
 if __name__ == "__main__":
     ray.init(num_cpus=3, include_dashboard=False, object_store_memory=200 << 20)
-    for check in (check_the_manual, check_rows, check_the_example):
+    for check in (check_the_manual, check_rows, check_json, check_the_example):
         check()
         print("passed", check.__name__)

@@ -51,6 +51,8 @@ def test_read_shards_refuses_what_has_no_columns(tmp_path):
         read_shards("shards/*.tar")
     with pytest.raises(ValueError, match="Give its fields as a dict"):
         read_shards(numbered(tmp_path, [2], ("cls",)))
+    with pytest.raises(TypeError, match="no option 'shuffle'"):
+        read_shards(numbered(tmp_path, [2]), shuffle=True)
 
 
 @pytest.mark.slow
@@ -68,4 +70,4 @@ def test_on_a_real_instance(tmp_path, monkeypatch):
         for name, value in {**local_ray.environment(tmp_path), "RAY_TMPDIR": short}.items():
             monkeypatch.setenv(name, value)
         output = launch(tmp_path, HERE / "on_ray.py", prefix=alone, seconds=280)
-    assert output.count("passed check_") == 3
+    assert output.count("passed check_") == 4

@@ -92,6 +92,7 @@ def _is_installed(package: str) -> bool:
 def _for_aws(given: Settings, bucket: str) -> Settings:
     if not _is_installed("botocore"):
         return given
+    from botocore.configprovider import ConfiguredEndpointProvider
     from botocore.exceptions import BotoCoreError
     from botocore.session import Session
 
@@ -100,7 +101,7 @@ def _for_aws(given: Settings, bucket: str) -> Settings:
     is_explicit = bool(named.keys() & _AWS_EXPLICIT) or _needs_no_lookup(named, environment)
     session = Session(profile=profile)
     try:
-        session.get_scoped_config()
+        scoped = session.get_scoped_config()
     except BotoCoreError as error:
         if is_explicit or ("access_key_id" in environment and not profile):
             return given
@@ -118,11 +119,21 @@ def _for_aws(given: Settings, bucket: str) -> Settings:
         region := environment.get("region") or session.get_config_variable("region")
     ):
         found["region"] = region
-    if not (named.keys() & {*_AWS_ENDPOINT} or known.keys() & {"endpoint", "s3_express"}):
-        url = _resolved_by_botocore(session, bucket, region, known.get(_VIRTUAL))
-        found["endpoint"] = url.removesuffix(f"/{bucket}")
-        if _VIRTUAL not in known:
+    if not (named.keys() & {*_AWS_ENDPOINT} or "endpoint" in known):
+        is_ignored = session.get_config_variable("ignore_configured_endpoint_urls")
+        provider = ConfiguredEndpointProvider(session.full_config, scoped, "s3")
+        # Other services than AWS have hosts and regions whose names botocore's client would refuse.
+        if not is_ignored and (endpoint := provider.provide()):
+            found["endpoint"] = endpoint
+            is_virtual = (scoped.get("s3") or {}).get("addressing_style") == "virtual"
+            if is_virtual and _VIRTUAL not in known:
+                found |= {"endpoint": endpoint.replace("://", f"://{bucket}.", 1), _VIRTUAL: True}
+        elif "s3_express" not in known:
+            url = _url_on_aws(session, bucket, region or "us-east-1", known.get(_VIRTUAL))
+            found["endpoint"] = url.removesuffix(f"/{bucket}")
+            # A bucket with dots in its name goes in the path, whatever the user has asked for.
             found[_VIRTUAL] = found["endpoint"] == url
+            given = {name: v for name, v in given.items() if not name.lower().endswith(_VIRTUAL)}
     if bundle := session.get_config_variable("ca_bundle"):
         found["ca_file"] = os.path.expanduser(bundle)
     if not is_explicit:
@@ -130,7 +141,7 @@ def _for_aws(given: Settings, bucket: str) -> Settings:
     return {**found, **given}
 
 
-def _resolved_by_botocore(session: Any, bucket: str, region: str | None, virtual: object) -> str:
+def _url_on_aws(session: Any, bucket: str, region: str, virtual: object) -> str:
     """Return a bucket's URL. It depends on the partition, and on settings such as FIPS."""
     from botocore import UNSIGNED
     from botocore.config import Config
@@ -148,8 +159,8 @@ def _resolved_by_botocore(session: Any, bucket: str, region: str | None, virtual
         return str(client.head_bucket(Bucket=bucket)["url"]).rstrip("/")
     except (BotoCoreError, ValueError) as error:
         text = (
-            f"the bucket's address cannot be worked out: {urls.scrub(str(error))}. Check its name, "
-            "the region, and that any endpoint starts with https:// or http://"
+            f"the bucket's address cannot be worked out: {urls.scrub(str(error))}. Check its name "
+            "and the region"
         )
         raise RequestError(INVALID_REQUEST, text) from None
 

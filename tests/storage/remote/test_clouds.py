@@ -338,6 +338,37 @@ def test_the_host_is_the_one_that_botocore_resolves(aws_file, config, options, h
     assert settings["virtual_hosted_style_request"] == host.startswith("data.")
 
 
+@pytest.mark.parametrize(
+    ("variables", "options", "endpoint"),
+    [
+        ({"AWS_ENDPOINT_URL": "http://minio_server:9000"}, {}, "http://minio_server:9000"),
+        ({"AWS_ENDPOINT_URL": "http://localhost"}, {"region": "my_region"}, "http://localhost"),
+        (
+            {
+                "AWS_ENDPOINT_URL": "http://a.b.localhost",
+                "AWS_VIRTUAL_HOSTED_STYLE_REQUEST": "true",
+            },
+            {},
+            "http://a.b.localhost",
+        ),
+        ({"AWS_DEFAULT_REGION": ""}, {}, "https://s3.amazonaws.com"),
+        (
+            {"AWS_REGION": "eu-west-1"},
+            {"aws_virtual_hosted_style_request": True},
+            "https://s3.eu-west-1.amazonaws.com",
+        ),
+    ],
+)
+def test_unusual_endpoints_keep_the_bucket_once(
+    aws_file, monkeypatch, variables, options, endpoint
+):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    settings = seams.bucket_settings("s3://a.b", KEYS | options)  # This sends no request.
+    assert settings["endpoint"] == endpoint
+    assert not any(value for name, value in settings.items() if "virtual" in name)
+
+
 def test_a_request_timeout_with_status_400_is_retried(s3):
     dataset = opened(MANIFEST, endpoint=s3.url, **KEYS)
     s3.faults = [(400, b"<Error><Code>RequestTimeout</Code></Error>", {})] * 3
