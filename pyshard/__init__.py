@@ -23,12 +23,16 @@ if TYPE_CHECKING:
     from pyshard import transforms
     from pyshard._datasets.dataset import ShardDataset
     from pyshard._datasets.mix import Mix, mix
+    from pyshard._datasets.packed import Packed, packed
     from pyshard._datasets.weighted import Weighted, weighted
     from pyshard._engine.collate import collate
     from pyshard._fields import (
         Array,
+        Audio,
+        Boxes,
         Bytes,
         Column,
+        Duration,
         Geometry,
         Image,
         Images,
@@ -42,6 +46,7 @@ if TYPE_CHECKING:
         Size,
         Text,
         Valid,
+        Video,
     )
     from pyshard._loading.bucketed_dataset import Buckets, buckets
     from pyshard._loading.iterable import IterableShardDataset
@@ -52,10 +57,13 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Array",
+    "Audio",
     "Blocks",
+    "Boxes",
     "Buckets",
     "Bytes",
     "Column",
+    "Duration",
     "Geometry",
     "Image",
     "Images",
@@ -68,6 +76,7 @@ __all__ = [
     "Loader",
     "Mask",
     "Mix",
+    "Packed",
     "Seed",
     "ShardDataset",
     "ShardError",
@@ -75,6 +84,7 @@ __all__ = [
     "Size",
     "Text",
     "Valid",
+    "Video",
     "Weighted",
     "Writer",
     "__version__",
@@ -82,6 +92,7 @@ __all__ = [
     "build_info",
     "collate",
     "mix",
+    "packed",
     "transforms",
     "weighted",
 ]
@@ -96,11 +107,13 @@ _LAZY_MODULES = {
     "ShardSampler": "_loading.sampler",
     "Buckets": "_loading.bucketed_dataset",
     "Mix": "_datasets.mix",
+    "Packed": "_datasets.packed",
     "Weighted": "_datasets.weighted",
     "Writer": "_writing.writer",
     "buckets": "_loading.bucketed_dataset",
     "collate": "_engine.collate",
     "mix": "_datasets.mix",
+    "packed": "_datasets.packed",
     "weighted": "_datasets.weighted",
 }
 _keep_old_paths(__name__)

@@ -26,7 +26,7 @@ from pyshard._engine.batch import Batch, ReplacementLog
 from pyshard._engine.collate import stack
 from pyshard._engine.memory import Memory, PooledMemory, map_leaves
 from pyshard._engine.stream import stream_batches
-from pyshard._fields.field import default_of
+from pyshard._fields.schema import default_of
 from pyshard._order.order import Order
 from pyshard._order.plans import EpochOffset
 

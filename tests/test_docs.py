@@ -4,6 +4,7 @@ import re
 import runpy
 import shlex
 import shutil
+import sys
 from collections import Counter
 from types import SimpleNamespace
 
@@ -59,6 +60,13 @@ def test_the_example_of_the_cloud_on_a_server(tmp_path):
     with Server(tmp_path / "demo" / "shards") as server:
         exec(python.replace("demo/shards", server.url), names := {})
         assert all(shard.startswith(server.url) for shard in names["dataset"].shard_counts())
+
+
+@pytest.mark.usefixtures("_beside_demo")
+def test_the_example_of_packs_learns(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["", "demo/shards", "demo/mixed"])
+    runpy.run_path(str(ROOT / "examples" / "packed_vlm.py"), run_name="__main__")
+    assert float(capsys.readouterr().out.split()[-1]) < 0.5
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -23,22 +23,23 @@ from pyshard import transforms as T
 
 <!-- Written from the docstrings, by `python tools/write_api.py > docs/reference/api.md`. -->"""
 GROUPS = {
-    "Datasets": "ShardDataset mix Mix weighted Weighted buckets Buckets",
+    "Datasets": "ShardDataset mix Mix weighted Weighted buckets Buckets packed Packed",
     "Loading": "Loader Blocks IterableShardDataset ShardSampler collate",
-    "Fields that read a file": "Image Images Mask Size Text Label Json Array Bytes",
+    "Fields that read a file": "Image Images Mask Boxes Size Text Label Json Array Bytes",
+    "Fields for audio and video": "Audio Video Duration",
     "Fields from elsewhere": "Column Joined",
     "Fields that describe a sample": "Key Index Seed Valid Geometry",
     "Frameworks": "lightning.ShardDataModule accelerate.prepare ray.read_shards",
     "Writing, errors and the build": "Writer ShardError build_info",
 }
-ONLY_TYPES = "Buckets", "Mix", "Weighted"
+ONLY_TYPES = "Buckets", "Mix", "Packed", "Weighted"
 
 
 def call_of(name: str, function: Any) -> str:
     signature = inspect.signature(function)
     parameters = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
     bare = inspect.Signature([p for p in parameters if p.name not in ("self", "cls")])
-    call = name + re.sub(r"=(<[^>]*>|\('jpg'[^)]*\))", "=...", str(bare))
+    call = name + re.sub(r"=(<[^>]*>|\('(jpg|mp4|flac)'[^)]*\))", "=...", str(bare))
     return f"```text\n{textwrap.fill(call, 88, subsequent_indent='    ')}\n```"
 
 

@@ -17,6 +17,7 @@ SUITES = {
     "scale": ("scale.main", "indexing and opening millions of samples"),
     "curation": ("curation.main", "columns, joins, values and weights, on millions of samples"),
     "shapes": ("shapes.main", "aspect buckets and masks, in pyshard and in webdataset"),
+    "media": ("media", "Video and Audio beside other libraries, and the planning of packs"),
     "writing": ("writing", "Writer beside webdataset's, and dataset.write beside cp"),
     "engine": ("engine.main", "scaling with threads, decoding under a held GIL, and memory"),
     "gpu": ("gpu.main", "the tests that need a GPU, delivery to it, and a ResNet-50's wait"),

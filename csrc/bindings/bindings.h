@@ -41,6 +41,7 @@ void bind_engine(py::module_& module);
 void bind_image(py::module_& module);
 void bind_index(py::module_& module);
 void bind_keys(py::module_& module);
+void bind_member(py::module_& module);
 void bind_order(py::module_& module);
 void bind_image_job(py::module_& module);
 void bind_results(py::module_& module);

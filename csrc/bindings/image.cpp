@@ -115,6 +115,20 @@ py::tuple integers_of(const Geometry& geometry) {
                         crop.height, crop.width, geometry.flipped ? 1 : 0);
 }
 
+// Returns N x 4 boxes, and the visible share of each.
+py::tuple place_boxes(const Geometry& geometry, const Array<double>& boxes, bool upright) {
+  const auto in = boxes.unchecked<2>();
+  if (in.shape(1) != 4) throw py::value_error("expected four numbers for each box");
+  Array<double> placed({in.shape(0), in.shape(1)});
+  Array<double> visible(in.shape(0));
+  for (py::ssize_t i = 0; i < in.shape(0); ++i) {
+    const PlacedBox box = geometry.place({in(i, 0), in(i, 1), in(i, 2), in(i, 3)}, upright);
+    std::ranges::copy(box.box, placed.mutable_data(i, 0));
+    visible.mutable_at(i) = box.visible;
+  }
+  return py::make_tuple(placed, visible);
+}
+
 Geometry without_rotation(Geometry geometry) {
   geometry.stored = geometry.upright_size();
   geometry.orientation = geometry.decoder_orientation = 1;
@@ -138,6 +152,9 @@ void bind_values(py::module_& module) {
       .def_readwrite("decoder_orientation", &Geometry::decoder_orientation)
       .def("without_rotation", without_rotation)
       .def("integers", integers_of)
+      .def("applied_orientation", &Geometry::applied_orientation)
+      .def("drawn_size", &Geometry::drawn_size)
+      .def("place_boxes", place_boxes)
       .def("matrix", &Geometry::matrix);
   py::class_<Format>(module, "Format").def(py::init<Dtype, bool, Values, Values>());
   py::class_<DecodeOptions>(module, "DecodeOptions")

@@ -87,6 +87,7 @@ PYBIND11_MODULE(_core, module) {
   pybind11::register_local_exception_translator(bindings::translate);
   bindings::bind_index(module);
   bindings::bind_keys(module);
+  bindings::bind_member(module);
   bindings::bind_order(module);
   bindings::bind_image(module);
   bindings::bind_engine(module);

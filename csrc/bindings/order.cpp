@@ -1,4 +1,6 @@
 #include "bindings/bindings.h"
+#include "bindings/gil.h"
+#include "order/packing.h"
 #include "order/permutation.h"
 #include "order/share.h"
 
@@ -38,6 +40,13 @@ Array<int64_t> permute(uint64_t size, uint64_t seed, const Array<int64_t>& posit
   return samples;
 }
 
+py::tuple pack(const Array<int64_t>& lengths, int64_t budget, std::optional<uint64_t> seed) {
+  const std::span all(lengths.data(), lengths.size());
+  const auto [members, sizes] = without_gil([&] { return order::pack(all, budget, seed); });
+  return py::make_tuple(Array<int64_t>(std::ssize(members), members.data()),
+                        Array<int64_t>(std::ssize(sizes), sizes.data()));
+}
+
 // Atomic, also between processes that share the array's memory.
 bool compare_exchange(Array<int64_t>& words, py::ssize_t i, int64_t expected, int64_t desired) {
   return __atomic_compare_exchange_n(&words.mutable_at(i), &expected, desired, false,
@@ -50,6 +59,7 @@ void bind_order(py::module_& module) {
   using py::arg;
   module.def("draw_seed", order::draw_seed);
   module.def("draw_seeds", py::vectorize(order::draw_seed));
+  module.def("pack", pack);
   module.def("permute", permute);
   module.def("compare_exchange", compare_exchange, arg().noconvert(), arg(), arg(), arg());
 

@@ -101,6 +101,8 @@ void bind_steps(py::module_& module) {
   module.def("resize_to_bucket", steps::resize_to_bucket);
   module.def("resize_to_patch_range", steps::resize_to_patch_range);
   module.def("resize_to_patches", steps::resize_to_patches);
+  module.def("random_channel_order", steps::random_channel_order);
+  module.def("random_zoom_out", steps::random_zoom_out);
   module.def("rgb", steps::rgb);
   module.def("scale_jitter", steps::scale_jitter);
   module.def("trim", steps::trim);

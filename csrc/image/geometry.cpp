@@ -1,6 +1,7 @@
 #include "image/geometry.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstdlib>
 #include <string>
 
@@ -11,6 +12,7 @@ namespace pyshard::image {
 namespace {
 
 using Map = std::array<double, 9>;
+constexpr Map kIdentity{1, 0, 0, 0, 1, 0, 0, 0, 1};
 
 Map product(const Map& a, const Map& b) {
   Map c{};
@@ -64,6 +66,75 @@ struct Mapper {
   }
 };
 
+Mapper turned(Size stored, int orientation) {
+  const Orientation turn(orientation);
+  Mapper mapper{turn.shown(stored), turn.transposed() ? Map{0, 1, 0, 1, 0, 0, 0, 0, 1} : kIdentity};
+  if (turn.rows_reversed()) mapper(moves::Flip{true});
+  if (turn.columns_reversed()) mapper(moves::Flip{false});
+  return mapper;
+}
+
+using Corner = std::array<double, 2>;
+using Polygon = std::vector<Corner>;
+
+Polygon corners_of(const std::array<double, 4>& box) {
+  return {{box[0], box[1]}, {box[2], box[1]}, {box[2], box[3]}, {box[0], box[3]}};
+}
+
+Polygon mapped(Polygon polygon, const Map& m) {
+  for (Corner& corner : polygon) {
+    const auto [x, y] = corner;
+    const double w = m[6] * x + m[7] * y + m[8];
+    corner = {(m[0] * x + m[1] * y + m[2]) / w, (m[3] * x + m[4] * y + m[5]) / w};
+  }
+  return polygon;
+}
+
+double area_of(const Polygon& polygon) {
+  double twice = 0;
+  for (size_t i = 2; i < polygon.size(); ++i) {
+    const auto [x, y] = polygon[0];
+    twice += (polygon[i - 1][0] - x) * (polygon[i][1] - y) -
+             (polygon[i][0] - x) * (polygon[i - 1][1] - y);
+  }
+  return std::abs(twice) / 2;
+}
+
+// Keeps the part of a convex polygon where `sign * (coordinate - limit)` is not positive.
+Polygon cut(const Polygon& polygon, size_t axis, double sign, double limit) {
+  Polygon kept;
+  for (size_t i = 0; i < polygon.size(); ++i) {
+    const Corner& a = polygon[i];
+    const Corner& b = polygon[(i + 1) % polygon.size()];
+    const double from = sign * (a[axis] - limit);
+    const double to = sign * (b[axis] - limit);
+    if (from <= 0) kept.push_back(a);
+    if (from * to < 0) {
+      const double t = from / (from - to);
+      kept.push_back({std::lerp(a[0], b[0], t), std::lerp(a[1], b[1], t)});
+    }
+  }
+  return kept;
+}
+
+// Applies one move to a box, and to the `outline` of what is left of its first contents.
+void move_box(const Mapper& move, PlacedBox& placed, Polygon& outline) {
+  const Polygon corners = mapped(corners_of(placed.box), move.map);
+  outline = mapped(std::move(outline), move.map);
+  const double before = area_of(outline);
+  for (size_t axis = 0; axis < 2; ++axis) {
+    const double side = axis == 0 ? move.size.width : move.size.height;
+    const auto [low, high] =
+        std::ranges::minmax(corners, {}, [&](const Corner& corner) { return corner[axis]; });
+    placed.box[axis] = std::clamp(low[axis], 0.0, side);
+    placed.box[axis + 2] = std::clamp(high[axis], 0.0, side);
+    outline = cut(cut(outline, axis, -1, 0), axis, 1, side);
+  }
+  constexpr double kRoundingError = 1e-6;  // In square pixels.
+  const double after = area_of(outline);
+  placed.visible = after > kRoundingError ? placed.visible * after / before : 0;
+}
+
 std::string text_of(Size size) {
   return std::to_string(size.width) + "x" + std::to_string(size.height);
 }
@@ -88,19 +159,33 @@ int padded_source(int i, int size, PadMode mode) {
 }
 
 std::array<double, 9> Geometry::matrix() const {
-  const Orientation turn(orientation);
-  Mapper mapper{turn.shown(stored), turn.transposed() ? Map{0, 1, 0, 1, 0, 0, 0, 0, 1}
-                                                      : Map{1, 0, 0, 0, 1, 0, 0, 0, 1}};
-  if (turn.rows_reversed()) mapper(moves::Flip{true});
-  if (turn.columns_reversed()) mapper(moves::Flip{false});
+  Mapper mapper = turned(stored, orientation);
   for (const Move& move : moves) std::visit(mapper, move);
   return mapper.map;
 }
 
 Size Geometry::upright_size() const { return Orientation(orientation).shown(stored); }
 
+Size Geometry::drawn_size(bool upright) const {
+  return Orientation(upright ? 1 : applied_orientation()).shown(upright_size());
+}
+
+PlacedBox Geometry::place(std::array<double, 4> box, bool upright) const {
+  PlacedBox placed{box, 1};
+  Polygon outline = corners_of(box);
+  Mapper mapper = turned(drawn_size(upright), upright ? 1 : applied_orientation());
+  move_box(mapper, placed, outline);
+  if (placed.visible > 0) placed.visible = 1;  // What lies outside the stored image does not count.
+  for (const Move& move : moves) {
+    mapper.map = kIdentity;
+    std::visit(mapper, move);
+    move_box(mapper, placed, outline);
+  }
+  return placed;
+}
+
 int Geometry::orientation_for(Size follower, int own, std::optional<bool> upright) const {
-  const int applied = orientation != 1 ? orientation : decoder_orientation;
+  const int applied = applied_orientation();
   const auto fits = [&](int candidate) {
     return have_one_ratio(upright_size(), Orientation(candidate).shown(follower));
   };
@@ -129,7 +214,7 @@ int Geometry::orientation_for(Size follower, int own, std::optional<bool> uprigh
     }
   }
   throw DataError("it is " + text_of(follower) + ", and the image that it follows is stored as " +
-                  text_of(Orientation(applied).shown(upright_size())) + "; " + fix);
+                  text_of(drawn_size(false)) + "; " + fix);
 }
 
 }  // namespace pyshard::image

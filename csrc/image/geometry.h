@@ -58,6 +58,12 @@ struct Warp {
 
 using Move = std::variant<moves::Crop, moves::Resize, moves::Flip, moves::Pad, moves::Warp>;
 
+// A bounding box after the moves.
+struct PlacedBox {
+  std::array<double, 4> box;  // Left, top, right and bottom.
+  double visible;             // The share of what it enclosed that is still in the image.
+};
+
 struct Geometry {
   // The seven integers of the Geometry field.
   Size stored;
@@ -78,6 +84,13 @@ struct Geometry {
   // orientation, and `upright` says whether it was drawn after the rotation. Throws DataError if
   // the aspect ratios differ, or if the follower could have been drawn either way.
   int orientation_for(Size follower, int own, std::optional<bool> upright) const;
+  // The EXIF orientation that was applied, by the decoder or after it.
+  int applied_orientation() const { return orientation != 1 ? orientation : decoder_orientation; }
+  // The size of the image after the EXIF rotation if `upright`, and otherwise as its file has it.
+  Size drawn_size(bool upright) const;
+  // Follows a box that was drawn on an image of that size. As in torchvision, each move gives the
+  // box around the moved corners, clipped to the image.
+  PlacedBox place(std::array<double, 4> box, bool upright) const;
 };
 
 }  // namespace pyshard::image

@@ -84,11 +84,11 @@ class ChunkedComputation(ABC):
         """Return whether two runs on the same samples differ in only one boolean or integer."""
 
     def compute(self, is_obsolete: Callable[[], bool] = lambda: False) -> None:
-        """Compute the samples' results that are not cached, sharing the work between processes.
+        """Compute and cache each missing chunk of results. Processes share this work.
 
         Args:
             is_obsolete: Returns True once the chunks are no longer needed, because another process
-                has already combined them.
+                has already joined all chunks into one cached array.
         """
         done, has_computed = 0, False
         progress = Progress(self._progress_title, self.table.selection.size, " samples", "if slow")

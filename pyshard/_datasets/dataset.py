@@ -79,7 +79,7 @@ class DatasetOrder(Order):
 
 
 class Loadable(RefusesTransform):
-    """The base class of the datasets that a `Loader` accepts: plain, mixed, weighted or bucketed.
+    """The base class of the datasets that a `Loader` accepts: plain, mixed, bucketed and so on.
 
     Code outside this package uses `table_of`, `with_table`, `num_threads_of` and `Order.of`.
     """
@@ -506,6 +506,16 @@ def with_table(dataset: LoadableT, table: Table) -> LoadableT:
     """Return a shallow copy of a dataset whose shards, fields and samples come from `table`."""
     view = copy.copy(dataset)
     view._table = table
+    return view
+
+
+def samples_of(dataset: Loadable) -> ShardDataset:
+    """Return a plain dataset of the samples that a mix or a weighted dataset draws from."""
+    if isinstance(dataset, ShardDataset):
+        return dataset
+    view = ShardDataset.__new__(ShardDataset)
+    Loadable.__init__(view, dataset._table, dataset._num_threads)
+    view._reader = _Reader(dataset._num_threads)
     return view
 
 

@@ -14,8 +14,10 @@ import torch
 from pyshard._base.checks import Ints
 from pyshard._base.released import public
 from pyshard._datasets.dataset import DatasetOrder, Loadable, ShardDataset, require_shard_dataset
+from pyshard._datasets.packed import Packed
 from pyshard._datasets.weighted import Weighted
 from pyshard._order.order import Order
+from pyshard._order.packs import Packs
 from pyshard._table.keys import check_matches
 from pyshard._table.table import Table
 
@@ -35,6 +37,7 @@ class _MixOrder(DatasetOrder):
     def fingerprint(self) -> str:
         pairs = zip(self.dataset._selections, self.dataset._weights, strict=True)
         text = "mix" + "".join(f" {view.fingerprint}:{weight}" for view, weight in pairs)
+        text += "".join(Order.of(source).fingerprint() for source in self.dataset._packed)
         return hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
 
     def sources(self) -> Sequence[tuple[int, int]]:
@@ -42,6 +45,13 @@ class _MixOrder(DatasetOrder):
 
     def sample_weights(self) -> tuple[Ints, ...]:
         return self.dataset._sample_weights
+
+    def packs(self) -> Sequence[Packs]:
+        return [Order.of(source).packs()[0] for source in self.dataset._packed]
+
+    def is_in_stored_order(self) -> bool:
+        packed = (Order.of(source).is_in_stored_order() for source in self.dataset._packed)
+        return super().is_in_stored_order() and all(packed)
 
 
 @public
@@ -59,7 +69,7 @@ class Mix(Loadable):
         "pyshard.Loader, or wrap it in a pyshard.IterableShardDataset for a DataLoader"
     )
 
-    def __init__(self, sources: list[ShardDataset | Weighted], weights: list[int]) -> None:
+    def __init__(self, sources: list[ShardDataset | Weighted | Packed], weights: list[int]) -> None:
         tables = [source._table for source in sources]
         num_threads = next(filter(None, (source._num_threads for source in sources)), None)
         super().__init__(functools.reduce(Table.followed_by, tables), num_threads)
@@ -69,18 +79,22 @@ class Mix(Loadable):
         self._sample_weights = tuple((Order.of(s).sample_weights() or equal)[0] for s in sources)
         self._sizes = tuple(map(len, sources))
         self._weights = tuple(weights)
+        self._packed = [source for source in sources if isinstance(source, Packed)]
+
+    def __len__(self) -> int:
+        return sum(self._sizes)
 
     def __repr__(self) -> str:
         total = sum(self._weights)
         shares = ", ".join(
-            f"{100 * weight / total:.4g}% from {size} samples"
+            f"{100 * weight / total:.4g}% from {size} {'packs' if self._packed else 'samples'}"
             for size, weight in zip(self._sizes, self._weights, strict=True)
         )
         return f"mix({shares}; fields={self._table.schema!r})"
 
 
 @public
-def mix(datasets: Iterable[ShardDataset | Weighted], weights: Iterable[float]) -> Mix:
+def mix(datasets: Iterable[ShardDataset | Weighted | Packed], weights: Iterable[float]) -> Mix:
     """Return a dataset that draws from several datasets in fixed proportions.
 
     Pass the result to `Loader` or `IterableShardDataset`. Each dataset starts again when it runs
@@ -88,8 +102,8 @@ def mix(datasets: Iterable[ShardDataset | Weighted], weights: Iterable[float]) -
     together, unless the loader has `samples_per_epoch`.
 
     Args:
-        datasets: The datasets to mix, which may be `weighted`. Their fields must have the same
-            names and types.
+        datasets: The datasets to mix, which may be `weighted`, or all `packed`. Their fields must
+            have the same names and types.
         weights: The proportion of samples to draw from each dataset, regardless of its size. Only
             the ratios of the weights matter.
 
@@ -108,8 +122,10 @@ def mix(datasets: Iterable[ShardDataset | Weighted], weights: Iterable[float]) -
     for number, source in enumerate(sources):
         if isinstance(source, Mix):
             raise TypeError("a mix cannot be mixed again; list all the datasets in one mix")
-        if not isinstance(source, Weighted):
-            advice = "Buckets cannot be mixed; add the datasets first, as in buckets(a + b, ...)"
+        if isinstance(source, Packed) != isinstance(sources[0], Packed):
+            raise TypeError("packs cannot be mixed with single samples; call packed() on each one")
+        if not isinstance(source, (Weighted, Packed)):
+            advice = "Buckets cannot be mixed; mix the datasets first, as in buckets(mix(...), ...)"
             require_shard_dataset(source, "mix", advice)
         if len(source) == 0:
             raise ValueError(f"datasets[{number}] has no samples; leave it out of the mix")

@@ -67,8 +67,8 @@ def weighted(dataset: ShardDataset, weights: ArrayLike) -> Weighted:
         loader = pyshard.Loader(pyshard.weighted(dataset, scores), 32, shuffle=True)
     """
     advice = (
-        "To weight a mix, call weighted() on each dataset before mix(). To weight buckets, repeat "
-        "indices in subset() before buckets()"
+        "To weight a mix, call weighted() on each dataset before mix(). To weight buckets, call "
+        "buckets() on the weighted dataset"
     )
     require_shard_dataset(dataset, "weighted", advice)
     checks.positional("weights", weights)

@@ -17,7 +17,7 @@ from pyshard._engine.collate import collate_into, holds_only_arrays, stack
 from pyshard._engine.fetch import Fetched
 from pyshard._engine.memory import FieldBatch, Memory
 from pyshard._engine.reading import BatchPart
-from pyshard._fields.field import ABSENT
+from pyshard._fields.field import ABSENT, SampleList
 from pyshard._order.plans import SPARES, BatchPlan
 from pyshard._table.selection import Selection
 from pyshard._table.table import Table
@@ -153,11 +153,18 @@ class Batch:
 
     def samples(self) -> list[Any]:
         """Return the samples as a list. Images of one shape are views of one buffer."""
+        if (sizes := self.plan.pack_sizes) is not None:
+            packs, owners = [SampleList() for _ in sizes], np.repeat(range(len(sizes)), sizes)
+            for row, sample in self.good_samples().items():
+                packs[owners[row]].append(sample)
+            return packs
         self._replace_bad()
         return self.unreplaced()
 
     def collated(self) -> Any:
         """Return the batch as one tuple or dict, with the values of each field stacked."""
+        if self.plan.pack_sizes is not None:
+            return self.samples()
         self._replace_bad()
         schema, readers = self._table.schema, self._readers
         if self._transformed:
@@ -165,7 +172,7 @@ class Batch:
             kept = samples[0] if schema.is_dict and isinstance(samples[0], dict) else ()
             lists = [name for name in kept if name in readers and readers[name].batches_as_list]
             plain = [name for name in lists if not holds_only_arrays(samples[0][name])]
-            return collate_into(self._memory, samples, plain)
+            return collate_into(self._memory, samples, plain, {})
         batch: list[Any] = []
         for name, own in self._fields.items():
             reader = readers[name]

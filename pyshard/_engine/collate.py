@@ -1,5 +1,6 @@
 """Combines a list of samples into a batch."""
 
+import functools
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -9,13 +10,18 @@ import torch
 from pyshard._base.released import public
 from pyshard._base.torch_utils import plain_modes, through_bytes
 from pyshard._engine.memory import Memory, is_batch_buffer, sequence_like
-from pyshard._fields.field import ABSENT, SampleList
+from pyshard._fields.field import ABSENT, SampleDict, SampleList
 
 _PARTLY_MISSING = "is in some samples of the batch but missing from others"
 
 
 @public
-def collate(samples: Sequence[Any], *, as_list: Collection[str | int] = ()) -> Any:
+def collate(
+    samples: Sequence[Any],
+    *,
+    as_list: Collection[str | int] = (),
+    pad: Mapping[Any, float] | None = None,
+) -> Any:
     """Stack samples into a batch as ``default_collate`` does, but avoid copying where possible.
 
     Dict samples give a dict, and tuple samples give a tuple. Within a field, tensors, arrays and
@@ -26,12 +32,19 @@ def collate(samples: Sequence[Any], *, as_list: Collection[str | int] = ()) -> A
         samples: The samples that the dataset returned.
         as_list: The names or positions of fields to return as lists instead of stacking them, such
             as images of different sizes.
+        pad: A fill value for each field that is padded, as in ``{"tokens": 0}``. Its tensors grow
+            at the end of each dimension, to the largest size in the batch.
     """
+    if not isinstance(pad, Mapping | None):
+        raise TypeError(f'pad must map fields to fill values, as in {{"tokens": 0}}, not {pad!r}')
     with plain_modes():
-        return collate_into(Memory(), samples, (as_list,) if isinstance(as_list, str) else as_list)
+        lists = (as_list,) if isinstance(as_list, str) else as_list
+        return collate_into(Memory(), samples, lists, pad or {})
 
 
-def collate_into(memory: Memory, samples: Sequence[Any], as_list: Collection[Any] = ()) -> Any:
+def collate_into(
+    memory: Memory, samples: Sequence[Any], as_list: Collection[Any], pad: Mapping[Any, float]
+) -> Any:
     """Collate samples as `collate` does, allocating the batch's tensors from `memory`."""
     if not isinstance(samples, (list, tuple)) or not samples:
         raise ValueError(
@@ -39,18 +52,41 @@ def collate_into(memory: Memory, samples: Sequence[Any], as_list: Collection[Any
             "it passes single samples, so remove its collate_fn."
         )
     columns = _transpose(samples, "")
-    if unknown := [name for name in as_list if name not in (columns or ())]:
-        raise ValueError(
-            f"as_list names {unknown}, but the samples have no such fields. "
-            f"Choose from {list(columns or ())}."
-        )
+    for option, names in ("as_list", as_list), ("pad", pad):
+        if unknown := [name for name in names if name not in (columns or ())]:
+            raise ValueError(
+                f"{option} names {unknown}, but the samples have no such fields. "
+                f"Choose from {list(columns or ())}."
+            )
     if columns is None:
         return stack(memory, "", samples)
+    columns |= {name: _padded(name, columns[name], fill) for name, fill in pad.items()}
     batch = {
         name: values if name in as_list else stack(memory, repr(name), values)
         for name, values in columns.items()
     }
     return _container_like(samples[0], batch)
+
+
+def _padded(name: Any, values: list[Any], fill: float) -> list[torch.Tensor]:
+    try:
+        tensors = [v if torch.is_tensor(v) else torch.from_numpy(np.array(v)) for v in values]
+    except (TypeError, ValueError):
+        raise ValueError(f"field {name!r} cannot be padded, because it is not numbers") from None
+    if len(dimensions := {tensor.dim() for tensor in tensors}) > 1:
+        raise ValueError(
+            f"field {name!r} cannot be padded, because its values have {sorted(dimensions)} "
+            "dimensions. Give them all the same number of dimensions"
+        )
+    shape = list(map(max, zip(*(tensor.shape for tensor in tensors), strict=True)))
+    filled = [tensor for tensor in tensors if tensor.numel()] or tensors  # [] would mean floats.
+    dtype = functools.reduce(torch.promote_types, (tensor.dtype for tensor in filled))
+    if not dtype.is_floating_point and torch.tensor(fill).to(dtype).item() != fill:
+        raise ValueError(f"field {name!r} is {dtype}, which cannot hold the fill value {fill}")
+    padded = [torch.full(shape, fill, dtype=dtype, device="cpu") for _ in tensors]
+    for out, tensor in zip(padded, tensors, strict=True):
+        out[tuple(map(slice, tensor.shape))] = tensor
+    return padded
 
 
 def stack(memory: Memory, name: str, values: Sequence[Any], channels_last: bool = False) -> Any:
@@ -59,7 +95,7 @@ def stack(memory: Memory, name: str, values: Sequence[Any], channels_last: bool 
     `name` identifies the field in error messages, and selects its pool of buffers in `memory`.
     """
     types = set(map(type, values))
-    if types <= {str, bytes} or SampleList in types:
+    if types <= {str, bytes} or types & {SampleList, SampleDict}:
         return list(values)
     if types <= {bool, int, float}:
         if float in types and any(type(v) is int and abs(v) > 2**53 for v in values):
@@ -108,6 +144,8 @@ def _transpose(values: Sequence[Any], name: str) -> dict[Any, list[Any]] | None:
     Return None if the values are not all dicts or all sequences.
     """
     first = values[0]
+    if isinstance(first, SampleList):
+        return None
     if all(isinstance(value, Mapping) for value in values):
         for value in values:
             if value.keys() != first.keys():
@@ -132,7 +170,8 @@ def _mismatch_error(name: str, problem: str) -> ValueError:
     return ValueError(
         f"{subject} {problem}, so it cannot be stacked. Make the samples match (with a resize and "
         "a crop, or with fields= and default=), group them by size with pyshard.buckets, or get a "
-        "list with collate_fn=functools.partial(pyshard.collate, as_list=[...])."
+        "list with collate_fn=functools.partial(pyshard.collate, as_list=[...]). That function "
+        "can also pad= them."
     )
 
 

@@ -27,6 +27,7 @@ from pyshard._engine.batch import Batch, BatchResult, Finish, Timings
 from pyshard._engine.fetch import Fetched, PackedFetch
 from pyshard._engine.memory import Memory, PinnedMemory, current_gpu, gpu_in_use
 from pyshard._engine.read_ahead import BatchRequest, ReadAhead
+from pyshard._order import callers
 from pyshard._order.blocks import Blocks
 from pyshard._order.plans import BatchPlan, Plans
 from pyshard._table.table import Table
@@ -244,20 +245,13 @@ class WorkerProducer:
             sampler=map(functools.partial(_pack_request, table), self._requests),
             num_workers=workers,
             collate_fn=_identity,
-            worker_init_fn=functools.partial(_init_worker, gc.isenabled()),
             pin_memory=pin,
             prefetch_factor=depth,
             generator=torch.Generator(),  # Otherwise it would advance the global generator.
         )
-        gc_was_enabled = gc.isenabled()
-        try:
-            gc.disable()  # Forked workers must not collect garbage until _init_worker has run.
-            # torch's pinning thread selects the GPU that is current here.
-            with torch.cuda.device(gpu_in_use()) if pin else contextlib.nullcontext():
-                self._iterator: list[Iterator[_Reply]] = [iter(loader)]  # It is empty once closed.
-        finally:
-            if gc_was_enabled:
-                gc.enable()
+        # torch's pinning thread selects the GPU that is current here.
+        with torch.cuda.device(gpu_in_use()) if pin else contextlib.nullcontext():
+            self._iterator: list[Iterator[_Reply]] = [iter(loader)]  # It is empty once closed.
         # The finaliser's reference keeps the iterator out of any garbage cycle. In a cycle, its
         # queues could be closed before it had told the workers to stop.
         weakref.finalize(self, _stop_workers, self._iterator)
@@ -295,14 +289,32 @@ def _identity(value: Any) -> Any:
     return value
 
 
-def _init_worker(enable_gc: bool, worker_id: int) -> None:
-    """Keep a worker's garbage collector away from the objects that it inherited by fork.
+class _WorkerFork(threading.local):
+    """Keeps the garbage collector of any DataLoader's worker away from the objects it inherits.
 
     Their finalisers may wait for threads that exist only in the parent process, as PyAV's do.
     """
-    gc.freeze()
-    if enable_gc:
-        gc.enable()
+
+    is_worker = collects = False
+
+    def before(self) -> None:
+        self.is_worker, self.collects = callers.data_loader() is not None, gc.isenabled()
+        if self.is_worker:
+            gc.disable()
+
+    def after(self, *, in_child: bool) -> None:
+        if self.is_worker and in_child:
+            gc.freeze()
+        if self.is_worker and self.collects:
+            gc.enable()
+
+
+_worker_fork = _WorkerFork()
+os.register_at_fork(
+    before=_worker_fork.before,
+    after_in_parent=functools.partial(_worker_fork.after, in_child=False),
+    after_in_child=functools.partial(_worker_fork.after, in_child=True),
+)
 
 
 def _stop_workers(iterator: list[Any]) -> None:

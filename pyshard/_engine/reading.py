@@ -23,6 +23,7 @@ from pyshard._base.errors import (
     DataError,
     NeedsPillowError,
     OutOfMemoryError,
+    ReadError,
     ShardError,
     TransformError,
     describe,
@@ -30,6 +31,7 @@ from pyshard._base.errors import (
 from pyshard._base.formats import to_bytes
 from pyshard._base.launch import default_threads
 from pyshard._engine.fetch import Fetch, PackedFetch, Readable, on_demand
+from pyshard._engine.member_file import MemberFile
 from pyshard._index.shard_index import ShardIndex
 
 if TYPE_CHECKING:
@@ -209,17 +211,26 @@ class _FieldSamples:
                     raise CancelledError
                 try:
                     work(row)
-                except TransformError:
+                except (TransformError, ReadError):
                     raise
                 except Exception as error:
                     part.fail(row, where(row), error, self._job)
 
         rows = range(len(part.rows)) if rows is None else list(rows)
+        start = time.perf_counter()
         if parallel and len(rows) > 1 and part.threads > 1:
             with ThreadPoolExecutor(part.threads) as pool:
                 list(pool.map(run, ([row] for row in rows)))
         else:
             run(rows)
+        if parallel and part._readers[self._batch.name].work.is_streamed:
+            part.native_seconds += time.perf_counter() - start  # Workers would not speed it up.
+
+    def open(self, row: int, extensions: Sequence[str]) -> MemberFile | None:
+        index, sample = self._job.index, int(self._job.samples[row])
+        sources = list(map(to_bytes, extensions))
+        member = None if sample < 0 else _core.find_member(index.native, sample, sources)
+        return None if member is None else MemberFile(index, member, extensions[member.source])
 
     def read_again(self, rows: list[int], extensions: Sequence[str]) -> list[Any]:
         if not rows:

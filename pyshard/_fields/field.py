@@ -49,6 +49,10 @@ class SampleList(list[Any]):
     """A list that is one sample's value. Collation does not transpose it."""
 
 
+class SampleDict(dict[str, Any]):
+    """A dict that is one sample's value. Collation does not transpose it."""
+
+
 class Stack(NamedTuple):
     """One field's values for many samples, as same-shaped tensors with no Python object each."""
 
@@ -94,6 +98,7 @@ class NativeWork(NamedTuple):
     leader: Any = None  # The name of the field whose crops and flips it follows.
     reads_all: bool = False  # True to read every source that a sample has, not just the first.
     is_random: bool = False  # True if the field needs the samples' seeds.
+    is_streamed: bool = False  # True if C++ reads nothing, and the field calls `Samples.open`.
 
     @property
     def gives_pixels(self) -> bool:
@@ -133,6 +138,9 @@ class Samples(Protocol):
         The member is the first of `extensions` that the sample has. This is slow, so use it only to
         describe an error.
         """
+
+    def open(self, row: int, extensions: Sequence[str]) -> Any:
+        """Return a `MemberFile` for the first of `extensions` that the sample has, or None."""
 
     def geometry(self, name: Any) -> list[list[_core.Geometry]]:
         """Return the crops and flips that an image field applied, as a list for each sample.
@@ -272,11 +280,6 @@ def field_label(name: Any, fields: Mapping[Any, Field]) -> str:
     A single field is shown without its name, which may be internal, as in `dataset.values(field)`.
     """
     return f"field {name!r}, {fields[name]!r}" if len(fields) > 1 else f"field {fields[name]!r}"
-
-
-def default_of(field: Field) -> Any:
-    """Return the value of a field in samples that lack it, or NO_DEFAULT."""
-    return field._default
 
 
 def checked_default(default: Any) -> Any:

@@ -1,5 +1,6 @@
 """The fields that describe an image instead of giving its pixels: Size and Geometry."""
 
+import copy
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -13,10 +14,12 @@ from pyshard._base.checks import Transform
 from pyshard._base.formats import IMAGE_EXTENSIONS
 from pyshard._base.released import public
 from pyshard._core import Motion
-from pyshard._fields import decoding, pillow
-from pyshard._fields.field import NO_DEFAULT, BindContext, Field, FieldReader, Samples, Stack
+from pyshard._fields import decoding, media, pillow
+from pyshard._fields.field import NO_DEFAULT, BindContext, Field, FieldReader, Samples, Stack, Unset
 from pyshard._fields.image import Image, require_native_moves
-from pyshard._fields.value import ValueField, ValueReader
+from pyshard._fields.images import matching, members_by_sample
+from pyshard._fields.value import ValueField, ValueReader, member_bytes
+from pyshard._fields.video import video_size
 from pyshard.transforms._motion import first_move_with
 
 
@@ -25,6 +28,9 @@ class Size(ValueField):
     """An image's height and width as two integers, read from its header alone.
 
     With `exif_orientation`, they are the height and width after the EXIF rotation.
+
+    With patterns such as "*.jpg", as for `Images`, the value is N x 2, with a row for each file,
+    and a batch holds a list. With a video's extension, it is the size of the upright frames.
     """
 
     _takes_any = "image extension"
@@ -44,7 +50,16 @@ class Size(ValueField):
         return [] if self._named == IMAGE_EXTENSIONS else super()._arguments()
 
     def bind(self, context: BindContext) -> FieldReader:
-        return _SizeReader(self, _core.size_probe(self._exif_orientation))
+        probe = _core.size_probe(self._exif_orientation)
+        if any(set(name) & set("*?[") for name in self._named):
+            return _SizesReader(self, probe, matching(context, self._named, self._avoided))
+        if all(name.rpartition(".")[2] in media.VIDEO_EXTENSIONS for name in self._named):
+            media.library("av", "video")
+            field = copy.copy(self)
+            if self._default is not None and not isinstance(self._default, Unset):
+                field._default = self._default_value()
+            return media.StreamReader(field, video_size, self._transform)
+        return _SizeReader(self, probe)
 
     def _decode(self, data: bytes) -> torch.Tensor:
         return torch.tensor(pillow.size_of(data, self._exif_orientation), dtype=torch.int64)
@@ -60,6 +75,33 @@ class _SizeReader(ValueReader):
 
     def _from_probe(self, probed: _core.Probed) -> torch.Tensor:
         return torch.tensor(probed.value, dtype=torch.int64)
+
+
+class _SizesReader(_SizeReader):
+    def __init__(self, field: Size, probe: _core.FieldOperation, sources: tuple[str, ...]) -> None:
+        super().__init__(field, probe)
+        self.work, self.batches_as_list = self.work._replace(sources=sources, reads_all=True), True
+
+    def finish(self, samples: Samples) -> list[Any]:
+        members, transform = members_by_sample(self, samples), self.field._transform
+        values: list[Any] = [None] * len(members)
+        where = [""] * len(members)
+
+        def decode(row: int) -> None:
+            sizes = []
+            for source, result in members[row]:
+                where[row] = f"member {source!r}"
+                if isinstance(result, _core.Probed):
+                    sizes.append(self._from_probe(result))
+                else:
+                    sizes.append(self.field._decode(member_bytes(result, source)))
+            if not sizes:
+                values[row] = self._value(None, "")
+            else:
+                values[row] = transform(torch.stack(sizes)) if transform else torch.stack(sizes)
+
+        samples.for_each(decode, where.__getitem__)
+        return values
 
 
 def size_field_for(image: Image) -> Field:

@@ -8,6 +8,7 @@ from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from pyshard import _core
+from pyshard._base import checks
 from pyshard._base.errors import DataError
 from pyshard._base.formats import IMAGE_EXTENSIONS
 from pyshard._base.released import public
@@ -18,6 +19,7 @@ from pyshard._fields.field import (
     BindContext,
     FieldReader,
     MemberField,
+    SampleDict,
     SampleList,
     Samples,
 )
@@ -41,20 +43,30 @@ class Images(MemberField):
             several as "*.jpg;*.png". "*.jpg" reads "jpg", "2.jpg" and "left.jpg". Files come in
             natural order, so 2 is before 10. By default, every file with an image extension that is
             not named by a `Mask` or by an `Image` with `follow`.
+        names: Give a dict instead, from that part of each file's name, in lowercase, to its image.
+            A file then gives only its first page or frame.
         default: The value for a sample in which no file matches.
 
     The other options are those of `Image`, except for `follow`. `max_pixels` limits the sum over a
     file's pages or frames.
     """
 
+    _gives_names = False
+
     def __init__(
-        self, source: str | Sequence[str] = _ANY_IMAGE, *, default: Any = NO_DEFAULT, **options: Any
+        self,
+        source: str | Sequence[str] = _ANY_IMAGE,
+        *,
+        names: bool = False,
+        default: Any = NO_DEFAULT,
+        **options: Any,
     ) -> None:
         if "follow" in options:
             raise TypeError(
                 "Images has no follow=; read each member with pyshard.Image(follow=...)"
             )
         super().__init__(source, default)
+        self._gives_names = checks.flag("names", names)
         self._image = Image(default=None, **options)
 
     def __repr__(self) -> str:
@@ -72,17 +84,31 @@ class Images(MemberField):
         return field
 
     def bind(self, context: BindContext) -> FieldReader:
-        members = () if context.index is None else context.index.native.field_counts()
-        return _ImagesReader(self, context, self._matching(members))
+        return _ImagesReader(self, context, matching(context, self._named, self._avoided))
 
-    def _matching(self, members: Collection[str]) -> tuple[str, ...]:
-        def matches(member: str) -> bool:
-            if (plain := member.removesuffix(".gz")) in self._avoided:
-                return False
-            names = member, f".{member}", plain, f".{plain}"
-            return any(fnmatch.fnmatchcase(n, pattern) for n in names for pattern in self._named)
 
-        return tuple(sorted(filter(matches, members), key=_natural_order))
+def matching(
+    context: BindContext, patterns: Sequence[str], avoided: Collection[str]
+) -> tuple[str, ...]:
+    """Return the extensions in the shards that match any of the patterns, in natural order."""
+
+    def matches(member: str) -> bool:
+        if (plain := member.removesuffix(".gz")) in avoided:
+            return False
+        names = member, f".{member}", plain, f".{plain}"
+        return any(fnmatch.fnmatchcase(name, pattern) for name in names for pattern in patterns)
+
+    members = () if context.index is None else context.index.native.field_counts()
+    return tuple(sorted(filter(matches, members), key=_natural_order))
+
+
+def members_by_sample(reader: FieldReader, samples: Samples) -> list[list[tuple[str, Any]]]:
+    """For a field that reads all its sources, return each sample's extensions and C++ results."""
+    if not reader.work.sources:
+        return [[] for _ in samples.indices]
+    pairs = zip(sources_read(reader, samples), samples.results.take(), strict=True)
+    own = (itertools.islice(pairs, count) for count in samples.results.member_counts())
+    return [[pair for pair in members if pair[1] is not None] for members in own]
 
 
 class _Frame(NamedTuple):
@@ -97,15 +123,12 @@ class _ImagesReader(ImageReader):
     batches_as_list = True
 
     def __init__(self, field: Images, context: BindContext, sources: tuple[str, ...]) -> None:
-        super().__init__(field._image, context, all_frames=True)
+        super().__init__(field._image, context, all_frames=not field._gives_names)
         self.work = self.work._replace(sources=sources, slots=None, reads_all=True)
-        self._default = field._default
+        self._default, self._gives_names = field._default, field._gives_names
 
     def finish(self, samples: Samples) -> list[Any]:
-        if not self.work.sources:
-            return [self._default_value() for _ in samples.indices]
-        pairs = zip(sources_read(self, samples), samples.results.take(), strict=True)
-        members = [list(itertools.islice(pairs, n)) for n in samples.results.member_counts()]
+        members = members_by_sample(self, samples)
         frames: list[list[_Frame]] = [[] for _ in members]
         values: list[Any] = [SampleList() for _ in members]
         where = [""] * len(members)  # The member that each sample has reached, for errors.
@@ -115,7 +138,7 @@ class _ImagesReader(ImageReader):
                 where[row] = f"member {source!r}"
                 if isinstance(result, _core.Decoded):
                     frames[row].append(_Frame(source, result))
-                elif result is not None:
+                else:
                     data = member_bytes(result, source)
                     frames[row] += self._decode_frames(data, source, int(samples.seeds[row]))
 
@@ -129,11 +152,17 @@ class _ImagesReader(ImageReader):
         samples.for_each(decode, where.__getitem__, parallel=needs_pillow)
         with one_torch_thread():
             samples.for_each(run_steps, where.__getitem__)
+        if self._gives_names:
+            names = ([frame.source for frame in own] for own in frames)
+            values = [
+                SampleDict(zip(*pair, strict=False)) for pair in zip(names, values, strict=True)
+            ]
         return [value or self._default_value() for value in values]
 
     def _decode_frames(self, data: bytes, source: str, seed: int) -> list[_Frame]:
         frames, pixel_count, limit = [], 0, self._image._max_pixels
-        for frame in pillow.frames(data, self.pipeline):
+        wanted = 1 if self._gives_names else None
+        for frame in itertools.islice(pillow.frames(data, self.pipeline), wanted):
             if (pixel_count := pixel_count + frame.image.height * frame.image.width) > limit:
                 raise DataError(
                     f"its frames have more than max_pixels={limit} pixels in total. To read this "
@@ -146,6 +175,8 @@ class _ImagesReader(ImageReader):
 
     def _default_value(self) -> Any:
         default = copy.deepcopy(self._default)
+        if type(default) is dict:
+            return SampleDict(default)
         return SampleList(default) if type(default) is list else default
 
 

@@ -4,16 +4,13 @@ The grouping is computed once, cached and memory-mapped, and takes 4 bytes per s
 `_order/bucket_order.py` forms the batches.
 """
 
-import copy
 import dataclasses
-import hashlib
+import functools
 from collections.abc import Callable, Mapping, Sequence
-from multiprocessing.context import get_spawning_popen
 from numbers import Integral
 from typing import Any, BinaryIO, TypeAlias
 
 import numpy as np
-import torch
 from numpy.typing import ArrayLike, NDArray
 
 from pyshard._base import checks
@@ -28,18 +25,23 @@ from pyshard._datasets.dataset import (
     ShardDataset,
     num_threads_of,
     require_shard_dataset,
+    samples_of,
     table_of,
     with_table,
 )
+from pyshard._datasets.grouping import Grouping, as_array, hash_array, write_grouping
 from pyshard._datasets.joining import with_schema
+from pyshard._datasets.mix import Mix
+from pyshard._datasets.weighted import Weighted
 from pyshard._fields.schema import BucketShapes, Schema, output_shapes, size_field
 from pyshard._index.keys import index_chunks
 from pyshard._loading.sampler import BucketSampler
 from pyshard._order.blocks import Blocks
+from pyshard._order.bucket_draws import Stream, streams_of
 from pyshard._order.bucket_order import Bucketing, BucketOrder
 from pyshard._order.order import Order
 from pyshard._order.plans import BatchShape
-from pyshard._storage.cache import Cache, digest, read_array
+from pyshard._storage.cache import digest
 from pyshard._table.binding import Binding
 from pyshard._table.table import Table
 
@@ -49,41 +51,24 @@ _CACHE_FOLDER = "buckets-v2"
 _CHECKED_SIZES = 4096
 
 
-class _Grouping:
-    """Lists which samples are in each bucket. The lists are read from the cached file `key`."""
-
-    def __init__(self, cache: Cache, key: str, content: memoryview | bytes | None = None) -> None:
-        if content is None and (content := cache.get(key)) is None:
-            raise ShardError(
-                f"the cached buckets in {cache.path(key)} were removed or damaged while a worker "
-                "was starting; call pyshard.buckets() again to rebuild them"
-            )
-        self._cache, self._key, self._content = cache, key, memoryview(content)
-        self.counts, end = read_array(self._content)
-        # The indices of all samples, sorted by bucket and ascending within each bucket.
-        self.members, end = read_array(self._content, end)
-        self.labels, end = read_array(self._content, end)
-        self.fingerprint = str(read_array(self._content, end)[0])
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # A spawned worker maps the file if there is one. A copy of the cache sees only files.
-        if get_spawning_popen() and copy.copy(self._cache).get(self._key) is not None:
-            return _Grouping, (self._cache, self._key)
-        return _Grouping, (self._cache, self._key, bytes(self._content))
-
-
 class _BucketsOrder(BucketOrder):
     dataset: "Buckets"
 
     def fingerprint(self) -> str:
-        samples = Order.of(self.dataset._dataset).fingerprint()
+        samples = self.dataset._source_order.fingerprint()
         return digest(["buckets", samples, self.dataset._groups.fingerprint])
 
+    def sources(self) -> Sequence[tuple[int, int]]:
+        return self.dataset._source_order.sources()
+
+    def sample_weights(self) -> tuple[Ints, ...]:
+        return self.dataset._source_order.sample_weights()
+
     def bucketing(self) -> Bucketing:
-        dataset, groups = self.dataset, self.dataset._groups
-        return Bucketing(
-            groups.members, groups.counts, dataset._labels, dataset._shapes, dataset._batch_sizes
-        )
+        return self.dataset._bucketing
+
+    def streams(self) -> Sequence[Stream]:
+        return self.dataset._streams
 
 
 @public
@@ -104,13 +89,31 @@ class Buckets(Loadable):
     )
 
     def __init__(
-        self, dataset: ShardDataset, groups: _Grouping, field: Any, sizes: BatchSizes | None
+        self,
+        dataset: Loadable,
+        groups: Grouping,
+        field: Any,
+        sizes: BatchSizes | None,
+        are_global: bool,
     ) -> None:
         super().__init__(table_of(dataset), num_threads_of(dataset))
-        self._dataset, self._groups = dataset, groups
+        self._dataset, self._source_order = samples_of(dataset), Order.of(dataset)
+        self._groups, self._are_global = groups, are_global
         self._labels = [tuple(x) if isinstance(x, list) else x for x in groups.labels.tolist()]
         self._shapes = [None if field is None else BatchShape(field, x) for x in self._labels]
-        self._batch_sizes = _batch_sizes(self._labels, sizes)
+        option = "global_batch_size" if are_global else "batch_size"
+        self._batch_sizes = _batch_sizes(option, self._labels, sizes)
+
+    @property
+    def _bucketing(self) -> Bucketing:
+        settings = self._labels, self._shapes, self._batch_sizes, self._are_global
+        return Bucketing(self._groups.members, self._groups.counts, *settings)
+
+    @functools.cached_property
+    def _streams(self) -> list[Stream]:
+        order, groups = self._source_order, self._groups
+        sources = order.sources() or [(len(self), 1)]
+        return streams_of(groups.members, groups.counts, sources, order.sample_weights())
 
     def __repr__(self) -> str:
         counts = f"{len(self)} samples in {len(self._labels)} buckets"
@@ -133,7 +136,7 @@ class Buckets(Loadable):
         shuffle: bool | Blocks = True,
         seed: int = 0,
         drop_last: bool = False,
-        samples_per_epoch: None = None,
+        samples_per_epoch: int | None = None,
         rank: int | None = None,
         world_size: int | None = None,
     ) -> BucketSampler:
@@ -155,11 +158,12 @@ class Buckets(Loadable):
 
 @public
 def buckets(
-    dataset: ShardDataset,
+    dataset: ShardDataset | Mix | Weighted,
     by: str | int | ArrayLike,
     *,
     sizes: ArrayLike | None = None,
     batch_size: BatchSizes | None = None,
+    global_batch_size: BatchSizes | None = None,
 ) -> Buckets:
     """Return a dataset whose batches each contain samples of one image shape or one label.
 
@@ -168,54 +172,62 @@ def buckets(
     is padded.
 
     Args:
-        dataset: The dataset whose samples are grouped.
+        dataset: The dataset whose samples are grouped. With a `mix`, a `weighted` dataset or a
+            loader's `samples_per_epoch`, every batch is full, and the weights hold over the epochs.
         by: The name of an image field, to group by the (height, width) after its transform. Or an
             array with a label for each sample: a number, a string, or a row of numbers.
         sizes: An N x 2 array of the stored images' heights and widths, which avoids reading their
             headers. An image that turns out to have a different shape is treated as a bad sample.
         batch_size: A dict or a function that maps a shape or a label to its batch size per rank.
             Buckets that a dict omits use the loader's batch size.
+        global_batch_size: The same, but over all ranks, so that a run can resume on another number
+            of ranks.
 
     Example:
         dataset = pyshard.ShardDataset("demo/mixed", {"image": "jpg"})
         buckets = pyshard.buckets(dataset, "image")
         assert buckets.counts() == {(120, 200): 10, (160, 160): 10, (200, 120): 10}
     """
-    advice = "Combine datasets with +. To load some samples more often, repeat them in subset()"
-    require_shard_dataset(dataset, "buckets", advice)
+    if not isinstance(dataset, (Mix, Weighted)):
+        require_shard_dataset(dataset, "buckets", "Call it on the dataset of single samples")
+    if Order.of(dataset).packs():
+        raise TypeError("packs cannot be put into buckets; use either packed() or buckets()")
+    if batch_size is not None and global_batch_size is not None:
+        raise ValueError("give buckets() either batch_size or global_batch_size, not both")
+    batching = (batch_size, False) if global_batch_size is None else (global_batch_size, True)
     table = table_of(dataset)
     if isinstance(by, (str, Integral)):
         groups, table = _group_by_shape(table, by, sizes, num_threads_of(dataset))
-        return Buckets(with_table(dataset, table), groups, by, batch_size)
+        return Buckets(with_table(dataset, table), groups, by, *batching)
     if sizes is not None:
         raise ValueError(
             "sizes can be used only if the by= of buckets() names an image field; leave sizes out "
             "when you group by labels"
         )
-    return Buckets(dataset, _group_by_label(table, by), None, batch_size)
+    return Buckets(dataset, _group_by_label(table, by), None, *batching)
 
 
-def _batch_sizes(labels: list[Any], given: BatchSizes | None) -> list[int | None]:
+def _batch_sizes(option: str, labels: list[Any], given: BatchSizes | None) -> list[int | None]:
     if given is None:
         return [None] * len(labels)
     if isinstance(given, Mapping):
         if labels and given and not given.keys() & set(labels):
             raise ValueError(
-                f"batch_size has the keys {list(given)[:3]}, and none of them is a bucket. Use the "
+                f"{option} has the keys {list(given)[:3]}, and none of them is a bucket. Use the "
                 f"buckets' shapes or labels as keys, such as {labels[0]!r}"
             )
         given = given.get  # type: ignore[assignment]
     if not callable(given):
         raise TypeError(
-            "the batch_size of buckets() must be a dict or a function that gives each bucket's "
+            f"the {option} of buckets() must be a dict or a function that gives each bucket's "
             f"size, not {given!r}; pass a single size for all buckets to the loader"
         )
-    return [checks.optional_integer(f"batch_size for {x!r}", given(x), 1, 2**31) for x in labels]
+    return [checks.optional_integer(f"{option} for {x!r}", given(x), 1, 2**31) for x in labels]
 
 
-def _group_by_label(table: Table, given: Any) -> _Grouping:
+def _group_by_label(table: Table, given: Any) -> Grouping:
     checks.positional("by", given)
-    labels = _as_array(given)
+    labels = as_array(given)
     if labels.dtype == object and all(isinstance(label, str) for label in labels.flat):
         labels = labels.astype(str)
     if labels.ndim not in (1, 2) or len(labels) != table.selection.size:
@@ -229,12 +241,14 @@ def _group_by_label(table: Table, given: Any) -> _Grouping:
             "bucket labels must be all numbers or all text, with no missing values; give the field "
             "a default=, or fill in the missing values, for example with np.nan_to_num()"
         )
-    return _cached_grouping(table, ["labels", _hash(labels)], lambda: labels, lambda found: found)
+    return _cached_grouping(
+        table, ["labels", hash_array(labels)], lambda: labels, lambda found: found
+    )
 
 
 def _group_by_shape(
     table: Table, name: Any, given: Any, threads: int | None
-) -> tuple[_Grouping, Table]:
+) -> tuple[Grouping, Table]:
     """Group samples into buckets by the shape that an image field has after its transform.
 
     Also returns the dataset's contents, changed to raise if a later edit of that transform changes
@@ -245,7 +259,7 @@ def _group_by_shape(
         raise ValueError(f"by={name!r} must name an image field of {table.schema!r}")
     sizes = _read_sizes(table, name, threads) if given is None else _check_sizes(table, given)
     steps = [settings_digest(binding.schema.fields[name]) for binding in table.bindings]
-    identity = ["shapes-v2", _hash(sizes), *steps, table.selection.fingerprint]
+    identity = ["shapes-v2", hash_array(sizes), *steps, table.selection.fingerprint]
 
     def decode_shapes(codes: Ints) -> Ints:
         return np.stack([codes >> 32, codes & 0xFFFFFFFF], axis=1)
@@ -256,7 +270,7 @@ def _group_by_shape(
     return groups, _with_bucket_shapes(table, name, sizes, groups)
 
 
-def _with_bucket_shapes(table: Table, name: Any, sizes: NDArray[Any], groups: _Grouping) -> Table:
+def _with_bucket_shapes(table: Table, name: Any, sizes: NDArray[Any], groups: Grouping) -> Table:
     """Make a dataset raise if its image transform is later edited to give other output shapes.
 
     The samples were grouped into buckets by those shapes. To keep the check cheap, it covers only a
@@ -277,13 +291,9 @@ def _shapes_for(binding: Binding, name: Any, sizes: NDArray[Any]) -> Ints:
     return output_shapes(binding.readers[name], np.nan_to_num(sizes).astype(np.int64))
 
 
-def _as_array(given: Any) -> NDArray[Any]:
-    return given.numpy(force=True) if isinstance(given, torch.Tensor) else np.asarray(given)
-
-
 def _check_sizes(table: Table, given: Any) -> NDArray[Any]:
     checks.positional("sizes", given)
-    sizes = _as_array(given)
+    sizes = as_array(given)
     if sizes.shape != (table.selection.size, 2) or sizes.dtype.kind not in "iuf":
         raise ValueError(
             f"sizes must hold a height and a width for each of the {table.selection.size:,} "
@@ -350,18 +360,12 @@ def _shape_codes(table: Table, name: Any, sizes: NDArray[Any]) -> Ints:
     return codes
 
 
-def _hash(array: NDArray[Any]) -> str:
-    content = hashlib.sha256(f"{array.dtype.str}{array.shape}".encode())
-    content.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
-    return content.hexdigest()
-
-
 def _cached_grouping(
     table: Table,
     identity: list[str],
     compute: Callable[[], NDArray[Any]],
     as_labels: Callable[[NDArray[Any]], NDArray[Any]],
-) -> _Grouping:
+) -> Grouping:
     """Return which samples are in each bucket, from the cache. Builds a missing or damaged entry.
 
     Args:
@@ -379,11 +383,8 @@ def _cached_grouping(
         differs = ordered[1:] != ordered[:-1]
         is_first = np.append(True, differs if labels.ndim == 1 else differs.any(axis=1))
         starts = np.flatnonzero(is_first[: len(labels)])
-        counts = np.diff(np.append(starts, len(labels))).astype("<i8")
-        members = order.astype("<u4" if len(order) < 2**32 else "<u8")
-        fingerprint = np.array(digest([_hash(counts), _hash(members)]))
-        for array in (counts, members, as_labels(ordered[starts]), fingerprint):
-            np.save(file, array)
+        counts = np.diff(np.append(starts, len(labels)))
+        write_grouping(file, counts, order, as_labels(ordered[starts]))
 
     key = f"{_CACHE_FOLDER}/{digest(identity)}"
-    return _Grouping(table.cache, key, table.cache.get_or_build(key, write))
+    return Grouping(table.cache, key, table.cache.get_or_build(key, write))

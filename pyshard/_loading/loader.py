@@ -291,10 +291,11 @@ class BatchSource:
         self.plan: BatchPlan | None = None  # The plan of the latest batch.
         device = loader._target_device and resolve_device(loader._target_device)
         collate_fn = loader.collate_fn
+        stacks = collate_fn is None and not loader._position.order.packs()
         self._stream = loader._maker.stream(
             plans,
             functools.partial(_finish, collate_fn),
-            converts_on_device=device is not None and device.type != "cpu" and collate_fn is None,
+            converts_on_device=device is not None and device.type != "cpu" and stacks,
             in_background=True,
             workers=self._workers,
             may_use_fewer_workers=loader._num_workers == "auto",
@@ -336,7 +337,7 @@ class BatchMaker:
         self._prefetch_batches = checks.integer("prefetch_batches", prefetch_batches, 1)
         # The buffers hold the prefetched batches, the one being delivered, and the previous one.
         self.memory = PooledMemory(most_kept=self._prefetch_batches + 2)
-        self.log = ReplacementLog()
+        self.log = ReplacementLog("left out" if Order.of(dataset).packs() else "replaced")
         self._limit = AheadLimit()
 
     def stream(

@@ -2,7 +2,7 @@
 
 Each bucket is permuted and cut into global batches, and then the batches of all buckets are
 permuted together. A position in this order counts those batches instead of samples. Saved resume
-states depend on every random draw in this file.
+states depend on every random draw in this file. `bucket_draws.py` has the order for weights.
 """
 
 import dataclasses
@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from pyshard import _core
 from pyshard._base.checks import Ints
 from pyshard._base.errors import warn
+from pyshard._order.bucket_draws import Draws, Stream
 from pyshard._order.order import Length, Order
 from pyshard._order.plans import (
     SPARES,
@@ -34,14 +35,15 @@ _PERMUTATION_POSITION = 2**63
 class Bucketing(NamedTuple):
     """The division of a dataset into buckets, which are groups of samples of one shape or label.
 
-    Every attribute except `members` has one entry for each bucket.
+    Every attribute that is a sequence, except `members`, has one entry for each bucket.
     """
 
     members: NDArray[Any]  # The indices of all samples, sorted by bucket.
     counts: Ints
     labels: Sequence[Any]
     shapes: Sequence[BatchShape | None]
-    batch_sizes: Sequence[int | None]  # Per rank. None means the loader's batch size.
+    batch_sizes: Sequence[int | None]  # None means the loader's batch size.
+    are_global: bool  # True if those sizes are over all ranks.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,6 +117,32 @@ class BucketPlans(Plans):
         return _core.permute(size, seed, positions)
 
 
+@dataclasses.dataclass(frozen=True)
+class DrawnPlans(BucketPlans):
+    """Batches that are all full, because each bucket starts again when it runs out."""
+
+    draws: Draws
+
+    def _picks(self, step: int) -> tuple[BatchPlan, Ints]:
+        number, (rank, world_size) = self.consumed + step, self.ranks
+        bucket, places = self.draws.batch(self.epoch, number, SPARES)
+        indices, size = self.buckets.members[places].astype(np.int64), self.draws.sizes[bucket]
+        rows = np.arange(rank, size, world_size)
+        if self.is_gathered:
+            rows = np.array(gathered_rows(size, size // world_size, self.ranks, bool(self.shuffle)))
+        positions = number * max(self.draws.sizes) + rows
+        plan = BatchPlan(
+            indices[rows],
+            _core.draw_seeds(self.seed, self.epoch, positions.astype(np.uint64)),
+            np.ones(len(rows), np.bool_),
+            step=step,
+            end=self.offset_at(step + 1),
+            shape=self.buckets.shapes[bucket],
+            spares=np.unique(indices),
+        )
+        return plan, positions
+
+
 class BucketOrder(Order, ABC):
     """A sample order in which each batch comes from one bucket: samples of one shape or label.
 
@@ -125,11 +153,10 @@ class BucketOrder(Order, ABC):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.samples_per_epoch is not None or self.repeats > 1:
+        if self.repeats > 1:
             raise ValueError(
-                "samples_per_epoch and repeats cannot be used with buckets, because an epoch of "
-                "buckets holds every sample exactly once. Break out of the epoch early, or call "
-                "buckets() on a subset(), which may repeat indices"
+                "repeats cannot be used with buckets. Call buckets() on a subset(), which may "
+                "repeat indices"
             )
         if not isinstance(self.shuffle, bool):
             warn(
@@ -142,10 +169,37 @@ class BucketOrder(Order, ABC):
     @abstractmethod
     def bucketing(self) -> Bucketing: ...
 
+    @abstractmethod
+    def streams(self) -> Sequence[Stream]: ...
+
+    @property
+    def _is_drawn(self) -> bool:
+        return bool(self.samples_per_epoch or self.sources() or self.is_weighted)
+
+    def _draws(self) -> Draws:
+        sizes = (self._batch_sizes() * self.world_size).tolist()
+        samples = self.samples_per_epoch or len(self.dataset)
+        return Draws(self.streams(), sizes, samples, bool(self.shuffle), self.seed)
+
     def _batch_sizes(self) -> Ints:
-        return np.array(
-            [size or self.batch_size for size in self.bucketing().batch_sizes], np.int64
-        )
+        """Return each bucket's batch size per rank."""
+        buckets = self.bucketing()
+        ranks = self.world_size if buckets.are_global else 1
+        for label, size in zip(buckets.labels, buckets.batch_sizes, strict=True):
+            if size and size % ranks:
+                raise ValueError(
+                    f"the global_batch_size of bucket {label!r} is {size}, which {ranks} ranks "
+                    f"cannot share equally. Make it a multiple of {ranks}"
+                )
+        sizes = [size // ranks if size else self.batch_size for size in buckets.batch_sizes]
+        return np.array(sizes, np.int64)
+
+    @property
+    def global_batch_size(self) -> int:
+        buckets = self.bucketing()
+        if buckets.are_global and all(buckets.batch_sizes):  # The loader's own size has no effect.
+            return max(filter(None, buckets.batch_sizes), default=1)
+        return super().global_batch_size
 
     def _batch_counts(self) -> Ints:
         counts, global_size = self.bucketing().counts, self._batch_sizes() * self.world_size
@@ -153,14 +207,15 @@ class BucketOrder(Order, ABC):
 
     @property
     def epoch_size(self) -> int:
-        return int(self._batch_counts().sum())
+        return self._draws().steps if self._is_drawn else int(self._batch_counts().sum())
 
     def length(self, position: int = 0) -> Length:
         return Length(steps := self.epoch_size - position, steps)
 
     def _plans(self, start: EpochOffset) -> BucketPlans:
         buckets, sizes = self.bucketing(), self._batch_sizes()
-        return BucketPlans(
+        counts = [self.epoch_size] if self._is_drawn or not len(sizes) else self._batch_counts()
+        common = (
             range(self.length(start.position).steps),
             start.epoch,
             int(sizes.max(initial=1)),
@@ -169,16 +224,17 @@ class BucketOrder(Order, ABC):
             buckets,
             np.append(0, np.cumsum(buckets.counts)),
             sizes,
-            np.cumsum(self._batch_counts()) if len(sizes) else np.zeros(1, np.int64),
+            np.cumsum(counts),
             start.position,
             self.seed,
             self.ranks.resolve(),
             self.is_gathered,
         )
+        return DrawnPlans(*common, self._draws()) if self._is_drawn else BucketPlans(*common)
 
     def warn_if_empty(self) -> None:
         buckets = self.bucketing()
-        if len(too_small := np.flatnonzero(self._batch_counts() == 0)):
+        if not self._is_drawn and len(too_small := np.flatnonzero(self._batch_counts() == 0)):
             labels = [buckets.labels[number] for number in too_small[:5]]
             warn(
                 f"with drop_last=True, {buckets.counts[too_small].sum():,} samples are never "
@@ -203,7 +259,8 @@ class BucketOrder(Order, ABC):
                 "sizes and drop_last. The state has "
                 f"global_batch_size={state['global_batch_size']} and "
                 f"drop_last={state['drop_last']}. Keep the product of each batch size and the "
-                "world size unchanged, or start a new epoch without the state"
+                "world size unchanged, as buckets(global_batch_size=...) does, or start a new "
+                "epoch without the state"
             )
         return position
 

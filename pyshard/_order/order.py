@@ -12,6 +12,7 @@ from pyshard._base.checks import Ints
 from pyshard._base.errors import warn
 from pyshard._base.launch import Ranks
 from pyshard._order.blocks import Blocks, default_run, with_defaults
+from pyshard._order.packs import PackPlans, Packs
 from pyshard._order.plans import EpochOffset, GatheredPlans, Plans, SharePlans
 
 MAX_EPOCH = 2**53
@@ -100,7 +101,7 @@ class Order:
             return self
         return self.with_options(ranks=Ranks(rank, world_size, from_framework=True))
 
-    # A subclass overrides the next five methods to describe its dataset.
+    # A subclass overrides the next six methods to describe its dataset.
 
     def fingerprint(self) -> str:
         """Return the text that identifies the dataset in a resume state. The call may be slow."""
@@ -122,6 +123,10 @@ class Order:
 
         An empty array means that the samples have equal weights.
         """
+        return ()
+
+    def packs(self) -> Sequence[Packs]:
+        """If the dataset's items are packs of samples, return those of each mixed dataset."""
         return ()
 
     @property
@@ -168,7 +173,8 @@ class Order:
 
     def plans(self, start: EpochOffset) -> Plans:
         """Return the samples of each of this rank's batches, from `start` to the epoch's end."""
-        return self._plans(start._replace(epoch=0) if self.repeats_first_epoch else start)
+        plans = self._plans(start._replace(epoch=0) if self.repeats_first_epoch else start)
+        return PackPlans.of(plans, packs) if (packs := self.packs()) else plans
 
     def warn_if_empty(self) -> None:
         if self.epoch_size == 0:

@@ -48,6 +48,7 @@ class BatchPlan(NamedTuple):
             image shape. None means that any sample may.
         remainder: For `GatheredPlans`, the row at which the padding starts when the batches of all
             ranks are concatenated. It is 0 if there is no padding.
+        pack_sizes: For a batch of packs, the number of consecutive samples in each.
     """
 
     indices: Ints
@@ -60,6 +61,7 @@ class BatchPlan(NamedTuple):
     shape: BatchShape | None = None
     spares: Ints | None = None
     remainder: int = 0
+    pack_sizes: Ints | None = None
 
     def seed_generators(self) -> None:
         """Seed the global random generators, so that Python transforms are reproducible too.

@@ -91,7 +91,8 @@ class Binding:
         fields, order = [], list(self.schema.fields)
         for name in order:
             work = self.readers[name].work
-            sources = list(map(to_bytes, work.sources)) if name in names else []
+            is_read = name in names and not work.is_streamed
+            sources = list(map(to_bytes, work.sources)) if is_read else []
             leader = None if work.leader is None else order.index(work.leader)
             fields.append(_core.FieldSpec(sources, work.operation, leader, work.reads_all))
         return Reading(index, _core.ReadSpec(index.native, fields), names, match)

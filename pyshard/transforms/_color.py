@@ -72,6 +72,38 @@ class ColorJitter(NativeOnlyStep):
         self._add(program, _core.color_jitter(ranges, program.arithmetic))
 
 
+class RandomPhotometricDistort(NativeOnlyStep):
+    """Change the colors as SSD's training does, with ranges as for `ColorJitter`.
+
+    Each of the four changes, and a random order of the channels, applies with probability `p`.
+    """
+
+    def __init__(
+        self,
+        brightness: Sequence[float] = (0.875, 1.125),
+        contrast: Sequence[float] = (0.5, 1.5),
+        saturation: Sequence[float] = (0.5, 1.5),
+        hue: Sequence[float] = (-0.05, 0.05),
+        p: float = 0.5,
+    ) -> None:
+        self.brightness = number_range("brightness", brightness, 0, MAX_AMOUNT)
+        self.contrast = number_range("contrast", contrast, 0, MAX_AMOUNT)
+        self.saturation = number_range("saturation", saturation, 0, MAX_AMOUNT)
+        self.hue = number_range("hue", hue, -0.5, 0.5)
+        self.p = probability(p)
+
+    def _compile(self, program: Program) -> None:
+        ranges = self.brightness, self.contrast, self.saturation, self.hue
+        alone = ([each if i == n else None for i, each in enumerate(ranges)] for n in range(4))
+        brightness, contrast, saturation, hue = (
+            with_probability(self.p, _core.color_jitter(own, program.arithmetic)) for own in alone
+        )
+        self._add(program, brightness)
+        orders = [contrast, saturation, hue], [saturation, hue, contrast]
+        self._add(program, _core.either(0.5, *orders))
+        self._add(program, with_probability(self.p, _core.random_channel_order()))
+
+
 def _jitter_range(
     name: str, value: Any, neutral: float, minimum: float, maximum: float
 ) -> tuple[float, float] | None:

@@ -414,6 +414,35 @@ class RandomCrop(_PaddingStep):
         program.move(step)
 
 
+class RandomZoomOut(Step):
+    """With probability `p`, put the image at a random place on a larger canvas of `fill`.
+
+    The canvas has the same aspect ratio. Its sides are larger by a factor from `side_range`.
+    """
+
+    def __init__(
+        self,
+        fill: int | Sequence[int] = 0,
+        side_range: Sequence[float] = (1.0, 4.0),
+        p: float = 0.5,
+    ) -> None:
+        self.fill = fill_values(fill)
+        self.side_range = number_range("side_range", side_range, 1, 100)
+        self.p = probability(p)
+
+    def __call__(self, image: AnyImage) -> AnyImage:
+        if not draw_bool(self.p):
+            return image
+        (low, high), (share, across, down) = self.side_range, torch.rand(3, device="cpu").tolist()
+        rows, columns = (int(side * (low + share * (high - low))) - side for side in size_of(image))
+        left, top = int(columns * across), int(rows * down)
+        return _images.pad(image, (left, top, columns - left, rows - top), self.fill, "constant")
+
+    def _compile(self, program: Program) -> None:
+        fill = program.levels(fill_color(self.fill, program.channels))
+        program.move(with_probability(self.p, _core.random_zoom_out(self.side_range, fill)))
+
+
 class RandomHorizontalFlip(Step):
     """Flip the image horizontally with probability `p`."""
 

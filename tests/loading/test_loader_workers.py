@@ -129,3 +129,29 @@ def test_workers_in_a_garbage_cycle_end_by_themselves(augmented):
     gc.collect()
     worker.join(30)
     assert worker.exitcode == 0
+
+
+@pytest.mark.usefixtures("_forked")
+@pytest.mark.parametrize("loader", [pyshard.Loader, torch.utils.data.DataLoader])
+def test_workers_do_not_finalise_the_garbage_that_they_inherit(augmented, loader):
+    finalised = []
+
+    class Decoder:
+        def __del__(self):
+            finalised.append(True)
+
+    def collate(_):
+        gc.collect()
+        return gc.isenabled(), len(finalised)
+
+    thresholds = gc.get_threshold()
+    gc.set_threshold(0)
+    try:
+        garbage = Decoder()
+        garbage.cycle = garbage
+        del garbage
+        batches = loader(augmented.subset([0]), 1, num_workers=1, collate_fn=collate)
+        assert [tuple(batch) for batch in batches] == [(True, 0)]
+        assert gc.isenabled()
+    finally:
+        gc.set_threshold(*thresholds)

@@ -291,12 +291,11 @@ def test_what_is_refused_names_the_way_round(dataset):
     drawn = pyshard.Image(transform=T.RandomShortestSize([8, 16]))
     late = pyshard.Image(transform=[lambda image: image, STEPS[0]], native=False)
     cases = [
-        (lambda: buckets(pyshard.mix([dataset], [1]), "image"), "repeat them in subset"),
-        (lambda: buckets(pyshard.weighted(dataset, [1] * COUNT), "image"), "repeat them in subset"),
-        (lambda: pyshard.mix([source], [1]), "add the datasets first"),
+        (lambda: buckets(dataset, "image", batch_size={}, global_batch_size={}), "not both"),
+        (lambda: pyshard.mix([source], [1]), "mix the datasets first"),
         (lambda: pyshard.ShardSampler(source), "batch_sampler"),
         (lambda: list(DataLoader(source, 2)), "batch_sampler"),
-        (lambda: Loader(source, 2, samples_per_epoch=8), "samples_per_epoch and repeats cannot"),
+        (lambda: Loader(source, 2, repeats=2), "repeats cannot"),
         (lambda: buckets(dataset, "label"), "must name an image field"),
         (lambda: buckets(dataset, [1, 2]), "label for each of the 47"),
         (lambda: buckets(dataset, [np.nan] * COUNT), "no missing values"),

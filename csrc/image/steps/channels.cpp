@@ -37,7 +37,28 @@ class Channels final : public Step {
   std::optional<Arithmetic> grey_;
 };
 
+class RandomChannelOrder final : public Step {
+ public:
+  bool draws() const override { return true; }
+
+  void apply(Canvas& canvas, Random& random) const override {
+    if (canvas.channels() != 3) return;
+    std::array order{0, 1, 2};
+    for (int i = 2; i > 0; --i) std::swap(order[i], order[random.below(i + 1)]);
+    const Pixels pixels = canvas.pixels();
+    for (int y = 0; y < pixels.size.height; ++y) {
+      uint8_t* pixel = pixels.row(y);
+      for (int x = 0; x < pixels.size.width; ++x) {
+        const std::array moved{pixel[order[0]], pixel[order[1]], pixel[order[2]]};
+        pixel = std::ranges::copy(moved, pixel).out;
+      }
+    }
+  }
+};
+
 }  // namespace
+
+StepPtr random_channel_order() { return std::make_shared<RandomChannelOrder>(); }
 
 StepPtr rgb() { return std::make_shared<Channels>(3, std::nullopt); }
 

@@ -28,6 +28,32 @@ class Pad final : public Step {
   PadMode mode_;
 };
 
+class RandomZoomOut final : public Step {
+ public:
+  RandomZoomOut(Range sides, Values fill) : sides_(sides), fill_(fill) {}
+
+  Shape shape_after(Shape before) const override { return {std::nullopt, before.channels}; }
+
+  bool draws() const override { return true; }
+
+  Motion motion() const override { return Motion::kPad | Motion::kRandom; }
+
+  void apply(Canvas& canvas, Random& random) const override {
+    const Size size = canvas.size();
+    const double zoom = random.uniform(sides_[0], sides_[1]);
+    const Size grown = truncated(size.height * zoom, size.width * zoom);
+    const int columns = grown.width - size.width;
+    const int rows = grown.height - size.height;
+    const int left = static_cast<int>(columns * random.uniform());
+    const int top = static_cast<int>(rows * random.uniform());
+    pad(canvas, {left, top, columns - left, rows - top}, fill_, PadMode::kConstant);
+  }
+
+ private:
+  Range sides_;
+  Values fill_;
+};
+
 Pixels float_pixels(Canvas& canvas) {
   const Pixels in = canvas.pixels();
   if (in.holds_floats()) return in;
@@ -42,6 +68,10 @@ Pixels float_pixels(Canvas& canvas) {
 
 StepPtr padding(Padding padding, Values fill, PadMode mode) {
   return std::make_shared<Pad>(padding, fill, mode);
+}
+
+StepPtr random_zoom_out(Range sides, Values fill) {
+  return std::make_shared<RandomZoomOut>(sides, fill);
 }
 
 void pad(Canvas& canvas, Padding padding, Values fill, PadMode mode) {

@@ -155,6 +155,7 @@ StepPtr random_vertical_flip(double probability);
 // Flips and rotates as for that EXIF orientation.
 StepPtr orient(int orientation);
 StepPtr padding(Padding padding, Values fill, PadMode mode);
+StepPtr random_zoom_out(Range sides, Values fill);
 
 StepPtr random_rotation(Range degrees, bool expand, std::optional<Point> centre, Style style);
 StepPtr random_affine(Range degrees, Point translate, Range scale, std::array<Range, 2> shear,
@@ -162,6 +163,7 @@ StepPtr random_affine(Range degrees, Point translate, Range scale, std::array<Ra
 StepPtr random_perspective(double distortion, Style style);
 
 StepPtr rgb();
+StepPtr random_channel_order();
 StepPtr grayscale(int channels, Arithmetic arithmetic);
 // Brightness, contrast, saturation and hue.
 StepPtr color_jitter(const std::array<std::optional<Range>, 4>& ranges, Arithmetic arithmetic);

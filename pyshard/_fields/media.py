@@ -1,0 +1,178 @@
+"""What the fields for audio and video share, and `Duration`, which reads the length of either."""
+
+import contextlib
+import copy
+import importlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Literal, TypeAlias
+
+from pyshard import _core
+from pyshard._base import checks
+from pyshard._base.checks import Transform
+from pyshard._base.errors import DataError
+from pyshard._base.released import public
+from pyshard._fields.field import (
+    ABSENT,
+    NO_DEFAULT,
+    BindContext,
+    FieldReader,
+    MemberField,
+    NativeWork,
+    Samples,
+)
+
+VIDEO_EXTENSIONS = "mp4", "m4v", "mov", "webm", "mkv", "avi", "ts", "mpg", "mpeg", "flv", "wmv"
+AUDIO_EXTENSIONS = "flac", "wav", "mp3", "ogg", "opus", "m4a", "aac", "aiff", "aif", "wma"
+Start: TypeAlias = Literal["random", "center", "first"]
+
+# FFmpeg also has formats, such as playlists, that open other files or URLs.
+_FORMATS = "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,gif,aac,mp3,flac,wav,aiff"
+_START_STREAM = 2**32  # It keeps the start of a clip apart from the draws of its transform.
+
+
+class StreamReader(FieldReader):
+    """Gives each sample's file to `decode`, with the sample's seed, on several threads.
+
+    Only the parts of the file that `decode` uses are read. `transform` then runs on one thread.
+    """
+
+    def __init__(
+        self,
+        field: MemberField,
+        decode: Callable[[Any, int], Any],
+        transform: Transform | None = None,
+        *,
+        is_random: bool = False,
+    ) -> None:
+        self.work = NativeWork(field._named, is_random=is_random, is_streamed=True)
+        self._default, self._decode, self._transform = field._default, decode, transform
+        self.python_step = transform
+
+    def finish(self, samples: Samples) -> list[Any]:
+        files = [samples.open(row, self.work.sources) for row in range(len(samples.indices))]
+        values: list[Any] = [None] * len(files)
+        present = [row for row, file in enumerate(files) if file is not None]
+
+        def decode(row: int) -> None:
+            with files[row] as file:
+                values[row] = self._decode(file, int(samples.seeds[row]))
+
+        def transform(row: int) -> None:
+            if files[row] is None:
+                values[row] = copy.deepcopy(self._default)
+            if self._transform and values[row] is not None and values[row] is not ABSENT:
+                values[row] = self._transform(values[row])
+
+        samples.for_each(
+            decode, lambda row: f"member {files[row].extension!r}", present, parallel=True
+        )
+        samples.for_each(transform, lambda _: "the field's transform")
+        return values
+
+
+def library(name: str, extra: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ImportError:
+        raise ImportError(
+            f"this field needs the package {name}. Install pyshard with its [{extra}] extra"
+        ) from None
+
+
+def checked_start(start: Start) -> Start:
+    return checks.choice("start", start, ("random", "center", "first"))
+
+
+def start_among(count: int, start: Start, seed: int) -> int:
+    """Return at which of `count` possible places a clip starts."""
+    if start == "random":
+        return _core.draw_seed(seed, _START_STREAM, 0) * max(count, 1) >> 64
+    return max(count - 1, 0) // 2 if start == "center" else 0
+
+
+@contextlib.contextmanager
+def open_stream(file: Any, *kinds: str) -> Iterator[Any]:
+    """Open a file with PyAV, and yield its first stream of the first of `kinds` that it has."""
+    av = library("av", kinds[0])
+    file.seek(0)
+    has_header = file.read(8)[4:] == b"ftyp"
+    file.seek(0)
+    options = {"format_whitelist": _FORMATS, "protocol_whitelist": "none"}
+    if has_header and kinds == ("video",):  # Otherwise FFmpeg would first decode some frames.
+        options |= {"probesize": "32", "fpsprobesize": "0"}
+    try:
+        with av.open(file, "r", container_options=options, metadata_errors="ignore") as container:
+            streams = [stream for kind in kinds for stream in getattr(container.streams, kind)]
+            is_cover = av.stream.Disposition.attached_pic
+            stream = next((each for each in streams if not each.disposition & is_cover), None)
+            if stream is None or stream.codec_context is None:
+                raise DataError(
+                    f"the file has no {' or '.join(kinds)} stream that FFmpeg can decode"
+                )
+            stream.codec_context.thread_count = 1
+            stream.codec_context.options = {"err_detect": "explode"}
+            yield stream
+    except av.FFmpegError as error:
+        raise DataError(f"FFmpeg cannot decode it ({error.strerror})") from None
+
+
+def seconds_of(stream: Any) -> float | None:
+    if stream.duration is not None:
+        return float(stream.duration * stream.time_base)
+    return None if stream.container.duration is None else float(stream.container.duration / 1e6)
+
+
+def open_sound(file: Any) -> Any:
+    """Open a file with soundfile, or return None if that is not the best library for it."""
+    soundfile = library("soundfile", "audio")
+    is_opus = b"OpusHead" in file.read(64)  # FFmpeg decodes Opus over twice as fast.
+    file.seek(0)
+    with contextlib.suppress(soundfile.SoundFileError):
+        return None if is_opus else soundfile.SoundFile(file)
+    return None
+
+
+@public
+class Duration(MemberField):
+    """The length of an audio or video file in seconds, read from its header alone.
+
+    Args:
+        source: The member's extension, or several as "mp4;webm".
+        transform: A function of the seconds.
+        default: The value for a sample without the member.
+    """
+
+    _unpacks = False
+
+    def __init__(
+        self,
+        source: str | Sequence[str],
+        *,
+        transform: Transform | None = None,
+        default: Any = NO_DEFAULT,
+    ) -> None:
+        super().__init__(source, default)
+        self._transform = checks.optional_callable("transform", transform)
+
+    def __repr__(self) -> str:
+        return f"Duration({';'.join(self._named)!r})"
+
+    def bind(self, context: BindContext) -> FieldReader:
+        for name in self._named:
+            is_audio = _is_audio(name)
+            library(*(("soundfile", "audio") if is_audio else ("av", "video")))
+        return StreamReader(self, _duration, self._transform)
+
+
+def _is_audio(extension: str) -> bool:
+    return extension.rpartition(".")[2] in AUDIO_EXTENSIONS
+
+
+def _duration(file: Any, seed: int) -> float:
+    if _is_audio(file.extension) and (sound := open_sound(file)) is not None:
+        with sound:
+            return float(sound.frames / sound.samplerate)
+    with open_stream(file, "video", "audio") as stream:
+        if (seconds := seconds_of(stream)) is None:
+            raise DataError("its header has no duration. Add one with `ffmpeg -i IN -c copy OUT`")
+        return seconds
