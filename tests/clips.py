@@ -18,11 +18,13 @@ OPTIONS = {
 }
 
 
-def video(codec="libx264", format="mp4", *, count=40, steps=(1,), rotation=0, **muxing):
+def video(
+    codec="libx264", format="mp4", *, count=40, steps=(1,), rotation=0, options=None, **muxing
+):
     """A panning picture at 25 frames a second. `steps` are the frames' durations, in turn."""
     wide = np.asarray(picture(64 + 2 * count, 48))
     with av.open(buffer := io.BytesIO(), "w", format, options=muxing) as file:
-        stream = file.add_stream(codec, 25, OPTIONS[codec], width=64, height=48)
+        stream = file.add_stream(codec, 25, options or OPTIONS[codec], width=64, height=48)
         if rotation:
             stream.set_display_rotation(rotation)
         times = itertools.accumulate(itertools.cycle(steps), initial=0)
@@ -68,11 +70,11 @@ def sweep(seconds, rate):
     return (0.9 * np.sin(2 * np.pi * (100 + 40 * time) * time)).astype(np.float32)
 
 
-def sound(wave, rate, format, codec):
+def sound(wave, rate, format, codec, encoding=None, **muxing):
     """`wave` is channels x samples."""
     layout = "mono" if len(wave) == 1 else "stereo"
-    with av.open(buffer := io.BytesIO(), "w", format) as file:
-        stream = file.add_stream(codec, rate, layout=layout)
+    with av.open(buffer := io.BytesIO(), "w", format, options=muxing) as file:
+        stream = file.add_stream(codec, rate, encoding, layout=layout)
         frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(wave), "fltp", layout)
         frame.rate, frame.pts = rate, 0
         file.mux([*stream.encode(frame), *stream.encode()])

@@ -11,6 +11,7 @@ namespace pyshard::order {
 namespace {
 
 constexpr size_t kWindow = 1024;
+constexpr double kPacksOfNeighbours = 4;  // The size of a window without a seed.
 
 struct Item {
   int64_t sample;
@@ -49,10 +50,12 @@ Packs pack(std::span<const int64_t> lengths, int64_t budget, std::optional<uint6
   std::vector<Item> items;
   for (size_t next = 0; next < lengths.size();) {
     // Where one pack holds many windows, they grow, so that the time stays linear.
-    const size_t end = std::min(next + std::max(kWindow, items.size()), lengths.size());
-    for (; next < end; ++next) {
+    const size_t end = next + std::max(seed ? kWindow : 1, items.size());
+    double room = seed ? 0 : kPacksOfNeighbours * static_cast<double>(budget);
+    for (; next < lengths.size() && (next < end || room > 0); ++next) {
       const size_t sample = seed ? shuffled(next) : next;
       items.push_back({static_cast<int64_t>(sample), lengths[sample]});
+      room -= static_cast<double>(lengths[sample]);
     }
     const auto rooms = best_fit(items, budget);
     // The samples of the emptiest pack get another chance in the next window.

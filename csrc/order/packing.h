@@ -14,7 +14,8 @@ struct Packs {
 };
 
 // Takes the samples in a random order, or without a `seed` in their own, and packs each window of
-// them by best fit, the longest first. Resume states depend on the exact result.
+// them by best fit, the longest first. Without a `seed`, a window holds only a few packs. Resume
+// states depend on the exact result.
 // Throws std::invalid_argument unless every length is between 0 and `budget`.
 Packs pack(std::span<const int64_t> lengths, int64_t budget, std::optional<uint64_t> seed);
 

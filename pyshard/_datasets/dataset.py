@@ -72,7 +72,8 @@ class DatasetOrder(Order):
         return self.dataset._table.selection.fingerprint
 
     def bytes_per_sample(self) -> float:
-        return self.dataset._table.bytes_per_sample
+        table = self.dataset._table  # An item of a packed dataset has several samples.
+        return table.bytes_per_sample * (table.selection.size / max(len(self.dataset), 1))
 
     def is_in_stored_order(self) -> bool:
         return self.dataset._table.selection.ascending

@@ -78,9 +78,9 @@ def packed(
     Args:
         dataset: The dataset whose samples are packed.
         lengths: An integer for each sample, such as its number of tokens, from ``values()``.
-        budget: The most that the lengths in one pack add up to.
+        budget: The most that the lengths in one pack add up to. A longer sample raises an error.
         seed: Decides which samples meet in a pack. With None, each pack holds samples that are
-            stored near each other, as ``shuffle=Blocks()`` needs.
+            stored near each other, as ``shuffle=Blocks()`` needs, and packs are a little less full.
 
     Example:
         dataset = pyshard.ShardDataset("demo/shards", {"caption": "txt"})

@@ -13,11 +13,11 @@ import torch
 
 from pyshard import _core
 from pyshard._base.errors import ShardError, logger
-from pyshard._engine.collate import collate_into, holds_only_arrays, stack
+from pyshard._engine.collate import Pack, collate_into, holds_only_arrays, stack
 from pyshard._engine.fetch import Fetched
 from pyshard._engine.memory import FieldBatch, Memory
 from pyshard._engine.reading import BatchPart
-from pyshard._fields.field import ABSENT, SampleList
+from pyshard._fields.field import ABSENT
 from pyshard._order.plans import SPARES, BatchPlan
 from pyshard._table.selection import Selection
 from pyshard._table.table import Table
@@ -154,7 +154,7 @@ class Batch:
     def samples(self) -> list[Any]:
         """Return the samples as a list. Images of one shape are views of one buffer."""
         if (sizes := self.plan.pack_sizes) is not None:
-            packs, owners = [SampleList() for _ in sizes], np.repeat(range(len(sizes)), sizes)
+            packs, owners = [Pack() for _ in sizes], np.repeat(range(len(sizes)), sizes)
             for row, sample in self.good_samples().items():
                 packs[owners[row]].append(sample)
             return packs

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data._utils.collate import default_collate_fn_map
 
 from pyshard._base.released import public
 from pyshard._base.torch_utils import plain_modes, through_bytes
@@ -13,6 +14,14 @@ from pyshard._engine.memory import Memory, is_batch_buffer, sequence_like
 from pyshard._fields.field import ABSENT, SampleDict, SampleList
 
 _PARTLY_MISSING = "is in some samples of the batch but missing from others"
+
+
+class Pack(SampleList):
+    """The samples of one pack."""
+
+
+# torch's default collation would transpose these, or fail if their lengths differ.
+default_collate_fn_map.update(dict.fromkeys([Pack, SampleDict], lambda batch, **_: list(batch)))
 
 
 @public
@@ -51,6 +60,11 @@ def collate_into(
             "collate needs a non-empty list of samples. If the DataLoader has batch_size=None, "
             "it passes single samples, so remove its collate_fn."
         )
+    if pad and isinstance(samples[0], Pack):
+        raise ValueError(
+            "pad= needs samples, but these are packs, which are lists of samples. In your own "
+            "collate_fn, first join the samples of each pack into one"
+        )
     columns = _transpose(samples, "")
     for option, names in ("as_list", as_list), ("pad", pad):
         if unknown := [name for name in names if name not in (columns or ())]:
@@ -73,19 +87,23 @@ def _padded(name: Any, values: list[Any], fill: float) -> list[torch.Tensor]:
         tensors = [v if torch.is_tensor(v) else torch.from_numpy(np.array(v)) for v in values]
     except (TypeError, ValueError):
         raise ValueError(f"field {name!r} cannot be padded, because it is not numbers") from None
-    if len(dimensions := {tensor.dim() for tensor in tensors}) > 1:
+    # An empty list has no dtype or dimensions of its own.
+    pairs = zip(tensors, values, strict=True)
+    typed = [tensor for tensor, value in pairs if not isinstance(value, list) or value]
+    typed = typed or [torch.from_numpy(np.full(0, fill))]
+    if len(dimensions := {tensor.dim() for tensor in typed}) > 1:
         raise ValueError(
             f"field {name!r} cannot be padded, because its values have {sorted(dimensions)} "
             "dimensions. Give them all the same number of dimensions"
         )
-    shape = list(map(max, zip(*(tensor.shape for tensor in tensors), strict=True)))
-    filled = [tensor for tensor in tensors if tensor.numel()] or tensors  # [] would mean floats.
-    dtype = functools.reduce(torch.promote_types, (tensor.dtype for tensor in filled))
+    shape = list(map(max, zip(*(tensor.shape for tensor in typed), strict=True)))
+    dtype = functools.reduce(torch.promote_types, (tensor.dtype for tensor in typed))
     if not dtype.is_floating_point and torch.tensor(fill).to(dtype).item() != fill:
         raise ValueError(f"field {name!r} is {dtype}, which cannot hold the fill value {fill}")
     padded = [torch.full(shape, fill, dtype=dtype, device="cpu") for _ in tensors]
     for out, tensor in zip(padded, tensors, strict=True):
-        out[tuple(map(slice, tensor.shape))] = tensor
+        if tensor.numel():
+            out[tuple(map(slice, tensor.shape))] = tensor
     return padded
 
 
@@ -95,7 +113,7 @@ def stack(memory: Memory, name: str, values: Sequence[Any], channels_last: bool 
     `name` identifies the field in error messages, and selects its pool of buffers in `memory`.
     """
     types = set(map(type, values))
-    if types <= {str, bytes} or types & {SampleList, SampleDict}:
+    if types <= {str, bytes} or types & {SampleList, SampleDict, Pack}:
         return list(values)
     if types <= {bool, int, float}:
         if float in types and any(type(v) is int and abs(v) > 2**53 for v in values):

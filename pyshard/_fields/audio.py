@@ -74,7 +74,7 @@ class Audio(MemberField):
         for name in ("soundfile", "soxr", "av"):
             media.library(name, "audio")
         is_random = self._seconds is not None and self._start == "random"
-        reader = media.StreamReader(self, self._decode, is_random=is_random)
+        reader = media.StreamReader(self, context, self._decode, is_random=is_random)
         reader.batches_as_list = self._seconds is None
         return reader
 
@@ -112,7 +112,7 @@ class Audio(MemberField):
             wave: Wave = sound.read(lead_in + length, "float32", always_2d=True)[lead_in:]
         except RuntimeError as error:
             raise DataError(f"libsndfile cannot decode it ({error})") from None
-        if len(wave) < length and not is_mp3:  # The length of an MP3 may be only an estimate.
+        if len(wave) < length and not is_mp3:  # Encoders count an MP3's padding differently.
             raise DataError("its data ends before the sound does")
         return wave
 
@@ -128,7 +128,7 @@ class Audio(MemberField):
                 stream.container.seek(origin + int(skipped / stream.time_base), stream=stream)
             to_floats = media.library("av", "audio").AudioResampler("fltp", rate=rate)
             parts, count, position = [], 0, None if skipped > 0 else 0
-            for frame in stream.container.decode(stream):
+            for frame in (f for packet in media.all_packets(stream) for f in packet.decode()):
                 if position is None:
                     position = round(((frame.pts or 0) - origin) * stream.time_base * rate)
                 for part in to_floats.resample(frame):

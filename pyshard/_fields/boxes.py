@@ -26,6 +26,7 @@ from pyshard._fields.value import member_bytes, sources_read
 
 Format = Literal["xyxy", "xywh", "cxcywh", "xyxyn", "xywhn", "cxcywhn"]
 _FORMATS = "xyxy", "xywh", "cxcywh", "xyxyn", "xywhn", "cxcywhn"
+_LARGEST_FRACTION = 2  # A stored box may reach beyond its image.
 
 
 @public
@@ -124,10 +125,15 @@ class Boxes(MemberField):
                 'If the boxes are inside objects, write a path such as "annotations.*.bbox"'
             )
         if self._format.endswith("n"):
+            if boxes.size and boxes.max() > _LARGEST_FRACTION:
+                raise DataError(
+                    f"a box holds the number {boxes.max():g}, so it seems to be in pixels, and not "
+                    f'in fractions of the image\'s size. Pass format="{self._format[:-1]}"'
+                )
             boxes *= [size.width, size.height] * 2
-        elif boxes.size and boxes.max() <= 1 and (boxes % 1).any():
+        elif boxes.size and boxes.max() < _LARGEST_FRACTION and (boxes % 1).any():
             raise DataError(
-                "its boxes all lie within one pixel, so they seem to be fractions of the image's "
+                "its boxes all lie within two pixels, so they seem to be fractions of the image's "
                 f'size. Pass format="{self._format}n"'
             )
         if self._format.startswith("cxcy"):

@@ -46,19 +46,23 @@ class Size(ValueField):
         super().__init__(source, transform, default)
         self._exif_orientation = checks.flag("exif_orientation", exif_orientation)
 
+    @property
+    def _has_patterns(self) -> bool:
+        return any(set(name) & set("*?[") for name in self._named)
+
     def _arguments(self) -> list[str]:
         return [] if self._named == IMAGE_EXTENSIONS else super()._arguments()
 
     def bind(self, context: BindContext) -> FieldReader:
         probe = _core.size_probe(self._exif_orientation)
-        if any(set(name) & set("*?[") for name in self._named):
+        if self._has_patterns:
             return _SizesReader(self, probe, matching(context, self._named, self._avoided))
         if all(name.rpartition(".")[2] in media.VIDEO_EXTENSIONS for name in self._named):
             media.library("av", "video")
             field = copy.copy(self)
             if self._default is not None and not isinstance(self._default, Unset):
                 field._default = self._default_value()
-            return media.StreamReader(field, video_size, self._transform)
+            return media.StreamReader(field, context, video_size, self._transform)
         return _SizeReader(self, probe)
 
     def _decode(self, data: bytes) -> torch.Tensor:

@@ -123,7 +123,7 @@ class _ImagesReader(ImageReader):
     batches_as_list = True
 
     def __init__(self, field: Images, context: BindContext, sources: tuple[str, ...]) -> None:
-        super().__init__(field._image, context, all_frames=not field._gives_names)
+        super().__init__(field._image, context, all_frames=True)
         self.work = self.work._replace(sources=sources, slots=None, reads_all=True)
         self._default, self._gives_names = field._default, field._gives_names
 

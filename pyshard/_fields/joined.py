@@ -14,6 +14,7 @@ from pyshard._base.formats import to_bytes
 from pyshard._base.released import public
 from pyshard._base.strings import Strings
 from pyshard._fields.field import NO_DEFAULT, BindContext, Field, FieldReader, MemberField
+from pyshard._fields.image_info import Size
 from pyshard._fields.images import Images
 from pyshard._fields.sample_info import Key, PositionField, is_plain_key
 from pyshard._fields.value import field_of
@@ -141,7 +142,7 @@ class Joined(KeyedField):
                 "Joined takes a field that reads one of a sample's files, such as pyshard.Array(), "
                 f"not {inner!r}"
             )
-        if isinstance(inner, Images):
+        if isinstance(inner, Images) or (isinstance(inner, Size) and inner._has_patterns):
             raise TypeError(
                 f"Joined cannot take {inner!r}, which reads several files of a sample; use a "
                 "separate Joined field for each file"

@@ -20,6 +20,7 @@ from pyshard._fields.field import (
     NativeWork,
     Samples,
 )
+from pyshard._fields.image import DEFAULT_MAX_PIXELS
 
 VIDEO_EXTENSIONS = "mp4", "m4v", "mov", "webm", "mkv", "avi", "ts", "mpg", "mpeg", "flv", "wmv"
 AUDIO_EXTENSIONS = "flac", "wav", "mp3", "ogg", "opus", "m4a", "aac", "aiff", "aif", "wma"
@@ -27,6 +28,7 @@ Start: TypeAlias = Literal["random", "center", "first"]
 
 # FFmpeg also has formats, such as playlists, that open other files or URLs.
 _FORMATS = "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,gif,aac,mp3,flac,wav,aiff"
+_UNKNOWN_LENGTH = 2**63 - 1
 _START_STREAM = 2**32  # It keeps the start of a clip apart from the draws of its transform.
 
 
@@ -36,9 +38,12 @@ class StreamReader(FieldReader):
     Only the parts of the file that `decode` uses are read. `transform` then runs on one thread.
     """
 
+    transforms_default = True
+
     def __init__(
         self,
         field: MemberField,
+        context: BindContext,
         decode: Callable[[Any, int], Any],
         transform: Transform | None = None,
         *,
@@ -47,6 +52,8 @@ class StreamReader(FieldReader):
         self.work = NativeWork(field._named, is_random=is_random, is_streamed=True)
         self._default, self._decode, self._transform = field._default, decode, transform
         self.python_step = transform
+        # Fields of one kind get different clips. The first Audio and Video get the same draw.
+        self._number = sum(type(context.fields[name]) is type(field) for name in context.readers)
 
     def finish(self, samples: Samples) -> list[Any]:
         files = [samples.open(row, self.work.sources) for row in range(len(samples.indices))]
@@ -55,12 +62,16 @@ class StreamReader(FieldReader):
 
         def decode(row: int) -> None:
             with files[row] as file:
-                values[row] = self._decode(file, int(samples.seeds[row]))
+                values[row] = self._decode(
+                    file, _core.draw_seed(int(samples.seeds[row]), self._number, 0)
+                )
 
         def transform(row: int) -> None:
             if files[row] is None:
                 values[row] = copy.deepcopy(self._default)
-            if self._transform and values[row] is not None and values[row] is not ABSENT:
+                if not self.transforms_default or values[row] is None or values[row] is ABSENT:
+                    return
+            if self._transform:
                 values[row] = self._transform(values[row])
 
         samples.for_each(
@@ -110,31 +121,57 @@ def open_stream(file: Any, *kinds: str) -> Iterator[Any]:
                     f"the file has no {' or '.join(kinds)} stream that FFmpeg can decode"
                 )
             stream.codec_context.thread_count = 1
-            stream.codec_context.options = {"err_detect": "explode"}
+            # Valid video frames may refer to ones before a cut, which strict decoding refuses.
+            is_video, limit = stream.type == "video", {"max_pixels": str(DEFAULT_MAX_PIXELS)}
+            stream.codec_context.options = limit if is_video else {"err_detect": "explode"}
             yield stream
     except av.FFmpegError as error:
         raise DataError(f"FFmpeg cannot decode it ({error.strerror})") from None
 
 
+def all_packets(stream: Any) -> Iterator[Any]:
+    """Yield a stream's packets. Raise if a Matroska file ends early, which FFmpeg ignores."""
+    container, end = stream.container, 0.0
+    for packet in container.demux():
+        if packet.pts is not None:
+            end = max(end, float((packet.pts + (packet.duration or 0)) * packet.time_base))
+        if packet.stream_index == stream.index:
+            yield packet
+    promised = (container.duration or 0) / 1e6
+    if container.format.name.startswith("matroska") and end < 0.9 * promised - 0.5:
+        raise DataError(f"its data ends after {end:.1f} of its {promised:.1f} seconds")
+
+
 def seconds_of(stream: Any) -> float | None:
-    if stream.duration is not None:
-        return float(stream.duration * stream.time_base)
-    return None if stream.container.duration is None else float(stream.container.duration / 1e6)
+    """Return the stream's length from the header, or None if FFmpeg could only estimate it."""
+    if stream.duration is None or stream.container.format.name in ("aac", "mp3"):
+        return None
+    return float(stream.duration * stream.time_base)
 
 
 def open_sound(file: Any) -> Any:
     """Open a file with soundfile, or return None if that is not the best library for it."""
-    soundfile = library("soundfile", "audio")
-    is_opus = b"OpusHead" in file.read(64)  # FFmpeg decodes Opus over twice as fast.
+    soundfile, head = library("soundfile", "audio"), file.read(256)
+    if head.startswith(b"ID3") and len(head) >= 10:  # The tag's size has 7 bits in each byte.
+        file.seek(10 + sum(byte << 7 * n for n, byte in enumerate(head[9:5:-1])))
+        head = file.read(256)
     file.seek(0)
-    with contextlib.suppress(soundfile.SoundFileError):
-        return None if is_opus else soundfile.SoundFile(file)
-    return None
+    if b"OpusHead" in head[:64]:  # FFmpeg decodes Opus over twice as fast.
+        return None
+    try:
+        sound = soundfile.SoundFile(file)
+    except soundfile.SoundFileError:
+        return None
+    is_estimate = sound.format == "MP3" and not (b"Xing" in head or b"Info" in head)
+    if is_estimate or sound.frames == _UNKNOWN_LENGTH:
+        sound.close()
+        return None
+    return sound
 
 
 @public
 class Duration(MemberField):
-    """The length of an audio or video file in seconds, read from its header alone.
+    """The length of an audio or video file in seconds, read from its header if that has one.
 
     Args:
         source: The member's extension, or several as "mp4;webm".
@@ -161,7 +198,7 @@ class Duration(MemberField):
         for name in self._named:
             is_audio = _is_audio(name)
             library(*(("soundfile", "audio") if is_audio else ("av", "video")))
-        return StreamReader(self, _duration, self._transform)
+        return StreamReader(self, context, _duration, self._transform)
 
 
 def _is_audio(extension: str) -> bool:
@@ -173,6 +210,8 @@ def _duration(file: Any, seed: int) -> float:
         with sound:
             return float(sound.frames / sound.samplerate)
     with open_stream(file, "video", "audio") as stream:
-        if (seconds := seconds_of(stream)) is None:
-            raise DataError("its header has no duration. Add one with `ffmpeg -i IN -c copy OUT`")
-        return seconds
+        if (seconds := seconds_of(stream)) is not None:
+            return seconds
+        if stream.container.duration and stream.container.format.name not in ("aac", "mp3"):
+            return float(stream.container.duration / 1e6)
+        return float(sum(p.duration or 0 for p in all_packets(stream)) * stream.time_base)

@@ -7,7 +7,7 @@ those times. A container whose times cannot be trusted, such as AVI, is decoded 
 
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from numbers import Real
 from typing import Any
 
@@ -21,7 +21,7 @@ from pyshard._base.errors import DataError
 from pyshard._base.released import public
 from pyshard._fields import media
 from pyshard._fields.field import NO_DEFAULT, BindContext, FieldReader, MemberField
-from pyshard._fields.image import DEFAULT_MAX_PIXELS, Image
+from pyshard._fields.image import Image
 from pyshard._fields.python_steps import describe_steps
 from pyshard.transforms._containers import apply_all
 from pyshard.transforms._program import Program, step_name
@@ -32,6 +32,7 @@ MAX_FILE_FRAMES = 2_000_000
 
 _TIMED_FORMATS = "mov", "matroska"
 _MAX_REORDERED_FRAMES = 32  # No frame is stored further than this from its place in time.
+_INTRA_FRAME = 1  # FFmpeg's AV_PICTURE_TYPE_I.
 _TOLERANCE_SECONDS = 0.002  # Matroska rounds times to milliseconds.
 # The EXIF orientation for each number of quarter turns to the left.
 _ORIENTATIONS = 1, 8, 3, 6
@@ -95,16 +96,18 @@ class Video(MemberField):
             raise ValueError("Video cannot use Views. Give the dataset a Video field for each view")
         if program.gives_pil:
             raise ValueError(
-                f"the step {step_name(program.python[0])} of a Video runs in Python, because "
-                f"{program.reason}. Such a step gets the whole clip as a frames x channels x "
-                "height x width tensor, so put it after ToTensor() or PILToTensor()"
+                f"the step {step_name(program.python[0])} of a Video cannot run in C++. A Python "
+                "step gets the whole clip as a frames x channels x height x width tensor, so put "
+                "it after ToTensor() or PILToTensor()"
             )
         reader = media.StreamReader(
             self,
+            context,
             functools.partial(self._decode, program, program.pipeline(len(context.readers))),
             functools.partial(apply_all, program.python) if program.python else None,
             is_random=program.draws or self._start == "random",
         )
+        reader.transforms_default = False
         reader.python_step = program.python[0] if program.python else None
         reader.transform, reader.watch = self._image._steps, compiled.watch
         return reader
@@ -125,25 +128,32 @@ class Video(MemberField):
             return image.as_subclass(torch.Tensor)
 
         with media.open_stream(file, "video") as stream:
-            _check_size(stream)
             wanted = self._wanted_times(stream, file.size, seed)
             found = {f.pts: transform(f) for f in _frames_at(stream, wanted)} if wanted else {}
-        count = None
-        while not wanted or found.keys() != set(wanted):
-            with media.open_stream(file, "video") as stream:
-                if count is None:
-                    count = sum(1 for _ in _shown(stream.container.demux(stream)))
-                    continue
-                times = np.arange(count) / float(stream.average_rate or stream.guessed_rate or 1)
-                wanted = self._numbers(times, seed).tolist()
-                frames = itertools.islice(_checked(stream.container.decode(stream)), wanted[-1] + 1)
-                found, count = {}, 0  # If some packets hold no frame, the next round knows it.
-                for count, frame in enumerate(frames, 1):
-                    if count - 1 in wanted:
-                        found[count - 1] = transform(frame)
+        if not wanted or found.keys() != set(wanted):
+            wanted, found = self._decode_from_start(file, seed, transform)
         if len({image.shape for image in found.values()}) > 1:
             raise DataError("its frames change in size. Give the field a transform that resizes")
         return torch.stack([found[key] for key in wanted])
+
+    def _decode_from_start(
+        self, file: Any, seed: int, transform: Callable[[Any], torch.Tensor]
+    ) -> tuple[list[int], dict[int, torch.Tensor]]:
+        """Return the numbers of the clip's frames, and those frames by number."""
+        with media.open_stream(file, "video") as stream:
+            stamps = [packet.pts for packet in _shown(media.all_packets(stream))]
+            times = np.arange(len(stamps)) / float(stream.average_rate or stream.guessed_rate or 1)
+            if None not in stamps:
+                times = np.sort(stamps) * float(stream.time_base)
+        while True:
+            wanted, found, count = self._numbers(times, seed).tolist(), {}, 0
+            with media.open_stream(file, "video") as stream:
+                for count, frame in enumerate(_checked(stream.container.decode(stream)), 1):
+                    if count - 1 in wanted:
+                        found[count - 1] = transform(frame)
+                    if count > wanted[-1]:
+                        return wanted, found
+            times = times[len(times) - count :]  # The first packets of a cut may give no frame.
 
     def _span(self, times: Seconds, seed: int) -> tuple[int, int]:
         """Return the numbers of the clip's first and last frame, given the time of each frame."""
@@ -177,9 +187,9 @@ class Video(MemberField):
             return []
         if container.format.name.startswith("mov") and stream.frames and len(stream.index_entries):
             return self._times_from_index(stream, file_size, seed)
-        if None in (times := [packet.pts for packet in _shown(container.demux(stream))]):
+        if not _are_distinct(times := [packet.pts for packet in _shown(media.all_packets(stream))]):
             return []
-        ordered = np.unique(times)
+        ordered = np.sort(times)
         return list(ordered[self._numbers(ordered * unit, seed)].tolist())
 
     def _times_from_index(self, stream: Any, file_size: int, seed: int) -> list[int]:
@@ -203,9 +213,13 @@ class Video(MemberField):
             return []
         count = last - before + 2 * _MAX_REORDERED_FRAMES
         times = [p.pts for p in itertools.islice(_shown(itertools.chain([head], packets)), count)]
-        if None in times or len(ordered := np.sort(times)[first - before :]) == 0:
+        if not _are_distinct(times) or len(ordered := np.sort(times)[first - before :]) == 0:
             return []
         return list(ordered[self._offsets(ordered * unit)].tolist())
+
+
+def _are_distinct(times: list[Any]) -> bool:
+    return None not in times and len(set(times)) == len(times)
 
 
 def _shown(packets: Iterable[Any]) -> Iterator[Any]:
@@ -217,10 +231,11 @@ def _shown(packets: Iterable[Any]) -> Iterator[Any]:
 
 
 def _frames_at(stream: Any, times: list[int]) -> Iterator[Any]:
-    """Decode from the key frame before `times`, and yield the frames with those times."""
+    """Decode from the key frame before `times`, and yield the frames with those times.
+
+    It stops early if the frames may differ from those of a full decode.
+    """
     container, wanted = stream.container, set(times)
-    # Valid frames after a key frame may refer to earlier ones, which strict decoding would refuse.
-    del stream.codec_context.options["err_detect"]
     for seconds_earlier in (0, 1, 10, 10_000):  # Some containers seek too far.
         container.seek(times[0] - int(seconds_earlier / stream.time_base), stream=stream)
         packets = container.demux(stream)
@@ -228,13 +243,20 @@ def _frames_at(stream: Any, times: list[int]) -> Iterator[Any]:
             break
     # In HEVC, a frame that is marked as unused for reference may still serve higher layers.
     may_skip = stream.codec_context.name == "h264"
+    is_clean = head.is_discard  # Such a packet is at the start of the file.
     for packet in itertools.chain([head], packets):
         if may_skip:
             stream.codec_context.skip_frame = "DEFAULT" if packet.pts in wanted else "NONREF"
-        for frame in _checked(packet.decode()):
+        for frame in packet.decode():
+            if None in (frame.pts, head.pts) or frame.pts < head.pts:
+                continue
+            # With intra refresh, a "key frame" is not whole, and the frames after it are wrong.
+            is_clean = is_clean or (frame.pts == head.pts and frame.pict_type == _INTRA_FRAME)
+            if not is_clean or frame.is_corrupt:
+                return
             if frame.pts in wanted:
                 yield frame
-            if frame.pts is None or frame.pts >= times[-1]:
+            if frame.pts >= times[-1]:
                 return
 
 
@@ -248,10 +270,6 @@ def _checked(frames: Iterable[Any]) -> Iterator[Any]:
 def _check_frame_count(count: int) -> None:
     if count > MAX_FILE_FRAMES:
         raise DataError(f"the video is over the limit of {MAX_FILE_FRAMES:,} frames; split it")
-
-
-def _check_size(stream: Any) -> None:
-    stream.codec_context.options["max_pixels"] = str(DEFAULT_MAX_PIXELS)
 
 
 def _quarter_turns(frame: Any) -> int:

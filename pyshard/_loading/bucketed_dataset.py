@@ -85,7 +85,7 @@ class Buckets(Loadable):
     _bypass_error = (
         "a bucketed dataset cannot be {action}, because that would ignore the buckets. Pass it to "
         "pyshard.Loader, or write "
-        "DataLoader(dataset, batch_sampler=buckets(...).batch_sampler(batch_size))"
+        "DataLoader(bucketed, batch_sampler=bucketed.batch_sampler(batch_size))"
     )
 
     def __init__(
@@ -256,7 +256,10 @@ def _group_by_shape(
     """
     fields = [binding.schema.fields.get(name) for binding in table.bindings]
     if any(field is None or size_field(field) is None for field in fields):
-        raise ValueError(f"by={name!r} must name an image field of {table.schema!r}")
+        raise ValueError(
+            f"by={name!r} must name an image field of {table.schema!r}. To group by anything else, "
+            "pass a label for each sample, such as dataset.values(pyshard.Size('mp4'))"
+        )
     sizes = _read_sizes(table, name, threads) if given is None else _check_sizes(table, given)
     steps = [settings_digest(binding.schema.fields[name]) for binding in table.bindings]
     identity = ["shapes-v2", hash_array(sizes), *steps, table.selection.fingerprint]

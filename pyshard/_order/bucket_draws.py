@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from pyshard import _core
 from pyshard._base.checks import Ints
+from pyshard._order.plans import SPARES
 
 _ENDLESS = 2**42  # No bucket gives this many batches.
 _PARTS = 2**50  # Shares are rounded up to multiples of its inverse.
@@ -29,6 +30,7 @@ class Stream(NamedTuple):
     starts: Ints  # For each dataset in the bucket, the place of its first sample in `members`.
     sources: list[tuple[int, int]]  # For each of them, its number of samples and its weight.
     sample_weights: tuple[Ints, ...]  # For each of them, cumulative weights, or none.
+    spares: Ints  # Some places in `members` whose weights are not 0, to replace bad samples.
 
 
 def streams_of(
@@ -42,7 +44,7 @@ def streams_of(
     total, streams = sum(weight for _, weight in sources), []
     for begin, end in itertools.pairwise([0, *np.cumsum(counts).tolist()]):
         cuts = (begin + np.searchsorted(members[begin:end], firsts)).tolist()
-        cells = []
+        cells, spares = [], [np.empty(0, np.int64)]
         for number, (size, weight) in enumerate(sources):
             own = members[cuts[number] : cuts[number + 1]]
             ends, part = np.empty(0, np.int64), Fraction(len(own), size)
@@ -52,6 +54,8 @@ def streams_of(
                 part = Fraction(int(ends[-1]), int(all_ends[-1]))
             if part:
                 cells.append((cuts[number], len(own), part * weight / total, ends))
+                drawn = np.flatnonzero(np.diff(ends, prepend=0)) if len(ends) else range(len(own))
+                spares.append(cuts[number] + np.array(drawn[:: max(len(drawn) // SPARES, 1)]))
         share = sum((part for _, _, part, _ in cells), Fraction(0))
         streams.append(
             Stream(
@@ -59,6 +63,7 @@ def streams_of(
                 np.array([start for start, *_ in cells], np.int64),
                 [(size, _as_weight(part / share)) for _, size, part, _ in cells],
                 tuple(ends for *_, ends in cells),
+                np.concatenate(spares),
             )
         )
     return streams
@@ -88,10 +93,10 @@ class Draws:
     _drawn: list[int] = dataclasses.field(init=False)  # The buckets whose share is not 0.
     _turns: list[tuple[int, int]] = dataclasses.field(init=False)
 
-    def batch(self, epoch: int, number: int, spares: int) -> tuple[int, Ints]:
+    def batch(self, epoch: int, number: int) -> tuple[int, Ints]:
         """Return the bucket of one of an epoch's batches, and its samples' places in `members`.
 
-        They are followed by the places of `spares` more samples of the bucket.
+        They are followed by those of samples that may replace bad ones.
         """
         (turn,), *_ = _share(self._turns, (), self.steps, False, 0, epoch).picks(number, 1)
         bucket, earlier = self._drawn[turn // _ENDLESS], int(turn % _ENDLESS)
@@ -102,12 +107,10 @@ class Draws:
         round_, place = divmod(earlier, batches)
         options = stream.sources, stream.sample_weights, batches * size, self.shuffle, seed, round_
         share = _share(*options)
-        picked = share.picks(place * size, size + spares)[0]
-        if missing := size + spares - len(picked):
-            picked = np.append(picked, share.picks(0, missing)[0])
+        picked = share.picks(place * size, size + SPARES)[0]
         firsts = np.cumsum([0, *(count for count, _ in stream.sources)])
         cells = np.searchsorted(firsts, picked, "right") - 1
-        return bucket, stream.starts[cells] + picked - firsts[cells]
+        return bucket, np.append(stream.starts[cells] + picked - firsts[cells], stream.spares)
 
 
 def _as_weight(share: Fraction) -> int:

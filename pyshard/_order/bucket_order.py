@@ -125,7 +125,7 @@ class DrawnPlans(BucketPlans):
 
     def _picks(self, step: int) -> tuple[BatchPlan, Ints]:
         number, (rank, world_size) = self.consumed + step, self.ranks
-        bucket, places = self.draws.batch(self.epoch, number, SPARES)
+        bucket, places = self.draws.batch(self.epoch, number)
         indices, size = self.buckets.members[places].astype(np.int64), self.draws.sizes[bucket]
         rows = np.arange(rank, size, world_size)
         if self.is_gathered:
@@ -177,9 +177,12 @@ class BucketOrder(Order, ABC):
         return bool(self.samples_per_epoch or self.sources() or self.is_weighted)
 
     def _draws(self) -> Draws:
-        sizes = (self._batch_sizes() * self.world_size).tolist()
-        samples = self.samples_per_epoch or len(self.dataset)
-        return Draws(self.streams(), sizes, samples, bool(self.shuffle), self.seed)
+        known: dict[int, Draws] = vars(self).setdefault("_draws_by_world_size", {})
+        if (ranks := self.world_size) not in known:
+            sizes = (self._batch_sizes() * ranks).tolist()
+            samples = self.samples_per_epoch or len(self.dataset)
+            known[ranks] = Draws(self.streams(), sizes, samples, bool(self.shuffle), self.seed)
+        return known[ranks]
 
     def _batch_sizes(self) -> Ints:
         """Return each bucket's batch size per rank."""

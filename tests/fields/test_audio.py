@@ -41,6 +41,22 @@ def test_the_level_is_kept_and_a_clip_is_a_part_of_the_whole(dataset_of, extensi
     assert len(starts) == 6
 
 
+@pytest.mark.parametrize("extension", ["mp3", "aac", "flac"])
+def test_a_header_without_an_exact_length(dataset_of, extension):
+    wave = np.zeros((1, 4 * 16_000), np.float32)
+    wave[0, :8000] = np.random.default_rng(0).uniform(-0.5, 0.5, 8000)
+    if extension == "mp3":
+        data = sound(wave, 16_000, "mp3", "libmp3lame", {"abr": "1", "b": "64k"}, write_xing="0")
+    elif extension == "aac":
+        data = sound(wave, 16_000, "adts", "aac")
+    else:  # An encoder that writes to a pipe leaves the number of samples at 0.
+        data = (flac := sound(wave, 16_000, "flac", "flac"))[:22] + bytes(4) + flac[26:]
+    fields = Audio(rate=16_000), Audio(rate=16_000, seconds=3), pyshard.Duration(extension)
+    whole, clip, seconds = dataset_of({f"0.{extension}": data}, fields)[0]
+    assert (whole.shape[1] / 16_000, seconds) == pytest.approx((4, 4), abs=0.2)
+    assert clip.shape == (1, 48_000)
+
+
 def test_channels_padding_and_fixed_starts(dataset_of):
     wave = sweep(1, 8000)
     fields = {

@@ -111,6 +111,8 @@ def test_formats_paths_visibility_and_collation(dataset_of):
     for _, targets in (dataset[:], pyshard.collate([dataset[0], dataset[1]])):
         found = [(each["boxes"].tolist(), each["labels"]) for each in targets]
         assert found == [([[0, 10, 20, 30]], ["dog"])] * 2
+    with pytest.raises(ShardError, match='Pass format="xyxy"'):
+        dataset_of(members(), fields(format="xyxyn"))[0]
     _, target = dataset_of(members({"boxes": [], "levels": []}), fields())[0]
     assert (target["boxes"].shape, target["labels"].dtype) == ((0, 4), torch.int64)
 

@@ -20,6 +20,8 @@ def test_images_by_name_and_their_sizes(dataset_of):
         assert torch.equal(batch["images"][0]["2.bmp"], chw(images["0.2.bmp"]))
         assert [each.tolist() for each in batch["sizes"][:2]] == [[[5, 4], [6, 8]], [[2, 3]]]
         assert batch["sizes"][2] is None
+    with pytest.raises(TypeError, match="reads several files"):
+        pyshard.Joined("other.tar", fields["sizes"])
 
 
 def test_collate_pads_to_the_largest():
@@ -27,6 +29,8 @@ def test_collate_pads_to_the_largest():
     batch = pyshard.collate(samples, pad={"ids": -100, "map": 0.5})
     assert (batch["ids"].tolist(), batch["ids"].dtype) == ([[1, 2], [-100, -100]], torch.int64)
     assert batch["map"].tolist() == [[[1, 1], [0.5, 0.5]], [[1, 0.5], [1, 0.5]]]
+    assert pyshard.collate([([],), ([[1, 2]],)], pad={0: 0})[0].tolist() == [[[0, 0]], [[1, 2]]]
+    assert pyshard.collate([([],)], pad={0: 0})[0].dtype == torch.int64
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,8 @@ KINDS = {
     "fragments.mp4": lambda: video(movflags="frag_keyframe+empty_moov"),
     "variable.mp4": lambda: video(steps=(1, 3, 1, 1, 5)),
     "cut.mp4": lambda: remuxed(video(), shift=0.28),
+    "variable.ts": lambda: video(format="mpegts", steps=(1, 3, 1, 1, 5)),
+    "refresh.mp4": lambda: video(options={"x264-params": "keyint=12:intra-refresh=1:bframes=0"}),
     "turned.mp4": lambda: video(rotation=90),
 }
 
@@ -51,7 +53,7 @@ def test_every_start_gives_the_frames_of_a_full_decode(dataset_of, kind):
     assert size.tolist() == list(frames.shape[2:])
 
 
-@pytest.mark.parametrize("kind", ["variable.mp4", "cut.mp4", "vp9.webm"])
+@pytest.mark.parametrize("kind", ["variable.mp4", "variable.ts", "cut.mp4", "vp9.webm"])
 def test_fps_takes_the_frame_that_is_on_the_screen(dataset_of, kind):
     frames, times = all_frames(data := KINDS[kind]())
     dataset = dataset_of({"0." + kind.partition(".")[2]: data}, (Video(frames=5, fps=10),))
@@ -77,6 +79,14 @@ def test_fixed_starts_short_videos_and_defaults(dataset_of):
     assert dataset_of({"0.mp4": data, "1.txt": ""}, (Video(frames=1, default=None),))[1] == (None,)
 
 
+def test_two_fields_get_different_clips_and_a_default_stays_as_it_is(dataset_of):
+    field = Video(frames=1, transform=[T.ToTensor(), torch.neg], default=torch.ones(1))
+    dataset = dataset_of({"0.mp4": video(), "1.txt": ""}, (field, field))
+    ((first, second),) = Loader(dataset.subset([0] * 4), 4)
+    assert not torch.equal(first, second)
+    assert dataset[1][0].tolist() == [1]
+
+
 def test_all_frames_take_the_same_draws_also_in_workers(dataset_of):
     frames, _ = all_frames(data := video(count=4))
     steps = [T.RandomCrop((48, 60)), T.ToTensor(), torch.neg]
@@ -93,13 +103,14 @@ def test_a_damaged_clip_is_a_bad_sample(dataset_of):
     whole = video(count=12)
     bad = [b"", b"#EXTM3U\n#EXTINF:1,\nfile:0.ts\n", whole[: len(whole) // 2], good[:-300]]
     bad.append(whole[:1200] + bytes(600) + whole[1800:])
+    bad.append((matroska := video(format="matroska", steps=(5,)))[: len(matroska) // 2])
     members = {f"{n}.mp4": data for n, data in enumerate([*bad, good])}
     dataset = dataset_of(members, (Video(frames=12),))
     for number in range(len(bad)):
         with pytest.raises(ShardError, match=f"sample '{number}': member 'mp4'"):
             dataset[number]
     (clips,) = dataset_of(members, (Video(frames=12),), on_error="replace")[:]
-    assert torch.equal(clips, all_frames(good)[0].expand(6, -1, -1, -1, -1))
+    assert torch.equal(clips, all_frames(good)[0].expand(7, -1, -1, -1, -1))
 
 
 def test_a_changed_shard_is_not_a_bad_sample(dataset_of):

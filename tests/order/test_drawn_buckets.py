@@ -85,3 +85,10 @@ def test_shapes_of_a_mix_with_a_batch_sampler_and_a_bad_sample(dataset_of):
     assert set(collections.Counter(flat(labels(batches)))) == set(range(12)) - {3}
     sampler = source.batch_sampler(2, samples_per_epoch=36)
     assert labels(DataLoader(source, batch_sampler=sampler)) == labels(batches)
+
+
+def test_a_short_epoch_still_replaces_from_the_same_bucket(dataset_of):
+    members = {f"{n}.cls": "bad" if n == 3 else str(n) for n in range(40)}
+    dataset = dataset_of(members, {"label": "cls"}, on_error="replace")
+    loader = Loader(buckets(dataset, np.arange(40) < 4), 1, samples_per_epoch=10)
+    assert sum(label < 4 for _ in range(8) for (label,) in labels(loader)) == 8

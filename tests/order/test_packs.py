@@ -74,6 +74,17 @@ def test_workers_and_the_standard_loader_give_the_same_packs(dataset):
     assert contents(Loader(source, 3, shuffle=True, num_workers=1)) == expected
     stream = pyshard.IterableShardDataset(source, 3, shuffle=True)
     assert contents(DataLoader(stream, 3, collate_fn=pyshard.collate, num_workers=1)) == expected
+    stream.set_epoch(0)
+    assert contents(DataLoader(stream, 3)) == expected
+
+
+def test_blocks_read_packs_of_neighbours(tmp_path):
+    dataset = numbered(tmp_path, [600])
+    source = packed(dataset, np.resize(LENGTHS, 600), 100, seed=None)
+    spans = [np.ptp([sample["label"] for sample in pack]) for (pack,) in Loader(source, 1)]
+    assert np.median(spans) < 40
+    plain, ours = (Loader(x, 1, shuffle=pyshard.Blocks()).state_dict() for x in (dataset, source))
+    assert ours["shuffle"]["run"] < plain["shuffle"]["run"]
 
 
 def test_a_bad_sample_is_left_out(dataset_of, caplog):
