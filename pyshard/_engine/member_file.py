@@ -33,6 +33,9 @@ class MemberFile(io.RawIOBase):
             self._error = None
             raise error from None
 
+    def close(self) -> None:
+        """Stay open, so that another decoder can follow one that has closed the file."""
+
     def readable(self) -> bool:
         return True
 

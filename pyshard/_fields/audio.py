@@ -1,5 +1,6 @@
 """The `Audio` field."""
 
+import functools
 import math
 from collections.abc import Sequence
 from numbers import Real
@@ -87,7 +88,8 @@ class Audio(MemberField):
         if len(wave) == 0:
             raise DataError("the file holds no sound")
         if self._mono and (channels := wave.shape[1]) > 1:  # numpy's mean is slow on a short axis.
-            wave = sum(np.hsplit(wave, channels)[1:], wave[:, :1]) / np.float32(channels)
+            wave = functools.reduce(np.add, wave.T)[:, None]
+            wave /= channels
         if rate != self._rate:
             _check_size(wave.size * self._rate // rate)
             wave = media.library("soxr", "audio").resample(wave, rate, self._rate)
@@ -126,23 +128,28 @@ class Audio(MemberField):
             skipped = 0.0 if is_whole else first / rate - _LEAD_IN_SECONDS
             if skipped > 0:
                 stream.container.seek(origin + int(skipped / stream.time_base), stream=stream)
-            to_floats = media.library("av", "audio").AudioResampler("fltp", rate=rate)
-            parts, count, position = [], 0, None if skipped > 0 else 0
+            av = media.library("av", "audio")
+            to_floats, decoded = av.AudioResampler("fltp", rate=rate), av.AudioFifo()
+            position = None if skipped > 0 else 0
             for frame in (f for packet in media.all_packets(stream) for f in packet.decode()):
                 if position is None:
                     position = round(((frame.pts or 0) - origin) * stream.time_base * rate)
-                for part in to_floats.resample(frame):
-                    parts.append(part.to_ndarray())
-                    count += part.samples
-                    _check_size(count * len(parts[-1]))
-                if not is_whole and position + count >= first + length:
+                frame.pts = None  # The queue would refuse times that have gaps.
+                try:
+                    for part in to_floats.resample(frame):
+                        decoded.write(part)
+                except ValueError:
+                    raise DataError("its channels or its sample rate change") from None
+                _check_size(decoded.samples * stream.channels)
+                if not is_whole and position + decoded.samples >= first + length:
                     break
-        if position is None or not parts:
-            raise DataError("its data ends before the sound does")
+            if position is None or not decoded.samples:
+                raise DataError("its data ends before the sound does")
+            wave = decoded.read().to_ndarray()
         if is_whole:
-            first, length = self._span(count, rate, seed)
+            first, length = self._span(wave.shape[1], rate, seed)
         offset = max(first - position, 0)
-        return np.concatenate(parts, axis=1)[:, offset : offset + length].T, rate
+        return wave[:, offset : offset + length].T, rate
 
 
 def _check_size(values: int) -> None:

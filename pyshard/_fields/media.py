@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import importlib
+import io
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, TypeAlias
 
@@ -132,13 +133,15 @@ def open_stream(file: Any, *kinds: str) -> Iterator[Any]:
 def all_packets(stream: Any) -> Iterator[Any]:
     """Yield a stream's packets. Raise if a Matroska file ends early, which FFmpeg ignores."""
     container, end = stream.container, 0.0
+    if not container.format.name.startswith("matroska"):
+        yield from container.demux(stream)
+        return
     for packet in container.demux():
         if packet.pts is not None:
-            end = max(end, float((packet.pts + (packet.duration or 0)) * packet.time_base))
-        if packet.stream_index == stream.index:
+            end = max(end, (packet.pts + (packet.duration or 0)) * float(packet.time_base))
+        if packet.stream.index == stream.index:
             yield packet
-    promised = (container.duration or 0) / 1e6
-    if container.format.name.startswith("matroska") and end < 0.9 * promised - 0.5:
+    if end < 0.9 * (promised := (container.duration or 0) / 1e6) - 0.5:
         raise DataError(f"its data ends after {end:.1f} of its {promised:.1f} seconds")
 
 
@@ -159,7 +162,7 @@ def open_sound(file: Any) -> Any:
     if b"OpusHead" in head[:64]:  # FFmpeg decodes Opus over twice as fast.
         return None
     try:
-        sound = soundfile.SoundFile(file)
+        sound = soundfile.SoundFile(io.BufferedReader(file, 1 << 16))  # It makes small reads.
     except soundfile.SoundFileError:
         return None
     is_estimate = sound.format == "MP3" and not (b"Xing" in head or b"Info" in head)

@@ -43,7 +43,7 @@ class Loader(RefusesTransform):
     """Loads this rank's share of a dataset in batches, which C++ threads decode in advance.
 
     Args:
-        dataset: A `ShardDataset`, or the result of `weighted`, `mix` or `buckets`.
+        dataset: A `ShardDataset`, or the result of `weighted`, `mix`, `buckets` or `packed`.
         batch_size: The number of samples in a batch on each rank.
         shuffle: If True, the whole dataset is permuted differently in each epoch. Pass `Blocks` for
             network storage.

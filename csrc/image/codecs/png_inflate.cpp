@@ -431,6 +431,7 @@ class Inflater {
         out += current.literal_count();
         return true;
       };
+      // NOLINTNEXTLINE(misc-redundant-expression): each call takes more bits.
       if (take_literals() && take_literals() && take_literals() && take_literals()) continue;
 
       size_t length = current.value(bits);
