@@ -6,6 +6,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch.utils._pytree import register_pytree_node
 
 from pyshard import _core
 from pyshard._base import checks
@@ -27,6 +28,13 @@ from pyshard._fields.value import member_bytes, sources_read
 Format = Literal["xyxy", "xywh", "cxcywh", "xyxyn", "xywhn", "cxcywhn"]
 _FORMATS = "xyxy", "xywh", "cxcywh", "xyxyn", "xywhn", "cxcywhn"
 _LARGEST_FRACTION = 2  # A stored box may reach beyond its image.
+
+# torchvision's steps look only into the kinds of container that are registered.
+register_pytree_node(
+    SampleDict,
+    lambda value: (list(value.values()), list(value)),
+    lambda values, names: SampleDict(zip(names, values, strict=True)),
+)
 
 
 @public

@@ -94,7 +94,7 @@ class Buckets(Loadable):
         groups: Grouping,
         field: Any,
         sizes: BatchSizes | None,
-        are_global: bool,
+        are_global: bool = False,
     ) -> None:
         super().__init__(table_of(dataset), num_threads_of(dataset))
         self._dataset, self._source_order = samples_of(dataset), Order.of(dataset)

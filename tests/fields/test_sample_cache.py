@@ -230,6 +230,7 @@ sys.stdin.read()
 """
 
 
+@pytest.mark.slow
 def test_ranks_share_the_cache_and_a_kill_frees_it(shard, tmp_path):
     def created_by(pids):
         rows = [line.split() for line in Path("/proc/sysvipc/shm").read_text().splitlines()[1:]]

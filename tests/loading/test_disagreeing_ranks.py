@@ -14,6 +14,8 @@ SEED = r"the seed is (\d) on rank \1, but (\d) on rank \2\. Use the same seed"
 DATASET = r"the dataset is \d+ samples \(\w+\) on rank \d, but .* the same shards"
 ALONE = r"rank 0 has finished a loop over 150 samples .* pass rank=0, world_size=1"
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
