@@ -7,14 +7,12 @@ from launching import HERE, LAUNCH_SECONDS, launch, reports
 
 from shards import numbered_shards
 
-pytestmark = pytest.mark.timeout(LAUNCH_SECONDS + 30)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(LAUNCH_SECONDS + 30)]
 
 WAYS = "loader", "iterable", "sampler", "iterable with workers", "sampler with workers"
 SEED = r"the seed is (\d) on rank \1, but (\d) on rank \2\. Use the same seed"
 DATASET = r"the dataset is \d+ samples \(\w+\) on rank \d, but .* the same shards"
 ALONE = r"rank 0 has finished a loop over 150 samples .* pass rank=0, world_size=1"
-
-pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
