@@ -127,7 +127,7 @@ def measure(name: str, package: str, shards: list[str], seconds: float) -> dict[
     for _ in range(6 * WORKERS):  # The shuffle buffers fill, and the batch memory is first used.
         next(batches)
     count, start, cpu_start = 0, time.perf_counter(), cpu_seconds()
-    while (elapsed := time.perf_counter() - start) < seconds:
+    while (elapsed := time.perf_counter() - start) < seconds or not count:
         count += sum(len(next(batches)[0]) for _ in range(WORKERS))
     return {"images_per_s": count / elapsed, "cpu_ms": 1e3 * (cpu_seconds() - cpu_start) / count}
 
