@@ -9,7 +9,7 @@ SUITES = {
     "run": ("run.main", "pyshard beside other loaders, and beside an earlier build"),
     "epochs": ("epochs", "the first and later epochs, with seek tables and with cached pixels"),
     "dropin": ("dropin", "the same webdataset pipelines, on webdataset and on pyshard.compat"),
-    "ray": ("ray_data", "pyshard.ray.read_shards against Ray's own reader"),
+    "ray_data": ("ray_data", "pyshard.ray.read_shards against Ray's own reader"),
     "recipes": ("recipes.main", "people's own transforms, in pyshard and in webdataset"),
     "accuracy": ("accuracy", "a pretrained model's predictions, through PIL and through pyshard"),
     "ranks": ("ranks.main", "cost and coverage on several ranks"),

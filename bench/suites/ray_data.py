@@ -100,4 +100,4 @@ def main() -> None:
     header = ["Images", "read_shards", "read_webdataset", "Gain"]
     report = {**new_report([workload], rounds=args.rounds), "rounds": figures}
     section = table("CPU microseconds an image", header, map(line, figures))
-    publish(output_folder(args), "ray", report, [section])
+    publish(output_folder(args), "ray_data", report, [section])

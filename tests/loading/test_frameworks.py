@@ -11,6 +11,7 @@ from shards import numbered_shards
 FRAMEWORKS = "accelerate", "trainer", "lightning", "fabric"
 
 pytestmark = [
+    pytest.mark.slow,
     pytest.mark.timeout(LAUNCH_SECONDS + 30),
     pytest.mark.skipif(
         not all(map(util.find_spec, ("accelerate", "lightning", "transformers"))),

@@ -73,6 +73,7 @@ def one_rank(rank, results):
     results.put([label for (labels,) in loader for label in labels.tolist()])
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(110)
 def test_eight_ranks_on_1024_shards_stay_within_the_anonymous_limit(hub, data):
     for n in range(1024):
