@@ -249,7 +249,7 @@ class ShardDataModule(RefusesTransform, _DataModule):
         overfits = bool(getattr(self.trainer, "overfit_batches", 0))
         position = position_of(loader)
         position.order = position.order.with_options(repeats_first_epoch=overfits)
-        del loader.sampler  # Its class depends on that option.
+        del loader.sampler  # The sampler's class depends on repeats_first_epoch.
         return self._for_trainer(loader)
 
     def val_dataloader(self) -> Loader:

@@ -34,7 +34,8 @@ bool exchange(uint64_t& shared, uint64_t& expected, uint64_t desired) {
 
 size_t room_for(size_t bytes) { return round_up(kEntryHeader + bytes, kAlignment); }
 
-// One call is cheaper than a fault for each page. Kernels before Linux 5.14 ignore it.
+// Allocates the pages in one call, which is cheaper than a fault for each. Before Linux 5.14, the
+// call has no effect.
 void allocate_pages([[maybe_unused]] std::span<char> bytes) {
 #ifdef __linux__
   constexpr int kPopulateWrite = 23;  // The headers of older systems lack the name.
@@ -50,8 +51,8 @@ void allocate_pages([[maybe_unused]] std::span<char> bytes) {
 
 struct alignas(64) SampleCache::Header {
   uint64_t name;
-  uint64_t created;  // Of several segments with one name, all processes use the oldest.
-  uint64_t used;     // By entries.
+  uint64_t created;  // The creation time. Processes use the oldest segment with their name.
+  uint64_t used;     // The bytes that entries occupy.
 };
 
 SampleCache::SampleCache(uint64_t name, size_t bytes, size_t entries) : slots_(2 * entries + 1) {

@@ -3,7 +3,7 @@
 // Note [Sample cache]
 // The memory is a System V segment that is marked for deletion as soon as it exists. Linux still
 // lets other processes attach it, and frees it when the last of them ends, however that happens.
-// It does not count towards /dev/shm, which containers keep small. Pages are only allocated when
+// The cache does not count towards /dev/shm, which containers keep small. Pages are allocated when
 // they are first written. Where this does not work, only forked children share the cache.
 //
 // Entries are appended, and a slot in a hash table then points to them. There are no locks, so a

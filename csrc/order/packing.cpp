@@ -49,7 +49,7 @@ Packs pack(std::span<const int64_t> lengths, int64_t budget, std::optional<uint6
   const Permutation shuffled(lengths.size(), seed.value_or(0));
   std::vector<Item> items;
   for (size_t next = 0; next < lengths.size();) {
-    // Where one pack holds many windows, they grow, so that the time stays linear.
+    // A window adds at least as many samples as were carried over, so that the time stays linear.
     const size_t end = next + std::max(seed ? kWindow : 1, items.size());
     double room = seed ? 0 : kPacksOfNeighbours * static_cast<double>(budget);
     for (; next < lengths.size() && (next < end || room > 0); ++next) {

@@ -98,10 +98,8 @@ def packed(
         members, counts = _core.pack(sizes, budget, seed)
         write_grouping(file, counts, members, np.empty(0))
 
-    cache, key = (
-        dataset._table.cache,
-        f"{_CACHE_FOLDER}/{digest([hash_array(sizes), budget, seed])}",
-    )
+    cache = dataset._table.cache
+    key = f"{_CACHE_FOLDER}/{digest([hash_array(sizes), budget, seed])}"
     return Packed(dataset, Grouping(cache, key, cache.get_or_build(key, write)), seed is None)
 
 

@@ -84,7 +84,7 @@ def collate_into(
 
 def _padded(name: Any, values: list[Any], fill: float) -> list[torch.Tensor]:
     try:
-        tensors = [v if torch.is_tensor(v) else torch.from_numpy(np.array(v)) for v in values]
+        tensors = _as_tensors(values)
     except (TypeError, ValueError):
         raise ValueError(f"field {name!r} cannot be padded, because it is not numbers") from None
     # An empty list has no dtype or dimensions of its own.
@@ -130,8 +130,7 @@ def stack(memory: Memory, name: str, values: Sequence[Any], channels_last: bool 
     if all(isinstance(value, torch.Tensor) for value in values):
         return _stack_tensors(memory, name, values, channels_last)
     if all(map(_is_array, values)):
-        tensors = [v if torch.is_tensor(v) else torch.from_numpy(np.array(v)) for v in values]
-        return _stack_tensors(memory, name, tensors, channels_last)
+        return _stack_tensors(memory, name, _as_tensors(values), channels_last)
     if all(map(holds_only_arrays, values)) and (columns := _transpose(values, name)):
         stacked = {
             key: stack(memory, f"{name}[{key!r}]", column, channels_last)
@@ -139,6 +138,10 @@ def stack(memory: Memory, name: str, values: Sequence[Any], channels_last: bool 
         }
         return _container_like(values[0], stacked)
     return list(values)
+
+
+def _as_tensors(values: Sequence[Any]) -> list[torch.Tensor]:
+    return [v if torch.is_tensor(v) else torch.from_numpy(np.array(v)) for v in values]
 
 
 def _is_array(value: Any) -> bool:

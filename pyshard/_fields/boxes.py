@@ -22,7 +22,7 @@ from pyshard._fields.field import (
     SampleDict,
     Samples,
 )
-from pyshard._fields.image import LeaderGeometry, check_leader, checked_follow
+from pyshard._fields.image import LeaderGeometry, check_leader, checked_follow, checked_upright
 from pyshard._fields.value import member_bytes, sources_read
 
 Format = Literal["xyxy", "xywh", "cxcywh", "xyxyn", "xywhn", "cxcywhn"]
@@ -84,7 +84,7 @@ class Boxes(MemberField):
         self._follow: Any = checked_follow(follow)
         self._format: str = checks.choice("format", format, _FORMATS)
         self._min_visibility: float = float(min_visibility)
-        self._upright: bool | None = None if upright is None else checks.flag("upright", upright)
+        self._upright: bool | None = checked_upright(upright, may_follow=True)
 
     def __repr__(self) -> str:
         return f"Boxes({';'.join(self._named)!r}, path={self._path!r}, follow={self._follow!r})"

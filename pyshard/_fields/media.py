@@ -29,8 +29,10 @@ Start: TypeAlias = Literal["random", "center", "first"]
 
 # FFmpeg also has formats, such as playlists, that open other files or URLs.
 _FORMATS = "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,gif,aac,mp3,flac,wav,aiff"
+_FORMATS_WITHOUT_LENGTH = "aac", "mp3"  # FFmpeg estimates their length from the bit rate.
 _UNKNOWN_LENGTH = 2**63 - 1
-_START_STREAM = 2**32  # It keeps the start of a clip apart from the draws of its transform.
+# A clip's start has its own random stream, so that it is independent of the transform's draws.
+_START_STREAM = 2**32
 
 
 class StreamReader(FieldReader):
@@ -147,7 +149,7 @@ def all_packets(stream: Any) -> Iterator[Any]:
 
 def seconds_of(stream: Any) -> float | None:
     """Return the stream's length from the header, or None if FFmpeg could only estimate it."""
-    if stream.duration is None or stream.container.format.name in ("aac", "mp3"):
+    if stream.duration is None or stream.container.format.name in _FORMATS_WITHOUT_LENGTH:
         return None
     return float(stream.duration * stream.time_base)
 
@@ -162,7 +164,8 @@ def open_sound(file: Any) -> Any:
     if b"OpusHead" in head[:64]:  # FFmpeg decodes Opus over twice as fast.
         return None
     try:
-        sound = soundfile.SoundFile(io.BufferedReader(file, 1 << 16))  # It makes small reads.
+        # soundfile makes many small reads, which the buffer serves without running Python code.
+        sound = soundfile.SoundFile(io.BufferedReader(file, 1 << 16))
     except soundfile.SoundFileError:
         return None
     is_estimate = sound.format == "MP3" and not (b"Xing" in head or b"Info" in head)
@@ -215,6 +218,9 @@ def _duration(file: Any, seed: int) -> float:
     with open_stream(file, "video", "audio") as stream:
         if (seconds := seconds_of(stream)) is not None:
             return seconds
-        if stream.container.duration and stream.container.format.name not in ("aac", "mp3"):
+        if (
+            stream.container.duration
+            and stream.container.format.name not in _FORMATS_WITHOUT_LENGTH
+        ):
             return float(stream.container.duration / 1e6)
         return float(sum(p.duration or 0 for p in all_packets(stream)) * stream.time_base)

@@ -26,7 +26,7 @@ _PARTS = 2**50  # Shares are rounded up to multiples of its inverse.
 class Stream(NamedTuple):
     """The samples that one bucket draws from."""
 
-    share: Fraction  # Of all samples that are drawn.
+    share: Fraction  # The bucket's share of all samples that are drawn.
     starts: Ints  # For each dataset in the bucket, the place of its first sample in `members`.
     sources: list[tuple[int, int]]  # For each of them, its number of samples and its weight.
     sample_weights: tuple[Ints, ...]  # For each of them, cumulative weights, or none.

@@ -16,7 +16,7 @@ class Packs(NamedTuple):
     """The packs of one dataset. A mix has one of these for each of its datasets."""
 
     members: NDArray[Any]  # The indices of all samples, pack by pack.
-    starts: NDArray[Any]  # Where each pack starts in `members`, followed by the number of samples.
+    starts: NDArray[Any]  # Each pack's first place in `members`, and then the sample count.
 
 
 @dataclasses.dataclass(frozen=True)

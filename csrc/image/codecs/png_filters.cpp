@@ -57,8 +57,9 @@ void store_pixels(Bytes pixels, uint8_t* at, std::integer_sequence<int, kIndices
 Bytes min(Bytes a, Bytes b) { return a < b ? a : b; }
 Bytes max(Bytes a, Bytes b) { return a > b ? a : b; }
 
-// Of left, above and corner, the first that is nearest to left + above - corner. That is the corner
-// if it lies in the middle third between the other two, and otherwise the one further from it.
+// PNG's Paeth predictor picks the first of left, above and corner that is nearest to
+// left + above - corner. That is the corner if it lies in the middle third between the other two,
+// and otherwise the one further from it.
 Bytes paeth(Bytes left, Bytes above, Bytes corner) {
   const Bytes low = min(left, above);
   const Bytes high = max(left, above);

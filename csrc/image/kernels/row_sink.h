@@ -6,7 +6,7 @@
 
 namespace pyshard::image {
 
-// It has room for the row's width rounded up to 64 pixels.
+// One row as three planes. Each has room for the row's width rounded up to 64 pixels.
 struct RgbRow {
   uint8_t* red;
   ptrdiff_t pitch;  // From one channel's plane to the next, or 0 if the channels are interleaved.

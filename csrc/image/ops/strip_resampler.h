@@ -38,8 +38,8 @@ class StripResampler final : public RowSink {
   const Output* output_ = nullptr;
   bool has_planes_ = false;  // Whether the input's rows keep their channels apart.
   RowFilter row_filter_;
-  ptrdiff_t pitch_ = 0;   // Of one channel of the output's width.
-  ptrdiff_t stride_ = 0;  // Of `between_`.
+  ptrdiff_t pitch_ = 0;   // The bytes of one channel in a row of the output's width.
+  ptrdiff_t stride_ = 0;  // The bytes from one row of `between_` to the next.
   Pixels strip_;          // The rows that wait. Each further plane starts kStrip rows lower.
   int first_kept_ = 0;    // `between_` has the rows of the input from this one up to `resized_`.
   int resized_ = 0;
