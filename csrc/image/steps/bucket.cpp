@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cmath>
+#include <cstdint>
 #include <stdexcept>
 #include <utility>
 
@@ -37,15 +38,27 @@ class ResizeToBucket final : public Step {
   Resizing how_;
 };
 
+bool fits_in(Size shape, Size size) {
+  return shape.height <= size.height && shape.width <= size.width;
+}
+
 }  // namespace
 
 Size nearest_shape(Size size, const std::vector<Size>& shapes) {
   if (shapes.empty()) throw std::invalid_argument("there are no shapes");
-  return std::ranges::min(shapes, {}, [size](Size shape) {
+  const Size nearest = std::ranges::min(shapes, {}, [size](Size shape) {
     const double a = 1.0 * size.width * shape.height;
     const double b = 1.0 * size.height * shape.width;
     return std::max(a, b) / std::min(a, b);
   });
+  // Shapes of one ratio differ only in scale, so their heights stand for their areas.
+  Size chosen = nearest;
+  for (const Size shape : shapes) {
+    if (int64_t{shape.height} * nearest.width != int64_t{shape.width} * nearest.height) continue;
+    const bool is_larger = shape.height > chosen.height;
+    if (is_larger ? fits_in(shape, size) : !fits_in(chosen, size)) chosen = shape;
+  }
+  return chosen;
 }
 
 Size covering_size(Size size, Size shape) {

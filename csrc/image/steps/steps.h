@@ -189,7 +189,8 @@ StepPtr choose(std::vector<Steps> options, std::vector<double> weights, std::arr
 
 // Parts of the above, which other steps and the Python versions of these share.
 Size truncated(double height, double width);  // Throws DataError if it is too large.
-// By the logarithm of its ratio. Of equally near ones it is the first.
+// Finds the nearest aspect ratio by its logarithm; the first wins a tie. Among the shapes with that
+// ratio, returns the largest that needs no upscaling, or else the smallest.
 Size nearest_shape(Size size, const std::vector<Size>& shapes);
 Size covering_size(Size size, Size shape);
 Size short_side_size(Size size, std::optional<int> side, std::optional<int> max_size);
