@@ -26,8 +26,9 @@ from pyshard._index.keys import index_chunks
 from pyshard._order.plans import plan_for_indices
 from pyshard._table.binding import Binding, open_shards
 from pyshard._table.keys import check_matches
-from pyshard._table.match import Match, OwnKeys, SampleKeys, SourceKeys
+from pyshard._table.match import Match, OwnKeys, SampleKeys
 from pyshard._table.selection import Whole
+from pyshard._table.source_keys import SourceKeys
 from pyshard._table.table import Table
 from pyshard._table.unmatched import report_mismatches
 

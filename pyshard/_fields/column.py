@@ -26,37 +26,41 @@ from pyshard._fields.field import (
     checked_default,
 )
 from pyshard._fields.joined import JoinContext, JoinSource, KeyChunk, KeyedField
-from pyshard._fields.sample_info import Key
+from pyshard._fields.sample_info import Key, is_plain_key
 from pyshard._storage.cache import digest
 from pyshard._storage.naming.patterns import parse_patterns, without_secrets
 from pyshard._tabular.columns import (
     InFiles,
     InMemory,
     cell_values,
+    cells_differ,
     column_numbers,
     load_values,
     write_values,
 )
-from pyshard._tabular.formats import pa, pc, require_pyarrow
+from pyshard._tabular.files import Lookup, pa, pc, require_pyarrow
 from pyshard.transforms._program import step_name
 
-VERSION = 3
+VERSION = 4
+_FILE_EXTENSION = r"\.[A-Za-z][A-Za-z0-9]{1,10}$"
 
 
 @public
 class Column(KeyedField):
     """Looks up each sample in a table, and gives the value in column `name` of its row.
 
-    A sample's row is the one whose column `key` holds the sample's key (its file name without the
-    extension), or the value of its field `on` if that is given. The field is missing if there is no
-    such row, or if the value is null. Rows may be in any order, but their keys must be unique. The
-    table is read and matched once, and the result is cached. This field needs pyarrow, which the
-    ``tables`` extra installs.
+    A sample's row is the one whose column `key` holds the sample's key or file name, or the value
+    of its field `on` if that is given. The field is missing if there is no such row, or if the
+    value is null. Rows may be in any order. A key may be in several rows if they have the same
+    value, or if each shard has a table file of its own name. The table is read and matched once,
+    and the result is cached. This field needs pyarrow, which the ``tables`` extra installs.
 
     Args:
-        table: Parquet, Arrow, JSONL, CSV or TSV files, given as a path, URL, folder, pattern or
-            list; or a pyarrow Table or a pandas DataFrame.
+        table: Parquet, Arrow, JSON, CSV or text files, given as a path, URL, folder, pattern or
+            list; or a pyarrow Table, or a DataFrame of pandas or polars.
         name: The column of values. In a batch, numbers become a tensor, and other values a list.
+            For a file without a header, give the column's number, counted from 0. The keys are then
+            in column 0, unless `key` is another number.
         key: The column of keys: text or integers. The integer 7 matches the key "000007".
         on: The field that gives each sample's key in the table, such as ``Json(path="uid")``.
         dtype: Converts each value, which may be a list of numbers, to a tensor.
@@ -74,9 +78,9 @@ class Column(KeyedField):
     def __init__(
         self,
         table: Any,
-        name: str,
+        name: str | int,
         *,
-        key: str = "key",
+        key: str | int = "key",
         on: Field | str = Key(),  # noqa: B008
         dtype: torch.dtype | None = None,
         transform: Transform | None = None,
@@ -85,9 +89,17 @@ class Column(KeyedField):
     ) -> None:
         require_pyarrow("Column cannot be used")
         super().__init__(on, allow_shared_keys)
+        key = 0 if key == "key" and isinstance(name, int) else key
         for argument, column in (("name", name), ("key", key)):
-            if not isinstance(column, str):
-                raise TypeError(f"{argument} must be the name of a column, not {column!r}")
+            if not isinstance(column, str) and (type(column) is not int or column < 0):
+                raise TypeError(
+                    f"{argument} must be the name of a column, or its number counted from 0, not "
+                    f"{column!r}"
+                )
+        if isinstance(name, str) != isinstance(key, str):
+            raise TypeError(
+                f"name and key must both be names or both be numbers, not {name!r} and {key!r}"
+            )
         if getattr(table, "ndim", 2) == 1 and hasattr(table, "iloc"):
             raise TypeError("table must be a DataFrame, not a Series; pass its reset_index()")
         if hasattr(table, "__arrow_c_stream__") or hasattr(table, "columns"):
@@ -165,15 +177,17 @@ class _TableSource(JoinSource):
     row_noun = "row"
 
     def __init__(self, field: Column, source: Any, context: JoinContext) -> None:
-        self._source, self._key, self._column = source, field._key, field._name
+        self._source, self._lookup = source, Lookup(field._key, field._name)
         self._is_plain = field._dtype is None and field._transform is None
+        # A sample's own key never has an extension, so a file name can only mean its sample.
+        self._takes_file_names = is_plain_key(field._on)
         self.name, self.files = source.name, list(source.files)
-        self.keys_identity = source.identity(field._key)
-        self.values_identity = source.identity(field._name)
+        self.keys_identity = source.identity(field._key, self._lookup), self._takes_file_names
         wants_text = field._transform is str and field._dtype is None
         parse_csv = source.has_csv and not wants_text
-        key = f"columns-v{VERSION}/{digest([self.values_identity, parse_csv])}.arrow"
-        read = functools.partial(source.read, field._name, field._key)
+        self.values_identity = digest([source.identity(field._name, self._lookup), parse_csv])
+        key = f"columns-v{VERSION}/{self.values_identity}.arrow"
+        read = functools.partial(source.read, field._name, self._lookup)
         write = functools.partial(write_values, read, field._name, parse_csv=parse_csv)
         self.values = context.storage.cache.entry(key, write, load_values)
         column, doubt = self.values.get()
@@ -186,19 +200,25 @@ class _TableSource(JoinSource):
             )
 
     def key_chunks(self) -> Iterator[KeyChunk]:
-        for file, array, delimiter in self._source.read(self._key, self._column):
+        for file, array, delimiter, _ in self._source.read(self._lookup.key, self._lookup):
+            if array.type == pa.uuid():
+                array = pa.array([uid and str(uid) for uid in array.to_pylist()], pa.large_string())
+            array = pc.utf8_trim_whitespace(array) if delimiter else array
             kind = array.type
+            is_named = self._takes_file_names and kind == pa.large_string()
+            if is_named and pc.match_substring(array, ".").true_count:
+                array = pc.replace_substring_regex(array, _FILE_EXTENSION, "")
             is_text = kind in (pa.large_string(), pa.large_binary())
             if pa.types.is_integer(kind):
                 yield KeyChunk(file, Strings.of_arrow(array), "integers")
             elif delimiter:
-                yield KeyChunk(file, Strings.of_arrow(pc.utf8_trim_whitespace(array)), "either")
+                yield KeyChunk(file, Strings.of_arrow(array), "either")
             elif is_text or pa.types.is_null(kind) or pa.types.is_fixed_size_binary(kind):
                 yield KeyChunk(file, Strings.of_arrow(array), "text")
             else:
                 raise ShardError(
-                    f"the key column {self._key!r} holds {kind}, but keys must be text or "
-                    "integers; convert it, or pass the name of another column as key=",
+                    f"the key column {self._lookup.key!r} holds {kind}, but keys must be all "
+                    "text or all integers; convert it, or pass the name of another column as key=",
                     file,
                 )
         pa.default_memory_pool().release_unused()
@@ -206,6 +226,16 @@ class _TableSource(JoinSource):
     def null_test(self) -> Callable[[Ints], NDArray[np.bool_]] | None:
         column = self.values.get().column
         return column_numbers(column.is_null()).take if column.null_count else None
+
+    def differ(self, rows: Ints, others: Ints) -> NDArray[np.bool_]:
+        return cells_differ(self.values.get().column, rows, others)
+
+    def advice_for_repeats(self) -> str:
+        key, name = self._lookup
+        return (
+            f"Pass a DataFrame with one row for each key, such as frame.drop_duplicates({key!r}), "
+            f"or frame.groupby({key!r})[{name!r}].agg(list).reset_index() to get all values"
+        )
 
     def numbers(self) -> NDArray[Any] | None:
         return column_numbers(self.values.get().column) if self._is_plain else None

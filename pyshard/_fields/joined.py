@@ -54,6 +54,14 @@ class JoinSource(ABC):
     def null_test(self) -> Callable[[Ints], NDArray[np.bool_]] | None:
         """Return a function that tests which rows lack a value, or None if no row does."""
 
+    def differ(self, rows: Ints, others: Ints) -> NDArray[np.bool_]:
+        """Test which pairs of rows may have different values."""
+        return np.ones(len(rows), np.bool_)
+
+    def advice_for_repeats(self) -> str:
+        """Return the fix for a key that is in two rows with different values."""
+        return "Leave out one of the two"
+
     def numbers(self) -> NDArray[Any] | None:
         """Return a table column's values as one array, if they are plain numbers, or else None."""
         return None
@@ -119,8 +127,10 @@ class Joined(KeyedField):
 
     The value is prefetched and decoded like any other field. If there is no such sample, the field
     is missing, and the `default` of `field` applies. The other shards are opened with the dataset's
-    options. Their samples may be in any order, but their keys must be unique. It is also an error
-    if two of the dataset's own samples share a key, unless `allow_shared_keys` is true.
+    options, and their samples may be in any order. If keys restart in each shard, each of the
+    dataset's shards is matched to the other shard of the same name. Otherwise it is an error if a
+    sample's key occurs twice in the other shards. It is also an error if two of the dataset's own
+    samples find the same sample there, unless `allow_shared_keys` is true.
 
     Example:
         fields = {"caption": "txt", "latent": pyshard.Joined("demo/latents", pyshard.Array())}

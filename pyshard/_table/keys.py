@@ -12,6 +12,7 @@ from pyshard._base.checks import Ints
 from pyshard._base.errors import ShardError, logger
 from pyshard._base.formats import to_bytes
 from pyshard._fields.field import field_label
+from pyshard._fields.joined import JoinSource
 from pyshard._fields.sample_info import Key, is_plain_key
 from pyshard._index.keys import index_chunks, key_set, keys_of
 from pyshard._table.match import Match
@@ -124,13 +125,15 @@ def _shards_of(table: Table, samples: Ints) -> list[str]:
 
 
 def check_matches(table: Table) -> None:
-    """Raise if two different samples have the same key, and so would look up the same value.
+    """Raise if a sample's key has two values, or if two different samples would share one row.
 
     This concerns `Column` and `Joined` fields, which look values up in a table or in other shards.
     """
     bindings_by_source = defaultdict(list)
     for number, binding in enumerate(table.bindings):
         for name, join in binding.schema.joins.items():
+            if len(conflicts := binding.matches[name].conflicts()):
+                _check_conflicts(table, number, name, conflicts)
             if isinstance(join.on, Key) and not join.allows_shared_keys:
                 source = binding.matches[name].source
                 identity = name, source.keys_identity, source.values_identity, source.name
@@ -138,6 +141,36 @@ def check_matches(table: Table) -> None:
     for (name, *_), numbers in bindings_by_source.items():
         if _may_share_rows(table, name, numbers):
             _check_selected_samples(table, name, numbers)
+
+
+def _check_conflicts(table: Table, binding_number: int, name: Any, conflicts: Ints) -> None:
+    """Raise if one of a dataset's samples uses the first row of a pair in `conflicts`."""
+    binding = table.bindings[binding_number]
+    match, source = binding.matches[name], binding.matches[name].source
+    is_ambiguous = np.zeros(source.size + 1, np.bool_)
+    is_ambiguous[conflicts[:, 0]] = True
+    for indices in index_chunks(table.selection.size):
+        for number, samples, _ in table.locate_bindings(indices):
+            if number == binding_number and (found := is_ambiguous[match.rows[samples]]).any():
+                sample = int(samples[np.argmax(found)])
+                rows = conflicts[np.argmax(conflicts[:, 0] == match.rows[sample])]
+                first, second = _files_of(source, rows)
+                cause = f"the key {match.keys.at(sample)!r} is in two {source.row_noun}s, "
+                cause += f"both in {first}" if first == second else f"in {first} and in {second}"
+                cause += f", so {field_label(name, binding.schema.fields)} has two values. "
+                cause += source.advice_for_repeats()
+                if first != second:
+                    cause += (
+                        ". If the keys restart in each shard, name each of these files after its "
+                        "shard, or open each shard with its own file and add the datasets with +"
+                    )
+                raise binding.index.error(sample, cause)
+
+
+def _files_of(source: JoinSource, rows: Ints) -> list[str]:
+    """Return the name of the file that holds each of a source's `rows`."""
+    files, sizes = zip(*((c.file, len(c.keys.lengths())) for c in source.key_chunks()), strict=True)
+    return [files[chunk] for chunk in np.searchsorted(np.cumsum(sizes), rows, "right")]
 
 
 def _may_share_rows(table: Table, name: Any, binding_numbers: list[int]) -> bool:

@@ -4,24 +4,23 @@ A `Column` field reads a table, and a `Joined` field reads other shards, whose s
 rows. Either is called the source (a `JoinSource`), and its rows are numbered from 0.
 """
 
-import copy
 import functools
-import itertools
-from collections.abc import Iterable, Iterator
-from typing import Any, BinaryIO, Protocol
+from collections.abc import Iterator
+from typing import BinaryIO, NamedTuple, Protocol
 
 import numpy as np
 
-from pyshard import _core
 from pyshard._base.checks import Ints
 from pyshard._base.errors import ShardError
 from pyshard._base.strings import Strings
-from pyshard._fields.joined import JoinSource, KeyChunk
+from pyshard._fields.joined import JoinSource
 from pyshard._index.keys import index_chunks, keys_of
 from pyshard._index.shard_index import ShardIndex
 from pyshard._storage.cache import Cache, digest, load_array
+from pyshard._table.source_keys import RowsByKey, SourceKeys, namesakes
 
-VERSION = 3
+VERSION = 4
+_MAX_STRAY_SHARE = 0.25
 
 
 class SampleKeys(Protocol):
@@ -72,70 +71,25 @@ class OwnKeys(SampleKeys):
         return keys_of(self._index.native, np.array([sample])).at(0)
 
 
-class SourceKeys:
-    """Maps keys to row numbers, for the table or the shards in which a field looks up values."""
-
-    def __init__(self, source: JoinSource) -> None:
-        self.source = source
-        self._kind: str | None = None
-        self._unread: Iterator[KeyChunk] | None = None  # The chunks that `kind` has begun to read.
-        self._tables: dict[bool, tuple[_core.KeySet, Ints] | _LeadingZerosError] = {}
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return SourceKeys, (self.source,)
-
-    def kind(self) -> str:
-        """Return the type of the keys in the table or shards that a field looks values up in.
-
-        It is "text", "integers", or "either" if they can be read both ways. The first chunk of rows
-        that has a key decides.
-        """
-        if self._kind is None:
-            chunks, head = self.source.key_chunks(), []
-            for chunk in chunks:
-                head.append(chunk)
-                if chunk.keys.lengths().any():
-                    break
-            self._kind = head[-1].kind if head else "text"
-            self._unread = itertools.chain(head, chunks)
-        return self._kind
-
-    def table(self, as_integers: bool) -> tuple[_core.KeySet, Ints]:
-        """Return a hash set of the lookup table's keys, and an array of each key's row number.
-
-        With `as_integers`, keys are compared as numbers, so that "007" equals "7".
-        """
-        if as_integers not in self._tables:
-            chunks, self._unread = self._unread or self.source.key_chunks(), None
-            known = _core.KeySet(as_integers)
-            known.make_room(self.source.size)
-            try:
-                rows = _add_source_keys(known, self.source, chunks, as_integers)
-                self._tables[as_integers] = known, rows
-            except _LeadingZerosError as error:
-                self._tables[as_integers] = copy.copy(error)  # Its traceback would keep `known`.
-        if isinstance(table := self._tables[as_integers], _LeadingZerosError):
-            raise copy.copy(table)
-        return table
-
-    def free_memory(self) -> None:
-        self._tables.clear()
-        self._unread = None
-
-
 class Match:
     """Maps each sample in some shards to the row with the same key in a table or in other shards.
 
-    The result is cached on disk as one array. It holds `rows`, then `used_rows`, then the number of
-    samples that have a row, and the number of distinct rows that they have.
+    The result is cached on disk as one array. It holds `rows`, then `used_rows`, then pairs of a
+    used row and a later row with the same key. Its last two numbers count the samples that have a
+    row, and the distinct rows that they have.
     """
 
     def __init__(
         self, index: ShardIndex, keys: SampleKeys, source_keys: SourceKeys, cache: Cache
     ) -> None:
         self.keys, self.source, self._size = keys, source_keys.source, index.size
-        self.identity = digest([keys.identity(), self.source.keys_identity])
-        write = functools.partial(_write_match, index.size, keys, source_keys)
+        self._cache, self._pairs_start = cache, index.size + -(-self.source.size // 64)
+        files = self.source.files
+        own_files = namesakes(index.names, files) if files[1:] else np.array([-1])
+        shards = _Shards(index.size, index.starts, own_files)
+        pairing = [index.starts.tobytes(), own_files.tobytes()] if own_files.max() >= 0 else []
+        self.identity = digest([keys.identity(), self.source.keys_identity, *pairing])
+        write = functools.partial(_write_match, shards, keys, source_keys)
         self._entry = cache.entry(f"matches-v{VERSION}/{self.identity}.npy", write, load_array)
         if not self._entry.exists():
             keys.prepare()
@@ -149,90 +103,104 @@ class Match:
     @property
     def used_rows(self) -> Ints:
         """A bit for each row of the lookup table, which is set if a sample has that row's key."""
-        return self._entry.get()[self._size : -2]
+        return self._entry.get()[self._size : self._pairs_start]
+
+    def conflicts(self) -> Ints:
+        """Return pairs of a row that a sample uses, and one with its key but another value."""
+        pairs = self._entry.get()[self._pairs_start : -2].reshape(-1, 2)
+        if len(pairs) == 0:
+            return pairs
+        name = digest([self.identity, self.source.values_identity])
+        content = self._cache.get_or_build(
+            f"matches-v{VERSION}/{name}.npy",
+            lambda file: np.save(file, pairs[self.source.differ(*pairs.T)].ravel()),
+        )
+        return load_array(content).reshape(-1, 2)
+
+
+class _Shards(NamedTuple):
+    """The shards whose samples are matched."""
+
+    sample_count: int
+    starts: Ints  # The number of each shard's first sample.
+    own_files: Ints  # For each shard, the number of the source's file with the same name, or -1.
 
 
 class _LeadingZerosError(ShardError):
     """Two keys, such as "007" and "7", are equal as integers, but may differ as text."""
 
 
-def _write_match(size: int, keys: SampleKeys, source_keys: SourceKeys, file: BinaryIO) -> None:
-    kind = source_keys.kind()
+def _write_match(
+    shards: _Shards, keys: SampleKeys, source_keys: SourceKeys, file: BinaryIO
+) -> None:
+    kind, source = source_keys.kind(), source_keys.source
+    may_be_text = kind == "either" and not keys.are_integers()
+    table, numbers = source_keys.rows_by_key(kind != "text" or keys.are_integers()), None
     try:
-        match = _match(size, keys, source_keys, kind != "text" or keys.are_integers())
+        if not (may_be_text and table.has_respelled_keys):
+            numbers = _key_numbers(shards.sample_count, keys, table, source)
     except _LeadingZerosError as error:
-        if kind != "either" or keys.are_integers():
+        if not may_be_text:
             raise ShardError(error.cause, error.shard) from None
-        match = None
-    if match is None:  # This is outside the handler, so that the first attempt's memory is freed.
-        match = _match(size, keys, source_keys, as_integers=False)
-    np.save(file, match)
+    if numbers is None:
+        table = source_keys.rows_by_key(as_integers=False)
+        numbers = _key_numbers(shards.sample_count, keys, table, source)
+
+    rows = _rows_in_own_files(numbers, shards, table, source)
+    by_file = rows is not None
+    if rows is None:
+        rows = numbers  # They are replaced in place, to save memory.
+        for chunk in index_chunks(len(rows)):
+            rows[chunk] = table.first_rows[numbers[chunk]]
+    is_used = np.zeros(64 * -(-source.size // 64) + 1, np.bool_)  # The last is for the row -1.
+    is_used[rows] = True
+    pairs = [
+        np.stack(pair, axis=1)[is_used[pair[0]]].ravel()
+        for pair in table.repeated_rows(by_file=by_file)
+    ]
+    counts = np.count_nonzero(rows >= 0), np.count_nonzero(is_used[:-1])
+    np.save(file, np.concatenate([rows, np.packbits(is_used[:-1]).view(np.int64), *pairs, counts]))
 
 
-def _match(size: int, keys: SampleKeys, source_keys: SourceKeys, as_integers: bool) -> Ints:
-    """Find the lookup table's row for each sample's key, in the array format that `Match` caches.
-
-    With `as_integers`, keys are compared as numbers, so that "007" equals "7".
-    """
-    source, (known, row_of) = source_keys.source, source_keys.table(as_integers)
-    words = -(-source.size // 64)
-    match = np.empty(size + words + 2, np.int64)
+def _key_numbers(size: int, keys: SampleKeys, table: RowsByKey, source: JoinSource) -> Ints:
+    """Return the number that `table` gives to each sample's key, or -1 if no row has the key."""
+    found, first = np.empty(size, np.int64), 0
     # For each of the source's keys, the length of the sample key that matched it, or 0.
-    matched_lengths = np.zeros(len(row_of), np.int32)
-    first = 0
+    matched_lengths = np.zeros(len(table.first_rows), np.int32)
     for chunk in keys.chunks():
-        numbers, lengths = known.find(*chunk), chunk.lengths()
-        match[first:][: len(numbers)] = rows = row_of[numbers]
+        numbers, lengths = table.known.find(*chunk), chunk.lengths()
+        has_row = table.first_rows[numbers] >= 0
+        found[first:][: len(numbers)] = np.where(has_row, numbers, -1)
         first += len(numbers)
-        numbers, lengths = numbers[rows >= 0], lengths[rows >= 0]
+        numbers, lengths = numbers[has_row], lengths[has_row]
         before = matched_lengths[numbers]
         matched_lengths[numbers] = lengths
         if (differs := np.where(before > 0, before, matched_lengths[numbers]) != lengths).any():
             raise _LeadingZerosError(
-                f"the integer key {known.key(int(numbers[differs][0]))} matches several samples, "
-                "whose keys differ only in their leading zeros. Store the keys as text in the "
-                "table or field that has them as integers",
+                f"the integer key {table.known.key(int(numbers[differs][0]))} matches several "
+                "samples, whose keys differ only in their leading zeros. Store the keys as text in "
+                "the table or field that has them as integers",
                 source.name,
             )
-    is_used = np.zeros(64 * words, np.bool_)
-    is_used[row_of[matched_lengths > 0]] = True
-    match[size:-2] = np.packbits(is_used).view(np.int64)
-    match[-2:] = np.count_nonzero(match[:size] >= 0), np.count_nonzero(matched_lengths)
-    return match
+    return found
 
 
-def _add_source_keys(
-    known: _core.KeySet, source: JoinSource, source_keys: Iterable[KeyChunk], as_integers: bool
-) -> Ints:
-    """Add a lookup table's keys to the hash set `known`, and return each key's row in the table.
+def _rows_in_own_files(
+    numbers: Ints, shards: _Shards, table: RowsByKey, source: JoinSource
+) -> Ints | None:
+    """Look up each sample only in the file that has its shard's name, if keys repeat across files.
 
-    The result is indexed by the number that `known` gives to a key. It has an extra -1 at its end,
-    so that the number -1 of an unknown key gives no row.
+    Returns None if they do not, or if the files have the shards' names but not their rows. That
+    shows in many keys that no shard finds in its own file, although another file has them.
     """
-    parts, first = [], 0
-    for chunk in source_keys:
-        if chunk.kind == "integers" and not as_integers:
-            raise ShardError(
-                "the table's keys are integers in this file, but text in an earlier file. "
-                "Store the keys as one type in all files",
-                chunk.file,
-            )
-        before = len(known)
-        numbers, has_key = known.add(*chunk.keys), chunk.keys.lengths() > 0
-        is_new = numbers > np.maximum.accumulate(np.concatenate([[before - 1], numbers]))[:-1]
-        if (is_duplicate := has_key & ~is_new).any():
-            key = chunk.keys.at(int(np.argmax(is_duplicate)))
-            raise _duplicate_key_error(source, key, chunk.file, as_integers)
-        parts.append(np.where(has_key, first + np.arange(len(numbers)), -1)[is_new])
-        first += len(numbers)
-    return np.concatenate([*parts, [-1]]).astype(np.int64, copy=False)
-
-
-def _duplicate_key_error(source: JoinSource, key: str, file: str, as_integers: bool) -> ShardError:
-    wanted = _core.KeySet(as_integers)
-    wanted.add(*Strings.of([key]))
-    first = next(each.file for each in source.key_chunks() if (wanted.find(*each.keys) >= 0).any())
-    where = "both in this file" if first == file else f"one in {first} and one in this file"
-    return (_LeadingZerosError if as_integers else ShardError)(
-        f"the key {key!r} is in two {source.row_noun}s, {where}. Remove one of them", file
-    )
+    if shards.own_files.max() < 0 or not table.repeats_across_files():
+        return None
+    ranges = table.file_ranges(source.files)[shards.own_files]
+    rows = np.empty(len(numbers), np.int64)
+    for chunk in index_chunks(len(numbers)):
+        own = ranges[np.searchsorted(shards.starts, chunk, "right") - 1]
+        rows[chunk] = table.within(numbers[chunk], *own.T)
+    is_found = np.zeros(len(table.first_rows), np.bool_)
+    is_found[numbers[rows >= 0]] = is_found[-1] = True
+    strays = np.count_nonzero(~is_found[numbers])
+    return rows if strays <= _MAX_STRAY_SHARE * np.count_nonzero(rows >= 0) else None

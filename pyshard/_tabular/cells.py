@@ -1,13 +1,13 @@
 """Decides whether a CSV column holds numbers, booleans or text, and converts its cells.
 
-`Column` and `pack` both use these rules, which docs/reference/datasets.md describes.
+`Column` and `pack` both use these rules, which docs/reference/tables.md describes.
 """
 
 import contextlib
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from pyshard._tabular.formats import Chunk, pa, pc
+from pyshard._tabular.files import Chunk, pa, pc
 
 _NULL_SPELLINGS = ["", "na", "n/a", "#n/a", "nan", "null", "none"]
 _CELLS_TO_RECOGNISE_TEXT = 10_000

@@ -18,7 +18,8 @@ from pyshard._base.errors import warn
 from pyshard._base.formats import FORMAT_EXTENSIONS, as_utf8, has_image_format, member_extension
 from pyshard._base.progress import Progress, Show
 from pyshard._tabular.cells import convert_cells, infer_type
-from pyshard._tabular.formats import Chunk, TableFile, pa, read_rows
+from pyshard._tabular.files import Chunk, TableFile, pa
+from pyshard._tabular.formats import read_rows
 from pyshard._writing.classes import (
     classes_in,
     contains_images,
@@ -379,7 +380,7 @@ def _read_metadata(path: Path) -> dict[str, _MetadataRow] | None:
 
     Returns the rows by image path, relative to the table, or None if no row has a `file_name`.
     """
-    file = TableFile(str(path), str(path), path.suffix[1:].lower())
+    file = TableFile(str(path), str(path), path.stat().st_size, path.suffix[1:].lower())
     records, delimiter = read_rows(file, "file_name", _CAPTION_COLUMNS)
     if not any("file_name" in record for record in records):
         return None
@@ -396,13 +397,16 @@ def _read_metadata(path: Path) -> dict[str, _MetadataRow] | None:
             values = convert_cells(cells, kind).to_pylist()
             for record, value in zip(with_cell, values, strict=True):
                 record[name] = value
-    rows = {}
+    rows: dict[str, _MetadataRow] = {}
     for number, record in enumerate(records, 1):
         if not isinstance(image := record.pop("file_name", None), str) or not image.strip():
             raise ValueError(f"{path}: row {number} has no file_name; add one, or delete the row")
-        if (name := posixpath.normpath(image.strip().replace("\\", "/"))) in rows:
-            raise ValueError(f"{path}: the image {name!r} has two rows; delete one, or merge them")
+        name = posixpath.normpath(image.strip().replace("\\", "/"))
         column = next((c for c in _CAPTION_COLUMNS if isinstance(record.get(c), str)), None)
         caption = column and record.pop(column)
-        rows[name] = _MetadataRow(caption, json.dumps(record, default=str) if record else None)
+        row = _MetadataRow(caption, json.dumps(record, default=str) if record else None)
+        if rows.setdefault(name, row) != row:
+            raise ValueError(
+                f"{path}: the image {name!r} has two rows that differ; delete one, or merge them"
+            )
     return rows

@@ -68,7 +68,7 @@ def test_both_read_a_csv_as_people_save_it(report, table, content):
     ("content", "message"),
     [
         (b'Title\nfile_name,text\na.jpg,"Open\nb.jpg,b\n', "quote that opens a cell in line 3"),
-        (b"file_name,text\na.jpg,a\nb.jpg,b, c\n", "line 3 does not match the header"),
+        (b"file_name,text\na.jpg,a\nb.jpg,b, c\n", "line 3 does not match the other lines"),
         (b"file_name,text,text\na.jpg,a,b\n", "two columns named 'text'"),
         (b"file_name,text\na.jpg,caf\xe9\n", "save it as UTF-8"),
         (ROWS.encode("utf-16-le"), "save it as UTF-8"),
@@ -160,7 +160,7 @@ def test_only_pack_accepts_uneven_rows(report, table):
     table.write_text('file_name,text,note\na.jpg, "a, b",,,\nb.jpg," c"')
     report(*PACK)
     assert packed("txt", Json(path="note", default="absent")) == (["a, b", " c"], ["", "absent"])
-    with pytest.raises(ShardError, match="line 2 does not match the header"):
+    with pytest.raises(ShardError, match="line 2 does not match the other lines"):
         packed(column(table, "text"))
 
 

@@ -194,12 +194,6 @@ def test_if_nothing_matches_a_key_from_each_side_is_shown(laion):
         assert not column_of(laion, Column(laion, "n", key="uid", default=0)).any()
 
 
-def test_a_repeated_key_names_both_files(laion, tmp_path):
-    shutil.copy(laion / "00001.parquet", again := tmp_path / "again.parquet")
-    with pytest.raises(ShardError, match=r"again.parquet: the key '000010009' .* in .*00001.parq"):
-        column_of(laion, Column([laion, again], "n"))
-
-
 def test_keys_that_differ_in_their_zeros(dataset_of, tmp_path):
     dataset = dataset_of({"7.cls": "0", "007.cls": "1"}, on_missing="drop")
     with pytest.raises(ShardError, match="the integer key 7 matches several samples"):
@@ -223,6 +217,9 @@ def test_keys_that_differ_in_their_zeros(dataset_of, tmp_path):
         ("jsonl", ["a", "cut \ud83d", "é"], ["a", "cut \ufffd", "é"]),
         ("csv", ["True", "false", "TRUE"], [True, False, True]),
         ("jsonl", [1, None, 2.5], [1.0, None, 2.5]),
+        ("jsonl", [{"cat": 1}, None, {"dog": [2]}], [{"cat": 1}, None, {"dog": [2]}]),
+        ("jsonl", ["one", ["a", "b"], [[0, "x"]]], ["one", ["a", "b"], [[0, "x"]]]),
+        ("jsonl", [0.1, "-0.2", True], [0.1, "-0.2", True]),
         ("jsonl", [1, 2, 2**64 - 1], [1, 2, 2**64 - 1]),
         ("jsonl", ["2020-01-01"] * 3, ["2020-01-01"] * 3),
         ("parquet", [None, 1, 2.5], [None, 1.0, 2.5]),
@@ -298,7 +295,7 @@ def test_the_table_is_read_once_and_again_when_it_changes(laion, tmp_path, monke
 def test_a_cache_that_is_cut_short_or_gone_is_made_again(laion, tmp_path):
     field, cache = Column(laion, "caption"), tmp_path / "cache"
     pickled = pickle.dumps(ShardDataset(laion, (field,), cache_dir=cache))
-    stored = [*cache.glob("columns-v3/*.arrow"), *cache.glob("matches-v3/*.npy")]
+    stored = [*cache.glob("columns-v4/*.arrow"), *cache.glob("matches-v4/*.npy")]
     assert len(stored) == 2
     for path in stored:
         path.write_bytes(path.read_bytes()[:-9])
@@ -308,7 +305,7 @@ def test_a_cache_that_is_cut_short_or_gone_is_made_again(laion, tmp_path):
 
 
 def test_without_a_cache_each_process_has_its_own(laion, tmp_path):
-    (tmp_path / "columns-v3").write_text("not a folder")
+    (tmp_path / "columns-v4").write_text("not a folder")
     with pytest.warns(UserWarning, match="entries cannot be stored"):
         assert column_of(laion, Column(laion, "caption"), cache_dir=tmp_path) == CAPTIONS
 
@@ -325,9 +322,14 @@ def test_without_a_cache_each_process_has_its_own(laion, tmp_path):
         ("t.csv", b"key,v\n0,a,b\n", "Expected 2 columns, but found 3. Put quotes around"),
         ("t.csv", b"key,v\n0,a,\n", "found 3. Remove the extra ',' at the end"),
         ("t.csv", b"key,v\n0\n", "found 1. Add the missing cells"),
-        ("t.jsonl", b'[{"key": "0", "v": 1}]', "line 1 is not a JSON object"),
+        (
+            "t.jsonl",
+            b'[{"key": "0", "v": 1}]',
+            r"line 1 is not a JSON object.*end its name in \.json",
+        ),
         ("t.jsonl", b'{"key": 0.5, "v": 1}', "key column 'key' holds double"),
-        ("t.jsonl", b'{"key": 0, "v": 1}\n{"key": 1, "v": "a"}', "must be of one type"),
+        ("t.parquet", b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        ("t.csv.zip", b"PK", "Unpack another kind of archive"),
         ("t.jsonl", b'{"key": 0, "w": 1}', r"no column 'v'. Its columns are \['key', 'w'\]"),
         ("t.csv", b'key,v\n0,a\n1,"Open\n2,b\n', "quote that opens a cell in line 3"),
         ("t.xlsx", b"", "name must end in"),
@@ -365,7 +367,10 @@ def cells_of(laion, table):
     return [v for (v,) in ShardDataset(laion, (Column(table, "v"),), on_missing="drop")]
 
 
-@pytest.mark.parametrize("captions", [['"Open', "b", "c"], ['"Hi" she said', '"Up', 'a 12" disc']])
+@pytest.mark.parametrize(
+    "captions",
+    [['"Open', "b", "c"], ['"Up', "b", 'Pizza 12"'], ['"Hi" she said', '"Up', 'a 12" disc']],
+)
 def test_a_tsv_that_is_only_joined_with_tabs(laion, tmp_path, captions):
     lines = ["key\tv\ta,b,c,d", *(f"{n}\t{caption}\t" for n, caption in enumerate(captions))]
     (table := tmp_path / "t.tsv").write_text("\n".join(lines))
@@ -405,20 +410,13 @@ def test_a_csv_in_many_blocks(laion, tmp_path, monkeypatch, block, newline):
         cells_of(laion, table)
 
 
-def test_a_row_over_the_limit(laion, tmp_path):
-    (table := tmp_path / "t.csv").write_text(f"key,v\n0,a\n1,{'b' * (17 << 20)}\n")
-    with pytest.raises(ShardError, match="longer than the limit of 16 MiB"):
-        cells_of(laion, table)
-
-
 def test_nothing_is_lost_to_the_type_of_the_first_rows(laion, tmp_path, monkeypatch):
     seams.patch(monkeypatch, JSON_SAMPLE_ROWS=1)
     table = tmp_path / "t.jsonl"
     table.write_text(json_lines([{"key": 0, "v": {"a": 1}}, {"key": 1, "v": {"a": 2, "b": 3}}]))
-    assert cells_of(laion, table) == [{"a": 1, "b": None}, {"a": 2, "b": 3}]
+    assert cells_of(laion, table) == [{"a": 1}, {"a": 2, "b": 3}]
     table.write_text(json_lines([{"key": 0, "v": 0.5}, {"key": 1, "v": 2**60 + 1}]))
-    with pytest.raises(ShardError, match="one type"):
-        cells_of(laion, table)
+    assert cells_of(laion, table) == [0.5, 2**60 + 1]
     (table := tmp_path / "t.csv").write_text(f"key,v\n0,nan\n1,{2**60 + 1}\n")
     assert cells_of(laion, table) == [2**60 + 1]
     for n, kind in enumerate((pa.uint64(), pa.int32(), pa.uint8())):

@@ -96,7 +96,7 @@ def test_mistakes_are_named(laion, tmp_path):
     ):
         ShardDataset(laion, (Joined(latents(tmp_path / "uid", name=uid_of), "npy"),))
     again = write_tar(tmp_path / "again.tar", {f"{key_of(2)}.npy": npy([2])})
-    with pytest.raises(ShardError, match=r"again.tar: the key '000000002' is in two samples"):
+    with pytest.raises(ShardError, match=r"'000000002' is in two samples, in .*again.tar"):
         ShardDataset(laion, (Joined([other, again], "npy"),))
     with pytest.raises(TypeError, match="reads one of a sample's files"):
         Joined(other, pyshard.Key())
