@@ -60,6 +60,8 @@ class InMemory:
         self._digests: dict[ColumnName, str] = {}
         self._columns: dict[ColumnName, Any] = {}
         is_pandas = hasattr(table, "iloc")
+        if hasattr(table, "get_column") and set(columns) <= set(table.columns):
+            table = table[list(dict.fromkeys(columns))]  # Arrow lacks some of the types of polars.
         table = table if is_pandas else pa.table(table)
         names = list(table.columns) if is_pandas else table.column_names
         levels = [name for name in table.index.names if name is not None] if is_pandas else []

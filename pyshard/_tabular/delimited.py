@@ -130,7 +130,9 @@ class _CsvReader:
         first_row = lines[header_lines] or [*filter(str.strip, lines[header_lines.stop :]), ""]
         cells, _ = _split_header(first_row, self.delimiter, skips_spaces=False)
         spaced = [n for n, cell in zip(self.names, cells, strict=False) if cell.startswith(" ")]
-        self._skips_spaces = lenient or deciding in spaced
+        self._skips_spaces = (
+            lenient or deciding in spaced or bool(spaced and not lines[header_lines])
+        )
 
     def read(self, columns: list[str]) -> Iterator[Any]:
         """Yield the cells of `columns` as Arrow tables, one for each block of the file."""

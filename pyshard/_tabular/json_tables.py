@@ -118,15 +118,17 @@ def _rows_of(document: Any, lookup: Lookup, name: str) -> list[_Row]:
             name,
         )
     # Each name is a key. If its value is not an object, that is the only column, under any name.
-    has_columns = isinstance(value, str) and any(isinstance(v, dict) for v in document.values())
-    rows_by_key = [
-        (row_name, row if has_columns and isinstance(row, dict) else {value: row})
-        for row_name, row in getattr(document, "pairs", document.items())
-        if row is not None
-    ]
-    if has_columns:
-        return _with_keys(rows_by_key, key)
-    return [{**row, key: row_name} for row_name, row in rows_by_key]
+    pairs = getattr(document, "pairs", document.items())
+    if isinstance(value, str) and any(isinstance(row, dict) for row in document.values()):
+        return _with_keys(
+            [
+                (n, row if isinstance(row, dict) else {value: row})
+                for n, row in pairs
+                if row is not None
+            ],
+            key,
+        )
+    return [{value: cell, key: row_name} for row_name, cell in pairs]
 
 
 def _rows_of_columns(document: dict[str, Any], lookup: Lookup, name: str) -> list[_Row]:

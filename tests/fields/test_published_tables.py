@@ -337,6 +337,7 @@ for table in sys.argv[2:]:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="The cap on memory needs Linux.")
 def test_tables_that_expand_past_the_limits(tar, tmp_path):
     megabyte = "x" * (1 << 20)
