@@ -235,9 +235,11 @@ def aspect_shapes(area: int, *, step: int = 64, max_ratio: float = 2) -> list[tu
 class ResizeToBucket(_ResizingStep):
     """Resize and crop the image to the (height, width) in `shapes` with the nearest aspect ratio.
 
-    Aspect ratios are compared by their logarithms, and the first shape wins a tie. The image is
-    resized to cover that shape, and `crop` selects a "random" or a "center" crop of it. To batch
-    images of the same shape, load ``pyshard.buckets(dataset, field)``.
+    Aspect ratios are compared by their logarithms, and the first shape wins a tie. If several
+    shapes have exactly that ratio, the image gets the largest one that needs no upscaling, or the
+    smallest if all need it. The image is resized to cover its shape, and `crop` selects a "random"
+    or a "center" crop of it. To batch images of the same shape, load
+    ``pyshard.buckets(dataset, field)``.
     """
 
     def __init__(

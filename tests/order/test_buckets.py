@@ -311,3 +311,18 @@ def test_what_is_refused_names_the_way_round(dataset):
     assert labels(blocks) == labels(Loader(source, 4, shuffle=True))
     with pytest.warns(UserWarning, match="no samples"):
         assert list(Loader(buckets(dataset.subset([]), "image"), 4)) == []
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_among_equal_ratios_an_image_gets_the_largest_shape_without_upscaling(dataset_of, order):
+    step = T.ResizeToBucket([(32, 32), (16, 16), (64, 64), (16, 32), (32, 64)][::order])
+    shapes = {(8, 8): (16, 16), (32, 32): (32, 32), (70, 63): (32, 32), (90, 90): (64, 64)}
+    shapes |= {(31, 70): (16, 32), (40, 80): (32, 64)}
+    images = [picture(width, height) for height, width in shapes]
+    members = {f"{n}.jpg": encode(image) for n, image in enumerate(images)}
+    dataset = dataset_of(members, (pyshard.Image(transform=step), pyshard.Index()))
+    expected = list(shapes.values())
+    assert [step(image).size[::-1] for image in images] == expected
+    assert [sample[0].shape[1:] for sample in dataset] == expected
+    batches = pyshard.Loader(pyshard.buckets(dataset, 0), 1)
+    assert {int(index): image.shape[2:] for image, index in batches} == dict(enumerate(expected))
