@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from pyshard import _core
-from pyshard._engine.reading import read_members
+from pyshard._engine.reading import read_all_members
 from pyshard._index.keys import index_chunks
 from pyshard._storage.cache import PathLike
 from pyshard._table.table import Table
@@ -61,18 +61,17 @@ def _check_empty(out: Path) -> None:
 def _samples(table: Table, seed: int | None, threads: int | None) -> Iterator[tuple[str, Members]]:
     """Yield each sample's key and the bytes of its files, in the order in which to write them."""
     size = table.selection.size
-    extensions = [sorted(binding.index.native.field_counts()) for binding in table.bindings]
     for chunk in index_chunks(size):
         indices = chunk if seed is None else _core.permute(size, seed, chunk)
         owners, numbers, readers = np.empty(len(indices), int), np.empty(len(indices), int), {}
         for owner, samples, rows in table.locate_bindings(indices):
             owners[rows], numbers[rows] = owner, samples
             index = table.bindings[owner].index
-            readers[owner] = read_members(index, samples, extensions[owner], threads)
+            readers[owner] = read_all_members(index, samples, threads)
         keys = table.keys_at(indices)
         for key, owner, number in zip(keys, owners.tolist(), numbers.tolist(), strict=True):
             members = []
-            for extension, content in zip(extensions[owner], next(readers[owner]), strict=True):
+            for extension, content in next(readers[owner]):
                 if isinstance(content, _core.Failure):
                     index = table.bindings[owner].index
                     raise index.error(number, f"member {extension!r}: {content.cause}")

@@ -296,6 +296,27 @@ def read_members(
 ) -> Iterator[tuple[Member, ...]]:
     """For each sample, yield the undecoded bytes of its file with each of the `extensions`."""
     fields = [_core.FieldSpec([to_bytes(extension)]) for extension in extensions]
+    for results in _read_chunks(index, samples, fields, threads):
+        columns: list[Any] = [column.take() for column in results]
+        yield from zip(*columns, strict=True)
+
+
+def read_all_members(
+    index: ShardIndex, samples: Ints, threads: int | None
+) -> Iterator[list[tuple[str, Member]]]:
+    """For each sample, yield the extension and the bytes of each file, sorted by extension."""
+    extensions = sorted(index.native.field_counts())
+    field = _core.FieldSpec(list(map(to_bytes, extensions)), None, None, True)
+    for (results,) in _read_chunks(index, samples, [field], threads):
+        names, counts = [extensions[n] for n in results.sources()], results.member_counts()
+        contents: list[Any] = results.take()
+        members = zip(names, contents, strict=True)
+        yield from (list(itertools.islice(members, count)) for count in counts)
+
+
+def _read_chunks(
+    index: ShardIndex, samples: Ints, fields: list[_core.FieldSpec], threads: int | None
+) -> Iterator[list[_core.FieldResults]]:
     members = _Members(index, _core.ReadSpec(index.native, fields))
     bytes_per_sample = int(index.native.sizes().sum()) // max(index.size, 1) + 1
     chunk_bytes = _REMOTE_CHUNK_BYTES if index.is_remote else _CHUNK_BYTES
@@ -313,9 +334,6 @@ def read_members(
         for job, _ in itertools.pairwise(itertools.chain(jobs, [None])):  # One job runs ahead.
             assert job is not None
             job.check()
-            columns: list[Any] = [
-                _core.FieldResults(job.native, n).take() for n in range(len(fields))
-            ]
-            yield from zip(*columns, strict=True)
+            yield [_core.FieldResults(job.native, n) for n in range(len(fields))]
     finally:
         pool.close()
