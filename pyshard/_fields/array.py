@@ -1,8 +1,5 @@
 """The `Array` field, which reads .npy, .npz and .safetensors files as tensors."""
 
-import io
-import zipfile
-import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -50,10 +47,12 @@ class Array(ValueField, extensions=("npy",)):
         return super()._arguments() + [f"name={self._name!r}"] * (self._name is not None)
 
     def _decode(self, data: bytes) -> torch.Tensor:
-        if data.startswith(b"PK"):
-            return self._from_npz(data)
+        # A .safetensors file starts with a length, which may spell another format's signature. No
+        # valid length spells all six bytes of .npy's, and no zip file has a brace at this offset.
         if data[8:9] == b"{" and not data.startswith(_NPY):
             return self._from_safetensors(data)
+        if data.startswith(b"PK"):
+            return self._from_npz(data)
         if self._name is not None and data.startswith(_NPY):
             raise DataError(
                 "an .npy file holds one array, with no name; leave name= out of Array()"
@@ -61,19 +60,14 @@ class Array(ValueField, extensions=("npy",)):
         return decoding.array(data)
 
     def _from_npz(self, data: bytes) -> torch.Tensor:
-        try:
-            with zipfile.ZipFile(io.BytesIO(data)) as archive:
-                files = {info.filename.removesuffix(".npy"): info for info in archive.infolist()}
-                if any(name.endswith("data.pkl") for name in files):
-                    raise DataError(
-                        "the file is a pickle from torch.save; store arrays as safetensors"
-                    )
-                if (info := self._chosen(files)).file_size > decoding.UNPACKED_MEMBER_LIMIT:
-                    limit = decoding.UNPACKED_MEMBER_LIMIT
-                    raise DataError(f"the file unpacks to over the limit of {limit} bytes")
-                return decoding.array(archive.read(info))
-        except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError) as error:
-            raise DataError(f"the file is not a valid .npz file ({error})") from error
+        with decoding.open_zip(data, ".npz") as archive:
+            files = {info.filename.removesuffix(".npy"): info for info in archive.infolist()}
+            if any(name.endswith("data.pkl") for name in files):
+                raise DataError("the file is a pickle from torch.save; store arrays as safetensors")
+            decoding.check_zip_entries([info := self._chosen(files)])
+            with archive.open(info) as file:
+                content = file.read(info.file_size)  # Without a size, it would unpack everything.
+        return decoding.array(content)
 
     def _from_safetensors(self, data: bytes) -> torch.Tensor:
         import safetensors.torch

@@ -94,6 +94,7 @@ class Audio(MemberField):
             _check_size(wave.size * self._rate // rate)
             wave = media.library("soxr", "audio").resample(wave, rate, self._rate)
         length = len(wave) if self._seconds is None else round(self._seconds * self._rate)
+        _check_size(wave.shape[1] * length)
         clip = np.zeros((wave.shape[1], length), np.float32)
         clip[:, : len(wave)] = wave[:length].T
         return torch.from_numpy(clip)
@@ -125,6 +126,7 @@ class Audio(MemberField):
             seconds, origin = media.seconds_of(stream), stream.start_time or 0
             is_whole = self._seconds is None or seconds is None
             first, length = self._span(round((seconds or 0) * rate), rate, seed)
+            _check_size(length * stream.channels)
             skipped = 0.0 if is_whole else first / rate - _LEAD_IN_SECONDS
             if skipped > 0:
                 stream.container.seek(origin + int(skipped / stream.time_base), stream=stream)

@@ -1,10 +1,14 @@
 """Decodes a sample's text, label, JSON, array and gzip files. Invalid data raises DataError."""
 
+import contextlib
 import gzip
 import io
 import json
+import math
 import re
+import zipfile
 import zlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +19,11 @@ from pyshard._base.errors import DataError
 from pyshard._base.strings import text_encoding
 
 JSON_DEPTH_LIMIT = 200
+JSON_BYTES_LIMIT = 128 << 20  # Python's objects take up to 30 times the size of the text.
 UNPACKED_MEMBER_LIMIT = 1 << 30
+
+_UNPACKED_CHUNK_BYTES = 1 << 20
+_MAX_UNMEASURED_BYTES = 64 << 20  # A larger gzip file is measured before it is kept in memory.
 
 _INTEGER = re.compile(r"[+-]?[0-9]{1,19}")
 _JSON_STRING = re.compile(r'"(?:[^"\\]+|\\.)*"?', re.DOTALL)
@@ -43,7 +51,16 @@ def label(data: bytes) -> int:
     return int(digits)
 
 
+def check_json_size(data: bytes) -> None:
+    if len(data) > JSON_BYTES_LIMIT:
+        raise DataError(
+            f"the file has {len(data)} bytes, over the JSON size limit of {JSON_BYTES_LIMIT}. "
+            "Store large arrays as .npy, or parse the file yourself with Bytes(transform=...)"
+        )
+
+
 def json_value(data: bytes) -> Any:
+    check_json_size(data)
     source = text(data)
     if source.count("[") + source.count("{") > JSON_DEPTH_LIMIT:
         marks = np.frombuffer(_JSON_STRING.sub("", source).encode(), np.uint8) | 0x20  # [ is {
@@ -88,8 +105,26 @@ def check_dtype(dtype: torch.dtype | None) -> torch.dtype | None:
 def numpy_array(data: bytes) -> NDArray[Any]:
     try:
         return np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
-    except (ValueError, TypeError, MemoryError) as error:
+    except Exception as error:  # numpy parses the header as Python, which raises many types.
+        _check_npy_length(data)
         raise DataError(f"the file is not an .npy array of numbers ({error})") from error
+
+
+def _check_npy_length(data: bytes) -> None:
+    """Raise if the header of an .npy file describes more data than the file holds."""
+    stream, npy = io.BytesIO(data), np.lib.format
+    try:
+        is_version_1 = npy.read_magic(stream) == (1, 0)
+        read_header = npy.read_array_header_1_0 if is_version_1 else npy.read_array_header_2_0
+        shape, _, dtype = read_header(stream)
+    except Exception:
+        return
+    stated, held = math.prod(shape) * dtype.itemsize, len(data) - stream.tell()
+    if stated > held and not dtype.hasobject:
+        raise DataError(
+            f"the file is not an .npy array of numbers: its header describes {stated} bytes of "
+            f"data, but the file holds only {held}"
+        )
 
 
 def array(data: bytes) -> torch.Tensor:
@@ -100,17 +135,45 @@ def array(data: bytes) -> torch.Tensor:
         raise DataError(f"the file is not an .npy array of numbers ({error})") from error
 
 
+def _check_unpacked_size(size: int) -> None:
+    if size > UNPACKED_MEMBER_LIMIT:
+        raise DataError(f"the file unpacks to over the limit of {UNPACKED_MEMBER_LIMIT} bytes")
+
+
 def gunzip(data: bytes) -> bytes:
     chunks, size = [], 0
     try:
         with gzip.open(io.BytesIO(data)) as stream:
-            while chunk := stream.read(1 << 20):
+            while chunk := stream.read(_UNPACKED_CHUNK_BYTES):
+                _check_unpacked_size(size := size + len(chunk))
                 chunks.append(chunk)
-                size += len(chunk)
-                if size > UNPACKED_MEMBER_LIMIT:
-                    raise DataError(
-                        f"the file unpacks to over the limit of {UNPACKED_MEMBER_LIMIT} bytes"
-                    )
+                if size > _MAX_UNMEASURED_BYTES:
+                    chunks.clear()
+            if size <= _MAX_UNMEASURED_BYTES:
+                return b"".join(chunks)
+            stream.seek(0)
+            return stream.read(size)
     except (OSError, EOFError, zlib.error) as error:
         raise DataError(f"the file is not valid gzip ({error})") from error
-    return b"".join(chunks)
+
+
+@contextlib.contextmanager
+def open_zip(data: bytes, extension: str) -> Iterator[zipfile.ZipFile]:
+    try:
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            yield archive
+    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
+        raise DataError(
+            f"the file is not a valid {extension} file: it is damaged, or holds more or less data "
+            f"than it states ({error})"
+        ) from error
+
+
+def check_zip_entries(entries: Sequence[zipfile.ZipInfo]) -> None:
+    """Raise unless reading the stated size of each entry stays within the unpacking limit."""
+    _check_unpacked_size(sum(entry.file_size for entry in entries))
+    if any(e.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for e in entries):
+        raise DataError(
+            "the file uses a compression other than deflate, so its unpacked size cannot be "
+            "limited. Write it with numpy.savez_compressed"
+        )

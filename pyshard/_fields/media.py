@@ -126,6 +126,11 @@ def open_stream(file: Any, *kinds: str) -> Iterator[Any]:
             stream.codec_context.thread_count = 1
             # Valid video frames may refer to ones before a cut, which strict decoding refuses.
             is_video, limit = stream.type == "video", {"max_pixels": str(DEFAULT_MAX_PIXELS)}
+            if is_video and stream.width * stream.height > DEFAULT_MAX_PIXELS:
+                raise DataError(
+                    f"its frames have {stream.width} x {stream.height} pixels, over the limit of "
+                    f"{DEFAULT_MAX_PIXELS:,}"
+                )
             stream.codec_context.options = limit if is_video else {"err_detect": "explode"}
             yield stream
     except av.FFmpegError as error:

@@ -283,3 +283,12 @@ def test_a_reader_must_give_one_value_for_each_sample(dataset_of, count, is_stac
     dataset = dataset_of({f"{n}.txt": "" for n in range(3)}, {"ones": Ones()})
     with pytest.raises(ValueError, match=f"field 'ones', Ones.* {count} values for 3 samples"):
         dataset[:]
+
+
+@pytest.mark.parametrize("signature", [b"PK", b"\x93N", b"\x1f\x8b", b"\xff\xd8", b"{"])
+def test_a_safetensors_length_may_spell_another_formats_signature(dataset_of, signature):
+    pytest.importorskip("safetensors")
+    header = b'{"a":{"dtype":"U8","shape":[3],"data_offsets":[0,3]}}'
+    data = signature.ljust(8, b"\0") + header.ljust(int.from_bytes(signature, "little")) + b"\1\2\3"
+    dataset = dataset_of({"a.safetensors": data}, (Array("safetensors"),))
+    assert dataset[0][0].tolist() == [1, 2, 3]
