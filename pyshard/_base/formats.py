@@ -1,9 +1,8 @@
-"""Names of tar members, image formats and shapes, and the codecs that this build supports.
+"""Names of tar members, image shapes, and the codecs that this build supports.
 
 The command line uses this module too, so it must not import torch.
 """
 
-import functools
 import os
 from typing import Any
 
@@ -11,15 +10,6 @@ from pyshard import _core
 from pyshard._base.released import public
 
 JPEG_EXTENSIONS = _core.JPEG_EXTENSIONS
-FORMAT_EXTENSIONS = (
-    *("jpg", "jpeg", "png", "webp", "jfif", "jpe", "gif", "bmp", "tif", "tiff"),
-    *("avif", "jp2", "ppm", "pgm", "pbm", "pnm"),
-)
-IMAGE_EXTENSIONS = (*FORMAT_EXTENSIONS, "img", "image")
-
-
-def has_image_format(file_name: str) -> bool:
-    return os.path.splitext(file_name)[1][1:].lower() in FORMAT_EXTENSIONS
 
 
 def member_extension(file_name: str) -> str:
@@ -45,15 +35,6 @@ def to_bytes(name: str) -> bytes:
 def as_utf8(name: str) -> str:
     """Decode a file name or a command-line argument as UTF-8, whatever the system's locale is."""
     return os.fsencode(name).decode(errors="surrogateescape")
-
-
-@functools.cache
-def pillow_formats() -> tuple[str, ...]:
-    """Return the image formats that Pillow may open. EPS is left out, because it runs code."""
-    import PIL.Image
-
-    PIL.Image.init()
-    return tuple(name for name in PIL.Image.ID if name != "EPS")
 
 
 def shapes_within(area: int, step: int, max_ratio: float) -> list[tuple[int, int]]:

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 from pyshard._base.checks import Ints
 from pyshard._base.errors import ShardError, printable
-from pyshard._base.formats import IMAGE_EXTENSIONS, first_dot_rule, to_bytes
+from pyshard._base.formats import first_dot_rule, to_bytes
+from pyshard._base.image_formats import is_image_extension
 from pyshard._base.launch import default_threads
 from pyshard._base.progress import Progress
 from pyshard._cli.common import format_count
@@ -136,7 +137,7 @@ def _incomplete_samples(
     groups = defaultdict(list)
     for field in sorted(counts):
         stem, _, extension = field.removesuffix(".gz").rpartition(".")
-        groups[stem, extension in IMAGE_EXTENSIONS or extension].append(field)
+        groups[stem, is_image_extension(extension) or extension].append(field)
     for fields in groups.values():
         are_alternatives = sum(counts[field] for field in fields) <= samples
         for names in [fields] if are_alternatives else [[field] for field in fields]:

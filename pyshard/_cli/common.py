@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import importlib
 import json
 import math
 import os
@@ -15,7 +16,7 @@ import pyshard
 from pyshard import _core
 from pyshard._base.checks import Ints
 from pyshard._base.errors import ShardError
-from pyshard._base.formats import IMAGE_EXTENSIONS
+from pyshard._base.image_formats import is_image_extension
 from pyshard._index.shard_index import ShardIndex
 from pyshard._storage.naming.resolver import resolve
 from pyshard._storage.options import Options
@@ -44,6 +45,28 @@ def add_shards(parser: argparse.ArgumentParser) -> None:
         metavar="KEY=VALUE",
         help="an entry of storage_options, for remote shards; may be repeated",
     )
+    add_plugin(parser)
+
+
+def add_plugin(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--plugin",
+        type=_import_plugin,
+        action="append",
+        metavar="MODULE",
+        help="a module that adds an image format to Pillow, such as pillow_jxl; may be repeated",
+    )
+
+
+def _import_plugin(module: str) -> str:
+    try:
+        importlib.import_module(module)
+    except ImportError as error:
+        raise argparse.ArgumentTypeError(
+            f"cannot import {module!r} ({error}). Install the plugin, and pass the name that "
+            "`import` takes, such as pillow_jxl"
+        ) from None
+    return module
 
 
 def add_output(parser: argparse.ArgumentParser) -> None:
@@ -141,7 +164,7 @@ def random_samples(size: int, count: int, seed: int) -> Ints:
 
 
 def is_image(field: str) -> bool:
-    return field.rpartition(".")[2] in IMAGE_EXTENSIONS
+    return is_image_extension(field.rpartition(".")[2])
 
 
 def find_field(index: ShardIndex, option: str, name: str) -> str:

@@ -13,8 +13,9 @@ import numpy as np
 import PIL.Image
 
 from pyshard import _core
-from pyshard._base.errors import printable
-from pyshard._base.formats import pillow_formats, shapes_within
+from pyshard._base.errors import printable, warn
+from pyshard._base.formats import shapes_within
+from pyshard._base.image_formats import advice_for_file, pillow_formats
 from pyshard._base.progress import Progress
 from pyshard._cli.common import (
     add_seed,
@@ -155,6 +156,8 @@ def _read_header(data: bytes) -> tuple[str, tuple[int, int] | None, bool]:
             name = "jpeg" if image.format == "MPO" else str(image.format).lower()
             return name, image.size, name == "jpeg" and "progressive" in image.info
     except Exception:  # Pillow's plugins raise many types of exception.
+        if advice := advice_for_file(data):
+            warn(advice)
         return "unknown", None, False
     finally:
         PIL.Image.MAX_IMAGE_PIXELS = limit

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from pyshard._base.errors import printable
 from pyshard._cli.common import (
+    add_plugin,
     add_seed,
     format_count,
     format_size,
@@ -95,6 +96,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the number of samples in each shard",
     )
     add_seed(parser, "the shuffle")
+    add_plugin(parser)
 
 
 def run(options: argparse.Namespace) -> int:

@@ -19,7 +19,8 @@ from numpy.typing import NDArray
 from pyshard import _core
 from pyshard._base.checks import Ints
 from pyshard._base.errors import DataError
-from pyshard._base.formats import IMAGE_EXTENSIONS, to_bytes
+from pyshard._base.formats import to_bytes
+from pyshard._base.image_formats import IMAGE_EXTENSIONS, image_extensions
 from pyshard._fields.transform_guard import TransformGuard
 from pyshard._index.shard_index import ShardIndex
 from pyshard.transforms._program import FloatConversion
@@ -249,6 +250,7 @@ class MemberField(Field):
     _takes_any = ""  # What it reads by default, if that is more than one extension.
     _only_checks = False  # True if the values are discarded, so that they need not fit a dtype.
     _avoided: tuple[str, ...] = ()  # The extensions that it leaves to other fields.
+    _last_choices: tuple[str, ...] = ()  # The extensions that it reads only if there is no other.
 
     def __init__(self, source: str | Sequence[str], default: Any) -> None:
         self._named = parse_source(source)
@@ -260,17 +262,39 @@ class MemberField(Field):
     def __init_subclass__(cls, extensions: Sequence[str] = ()) -> None:
         FIELD_FOR_EXTENSION.update(dict.fromkeys(extensions, cls))
 
+    @property
+    def _reads_any_image(self) -> bool:
+        return bool(self._takes_any) and self._named == IMAGE_EXTENSIONS
+
+    def _current_sources(self) -> tuple[str, ...]:
+        """Return the extensions to read. For "any image", they depend on Pillow's plugins."""
+        if not self._reads_any_image:
+            return self._sources
+        more = [name for name in image_extensions() if name not in (*self._named, *self._avoided)]
+        sources = *self._sources, *more, *(f"{name}.gz" for name in more)
+        return tuple(sorted(sources, key=self._last_choices.__contains__))
+
     def _without(self, reserved: Collection[str]) -> "MemberField":
         """Return a copy of this field that leaves the `reserved` file extensions to other fields.
 
         A field whose extensions the user chose explicitly is returned unchanged.
         """
-        has_source = not self._takes_any or self._named != IMAGE_EXTENSIONS
-        if has_source or not any(source in reserved for source in self._sources):
+        # A plugin may later claim an extension that is unknown now.
+        unknown = sorted(n for n in reserved if "." not in n and n not in FIELD_FOR_EXTENSION)
+        if not self._reads_any_image or not (unknown or set(self._sources) & set(reserved)):
             return self
         field = copy.copy(self)
         field._sources = tuple(source for source in self._sources if source not in reserved)
-        field._avoided = (*self._avoided, *(name for name in self._named if name in reserved))
+        named = (name for name in self._named if name in reserved)
+        field._avoided = tuple(dict.fromkeys([*self._avoided, *named, *unknown]))
+        return field
+
+    def _choosing_last(self, shared: Collection[str]) -> "MemberField":
+        """Return a copy that reads a `shared` extension only if a sample has no other image."""
+        if not (shared and self._reads_any_image):
+            return self
+        field = copy.copy(self)
+        field._last_choices = tuple(sorted(shared))
         return field
 
 

@@ -21,7 +21,7 @@ from pyshard import _core
 from pyshard._base import checks
 from pyshard._base.checks import Transform
 from pyshard._base.errors import DataError, warn
-from pyshard._base.formats import IMAGE_EXTENSIONS
+from pyshard._base.image_formats import IMAGE_EXTENSIONS
 from pyshard._base.released import public
 from pyshard._base.torch_utils import one_torch_thread
 from pyshard._core import Motion
@@ -76,7 +76,8 @@ class Image(MemberField, extensions=IMAGE_EXTENSIONS):
 
     Args:
         source: The file's extension, or several as "jpg;png". By default, any image extension
-            that is not named by a `Mask` or by an `Image` with `follow`.
+            that is not named by a `Mask` or by an `Image` with `follow`. This includes the
+            formats of Pillow's plugins, such as JPEG XL after ``import pillow_jxl``.
         transform: A list of steps, a Compose or any callable. It gives the result that it would
             give for a PIL image. The steps that pyshard knows run natively (in C++), and the others
             run in Python. Edits to the transform take effect by the next epoch.
@@ -302,7 +303,7 @@ class ImageReader(FieldReader):
         )
         has_slots = len(views) == len(program.outputs) and part is None
         self.work = NativeWork(
-            image._sources,
+            image._current_sources(),
             None if self._lazy_decoding else operation,
             SlotShape(views, bool(program.views), self.channels_last) if has_slots else None,
             leader=follow,

@@ -11,7 +11,7 @@ import torch
 from pyshard import _core
 from pyshard._base import checks
 from pyshard._base.checks import Transform
-from pyshard._base.formats import IMAGE_EXTENSIONS
+from pyshard._base.image_formats import IMAGE_EXTENSIONS
 from pyshard._base.released import public
 from pyshard._core import Motion
 from pyshard._fields import decoding, media, pillow
@@ -117,7 +117,8 @@ def size_field_for(image: Image) -> Field:
     elif default is not NO_DEFAULT:
         default = None
     size = Size(image._named, exif_orientation=image._exif_orientation, default=default)
-    return size._without({*image._avoided, *(f"{name}.gz" for name in image._avoided)})
+    avoided = {*image._avoided, *(f"{name}.gz" for name in image._avoided)}
+    return size._without(avoided)._choosing_last(image._last_choices)
 
 
 @public

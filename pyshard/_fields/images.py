@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from pyshard import _core
 from pyshard._base import checks
 from pyshard._base.errors import DataError
-from pyshard._base.formats import IMAGE_EXTENSIONS
+from pyshard._base.image_formats import IMAGE_EXTENSIONS, image_extensions
 from pyshard._base.released import public
 from pyshard._base.torch_utils import one_torch_thread
 from pyshard._fields import pillow
@@ -84,7 +84,10 @@ class Images(MemberField):
         return field
 
     def bind(self, context: BindContext) -> FieldReader:
-        return _ImagesReader(self, context, matching(context, self._named, self._avoided))
+        patterns = self._named
+        if patterns == _ANY_IMAGE:
+            patterns = tuple(f"*.{extension}" for extension in image_extensions())
+        return _ImagesReader(self, context, matching(context, patterns, self._avoided))
 
 
 def matching(

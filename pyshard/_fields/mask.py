@@ -58,6 +58,8 @@ class Mask(MemberField):
 
     Args:
         source: The file's extension, or several as "png;npy".
+        channel: With "alpha", read the file's transparency, from 0 (transparent) to 255 (opaque).
+            An `Image` field may read the colours of the same file.
         follow: The name of an image field. The mask gets the same crops, resizes, pads, flips,
             warps and EXIF rotation, with nearest-neighbour sampling. By default it follows the
             dataset's only image, if that is cropped, padded, flipped or rotated, or resized at
@@ -79,12 +81,14 @@ class Mask(MemberField):
     """
 
     _upright: bool | None = None
+    _channel: Literal["alpha"] | None = None
 
     @plain_modes()
     def __init__(
         self,
         source: str | Sequence[str] = "png",
         *,
+        channel: Literal["alpha"] | None = None,
         follow: str | int | Literal[False] | None = None,
         upright: bool | None = None,
         fill: float = 0,
@@ -97,6 +101,8 @@ class Mask(MemberField):
             raise TypeError(
                 f"dtype must be a real torch dtype, such as torch.float32, not {dtype!r}"
             )
+        if channel is not None:
+            self._channel = checks.choice("channel", channel, ("alpha",))
         self._follow, self._dtype, self._fill = checked_follow(follow), dtype, fill
         self._upright = checked_upright(upright, may_follow=follow is not False)
         self._transform = checks.optional_callable("transform", transform)
@@ -108,6 +114,7 @@ class Mask(MemberField):
 
     def __repr__(self) -> str:
         parts = [repr(";".join(self._named))]
+        parts += [] if self._channel is None else [f"channel={self._channel!r}"]
         parts += [] if self._follow is None else [f"follow={self._follow!r}"]
         parts += [] if self._upright is None else [f"upright={self._upright}"]
         parts += [] if self._transform is None else [f"python=[{step_name(self._transform)}]"]
@@ -217,9 +224,11 @@ class _MaskReader(FieldReader):
             _bytes(fill), _bytes(levels[:exact_levels]), size, DEFAULT_MAX_PIXELS, field._upright
         )
         slots = None
-        if size is not None and transform is None:
+        is_native = field._channel is None  # Only Pillow extracts a channel.
+        if is_native and size is not None and transform is None:
             slots = SlotShape((((size.height, size.width), dtype),), False, False)
-        self.work = NativeWork(field._sources, _core.mask_operation(self._pipeline), slots, leader)
+        operation = _core.mask_operation(self._pipeline) if is_native else None
+        self.work = NativeWork(field._sources, operation, slots, leader)
         self._check = MoveCheck()
         if leader is not None and first_move_with(python_moves(transform), Motion.unknown):
             self._check = MoveCheck(on_flip=misalignment(leader), on_crop=misalignment(leader))
@@ -235,7 +244,7 @@ class _MaskReader(FieldReader):
 
         def decode(row: int) -> None:
             data = member_bytes(values[row], sources[row])
-            array, is_rotated = _stored_values(data, self._pipeline)
+            array, is_rotated = _stored_values(data, self._pipeline, self._field._channel)
             stored = _convert_exactly(array, self._field._dtype)
             content = stored.contiguous().view(torch.uint8).numpy().reshape(*stored.shape, -1)
             if (leader := leaders.at(row)) and is_rotated:
@@ -292,21 +301,32 @@ def _bytes(values: torch.Tensor) -> bytes:
     return values.view(torch.uint8).numpy().tobytes()
 
 
-def _stored_values(data: bytes, mask: _core.MaskPipeline) -> tuple[NDArray[Any], bool]:
+def _stored_values(
+    data: bytes, mask: _core.MaskPipeline, channel: str | None
+) -> tuple[NDArray[Any], bool]:
     """Return a mask's values, and whether Pillow has already applied the file's orientation."""
     if data.startswith(b"\x93NUMPY"):
-        values, orientation = decoding.numpy_array(data), 1
+        if channel is not None:
+            raise DataError("an .npy file has no alpha channel; leave channel= out of Mask()")
+        values, orientation, has_alpha = decoding.numpy_array(data), 1, False
         if values.ndim == 3 and len(values) == 1:
             values = values[0]
     else:
         image, orientation = next(pillow.frames(data, mask))
-        values = pillow.stored_values(image, data)
+        has_alpha = "A" in image.getbands()
+        values = pillow.alpha_values(image) if channel else pillow.stored_values(image, data)
     if values.ndim == 3 and values.size and values.shape[2] <= 4:  # Grey, saved as colour.
         colours = 3 if values.shape[2] > 2 else 1
         levels, alpha = values[..., :colours], values[..., colours:]
+        if has_alpha and not (alpha == alpha[:1, :1]).all():
+            raise DataError(
+                "the file has transparency, but a mask must have one value for each pixel. If the "
+                'transparency is the mask, read it with pyshard.Mask(channel="alpha"). Otherwise '
+                "store the mask without it"
+            )
         if not (levels == levels[..., :1]).all() or not (alpha == alpha[:1, :1]).all():
             raise DataError(
-                "the file has colours or transparency, but a mask must have one value for each "
+                "the file has colours, but a mask must have one value for each "
                 "pixel. Store class indices, or read it with pyshard.Image(follow=...) and use "
                 'steps with interpolation="nearest"'
             )

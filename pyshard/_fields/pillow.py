@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from pyshard import _core
 from pyshard._base import missing_codecs
 from pyshard._base.errors import DataError, ShardError, describe, warn
-from pyshard._base.formats import pillow_formats
+from pyshard._base.image_formats import describe_unidentified, pillow_formats
 from pyshard.transforms._files import info_of
 from pyshard.transforms._images import ImageInfo, to_tensor
 
@@ -173,6 +173,21 @@ def stored_values(image: PIL.Image.Image, data: bytes) -> NDArray[Any]:
     return values if is_signed or image.mode != "I" else values.view(np.uint32)
 
 
+def alpha_values(image: PIL.Image.Image) -> NDArray[np.uint8]:
+    """Return each pixel's opacity from 0 to 255. Encoders omit the alpha of an opaque image."""
+    if image.format in ("JPEG", "MPO"):
+        raise DataError(
+            "a JPEG has no alpha channel. Give Mask the extension of the file with the "
+            "transparency, or leave out channel="
+        )
+    if not image.has_transparency_data:
+        return np.full((image.height, image.width), 255, np.uint8)
+    if _has_16_bits(image):
+        return np.asarray((np.asarray(image) != image.info["transparency"]) * np.uint8(255))
+    with_alpha = image if "A" in image.getbands() else image.convert("RGBA")
+    return np.asarray(with_alpha.getchannel("A"))
+
+
 def size_of(data: bytes, rotates: bool) -> tuple[int, int]:
     """Return an image's height and width, after the EXIF rotation if `rotates` is true."""
     with _as_data_errors(data):
@@ -189,9 +204,7 @@ def _as_data_errors(data: bytes) -> Iterator[None]:
     try:
         yield
     except PIL.UnidentifiedImageError:
-        raise DataError(
-            f"the file is not an image in a known format; it starts {data[:24]!r}"
-        ) from None
+        raise DataError(describe_unidentified(data)) from None
     except PIL.Image.DecompressionBombError as error:
         raise DataError(f"{error} To allow it, raise PIL.Image.MAX_IMAGE_PIXELS") from error
     except (ShardError, MemoryError):

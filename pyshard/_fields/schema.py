@@ -1,6 +1,7 @@
 """`Schema`, which holds a dataset's fields, and functions that inspect or adapt one field."""
 
 import copy
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -9,6 +10,7 @@ import numpy as np
 from pyshard import _core
 from pyshard._base.checks import Ints
 from pyshard._base.errors import ShardError, warn
+from pyshard._base.image_formats import PluginCarrier
 from pyshard._fields.column import Column
 from pyshard._fields.field import ABSENT, NO_DEFAULT, BindContext, Field, FieldReader, MemberField
 from pyshard._fields.image import Image, ImageReader
@@ -45,6 +47,7 @@ class Schema:
             )
         if not fields:
             raise ValueError("fields is empty; leave it out to read all of each sample's files")
+        self._plugins = PluginCarrier()
         self.is_dict = isinstance(fields, Mapping)
         entries = fields.items() if isinstance(fields, Mapping) else enumerate(fields)
         self.fields = _without_reserved(
@@ -205,20 +208,26 @@ def _are_compatible(*fields: Field) -> bool:
 def _without_reserved(fields: dict[Any, Field]) -> dict[Any, Field]:
     """Stop image fields that accept any extension from reading a file that is meant as a mask.
 
-    Nor may they read the file of a second image that gets the same crops through ``follow=``.
+    Nor may they read the file of a second image that gets the same crops through ``follow=``. A
+    file whose alpha channel is the mask may be the image too, if the sample has no other image.
     """
-    reserved: dict[object, set[str]] = {}  # By the shards that the members are in.
+    # Both hold extensions, by the shards that the members are in.
+    reserved: defaultdict[object, set[str]] = defaultdict(set)
+    shared: defaultdict[object, set[str]] = defaultdict(set)
 
-    def reserved_for(field: Field) -> set[str]:
-        return reserved.setdefault(field._shards if isinstance(field, Joined) else None, set())
+    def shards_of(field: Field) -> object:
+        return field._shards if isinstance(field, Joined) else None
+
+    def restricted(field: Field) -> Field:
+        inner, shards = inner_field(field), shards_of(field)
+        if not isinstance(inner, MemberField) or not (reserved[shards] or shared[shards]):
+            return field
+        return _with_inner(field, inner._without(reserved[shards])._choosing_last(shared[shards]))
 
     for field in fields.values():
         inner = inner_field(field)
-        if isinstance(inner, Mask) or (isinstance(inner, Image) and inner._is_named_follower):
-            reserved_for(field).update(inner._sources)
-    return {
-        name: _with_inner(field, inner._without(members))
-        if (members := reserved_for(field)) and isinstance(inner := inner_field(field), MemberField)
-        else field
-        for name, field in fields.items()
-    }
+        if isinstance(inner, Mask) and inner._channel is not None:
+            shared[shards_of(field)].update(inner._sources)
+        elif isinstance(inner, Mask) or (isinstance(inner, Image) and inner._is_named_follower):
+            reserved[shards_of(field)].update(inner._sources)
+    return {name: restricted(field) for name, field in fields.items()}

@@ -10,6 +10,7 @@ from pyshard import _core
 from pyshard._base import checks
 from pyshard._base.checks import Transform
 from pyshard._base.errors import DataError
+from pyshard._base.image_formats import is_image_extension
 from pyshard._base.released import public
 from pyshard._fields import decoding
 from pyshard._fields.field import (
@@ -69,7 +70,7 @@ class ValueReader(FieldReader):
     """Decodes one field's files in Python, sample by sample. A subclass may add a faster path."""
 
     def __init__(self, field: ValueField, probe: _core.FieldOperation | None = None) -> None:
-        self.field, self.work = field, NativeWork(field._sources, probe)
+        self.field, self.work = field, NativeWork(field._current_sources(), probe)
         self.batches_as_list, self.python_step = field._batches_as_list, field._transform
 
     def finish(self, samples: Samples) -> list[Any] | Stack:
@@ -240,7 +241,9 @@ def field_of(argument: str, entry: Field | str) -> Field:
 
 def decoding_field_class(member: str) -> Any:
     """Return the field class for a file extension, such as `Text` for "txt", or else None."""
-    return FIELD_FOR_EXTENSION.get(member.removesuffix(".gz").rpartition(".")[2])
+    extension = member.removesuffix(".gz").rpartition(".")[2]
+    image = FIELD_FOR_EXTENSION["image"] if is_image_extension(extension) else None
+    return FIELD_FOR_EXTENSION.get(extension, image)
 
 
 def field_class(member: str) -> Any:

@@ -11,7 +11,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from pyshard._base.formats import as_utf8, has_image_format
+from pyshard._base.formats import as_utf8
+from pyshard._base.image_formats import has_image_format
 from pyshard._base.strings import text_encoding
 from pyshard._writing.output_folder import is_pack
 

@@ -15,7 +15,8 @@ import numpy as np
 
 from pyshard import _core
 from pyshard._base.errors import warn
-from pyshard._base.formats import FORMAT_EXTENSIONS, as_utf8, has_image_format, member_extension
+from pyshard._base.formats import as_utf8, member_extension
+from pyshard._base.image_formats import has_image_format, image_extensions, is_format_extension
 from pyshard._base.progress import Progress, Show
 from pyshard._tabular.cells import convert_cells, infer_type
 from pyshard._tabular.formats import Chunk, TableFile, pa, read_rows
@@ -249,7 +250,11 @@ class ImageFolder:
 
     def _describe_empty(self) -> str:
         if next(self._read_spool(), None) is None:
-            return f"no images; their names must end in one of {', '.join(FORMAT_EXTENSIONS)}"
+            extensions = ", ".join(filter(is_format_extension, image_extensions()))
+            return (
+                f"no images; their names must end in one of {extensions}. For another format, "
+                "load its Pillow plugin with --plugin"
+            )
         if self.layout == "classes":
             return "no subfolders with images; create one for each class, or pass --layout images"
         return "no captions; put the caption of cat.jpg in cat.txt, or pass --layout images"

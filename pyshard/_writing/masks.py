@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 import PIL.Image
 
-from pyshard._base.formats import FORMAT_EXTENSIONS, has_image_format, member_extension
+from pyshard._base.formats import member_extension
+from pyshard._base.image_formats import has_image_format
 
 _MASK = (
     r"mask(?:s|label)?|seg(?:s|mask|mentations?)?|label(?:s|ids)?|gt(?:fine|coarse)?"
@@ -21,10 +22,7 @@ _IMAGE = r"image|img|rgb|sat|leftimg8bit"
 _SUFFIXED = re.compile(rf"(?P<base>.+?)[._-](?P<word>(?:{_MASK})(?:\d+|[._-]\w+)?)", re.I | re.A)
 _PREFIXED = re.compile(rf"(?P<word>{_MASK})[._-](?P<base>.+)", re.I | re.A)
 # In WebDataset's convention, any word between two dots names a member.
-_DOTTED = re.compile(
-    rf"(?P<base>.+)\.(?!(?:{_IMAGE}|{'|'.join(FORMAT_EXTENSIONS)})$)(?P<word>[a-z][a-z_]*)",
-    re.I | re.A,
-)
+_DOTTED = re.compile(rf"(?P<base>.+)\.(?!(?:{_IMAGE})$)(?P<word>[a-z][a-z_]*)", re.I | re.A)
 _IMAGE_WORD = re.compile(rf"^(?:{_IMAGE})[._-]|[._-](?:{_IMAGE})$", re.I)
 _MASK_WORD = re.compile(rf"(?<![a-z])(?i:{_MASK})(?![a-z])")
 # The singular "mask" is left out, because it is also a class of ImageNet.
@@ -160,7 +158,8 @@ class MaskFinder:
         # This order visits an image before the files that are named after it.
         for name in sorted(names, key=lambda n: (bool(matches[n]), len(n), n in same_stem)):
             stem = _stem(name)
-            candidates = filter(None, (matches[name], _DOTTED.fullmatch(stem)))
+            dotted = None if has_image_format(stem) else _DOTTED.fullmatch(stem)
+            candidates = filter(None, (matches[name], dotted))
             found = next((each for each in candidates if each["base"] in bases), None)
             parsed = found or matches[name]
             is_mask = parsed and (

@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pyshard._base.formats import FORMAT_EXTENSIONS, to_bytes
+from pyshard._base.formats import to_bytes
+from pyshard._base.image_formats import advice_for_extension, is_format_extension
 
 _MAX_KEY_BYTES = 4096 - 600  # A member's name may have 4096 bytes, including its extension.
 _PLAIN_KEY = re.compile(r"[A-Za-z0-9][\w-]{0,255}", re.ASCII)
@@ -75,7 +76,7 @@ def encode_value(extension: str, value: Any) -> bytes:
         return gzip.compress(encode_value(rest, value), mtime=0)
     if kind in _ENCODERS:
         return _ENCODERS[kind](value)
-    if kind in FORMAT_EXTENSIONS:
+    if is_format_extension(kind):
         return _encode_image(value, kind)
     if isinstance(value, str):
         return value.encode()
@@ -197,9 +198,12 @@ def _encode_image(value: Any, kind: str) -> bytes:
             f"saving an image of mode {value.mode} as {kind} would change the values; use the "
             "extension tif or npy"
         )
-    if not (name := PIL.Image.registered_extensions().get(f".{kind}")):
-        raise ValueError(f"the installed Pillow cannot write {kind} images; use png or jpg")
-    options = {"quality": 95} if name in ("JPEG", "WEBP", "AVIF") else {}
+    if (name := PIL.Image.registered_extensions().get(f".{kind}", "")) not in PIL.Image.SAVE:
+        raise ValueError(
+            advice_for_extension(kind)
+            or f"the installed Pillow cannot write {kind} images; use png or jpg"
+        )
+    options = {"quality": 95} if name in ("JPEG", "MPO", "WEBP", "AVIF", "HEIF", "JXL") else {}
     value.save(out := io.BytesIO(), name, **options)
     return out.getvalue()
 

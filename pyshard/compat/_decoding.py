@@ -11,6 +11,8 @@ import torch
 from webdataset import autodecode, filters
 
 from pyshard._base.errors import warn
+from pyshard._base.image_formats import advice_for_extension, is_plugin_extension
+from pyshard._fields import decoding
 from pyshard.compat._stages import Stage, Step
 from pyshard.compat.tariterators import Sample
 from pyshard.transforms._files import open_lazily
@@ -23,11 +25,35 @@ _PICKLE_EXTENSIONS = "pkl", "pickle", "pyd"
 def _decode_without_pickle(key: str, data: bytes) -> Any:
     """Decode a member by its extension as webdataset does, but never run pickle's code."""
     extension = key.rpartition(".")[2]
+    _check_limits(extension, data)
     if extension == "pth":
         return torch.load(io.BytesIO(data), weights_only=True, map_location="cpu")
     if extension in _PICKLE_EXTENSIONS and _is_default_decoder(autodecode.decoders.get(extension)):
         return _keep_pickled(extension, data)
     return autodecode.basichandlers(key, data)
+
+
+def _check_limits(extension: str, data: bytes) -> None:
+    """Raise if decoding the member would exceed one of the limits that pyshard's fields have."""
+    if extension in ("npz", "pth") and data[:2] == b"PK":
+        with decoding.open_zip(data, f".{extension}") as archive:
+            decoding.check_zip_entries(archive.infolist())
+    elif extension in ("json", "jsn"):
+        decoding.check_json_size(data)
+
+
+def _gunzip(key: str, data: bytes) -> Any:
+    return autodecode.Continue(key[:-3], decoding.gunzip(data)) if key.endswith(".gz") else None
+
+
+def _decode_plugin_format(imagespec: str, key: str, data: bytes) -> Any:
+    """Decode the image formats of Pillow's plugins, which webdataset's fixed list leaves out."""
+    if not is_plugin_extension(extension := key.rpartition(".")[2].lower()):
+        return None
+    if advice := advice_for_extension(extension):
+        warn(f".{extension} files in the shards stay bytes. {advice}")
+        return None
+    return autodecode.ImageHandler(imagespec, [extension])(key, data)
 
 
 def _is_default_decoder(decoder: Any) -> bool:
@@ -65,10 +91,11 @@ class Decode:
             handlers = [autodecode.imagehandler(x) if isinstance(x, str) else x for x in stage.args]
             options = {name: value for name, value in stage.kw.items() if name != "handler"}
             self._decoder = autodecode.Decoder(handlers, **options)
-        self._decoder.handlers = [
-            _decode_without_pickle if handler is autodecode.basichandlers else handler
-            for handler in self._decoder.handlers
-        ]
+        ours = {
+            id(autodecode.basichandlers): _decode_without_pickle,
+            id(autodecode.gzfilter): _gunzip,
+        }
+        self._decoder.handlers = [ours.get(id(each), each) for each in self._decoder.handlers]
         handlers = self._decoder.handlers if type(self._decoder) is autodecode.Decoder else []
         self._image_handler: Any = next(
             (h for h in handlers if type(h) is autodecode.ImageHandler), None
@@ -80,6 +107,10 @@ class Decode:
         if self._image_handler is not None:
             container, values, mode = autodecode.imagespecs[self._image_handler.imagespec]
             self.spec = container, values, mode.upper()
+            if self._image_handler.extensions == set(autodecode.IMAGE_EXTENSIONS):
+                # It comes last, so that the user's own handler for such a format still applies.
+                imagespec = self._image_handler.imagespec
+                self._decoder.handlers.append(functools.partial(_decode_plugin_format, imagespec))
 
     def make_lazy(self) -> None:
         position = self._decoder.handlers.index(self._image_handler)

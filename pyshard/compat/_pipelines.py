@@ -17,6 +17,7 @@ from webdataset.compat import FluidInterface
 
 from pyshard._base import checks
 from pyshard._base.errors import ShardError
+from pyshard._base.image_formats import PluginCarrier
 from pyshard._base.launch import group_rank
 from pyshard._base.released import public
 from pyshard._order import callers, job_store
@@ -60,6 +61,7 @@ class DataPipeline(webdataset.DataPipeline):  # type: ignore[misc]
         # A spawned worker has neither its parent's process group nor its parent's call stack.
         return {
             **vars(self),
+            "_plugins": PluginCarrier(),
             "_loader_batches": self._batches_of(callers.data_loader()),
             "_parent_ranks": group_rank() or self._parent_ranks,
             "_parent_store": job_store.job_store() if get_spawning_popen() else None,

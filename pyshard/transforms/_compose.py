@@ -13,7 +13,7 @@ import torch
 
 from pyshard import _core
 from pyshard._base.errors import DataError
-from pyshard._base.formats import pillow_formats
+from pyshard._base.image_formats import advice_for_file, pillow_formats
 from pyshard._core import Motion
 from pyshard.transforms._compiler import compile_remaining, composed_steps
 from pyshard.transforms._containers import as_list
@@ -122,6 +122,8 @@ class _Plan:
 
     def _open(self, data: bytes) -> PIL.Image.Image:
         def decode() -> PIL.Image.Image:
+            if advice := advice_for_file(data):
+                raise PIL.UnidentifiedImageError(advice)
             return PIL.Image.open(io.BytesIO(data), formats=pillow_formats()).convert("RGB")
 
         return open_lazily(data, "RGB", self._usage, decode) or decode()

@@ -9,7 +9,7 @@ import PIL.Image
 
 from pyshard import _core
 from pyshard._base.errors import DataError
-from pyshard._base.formats import pillow_formats
+from pyshard._base.image_formats import pillow_formats
 from pyshard.transforms._images import ImageInfo
 from pyshard.transforms._lazy import Record
 from pyshard.transforms._source import NO_PIXEL_LIMIT, Decoding, Usage

@@ -289,3 +289,49 @@ def test_an_unknown_step_that_moves_the_image_is_refused_when_it_runs(dataset_of
     assert np.array_equal(mask, CLASSES)
     with pytest.raises(ValueError, match=r"cannot repeat <lambda>.*follow=False"):
         beside(dataset_of, [T.RandomCrop(8), T.ToTensor(), step], Mask())
+
+
+def with_alpha(mode):
+    image = PHOTO.convert(mode)
+    image.putalpha(PIL.Image.fromarray(CLASSES))
+    return image
+
+
+@pytest.mark.parametrize(
+    ("data", "expected"),
+    [
+        (encode(with_alpha("RGB"), "PNG"), CLASSES),
+        (encode(with_alpha("L"), "PNG"), CLASSES),
+        (encode(with_alpha("RGB"), "WEBP"), CLASSES),
+        (paletted(CLASSES, transparency=bytes(range(255, -1, -1))), 255 - CLASSES),
+        (encode(PIL.Image.fromarray(CLASSES), "PNG", transparency=7), (CLASSES != 7) * 255),
+        (encode(PHOTO, "WEBP"), np.full_like(CLASSES, 255)),
+    ],
+    ids=["RGBA", "LA", "WebP", "palette", "colour key", "opaque"],
+)
+def test_the_alpha_channel_is_a_mask_for_the_image_in_the_same_file(dataset_of, data, expected):
+    fields = Image(transform=T.RandomCrop(32)), Mask(channel="alpha", follow=0), Geometry(0)
+    for _, mask, geometry in draws(dataset_of({"a.png": data}, fields), 3):
+        top, left = geometry[2:4].tolist()
+        assert np.array_equal(mask, expected[top : top + 32, left : left + 32])
+
+
+def test_an_image_prefers_another_file_to_that_of_an_alpha_mask(dataset_of):
+    members = {"a.png": encode(with_alpha("L"), "PNG"), "a.bmp": encode(PHOTO, "BMP")}
+    image, mask = dataset_of(members, (Image(), Mask(channel="alpha")))[0]
+    assert np.array_equal(image.permute(1, 2, 0), PHOTO)
+    assert np.array_equal(mask, CLASSES)
+
+
+@pytest.mark.parametrize(
+    ("data", "channel", "message"),
+    [
+        (encode(with_alpha("RGB"), "PNG"), None, r'Mask\(channel="alpha"\)'),
+        (encode(PHOTO), "alpha", "a JPEG has no alpha channel"),
+        (npy(CLASSES), "alpha", "leave channel= out"),
+    ],
+    ids=["transparent", "JPEG", "npy"],
+)
+def test_a_mask_with_the_wrong_channel_is_refused(dataset_of, data, channel, message):
+    with pytest.raises(ShardError, match=message):
+        dataset_of({"a.png": data}, (Mask(channel=channel),))[0]
