@@ -14,7 +14,7 @@ if not importlib.util.find_spec("pyshard._core"):
             f"pyshard's C++ extension is not built. Run `pip install .` in {__path__[0]}/.."
         )
 
-from pyshard._base.errors import ShardError
+from pyshard._base.errors import ReadError, ShardError
 from pyshard._base.formats import build_info
 from pyshard._base.released import keep_old_paths as _keep_old_paths
 from pyshard._core import VERSION as __version__
@@ -77,6 +77,7 @@ __all__ = [
     "Mask",
     "Mix",
     "Packed",
+    "ReadError",
     "Seed",
     "ShardDataset",
     "ShardError",

@@ -1,5 +1,6 @@
 """A Lightning DataModule that splits the data correctly over any number of GPUs."""
 
+import contextlib
 import importlib
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -61,6 +62,11 @@ class _TrainingLoader(Loader):
     """
 
     checkpointed: dict[str, Any]
+    may_restart = False
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        with contextlib.suppress(ValueError) if self.may_restart else contextlib.nullcontext():
+            super().load_state_dict(state)
 
     def _checkpointed_state(self) -> Mapping[str, Any] | None:
         state: Mapping[str, Any] | None = self.checkpointed.pop("train", None)
@@ -91,6 +97,10 @@ class ShardDataModule(RefusesTransform, _DataModule):
             `transform`.
         eval_collate_fn: The collate function for evaluation: a callable, None, or "same" to use
             `collate_fn`.
+        on_mismatch: What to do if the checkpoint in ``trainer.fit(ckpt_path=...)`` was saved with
+            other data or options. "restart" loads the checkpoint's epoch of the new data from its
+            first batch. Lightning still counts the steps that were taken in that epoch, and ends it
+            that many steps early.
 
     The other arguments are those of `ShardDataset` and `Loader`. `shuffle`, `drop_last`,
     `samples_per_epoch` and `repeats` apply to training only.
@@ -134,6 +144,7 @@ class ShardDataModule(RefusesTransform, _DataModule):
         collate_fn: CollateFn | None = None,
         eval_transform: Callable[[Any], Any] | Literal["same"] | None = "same",
         eval_collate_fn: CollateFn | Literal["same"] | None = "same",
+        on_mismatch: Literal["raise", "restart"] = "raise",
     ) -> None:
         super().__init__()
         self.batch_size = checks.integer("batch_size", batch_size, 1)
@@ -145,6 +156,8 @@ class ShardDataModule(RefusesTransform, _DataModule):
             )
         self._eval_transform = _same_or_callable("eval_transform", eval_transform)
         self._eval_collate_fn = _same_or_callable("eval_collate_fn", eval_collate_fn)
+        checks.choice("on_mismatch", on_mismatch, ("raise", "restart"))
+        self._may_restart = on_mismatch == "restart"
         self._given: tuple[Loadable | None, ...] = None, None, None
         self._checkpointed: dict[str, Any] = {}
         self._split = None if split is None else check_fractions(split)
@@ -208,6 +221,7 @@ class ShardDataModule(RefusesTransform, _DataModule):
         collate_fn: CollateFn | None = None,
         eval_transform: Callable[[Any], Any] | Literal["same"] | None = "same",
         eval_collate_fn: CollateFn | Literal["same"] | None = "same",
+        on_mismatch: Literal["raise", "restart"] = "raise",
     ) -> "Self":
         """Create a DataModule from existing datasets, including mixed, weighted or bucketed ones.
 
@@ -245,7 +259,7 @@ class ShardDataModule(RefusesTransform, _DataModule):
     def train_dataloader(self) -> Loader:
         options = {**self._loader_options, **self._train_options}
         loader = _TrainingLoader(self.train_dataset, self.batch_size, **options)
-        loader.checkpointed = self._checkpointed
+        loader.checkpointed, loader.may_restart = self._checkpointed, self._may_restart
         overfits = bool(getattr(self.trainer, "overfit_batches", 0))
         position = position_of(loader)
         position.order = position.order.with_options(repeats_first_epoch=overfits)

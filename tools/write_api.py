@@ -30,7 +30,7 @@ GROUPS = {
     "Fields from elsewhere": "Column Joined",
     "Fields that describe a sample": "Key Index Seed Valid Geometry",
     "Frameworks": "lightning.ShardDataModule accelerate.prepare ray.read_shards",
-    "Writing, errors and the build": "Writer ShardError build_info",
+    "Writing, errors and the build": "Writer ShardError ReadError build_info",
 }
 ONLY_TYPES = "Buckets", "Mix", "Packed", "Weighted"
 

@@ -62,8 +62,14 @@ class ShardError(Exception):
         return type(self), (self.cause, self.shard, self.key)
 
 
+@public
 class ReadError(ShardError):
-    """Reading from storage failed. The sample may be valid, so `on_error` does not apply."""
+    """Reading from storage failed. The sample may be valid, so `on_error` does not apply.
+
+    The shard is missing or has changed, a disk, a server or a `pipe:` command has failed, or
+    memory has run out. A sample that cannot be decoded raises a `ShardError` that is not a
+    `ReadError`.
+    """
 
 
 class TransientError(ReadError):
@@ -72,6 +78,10 @@ class TransientError(ReadError):
 
 class ShardNotFoundError(ReadError, FileNotFoundError):
     """A shard does not exist, or a pattern matches no files."""
+
+
+class StreamError(ReadError, OSError):
+    """`pyshard.compat` cannot open or read a stream. Programs for webdataset expect an OSError."""
 
 
 class MissingShardsError(ShardNotFoundError):

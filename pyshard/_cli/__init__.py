@@ -40,7 +40,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
-    from pyshard._cli import bench, check, common, index, info, pack, show
+    from pyshard._cli import bench, cache, check, common, index, info, pack, show
     from pyshard._storage.cache import Cache
     from pyshard._storage.storage import Storage
 
@@ -51,7 +51,7 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     )
     parser.add_argument("--version", action="version", version=f"pyshard {_core.VERSION}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (info, show, check, index, pack, bench):
+    for command in (info, show, check, index, pack, bench, cache):
         subparser = subparsers.add_parser(
             command.__name__.rpartition(".")[2],
             help=command.__doc__,
@@ -60,7 +60,7 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
             formatter_class=argparse.RawDescriptionHelpFormatter,
             allow_abbrev=False,  # A new option could break a script that abbreviates an old one.
         )
-        if command is not pack:
+        if command not in (pack, cache):
             common.add_shards(subparser)
         command.add_arguments(subparser)
         common.add_output(subparser)

@@ -170,6 +170,8 @@ class BatchPart:
         if isinstance(error, MemoryError):  # The sample itself may be good.
             cause = f"{where}: out of memory; give the process more memory, or lower num_threads"
             raise job.index.error(sample, cause, OutOfMemoryError) from error
+        if isinstance(error, ReadError):
+            raise error
         if self.rows[row] not in self.failures:
             failure = job.index.error(sample, f"{where}: {describe(error)}")
             # A traceback refers to this object, and that cycle would keep the buffers from reuse.

@@ -11,6 +11,7 @@ from pyshard._base.checks import Ints
 from pyshard._base.errors import ShardError, warn
 from pyshard._base.formats import first_dot_rule, to_bytes
 from pyshard._fields.field import ABSENT, NO_DEFAULT, Field, FieldReader, MemberField, field_label
+from pyshard._fields.parallel import joining_advice
 from pyshard._fields.value import Bytes, decoding_field_class
 from pyshard._index.shard_index import ShardIndex
 
@@ -60,13 +61,16 @@ class MissingMembers:
         If all samples lack it, pass the field's `name`.
         """
         required = self._required
-        advice = "use one of those as the field's extension"
+        advice = (
+            "use one of those as the field's extension. If its files are in other tars, read them "
+            "with pyshard.Joined(those_tars, field)"
+        )
         if name is None:
             name = next(
                 n for n, field in required.items() if sample in self._lacking([field._sources])
             )
             other = self._other_extensions(required[name], np.array([sample]))
-            advice = REMEDY if other is None else other[1]
+            advice = self._joining_advice() or (REMEDY if other is None else other[1])
         endings = tuple(f".{source}" for source in required[name]._named)
         if dotted := next((f for f in sorted(self._counts) if f.endswith(endings)), None):
             advice += f". Note that {first_dot_rule(dotted)}"
@@ -81,7 +85,12 @@ class MissingMembers:
         )
 
     def check_dropped(self, samples: Ints) -> None:
-        """Raise if samples would be dropped only for having, say, ".jpeg" instead of ".jpg"."""
+        """Raise if samples would be dropped only for having, say, ".jpeg" instead of ".jpg".
+
+        It also raises if all would be dropped because their files are in parallel tars or folders.
+        """
+        if self._joining_advice():
+            raise self.error(int(samples[0]))
         for name, field in self._required.items():
             if (other := self._other_extensions(field, samples)) is None:
                 continue
@@ -95,6 +104,16 @@ class MissingMembers:
                     f"shards with the field pyshard.Bytes({';'.join(field._named)!r}), and then "
                     "call with_fields()"
                 )
+
+    def _joining_advice(self) -> str | None:
+        """Return advice if no sample is complete, because its files are in different places."""
+        extensions = {
+            name: [source for source in field._sources if source in self._counts]
+            for name, field in self._required.items()
+        }
+        if len(self._lacking(list(extensions.values()))) < self._index.size:
+            return None
+        return joining_advice(self._index, extensions)
 
     def _is_never_found(self, field: MemberField) -> bool:
         return self._index.size > 0 and not any(source in self._counts for source in field._sources)

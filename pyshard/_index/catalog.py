@@ -165,6 +165,8 @@ class Catalog:
     def _record_use(self) -> None:
         """Record which index files these shards use, and delete outdated ones that nobody uses."""
         names = sorted(self._segments_of(self._shards.values()))
+        for name in names:
+            self._cache.keep(f"{_FOLDER}/{name}")
         if names == self._hinted and not _is_older(self._hint, _MARK_USED_SECONDS):
             return
         with contextlib.suppress(OSError):

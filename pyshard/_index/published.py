@@ -27,7 +27,8 @@ from pyshard._index.seek import (
 )
 from pyshard._storage import urls
 from pyshard._storage.cache import flush_to_disk, remove, temporary_beside, write_atomically
-from pyshard._storage.naming.resolver import MANIFEST_FORMAT, MANIFEST_NAME, listed_url, read_json
+from pyshard._storage.naming.lists import read_json
+from pyshard._storage.naming.resolver import MANIFEST_FORMAT, MANIFEST_NAME, listed_url
 from pyshard._storage.storage import Storage
 from pyshard._storage.stores.local import version_of
 

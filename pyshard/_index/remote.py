@@ -29,6 +29,7 @@ from pyshard._index.catalog import (
 from pyshard._storage import urls
 from pyshard._storage.cache import Cache, digest
 from pyshard._storage.file_types import decompressor_for
+from pyshard._storage.naming.parts import advice_for_part
 from pyshard._storage.storage import RemoteFile, Storage, read_at, remote_version
 from pyshard._storage.stores.local import Version
 from pyshard._storage.stores.store import UNKNOWN_SIZE, Stop
@@ -153,8 +154,9 @@ class _RemoteScanJob:
                 self._downloaded[shard.name] += len(buffer)
                 if start == 0 and decompressor_for(bytes(buffer[:16])):
                     raise ShardError(
-                        "the shard is compressed, but its name has no compression suffix such as "
-                        ".tar.gz. Rename it, or read it with a pipe: command",
+                        advice_for_part(shard.name)
+                        or "the shard is compressed, but its name has no compression suffix such "
+                        "as .tar.gz. Rename it, or read it with a pipe: command",
                         shard.name,
                     )
             previous_end = end
@@ -176,6 +178,7 @@ def download_segments(
     segments: dict[str, _core.Segment | ShardError] = {}
 
     def is_cached(name: str) -> bool:
+        storage.cache.use(keys[name])
         with contextlib.suppress(ShardError):
             segments[name] = open_cached(storage.cache, keys[name])
         return name in segments

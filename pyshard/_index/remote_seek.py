@@ -144,6 +144,7 @@ class _Downloader:
 
     def _open(self, url: str) -> _core.SeekFile:
         if url not in self._copies:
+            self._cache.use(_key(url))
             self._copies[url] = open_seek_file(self._cache.path(_key(url)))
             self._index.attach([self._copies[url]])
         return self._copies[url]

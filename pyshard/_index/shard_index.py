@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pyshard import _core
-from pyshard._base.errors import ShardError, warn
+from pyshard._base.errors import ReadError, ShardError, warn
 from pyshard._base.launch import default_threads
 from pyshard._base.progress import Show
 from pyshard._index.catalog import Catalog, Entry, native_index
@@ -32,6 +32,7 @@ from pyshard._index.seek import (
 from pyshard._storage.cache import Cache
 from pyshard._storage.disk_cache.unpacked import LocalUnpacker, damage_of
 from pyshard._storage.file_types import describe_non_tar, is_compressed, read_head
+from pyshard._storage.naming.parts import advice_for_part
 from pyshard._storage.naming.resolver import Manifest, Tar
 from pyshard._storage.storage import RemoteFile, Storage
 from pyshard._storage.stores.local import map_paths, version_of, versions_of
@@ -85,7 +86,7 @@ class ShardIndex:
     def opened(self) -> OpenIndex:
         opened = _open(self.sources, self.storage, self._threads or default_threads(), "never")
         if opened.native.fingerprint() != self.fingerprint:
-            raise ShardError(
+            raise ReadError(
                 "the samples in the shards have changed since the dataset was created. Create "
                 "the dataset again"
             )
@@ -233,6 +234,8 @@ class ShardIndex:
         """Return a damaged shard's error message with advice, or say that it is not a tar."""
         if damage.startswith(_LINK_WARNINGS):
             return f"{damage}. To include linked files, create the tar with `tar --dereference`"
+        if advice := advice_for_part(self.names[shard]):
+            return f"{damage}; {advice}"
         if self.starts[shard] < self.starts[shard + 1] or "sparse" in damage:
             return damage
         head = None
@@ -272,7 +275,7 @@ class ShardIndex:
         damage = self.damage()
         if damage and not salvage:
             message, shard = damage[0].cause, damage[0].shard
-            if count := self.counts()[shard or ""]:
+            if (count := self.counts()[shard or ""]) and not advice_for_part(shard or ""):
                 is_link = message.startswith(_LINK_WARNINGS)
                 message += ", or" if is_link else ". Download the shard again, or"
                 message += f" pass {remedy} to keep its {count:,} complete samples"
@@ -307,7 +310,7 @@ def _open(sources: list[Tar | Manifest], storage: Storage, threads: int, show: S
             listed += manifest.shards
             seek += manifest.seek_files
             times |= manifest.times
-    seek += cached_seek_files(storage.cache).values()
+    seek += (cached_seek := cached_seek_files(storage.cache)).values()
 
     unknown = [name for name, entry in listed if entry is None]
     found = _local_entries(
@@ -319,6 +322,10 @@ def _open(sources: list[Tar | Manifest], storage: Storage, threads: int, show: S
     paths = [found[n][0] if entry is None else ("" if is_url(n) else n) for n, entry in listed]
     entries = [entry or found[name][1] for name, entry in listed]
     native = native_index(entries, names, paths, seek)
+    own_tables = set(native.seek_keys(False) if cached_seek else ())
+    for key, file in cached_seek.items():
+        if not own_tables.isdisjoint(file.keys()):
+            storage.cache.use(key)
     native.expect_times({n: times[name] for n, name in enumerate(names) if name in times})
     from_manifests = {n for n, (_, entry) in enumerate(listed) if entry is not None}
     return OpenIndex(names, paths, entries, native, remote_seek, from_manifests)

@@ -171,7 +171,16 @@ class Loader(RefusesTransform):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next iteration continue from `state`, on any number of ranks and workers."""
         order = self._position.order
-        order.resume(state)  # This checks the state before its values are read.
+        try:
+            order.resume(state)  # This checks the state before its values are read.
+        except ValueError as error:
+            if not callers.is_lightning_fit():
+                raise
+            raise ValueError(
+                f"Lightning cannot restore the loader's position: {error}. To continue with new "
+                'data or options, pass on_mismatch="restart" to pyshard.lightning.ShardDataModule, '
+                "or to its from_datasets(), which takes the place of your own Loader"
+            ) from None
         before, now = state["global_batch_size"], order.global_batch_size
         # This includes an epoch's last step, whose count Lightning carries into the next epoch.
         if before != now and state["position"] > 0 and callers.is_lightning_fit():

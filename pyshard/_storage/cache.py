@@ -11,6 +11,8 @@ process builds an entry, it claims it: it creates a small file that tells the ot
 - `put_file` and `path` handle files whose format has its own checks, and which are opened by path.
 - `share_work` divides the building of many entries of either kind among processes.
 
+Code that opens a file by its path calls `keep` or `use` first, so that `pyshard cache` leaves it.
+
 Note [Shared caches]: the cache may be on NFS, where file locks can be missing and a client
 remembers "no such file" for up to a minute. So correctness never depends on a lock. A claim only
 avoids duplicate work, and a file is published with `link`, which fails on the server if the name
@@ -29,7 +31,6 @@ import sys
 import tempfile
 import threading
 import time
-import uuid
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, wait
@@ -42,13 +43,14 @@ from numpy.typing import NDArray
 
 from pyshard import _core
 from pyshard._base.errors import ShardError, warn
+from pyshard._storage.temporaries import remove_abandoned, temporary_in
 from pyshard._storage.threads import Threads
+from pyshard._storage.usage import journal_for
 
 T = TypeVar("T")
 PathLike: TypeAlias = str | os.PathLike[str]
 Build: TypeAlias = Callable[[BinaryIO], object]
 
-_ABANDONED_SECONDS = 600
 _CANCEL_SECONDS = 0.5
 _CHECKSUM_BYTES = 24
 _CHUNK_BYTES = 1 << 20
@@ -65,13 +67,14 @@ class Cache:
 
     Args:
         folder: The user's ``cache_dir``. None selects ``PYSHARD_CACHE_DIR``, or else the user's
-            cache folder. Nothing is created until something is stored.
+            cache folder. Nothing is created until an entry is looked up.
     """
 
     def __init__(self, folder: PathLike | None) -> None:
         self.folder = cache_folder(folder)
         self._unpublished: dict[str, memoryview] = {}  # Entries that only this process has.
         self._cleaned: set[Path] = set()
+        self._journal = journal_for(self.folder)
 
     def __getstate__(self) -> dict[str, Any]:
         # Any pickle other than a spawned worker's may be loaded on a machine with other files.
@@ -115,6 +118,7 @@ class Cache:
         """
         if key in self._unpublished:
             return self._unpublished[key]
+        self.keep(key)
         try:
             with open(self.path(key), "rb") as file:
                 status = os.fstat(file.fileno())
@@ -126,6 +130,7 @@ class Cache:
                     is_intact = stored == _checksum(key, file, size)
                     if size > _CHUNK_BYTES:
                         _is_intact[version] = is_intact
+                self._journal.mark_used(key)
                 return _content_of(file, size) if is_intact else None
         except OSError:
             return None
@@ -199,6 +204,7 @@ class Cache:
             durable: Whether to flush the file to the disk first, so that a crash cannot damage
                 it. A file whose checks cover every byte does not need that.
         """
+        self.keep(folder)
         parent = self.path(folder)
         if parent not in self._cleaned:
             self._cleaned.add(parent)
@@ -206,6 +212,7 @@ class Cache:
         with temporary_beside(parent / "new") as temporary, open(temporary, "w+b") as file:
             hold(file)
             path = parent / write(file)
+            self.keep(f"{folder}/{path.name}")
             if durable:
                 flush_to_disk(file)
             else:
@@ -215,6 +222,15 @@ class Cache:
             if not link_or_rename(temporary, path) and os.path.exists(path) and is_damaged(path):
                 os.replace(temporary, path)
         return path
+
+    def keep(self, key: str) -> None:
+        """Protect a key from pruning while this object exists. See Note [Results in use]."""
+        self._journal.keep(key)
+
+    def use(self, key: str) -> None:
+        """Call `keep`, and record the time of use, for files whose own times do not show it."""
+        self._journal.keep(key)
+        self._journal.mark_used(key)
 
     def warn_unwritable(self, error: Exception) -> None:
         """Warn that the cache folder cannot be written. Each folder is reported only once."""
@@ -502,11 +518,6 @@ def digest(parts: Iterable[object]) -> str:
     return hashlib.blake2b(text, digest_size=12).hexdigest()
 
 
-def temporary_in(folder: Path) -> Path:
-    """Return a unique path for a hidden temporary file in a folder."""
-    return folder / f".{uuid.uuid4().hex}{_host_tag()}.part"
-
-
 @contextlib.contextmanager
 def temporary_beside(path: Path) -> Iterator[Path]:
     """Yield a temporary path in the folder of `path`, and remove any file left there on exit."""
@@ -522,25 +533,6 @@ def hold(temporary: BinaryIO) -> None:
     """Lock a temporary file until it is closed, so that no process deletes it as abandoned."""
     with contextlib.suppress(OSError):  # Without lock support, no file is ever removed.
         fcntl.flock(temporary, fcntl.LOCK_EX)
-
-
-def remove_abandoned(temporaries: Iterable[Path]) -> None:
-    """Remove the temporary files that were left behind by processes that have died.
-
-    A writer must call `hold` before its first byte, and keep the file open until it is published.
-    """
-    for path in temporaries:
-        with contextlib.suppress(OSError), open(path, "r+b") as file:
-            status = os.fstat(file.fileno())
-            is_local = path.stem.endswith(_host_tag())
-            # Another node's lock may not be visible here, so its files must also be old.
-            if status.st_size and (is_local or time.time() - status.st_mtime > _ABANDONED_SECONDS):
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                path.unlink()
-
-
-def _host_tag() -> str:
-    return f".{digest([socket.gethostname()])[:8]}"
 
 
 def flush_to_disk(file: BinaryIO) -> None:

@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import functools
+import io
 import os
 import threading
 import time
@@ -16,6 +17,7 @@ from typing import Any, NamedTuple, TypeVar
 from pyshard._base.errors import (
     CancelledError,
     MissingShardsError,
+    ReadError,
     ShardError,
     ShardNotFoundError,
     warn,
@@ -47,6 +49,7 @@ T = TypeVar("T")
 
 _LOCAL_STORE = LocalStore()
 _MAX_MISSING_FILES = 100
+_MAX_SMALL_FILE_BYTES = 256 << 20
 _CHANGED = (
     "the shard has changed since it was indexed; open the dataset again or, if its index was "
     "published, run `pyshard index` again"
@@ -217,10 +220,22 @@ class Storage:
         """
 
         def download(stop: Stop) -> bytes:
-            parts: list[bytes] = []
-            if damage := DAMAGE[decompress(name, iter([self.download(name, stop)]), parts.append)]:
-                raise ShardError(f"{damage}; store it again", name)
-            return b"".join(parts)
+            content = io.BytesIO()
+
+            def append(chunk: bytes) -> None:
+                if content.tell() + len(chunk) > _MAX_SMALL_FILE_BYTES:
+                    raise ShardError(
+                        f"this file is over the limit of {_MAX_SMALL_FILE_BYTES >> 20} MiB, after "
+                        "any decompression, for a list of shards or a pyshard-index.json; check "
+                        "that it is the right file, or divide it into several",
+                        name,
+                    )
+                content.write(chunk)
+
+            with self.stream(name, stop) as file:
+                if damage := DAMAGE[decompress(name, file.chunks, append)]:
+                    raise ShardError(f"{damage}; store it again", name)
+            return content.getvalue()
 
         if not urls.is_url(name):
             return self._call(name, download)
@@ -306,16 +321,14 @@ class Storage:
             return file, damage
         file.close()
         if not shard.name.startswith(urls.PIPE):
-            raise ShardError(_CHANGED, shard.name)
+            raise ReadError(_CHANGED, shard.name)
         fix = "open the dataset again"
         if not self._launch_of(shard.name):
             fix = (
                 "remove disk_cache_gb from storage_options, edit the command (adding a comment is "
                 f"enough), or delete {self.cache.folder}"
             )
-        raise ShardError(
-            f"the command's output has changed since it was indexed; {fix}", shard.name
-        )
+        raise ReadError(f"the command's output has changed since it was indexed; {fix}", shard.name)
 
     def _read_range(
         self, file: RemoteFile, begin: int, end: int, stop: Stop, needs: Needs | None
@@ -329,7 +342,7 @@ class Storage:
             self._check_version(file, info, stop)
             if len(data) != end - begin:
                 cause = f"the server sent {len(data):,} bytes for a range of {end - begin:,} bytes"
-                raise ShardError(cause, file.name)
+                raise ReadError(cause, file.name)
             return data
 
         if self.options.disk_cache_gb is None:
@@ -351,7 +364,7 @@ class Storage:
             # Without --fail, curl prints a server's error page and reports success.
             head = writer.head(TAR_HEADER_BYTES)
             if len(head) < TAR_HEADER_BYTES or b"\0" not in head:
-                raise ShardError(
+                raise ReadError(
                     "the command succeeded, but its output is not a tar; run it yourself to see "
                     "what it prints",
                     shard.name,
@@ -377,13 +390,13 @@ class Storage:
         if not file.version:  # A published index stores no versions, so the first one seen counts.
             first = self._first_versions.setdefault(file.name, version)
             if info.size not in (file.size, UNKNOWN_SIZE) or version != first:
-                raise ShardError(_CHANGED, file.name)
+                raise ReadError(_CHANGED, file.name)
         elif version != file.version and (file, version) not in aliases:
             # Some services report one ETag in a listing, and a different one with the bytes.
             url = self.url_of(file.name)
             listed = self.store_for(url).listed_info(url, stop)
             if not listed or listed.size != info.size or remote_version(listed) != file.version:
-                raise ShardError(_CHANGED, file.name)
+                raise ReadError(_CHANGED, file.name)
             aliases.add((file, version))
 
 

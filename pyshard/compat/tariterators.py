@@ -3,6 +3,7 @@
 Every name that is not defined here is webdataset's own.
 """
 
+import contextlib
 import functools
 import importlib.util
 import inspect
@@ -20,10 +21,11 @@ from webdataset import tariterators as _original
 from webdataset.tariterators import group_by_keys as group_by_keys
 
 from pyshard import _core
-from pyshard._base.errors import DataError
+from pyshard._base.errors import DataError, ShardError, ShardNotFoundError, StreamError
 from pyshard._storage import urls
 from pyshard._storage.cache import Cache
 from pyshard._storage.file_types import ChunkReader, decompressor_for, describe_non_tar
+from pyshard._storage.naming.patterns import without_secrets
 from pyshard._storage.storage import Storage
 
 Handler = Callable[[Exception], object]
@@ -60,9 +62,22 @@ def has_own_store(url: str) -> bool:
     return is_default and scheme in (*urls.SCHEMES, "pipe") and "GOPEN_REWRITE" not in os.environ
 
 
+@contextlib.contextmanager
+def _as_read_error(url: str | None = None) -> Iterator[None]:
+    """Raise the OSError of one of webdataset's streams as a `ReadError` that is an OSError too."""
+    try:
+        yield
+    except ShardError:
+        raise
+    except OSError as error:
+        kind = ShardNotFoundError if isinstance(error, FileNotFoundError) else StreamError
+        raise kind(urls.scrub(str(error)), url and without_secrets(url)) from None
+
+
 def _open(url: str, options: dict[str, Any]) -> Any:
     if options or url.startswith(urls.PIPE) or not has_own_store(url):
-        return webdataset.gopen(url, **options)
+        with _as_read_error(url):
+            return webdataset.gopen(url, **options)
 
     def download() -> Iterator[bytes]:
         storage = Storage(None, Cache(None))
@@ -91,7 +106,12 @@ def url_opener(
 
 def _files(stream: Any) -> Iterator[tuple[str, bytes]]:
     """Yield the name and the content of each regular file in a tar, which may be compressed."""
-    chunks = iter(functools.partial(stream.read, _CHUNK_BYTES), b"")
+
+    def read() -> Any:
+        with _as_read_error():
+            return stream.read(_CHUNK_BYTES)
+
+    chunks = iter(read, b"")
     head = b""
     while len(head) < _MAGIC_BYTES and (chunk := next(chunks, b"")):
         head += chunk

@@ -333,3 +333,30 @@ def test_batches_go_to_the_trainers_gpu_unless_a_hook_expects_them(
     batch = next(iter(parts["data"].train_dataloader()))
     seams.copy_stream.cache_clear()
     assert batch["label"].device == torch.device("cpu" if hook else "cuda:2")
+
+
+@pytest.mark.parametrize("package", ["lightning.pytorch"], indirect=True)
+@pytest.mark.parametrize("estimates", [False, True])
+def test_a_checkpoint_of_other_shards_needs_on_mismatch(package, tmp_path, shards, estimates):
+    def fit(data, step):
+        model = recorder(package)
+        configure = model.configure_optimizers
+        if estimates:
+            model.configure_optimizers = lambda: (
+                model.trainer.estimated_stepping_batches and configure()
+            )
+        trainer(package, max_epochs=2).fit(model, data, ckpt_path=tmp_path / f"step={step}.ckpt")
+        return model.seen["train"]
+
+    def data(shards, **options):
+        return ShardDataModule(shards, LABELS, batch_size=6, **options)
+
+    whole = checkpoints(package, tmp_path, data(shards[:2]), every_n_train_steps=1).seen["train"]
+    with pytest.raises(
+        ValueError, match=r'another dataset.*on_mismatch="restart".*ShardDataModule'
+    ):
+        fit(data(shards), 2)
+    new = data(shards, on_mismatch="restart")
+    first, second = epochs(new.train_dataset, 6, 2)
+    assert same(fit(new, 2), first[:-2] + second)
+    assert same(fit(data(shards[:2], on_mismatch="restart"), 2), whole[2:])

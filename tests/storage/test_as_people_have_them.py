@@ -36,6 +36,11 @@ def data(tmp_path):
     return tmp_path / "data"
 
 
+def open_lm_manifest(count):
+    rows = ({"shard": f"{n:04}", count: size} for n, size in enumerate([2, 3, 1]))
+    return "".join(json.dumps(row) + "\n" for row in rows).encode()
+
+
 def labels(shards):
     return ShardDataset(shards, ("cls",))[:][0].tolist()
 
@@ -52,6 +57,12 @@ def labels(shards):
         ("notepad.txt", '\ufeff# mine\r\n 0000.tar \r\n\r\n"{0001..0002}.tar"\r\n'.encode()),
         ("powershell.txt", "\r\n".join(f"./{name}" for name in NAMES).encode("utf-16")),
         ("counts.list", b"0000.tar 2\n0001.tar,3\n0002.tar\t1\n"),
+        ("manifest.jsonl", open_lm_manifest("num_sequences")),
+        ("paths.jsonl.gz", gzip.compress("\n".join(map(json.dumps, NAMES)).encode())),
+        ("pandas.csv", b",url,nsamples\n0,0000.tar,2\n1,0001.tar,3.0\n2,0002.tar,\n"),
+        ("excel.csv", b"My shards;\r\n;\r\nShard;Count\r\n0000;2\r\n0001;3\r\n0002;1\r\n;\r\n"),
+        ("other.tsv", b"size\tarchive\n9\t0000.tar\n9\t{0001..0002}.tar\n"),
+        ("bare.csv", "\n".join(NAMES).encode()),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -62,6 +73,35 @@ def test_a_file_that_lists_shards(data, name, content):
     assert labels(data / name) == list(range(6))
     with Server(data) as server:
         assert labels(f"{server.url}/{name}") == list(range(6))
+
+
+def test_the_manifest_of_an_early_open_lm(data):
+    for name in NAMES:
+        (data / name).rename(data / f"shard_{name}")
+    (data / "manifest.jsonl").write_bytes(open_lm_manifest("num_chunks"))
+    assert labels(data / "manifest.jsonl") == list(range(6))
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("key,caption\n0,a cat", "does not list shards.*pyshard.Column"),
+        ("key,shard\n0,0000.tar\n1,0000.tar", "lines 2 and 3 name the same shard"),
+        ("images,labels\n0000.tar,0001.tar", "name different tars"),
+        ("path,n\n0000.tar,2\n,3", "line 3 has no shard"),
+        ("path,split\n0000.tar,train\n0001.tar,val", "as in a.csv#NAME"),
+    ],
+)
+def test_a_table_that_is_no_plain_list_of_shards(data, text, cause):
+    (data / "a.csv").write_text(text)
+    with pytest.raises(ShardError, match=cause):
+        labels(data / "a.csv")
+    assert labels(sorted(data.iterdir())) == list(range(6))
+
+
+def test_a_table_of_shards_with_splits(data):
+    (data / "a.csv").write_text("path,split\n0000.tar,train\n0001.tar,val\n0002.tar,train")
+    assert labels(f"{data}/a.csv#train") == [0, 1, 5]
 
 
 def test_splits_are_never_joined(data):

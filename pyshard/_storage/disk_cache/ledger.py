@@ -13,7 +13,7 @@ import os
 import shutil
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -98,6 +98,15 @@ class Ledger:
         with self._transaction():
             for path in list(self.folder.glob(pattern)):
                 self._remove(path)
+
+    def delete_files(self, paths: Iterable[Path]) -> None:
+        """Delete some cached files, and the folders of ranges that are then empty."""
+        with self._transaction():
+            for path in paths:
+                self._remove(path)
+                if path.parent.parent != self.folder:
+                    with contextlib.suppress(OSError):
+                        path.parent.rmdir()
 
     @contextlib.contextmanager
     def _transaction(self) -> Iterator[None]:

@@ -20,13 +20,14 @@ from io import FileIO
 from pathlib import Path
 from typing import BinaryIO
 
-from pyshard._base.errors import CancelledError, ShardError
+from pyshard._base.errors import CancelledError, ReadError, ShardError
 from pyshard._base.progress import Progress, Show
-from pyshard._storage.cache import Cache, digest, remove, remove_abandoned
+from pyshard._storage.cache import Cache, digest, remove
 from pyshard._storage.disk_cache.ledger import Ledger
 from pyshard._storage.file_types import CORRUPT, DAMAGE, decompress
 from pyshard._storage.stores.local import LocalStore, Version
 from pyshard._storage.stores.store import Stop
+from pyshard._storage.temporaries import remove_abandoned
 
 DEFAULT_LIMIT_GB = 100.0
 _DAY_SECONDS = 24 * 3600
@@ -88,7 +89,7 @@ def _explain_write_errors(name: str, folder: Path, option: str) -> Iterator[None
     except ShardError:
         raise
     except OSError as error:
-        raise ShardError(
+        raise ReadError(
             f"the shard cannot be unpacked into {folder} ({error}); set {option} to a writable "
             "folder with enough free space",
             name,
@@ -118,6 +119,7 @@ class LocalUnpacker:
         """Return the path of each shard's uncompressed copy, and create the missing copies."""
         self._shards = list(dict.fromkeys(shards))
         for shard in self._shards:
+            self._cache.keep(f"{self._folder.name}/{digest([shard.path])}")
             with contextlib.suppress(OSError):  # The cache may be read-only.
                 self._mark_used(shard)
         if missing := {digest(s): s for s in self._shards if not self._is_published(s)}:
@@ -264,7 +266,7 @@ class RemoteUnpacker:
 
     def __init__(self, ledger: Ledger) -> None:
         self._ledger, self._folder = ledger, ledger.folder / "whole"
-        self._claims = Cache(ledger.folder)
+        self._claims, self._cache = Cache(ledger.folder), Cache(ledger.folder.parent)
 
     def open(
         self, name: str, key: str, size: int, download: Callable[[TarWriter], str], stop: Stop
@@ -279,6 +281,8 @@ class RemoteUnpacker:
             The file, which stays readable after eviction, and a description of any damage.
         """
         opened: tuple[FileIO, str] | None = None
+        # A command that had to be run again could give other samples.
+        self._cache.keep(f"{self._ledger.folder.name}/{self._folder.name}/{key}")
 
         def is_open(_: object) -> bool:
             nonlocal opened
@@ -330,7 +334,7 @@ class RemoteUnpacker:
             if needed <= reserved:
                 return
             if needed > limit:
-                raise ShardError(
+                raise ReadError(
                     "the shard must be stored whole in the disk cache, but it is larger than "
                     f"disk_cache_gb={limit / 1e9:g}; increase that in storage_options",
                     name,

@@ -1,6 +1,5 @@
 """Parses the shard paths and patterns that users pass, such as "a-{00..99}.tar::b.tar"."""
 
-import itertools
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -15,8 +14,14 @@ from pyshard._storage.cache import PathLike
 
 Shards: TypeAlias = PathLike | Iterable[PathLike]
 
-MAX_BRACE_NAMES = 1_000_000
+MAX_SHARDS = 5_000_000
 TAR_NAME = re.compile(r"\.(tar(\.(gz|bz2|xz|zstd?))?|tgz|tbz2?|txz|tzst)$", re.IGNORECASE)
+_MAX_NAME_CHARACTERS = 1 << 30  # In all the names that patterns expand to.
+_MAX_BRACE_DEPTH = 32
+_BRACE_TOKEN = re.compile(
+    r"\{(-?\d+|[A-Za-z])\.\.(-?\d+|[A-Za-z])(?:\.\.-?\d+)?\}|[{},]|[^{},]+", re.ASCII
+)
+_SEPARATOR = re.compile(r"::(?![0-9a-fA-F:]{0,45}\])")  # This skips IPv6 addresses.
 _WHITESPACE = " \t\r\n\ufeff\xa0"
 _EMPTY_NAME = "the name of a shard is empty; pass a path, a URL or a pattern"
 
@@ -48,7 +53,9 @@ def parse_patterns(argument: str, names: Shards) -> tuple[str, ...]:
 
 def expand_patterns(argument: str, given: Shards) -> Iterator[str]:
     """Yield the paths in an argument, split at `::` and with braces expanded. Wildcards stay."""
-    for pattern in parse_patterns(argument, given):
+    patterns = parse_patterns(argument, given)
+    check_expansion(patterns)
+    for pattern in patterns:
         if ("::" not in pattern and "{" not in pattern) or _exists(pattern):
             yield pattern
             continue
@@ -58,30 +65,85 @@ def expand_patterns(argument: str, given: Shards) -> Iterator[str]:
 
 
 def expand_braces(pattern: str) -> Iterator[str]:
-    """Split a pattern at `::` and expand its braces, without looking at any file."""
+    """Split a pattern at `::` and expand its braces. Call `check_expansion` first."""
     if "::" not in pattern and "{" not in pattern:
         yield pattern
         return
-    for part in re.split(r"::(?![0-9a-fA-F:]*\])", pattern):  # This skips IPv6 addresses.
-        names: list[str] = []
-        safe_name = urls.name_of(part) if urls.is_url(part) else part
-        ranges = re.findall(r"\{(-?\d+)\.\.(-?\d+)(?:\.\.-?\d+)?\}", part)
-        # braceexpand holds a whole range in memory, so a long one is rejected first.
-        too_long = any(abs(int(last) - int(first)) >= MAX_BRACE_NAMES for first, last in ranges)
+    for part in _SEPARATOR.split(pattern):
         try:
-            if not too_long:
-                expansion = braceexpand.braceexpand(part, escape=False)
-                names = list(itertools.islice(expansion, MAX_BRACE_NAMES + 1))
+            yield from braceexpand.braceexpand(part, escape=False)
         except ValueError:
             cause = "the pattern's braces are unbalanced; close each { with a }"
-            raise ShardError(cause, safe_name) from None
-        if too_long or len(names) > MAX_BRACE_NAMES:
-            raise ShardError(
-                f"the brace pattern expands to over the limit of {MAX_BRACE_NAMES} shards; check "
-                "its ranges",
-                safe_name,
-            )
-        yield from names
+            raise ShardError(cause, _shown(part)) from None
+
+
+def check_expansion(patterns: Iterable[str], listing: str | None = None) -> None:
+    """Raise if patterns would expand to too many or too long names, without expanding them.
+
+    `listing` is the file that holds the patterns, if any.
+    """
+    names = characters = 0
+    for pattern in patterns:
+        for part in _SEPARATOR.split(pattern) if "::" in pattern else (pattern,):
+            count, length = _expanded_size(part) if "{" in part else (1, len(part))
+            names, characters = names + count, characters + length
+            if names > MAX_SHARDS:
+                raise too_many_shards(listing or _shown(part))
+            if characters > _MAX_NAME_CHARACTERS:
+                raise ShardError(
+                    f"the shards' names expand to over the limit of {_MAX_NAME_CHARACTERS:,} "
+                    "characters in total; check the brace patterns",
+                    listing or _shown(part),
+                )
+
+
+def too_many_shards(name: str) -> ShardError:
+    return ShardError(
+        f"the names and patterns add up to over the limit of {MAX_SHARDS:,} shards; check the "
+        "ranges in braces, and look for repeated lines",
+        name,
+    )
+
+
+def _expanded_size(pattern: str) -> tuple[int, int]:
+    """Return upper bounds for the number of names in a brace pattern, and for their total length.
+
+    The step of a range is ignored, because braceexpand may hold the whole range in memory.
+    """
+    # For each open brace, the size of the text before it, and that of its finished alternatives.
+    outer: list[tuple[int, int, int, int]] = []
+    names, length = 1, 0
+    for token in _BRACE_TOKEN.finditer(pattern):
+        text, first, last = token[0], token[1], token[2]
+        if text == "{":
+            if len(outer) == _MAX_BRACE_DEPTH:
+                cause = f"the braces are nested deeper than the limit of {_MAX_BRACE_DEPTH} levels"
+                raise ShardError(cause, _shown(pattern))
+            outer.append((names, length, 0, 0))
+            names, length = 1, 0
+            continue
+        if text == "," and outer:
+            *before, other_names, other_length = outer.pop()
+            outer.append((before[0], before[1], other_names + names, other_length + length))
+            names, length = 1, 0
+            continue
+        if text == "}" and outer:
+            count, size = names + outer[-1][2], length + outer[-1][3]
+            names, length = outer.pop()[:2]
+        elif first:
+            ends = [ord(end) if end.isalpha() else float(end) for end in (first, last)]
+            count = int(min(MAX_SHARDS, abs(ends[1] - ends[0]))) + 1
+            size = count * max(len(first), len(last))
+        else:
+            count, size = 1, len(text)
+        names, length = names * count, length * count + size * names
+        if names > MAX_SHARDS:
+            break
+    return names, length
+
+
+def _shown(pattern: str) -> str:
+    return (urls.name_of(pattern) if urls.is_url(pattern) else pattern)[:1000]
 
 
 def without_secrets(pattern: str) -> str:

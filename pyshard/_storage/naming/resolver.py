@@ -1,25 +1,37 @@
 """Resolves local and remote names of files, folders, globs and shard lists to single files."""
 
 import contextlib
+import functools
 import glob
-import json
 import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Literal, TypeAlias
+from typing import Literal
 
 from pyshard._base.errors import ShardError, ShardNotFoundError, logger, warn
-from pyshard._base.strings import text_encoding
 from pyshard._storage import urls
 from pyshard._storage.file_types import read_head
+from pyshard._storage.naming.lists import (
+    ALL_SPLITS,
+    LIST_NAME,
+    TABLE_FORMATS,
+    Entry,
+    list_format,
+    parse_json_list,
+    read_json,
+    read_line_list,
+)
+from pyshard._storage.naming.parts import check_listed_parts, check_named_parts
 from pyshard._storage.naming.patterns import (
+    MAX_SHARDS,
     TAR_NAME,
     Shards,
+    check_expansion,
     expand_braces,
     expand_patterns,
     local_path,
+    too_many_shards,
     without_secrets,
 )
 from pyshard._storage.storage import Storage
@@ -28,25 +40,16 @@ from pyshard._storage.stores.store import WILDCARD
 MANIFEST_NAME = "pyshard-index.json"
 MANIFEST_FORMAT = "pyshard-index"
 
-_ALL_SPLITS = "*"
-_LIST_NAME = re.compile(r"\.(json|txt|list|lst)$", re.IGNORECASE)
-_NAME_WITH_SPLIT = re.compile(r"(.*\.json(?:\?[^#]*)?)#([\w.+-]+)")
-_LINE_WITH_COUNT = re.compile(r"""(["']?)(.*\.t(?:ar|gz)(?:\.\w+)?)\1[\s,;]+(\d{1,18})""")
+_NAME_WITH_SPLIT = re.compile(r"(.*\.(?:jsonl?|ndjson|csv|tsv)(?:\.gz)?(?:\?[^#]*)?)#([\w.+-]+)")
 # The names that an unfinished download or `split` leaves, and those of unsupported formats.
 _UNFINISHED_NAME = re.compile(
     r"(.*\.tar(?:\.\w+)??)(\.(?:part\w*|crdownload|download|incomplete|aria2|tmp|lz4|\d+)|\?.*)"
 )
 _WRITER_PART_NAME = re.compile(r".*/\.[0-9a-f]{32}\.\w{8}\.part")
 _SIDECAR_NAME = re.compile(
-    r"\.(parquet|arrow|jsonl|csv|tsv|md|idx|index|ya?ml|np[yz]|log|md5|sha\d+|py|sh)$"
+    r"\.(parquet|arrow|md|idx|index|ya?ml|np[yz]|log|md5|sha\d+|py|sh)$"
     r"|/(README|LICEN[CS]E|\w+SUMS|_SUCCESS)$"
 )
-_NOT_A_SHARD_LIST = (
-    'this JSON file does not list shards; expected shard paths in a list, like ["0.tar"], or with '
-    'their sample counts, like {"0.tar": 1000}'
-)
-
-_Entry: TypeAlias = tuple[str, int | None]  # A name in a shard list, and its listed sample count.
 
 
 @dataclass(frozen=True)
@@ -73,6 +76,9 @@ def resolve(shards: Shards, storage: Storage) -> list[Tar | Manifest]:
             found += _resolve_list(file, storage, split[2])
         else:
             found += _resolve_name(name, storage)
+        if len(found) > MAX_SHARDS:
+            raise too_many_shards(without_secrets(name))
+    check_named_parts(source.path for source in found)
     return found
 
 
@@ -143,7 +149,7 @@ def _resolve_name(name: str, storage: Storage, split: str | None = None) -> list
     if urls.is_http(name) and urls.name_of(name).endswith("/"):
         with contextlib.suppress(ShardError):  # `_find` then explains that HTTP cannot list files.
             return _resolve_file(urls.join(name, MANIFEST_NAME), storage)
-    kind, files = _find(name, storage, _LIST_NAME)
+    kind, files = _find(name, storage, LIST_NAME)
     if kind == "file":
         return _resolve_file(files[0], storage, split)
     location = name.rstrip("/") if urls.is_url(name) or kind == "glob" else local_path(name)
@@ -165,9 +171,9 @@ def _resolve_name(name: str, storage: Storage, split: str | None = None) -> list
 def _resolve_file(file: str, storage: Storage, split: str | None = None) -> list[Tar | Manifest]:
     name = storage.register(file)
     if urls.is_url(file):
-        is_list = not file.startswith(urls.PIPE) and bool(_LIST_NAME.search(urls.path_of(file)))
+        is_list = not file.startswith(urls.PIPE) and bool(LIST_NAME.search(urls.path_of(file)))
     else:
-        is_list = bool(_LIST_NAME.search(file)) and not (
+        is_list = bool(LIST_NAME.search(file)) and not (
             os.path.isfile(file) and b"ustar" in read_head(file)[257:]
         )
     return _resolve_list(name, storage, split) if is_list else [Tar(name)]
@@ -175,6 +181,7 @@ def _resolve_file(file: str, storage: Storage, split: str | None = None) -> list
 
 def _check_unfinished(files: list[str], location: str) -> None:
     """Raise an error if a folder or a glob would skip a shard whose download did not finish."""
+    check_listed_parts(files)
     present = set(files)
     others = [file for file in files if not TAR_NAME.search(file)]
     unfinished = [
@@ -229,21 +236,25 @@ def _is_sidecar(path: str, tars: set[str], storage: Storage) -> bool:
     returns False, so that the caller tries to open it and reports the error.
     """
     is_folder = os.path.isdir(path)
-    if not is_folder and not (os.path.isfile(path) and _LIST_NAME.search(path)):
+    if not is_folder and not (os.path.isfile(path) and LIST_NAME.search(path)):
         return os.path.isfile(path) and bool(_SIDECAR_NAME.search(path))
+    is_table = not is_folder and list_format(path) in TABLE_FORMATS
+    if is_table and not re.search(rb"\.tar|\.tgz|shard", read_head(path), re.IGNORECASE):
+        return True  # A table of metadata may be large, so it is not read.
     try:
         shards = set(_all_shards_in(path, storage))
     except (ShardError, KeyError, TypeError):
         if is_folder:
             return not any(TAR_NAME.search(n) for *_, names in os.walk(path) for n in names)
-        return b'.tar"' not in Path(path).read_bytes()
+        with open(path, "rb") as file:
+            return is_table or b'.tar"' not in file.read(1 << 20)
     others = [shard for shard in shards - tars if urls.is_url(shard) or os.path.isfile(shard)]
     return not others and (bool(shards & tars) or not any(map(TAR_NAME.search, shards)))
 
 
 def _all_shards_in(path: str, storage: Storage) -> Iterator[str]:
     """Yield the shards that a local folder holds or a file lists, whatever their split."""
-    for source in _resolve_name(path, storage, _ALL_SPLITS):
+    for source in _resolve_name(path, storage, ALL_SPLITS):
         if isinstance(source, Tar):
             yield source.path
             continue
@@ -252,22 +263,7 @@ def _all_shards_in(path: str, storage: Storage) -> Iterator[str]:
             yield from (os.path.normpath(os.path.join(folder, name)) for name in segment["shards"])
 
 
-# Shard lists: the text and JSON files in which datasets list their shards.
-
-
-def read_json(path: str, storage: Storage) -> Any:
-    """Parse a local or remote JSON file. A duplicate key is an error."""
-
-    def reject_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        if len(mapping := dict(pairs)) < len(pairs):
-            raise ValueError("a JSON object in it has the same key twice; remove one of the two")
-        return mapping
-
-    content = storage.read_small_file(path)
-    try:
-        return json.loads(content, object_pairs_hook=reject_duplicates)
-    except (ValueError, RecursionError) as error:
-        raise ShardError(f"this file cannot be read as JSON: {error}", path) from error
+# Shard lists: finding the files that their entries name.
 
 
 def listed_url(listing: str, entry: str, folder: str, storage: Storage) -> str | None:
@@ -297,87 +293,40 @@ def listed_url(listing: str, entry: str, folder: str, storage: Storage) -> str |
 
 
 def _resolve_list(path: str, storage: Storage, split: str | None) -> list[Tar | Manifest]:
-    if re.search(r"\.json(#\w+)?$", path, re.IGNORECASE):  # The hash of a URL's query may follow.
+    if list_format(path) == "json":
         content = read_json(path, storage)
         if isinstance(content, dict) and content.get("format") == MANIFEST_FORMAT:
             return [Manifest(path)]
-        entries = _parse_json_list(content, path, split)
+        entries = parse_json_list(content, path, split)
     else:
-        entries = _parse_text_list(storage.read_small_file(path), path)
+        entries = read_line_list(path, storage, split)
+    if list_format(path) == "jsonl" and not urls.is_url(path):
+        # Early versions of open_lm list the file shard_0001.tar as "0001".
+        beside, first = os.path.dirname(path), entries[0][0]
+        if [os.path.lexists(f"{beside}/{prefix}{first}") for prefix in ("", "shard_")] == [0, 1]:
+            entries = [(f"shard_{name}", count) for name, count in entries]
+    check_expansion((entry for entry, _ in entries), path)
     folder = "" if urls.is_url(path) else _base_folder(path, entries)
+
+    @functools.cache
+    def tars_matching(name: str) -> list[Tar]:
+        pattern = _listed_path(glob.escape(folder), name)
+        if not (matches := list(filter(TAR_NAME.search, _glob(pattern, storage)))):
+            raise ShardNotFoundError("no tar matches this pattern", pattern)
+        return list(map(Tar, matches))
+
     tars: list[Tar | Manifest] = []
     for entry, count in entries:
         for name in _expand_entry(entry, count, folder):
             if url := listed_url(path, name, folder, storage):
                 tars.append(Tar(url, count))
             elif count is None and _is_glob(name, _listed_path(folder, name)):
-                pattern = _listed_path(glob.escape(folder), name)
-                if not (matches := list(filter(TAR_NAME.search, _glob(pattern, storage)))):
-                    raise ShardNotFoundError("no tar matches this pattern", pattern)
-                tars += map(Tar, matches)
+                tars += tars_matching(name)
             else:
                 tars.append(Tar(_listed_path(folder, name), count))
+            if len(tars) > MAX_SHARDS:
+                raise too_many_shards(path)
     return tars
-
-
-def _parse_text_list(content: bytes, path: str) -> list[_Entry]:
-    """Parse a file with one shard on each line, optionally followed by its number of samples."""
-    try:
-        text = content.decode(text_encoding(content))
-    except UnicodeError as error:
-        cause = f"this list of shards cannot be decoded ({error}); save it as UTF-8"
-        raise ShardError(cause, path) from None
-    entries: list[_Entry] = []
-    for line in map(str.strip, text.replace("\x1a", "").splitlines()):
-        if found := _LINE_WITH_COUNT.fullmatch(line):
-            entries.append((found[2], None if re.search(r"[{*]", found[2]) else int(found[3])))
-        elif line and not line.startswith("#"):
-            entries.append((re.sub(r"""^(["'])(.*)\1,?$""", r"\2", line), None))
-    if not entries:
-        raise ShardError("this file lists no shards; put one path on each line", path)
-    return entries
-
-
-def _parse_json_list(content: Any, path: str, split: str | None) -> list[_Entry]:
-    """Parse a list of paths, an object of paths and counts, or a timm, wids or Energon file."""
-    try:
-        if isinstance(content, dict) and isinstance(content.get("splits"), dict):
-            pairs: list[tuple[Any, Any]] = []
-            for name in _choose_splits(list(content["splits"]), split, path):
-                chosen = content["splits"][name]
-                counts = chosen.get("shard_lengths") or [None] * len(chosen["filenames"])
-                pairs += zip(chosen["filenames"], counts, strict=True)
-        elif split not in (None, _ALL_SPLITS):
-            raise ShardError(
-                f"this list of shards has no splits such as train and val, so remove #{split} from "
-                "the path that you pass",
-                path,
-            )
-        elif isinstance(content, dict) and "shardlist" not in content:
-            pairs = list(content.get("shard_counts", content).items())
-        else:
-            items = content["shardlist"] if isinstance(content, dict) else content
-            pairs = [
-                (i, None) if isinstance(i, str) else (i["url"], i.get("nsamples")) for i in items
-            ]
-    except (AttributeError, KeyError, TypeError, ValueError):
-        raise ShardError(_NOT_A_SHARD_LIST, path) from None
-    if not pairs or isinstance(content, str) or not all(isinstance(n, str) for n, _ in pairs):
-        raise ShardError(_NOT_A_SHARD_LIST, path)
-    for name, count in pairs:
-        if count is not None and not re.fullmatch(r"\d{1,18}(\.0*)?", str(count).strip()):
-            cause = f"the sample count of {name!r} is {count!r:.60}, which is not a whole number"
-            raise ShardError(cause, path)
-    return [(name, None if count is None else int(float(count))) for name, count in pairs]
-
-
-def _choose_splits(splits: list[str], wanted: str | None, path: str) -> list[str]:
-    if wanted == _ALL_SPLITS or (wanted is None and len(splits) == 1):
-        return splits
-    if wanted is None or wanted not in splits:
-        cause = f"this file has the splits {splits}; name one after a #, as in _info.json#NAME"
-        raise ShardError(cause, path)
-    return [wanted]
 
 
 def _expand_entry(entry: str, count: int | None, folder: str) -> list[str]:
@@ -386,7 +335,7 @@ def _expand_entry(entry: str, count: int | None, folder: str) -> list[str]:
     return [entry] if is_file else names
 
 
-def _base_folder(listing: str, entries: list[_Entry]) -> str:
+def _base_folder(listing: str, entries: list[Entry]) -> str:
     """Return the folder that the relative paths in a local file of shard paths start from.
 
     It is that file's own folder, unless none of the shards are there and some are in the working

@@ -30,7 +30,7 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pyshard._base.errors import CancelledError, ShardError
+from pyshard._base.errors import CancelledError, ReadError
 from pyshard._storage import urls
 from pyshard._storage.cache import digest
 from pyshard._storage.options import Options
@@ -140,7 +140,7 @@ class CommandStore(Store):
                     if stop.is_set():
                         raise CancelledError
                     if time.monotonic() > deadline:
-                        raise ShardError(
+                        raise ReadError(
                             "the command sent nothing for too long; if it is only slow, increase "
                             "timeout_seconds in storage_options",
                             name,
@@ -165,7 +165,7 @@ class CommandStore(Store):
                 stderr.seek(max(stderr.seek(0, os.SEEK_END) - 64 * _MAX_STDERR_CHARACTERS, 0))
                 text = urls.scrub(stderr.read().decode(errors="replace")).strip()
                 cause = f"the command failed with exit status {process.returncode}"
-                raise ShardError(
+                raise ReadError(
                     f"{cause}: {text[-_MAX_STDERR_CHARACTERS:]}" if text else cause, name
                 )
 

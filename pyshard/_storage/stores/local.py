@@ -8,7 +8,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, TypeVar
 
-from pyshard._base.errors import MissingShardsError, ShardError, ShardNotFoundError
+from pyshard._base.errors import MissingShardsError, ReadError, ShardError, ShardNotFoundError
 from pyshard._storage.stores.store import CHUNK_BYTES, Content, FileInfo, Listing, Span, Stop, Store
 
 T = TypeVar("T")
@@ -66,7 +66,7 @@ def _stat(path: str) -> os.stat_result:
 
 def _shard_error(path: str, error: Exception) -> ShardError:
     if not isinstance(error, FileNotFoundError):
-        return ShardError(f"the file cannot be read: {error}", path)
+        return ReadError(f"the file cannot be read: {error}", path)
     link = ", only a broken symbolic link; fix or delete the link" if os.path.islink(path) else ""
     return ShardNotFoundError(f"there is no such file{link}", path)
 

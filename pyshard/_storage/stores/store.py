@@ -13,6 +13,7 @@ from typing import Any, ClassVar, NamedTuple, TypeAlias, TypeVar
 
 from pyshard._base.errors import (
     CancelledError,
+    ReadError,
     ShardError,
     ShardNotFoundError,
     TransientError,
@@ -323,7 +324,7 @@ class _Download:
                 self._left_to_skip, self._skipped_hash = self._delivered, hashlib.sha256()
                 previous, self.info = self.info, next(self._parts)
                 if self._delivered and self.info != previous:
-                    raise ShardError(_CHANGED_DURING_DOWNLOAD, self._name)
+                    raise ReadError(_CHANGED_DURING_DOWNLOAD, self._name)
             for chunk in self._parts:
                 if self._stop.is_set():
                     raise CancelledError
@@ -351,7 +352,7 @@ class _Download:
         if not self.info.tag:
             self._skipped_hash.update(skipped)
         if not self._left_to_skip and self._skipped_hash.digest() != self._delivered_hash.digest():
-            raise ShardError(_CHANGED_DURING_DOWNLOAD, self._name)
+            raise ReadError(_CHANGED_DURING_DOWNLOAD, self._name)
         return chunk[len(skipped) :]
 
     def close(self) -> None:
@@ -386,8 +387,8 @@ def _permanent_error(name: str, error: RequestError) -> ShardError:
     if error.status == 404:
         return ShardNotFoundError("there is no such file (HTTP 404)", name)
     if error.status in (401, 403):
-        return ShardError(f"{error.text}; check the credentials and their permissions", name)
-    return ShardError(error.text, name)
+        return ReadError(f"{error.text}; check the credentials and their permissions", name)
+    return ReadError(error.text, name)
 
 
 def _rate_limit_error(name: str, error: RequestError) -> ShardError:
