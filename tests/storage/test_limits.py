@@ -15,9 +15,10 @@ SCRIPT = """
     import seams
 
     resource.setrlimit(resource.RLIMIT_DATA, (1 << 30, 1 << 30))
-    seams.patch(types.SimpleNamespace(setattr=setattr), UNPACK_GROWTH_FLOOR_BYTES=1 << 20)
     messages = {}
     for name in sys.argv[1:]:
+        if name.endswith(".tar.gz"):  # This saves writing a gigabyte.
+            seams.patch(types.SimpleNamespace(setattr=setattr), UNPACK_GROWTH_FLOOR_BYTES=1 << 20)
         with contextlib.redirect_stderr(io.StringIO()) as printed:
             seams.main(["index", name, "--quiet"])
         messages[name] = printed.getvalue()

@@ -54,7 +54,7 @@ def parse_patterns(argument: str, names: Shards) -> tuple[str, ...]:
 def expand_patterns(argument: str, given: Shards) -> Iterator[str]:
     """Yield the paths in an argument, split at `::` and with braces expanded. Wildcards stay."""
     patterns = parse_patterns(argument, given)
-    check_expansion(patterns)
+    check_expansion(pattern for pattern in patterns if "{" not in pattern or not _exists(pattern))
     for pattern in patterns:
         if ("::" not in pattern and "{" not in pattern) or _exists(pattern):
             yield pattern
