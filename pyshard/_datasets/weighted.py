@@ -94,7 +94,7 @@ def _check_weights(weights: Any, size: int) -> NDArray[Any]:
         index = int(np.argmin(np.isfinite(array) & (array >= 0)))
         raise ValueError(
             f"weights[{index}] is {array[index]}, but weights must be finite and at least 0; use "
-            "np.nan_to_num(weights).clip(0) to give such samples a weight of 0"
+            "np.nan_to_num(weights, posinf=0).clip(0) to give such samples a weight of 0"
         )
     if not array.any():
         raise ValueError("no sample has a weight above 0, so there is nothing to draw")
