@@ -123,7 +123,7 @@ def _checked_lengths(given: Any, dataset: ShardDataset, budget: int) -> Ints:
         raise ValueError(
             f"{int((lengths > budget).sum()):,} samples are longer than the budget of {budget:,}, "
             f"such as {dataset.keys()[index]!r} with {lengths[index]}. Raise the budget, or leave "
-            "them out, as in packed(dataset.subset(lengths <= budget), lengths[lengths <= budget], "
-            "budget)"
+            "them out, as in lengths = np.asarray(lengths); "
+            "packed(dataset.subset(lengths <= budget), lengths[lengths <= budget], budget)"
         )
     return np.ascontiguousarray(lengths, np.int64)
