@@ -277,7 +277,10 @@ def _common_type(
     cause = f"the other values need a float array. {_ADVICE}"
     if fill_missing and has_missing and dtype.kind not in "fc":
         dtype = np.dtype(np.float64)
-        cause = "missing values need a float array, to hold NaN. Give the field an integer default="
+        cause = (
+            "missing values need a float array, to hold NaN. Give the field an integer default=, "
+            'and a Json field on_null="default" too'
+        )
     if dtype.kind in "fc" and abs(largest := max(minimum, maximum, key=abs)) > _MAX_EXACT_INTEGER:
         raise TypeError(f"the field's integer value {largest} would be rounded, because {cause}")
     return dtype, shape
