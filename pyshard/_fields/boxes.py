@@ -149,10 +149,13 @@ class Boxes(MemberField):
         if "wh" in self._format:
             boxes[:, 2:] += boxes[:, :2]
         if (boxes[:, 2:] < boxes[:, :2]).any():
-            raise DataError(
-                f"a box has a negative width or height in the format {self._format!r}. If the "
-                'boxes are stored as left, top, width and height, pass format="xywh"'
-            )
+            cause = f"a box has a negative width or height in the format {self._format!r}"
+            if self._format.startswith("xyxy"):
+                cause += (
+                    ". If the boxes are stored as left, top, width and height, pass "
+                    f'format="{self._format.replace("xyxy", "xywh")}"'
+                )
+            raise DataError(cause)
         return boxes
 
 
