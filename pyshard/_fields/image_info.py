@@ -167,11 +167,16 @@ class Geometry(Field):
         reader = _GeometryReader(self._image_field, len(image._program.views), self._matrix)
         unseen = [m.name for m in image._moves if m.motion & (Motion.warp | Motion.unknown)]
         if unseen and not self._matrix:
+            advice = (
+                "Pass matrix=True to get a 3 x 3 matrix that includes every step"
+                if all(move.is_native for move in image._moves)
+                else "Move the Python steps into the dataset's transform="
+            )
             reader.warning = (
                 f"field {name!r}: the seven integers of Geometry do not describe how "
                 f"{', '.join(dict.fromkeys(unseen))} may crop, flip or warp the image in "
                 f"{image!r}. They only hold the last crop and the horizontal flip that ran in C++. "
-                "Pass matrix=True to get a 3 x 3 matrix that includes every step"
+                f"{advice}"
             )
         return reader
 
