@@ -199,7 +199,9 @@ class Mask(MemberField):
             raise ValueError(
                 f"field {name!r}: {move.name} in its transform would blend the mask's values into "
                 "other classes. Give that step nearest-neighbour interpolation, or pass "
-                "dtype=torch.float32 if the values may be blended"
+                "dtype=torch.float32 if the values may be blended. "
+                "Resize a mask with pyshard.transforms.Resize, because torchvision's needs a "
+                "channel dimension"
             )
 
 
