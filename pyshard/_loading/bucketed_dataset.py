@@ -352,8 +352,8 @@ def _shape_codes(table: Table, name: Any, sizes: NDArray[Any]) -> Ints:
     if (codes < 0).any():
         raise ValueError(
             f"the output shapes of {table.schema.fields[name]!r} depend on its random draws, so "
-            "they cannot be grouped into buckets; put ResizeToBucket or ResizeToPatches before the "
-            "steps that choose a random size or aspect ratio"
+            "they cannot be grouped into buckets; replace the steps that choose a random size or "
+            "aspect ratio with ResizeToBucket or ResizeToPatches"
         )
     if not codes.all():
         known, counts = np.unique(codes[codes > 0], return_counts=True)
