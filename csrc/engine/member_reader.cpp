@@ -18,7 +18,7 @@ constexpr int kRetries = 4;
 [[noreturn]] void throw_changed(const std::string& path) {
   throw IoError(path,
                 "the shard has changed since it was indexed; open the dataset again or, if its "
-                "index was published, run `pyshard index` again");
+                "index was published, run `pyshard index --out` again");
 }
 
 void perform(const index::Index& index, size_t shard, std::span<const Range> reads, char* buffer) {

@@ -193,7 +193,8 @@ def _read_manifest(manifest: str, storage: Storage) -> list[_Listing]:
         if document["version"] != _core.INDEX_VERSION:
             raise ShardError(
                 f"the index has format version {document['version']!r}, and this pyshard reads "
-                f"version {_core.INDEX_VERSION}. Upgrade pyshard, or run `pyshard index` again",
+                f"version {_core.INDEX_VERSION}. Upgrade pyshard, or run "
+                "`pyshard index --out` again",
                 manifest,
             )
         segments = [_Listing(s["file"], s["shards"], s.get("seek")) for s in document["segments"]]

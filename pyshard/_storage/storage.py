@@ -49,7 +49,7 @@ _LOCAL_STORE = LocalStore()
 _MAX_MISSING_FILES = 100
 _CHANGED = (
     "the shard has changed since it was indexed; open the dataset again or, if its index was "
-    "published, run `pyshard index` again"
+    "published, run `pyshard index --out` again"
 )
 
 
