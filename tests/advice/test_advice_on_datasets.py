@@ -401,3 +401,19 @@ def test_the_state_of_dataloader_workers(six):
     (resumed := create()).load_state_dict(state)
     assert labels(resumed) == rest
     assert sorted(first + rest) == ALL
+
+
+def test_padding_of_packs(six):
+    sized = six.subset([1, 2, 3]).with_fields({"size": Json(path="size", dtype=torch.int64)})
+    pad = functools.partial(pyshard.collate, pad={"size": 0})
+
+    def load(collate):
+        return list(
+            Loader(packed(sized, [1, 2, 3], 4, seed=None), 2, shuffle=False, collate_fn=collate)
+        )
+
+    def join(batch):
+        return pad([{"size": torch.cat([s["size"] for s in pack])} for pack in batch])
+
+    refused(lambda: load(pad), "first join the samples of each pack into one")
+    assert [batch["size"].tolist() for batch in load(join)] == [[[1, 3, 3, 3], [2, 2, 0, 0]]]

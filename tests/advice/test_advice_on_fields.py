@@ -15,7 +15,7 @@ from torchvision.transforms import v2
 import pyshard
 from pyshard import Boxes, Image, Json, Loader, Mask, Text, buckets
 from pyshard import transforms as T
-from shards import chw, encode, picture
+from shards import chw, encode, picture, write_tar
 
 pytestmark = STRICT
 PHOTO = picture(12, 8)
@@ -508,3 +508,39 @@ def test_a_mirrored_border_of_a_random_crop(load):
     refused(lambda: image(crop(padding=2), native=True), "Replace padding= with a separate Pad")
     field = image(v2.Pad(2, padding_mode="reflect"), crop(), native=True)
     assert equal(load(field)[0], chw(crop(padding=2)(PHOTO)))
+
+
+def test_buckets_of_a_follower_or_of_views(dataset_of):
+    fields = image(T.Views([[], FLIP])), image(), image(follow=1)
+    dataset = dataset_of({"0.png": PNG}, fields)
+    for by in (0, 2):
+        refused(functools.partial(buckets, dataset, by), "another image field, or an array")
+    for by in (1, [0]):
+        ((_, _, follower),) = Loader(buckets(dataset, by), 1)
+        assert equal(follower[0], PIXELS)
+
+
+def test_buckets_with_an_unknown_size(dataset_of):
+    dataset = dataset_of({"0.png": PNG, "1.png": PNG}, (image(),))
+    sizes = np.array([[np.nan, np.nan], [8, 12]])
+    refused(lambda: buckets(dataset, 0, sizes=sizes), "remove such samples with subset()")
+    assert buckets(dataset.subset([1]), 0, sizes=sizes[1:]).counts() == {(8, 12): 1}
+
+
+def test_several_joined_images(dataset_of, tmp_path):
+    other = write_tar(
+        tmp_path / "other.tar", {"1.a.png": PNG, "1.b.png": encode(mirror(PHOTO), "PNG")}
+    )
+    refused(lambda: pyshard.Joined(other, pyshard.Images()), "a separate Joined field for each")
+    fields = tuple(pyshard.Joined(other, Image(name)) for name in ("a.png", "b.png"))
+    ((first, second),) = dataset_of({"1.cls": "0"}, fields)
+    assert equal(first, PIXELS)
+    assert equal(second, PIXELS.flip(2))
+
+
+def test_too_many_extensions_or_no_fields(dataset_of):
+    members = {"0.cls": "3"} | {f"0.{n}.txt": "a" for n in range(1100)}
+    refused(lambda: dataset_of(members), "or pass fields=")
+    assert list(dataset_of(members, ("cls",))) == [(3,)]
+    refused(lambda: dataset_of({"0.cls": "3"}, {}), "leave it out")
+    assert dataset_of({"0.cls": "3"})[0]["cls"] == 3

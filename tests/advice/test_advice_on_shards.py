@@ -7,6 +7,7 @@ import re
 import shlex
 import shutil
 import subprocess
+import warnings
 import zipfile
 from pathlib import Path
 
@@ -14,6 +15,7 @@ import pytest
 from advising import STRICT, epoch, quoted, quoted_options, refused, warned
 
 import pyshard
+import seams
 from pyshard import Bytes, ShardDataset
 from seams import main
 from shards import encode, numbered_shards, picture, tar_bytes, write_tar
@@ -252,3 +254,19 @@ def test_damaged_seek_tables():
     message = warned(pixels, "pass seek_tables=True")
     shutil.rmtree(Path("cache", re.search(r"delete the (\S+) folder", message)[1]))
     assert pixels(seek_tables=True) == expected
+
+
+def test_a_shard_that_grows_too_much(monkeypatch):
+    seams.patch(monkeypatch, UNPACK_GROWTH_FLOOR_BYTES=1)
+    content = tar_bytes({"0.cls": "0", "0.bin": bytes(2**22)})
+    Path("a.tar.gz").write_bytes(gzip.compress(content))
+    refused(lambda: read("a.tar.gz"), "decompress it yourself and pass the plain tar")
+    Path("a.tar").write_bytes(content)
+    assert read("a.tar") == [0]
+
+
+def test_a_folder_for_unpacked_shards_that_cannot_be_written():
+    Path("a.tar.gz").write_bytes(gzip.compress(TAR))
+    warnings.filterwarnings("ignore", "Cache entries cannot be stored")
+    refused(lambda: read("a.tar.gz", cache_dir="a.tar.gz/cache"), "cache_dir", "a writable folder")
+    assert read("a.tar.gz", cache_dir="cache") == [0, 1, 2]

@@ -4,7 +4,18 @@ import gzip
 import re
 import shlex
 
-from remoting import BLOCKS, COUNT, EACH, FIELDS, PATTERN, assert_whole, epoch, opened, write_shard
+from remoting import (
+    BLOCKS,
+    COUNT,
+    EACH,
+    FIELDS,
+    PATTERN,
+    assert_whole,
+    epoch,
+    opened,
+    scanning,
+    write_shard,
+)
 from server import Server
 
 import pyshard
@@ -92,3 +103,15 @@ def test_a_password_with_reserved_characters(server):
 def test_a_misspelt_option(manifest):
     name = quoted(refused(lambda: opened(manifest, conections=2)), r"did you mean (\S+)\?")
     assert_whole(opened(manifest, **{name: 2}))
+
+
+def test_an_index_of_urls_with_a_query(server, tmp_path, capsys):
+    server.judge = lambda request: None if request.query == "sig=a&v=1" else 403
+    out = "--out", str(tmp_path / "published"), "--quiet"
+    with scanning():
+        assert main(["index", f"{server.url}/0.tar?sig=a&v=1", *out]) == 1
+        assert "pass it as --storage-option query=..." in capsys.readouterr().err
+        query = "--storage-option", "query=sig=a&v=1"
+        assert main(["index", f"{server.url}/0.tar", *query, *out]) == 0
+    dataset = opened(tmp_path / "published/pyshard-index.json", query="sig=a&v=1")
+    assert sorted(epoch(dataset)) == FIRST
