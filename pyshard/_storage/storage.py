@@ -52,7 +52,7 @@ _MAX_MISSING_FILES = 100
 _MAX_SMALL_FILE_BYTES = 256 << 20
 _CHANGED = (
     "the shard has changed since it was indexed; open the dataset again or, if its index was "
-    "published, run `pyshard index` again"
+    "published, run `pyshard index --out` again"
 )
 
 
