@@ -66,7 +66,7 @@ def _is_from_plugin(format_name: str) -> bool:
     return entry is not None and not getattr(entry[0], "__module__", "").startswith("PIL.")
 
 
-def is_plugin_extension(extension: str) -> bool:
+def _is_plugin_extension(extension: str) -> bool:
     """Return True if a well-known plugin, or one that has been imported, reads this extension."""
     import PIL.Image
 
@@ -76,7 +76,7 @@ def is_plugin_extension(extension: str) -> bool:
 
 def is_format_extension(extension: str) -> bool:
     """Return True if the extension names an image format, as "png" does and "img" does not."""
-    return extension in FORMAT_EXTENSIONS or is_plugin_extension(extension)
+    return extension in FORMAT_EXTENSIONS or _is_plugin_extension(extension)
 
 
 def is_image_extension(extension: str) -> bool:
@@ -91,7 +91,7 @@ def image_extensions() -> tuple[str, ...]:
     """Return all image extensions, in the order in which a field prefers them."""
     import PIL.Image
 
-    registered = filter(is_plugin_extension, sorted(name[1:] for name in PIL.Image.EXTENSION))
+    registered = filter(_is_plugin_extension, sorted(name[1:] for name in PIL.Image.EXTENSION))
     return tuple(dict.fromkeys([*IMAGE_EXTENSIONS, *FORMAT_EXTENSIONS, *registered]))
 
 

@@ -43,8 +43,7 @@ from numpy.typing import NDArray
 
 from pyshard import _core
 from pyshard._base.errors import ShardError, warn
-from pyshard._storage.temporaries import remove_abandoned
-from pyshard._storage.temporaries import temporary_in as temporary_in
+from pyshard._storage.temporaries import remove_abandoned, temporary_in
 from pyshard._storage.threads import Threads
 from pyshard._storage.usage import journal_for
 

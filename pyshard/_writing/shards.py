@@ -13,7 +13,8 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from pyshard._storage.cache import link_or_rename, remove, temporary_in
+from pyshard._storage.cache import link_or_rename, remove
+from pyshard._storage.temporaries import temporary_in
 
 Members = Iterable[tuple[str, bytes | Path]]  # Each extension, with its bytes or a file to copy.
 

@@ -11,7 +11,6 @@ import torch
 from webdataset import autodecode, filters
 
 from pyshard._base.errors import warn
-from pyshard._base.image_formats import advice_for_extension, is_plugin_extension
 from pyshard._fields import decoding
 from pyshard.compat._stages import Stage, Step
 from pyshard.compat.tariterators import Sample
@@ -44,16 +43,6 @@ def _check_limits(extension: str, data: bytes) -> None:
 
 def _gunzip(key: str, data: bytes) -> Any:
     return autodecode.Continue(key[:-3], decoding.gunzip(data)) if key.endswith(".gz") else None
-
-
-def _decode_plugin_format(imagespec: str, key: str, data: bytes) -> Any:
-    """Decode the image formats of Pillow's plugins, which webdataset's fixed list leaves out."""
-    if not is_plugin_extension(extension := key.rpartition(".")[2].lower()):
-        return None
-    if advice := advice_for_extension(extension):
-        warn(f".{extension} files in the shards stay bytes. {advice}")
-        return None
-    return autodecode.ImageHandler(imagespec, [extension])(key, data)
 
 
 def _is_default_decoder(decoder: Any) -> bool:
@@ -107,10 +96,6 @@ class Decode:
         if self._image_handler is not None:
             container, values, mode = autodecode.imagespecs[self._image_handler.imagespec]
             self.spec = container, values, mode.upper()
-            if self._image_handler.extensions == set(autodecode.IMAGE_EXTENSIONS):
-                # It comes last, so that the user's own handler for such a format still applies.
-                imagespec = self._image_handler.imagespec
-                self._decoder.handlers.append(functools.partial(_decode_plugin_format, imagespec))
 
     def make_lazy(self) -> None:
         position = self._decoder.handlers.index(self._image_handler)

@@ -105,7 +105,7 @@ def test_files_of_the_user_are_never_deleted(cache, tmp_path, report):
     own = "notes.txt", "unpacked/0.tar", f"unpacked/{HASH}/0.tar", f"index/{HASH}.idx", ".a.part"
     own += "index-v1/0.idx", "index-v1/claims/2024.pdf", f"filters-v1/{HASH}/notes.txt"
     write(cache, *own, f"filters-v1/{HASH}/0-4.bits", "remote-v1/whole/0.tar")
-    (cache / "matches-v3").symlink_to(tmp_path / "other")
+    (cache / "matches-v4").symlink_to(tmp_path / "other")
     (cache / f"unpacked/{HASH[::-1]}").symlink_to(tmp_path / "other")
     make_old(cache, days=99)
     assert report("cache", "--prune", "--all")["deleted"] == {"bytes": 5, "files": 1}
@@ -118,7 +118,7 @@ def test_a_running_job_keeps_its_results(cache, tmp_path):
     shard.with_suffix(".tgz").write_bytes(gzip.compress(shard.read_bytes()))
     dataset = pyshard.ShardDataset(shard.with_suffix(".tgz"), ("cls",))
     packs = pyshard.packed(dataset, [1] * 8, 4)
-    write(cache, other := f"matches-v3/{HASH}.npy")
+    write(cache, other := f"matches-v4/{HASH}.npy")
     before = stored(cache)
     result = run("-X", "importtime", "-m", "pyshard", "cache", "--prune", "--all", cwd=tmp_path)
     assert "torch" not in result.stderr

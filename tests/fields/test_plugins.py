@@ -102,14 +102,13 @@ def test_commands_load_a_plugin(tmp_path, monkeypatch, capsys):
     assert "cannot import 'no_such_plugin'" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("spec", ["pil", "l8"])
-def test_compat_decodes_a_plugins_format(tmp_path, spec):
-    pytest.importorskip("webdataset")
+def test_compat_decodes_a_plugins_format_on_request_as_webdataset_does(tmp_path):
     from pyshard import compat
 
-    path = write_tar(tmp_path / "a.tar", {"a.tiny": TINY, "a.jxl": b"\xff\x0a"})
-    pipeline = compat.WebDataset(str(path), shardshuffle=False).decode(spec)
+    path = str(write_tar(tmp_path / "a.tar", {"a.tiny": TINY}))
     tiny_plugin.register()
-    with pytest.warns(UserWarning, match="stay bytes.*import pillow_jxl"):
-        (sample,) = pipeline
-    assert np.array_equal(sample["tiny"], GREY.convert("RGB" if spec == "pil" else "L"))
+    (sample,) = compat.WebDataset(path, shardshuffle=False).decode("pil")
+    assert sample["tiny"] == TINY
+    handler = compat.imagehandler("pil", ["tiny"])
+    (sample,) = compat.WebDataset(path, shardshuffle=False).decode(handler)
+    assert np.array_equal(sample["tiny"], GREY.convert("RGB"))
