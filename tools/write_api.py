@@ -58,7 +58,7 @@ def section(name: str, value: Any) -> Iterator[str]:
     yield f"### {name}"
     if name not in ONLY_TYPES:
         yield call_of(name, value)
-    yield text_of(value) + " Do not make one yourself." * (name in ONLY_TYPES)
+    yield text_of(value)
     for member, method in vars(value).items() if inspect.isclass(value) else ():
         method = getattr(method, "__func__", method)  # A classmethod's.
         if not member.startswith("_") and inspect.isfunction(method) and method.__doc__:

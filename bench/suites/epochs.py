@@ -45,6 +45,7 @@ class Row(NamedTuple):
 
 ROWS = {
     "imagenet, training crop": Row("imagenet", "train-float32"),
+    "imagenet, evaluation": Row("imagenet", "eval-float32"),
     "laion, training crop": Row("laion", "train-float32"),
     "3 megapixels to 1024": Row("megapixels", "to-1024"),
     "png, training crop": Row("png", "train-float32"),
