@@ -7,6 +7,7 @@ installing those.
 import importlib.util
 import io
 import random
+import tarfile
 import wave
 from collections.abc import Callable
 from pathlib import Path
@@ -78,6 +79,27 @@ def photos(folder: Path) -> None:
         discs(n)[0].save(path)
 
 
+def imagenet(folder: Path) -> None:
+    """Eight training and eight validation images, named and stored as ImageNet's are."""
+
+    def write(path: Path, images: dict[str, int]) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tarfile.open(path, "w") as tar:
+            for name, n in images.items():
+                discs(n)[0].save(jpeg := io.BytesIO(), "JPEG")
+                member = tarfile.TarInfo(name)
+                member.size = jpeg.tell()
+                tar.addfile(member, io.BytesIO(jpeg.getvalue()))
+
+    for label in range(len(COLOURS)):
+        images = {f"n{label:08}_{n}.JPEG": n for n in (label, label + len(COLOURS))}
+        write(folder / f"train/n{label:08}.tar", images)
+    images = {f"ILSVRC2012_val_{n + 1:08}.JPEG": n for n in range(8)}
+    write(folder / "ILSVRC2012_img_val.tar", images)
+    lines = [f"{name} {n % len(COLOURS)}\n" for name, n in images.items()]
+    (folder / "val.txt").write_text("".join(lines))
+
+
 def tables(folder: Path) -> None:
     import pyarrow as pa
     import pyarrow.parquet as pq
@@ -108,7 +130,7 @@ def clips(folder: Path) -> None:
 
 # Each part, and the package that it needs.
 PARTS: dict[Callable[[Path], None], str] = {
-    **dict.fromkeys((shards, mixed, latents, photos), "pyshard"),
+    **dict.fromkeys((shards, mixed, latents, photos, imagenet), "pyshard"),
     tables: "pyarrow",
     clips: "av",
 }

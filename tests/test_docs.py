@@ -1,5 +1,6 @@
 """The examples in the README and the docs run, and their links lead somewhere."""
 
+import io
 import re
 import runpy
 import shlex
@@ -9,7 +10,9 @@ from collections import Counter
 from types import SimpleNamespace
 
 import pytest
+import torch
 import webdataset
+from PIL import Image
 
 import pyshard
 import pyshard.compat
@@ -26,7 +29,7 @@ PLAIN_PAGES = [page for page in PAGES[1:] if page.name != "ray.md"]
 @pytest.fixture(scope="module")
 def demo(tmp_path_factory):
     folder = tmp_path_factory.mktemp("made")
-    assert "left out" not in run(ROOT / "examples" / "demo_data.py", cwd=folder).stdout
+    run(ROOT / "examples" / "demo_data.py", cwd=folder)
     return folder / "demo"
 
 
@@ -45,6 +48,8 @@ def examples_of(page):
 @pytest.mark.usefixtures("_beside_demo")
 @pytest.mark.parametrize("page", list(filter(examples_of, PLAIN_PAGES)), ids=lambda page: page.name)
 def test_the_examples_of_a_page(page, caplog):
+    if "demo/clips" in page.read_text():
+        pytest.importorskip("av", "18")
     namespace = {"__name__": "example"}
     for python, command in examples_of(page):
         if command:
@@ -82,6 +87,16 @@ def test_links(page):
     assert [link for link in links if not leads_somewhere(*link)] == []
 
 
+def test_the_site_lists_every_page():
+    listed = re.findall(r'"([\w/-]+\.md)"', (ROOT / "zensical.toml").read_text())
+    assert sorted(DOCS / name for name in listed) == sorted(DOCS.rglob("*.md"))
+
+
+def test_the_example_programs_that_the_pages_name_exist():
+    named = {name for page in PAGES for name in re.findall(r"examples/\w+\.py", page.read_text())}
+    assert named == {f"examples/{path.name}" for path in ROOT.glob("examples/*.py")}
+
+
 def test_the_pages_that_the_source_names_exist():
     files = [*ROOT.glob("pyshard/**/*.py"), *ROOT.glob("csrc/**/*.h")]
     named = {page for file in files for page in re.findall(r"docs/[\w/-]+\.md", file.read_text())}
@@ -115,15 +130,16 @@ def test_the_api_reference_is_current():
     assert (DOCS / "reference" / "api.md").read_text() == page
 
 
-def test_the_quick_start_learns_and_the_readmes_snippet_follows(tmp_path, monkeypatch, capsys):
+def test_the_quick_start_learns_and_the_readmes_snippets_follow(tmp_path, monkeypatch, capsys):
     result = run(ROOT / "examples" / "quickstart.py", cwd=tmp_path)
     first, last = map(float, re.search(r"loss (\S+) -> (\S+) in 60 steps", result.stdout).groups())
     assert last < first / 2
     assert "60/60" in result.stderr
 
     monkeypatch.chdir(tmp_path)
-    exec(blocks(ROOT / "README.md")[0], {})
-    assert capsys.readouterr().out.count("[32, 3, 224, 224]") == 3
+    for block in blocks(ROOT / "README.md"):
+        exec(block, {})
+        assert capsys.readouterr().out.count("[32, 3, 224, 224]") == 3
 
 
 def printed_by(example, monkeypatch, capsys, *arguments):
@@ -169,7 +185,7 @@ def test_build_info():
 @pytest.mark.usefixtures("_beside_demo")
 def test_the_open_clip_recipe_applies_upsampling_factors():
     open_clip = pytest.importorskip("open_clip")
-    recipe = documented("how-to/clip.md", "def get_wds_dataset")["get_wds_dataset"]
+    recipe = documented("how-to/scripts.md", "def get_wds_dataset")["get_wds_dataset"]
     args = SimpleNamespace(train_num_samples=240, batch_size=8, world_size=1, seed=0)
     args.train_data = "demo/shards/part-{00000..00002}.tar::demo/shards/part-00003.tar"
     args.train_data_upsampling_factors = "1::2"
@@ -180,3 +196,43 @@ def test_the_open_clip_recipe_applies_upsampling_factors():
     assert Counter(map(int, loader.sampler)) == {n: 2 if n < 72 else 4 for n in range(96)}
     shapes = [(batch["image"].shape, batch["text"].shape) for batch in loader]
     assert shapes == [((8, 3, 8, 8), (8, 77))] * 30
+
+
+@pytest.mark.usefixtures("_beside_demo")
+def test_the_timm_recipe_gives_timms_own_pixels():
+    timm_data = pytest.importorskip("timm.data")
+    recipe = documented("how-to/scripts.md", "def create_loader")
+    dataset = recipe["create_dataset"]("", root="demo", split="shards", seed=1, download=False)
+    options = {"input_size": (3, 32, 32), "batch_size": 40, "num_workers": 4, "crop_pct": 0.9}
+    images, labels = next(iter(recipe["create_loader"](dataset, is_training=False, **options)))
+    first = Image.open(
+        io.BytesIO(pyshard.ShardDataset("demo/shards", (pyshard.Bytes("jpg"),))[0][0])
+    )
+    expected = timm_data.create_transform((3, 32, 32), crop_pct=0.9)(first)
+    assert torch.allclose(images[0], expected, atol=1e-5)
+    assert labels.tolist() == [0, 1, 2, 3] * 10
+
+    loader = recipe["create_loader"](dataset, is_training=True, auto_augment="rand-m9", **options)
+    assert [tuple(images.shape) for images, _ in loader] == [(40, 3, 32, 32)] * 2
+    with pytest.raises(ValueError, match="--no-prefetcher"):
+        recipe["create_loader"](dataset, is_training=True, use_prefetcher=True, **options)
+
+
+@pytest.mark.usefixtures("_beside_demo")
+def test_the_diffusers_recipe_gives_pixels_and_tokens():
+    accelerator = pytest.importorskip("accelerate").Accelerator()
+
+    def tokenizer(caption, max_length, **_):
+        return SimpleNamespace(input_ids=torch.tensor([list(caption.ljust(max_length).encode())]))
+
+    tokenizer.model_max_length = 16
+    args = SimpleNamespace(train_data_dir="demo/shards", train_batch_size=48, seed=None)
+    args.resolution, args.image_interpolation_mode = 32, "lanczos"
+    args.center_crop = args.random_flip = False
+    create = documented("how-to/scripts.md", "def create_dataloader")["create_dataloader"]
+    dataset, loader = create(args, accelerator, tokenizer)
+    batches = list(loader)
+    assert [batch["pixel_values"].shape for batch in batches] == [(48, 3, 32, 32)] * 2
+    assert -1 <= batches[0]["pixel_values"].min() < -0.9
+    captions = Counter(bytes(ids.tolist()).strip() for b in batches for ids in b["input_ids"])
+    assert (len(dataset), captions[b"red discs"]) == (96, 24)
