@@ -78,6 +78,9 @@ class Scanner {
   static constexpr uint64_t kReportBytes = 1 << 20;
   static constexpr uint64_t kUsualRecordBytes = 20 * kBlockBytes;
   static constexpr uint64_t kEndMarkerBytes = 2 * kBlockBytes;
+  // The limit on all names grows with the members, so any number of ordinary names is allowed.
+  static constexpr uint64_t kBaseNameBytes = uint64_t{256} << 20;
+  static constexpr uint64_t kNameBytesPerMember = 256;
 
   void report(uint64_t offset) {
     if (control_.cancelled) throw Cancelled();
@@ -193,6 +196,16 @@ class Scanner {
     return name;
   }
 
+  void keep(Member member) {
+    name_bytes_ += member.name.size() + member.link.size();
+    if (name_bytes_ > kBaseNameBytes + kNameBytesPerMember * listing_.members.size()) {
+      throw DataError("the members' names are over the total name size limit of " +
+                      std::to_string(kBaseNameBytes >> 20) + " MiB plus " +
+                      std::to_string(kNameBytesPerMember) + " bytes for each member");
+    }
+    listing_.members.push_back(std::move(member));
+  }
+
   std::string name_of(const Header& header) {
     if (next_.name) return std::move(*next_.name);
     if (global_.name) return *global_.name;
@@ -236,7 +249,7 @@ class Scanner {
       throw DataError("the file is cut short inside member '" + member.name + "', which lacks " +
                       std::to_string(end - size_) + " bytes");
     }
-    if (linked || (regular && !directory)) listing_.members.push_back(std::move(member));
+    if (linked || (regular && !directory)) keep(std::move(member));
     if (round_up(end, kBlockBytes) > size_) throw DataError("the file is cut short after a member");
     offset_ = round_up(end, kBlockBytes);
     next_ = {};
@@ -253,6 +266,7 @@ class Scanner {
   uint64_t offset_ = 0;
   uint64_t archive_start_ = 0;
   uint64_t reported_ = 0;
+  uint64_t name_bytes_ = 0;
   uint64_t zeros_ = 0;  // The length of the run of zeros that ends at offset_.
 };
 
