@@ -4,13 +4,15 @@ import csv
 import io
 import itertools
 import json
+import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 from pyshard._base.errors import ShardError
 from pyshard._base.strings import text_encoding
-from pyshard._storage.naming.patterns import MAX_SHARDS, TAR_NAME, too_many_shards
+from pyshard._storage import urls
+from pyshard._storage.naming.patterns import MAX_SHARDS, TAR_NAME, check_expansion, too_many_shards
 from pyshard._storage.storage import Storage
 
 ALL_SPLITS = "*"
@@ -231,18 +233,47 @@ def parse_json_list(content: Any, path: str, split: str | None) -> list[Entry]:
                 pairs += zip(chosen["filenames"], counts, strict=True)
         elif split not in (None, ALL_SPLITS):
             raise _no_splits_error(split, path)
-        elif isinstance(content, dict) and "shardlist" not in content:
-            pairs = list(content.get("shard_counts", content).items())
+        elif not isinstance(content, dict):
+            pairs = _wids_pairs(content)
+        elif content.keys() & {"shardlist", "datasets"}:
+            pairs = _parse_wids(content, path)
         else:
-            items = content["shardlist"] if isinstance(content, dict) else content
-            pairs = [
-                (i, None) if isinstance(i, str) else (i["url"], i.get("nsamples")) for i in items
-            ]
+            pairs = list(content.get("shard_counts", content).items())
     except (AttributeError, KeyError, TypeError, ValueError):
         raise ShardError(_NOT_A_SHARD_LIST, path) from None
     if not pairs or isinstance(content, str) or not all(isinstance(n, str) for n, _ in pairs):
         raise ShardError(_NOT_A_SHARD_LIST, path)
     return [(name, _count(name, count, path)) for name, count in pairs]
+
+
+def _wids_pairs(items: Any) -> list[tuple[Any, Any]]:
+    return [(i, None) if isinstance(i, str) else (i["url"], i.get("nsamples")) for i in items]
+
+
+def _parse_wids(content: dict[str, Any], path: str) -> list[tuple[Any, Any]]:
+    """Return the shards of a wids file, followed by those of its "datasets"."""
+    pairs = _wids_pairs(content.get("shardlist", ()))
+    beside = (os.path.join(os.path.dirname(path), name) for name, _ in pairs)
+    # A downloaded copy keeps the original's "base", and wids reads the shards next to the copy.
+    if content.get("base") and not any(map(os.path.lexists, beside)):
+        pairs = _with_base(pairs, content["base"], path)
+    for part in content.get("datasets", ()):
+        if "source_url" in part or "datasets" in part:
+            raise ShardError(
+                'an entry of "datasets" has a "source_url" or its own "datasets", which pyshard '
+                'does not follow. Replace the entry with the "shardlist" that it stands for, or '
+                "remove it and pass its file along with this one, in a list",
+                path,
+            )
+        pairs += _with_base(_wids_pairs(part["shardlist"]), part.get("base"), path)
+    return pairs
+
+
+def _with_base(pairs: list[tuple[Any, Any]], base: str | None, path: str) -> list[tuple[Any, Any]]:
+    if not base:
+        return pairs
+    check_expansion([base] * len(pairs), path)
+    return [(name if urls.is_url(name) else os.path.join(base, name), n) for name, n in pairs]
 
 
 def _choose_splits(splits: list[str], wanted: str | None, path: str) -> list[str]:

@@ -59,6 +59,12 @@ def expand_patterns(argument: str, given: Shards) -> Iterator[str]:
         if ("::" not in pattern and "{" not in pattern) or _exists(pattern):
             yield pattern
             continue
+        if not pattern.startswith(urls.PIPE) and (variable := re.search(r"\$\{\w+\}", pattern)):
+            raise ShardNotFoundError(
+                f"pyshard does not replace environment variables such as {variable[0]}; pass "
+                "os.path.expandvars(pattern), or write the value in the pattern",
+                _shown(pattern),
+            )
         names = list(map(_prefer_file, expand_braces(pattern)))
         _reject_embedded_commands(pattern, names)
         yield from names

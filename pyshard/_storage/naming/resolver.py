@@ -12,6 +12,7 @@ from typing import Literal
 from pyshard._base.errors import ShardError, ShardNotFoundError, logger, warn
 from pyshard._storage import urls
 from pyshard._storage.file_types import read_head
+from pyshard._storage.naming import energon
 from pyshard._storage.naming.lists import (
     ALL_SPLITS,
     LIST_NAME,
@@ -40,7 +41,9 @@ from pyshard._storage.stores.store import WILDCARD
 MANIFEST_NAME = "pyshard-index.json"
 MANIFEST_FORMAT = "pyshard-index"
 
-_NAME_WITH_SPLIT = re.compile(r"(.*\.(?:jsonl?|ndjson|csv|tsv)(?:\.gz)?(?:\?[^#]*)?)#([\w.+-]+)")
+_NAME_WITH_SPLIT = re.compile(
+    r"(.*\.(?:jsonl?|ndjson|csv|tsv|yaml)(?:\.gz)?(?:\?[^#]*)?)#([\w.+-]+)"
+)
 # The names that an unfinished download or `split` leaves, and those of unsupported formats.
 _UNFINISHED_NAME = re.compile(
     r"(.*\.tar(?:\.\w+)??)(\.(?:part\w*|crdownload|download|incomplete|aria2|tmp|lz4|\d+)|\?.*)"
@@ -137,7 +140,10 @@ def _glob(pattern: str, storage: Storage) -> list[str]:
         local = local_path(pattern) if pattern.startswith("file:") else os.path.expanduser(pattern)
         matches = [local_path(os.path.join(os.curdir, path)) for path in storage.glob(local)]
     if not matches:
-        raise ShardNotFoundError("no file matches this pattern", pattern)
+        cause = "no file matches this pattern"
+        if "[" in pattern:
+            cause += ". In a pattern, [...] matches one character; for a [ in a name, write [[]"
+        raise ShardNotFoundError(cause, pattern)
     return sorted(matches)
 
 
@@ -155,6 +161,11 @@ def _resolve_name(name: str, storage: Storage, split: str | None = None) -> list
     location = name.rstrip("/") if urls.is_url(name) or kind == "glob" else local_path(name)
     _check_unfinished(files, location)
     if tars := [f for f in files if TAR_NAME.search(f) and (kind == "glob" or not _is_hidden(f))]:
+        # The listing of a bucket shows no subfolders, but Energon also writes .idx files.
+        is_energon = any(file.endswith(("/.nv-meta", ".tar.idx")) for file in files)
+        if kind == "folder" and is_energon:
+            info = f"{location}/.nv-meta/.info.json"
+            return _energon_split(info, storage, split) or list(map(Tar, tars))
         return list(map(Tar, tars))
     if kind == "glob":  # Only a local glob can match folders.
         resolve_match = _resolve_file if urls.is_url(name) else _resolve_name
@@ -176,6 +187,7 @@ def _resolve_file(file: str, storage: Storage, split: str | None = None) -> list
         is_list = bool(LIST_NAME.search(file)) and not (
             os.path.isfile(file) and b"ustar" in read_head(file)[257:]
         )
+    is_list = is_list or _is_energon_file(name, storage)
     return _resolve_list(name, storage, split) if is_list else [Tar(name)]
 
 
@@ -292,7 +304,26 @@ def listed_url(listing: str, entry: str, folder: str, storage: Storage) -> str |
     return storage.register(entry)
 
 
+def _is_energon_file(name: str, storage: Storage) -> bool:
+    path = urls.path_of(storage.url_of(name)) if urls.is_url(name) else name
+    return not name.startswith(urls.PIPE) and bool(energon.METADATA_NAME.search(path))
+
+
+def _energon_split(file: str, storage: Storage, split: str | None) -> list[Tar | Manifest]:
+    """Return the shards of a split, or none if no splits are defined in the folder of `file`."""
+    if split == ALL_SPLITS or not (found := energon.split_shards(file, split, storage)):
+        return []
+    listing, names = found
+    if urls.is_url(listing):
+        return [Tar(storage.register(urls.join(file, f"../{name}"))) for name in names]
+    return [Tar(_listed_path(os.path.dirname(os.path.dirname(listing)), name)) for name in names]
+
+
 def _resolve_list(path: str, storage: Storage, split: str | None) -> list[Tar | Manifest]:
+    if _is_energon_file(path, storage):
+        file = storage.url_of(path) if urls.is_url(path) else path
+        if chosen := _energon_split(file, storage, split):
+            return chosen
     if list_format(path) == "json":
         content = read_json(path, storage)
         if isinstance(content, dict) and content.get("format") == MANIFEST_FORMAT:
