@@ -40,7 +40,7 @@ from pyshard._engine.reading import Member, read_members
 from pyshard._index.keys import index_chunks, key_set, keys_of
 from pyshard._index.shard_index import ShardIndex
 from pyshard._storage.cache import write_atomically
-from pyshard._writing.classes import CLASSES_NAME
+from pyshard._writing.classes import CLASSES_NAME, read_classes_file
 
 EXAMPLES = """examples:
   pyshard show laion                             24 random samples, into samples.png
@@ -252,8 +252,8 @@ def _caption(fields: list[str], members: tuple[Member, ...], shard: str) -> str 
 
 def _format_label(label: int, shard: str) -> str:
     """Format an integer label, with its class name if a classes.json is next to the shard."""
-    with contextlib.suppress(OSError, ValueError):
-        names = json.loads(Path(shard).with_name(CLASSES_NAME).read_bytes())
+    with contextlib.suppress(OSError, ValueError, RecursionError):
+        names = json.loads(read_classes_file(Path(shard).with_name(CLASSES_NAME)))
         if isinstance(names, list) and 0 <= label < len(names):
             return f"{label}: {names[label]}"
     return str(label)

@@ -17,6 +17,7 @@ from pyshard._base.strings import text_encoding
 from pyshard._writing.output_folder import is_pack
 
 CLASSES_NAME = "classes.json"
+_MAX_FILE_BYTES = 64 << 20
 _SPLIT_NAME = re.compile(
     r"(.*[ ._-]|)(train(?:ing)?|val(?:id|idation)?|test(?:ing)?|dev|eval)"
     r"((?:set)?(?:[\d ._-].*)?|(?-i:(?<=[a-z])[A-Z]))",  # The capital is for trainA and testA.
@@ -45,18 +46,27 @@ def normalize_name(name: str) -> str:
     return unicodedata.normalize("NFC", name)
 
 
+def read_classes_file(path: Path) -> bytes:
+    """Return the bytes of a file of class names. Raise ValueError if it is too large."""
+    with path.open("rb") as file:
+        content = file.read(_MAX_FILE_BYTES + 1)
+    if len(content) > _MAX_FILE_BYTES:
+        raise ValueError(f"it is over the limit of {_MAX_FILE_BYTES >> 20} MiB for class names")
+    return content
+
+
 def read_classes(path: Path) -> list[str]:
     """Return the class names from the file or folder given to `--classes`, in label order."""
     if path.is_dir():
         return read_classes(path / CLASSES_NAME) if is_pack(path) else classes_in(path)
     try:
-        content = path.read_bytes()
+        content = read_classes_file(path)
         text = content.decode(text_encoding(content))
         if path.suffix.lower() == ".json":
             names = _names_in_json(json.loads(text))
         else:
             names = [line.strip().removesuffix("/") for line in text.splitlines() if line.strip()]
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise ValueError(
             f"{path} cannot be read ({error}). Give --classes a UTF-8 text file with one class on "
             "each line, or a .json file with a list of names or an object of names and labels"

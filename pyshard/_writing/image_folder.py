@@ -14,7 +14,7 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 
 from pyshard import _core
-from pyshard._base.errors import warn
+from pyshard._base.errors import ShardError, warn
 from pyshard._base.formats import as_utf8, member_extension
 from pyshard._base.image_formats import has_image_format, image_extensions, is_format_extension
 from pyshard._base.progress import Progress, Show
@@ -45,6 +45,8 @@ _EXAMPLES_KEPT = 3
 _ESCAPED = re.compile(r"[.%~\x00-\x1f\x7f\udc80-\udcff]|^_(?=_)")
 
 _TABLE_NAMES = "metadata.jsonl", "metadata.csv", "metadata.parquet"
+_MISNAMED_TABLE = re.compile(r".*metadata.*(\.(?:jsonl|csv|parquet))", re.IGNORECASE)
+_TABLE_LEVELS_ABOVE = 2  # As for data/train in a dataset on the Hub.
 _CAPTION_COLUMNS = "text", "caption", "prompt"
 
 
@@ -100,6 +102,7 @@ class ImageFolder:
         self._mask_finder = MaskFinder(folder, options.masks)
         self.mask_members = self._mask_finder.members
         given_classes = read_classes(options.classes) if options.classes else None
+        self._read_table_above()
 
         with Progress("Listing", 0, " images", show) as progress:
             for count, image in enumerate(self._walk("", ()), 1):
@@ -302,6 +305,26 @@ class ImageFolder:
                     "folders, which become classes or are shuffled together"
                 )
 
+    def _read_table_above(self) -> None:
+        """Load this folder's rows from a table that describes it along with the other splits."""
+        if any(name.lower() in _TABLE_NAMES for name in os.listdir(self._folder)):
+            return
+        for parent in self._folder.parents[:_TABLE_LEVELS_ABOVE]:
+            prefix = as_utf8(f"{self._folder.relative_to(parent)}/")
+            for table in filter(os.path.isfile, (parent / name for name in _TABLE_NAMES)):
+                try:
+                    rows = _read_metadata(table) or {}
+                except (OSError, ValueError, ShardError) as error:
+                    if self._options.layout:
+                        continue
+                    raise ValueError(
+                        f"a table above {self._folder} may describe its images, but cannot be "
+                        f"used: {error}. To pack without this table, pass --layout"
+                    ) from error
+                self._rows = {p.removeprefix(prefix): rows[p] for p in rows if p.startswith(prefix)}
+                if self._rows:
+                    return
+
     def _read_table(self, prefix: str, files: list[str]) -> None:
         """Load a subfolder's metadata.jsonl, .csv or .parquet, and remove its name from `files`."""
         tables = [name for kind in _TABLE_NAMES for name in files if name.lower() == kind]
@@ -315,6 +338,13 @@ class ImageFolder:
                 f"{self._folder / prefix / tables[0]} has no rows with a file_name, so it cannot "
                 "be matched to images. Rename the column of image paths to file_name, or pass "
                 "--layout to pack without this table"
+            )
+        misnamed = next(filter(None, map(_MISNAMED_TABLE.fullmatch, files)), None)
+        if misnamed and not self._rows and not self._options.layout:
+            raise ValueError(
+                f"{self._folder / prefix / misnamed[0]} looks like a metadata table, but only one "
+                f"named metadata{misnamed[1].lower()} is read. Rename it, or join the parts of a "
+                "table under that name, or pass --layout to pack without it"
             )
 
     def _images(self, prefix: str, here: str, files: list[str]) -> Iterator[_Image]:

@@ -189,3 +189,25 @@ def test_only_csv_and_parquet_need_pyarrow(table, tmp_path):
     assert pack().returncode == 0
     table.with_suffix(".jsonl").write_bytes(b"\xe9")
     assert re.fullmatch("error: .*save it as UTF-8\n", pack().stderr)
+
+
+def test_a_split_takes_its_rows_from_the_table_above(table):
+    rows = "in/a.jpg,one\nin/b.jpg,two\nval/a.jpg,other\n"
+    (table.parent.parent / table.name).write_text(f"file_name,text\n{rows}")
+    assert main([*PACK, "--quiet"]) == 0
+    assert list(packed("txt")[0]) == ["one", "two"]
+
+
+def test_a_table_with_another_name_is_not_skipped(table, refusal):
+    table.with_name("metadata1000.csv").write_text(ROWS)
+    assert re.search(r"metadata1000\.csv.*named metadata\.csv.*Rename", refusal(*PACK))
+    assert main([*PACK, "--layout", "images", "--quiet"]) == 0
+
+
+def test_limits_of_a_classes_file(table, refusal):
+    with open("classes.json", "w") as file:
+        file.write("[" * 200_000)
+    assert "cannot be read" in refusal(*PACK, "--classes", "classes.json")
+    with open("classes.json", "w") as file:
+        file.truncate((64 << 20) + 1)
+    assert "limit of 64 MiB" in refusal(*PACK, "--classes", "classes.json")
