@@ -119,6 +119,12 @@ def advice_for_file(data: bytes) -> str | None:
 
 def describe_unidentified(data: bytes) -> str:
     """Return the error message for a file that Pillow does not recognise."""
+    if data.startswith((b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")):
+        return (
+            "the file is a TIFF that Pillow cannot open. It may have many bands or several "
+            "channels of floats, or be damaged. Decode such files with another library, as in "
+            'pyshard.Bytes("tif", transform=lambda data: tifffile.imread(io.BytesIO(data)))'
+        )
     return advice_for_file(data) or (
         f"the file is not an image in a known format; it starts {data[:24]!r}. If Pillow reads "
         "this format with a plugin, import that plugin"

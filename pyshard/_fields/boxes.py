@@ -23,6 +23,7 @@ from pyshard._fields.field import (
     Samples,
 )
 from pyshard._fields.image import LeaderGeometry, check_leader, checked_follow, checked_upright
+from pyshard._fields.json import dotted_key_advice, split_path
 from pyshard._fields.value import member_bytes, sources_read
 
 Format = Literal["xyxy", "xywh", "cxcywh", "xyxyn", "xywhn", "cxcywhn"]
@@ -197,8 +198,9 @@ def _list_at(document: Any, path: str) -> list[Any]:
         if isinstance(value, dict) and name in value:
             return find(value[name], rest)
         has = f"the keys {list(value)[:30]}" if isinstance(value, dict) else f"{value!r:.60}"
+        has += dotted_key_advice(value, name)
         raise DataError(f"the JSON has no {path!r}; where {name!r} should be, it has {has}")
 
-    if not isinstance(found := find(document, path.split(".")), list):
+    if not isinstance(found := find(document, split_path(path)), list):
         raise DataError(f"{path!r} in the JSON must be a list, not {found!r:.60}")
     return found

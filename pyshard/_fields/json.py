@@ -26,6 +26,7 @@ class Json(ValueField, extensions=("json", "jsn")):
     With `dtype`, the value becomes a tensor, even if its numbers are in quotes. `default` is used
     for a sample without the file, for a path that does not exist, and for null with `dtype` or
     ``on_null="default"``. If nearly all samples would get the default, a warning counts them.
+    In `path`, put a backslash before a dot that is a part of a key.
 
     Example:
         score = pyshard.Json(path="similarity", dtype=torch.float32, default=0.0)
@@ -47,14 +48,14 @@ class Json(ValueField, extensions=("json", "jsn")):
         super().__init__(source, transform, default)
         if path is not None and not (isinstance(path, str) and path):
             raise ValueError(f'path must be like "size.width", not {path!r}')
-        self._path = [] if path is None else path.split(".")
+        self._path = [] if path is None else split_path(path)
         self._dtype = decoding.check_dtype(dtype)
         if checks.choice("on_null", on_null, ("keep", "default")) == "default":
             self._keeps_null = False
         self._batches_as_list = dtype is None and transform is None
 
     def _arguments(self) -> list[str]:
-        return super()._arguments() + [f"path={'.'.join(self._path)!r}"] * bool(self._path)
+        return super()._arguments() + [f"path={_join_path(self._path)!r}"] * bool(self._path)
 
     def bind(self, context: BindContext) -> FieldReader:
         if not self._path and self._dtype is None:
@@ -73,10 +74,11 @@ class Json(ValueField, extensions=("json", "jsn")):
             elif isinstance(value, list) and name.isdecimal() and int(name) < len(value):
                 value = value[int(name)]
             elif self._default is NO_DEFAULT:
-                where = repr(".".join(self._path[:depth])) if depth else "the top level"
+                where = repr(_join_path(self._path[:depth])) if depth else "the top level"
                 raise DataError(
-                    f"the JSON has no {'.'.join(self._path)!r}; {where} {_describe(value)}. "
-                    "Correct path=, or give Json(default=...) for such samples"
+                    f"the JSON has no {_join_path(self._path)!r}; {where} {_describe(value)}. "
+                    f"Correct path={dotted_key_advice(value, name)}, or give Json(default=...) for "
+                    "such samples"
                 )
             else:
                 return self._convert(None, is_absent=True)
@@ -139,7 +141,7 @@ class HasPath(Json):
     """
 
     def __init__(self, field: Json) -> None:
-        super().__init__(field._named, path=".".join(field._path), default=None)
+        super().__init__(field._named, path=_join_path(field._path), default=None)
         self._keeps_null = field._keeps_null and field._dtype is None
 
     def _convert(self, value: Any, *, is_absent: bool) -> bool:
@@ -147,6 +149,22 @@ class HasPath(Json):
 
     def _convert_all(self, values: list[Any]) -> list[Any]:
         return [value is not None or self._keeps_null for value in values]
+
+
+def split_path(path: str) -> list[str]:
+    """Split a path at the dots that do not follow a backslash."""
+    return [name.replace("\\.", ".") for name in re.split(r"(?<!\\)\.", path)]
+
+
+def _join_path(names: Sequence[str]) -> str:
+    return ".".join(name.replace(".", "\\.") for name in names)
+
+
+def dotted_key_advice(value: Any, name: str) -> str:
+    """Say how to write a key of `value` that starts with `name` and a dot, if it has one."""
+    keys = value if isinstance(value, dict) else ()
+    key = next((key for key in keys if key.startswith(f"{name}.")), None)
+    return f" (in a path, write the key {key!r} as {_join_path([key])!r})" if key else ""
 
 
 def _describe(value: Any) -> str:

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from pyshard._fields.value import Bytes, decoding_field_class
 from pyshard._index.shard_index import ShardIndex
 
 REMEDY = 'pass on_missing="drop" to ShardDataset() itself, or give the field a default='
+_PREFIXES_TRIED = 32  # Each takes a pass over the index.
 
 
 class MissingMembers:
@@ -71,6 +73,8 @@ class MissingMembers:
             )
             other = self._other_extensions(required[name], np.array([sample]))
             advice = self._joining_advice() or (REMEDY if other is None else other[1])
+            if self._dotted_name(np.array([sample])):
+                advice = "its files have a dot in their name"
         endings = tuple(f".{source}" for source in required[name]._named)
         if dotted := next((f for f in sorted(self._counts) if f.endswith(endings)), None):
             advice += f". Note that {first_dot_rule(dotted)}"
@@ -87,10 +91,23 @@ class MissingMembers:
     def check_dropped(self, samples: Ints) -> None:
         """Raise if samples would be dropped only for having, say, ".jpeg" instead of ".jpg".
 
-        It also raises if all would be dropped because their files are in parallel tars or folders.
+        It also raises if all would be dropped because their files are in parallel tars or folders,
+        or some because their names have dots. It warns if only dropped samples have a field.
         """
         if self._joining_advice():
             raise self.error(int(samples[0]))
+        if dotted := self._dotted_name(samples):
+            sample, member = dotted
+            first = next(iter(self._required.values()))
+            cause = (
+                "files with a dot in their name would be left out, although no field is missing, "
+                f"because {first_dot_rule(member)}"
+            )
+            if all(isinstance(field, Bytes) for field in self._required.values()):
+                warn(str(self._index.error(sample, cause)))
+            else:
+                raise self._index.error(sample, f"{cause}. {_how_to_drop(first)}")
+        self._warn_of_unused_fields()
         for name, field in self._required.items():
             if (other := self._other_extensions(field, samples)) is None:
                 continue
@@ -100,16 +117,55 @@ class MissingMembers:
                 warn(f"{count:,} samples are left out, {cause}")
             else:
                 raise ShardError(
-                    f"{count:,} samples would be left out, {cause}. To leave them out, open the "
-                    f"shards with the field pyshard.Bytes({';'.join(field._named)!r}), and then "
-                    "call with_fields()"
+                    f"{count:,} samples would be left out, {cause}. {_how_to_drop(field)}"
                 )
 
-    def _joining_advice(self) -> str | None:
+    def _dotted_name(self, among: Ints) -> tuple[int, str] | None:
+        """Find a sample that has every required file, but under a name such as v1.2.jpg.
+
+        Returns the sample and one such extension, here "2.jpg". A word that several samples have
+        in that place, as in "left.jpg", is taken to be a part of the extension.
+        """
+        used = {source for field in self._fields.values() for source in field._sources}
+        wanted = [set(field._sources) for field in self._required.values()]
+        by_prefix = defaultdict[str, list[list[str]]](lambda: [[] for _ in wanted])
+        for member in sorted(self._counts.keys() - used):
+            for dot in (n for n, character in enumerate(member) if character == "."):
+                prefix, extension = member[:dot], member[dot + 1 :]
+                if self._counts[member] > 1 and prefix.replace(".", "_").isidentifier():
+                    continue
+                for number, sources in enumerate(wanted):
+                    if extension in sources:
+                        by_prefix[prefix][number].append(member)
+        complete = [members for members in by_prefix.values() if all(members)]
+        if complete and len(wanted) == 1:  # Next to a.json, a.0.jpg is a part of the sample a.
+            plain = [member for member in self._counts if "." not in member]
+            among = np.intersect1d(among, self._lacking([plain])) if plain else among
+        for members in complete[:_PREFIXES_TRIED]:
+            if len(found := np.setdiff1d(among, self._lacking([*members]))):
+                return int(found[0]), members[0][0]
+        return None
+
+    def _warn_of_unused_fields(self) -> None:
+        """Warn about a field with a default whose files are all in samples that are dropped."""
+        required = [field._sources for field in self._required.values()]
+        for name, field in self._fields.items():
+            if name in self._required or field._default is ABSENT or self._is_never_found(field):
+                continue
+            incomplete = len(self._lacking([*required, field._sources]))
+            if len(self._lacking(required)) < incomplete == self._index.size:
+                advice = self._joining_advice(name) or "check that a sample's files have one name"
+                warn(
+                    f"only samples that are left out have a file for {self._label(name)}, so all "
+                    f"the others get its default; {advice}"
+                )
+
+    def _joining_advice(self, *optional: Any) -> str | None:
         """Return advice if no sample is complete, because its files are in different places."""
         extensions = {
             name: [source for source in field._sources if source in self._counts]
-            for name, field in self._required.items()
+            for name, field in self._fields.items()
+            if name in self._required or name in optional
         }
         if len(self._lacking(list(extensions.values()))) < self._index.size:
             return None
@@ -155,6 +211,13 @@ class MissingMembers:
             return np.empty(0, np.int64)
         sources = [list(map(to_bytes, names)) for names in fields]
         return self._index.native.samples_lacking(sources)
+
+
+def _how_to_drop(field: MemberField) -> str:
+    return (
+        "To leave them out, open the shards with the field "
+        f"pyshard.Bytes({';'.join(field._named)!r}), and then call with_fields()"
+    )
 
 
 def _stem(member: str) -> str:

@@ -1,7 +1,8 @@
-"""Writes the code that joins a sample's files when they are in parallel tars or folders."""
+"""Writes the code that joins a sample's files when their keys or their tars differ."""
 
 import glob
 import os
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,6 +16,8 @@ from pyshard._index.shard_index import ShardIndex
 
 _KEYS_TRIED = 16
 _MAX_NAMES_SHOWN = 20
+# The end of a key that says what a file holds, as in 0/image and 0_img.
+_ROLES = re.compile(r"/[^\W\d][\w-]*$"), re.compile(r"[_-][^\W\d_]+$")
 
 
 def joining_advice(index: ShardIndex, extensions: Mapping[Any, Sequence[str]]) -> str | None:
@@ -31,14 +34,16 @@ def joining_advice(index: ShardIndex, extensions: Mapping[Any, Sequence[str]]) -
         if decoding_field_class(sources[0]) is None:
             code = f"pyshard.Bytes({code})"
         if not np.isin(samples[name], own).any():
-            if (pair := _matching_keys(index, own, samples[name])) is None:
+            pair = _matching_keys(index, own, samples[name])
+            on = _on_code(*pair) if pair else _on_role_code(index, own, samples[name])
+            if on is None:
                 return None
-            if pair[0] == pair[1] and _shards_of(index, own) & _shards_of(index, samples[name]):
+            if not on and _shards_of(index, own) & _shards_of(index, samples[name]):
                 return (
                     "the files of each sample are not next to each other in the tar. Extract it, "
                     "and create it again with `tar --sort=name`"
                 )
-            code = f"pyshard.Joined({_shards_code(index, samples[name])}, {code}{_on_code(*pair)})"
+            code = f"pyshard.Joined({_shards_code(index, samples[name])}, {code}{on})"
         fields.append((name, code))
     if not any(code.startswith("pyshard.Joined") for _, code in fields):
         return None
@@ -49,8 +54,11 @@ def joining_advice(index: ShardIndex, extensions: Mapping[Any, Sequence[str]]) -
     size = np.diff(index.starts)[sorted(_shards_of(index, own))].sum()
     drop = ', on_missing="drop"' if size > len(own) else ""
     imports = "import operator; " if "operator.methodcaller" in schema else ""
+    layout = "are in parallel tars or folders"
+    if "functools.partial" in schema:
+        imports, layout = f"import functools, re; {imports}", "have different names"
     return (
-        "the files of each sample are in parallel tars or folders, so look them up with "
+        f"the files of each sample {layout}, so look them up with "
         f"pyshard.Joined: `{imports}dataset = pyshard.ShardDataset({shards}, {schema}{drop})`. "
         "Your own fields can take the place of the extensions"
     )
@@ -88,6 +96,22 @@ def _on_code(key: str, other: str) -> str:
     # Unlike a lambda, this can be pickled for workers.
     replace = f"operator.methodcaller('replace', {''.join(old)!r}, {''.join(new)!r}, 1)"
     return f", on=pyshard.Key(transform={replace})"
+
+
+def _on_role_code(index: ShardIndex, own: Ints, others: Ints) -> str | None:
+    """Return the argument of `Joined` that changes a key such as 0_img to 0_cap, if keys are so."""
+    keys = index.native.keys(own[:_KEYS_TRIED])
+    for role in _ROLES:
+        endings = {found and found[0] for found in map(role.search, keys)}
+        if len(endings) != 1 or not (old := endings.pop()):
+            continue
+        stems = {key.removesuffix(old) for key in keys}
+        for chunk in index_chunks(len(others)):
+            for key in index.native.keys(others[chunk]):
+                if (new := role.search(key)) and key[: new.start()] in stems:
+                    change = f"functools.partial(re.sub, {old + '$'!r}, {new[0]!r})"
+                    return f", on=pyshard.Key(transform={change})"
+    return None
 
 
 def _shards_code(index: ShardIndex, samples: Ints) -> str:

@@ -5,6 +5,7 @@ import functools
 import io
 import re
 import sys
+import zlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ import numpy as np
 import PIL.Image
 import PIL.ImageFile
 import PIL.ImageOps
+import PIL.PngImagePlugin
 import PIL.TiffImagePlugin
 import torch
 from numpy.typing import NDArray
@@ -32,6 +34,12 @@ _THREAD_SETTINGS = {
     "PIL.AvifImagePlugin": ("DEFAULT_MAX_THREADS", 0, 1),
     "pillow_avif.AvifImagePlugin": ("DEFAULT_MAX_THREADS", 0, 1),
     "pillow_jxl.JpegXLImagePlugin": ("DECODE_THREADS", -1, 0),
+}
+# What precedes the compressed data in each kind of PNG chunk that has compressed metadata.
+_PNG_METADATA_HEADS = {
+    b"zTXt": re.compile(rb"[^\0]*\0\0"),
+    b"iCCP": re.compile(rb"[^\0]*\0\0"),
+    b"iTXt": re.compile(rb"[^\0]*\0\x01\0[^\0]*\0[^\0]*\0"),
 }
 _AVIF_WITHOUT_GIL = 13  # The first such version of Pillow.
 
@@ -77,7 +85,7 @@ def frames(data: bytes, pipeline: _core.Pipeline | _core.MaskPipeline) -> Iterat
         jpeg.image.info = info_of(data)
         yield Frame(jpeg.image, 1)
         return
-    stream = _Stream(data)
+    stream = _Stream(_with_small_metadata(data))
     formats = pillow_formats()  # This imports Pillow's plugins.
     with _as_data_errors(data), _one_thread_for_each_image():
         image = PIL.Image.open(stream, formats=formats)
@@ -96,6 +104,39 @@ def frames(data: bytes, pipeline: _core.Pipeline | _core.MaskPipeline) -> Iterat
         yield Frame(image, orientation)
         with _as_data_errors(data):
             has_frame = _seek_next(image)
+
+
+def _with_small_metadata(data: bytes) -> bytes:
+    """Shorten a PNG's compressed metadata to Pillow's limits, past which it refuses the image.
+
+    The start of a long text is kept, because it may give the orientation.
+    """
+    if not data.startswith(b"\x89PNG"):
+        return data
+    limit, budget = PIL.PngImagePlugin.MAX_TEXT_CHUNK, PIL.PngImagePlugin.MAX_TEXT_MEMORY // 2
+    parts: list[bytes] = []
+    copied, end = 0, 8
+    while (kind := data[end + 4 : end + 8]).isalpha():
+        start, end = end, end + 12 + int.from_bytes(data[end : end + 4], "big")
+        pattern = _PNG_METADATA_HEADS.get(kind)
+        if not pattern or not (head := pattern.match(data, start + 8, end - 4)):
+            continue
+        text, compressed = b"", data[head.end() : end - 4]
+        if budget > 0:
+            try:
+                text = zlib.decompressobj().decompress(compressed, limit)
+            except zlib.error:
+                budget -= min(limit, 1032 * len(compressed))  # The most that deflate can expand.
+                continue
+            budget -= len(text)
+            if len(text) < limit:
+                continue
+        parts.append(data[copied:start])
+        copied = end
+        if text and kind != b"iCCP":
+            body = kind + head[0] + zlib.compress(text[:-1], 1)
+            parts += (len(body) - 4).to_bytes(4, "big"), body, zlib.crc32(body).to_bytes(4, "big")
+    return b"".join([*parts, data[copied:]])
 
 
 @contextlib.contextmanager
@@ -191,7 +232,7 @@ def alpha_values(image: PIL.Image.Image) -> NDArray[np.uint8]:
 def size_of(data: bytes, rotates: bool) -> tuple[int, int]:
     """Return an image's height and width, after the EXIF rotation if `rotates` is true."""
     with _as_data_errors(data):
-        image = PIL.Image.open(io.BytesIO(data), formats=pillow_formats())
+        image = PIL.Image.open(io.BytesIO(_with_small_metadata(data)), formats=pillow_formats())
     width, height = image.size
     if isinstance(image, PIL.TiffImagePlugin.TiffImageFile):
         # Pillow always rotates a TIFF as it decodes it, but only some versions report that size.

@@ -43,6 +43,8 @@ _JOINED_TARS = "members follow an end marker: tars were joined, or a range was z
 # The prefixes of warnings about links. A scan reports its first warning and counts the rest, and
 # only warnings about links can follow the one about joined tars.
 _LINK_WARNINGS = "link '", f"{_JOINED_TARS}; and "
+_REPEATED_NAME = "repeats the key and field of an earlier one"
+_NAME_LIMIT = "total name size limit"
 _MAX_WARNINGS = 5
 
 
@@ -234,6 +236,15 @@ class ShardIndex:
         """Return a damaged shard's error message with advice, or say that it is not a tar."""
         if damage.startswith(_LINK_WARNINGS):
             return f"{damage}. To include linked files, create the tar with `tar --dereference`"
+        if _REPEATED_NAME in damage:
+            return (
+                f"{damage}. The tar has several files with one name, because samples were written "
+                "with the same key or files were appended. Salvage keeps only the last file of "
+                "each name, so it loses the earlier ones and may combine files of different "
+                "samples. Write the shard again with a different key for each sample"
+            )
+        if _NAME_LIMIT in damage:
+            return f"{damage}. Write the shard again with shorter names, or as several tars"
         if advice := advice_for_part(self.names[shard]):
             return f"{damage}; {advice}"
         if self.starts[shard] < self.starts[shard + 1] or "sparse" in damage:
@@ -276,8 +287,10 @@ class ShardIndex:
         if damage and not salvage:
             message, shard = damage[0].cause, damage[0].shard
             if (count := self.counts()[shard or ""]) and not advice_for_part(shard or ""):
-                is_link = message.startswith(_LINK_WARNINGS)
-                message += ", or" if is_link else ". Download the shard again, or"
+                has_fix = message.startswith(_LINK_WARNINGS) or any(
+                    cause in message for cause in (_REPEATED_NAME, _NAME_LIMIT)
+                )
+                message += ", or" if has_fix else ". Download the shard again, or"
                 message += f" pass {remedy} to keep its {count:,} complete samples"
             if damage[1:]:
                 message += f" ({len(damage) - 1} more shards are also damaged)"
