@@ -142,7 +142,7 @@ class MissingMembers:
             plain = [member for member in self._counts if "." not in member]
             among = np.intersect1d(among, self._lacking([plain])) if plain else among
         for members in complete[:_PREFIXES_TRIED]:
-            if len(found := np.setdiff1d(among, self._lacking([*members]))):
+            if len(found := np.setdiff1d(among, self._lacking(members))):
                 return int(found[0]), members[0][0]
         return None
 
@@ -205,7 +205,7 @@ class MissingMembers:
             advice += f", or pyshard.{type(field).__name__}(), which reads any {field._takes_any}"
         return count, advice
 
-    def _lacking(self, fields: list[Sequence[str]]) -> Ints:
+    def _lacking(self, fields: Sequence[Sequence[str]]) -> Ints:
         """Return the samples that lack a file for any field, given each field's extensions."""
         if not fields:
             return np.empty(0, np.int64)
