@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from pyshard._base.checks import Ints
+from pyshard._base.image_formats import image_extensions
 from pyshard._base.progress import Progress
 from pyshard._computed.digests import callables_in, code_digests, settings_digest
 from pyshard._engine.batch import Batch, BatchResult, ReplacementLog
@@ -308,6 +309,8 @@ def _table_identity(table: Table) -> Iterator[object]:
     in_view = set(itertools.compress(table.shard_names(), counts))
     for binding in table.bindings:
         yield binding.replaces_bad
+        # A Pillow plugin can turn members of the shards into images.
+        yield sorted(binding.index.native.field_counts().keys() & set(image_extensions()))
         yield from _shard_versions(binding.index, in_view)
         for name, match in binding.matches.items():
             yield name, match.identity, match.source.values_identity

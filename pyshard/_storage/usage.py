@@ -8,7 +8,7 @@ of them. So before a process looks at a result, it appends the result's name to 
 which stays locked while any of its `Cache` objects for that folder exists. Pruning skips what the
 locked journals name. Appending takes a shared lock on the gate file. Pruning takes an exclusive
 one from reading the journals until it has deleted the files, so it cannot miss a new line. Without
-lock support, journals are still written, and pruning refuses to run.
+lock support, no journal is written, and pruning refuses to run.
 """
 
 import contextlib
@@ -53,7 +53,13 @@ def _gate(cache_folder: Path) -> Iterator[int]:
 def results_in_use(cache_folder: Path) -> Iterator[set[str]]:
     """Yield the results that running jobs use. No job can start to use another in the block."""
     with _gate(cache_folder) as gate:
-        fcntl.flock(gate, fcntl.LOCK_EX)
+        try:
+            fcntl.flock(gate, fcntl.LOCK_EX)
+        except OSError as error:
+            raise OSError(
+                f"the file system of {cache_folder} has no locks ({error.strerror}), so running "
+                "jobs cannot be protected. Delete the folder yourself while no job is using it"
+            ) from None
         results: set[str] = set()
         for journal in (cache_folder / FOLDER).glob(".*.part"):
             with contextlib.suppress(FileNotFoundError):
@@ -72,19 +78,18 @@ class Journal:
         self._folder = cache_folder
         self._kept: set[str] = set()
         self._marked: set[str] = set()
-        self._file: int | None = None
+        self._files: list[int] = []  # The open journal. It is closed at exit, but may be reopened.
 
     def keep(self, key: str) -> None:
         """Protect a key's result from pruning, whether or not it exists yet."""
         if (result := result_of(key)) is None or result in self._kept:
             return
         with contextlib.suppress(OSError), _gate(self._folder) as gate:
-            with contextlib.suppress(OSError):
-                fcntl.flock(gate, fcntl.LOCK_SH)
-            if self._file is None:
-                self._file = self._create()
-            os.write(self._file, f"{result}\n".encode())
-            os.close(os.dup(self._file))  # NFS sends the content to the server on close.
+            fcntl.flock(gate, fcntl.LOCK_SH)
+            if not self._files:
+                self._files.append(self._create())
+            os.write(self._files[0], f"{result}\n".encode())
+            os.close(os.dup(self._files[0]))  # NFS sends the content to the server on close.
         self._kept.add(result)
 
     def mark_used(self, key: str) -> None:
@@ -101,14 +106,15 @@ class Journal:
         remove_abandoned((self._folder / FOLDER).glob(".*.part"), OTHER_HOST_SECONDS)
         path = temporary_in(self._folder / FOLDER)
         file = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
-        weakref.finalize(self, _close, file, path)
+        weakref.finalize(self, _close, file, path, self._files)
         with contextlib.suppress(OSError):
             fcntl.flock(file, fcntl.LOCK_EX)
         return file
 
 
-def _close(file: int, path: Path) -> None:
+def _close(file: int, path: Path, open_files: list[int]) -> None:
     """Close a journal, and delete it unless a forked process still holds its lock."""
+    open_files.clear()
     os.close(file)
     remove_abandoned([path])
 

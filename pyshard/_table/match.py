@@ -20,7 +20,9 @@ from pyshard._storage.cache import Cache, digest, load_array
 from pyshard._table.source_keys import RowsByKey, SourceKeys, namesakes
 
 VERSION = 4
-_MAX_STRAY_SHARE = 0.25
+# Files whose keys overlap less than this have some accidental repeats,
+_ACCIDENTAL_OVERLAP = 0.02
+_RESTARTING_OVERLAP = 0.5  # and with more than this, their keys restart in each file.
 
 
 class SampleKeys(Protocol):
@@ -190,10 +192,9 @@ def _rows_in_own_files(
 ) -> Ints | None:
     """Look up each sample only in the file that has its shard's name, if keys repeat across files.
 
-    Returns None if they do not, or if the files have the shards' names but not their rows. That
-    shows in many keys that no shard finds in its own file, although another file has them.
+    Returns None if they do not, or if the files have the shards' names but not their rows.
     """
-    if shards.own_files.max() < 0 or not table.repeats_across_files():
+    if shards.own_files.max() < 0 or not (overlap := table.overlap()):
         return None
     ranges = table.file_ranges(source.files)[shards.own_files]
     rows = np.empty(len(numbers), np.int64)
@@ -202,5 +203,16 @@ def _rows_in_own_files(
         rows[chunk] = table.within(numbers[chunk], *own.T)
     is_found = np.zeros(len(table.first_rows), np.bool_)
     is_found[numbers[rows >= 0]] = is_found[-1] = True
+    # A stray is a sample whose key is only in the files of shards that do not use it.
     strays = np.count_nonzero(~is_found[numbers])
-    return rows if strays <= _MAX_STRAY_SHARE * np.count_nonzero(rows >= 0) else None
+    if not strays or overlap > _RESTARTING_OVERLAP:
+        return rows
+    if overlap < _ACCIDENTAL_OVERLAP:
+        return None
+    raise ShardError(
+        f"these files are named after shards, and some keys are in several of them. The keys of "
+        f"{strays:,} samples are not in their own shard's file, but in another one. If each file "
+        "describes only its own shard, open each shard with its own file, and add the datasets "
+        "with +. If the rows may be in any file, give the files names that differ from the shards'",
+        source.name,
+    )

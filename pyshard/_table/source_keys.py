@@ -1,8 +1,8 @@
 """Finds the rows that have a key, in the table or the shards where a field looks up its values."""
 
+import functools
 import itertools
 import re
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -73,14 +73,15 @@ class RowsByKey:
         """Return the first row and the end of each file, with an empty range after the last."""
         return np.array([*(self._ranges.get(file, (0, 0)) for file in files), (0, 0)], np.int64)
 
-    def repeats_across_files(self) -> bool:
-        """Return True if some key is in more than one file."""
+    def overlap(self) -> float:
+        """Return how far the files have the same keys: 0 if none, and 1 if keys restart in each."""
         ends = np.array(sorted(end for _, end in self._ranges.values()))
+        shared = 0
         for numbers, rows in self._repeat_chunks():
             first_files, files = np.searchsorted(ends, [self.first_rows[numbers], rows], "right")
-            if (first_files != files).any():
-                return True
-        return False
+            shared += np.count_nonzero(first_files != files)
+        largest = max((end - begin for begin, end in self._ranges.values()), default=0)
+        return float(shared / max(self._size - largest, 1))
 
     def within(self, numbers: Ints, begins: Any, ends: Any) -> Ints:
         """Return the first row of each key from `begins` up to `ends`, or -1 if it has none."""
@@ -147,26 +148,32 @@ class SourceKeys:
 def namesakes(shards: Sequence[str], files: Sequence[str]) -> Ints:
     """For each shard, return the number of the file with its name and another extension, or -1.
 
-    Among several such files, the one whose folders are most like the shard's is taken.
+    If the files are in several folders, a shard's file must be in the one most like its own folder.
     """
-    by_name = defaultdict(list)
-    for number in {file: number for number, file in enumerate(files)}.values():
-        *folders, name = _EXTENSION.sub("", files[number]).split("/")
-        by_name[name].append((number, folders))
-    by_folders: dict[object, int] = {}
-    for name, candidates in by_name.items():
-        for number, folders in candidates if candidates[1:] else ():
-            for part in _path_parts(folders):
-                by_folders[name, part] = -1 if (name, part) in by_folders else number
+    numbers = {_folder_and_name(file): number for number, file in enumerate(files)}
+    by_name = {name: number for (_, name), number in numbers.items()}
+    by_part: dict[tuple[str, ...], str | None] = {}  # None if several folders have the part.
+    for folder in {folder for folder, _ in numbers}:
+        for part in _path_parts(folder.split("/")):
+            by_part[part] = None if part in by_part else folder
+
+    @functools.cache
+    def closest(folder: str) -> str | None:
+        found = map(by_part.get, _path_parts(folder.split("/")))
+        return next((other for other in found if other is not None), None)
 
     def namesake(shard: str) -> int:
-        *folders, name = _EXTENSION.sub("", shard).split("/")
-        if len(candidates := by_name.get(name, [])) == 1:
-            return candidates[0][0]
-        found = (by_folders.get((name, part), -1) for part in _path_parts(folders) if candidates)
-        return next((number for number in found if number >= 0), -1)
+        folder, name = _folder_and_name(shard)
+        if (other := closest(folder)) is not None:
+            return numbers.get((other, name), -1)
+        return by_name.get(name, -1) if len(by_name) == len(numbers) else -1
 
     return np.array(list(map(namesake, shards)), np.int64)
+
+
+def _folder_and_name(path: str) -> tuple[str, str]:
+    folder, _, name = _EXTENSION.sub("", path).rpartition("/")
+    return folder, name
 
 
 def _path_parts(folders: list[str]) -> Iterator[tuple[str, ...]]:

@@ -48,6 +48,10 @@ def expanded_size(array: Any) -> int:
     kind, types = array.type, pa.types
     if isinstance(kind, pa.BaseExtensionType):
         return expanded_size(array.storage)
+    if types.is_dictionary(kind) and kind.value_type in (pa.string(), pa.large_string()):
+        return len(array) + int(
+            pc.sum(pc.binary_length(array.dictionary).take(array.indices)).as_py() or 0
+        )
     if types.is_dictionary(kind) or types.is_run_end_encoded(kind):
         distinct = array.dictionary if types.is_dictionary(kind) else array.values
         return len(array) * (expanded_size(distinct) // max(len(distinct), 1) + 1)

@@ -316,13 +316,18 @@ def cells_differ(column: Any, rows: Ints, others: Ints) -> NDArray[np.bool_]:
         taken = pa.concat_arrays([chunk.take(at - start) for chunk, at, start in parts if len(at)])
         return taken.take(np.argsort(order))
 
+    def text_of(cell: Any) -> str:
+        if cell.is_valid and cell.type == json_type():
+            return json.dumps(json.loads(cell.as_py()), sort_keys=True)
+        return repr(cell.as_py())
+
     differs = np.ones(len(rows), np.bool_)
     for chunk in index_chunks(len(rows)):
         first, second = take(rows[chunk]), take(others[chunk])
         with contextlib.suppress(pa.ArrowNotImplementedError):  # It cannot compare nested values.
             differs[chunk] = _to_numpy(pc.not_equal(first, second).fill_null(True))
         for n in np.flatnonzero(differs[chunk]).tolist():
-            differs[chunk[n]] = repr(first[n].as_py()) != repr(second[n].as_py())
+            differs[chunk[n]] = text_of(first[n]) != text_of(second[n])
     return differs
 
 

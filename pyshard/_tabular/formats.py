@@ -126,22 +126,32 @@ def _implied_column(table: Any, file: TableFile, column: ColumnName) -> Iterator
         text = None if found[-1] == "__HIVE_DEFAULT_PARTITION__" else unquote(found[-1])
         cell = pa.scalar(text, pa.large_string())
         return (Chunk(file.name, pa.repeat(cell, len(chunk)), ",") for chunk in rows)
-    indexes = (table.schema_arrow.pandas_metadata or {}).get("index_columns", ())
-    if index := next((i for i in indexes if isinstance(i, dict) and i["name"] == column), None):
-        return (Chunk(file.name, pa.array(index["start"] + index["step"] * n)) for n in rows)
+    for index in (table.schema_arrow.pandas_metadata or {}).get("index_columns", ()):
+        if isinstance(index, dict) and index["name"] == column:
+            start, step = index["start"], index["step"]
+            if len(range(start, index["stop"], step)) != table.metadata.num_rows:
+                raise ShardError(
+                    f"column {column!r} was the index of a DataFrame, and pandas has not stored it "
+                    "for this part of the rows. Call reset_index() before you write the table",
+                    file.name,
+                )
+            return (Chunk(file.name, pa.array(start + step * chunk)) for chunk in rows)
     return None
 
 
 def _parquet_batches(table: Any, file: TableFile, name: str) -> Any:
-    """Return record batches of one column, each too small to exceed the limit on expansion."""
+    """Return record batches of one column, small enough to check before the next is read."""
     leaves = [number for number, path in enumerate(table.reader.column_paths) if path[0] == name]
     groups = range(table.num_row_groups)
     parts = [table.metadata.row_group(group).column(leaf) for group in groups for leaf in leaves]
     file.check_expansion(sum(max(p.total_uncompressed_size, 8 * p.num_values) for p in parts))
-    # Every row may repeat one string that takes nearly all of its row group.
+    # Every row may repeat one string that takes nearly all of its row group. Arrow expands such
+    # repeats while it reads, unless they are categories. Tiny batches would slow down large files.
     strings = (p.total_uncompressed_size for p in parts if "BYTE_ARRAY" in p.physical_type)
-    rows = (_CHUNK_BYTES + MAX_EXPANSION * file.size) // max(max(strings, default=0), 1)
-    batch_size = min(max(rows, 1), files.CHUNK_ROWS)
+    safe_rows = (_CHUNK_BYTES + MAX_EXPANSION * file.size) // max(max(strings, default=0), 1)
+    batch_size = min(max(safe_rows, table.metadata.num_rows // 1000, 1), max(safe_rows, 1000))
+    if "dictionary" in str(table.schema_arrow.field(name).type) or batch_size > files.CHUNK_ROWS:
+        batch_size = files.CHUNK_ROWS
     return table.reader.iter_batches(batch_size, groups, leaves, use_threads=False)
 
 

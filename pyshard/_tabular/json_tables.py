@@ -93,23 +93,20 @@ def _rows_of(document: Any, lookup: Lookup, name: str) -> list[_Row]:
         raise ShardError("a JSON table must be an array or an object", name)
 
     if isinstance(document.get("columns"), list) and isinstance(document.get("data"), list):
-        names = document["columns"]  # The "split" layout of pandas.
-        rows = [
-            dict(zip(names, row.values(), strict=True))
-            for row in _rows_of(document["data"], lookup, name)
-        ]
-        return (
-            _with_keys(list(zip(document["index"], rows, strict=True)), key)
-            if "index" in document
-            else rows
-        )
+        names = list(map(str, document["columns"]))  # The "split" layout of pandas.
+        cells = _rows_of(document["data"], lookup, name)
+        rows = [dict(zip(names, row.values(), strict=True)) for row in cells]
+        if "index" not in document:
+            return rows
+        return _with_keys(list(zip(document["index"], rows, strict=True)), names, key, name)
     if key in document or value in document:
         return _rows_of_columns(document, lookup, name)
     lists = {n: rows for n, rows in document.items() if _is_list_of_objects(rows)}
     matching = [n for n, rows in lists.items() if key in rows[0] and value in rows[0]]
     if len(matching) == 1:  # As in COCO, where the rows are under "annotations".
         return _rows_of(lists[matching[0]], lookup, name)
-    if matching or (lists and len(lists) < len(document)) or len(lists) == len(document) == 1:
+    may_be_by_key = len(document) > 1 and all(isinstance(v, list | None) for v in document.values())
+    if matching or (lists and not may_be_by_key):
         columns = {n: list(rows[0]) for n, rows in lists.items()}
         raise ShardError(
             f"{len(matching) or 'none'} of the lists in the JSON object have the columns {key!r} "
@@ -120,14 +117,8 @@ def _rows_of(document: Any, lookup: Lookup, name: str) -> list[_Row]:
     # Each name is a key. If its value is not an object, that is the only column, under any name.
     pairs = getattr(document, "pairs", document.items())
     if isinstance(value, str) and any(isinstance(row, dict) for row in document.values()):
-        return _with_keys(
-            [
-                (n, row if isinstance(row, dict) else {value: row})
-                for n, row in pairs
-                if row is not None
-            ],
-            key,
-        )
+        named = [(n, row if isinstance(row, dict) else {value: row}) for n, row in pairs]
+        return _with_keys(named, list(named[0][1]), key, name)
     return [{value: cell, key: row_name} for row_name, cell in pairs]
 
 
@@ -136,11 +127,11 @@ def _rows_of_columns(document: dict[str, Any], lookup: Lookup, name: str) -> lis
     columns = {column: document[column] for column in document if column in lookup}
     if all(isinstance(cells, dict) for cells in columns.values()):
         find_column(lookup.value, list(document), name)
-        if lookup.key not in document and lookup.key != "key":
+        if lookup.key not in (*document, "key", "index"):
             find_column(lookup.key, list(document), name)
         labels = dict.fromkeys(itertools.chain(*columns.values()))
         rows = [(n, {column: cells.get(n) for column, cells in columns.items()}) for n in labels]
-        return _with_keys(rows, lookup.key)
+        return _with_keys(rows, list(document), lookup.key, name)
     for column in lookup:
         find_column(column, list(document), name)
     if not all(isinstance(cells, list) for cells in columns.values()):
@@ -151,11 +142,17 @@ def _rows_of_columns(document: dict[str, Any], lookup: Lookup, name: str) -> lis
     return [dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True)]
 
 
-def _with_keys(named_rows: list[tuple[Any, _Row]], key: ColumnName) -> list[_Row]:
-    """Let the rows' own names be the column "key", if that is needed and the rows lack it."""
-    if key != "key" or any(key in row for _, row in named_rows):
+def _with_keys(
+    named_rows: list[tuple[Any, _Row]], columns: list[Any], key: ColumnName, name: str
+) -> list[_Row]:
+    """Let the rows' own names be the column "key" or "index", if the rows lack that column."""
+    if key not in ("key", "index") or any(key in row for _, row in named_rows):
         return [row for _, row in named_rows]
-    return [{**row, key: name} for name, row in named_rows]
+    are_positions = all(str(row_name) == str(n) for n, (row_name, _) in enumerate(named_rows))
+    if key == "key" and are_positions and len(columns) > 1:  # As a DataFrame's default index is.
+        advice = '. If the rows\' numbers are the keys, pass key="index"'
+        find_column(key, columns, name, advice)
+    return [{**row, key: row_name} for row_name, row in named_rows]
 
 
 def _is_list_of_objects(value: Any) -> bool:

@@ -71,7 +71,9 @@ def _as_read_error(url: str | None = None) -> Iterator[None]:
         raise
     except OSError as error:
         kind = ShardNotFoundError if isinstance(error, FileNotFoundError) else StreamError
-        raise kind(urls.scrub(str(error)), url and without_secrets(url)) from None
+        converted = kind(urls.scrub(str(error)), url and without_secrets(url))
+        converted.errno = error.errno
+        raise converted from None
 
 
 def _open(url: str, options: dict[str, Any]) -> Any:

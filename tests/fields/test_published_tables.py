@@ -120,10 +120,33 @@ def test_the_advice_for_tables_with_other_names(tmp_path):
 
 
 def test_files_that_have_the_names_of_the_shards_but_other_rows(tmp_path):
-    tars = [shard(tmp_path / "0.tar", "abc"), shard(tmp_path / "1.tar", "def")]
-    for name, keys in (("0.csv", "adef"), ("1.csv", "abc")):
-        pd.DataFrame({"key": list(keys), "v": list(keys.upper())}).to_csv(tmp_path / name)
-    assert values(tars, Column(tmp_path, "v", default="")) == list("ABCDEF")
+    tars = [shard(tmp_path / f"{n}.tar", range(100 * n, 100 * n + 100)) for n in (0, 1)]
+    for name, keys in (("0.csv", range(71)), ("1.csv", range(70, 200))):
+        pd.DataFrame({"key": keys, "v": keys}).to_csv(tmp_path / name)
+    assert values(tars, Column(tmp_path, "v", default=-1)) == list(range(200))
+
+
+def test_files_that_may_or_may_not_describe_only_their_own_shards(tmp_path):
+    tars, tables = ([tmp_path / f"{n}.{end}" for n in "01"] for end in ("tar", "csv"))
+    first = write_pair(tars[0], tables[0], keys="abcde", rows=list("abc"))
+    second = write_pair(tars[1], tables[1], keys="abcde", rows=list("cde"))
+    assert values(tars, Column(tables, "v", default=None)) == first + second
+    with pytest.raises(
+        ShardError, match=r"keys of 2 samples.*with its own file.*names that differ"
+    ):
+        values(tars[0], Column(tables, "v", default=None))
+    assert values(tars[0], Column(tables[0], "v", default=None)) == first
+    renamed = [shutil.copy(table, tmp_path / f"rows{table.name}") for table in tables]
+    both = ShardDataset(tars[0]).subset([0, 4]).with_fields((Column(renamed, "v"),))
+    assert both[:] == ([first[0], second[4]],)
+
+
+def test_a_shard_without_a_table_does_not_take_that_of_another_folder(tmp_path):
+    names = "train/0", "train/1", "val/0", "val/1"
+    expected = [write_pair(tmp_path / f"{n}.tar", tmp_path / f"{n}.csv") for n in names]
+    (tmp_path / "val/1.csv").unlink()
+    field = Column(tmp_path / "*/*.csv", "v", default=None)
+    assert values(tmp_path / "val", field) == expected[2] + [None] * 3
 
 
 def test_a_repeat_inside_a_shards_own_table(tmp_path):
@@ -377,3 +400,30 @@ def test_tables_that_expand_past_the_limits(tar, tmp_path):
     assert [
         cause for cause, limit in zip(causes, limits.values(), strict=True) if limit not in cause
     ] == []
+
+
+def test_the_range_index_of_a_whole_frame_is_not_applied_to_a_part(tmp_path):
+    frame = pd.DataFrame({"v": list("wxyz"), "half": list("aabb")}, pd.RangeIndex(4, name="key"))
+    frame.to_parquet(tmp_path / "t", partition_cols=["half"])
+    tar = shard(tmp_path / "0.tar", "0123")
+    with pytest.raises(ShardError, match=r"reset_index\(\)"):
+        values(tar, Column(tmp_path / "t/half=b", "v", default=None))
+    frame.reset_index().to_parquet(tmp_path / "u", partition_cols=["half"])
+    assert values(tar, Column(tmp_path / "u/half=b", "v", default=None)) == [None, None, "y", "z"]
+
+
+@pytest.mark.parametrize("orient", ["split", "columns", "index"])
+def test_the_row_numbers_of_pandas_are_keys_only_on_request(tmp_path, orient):
+    frame = pd.DataFrame({"uid": [1, 0], "v": ["one", "zero"]})
+    frame.to_json(table := tmp_path / "t.json", orient=orient)
+    tar = shard(tmp_path / "0.tar", "01")
+    with pytest.raises(ShardError, match=r"no column 'key'.*key=\"index\""):
+        values(tar, Column(table, "v"))
+    assert values(tar, Column(table, "v", key="uid")) == ["zero", "one"]
+    assert values(tar, Column(table, "v", key="index")) == ["one", "zero"]
+
+
+def test_lists_of_objects_by_key(tar, tmp_path):
+    text = '{"a": [{"x": 1, "y": 2}], "b": [], "c": null, "a": [{"y": 2, "x": 1}]}'
+    (table := tmp_path / "t.json").write_text(text)
+    assert values(tar, Column(table, "boxes", default=0)) == [[{"x": 1, "y": 2}], [], 0]

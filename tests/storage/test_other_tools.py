@@ -1,5 +1,6 @@
 """The lists of wids and Energon, and patterns that other tools read differently."""
 
+import gzip
 import json
 import os
 
@@ -81,3 +82,13 @@ def test_variables_and_brackets_are_named(data, tmp_path, monkeypatch):
     with pytest.raises(ShardError, match=r"write \[\[\]"):
         labels(f"{tmp_path}/b[1]/*.tar")
     assert labels(f"{tmp_path}/b[[]1]/*.tar") == list(range(6))
+
+
+def test_a_table_and_a_split_file_beside_the_shards_are_ignored(tmp_path):
+    write_tar(tmp_path / "00000.tar", {"a.txt": "a"})
+    (tmp_path / "stats.csv").write_text("shard,count\n0,1\n")
+    assert ShardDataset(sorted(tmp_path.iterdir()), ("txt",))[:] == (["a"],)
+    packed = gzip.compress(bytes(range(256)))
+    (tmp_path / "meta.csv.gz.part1").write_bytes(packed[:100])
+    (tmp_path / "meta.csv.gz.part2").write_bytes(packed[100:])
+    assert ShardDataset(tmp_path, ("txt",))[:] == (["a"],)

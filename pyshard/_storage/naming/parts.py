@@ -106,7 +106,9 @@ def _is_split(whole: str, parts: list[str]) -> bool:
     try:
         first, second = map(read_head, parts[:2])
         if decompressor_for(first):
-            return not decompressor_for(second)
+            # In a name such as meta.csv.gz, the extension before the last says what it holds.
+            may_be_tar = TAR_NAME.search(whole) or not re.search(r"\.[a-z]\w+\.\w+$", whole, re.I)
+            return bool(may_be_tar) and not decompressor_for(second)
         if first[257:262] != b"ustar":
             return bool(TAR_NAME.search(whole))
         with open(parts[0], "rb") as file:

@@ -261,7 +261,8 @@ def _is_sidecar(path: str, tars: set[str], storage: Storage) -> bool:
         with open(path, "rb") as file:
             return is_table or b'.tar"' not in file.read(1 << 20)
     others = [shard for shard in shards - tars if urls.is_url(shard) or os.path.isfile(shard)]
-    return not others and (bool(shards & tars) or not any(map(TAR_NAME.search, shards)))
+    names_no_tars = not any(map(TAR_NAME.search, shards))
+    return not others and (is_table or bool(shards & tars) or names_no_tars)
 
 
 def _all_shards_in(path: str, storage: Storage) -> Iterator[str]:
