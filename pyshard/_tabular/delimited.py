@@ -263,6 +263,11 @@ class _CsvReader:
         width = len(self.names)
         if len(cells) < width:
             fix = "Add the missing cells, which may be empty"
+        elif any(cells[width:]) and not self._has_quoting:
+            fix = (
+                "Quotes are plain text in this file, because some of them break the rules of CSV. "
+                "Replace the tabs inside a cell with spaces"
+            )
         elif any(cells[width:]):
             fix = f"Put quotes around text that contains {self.delimiter!r}"
         else:
