@@ -120,7 +120,7 @@ def _rows_of(document: Any, lookup: Lookup, name: str) -> list[_Row]:
     # Each name is a key. If its value is not an object, that is the only column, under any name.
     pairs = getattr(document, "pairs", document.items())
     if isinstance(value, str) and any(isinstance(row, dict) for row in document.values()):
-        return _with_keys(
+        rows = _with_keys(
             [
                 (n, row if isinstance(row, dict) else {value: row})
                 for n, row in pairs
@@ -128,6 +128,13 @@ def _rows_of(document: Any, lookup: Lookup, name: str) -> list[_Row]:
             ],
             key,
         )
+        if not any(value in row for row in rows):
+            advice = (
+                ". If the JSON object has a member for each column instead of each row, as "
+                f"DataFrame.to_json() writes it, choose among {list(document)[:20]!s:.500}"
+            )
+            find_column(value, list(rows[0]), name, advice)
+        return rows
     return [{value: cell, key: row_name} for row_name, cell in pairs]
 
 
@@ -202,7 +209,8 @@ def _convert(
         has_column = has_column or any(value is not ... for value in chunk)
         yield _to_arrow([None if value is ... else value for value in chunk])
     if not has_column:
-        find_column(column, list(first[0]), name, ". The cells of arrays are numbered from 0")
+        advice = ". The cells of arrays are numbered from 0" if 0 in first[0] else ""
+        find_column(column, list(first[0]), name, advice)
         raise ShardError(f"the rows are JSON objects, so name one of {list(first[0])!s:.500}", name)
 
 
