@@ -19,6 +19,7 @@ def pytest_configure():
     # The tensors are small, and idle OpenMP threads would spin against the decoding ones.
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
+    os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # Otherwise its import asks PyPI for updates.
     # From Python 3.14 on, workers come from a server process. Each would import torch anew.
     multiprocessing.set_forkserver_preload(["torch", "torchvision"])
     paths = str(Path(__file__).with_name("quick_start")), os.environ.get("PYTHONPATH")

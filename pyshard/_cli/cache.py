@@ -69,10 +69,11 @@ def _lines(report: dict[str, Any]) -> list[str]:
     lines += [line(kind, own, KINDS[kind].description) for kind, own in report["kinds"].items()]
     lines.append(line("total", report["total"]))
     outdated = {reason: own for reason, own in report["out_of_date"].items() if own["files"]}
+    outdated = {} if "deleted" in report else outdated
     lines += [line("out of date", own, _REASONS[reason]) for reason, own in outdated.items()]
     if "deleted" in report:
         lines.append(line("deleted", report["deleted"]))
-        lines.append(line("kept", report["in_use"], "out of date, but used by running jobs"))
+        lines.append(line("kept", report["in_use"], "in use by running jobs"))
     elif outdated:
         lines.append("Add --prune to delete what is out of date, unless a running job uses it.")
     return lines

@@ -158,5 +158,6 @@ def _check_size(values: int) -> None:
     if values > MAX_VALUES:
         raise DataError(
             f"the sound is over the limit of {MAX_VALUES:,} samples in all its channels. Read a "
-            "part of it with Audio(seconds=...)"
+            "part of it with Audio(seconds=...). That needs a format whose header has the exact "
+            "length, so convert a Matroska, WebM or AAC file to FLAC first"
         )

@@ -102,6 +102,11 @@ class Column(KeyedField):
             )
         if getattr(table, "ndim", 2) == 1 and hasattr(table, "iloc"):
             raise TypeError("table must be a DataFrame, not a Series; pass its reset_index()")
+        if type(table).__module__.startswith("datasets.") or type(table).__name__ == "LazyFrame":
+            raise TypeError(
+                f"table cannot be a {type(table).__name__}. For a Dataset of Hugging Face, pass "
+                'dataset.with_format("arrow")[:], and for a LazyFrame of polars, its collect()'
+            )
         if hasattr(table, "__arrow_c_stream__") or hasattr(table, "columns"):
             self._table: InMemory | tuple[str, ...] = InMemory(table, [key, name])
         elif isinstance(table, (str, os.PathLike, Iterable)) and not isinstance(table, dict):
@@ -200,7 +205,7 @@ class _TableSource(JoinSource):
             )
 
     def key_chunks(self) -> Iterator[KeyChunk]:
-        for file, array, delimiter, _ in self._source.read(self._lookup.key, self._lookup):
+        for file, array, delimiter, format in self._source.read(self._lookup.key, self._lookup):
             if array.type == pa.uuid():
                 array = pa.array([uid and str(uid) for uid in array.to_pylist()], pa.large_string())
             array = pc.utf8_trim_whitespace(array) if delimiter else array
@@ -211,7 +216,7 @@ class _TableSource(JoinSource):
             is_text = kind in (pa.large_string(), pa.large_binary())
             if pa.types.is_integer(kind):
                 yield KeyChunk(file, Strings.of_arrow(array), "integers")
-            elif delimiter:
+            elif delimiter or (is_text and format == "json"):  # JSON's names are always text.
                 yield KeyChunk(file, Strings.of_arrow(array), "either")
             elif is_text or pa.types.is_null(kind) or pa.types.is_fixed_size_binary(kind):
                 yield KeyChunk(file, Strings.of_arrow(array), "text")
@@ -227,14 +232,20 @@ class _TableSource(JoinSource):
         column = self.values.get().column
         return column_numbers(column.is_null()).take if column.null_count else None
 
+    def example_key(self) -> str | None:
+        chunks = (chunk.array for chunk in self._source.read(self._lookup.key, self._lookup))
+        key = next((key for keys in chunks for key in keys.to_pylist() if key or key == 0), None)
+        return key if isinstance(key, str) else super().example_key()
+
     def differ(self, rows: Ints, others: Ints) -> NDArray[np.bool_]:
         return cells_differ(self.values.get().column, rows, others)
 
     def advice_for_repeats(self) -> str:
         key, name = self._lookup
         return (
-            f"Pass a DataFrame with one row for each key, such as frame.drop_duplicates({key!r}), "
-            f"or frame.groupby({key!r})[{name!r}].agg(list).reset_index() to get all values"
+            "If the rows describe one sample, load them into a pandas DataFrame and pass one row "
+            f"for each key, such as frame.drop_duplicates({key!r}), or "
+            f"frame.groupby({key!r})[{name!r}].agg(list).reset_index() to get all values"
         )
 
     def numbers(self) -> NDArray[Any] | None:

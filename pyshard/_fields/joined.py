@@ -29,7 +29,7 @@ class KeyChunk(NamedTuple):
 
     file: str
     keys: Strings  # An empty string means that the row has no key.
-    # "either" is text from a CSV file. It may have been integers, which lose their leading zeros.
+    # "either" is text from a CSV or JSON file. It may be integers without their leading zeros.
     kind: Literal["text", "integers", "either"]
 
 
@@ -54,13 +54,19 @@ class JoinSource(ABC):
     def null_test(self) -> Callable[[Ints], NDArray[np.bool_]] | None:
         """Return a function that tests which rows lack a value, or None if no row does."""
 
+    def example_key(self) -> str | None:
+        """Return the first key as it is stored, or None if no row has one."""
+        return next(
+            (key for chunk in self.key_chunks() for key in chunk.keys.tolist() if key), None
+        )
+
     def differ(self, rows: Ints, others: Ints) -> NDArray[np.bool_]:
         """Test which pairs of rows may have different values."""
         return np.ones(len(rows), np.bool_)
 
     def advice_for_repeats(self) -> str:
         """Return the fix for a key that is in two rows with different values."""
-        return "Leave out one of the two"
+        return "If the two are copies of one sample, leave out one"
 
     def numbers(self) -> NDArray[Any] | None:
         """Return a table column's values as one array, if they are plain numbers, or else None."""

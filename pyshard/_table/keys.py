@@ -158,12 +158,12 @@ def _check_conflicts(table: Table, binding_number: int, name: Any, conflicts: In
                 cause = f"the key {match.keys.at(sample)!r} is in two {source.row_noun}s, "
                 cause += f"both in {first}" if first == second else f"in {first} and in {second}"
                 cause += f", so {field_label(name, binding.schema.fields)} has two values. "
-                cause += source.advice_for_repeats()
                 if first != second:
                     cause += (
-                        ". If the keys restart in each shard, name each of these files after its "
-                        "shard, or open each shard with its own file and add the datasets with +"
+                        "If the keys restart in each shard, name each of these files after its "
+                        "shard, or open each shard with its own file and add the datasets with +. "
                     )
+                cause += source.advice_for_repeats()
                 raise binding.index.error(sample, cause)
 
 

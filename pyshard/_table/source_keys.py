@@ -79,7 +79,7 @@ class RowsByKey:
         shared = 0
         for numbers, rows in self._repeat_chunks():
             first_files, files = np.searchsorted(ends, [self.first_rows[numbers], rows], "right")
-            shared += np.count_nonzero(first_files != files)
+            shared += int(np.count_nonzero(first_files != files))
         largest = max((end - begin for begin, end in self._ranges.values()), default=0)
         return float(shared / max(self._size - largest, 1))
 

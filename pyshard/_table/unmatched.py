@@ -85,8 +85,10 @@ def report_mismatches(bindings: Sequence[Binding]) -> None:
 def _describe_mismatch(label: str, match: Match) -> str:
     source = match.source
     own = next((key for chunk in match.keys.chunks() for key in chunk.tolist() if key), None)
-    other = next((key for chunk in source.key_chunks() for key in chunk.keys.tolist() if key), None)
-    start = f"no sample matches a {source.row_noun} by key in the files that {label} looks up"
+    other = source.example_key()
+    start = (
+        f"the files that {label} looks up have no {source.row_noun} for any of the samples' keys"
+    )
     if other is None:
         return f"{start}. They have no {source.row_noun} with a key. Check the field's arguments"
     if own is None:
@@ -94,8 +96,18 @@ def _describe_mismatch(label: str, match: Match) -> str:
     return (
         f"{start}. The samples have keys like {own!r}, but those files have keys like {other!r}. "
         'Make them equal, for example with on=pyshard.Json(path="uid") or '
-        "on=pyshard.Key(transform=...)"
+        f"on=pyshard.Key(transform={_change_of_folder(own, other) or '...'})"
     )
+
+
+def _change_of_folder(own: str, other: str) -> str | None:
+    """Return the code of a function that moves keys like `own` to the folder of `other`."""
+    folder, slash, name = other.rpartition("/")
+    if (folder, slash) == own.rpartition("/")[:2] or "//" in other:
+        return None
+    extension = "".join(name.partition(".")[1:])
+    parts = [repr(folder + slash), "key.split('/')[-1]", repr(extension)]
+    return f"lambda key: {' + '.join(part for part in parts if part != repr(''))}"
 
 
 def _is_required(binding: Binding, name: Any) -> bool:

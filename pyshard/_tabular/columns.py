@@ -36,7 +36,8 @@ from pyshard._tabular.json_tables import as_json, json_type
 
 # A folder of shards also holds .json and .txt files that are not tables, so a folder gives neither.
 _NAME_PATTERN = r"\.(parquet|pq|arrow|feather|ipc|(jsonl|ndjson|csv|tsv{})(\.(gz|bz2|zst))?)$"
-_NAME_IN_FOLDER = re.compile(_NAME_PATTERN.format(""), re.I)
+# Hugging Face leaves the results of map() and shuffle() beside a dataset, as cache-HASH.arrow.
+_NAME_IN_FOLDER = re.compile(r"(?<!cache-[0-9a-f]{16})" + _NAME_PATTERN.format(""), re.I)
 _TABLE_NAME = re.compile(_NAME_PATTERN.format("|json|txt"))
 _ALIASES = {"pq": "parquet", "feather": "arrow", "ipc": "arrow", "ndjson": "jsonl", "tsv": "csv"}
 _CODECS = {"gz": "gzip", "bz2": "bz2", "zst": "zstd"}
@@ -338,7 +339,7 @@ def _write_as(schema: Any, chunks: Iterable[Chunk], column: ColumnName, file: Bi
     """
     kind = schema[0].type
     with pa.ipc.new_file(file, schema) as writer:
-        for name, array, _, is_json in chunks:
+        for name, array, _, format in chunks:
             try:
                 if array.null_count == len(array):
                     array = pa.nulls(len(array), kind)
@@ -348,7 +349,7 @@ def _write_as(schema: Any, chunks: Iterable[Chunk], column: ColumnName, file: Bi
                     return pa.schema({"value": wider}, schema.metadata)
                 writer.write_batch(pa.record_batch([array.cast(kind)], schema=schema))
             except (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError) as error:
-                if is_json and kind != json_type():
+                if format.startswith("json") and kind != json_type():
                     return pa.schema({"value": json_type()}, schema.metadata)
                 raise ShardError(
                     f"column {column!r} has the type {array.type} here, but {kind} elsewhere in "

@@ -263,6 +263,11 @@ class _CsvReader:
         width = len(self.names)
         if len(cells) < width:
             fix = "Add the missing cells, which may be empty"
+        elif any(cells[width:]) and not self._has_quoting:
+            fix = (
+                "Quotes are plain text in this file, because some of them break the rules of CSV. "
+                "Replace the tabs inside a cell with spaces"
+            )
         elif any(cells[width:]):
             fix = f"Put quotes around text that contains {self.delimiter!r}"
         else:
@@ -324,7 +329,7 @@ def _number_columns(lines: list[str], *, is_txt: bool) -> _Header | None:
     start = int(bool(re.fullmatch(r"sep=.\s*", lines[0])))
     filled = [line for line in lines[start:] if line.strip()]
     for delimiter in sorted(_DELIMITERS, key=lambda d: (d != "\t", ("".join(filled) + d).index(d))):
-        quoting = csv.QUOTE_NONE if delimiter == "\t" and is_txt else csv.QUOTE_MINIMAL
+        quoting: Any = csv.QUOTE_NONE if delimiter == "\t" and is_txt else csv.QUOTE_MINIMAL
         widths = collections.Counter(
             map(len, csv.reader(filled, delimiter=delimiter, quoting=quoting))
         )

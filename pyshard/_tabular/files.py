@@ -51,7 +51,7 @@ class Chunk(NamedTuple):
     file: str  # The name to show in messages.
     array: Any
     delimiter: str = ""  # Set for a CSV or TSV, whose cells are all read as text.
-    is_json: bool = False  # A JSON file's column may hold values of several types.
+    format: str = ""  # Set for "json" and "jsonl", whose columns may hold values of several types.
 
 
 class Lookup(NamedTuple):

@@ -38,7 +38,7 @@ def read_column(file: TableFile, column: ColumnName, lookup: Lookup) -> Iterator
             yield from delimited.read_column(file, column, lookup)
         elif file.format in ("json", "jsonl"):
             arrays = json_tables.read_column(file, column, lookup)
-            yield from (Chunk(file.name, array, is_json=True) for array in arrays)
+            yield from (Chunk(file.name, array, format=file.format) for array in arrays)
         elif file.format == "parquet":
             yield from _read_parquet(file, column)
         else:

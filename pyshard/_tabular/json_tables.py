@@ -118,7 +118,14 @@ def _rows_of(document: Any, lookup: Lookup, name: str) -> list[_Row]:
     pairs = getattr(document, "pairs", document.items())
     if isinstance(value, str) and any(isinstance(row, dict) for row in document.values()):
         named = [(n, row if isinstance(row, dict) else {value: row}) for n, row in pairs]
-        return _with_keys(named, list(named[0][1]), key, name)
+        columns = list(next(row for row in document.values() if isinstance(row, dict)))
+        if not any(value in row for n, row in named if document[n] is not None) and value != key:
+            advice = (
+                ". If the JSON object has a member for each column instead of each row, as "
+                f"DataFrame.to_json() writes it, choose among {list(document)[:20]!s:.500}"
+            )
+            find_column(value, [*columns, "key"], name, advice)
+        return _with_keys(named, columns, key, name)
     return [{value: cell, key: row_name} for row_name, cell in pairs]
 
 
@@ -199,7 +206,8 @@ def _convert(
         has_column = has_column or any(value is not ... for value in chunk)
         yield _to_arrow([None if value is ... else value for value in chunk])
     if not has_column:
-        find_column(column, list(first[0]), name, ". The cells of arrays are numbered from 0")
+        advice = ". The cells of arrays are numbered from 0" if 0 in first[0] else ""
+        find_column(column, list(first[0]), name, advice)
         raise ShardError(f"the rows are JSON objects, so name one of {list(first[0])!s:.500}", name)
 
 

@@ -129,3 +129,22 @@ def test_a_running_job_keeps_its_results(cache, tmp_path):
     gc.collect()
     assert main(["cache", "--prune", "--all"]) == 0
     assert stored(cache) == set()
+
+
+AT_EXIT = """
+import atexit, sys
+
+@atexit.register  # It runs after the finalisers of everything that is imported later.
+def write_reports():
+    reports = [open(f"{sys.argv[1]}/{n}.report", "w") for n in range(8)]
+    cache.get("values-v2/" + "1" * 24)
+
+from pyshard._storage.cache import Cache
+cache = Cache(None)
+cache.get("values-v2/" + "0" * 24)
+"""
+
+
+def test_using_the_cache_at_exit_does_not_write_to_other_files(tmp_path):
+    run("-c", AT_EXIT, tmp_path)
+    assert [path.read_text() for path in tmp_path.glob("*.report")] == [""] * 8

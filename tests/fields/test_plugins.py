@@ -112,3 +112,10 @@ def test_compat_decodes_a_plugins_format_on_request_as_webdataset_does(tmp_path)
     handler = compat.imagehandler("pil", ["tiny"])
     (sample,) = compat.WebDataset(path, shardshuffle=False).decode(handler)
     assert np.array_equal(sample["tiny"], GREY.convert("RGB"))
+
+
+def test_cached_values_follow_a_plugin_that_is_imported_later(dataset_of):
+    dataset = dataset_of({"a.tiny": TINY, "a.txt": "text"}, ("txt",))
+    assert dataset.values(Size(default=(0, 0))).tolist() == [[0, 0]]
+    tiny_plugin.register()
+    assert dataset.values(Size(default=(0, 0))).tolist() == [[5, 7]]

@@ -18,6 +18,7 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
+import pyshard
 from pyshard import Column, Joined, Json, ShardDataset, ShardError, Text
 from shards import write_tar
 
@@ -427,3 +428,26 @@ def test_lists_of_objects_by_key(tar, tmp_path):
     text = '{"a": [{"x": 1, "y": 2}], "b": [], "c": null, "a": [{"y": 2, "x": 1}]}'
     (table := tmp_path / "t.json").write_text(text)
     assert values(tar, Column(table, "boxes", default=0)) == [[{"x": 1, "y": 2}], [], 0]
+
+
+def test_integer_keys_of_a_json_object(tmp_path):
+    (table := tmp_path / "t.json").write_text(json.dumps({7: "x", 100: "y"}))
+    assert values(shard(tmp_path / "0.tar", ["007", "100"]), Column(table, "v")) == ["x", "y"]
+
+
+@pytest.mark.parametrize(
+    ("own", "stored"), [("./{}", "{}.jpg"), ("{}", "val/{}.JPEG"), ("x/{}", "{}")]
+)
+def test_the_advice_for_keys_in_another_folder(tmp_path, own, stored):
+    tar = shard(tmp_path / "0.tar", map(own.format, KEYS))
+    table = pa.table({"key": map(stored.format, KEYS), "v": CAPTIONS})
+    with pytest.raises(ShardError, match="Make them equal") as error:
+        values(tar, Column(table, "v"))
+    on = eval(error.value.cause.rpartition("on=")[2], {"pyshard": pyshard})
+    assert values(tar, Column(table, "v", on=on)) == CAPTIONS
+
+
+def test_the_temporary_results_of_hugging_face_are_not_parts_of_a_table(tar, tmp_path):
+    pa.feather.write_feather(FRAME, tmp_path / "data-00000-of-00001.arrow")
+    pa.feather.write_feather(pa.table({"indices": [0]}), tmp_path / "cache-0123456789abcdef.arrow")
+    assert values(tar, Column(tmp_path, "caption")) == CAPTIONS

@@ -7,7 +7,7 @@ import os
 import pytest
 
 from pyshard import ShardDataset, ShardError
-from shards import numbered_shards
+from shards import numbered_shards, write_tar
 from storage.remote.server import Server
 
 SPLITS = "split_parts:\n  train:\n  - '000{0..1}.tar'\n  val:\n  - 0002.tar\n  test: []\n"
@@ -92,3 +92,10 @@ def test_a_table_and_a_split_file_beside_the_shards_are_ignored(tmp_path):
     (tmp_path / "meta.csv.gz.part1").write_bytes(packed[:100])
     (tmp_path / "meta.csv.gz.part2").write_bytes(packed[100:])
     assert ShardDataset(tmp_path, ("txt",))[:] == (["a"],)
+
+
+def test_a_list_whose_splits_are_in_a_column_named_subset(tmp_path):
+    for name in "ab":
+        write_tar(tmp_path / f"{name}.tar", {"0.txt": name})
+    (tmp_path / "list.csv").write_text("path,subset\na.tar,train\nb.tar,val\n")
+    assert ShardDataset(f"{tmp_path}/list.csv#val", ("txt",))[:] == (["b"],)

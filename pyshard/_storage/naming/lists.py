@@ -16,6 +16,7 @@ from pyshard._storage.naming.patterns import MAX_SHARDS, TAR_NAME, check_expansi
 from pyshard._storage.storage import Storage
 
 ALL_SPLITS = "*"
+_SPLIT_COLUMNS = "split", "subset", "partition"
 LIST_NAME = re.compile(r"\.(jsonl?|ndjson|csv|tsv|txt|list|lst)(?:\.gz)?$", re.IGNORECASE)
 TABLE_FORMATS = "jsonl", "ndjson", "csv", "tsv"
 
@@ -166,7 +167,7 @@ def _parse_records(
             raise ShardError(cause, path)
         if column == "shard" and not _is_tar(name):
             name += ".tar"
-        own_split = str(record.get("split") or "")
+        own_split = str(next((record[c] for c in _SPLIT_COLUMNS if record.get(c)), ""))
         if (first := first_rows.setdefault((own_split, name), number)) != number and noun == "line":
             raise ShardError(
                 f"lines {first} and {number} name the same shard. List each shard once. If this is "

@@ -42,7 +42,7 @@ MANIFEST_NAME = "pyshard-index.json"
 MANIFEST_FORMAT = "pyshard-index"
 
 _NAME_WITH_SPLIT = re.compile(
-    r"(.*\.(?:jsonl?|ndjson|csv|tsv|yaml)(?:\.gz)?(?:\?[^#]*)?)#([\w.+-]+)"
+    r"(.*\.(?:jsonl?|ndjson|csv|tsv|yaml|txt|li?st)(?:\.gz)?(?:\?[^#]*)?)#([\w.+-]+)"
 )
 # The names that an unfinished download or `split` leaves, and those of unsupported formats.
 _UNFINISHED_NAME = re.compile(
