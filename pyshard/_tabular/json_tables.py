@@ -107,10 +107,10 @@ def _rows_of(document: Any, lookup: Lookup, name: str) -> list[_Row]:
         return _rows_of(lists[matching[0]], lookup, name)
     may_be_by_key = len(document) > 1 and all(isinstance(v, list | None) for v in document.values())
     if matching or (lists and not may_be_by_key):
-        columns = {n: list(rows[0]) for n, rows in lists.items()}
+        found = {n: list(rows[0]) for n, rows in lists.items()}
         raise ShardError(
             f"{len(matching) or 'none'} of the lists in the JSON object have the columns {key!r} "
-            f"and {value!r}. The lists and their columns are {columns!s:.500}. Give Column two "
+            f"and {value!r}. The lists and their columns are {found!s:.500}. Give Column two "
             "columns that only one list has, or load the rows yourself and pass a DataFrame",
             name,
         )

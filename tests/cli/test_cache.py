@@ -122,7 +122,7 @@ def test_a_running_job_keeps_its_results(cache, tmp_path):
     before = stored(cache)
     result = run("-X", "importtime", "-m", "pyshard", "cache", "--prune", "--all", cwd=tmp_path)
     assert "torch" not in result.stderr
-    assert "used by running jobs" in result.stdout
+    assert "in use by running jobs" in result.stdout
     assert {name for name in before - stored(cache) if "hints" not in name} == {other}
     assert dataset[:][0].tolist() == list(range(8))
     del dataset, packs
@@ -146,5 +146,5 @@ cache.get("values-v2/" + "0" * 24)
 
 
 def test_using_the_cache_at_exit_does_not_write_to_other_files(tmp_path):
-    run("-c", AT_EXIT, tmp_path)
+    run("-c", AT_EXIT, tmp_path, cwd=tmp_path)
     assert [path.read_text() for path in tmp_path.glob("*.report")] == [""] * 8
