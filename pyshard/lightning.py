@@ -98,9 +98,9 @@ class ShardDataModule(RefusesTransform, _DataModule):
         eval_collate_fn: The collate function for evaluation: a callable, None, or "same" to use
             `collate_fn`.
         on_mismatch: What to do if the checkpoint in ``trainer.fit(ckpt_path=...)`` was saved with
-            other data or options. "restart" loads the checkpoint's epoch of the new data from its
-            first batch. Lightning still counts the steps that were taken in that epoch, and ends it
-            that many steps early.
+            other data or options. With "restart", the epoch number is kept, and the new data starts
+            from its first batch. Lightning still counts the steps that were taken in that epoch,
+            and ends it that many steps early.
 
     The other arguments are those of `ShardDataset` and `Loader`. `shuffle`, `drop_last`,
     `samples_per_epoch` and `repeats` apply to training only.

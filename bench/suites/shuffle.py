@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import math
+import random
 from collections.abc import Iterator
 
 import numpy as np
@@ -67,9 +68,9 @@ def by_webdataset(size: int, ranks: int, workers: int, buffer: int) -> Ints:
         for worker in range(workers):
             seed = 2 * (rank * workers + worker)
             own = iter(shards[rank::ranks][worker::workers])
-            own = webdataset.shuffle(SHARDS, initial=SHARDS, seed=seed)(own)
+            own = webdataset.shuffle(SHARDS, initial=SHARDS, rng=random.Random(seed))(own)
             stream: Iterator[int] = (sample for shard in own for sample in shard.tolist())
-            stream = webdataset.shuffle(buffer, seed=seed + 1)(stream)
+            stream = webdataset.shuffle(buffer, rng=random.Random(seed + 1))(stream)
             of_workers.append(rows(np.fromiter(stream, np.int64), GLOBAL_BATCH // ranks))
         # A DataLoader takes whole batches from its workers in turn.
         of_ranks.append(side_by_side(of_workers).reshape(-1, GLOBAL_BATCH // ranks))

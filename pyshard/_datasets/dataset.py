@@ -117,7 +117,7 @@ class ShardDataset(Loadable, Dataset[Any]):
             samples contain every member and "__key__".
         transform: A Python callable that is applied to each whole decoded sample. Image transforms
             belong in the image field, where they run in C++.
-        on_missing: What to do with a sample that lacks a field.
+        on_missing: What to do with a sample that lacks a field. "drop" leaves it out.
         on_bad_shard: What to do with a damaged tar. "salvage" keeps its complete samples.
         on_error: What to do when decoding or a transform fails. "replace" substitutes the next
             sample that loads without an error.
@@ -127,8 +127,8 @@ class ShardDataset(Loadable, Dataset[Any]):
             share of the CPUs.
         storage_options: Credentials, timeouts and caching for remote shards, and how far to read
             ahead. docs/reference/storage.md lists them.
-        seek_tables: If True, pyshard records where decoding can start inside each image. Crops of
-            baseline JPEGs are then decoded faster, with identical pixels. The tables take 3% of the
+        seek_tables: If True, JPEG seek tables are stored on disk, so that the first epoch gains
+            from them too. By default they are only kept in memory. The tables take 3% of the
             images' size in the cache. Missing tables are built now, which reads those shards once.
             For a remote shard, they are downloaded from the index that ``pyshard index`` wrote,
             when the shard is first read.
@@ -282,7 +282,7 @@ class ShardDataset(Loadable, Dataset[Any]):
                 dtype "u8,u8", as DataComp uses for its uids, represents keys of 32 hex digits.
             on: A field to match instead of the key, such as ``Json(path="uid")``. Each value
                 selects all samples that have it, and integers are values rather than indices. A
-                "u8,u8" array is then treated as a set.
+                "u8,u8" array then gives its samples in the dataset's order.
             on_missing: "drop" skips the keys that no sample has, and logs how many there were.
         """
         drops = checks.choice("on_missing", on_missing, ("raise", "drop")) == "drop"

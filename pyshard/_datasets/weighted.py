@@ -54,7 +54,7 @@ def weighted(dataset: ShardDataset, weights: ArrayLike) -> Weighted:
     Pass the result to `Loader`, `IterableShardDataset`, `ShardSampler` or `mix`. In an epoch of n
     samples, sample i appears ``n * weights[i] / sum(weights)`` times, rounded down or up. The
     rounding is random and unbiased, and changes in each epoch. n is the dataset's length, unless
-    the loader has `samples_per_epoch`. With `repeats`, each group of copies counts as one sample.
+    the loader has `samples_per_epoch`. With `repeats`, n is divided by the number of copies.
 
     Args:
         dataset: The dataset to draw from.

@@ -93,7 +93,8 @@ class Image(MemberField, extensions=IMAGE_EXTENSIONS):
             times the size of the output. This is faster, and changes the pixels.
         cache_gb: Keep up to this many gigabytes of decoded images in memory, for later epochs. An
             image is kept as it is before its first random step. All ranks and workers of a machine
-            share the memory, and batches are the same as without it. It excludes `reducing_gap`.
+            share the memory, and batches are the same as without it. It cannot be combined with
+            `reducing_gap`.
         max_pixels: Larger images are refused before they are decoded.
         channels_last: Lay batches out as ``torch.channels_last``. Shapes stay NCHW.
         native: What to do about a step that cannot run in C++: None warns, True raises, and False

@@ -126,9 +126,10 @@ class Geometry(Field):
     """The crop and flip that were applied to the image of another field, as seven integers.
 
     The integers are the stored height and width; the top, left, height and width of the last crop
-    that ran in C++, relative to that crop's input; and 1 if the image was flipped. `image_field` is
-    the image field's name or, in a tuple, its position. If the transform uses `Views` to make
-    several images from one, there is a row for each of them.
+    that ran in C++; and 1 if the image was flipped. If the image is resized before the crop, the
+    crop's position is in the resized image. `image_field` is the image field's name or, in a tuple,
+    its position. If the transform uses `Views` to make several images from one, there is a row for
+    each of them.
 
     With `matrix`, the value is instead the 3 x 3 float32 matrix that maps (x, y, 1) in the stored
     image to the output, for boxes and points. A pixel's centre is at +0.5.

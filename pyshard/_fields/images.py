@@ -35,8 +35,8 @@ _ANY_IMAGE = tuple(f"*.{extension}" for extension in IMAGE_EXTENSIONS)
 class Images(MemberField):
     """Reads all of a sample's image files that match `source`, and gives them as a list.
 
-    A batch holds a list of those lists. The images of one sample take the same random draws. A
-    TIFF gives each of its pages, and an animation each of its frames.
+    A batch holds a list of those lists. The images of one sample get the same random crops, flips
+    and colours. A TIFF gives each of its pages, and an animation each of its frames.
 
     Args:
         source: A pattern for the part of a file's name after the sample's key and its dot, or

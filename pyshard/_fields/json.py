@@ -24,9 +24,10 @@ class Json(ValueField, extensions=("json", "jsn")):
     """Reads a sample's JSON file, or the value at a dotted `path` in it, such as "faces.0.box".
 
     With `dtype`, the value becomes a tensor, even if its numbers are in quotes. `default` is used
-    for a sample without the file, for a path that does not exist, and for null with `dtype` or
-    ``on_null="default"``. If nearly all samples would get the default, a warning counts them.
-    In `path`, put a backslash before a dot that is a part of a key.
+    if the sample lacks the file or the path. A JSON null gives None, unless you pass `dtype` or
+    ``on_null="default"``, in which case it also gives the default. If nearly all samples would get
+    the default, a warning counts them. In `path`, put a backslash before a dot that is a part of a
+    key.
 
     Example:
         score = pyshard.Json(path="similarity", dtype=torch.float32, default=0.0)

@@ -51,11 +51,12 @@ class Video(MemberField):
         source: The member's extension, or several as "mp4;webm". By default, any video extension.
         frames: The number of frames in the clip.
         stride: Take every `stride`-th frame.
-        fps: Resample the video to this many frames a second before `stride` applies. Each of those
-            is the frame that is on the screen at its time.
+        fps: Resample the video to this many frames a second before `stride` applies. Frames are
+            skipped or repeated, and never blended.
         start: Where the clip starts: "random", "center" or "first".
-        transform: Steps as for `Image`. All frames take the same random draws. A step that runs in
-            Python gets the whole clip as one tensor, so it must come after ``ToTensor``.
+        transform: Steps as for `Image`. All frames get the same random crops, flips and colours. A
+            step that runs in Python gets the whole clip as one tensor, so it must come after
+            ``ToTensor``.
         default: The value for a sample without the member.
 
     Example:

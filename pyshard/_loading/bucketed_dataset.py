@@ -173,7 +173,8 @@ def buckets(
 
     Args:
         dataset: The dataset whose samples are grouped. With a `mix`, a `weighted` dataset or a
-            loader's `samples_per_epoch`, every batch is full, and the weights hold over the epochs.
+            loader's `samples_per_epoch`, every batch is full. Each sample then gets its share over
+            several epochs, and not exactly in each one.
         by: The name of an image field, to group by the (height, width) after its transform. Or an
             array with a label for each sample: a number, a string, or a row of numbers.
         sizes: An N x 2 array of the stored images' heights and widths, which avoids reading their

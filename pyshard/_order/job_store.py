@@ -21,6 +21,8 @@ from pyshard._base.launch import group_rank
 dist: Any = torch.distributed  # Its classes are absent from builds without distributed support.
 
 _ABSENT = "-"
+# Earlier versions create the result of compare_set() without the GIL, which can crash the process.
+_HAS_SAFE_COMPARE_SET = torch.__version__ >= "2.4"
 _CONNECT_TIMEOUT = datetime.timedelta(seconds=10)
 
 
@@ -106,7 +108,7 @@ def job_store() -> JobStore | None:
     Returns None if there is no such store, or in a child of a rank, such as a DataLoader worker.
     """
     global _connected
-    if get_worker_info() is not None:
+    if get_worker_info() is not None or not _HAS_SAFE_COMPARE_SET:
         return None
     has_group = group_rank() is not None
     own = _connected if _connected and _connected.is_owner else None

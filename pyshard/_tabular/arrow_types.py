@@ -59,7 +59,8 @@ def expanded_size(array: Any) -> int:
         return len(array) + sum(map(expanded_size, array.flatten()))
     if _is_list(kind):
         return 8 * len(array) + expanded_size(array.flatten())
-    size: int = array.nbytes
+    is_view = kind in (pa.string_view(), pa.binary_view())  # pyarrow 20 has no `nbytes` for those.
+    size: int = array.get_total_buffer_size() if is_view else array.nbytes
     return max(size, len(array))
 
 

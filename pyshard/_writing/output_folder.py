@@ -118,7 +118,7 @@ def _replace(out: Path, new: Path, old: Path) -> None:
 def _move(source: Path, target: Path) -> None:
     """Rename a folder, or move its files one by one if that is not supported, as on gcsfuse."""
     with contextlib.suppress(OSError):
-        source.rename(target)
+        os.rename(source, target)
         return
     target.mkdir()
     names = sorted(os.listdir(source), key=lambda name: ((source / name).is_dir(), name))
@@ -129,7 +129,7 @@ def _move(source: Path, target: Path) -> None:
             if (source / name).is_dir():
                 _move(source / name, target / name)
             else:
-                (source / name).rename(target / name)
+                os.rename(source / name, target / name)
     except BaseException:
         with contextlib.suppress(OSError):
             # If nothing was moved, the source is still complete.

@@ -55,7 +55,8 @@ def image_steps(stages: Sequence[Stage], batching: Batching | None) -> list[Step
 
     steps = [Step(decode, "decode", "native, when the pixels are needed")]
     if not maps:
-        steps = [Step(_chain(decode, ReadAhead({})), "decode", "native, at full size")]
+        note = "native, at full size, because no map gets PIL images directly from it"
+        steps = [Step(_chain(decode, ReadAhead({})), "decode", note)]
     for position, stage in enumerate(following[:last], 1):
         step = stage.in_python()
         if position in maps:
@@ -111,7 +112,7 @@ def _describe(key: Any, function: Any, native: NativeStart | None) -> str:
         advice = compose_advice(function)
         return advice and f"in Python, on lazy images, because {advice}"
     program = native.program
-    note = f"{key!r} is native for {', '.join(map(step_name, program.native))}"
+    note = f"item {key!r} is native for {', '.join(map(step_name, program.native))}"
     if program.python:
         note += f", and in Python for {step_name(program.python[0])}, because {program.reason}"
     if len(program.python) > 1:

@@ -95,7 +95,7 @@ class Source:
         If that step shuffles all samples itself, the user's shuffle stage is removed from `later`,
         the list of the remaining stages.
         """
-        name = type(self._list).__name__ + " to samples"
+        name = "reading the shards"
         run = functools.partial(self._samples, check)
         if self._reason_to_stream:
             return Step(run, name, f"native, streamed, because {self._reason_to_stream}")

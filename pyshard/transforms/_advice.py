@@ -56,7 +56,8 @@ def _variables(step: Any) -> dict[str, Any]:
             values |= inspect.signature(step.func).bind_partial(*step.args).arguments
         values = _variables(step.func) | values | step.keywords
     elif inspect.isfunction(step):
-        values = {name: p.default for name, p in inspect.signature(step).parameters.items()}
+        parameters = inspect.signature(step, follow_wrapped=False).parameters
+        values = {name: parameter.default for name, parameter in parameters.items()}
         with contextlib.suppress(ValueError):  # A variable may not have been assigned yet.
             variables = inspect.getclosurevars(step)
             values |= {**variables.globals, **variables.nonlocals}

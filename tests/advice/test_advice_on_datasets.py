@@ -117,6 +117,7 @@ def test_an_index_field_with_dropped_samples(dataset_of):
 
 
 def test_values_that_form_no_array(six, dataset_of):
+    warnings.filterwarnings("ignore", "Creating an ndarray from ragged")  # In numpy 1.23.
     refused(lambda: six.values(Json()), "a path=")
     assert six.values(Json(path="odd")).tolist() == [0, 1] * 3
     refused(lambda: six.values(Json(path="size")), "a transform=")

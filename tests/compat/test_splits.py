@@ -4,6 +4,7 @@ import os
 import random
 
 import pytest
+import torch
 from torch.utils.data import DataLoader
 
 from compat.pipelines import MARKS, PACKAGES, labelled, numbers, on_consumers, on_ranks
@@ -116,6 +117,7 @@ def test_workers_may_split_the_samples_after_a_shard_shuffle(tmp_path):
     assert sorted(numbers(list(loader))) == list(range(72))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.4", reason="ranks are compared from torch 2.4 on")
 @pytest.mark.timeout(120)
 def test_ranks_raise_only_if_they_divide_the_same_pipeline_differently(tmp_path):
     script = """

@@ -49,6 +49,7 @@ def fields(steps=None, **options):
     ids=str,
 )
 def test_fixed_steps_give_torchvisions_boxes(dataset_of, steps):
+    pytest.importorskip("torchvision", "0.23")  # It added clamping_mode.
     given = tv_tensors.BoundingBoxes(
         torch.tensor(BOXES).float(), format="xyxy", canvas_size=(40, 60), clamping_mode="hard"
     )

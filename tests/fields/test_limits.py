@@ -203,7 +203,10 @@ def outcomes(tmp_path_factory):
 def test_a_member_that_would_expand_is_refused(outcomes, name):
     if name not in outcomes:
         pytest.skip("an optional package is missing")
-    assert CASES[name][3] in outcomes[name]
+    if name == "overstated pth" and torch.__version__ < "2.6":
+        pytest.skip("this version of torch does not compare a tensor's size with its data's")
+    # Some versions of safetensors write "HeaderTooLarge".
+    assert CASES[name][3].lower().replace(" ", "") in outcomes[name].lower().replace(" ", "")
 
 
 def test_writing_many_distinct_extensions_needs_little_memory(outcomes):

@@ -3,11 +3,16 @@
 import re
 
 import pytest
+import torch
 from launching import HERE, LAUNCH_SECONDS, launch, reports
 
 from shards import numbered_shards
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(LAUNCH_SECONDS + 30)]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.timeout(LAUNCH_SECONDS + 30),
+    pytest.mark.skipif(torch.__version__ < "2.4", reason="ranks are compared from torch 2.4 on"),
+]
 
 WAYS = "loader", "iterable", "sampler", "iterable with workers", "sampler with workers"
 SEED = r"the seed is (\d) on rank \1, but (\d) on rank \2\. Use the same seed"

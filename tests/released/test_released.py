@@ -1,5 +1,6 @@
 """Checks compatibility with the files and the API of each release, as stored by make.py."""
 
+import inspect
 import json
 import pickle
 import pickletools
@@ -10,6 +11,7 @@ from pathlib import Path
 import pytest
 import scenarios
 import torch
+import webdataset
 from torch.utils.data import DataLoader
 
 import pyshard
@@ -195,6 +197,9 @@ def test_public_names_accept_their_released_arguments(release):
     if "pyshard.Images" in before:  # The changelog lists this new default for `source`.
         before["pyshard.Images"][0][2] = now["pyshard.Images"][0][2]
     before.pop("pyshard.compat.WebDataset.__len__")  # The changelog says to call with_length().
+    if "empty_check" not in inspect.signature(webdataset.WebDataset).parameters:
+        # compat has the arguments of the installed webdataset, and an old one lacks some.
+        before = {name: found for name, found in before.items() if ".compat." not in name}
     assert before.keys() <= now.keys()
     assert {name: found for name in before if (found := breaks(before[name], now[name]))} == {}
 
