@@ -41,6 +41,7 @@ class Ranks:
     world_size: int | None = None
     from_framework: bool = False  # True if a framework took both from its process group.
     _of_parent: tuple[int, int] | None = None
+    _pickled_by: int | None = None  # The ID of the process to which `_of_parent` applies.
 
     def __post_init__(self) -> None:
         world_size = checks.optional_integer("world_size", self.world_size, 1, 2**24)
@@ -48,8 +49,9 @@ class Ranks:
         vars(self).update(rank=rank, world_size=world_size)
 
     def __getstate__(self) -> dict[str, Any]:
-        # A spawned worker has no process group, so it learns the ranks from its parent.
-        return {**vars(self), "_of_parent": group_rank()}
+        # A worker that is not forked has no process group, and a fork server gives it the
+        # environment from the time when that server started. So it learns its parent's rank here.
+        return {**vars(self), "_of_parent": self._of_job(), "_pickled_by": os.getpid()}
 
     def resolve(self) -> tuple[int, int]:
         """Return this process's rank and the world size."""
@@ -88,7 +90,8 @@ class Ranks:
         return next((names for names in _TASK_VARIABLES if _number(names[1]) > 1), None)
 
     def _of_job(self) -> tuple[int, int] | None:
-        of_parent = self._of_parent if _worker_info() else None
+        parent = multiprocessing.parent_process() if _worker_info() else None
+        of_parent = self._of_parent if parent and parent.pid == self._pickled_by else None
         return group_rank() or of_parent or _rank_from_environment()
 
 

@@ -114,8 +114,10 @@ def open_stream(file: Any, *kinds: str) -> Iterator[Any]:
     options = {"format_whitelist": _FORMATS, "protocol_whitelist": "none"}
     if has_header and kinds == ("video",):  # Otherwise FFmpeg would first decode some frames.
         options |= {"probesize": "32", "fpsprobesize": "0"}
+    # Before version 19, PyAV raises on a tag that is not UTF-8, unless it gets this option.
+    lenient = {"metadata_errors": "ignore"} if av.__version__.startswith("18.") else {}
     try:
-        with av.open(file, "r", container_options=options, metadata_errors="ignore") as container:
+        with av.open(file, "r", container_options=options, **lenient) as container:
             streams = [stream for kind in kinds for stream in getattr(container.streams, kind)]
             is_cover = av.stream.Disposition.attached_pic
             stream = next((each for each in streams if not each.disposition & is_cover), None)

@@ -18,6 +18,7 @@ from typing import Any
 import webdataset
 from webdataset import reraise_exception
 from webdataset import tariterators as _original
+from webdataset.gopen import Pipe
 from webdataset.tariterators import group_by_keys as group_by_keys
 
 from pyshard import _core
@@ -111,7 +112,10 @@ def _files(stream: Any) -> Iterator[tuple[str, bytes]]:
 
     def read() -> Any:
         with _as_read_error():
-            return stream.read(_CHUNK_BYTES)
+            chunk = stream.read(_CHUNK_BYTES)
+            if not chunk and isinstance(stream, Pipe):
+                stream.wait_for_child()  # A command's output ends before its status is known.
+            return chunk
 
     chunks = iter(read, b"")
     head = b""

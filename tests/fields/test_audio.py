@@ -79,3 +79,11 @@ def test_a_damaged_sound_is_a_bad_sample(dataset_of):
     for number in range(3):
         with pytest.raises(ShardError, match=f"sample '{number}': member 'flac'"):
             dataset[number]
+
+
+def test_a_tag_that_is_not_utf_8_is_ignored(dataset_of):
+    data = sound(sweep(1, 8000)[None], 8000, "mp4", "flac")
+    assert b"SoundHandler" in data
+    members = {"a.mp4": data, "b.mp4": data.replace(b"SoundHandler", b"Sound\xe9\xffndler")}
+    (clean,), (tagged,) = dataset_of(members, (Audio("mp4", rate=8000),))
+    assert torch.equal(tagged, clean)

@@ -1,9 +1,13 @@
 """The variables of Horovod, mpirun and srun, where there is no process group."""
 
+import pickle
+
 import pytest
+from torch.utils.data import DataLoader
 
 import pyshard
 from ordering import WAYS, flat, labels, make, numbered
+from shards import numbered_shards
 
 TASKS = {
     "Open MPI": {"OMPI_COMM_WORLD_RANK": "1", "OMPI_COMM_WORLD_SIZE": "2"},
@@ -72,3 +76,14 @@ def test_a_writer_is_named_by_its_rank_or_refuses_to_guess(tmp_path, launched):
     assert written(name="task1") == "task1-00000.tar"
     launched(HOROVOD_RANK="1", HOROVOD_SIZE="2")
     assert written() == "00001-00000.tar"
+
+
+def test_a_worker_takes_its_parents_rank_instead_of_an_outdated_environment(tmp_path, monkeypatch):
+    """A fork server's workers get the environment from the time when the server started."""
+    dataset = pyshard.ShardDataset(numbered_shards(tmp_path, [4]), ("cls",))
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    sent = pickle.loads(pickle.dumps(pyshard.IterableShardDataset(dataset, 1)))
+    monkeypatch.setenv("WORLD_SIZE", "4")
+    loader = DataLoader(sent, num_workers=1, multiprocessing_context="fork", timeout=30)
+    assert [labels.item() for (labels,) in loader] == [1, 3]

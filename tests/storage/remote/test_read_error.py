@@ -1,7 +1,6 @@
 """A failed read is a ReadError wherever it is raised, and a bad sample never is."""
 
 import pickle
-from importlib.metadata import version
 
 import pytest
 import torch
@@ -73,10 +72,8 @@ def test_compat(data, server, is_remote):
     assert isinstance(error_of(iter, dataset), ReadError)
 
 
-@pytest.mark.parametrize("url", ["absent.tar", "pipe:false"])
+@pytest.mark.parametrize("url", ["absent.tar", "pipe:exec >&-; sleep 0.1; false"])
 def test_a_stream_of_compat_fails_with_an_os_error_too(url):
-    if url.startswith("pipe:") and version("webdataset").startswith("0."):
-        pytest.skip("webdataset 0.2 may report a failed command as an empty tar")
     error = error_of(iter, compat.WebDataset(url, shardshuffle=False))
     assert isinstance(error, ReadError)
     assert isinstance(error, OSError)
