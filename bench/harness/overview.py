@@ -37,8 +37,7 @@ def draw(reports: dict[str, Report], path: Path) -> None:
         axes.set_title(panel.title, loc="left", fontsize=10, fontweight="bold", color=TEXT)
         if panel.legend:
             patches = [Patch(color=colour) for colour in (OURS, OURS_LIGHT)]
-            place = "upper right" if panel is panels[-1] else "lower right"
-            axes.legend(patches, panel.legend, loc=place, frameon=False, fontsize=8.5)
+            axes.legend(patches, panel.legend, loc="center right", frameon=False, fontsize=8.5)
     title = f"How many times as fast pyshard is, on {reports['run']['settings']['threads']} cores"
     figure.suptitle(title, x=0.01, ha="left", fontsize=13, fontweight="bold")
     figure.savefig(path)
@@ -75,7 +74,7 @@ def _formats(run: Report) -> Panel:
             if ratio := others.pop("webdataset", None):
                 title = workload_title(run, result["workload"])
                 rows[title] = ratio, min(others.values(), default=None)
-    legend = "against webdataset's best set-up", "against the fastest of DALI, FFCV and turboloader"
+    legend = "against webdataset's best set-up", "against the fastest other loader"
     return Panel("Loader, first epoch, by format", rows, legend)
 
 
