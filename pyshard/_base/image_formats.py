@@ -152,7 +152,7 @@ class PluginCarrier:
 def _pickled(function: Any) -> bytes:
     try:
         return pickle.dumps(function)
-    except (pickle.PicklingError, AttributeError, TypeError):  # It is a lambda or a local class.
+    except (pickle.PicklingError, AttributeError, TypeError):  # As for lambdas and local classes.
         return pickle.dumps(None)
 
 

@@ -50,13 +50,13 @@ _RESULTS_PER_LOCK = 256  # Jobs that start wait while this many results are dele
 
 
 class Item(NamedTuple):
-    """One cached result with all its files, or one temporary file or claim."""
+    """A part of the cache folder that is deleted whole: a result, a temporary file or a claim."""
 
     kind: str
-    name: str  # Its path in the cache folder, which for a result ends after the first hash.
+    name: str  # The item's path in the cache folder. A result's path ends at its first hash.
     files: list[Path]
     size: int
-    reason: Reason | None  # Why it can be deleted, if no job is using it.
+    reason: Reason | None  # Why the item can be deleted, if no job is using it.
 
 
 def items_in(folder: Path, unused_seconds: float) -> Iterator[Item]:

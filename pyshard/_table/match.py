@@ -20,9 +20,10 @@ from pyshard._storage.cache import Cache, digest, load_array
 from pyshard._table.source_keys import RowsByKey, SourceKeys, namesakes
 
 VERSION = 4
-# Files whose keys overlap less than this have some accidental repeats,
+# If a table's files overlap less than this, their repeated keys are taken to be accidents.
 _ACCIDENTAL_OVERLAP = 0.02
-_RESTARTING_OVERLAP = 0.5  # and with more than this, their keys restart in each file.
+# If a table's files overlap more than this, the keys are taken to restart in each file.
+_RESTARTING_OVERLAP = 0.5
 
 
 class SampleKeys(Protocol):
@@ -88,7 +89,7 @@ class Match:
         self._cache, self._pairs_start = cache, index.size + -(-self.source.size // 64)
         files = self.source.files
         own_files = namesakes(index.names, files) if files[1:] else np.array([-1])
-        shards = _Shards(index.size, index.starts, own_files)
+        shards = _Shards(index.starts, own_files)
         pairing = [index.starts.tobytes(), own_files.tobytes()] if own_files.max() >= 0 else []
         self.identity = digest([keys.identity(), self.source.keys_identity, *pairing])
         write = functools.partial(_write_match, shards, keys, source_keys)
@@ -123,8 +124,7 @@ class Match:
 class _Shards(NamedTuple):
     """The shards whose samples are matched."""
 
-    sample_count: int
-    starts: Ints  # The number of each shard's first sample.
+    starts: Ints  # The number of each shard's first sample, followed by the total.
     own_files: Ints  # For each shard, the number of the source's file with the same name, or -1.
 
 
@@ -135,23 +135,23 @@ class _LeadingZerosError(ShardError):
 def _write_match(
     shards: _Shards, keys: SampleKeys, source_keys: SourceKeys, file: BinaryIO
 ) -> None:
-    kind, source = source_keys.kind(), source_keys.source
+    kind, source, size = source_keys.kind(), source_keys.source, int(shards.starts[-1])
     may_be_text = kind == "either" and not keys.are_integers()
     table, numbers = source_keys.rows_by_key(kind != "text" or keys.are_integers()), None
     try:
         if not (may_be_text and table.has_respelled_keys):
-            numbers = _key_numbers(shards.sample_count, keys, table, source)
+            numbers = _key_numbers(size, keys, table, source)
     except _LeadingZerosError as error:
         if not may_be_text:
             raise ShardError(error.cause, error.shard) from None
     if numbers is None:
         table = source_keys.rows_by_key(as_integers=False)
-        numbers = _key_numbers(shards.sample_count, keys, table, source)
+        numbers = _key_numbers(size, keys, table, source)
 
     rows = _rows_in_own_files(numbers, shards, table, source)
     by_file = rows is not None
     if rows is None:
-        rows = numbers  # They are replaced in place, to save memory.
+        rows = numbers  # The keys' numbers are overwritten with their rows, to save memory.
         for chunk in index_chunks(len(rows)):
             rows[chunk] = table.first_rows[numbers[chunk]]
     is_used = np.zeros(64 * -(-source.size // 64) + 1, np.bool_)  # The last is for the row -1.

@@ -17,7 +17,8 @@ from pyshard._index.keys import index_chunks
 _EXTENSION = re.compile(
     r"\.(tar|tgz|parquet|pq|arrow|feather|ipc|jsonl?|ndjson|csv|tsv|txt)\b[^/]*$", re.I
 )
-_MAX_ROWS = 3_000_000_000  # Its square fits in 64 bits.
+# A key's number times the number of rows must fit in an int64.
+_MAX_ROWS = 3_000_000_000
 
 
 class RowsByKey:

@@ -325,7 +325,8 @@ def cells_differ(column: Any, rows: Ints, others: Ints) -> NDArray[np.bool_]:
     differs = np.ones(len(rows), np.bool_)
     for chunk in index_chunks(len(rows)):
         first, second = take(rows[chunk]), take(others[chunk])
-        with contextlib.suppress(pa.ArrowNotImplementedError):  # It cannot compare nested values.
+        # Arrow cannot compare nested values, so the loop below compares all of those.
+        with contextlib.suppress(pa.ArrowNotImplementedError):
             differs[chunk] = _to_numpy(pc.not_equal(first, second).fill_null(True))
         for n in np.flatnonzero(differs[chunk]).tolist():
             differs[chunk[n]] = text_of(first[n]) != text_of(second[n])

@@ -149,7 +149,7 @@ def _parquet_batches(table: Any, file: TableFile, name: str) -> Any:
     # repeats while it reads, unless they are categories. Tiny batches would slow down large files.
     strings = (p.total_uncompressed_size for p in parts if "BYTE_ARRAY" in p.physical_type)
     safe_rows = (_CHUNK_BYTES + MAX_EXPANSION * file.size) // max(max(strings, default=0), 1)
-    batch_size = min(max(safe_rows, table.metadata.num_rows // 1000, 1), max(safe_rows, 1000))
+    batch_size = max(safe_rows, min(table.metadata.num_rows // 1000, 1000), 1)
     if "dictionary" in str(table.schema_arrow.field(name).type) or batch_size > files.CHUNK_ROWS:
         batch_size = files.CHUNK_ROWS
     return table.reader.iter_batches(batch_size, groups, leaves, use_threads=False)

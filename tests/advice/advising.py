@@ -2,6 +2,7 @@
 
 import functools
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -53,3 +54,10 @@ def labels(batches):
 def epoch(dataset, batch_size=4, **options):
     """Return the labels of one epoch, sorted."""
     return sorted(labels(pyshard.Loader(dataset, batch_size, **options)))
+
+
+def create(*paths):
+    """Create files that each hold their own path."""
+    for path in map(Path, paths):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(str(path))

@@ -11,20 +11,13 @@ from pathlib import Path
 
 import PIL.Image
 import pytest
-from advising import STRICT, epoch, refused
+from advising import STRICT, create, epoch, refused
 
 from pyshard import Bytes, ShardDataset, Text, Writer
 from seams import main
 from shards import picture
 
 pytestmark = STRICT
-
-
-def create(*paths):
-    """Each file holds its own path."""
-    for path in map(Path, paths):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(str(path))
 
 
 @pytest.fixture

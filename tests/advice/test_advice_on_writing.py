@@ -10,7 +10,7 @@ import numpy as np
 import PIL.Image
 import pytest
 import torch
-from advising import STRICT, epoch, quoted, refused
+from advising import STRICT, create, epoch, quoted, refused
 
 import pyshard
 from pyshard import Array, Bytes, Json, Mask, ShardDataset, Text, Writer
@@ -120,13 +120,6 @@ def test_a_copy_of_a_dataset_with_joined_values(six):
         for sample in joined:
             writer.write("4", sample)
     assert list(ShardDataset("out", ("cls",))) == [(9,)]
-
-
-def create(*paths):
-    """Each file holds its own path."""
-    for path in map(Path, paths):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(str(path))
 
 
 @pytest.fixture
